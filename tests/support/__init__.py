@@ -1,0 +1,1 @@
+"""Servers, processes and projects for the tests and the benchmarks. None of it needs pytest."""
