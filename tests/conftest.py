@@ -7,6 +7,7 @@ from django.db import connections
 
 from tests.support import selection
 from tests.support.databases import with_name
+from tests.support.processes import unwind_on_sigterm
 from tests.support.project import Project
 from tests.support.servers import SERVERS
 
@@ -33,6 +34,7 @@ LOG_TAIL = 10_000
 
 def pytest_configure(config):
     config.pluginmanager.register(selection)
+    unwind_on_sigterm()
 
 
 @pytest.hookimpl(wrapper=True)

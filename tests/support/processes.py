@@ -30,6 +30,12 @@ def is_alive(pid):
     return pid in live_processes()
 
 
+def unwind_on_sigterm():
+    """Let `with` blocks end our processes, which are in sessions of their own and get no signal."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+
+
 class Process:
     def __init__(self, command, log_path, **options):
         self.command = [str(part) for part in command]

@@ -37,6 +37,8 @@ def left_out():
 def is_selected(item):
     if any(item.get_closest_marker(name) for name in left_out()):
         return False
+    if "server" in item.fixturenames and tools.missing(this_database()):
+        return False
     databases = listed("TESTS_DATABASES") or [this_database()]
     for marker in item.iter_markers("only_on"):
         if not marker.args or not set(marker.args) <= set(DATABASES):

@@ -8,7 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-MYSQL_PREFIX = ROOT / ".venvs" / "mysql"
+# Programs from conda-forge, shared by all checkouts.
+CACHE = Path.home() / ".cache" / "django-delayqueue"
 
 
 def candidates(program, variable, *folders):
@@ -35,7 +36,7 @@ def mariadbd():
 @cache
 def mysqld():
     # MariaDB installs a mysqld too.
-    copies = candidates("mysqld", "MYSQL_BIN", "/usr/sbin", MYSQL_PREFIX / "bin")
+    copies = candidates("mysqld", "MYSQL_BIN", "/usr/sbin", CACHE / "mysql" / "bin")
     return first(p for p in copies if b"MariaDB" not in subprocess.check_output([p, "--version"]))
 
 
@@ -74,7 +75,7 @@ REQUIREMENTS = {
     "mysql": [
         (
             mysqld,
-            "the server: micromamba create -p .venvs/mysql -c conda-forge mysql-server=8.4, "
+            f"the server: micromamba create -p {CACHE}/mysql -c conda-forge mysql-server=8.4, "
             "or set MYSQL_BIN",
         ),
         MYSQLCLIENT,

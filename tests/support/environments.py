@@ -1,0 +1,47 @@
+"""Virtual environments under .venvs/, made on demand. Needs only the standard library."""
+
+import subprocess
+import sys
+import tomllib
+
+from tests.support.tools import ROOT
+
+PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+DEPENDENCIES = PYPROJECT["project"]["dependencies"]
+EXTRAS = PYPROJECT["project"]["optional-dependencies"]
+GROUPS = PYPROJECT["dependency-groups"]
+
+
+class Environment:
+    def __init__(self, name, base_python=sys.executable):
+        self.folder = ROOT / ".venvs" / name
+        self.python = self.folder / "bin" / "python"
+        self._installed = self.folder / "installed.txt"
+        if not self._installed.exists():
+            subprocess.run([base_python, "-m", "venv", "--clear", self.folder], check=True)
+            self._installed.touch()
+
+    def install(self, requirements, *, optional=False):
+        """Install what was not installed before. A failure is fatal unless `optional`."""
+        if set(requirements) <= set(self._installed.read_text().splitlines()):
+            return
+        print(f"Installing into {self.folder.relative_to(ROOT)}:", *requirements, flush=True)
+        pip = [self.python, "-m", "pip", "install", "--quiet", *requirements]
+        done = subprocess.run(pip, capture_output=True, text=True)
+        if done.returncode == 0:
+            with self._installed.open("a") as file:
+                print(*requirements, sep="\n", file=file)
+        elif optional:
+            print(f"Going on without it:\n{done.stderr[-1500:]}", flush=True)
+        else:
+            sys.exit(f"pip failed:\n{done.stdout}{done.stderr}")
+
+
+def suite_environment(python_version, django, base_python=sys.executable):
+    """An environment with all that the test suite cannot do without."""
+    environment = Environment(f"python{python_version}-django{django}", base_python)
+    backport = EXTRAS["tasks"] if django == "5.2" else []
+    extras = [*EXTRAS["postgres"], *EXTRAS["prometheus"], *backport]
+    required = [name for name in GROUPS["test"] if name != "playwright"]
+    environment.install([f"Django=={django}.*", *DEPENDENCIES, *extras, *required])
+    return environment
