@@ -1,15 +1,42 @@
-"""Virtual environments under .venvs/, made on demand. Needs only the standard library."""
+"""Pythons and virtual environments, made on demand. Needs only the standard library."""
 
+import os
+import shutil
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
+from tests.support import tools
 from tests.support.tools import ROOT
 
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 DEPENDENCIES = PYPROJECT["project"]["dependencies"]
 EXTRAS = PYPROJECT["project"]["optional-dependencies"]
 GROUPS = PYPROJECT["dependency-groups"]
+
+
+def succeeds(*command):
+    return shutil.which(command[0]) and not subprocess.run(command, capture_output=True).returncode
+
+
+def from_conda_forge(name, package):
+    prefix = tools.CACHE / name
+    if not shutil.which("micromamba"):
+        sys.exit(f"Install {package}, or install micromamba so that it can be fetched.")
+    create = ["micromamba", "create", "--quiet", "--yes", "--prefix", prefix]
+    subprocess.run([*create, "--override-channels", "-c", "conda-forge", package], check=True)
+    return prefix / "bin"
+
+
+def find_python(version):
+    name = f"python{version}"
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    folders = [*pyenv.glob(f"versions/{version}.*/bin"), tools.CACHE / name / "bin"]
+    # A pyenv shim exists for every version, but runs only for the selected one.
+    copies = tools.candidates(name, "PYTHON_BIN", *folders)
+    working = tools.first(path for path in copies if succeeds(path, "-c", "import ensurepip"))
+    return working or from_conda_forge(name, f"python={version}") / name
 
 
 class Environment:

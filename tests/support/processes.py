@@ -79,7 +79,7 @@ class Process:
         self.signal(signal.SIGTERM)
         return self.wait(timeout)
 
-    def wait_for(self, condition, timeout=TIMEOUT, what="a condition"):
+    def wait_for(self, condition, timeout=TIMEOUT, what="a condition", **options):
         """`wait_until`, but failing at once if the process ends first."""
 
         def met():
@@ -89,7 +89,7 @@ class Process:
                 raise ChildProcessError(f"{self} ended before {what}:\n{self.log}")
             return value
 
-        return wait_until(met, timeout, what)
+        return wait_until(met, timeout, what, **options)
 
     def wait_for_log(self, text, count=1, timeout=TIMEOUT):
         self.wait_for(lambda: self.log.count(text) >= count, timeout, f"{text!r} in the log")

@@ -30,7 +30,7 @@ SETTINGS = """
 import datetime
 from tests.settings import *
 
-INSTALLED_APPS += ["app"]
+INSTALLED_APPS = [*INSTALLED_APPS, "app"]
 """
 RECORD = "from tests.support.records import record"
 SETUP = "import django; django.setup()"

@@ -4,7 +4,7 @@ import time
 TIMEOUT = 60
 
 
-def wait_until(condition, timeout=TIMEOUT, what=None):
+def wait_until(condition, timeout=TIMEOUT, what=None, longest_pause=0.1):
     """Call `condition` until it gives something true, and return that."""
     deadline = time.monotonic() + timeout
     pause = 0.005
@@ -12,5 +12,5 @@ def wait_until(condition, timeout=TIMEOUT, what=None):
         if time.monotonic() > deadline:
             raise TimeoutError(f"Waited {timeout} s for {what or condition}; last saw {value!r}.")
         time.sleep(pause)
-        pause = min(pause * 1.5, 0.1)
+        pause = min(pause * 1.5, longest_pause)
     return value

@@ -1,0 +1,1 @@
+"""Benchmarks against the peers. Start them with tests/benchmarks/run."""

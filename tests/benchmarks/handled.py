@@ -1,0 +1,42 @@
+"""What every contender's handler does: append the message's number and the time to a file."""
+
+import os
+import time
+from functools import cache
+from pathlib import Path
+
+FILE = "handled.txt"  # In the project's folder, where all its processes run.
+LINE = b"%9d %17.6f\n"
+WIDTH = len(LINE % (0, 0))
+
+
+@cache
+def _descriptor():
+    return os.open(FILE, os.O_WRONLY | os.O_APPEND)
+
+
+def note(number):
+    os.write(_descriptor(), LINE % (number, time.time()))
+
+
+class Handled:
+    def __init__(self, folder="."):
+        self.path = Path(folder, FILE)
+
+    def __len__(self):
+        return self.path.stat().st_size // WIDTH
+
+    def clear(self):
+        self.path.write_bytes(b"")
+
+    def times(self, count):
+        """When each of the messages 0 to `count` - 1 was handled. Each must be there once."""
+        times = [None] * count
+        with self.path.open("rb") as lines:
+            for number, at in map(bytes.split, lines):
+                times[int(number)] = float(at)
+        if None in times or len(self) != count:
+            raise AssertionError(
+                f"{count} messages led to {len(self)} runs, and {times.count(None)} never ran."
+            )
+        return times

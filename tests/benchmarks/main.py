@@ -1,0 +1,71 @@
+"""Measure django-delayqueue beside its peers, on throwaway servers with default settings."""
+
+import argparse
+import sys
+import time
+import traceback
+
+from tests.benchmarks import report, scenarios
+from tests.benchmarks.bench import Bench
+from tests.support import tools
+from tests.support.environments import EXTRAS, Environment
+from tests.support.processes import unwind_on_sigterm
+
+PAGE = tools.ROOT / "docs" / "benchmarks.md"
+
+
+def parse_arguments(known):
+    titles = [f"  {name:<18}{module.__doc__.splitlines()[0]}" for name, module in known.items()]
+    parser = argparse.ArgumentParser(
+        prog="tests/benchmarks/run",
+        description=__doc__,
+        epilog="\n".join(["scenarios:", *titles]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("names", nargs="*", metavar="scenario", help="default: all")
+    add("--scale", type=float, default=1, help="multiply every size and duration by this")
+    add("--rounds", type=int, help="turns that each contender takes; default: 3, or 1 if long")
+    add("--docs", action="store_true", help="write the tables and charts into docs/benchmarks.md")
+    options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in known]:
+        parser.error(f"no scenario {', '.join(unknown)}: choose from {', '.join(known)}")
+    if not options.scale > 0 or (options.rounds is not None and options.rounds < 1):
+        parser.error("--scale and --rounds must be above zero")
+    return options
+
+
+def measure(name, scenario, options):
+    for extra in getattr(scenario, "EXTRAS", []):
+        Environment("benchmarks").install(EXTRAS[extra])
+    command = f"tests/benchmarks/run {name}"
+    command += f" --scale {options.scale:g}" if options.scale != 1 else ""
+    command += f" --rounds {options.rounds}" if options.rounds else ""
+    with Bench(options.scale, options.rounds) as bench:
+        results = list(scenario.run(bench))
+        return report.Section(name, scenario.__doc__, results, command, bench.versions)
+
+
+def main():
+    known = scenarios.discover()
+    options = parse_arguments(known)
+    broken = []
+    for name in options.names or known:
+        print(f"{name}:", file=sys.stderr)
+        start = time.monotonic()
+        try:
+            section = measure(name, known[name], options)
+        except Exception:  # The other scenarios are still worth their time.
+            traceback.print_exc()
+            broken.append(name)
+            continue
+        print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
+        print(f"\n{section.markdown()}\n", flush=True)
+        if options.docs:
+            section.write_into(PAGE)
+    return f"Could not measure {', '.join(broken)}." if broken else 0
+
+
+if __name__ == "__main__":
+    unwind_on_sigterm()
+    sys.exit(main())

@@ -1,0 +1,79 @@
+"""Lateness.
+
+An idle worker, at its default settings, gets 150 messages that are due at once, at random moments
+over two seconds. Then it gets 150 delayed ones, offered ahead and due at random moments over two
+seconds. Lateness runs from the start of the offer, or from the due time, to the handler's start.
+"""
+
+import random
+import time
+from datetime import UTC, datetime
+from statistics import quantiles
+
+from tests.benchmarks import producers
+from tests.benchmarks.bench import TITLES
+from tests.benchmarks.contenders import DJ_QUEUE, OURS, PGQUEUER, PROCRASTINATE, TASKS_DB
+from tests.benchmarks.results import Figures, Target, pick
+
+PEERS = [PGQUEUER, PROCRASTINATE, TASKS_DB, DJ_QUEUE]
+ELSEWHERE = {OURS.but(TITLES[name]).name: name for name in ("mariadb", "mysql", "sqlite")}
+PER_SECOND = 75
+
+
+def moments(count, lead):
+    generator, start = random.Random(count), time.time() + lead
+    # Whole milliseconds, so that no contender's rounding counts for or against it.
+    return sorted(round(start + generator.uniform(0, count / PER_SECOND), 3) for _ in range(count))
+
+
+def offer_now(count):
+    offered = []
+
+    def paced():
+        for number, moment in enumerate(moments(count, lead=0.1)):
+            time.sleep(max(moment - time.time(), 0))
+            offered.append(time.time())
+            yield number, None
+
+    producers.current().offer_each(paced())
+    return offered
+
+
+def offer_delayed(count):
+    producer = producers.current()
+    due = moments(count, lead=0.5 + count / 300)
+    producer.offer_each(enumerate(datetime.fromtimestamp(moment, UTC) for moment in due))
+    return due
+
+
+KINDS = {"Offer to handler": offer_now, "Delayed message": offer_delayed}
+
+
+def run(bench):
+    count = bench.size(150)
+
+    def measure(contender):
+        where = (OURS, ELSEWHERE[contender]) if isinstance(contender, str) else (contender,)
+        sample = {}
+        with bench.trial(*where) as trial:
+            worker = trial.start_idle_worker()
+            for kind, produce in KINDS.items():
+                trial.handled.clear()
+                due = trial.call(produce, count)
+                handled, _ = trial.wait_until_done(worker, count)
+                late = [1000 * (at - due_at) for at, due_at in zip(handled, due, strict=True)]
+                cuts = quantiles(late, n=100, method="inclusive")
+                sample |= {f"{kind}, p{p}": round(cuts[p - 1], 2) for p in (50, 99)}
+        return sample
+
+    samples = bench.interleave(measure, [OURS, *PEERS, *ELSEWHERE], rounds=1)
+    for kind in KINDS:
+        p50, p99 = (
+            Figures(key, "ms", pick(samples, key)) for key in (f"{kind}, p50", f"{kind}, p99")
+        )
+        yield from (p50, p99)
+        yield Target(f"{p50.title} on PostgreSQL, in ms", p50[OURS], at_most=5)
+        share = max(p99.ratio(OURS, peer) for peer in PEERS)
+        yield Target(f"{p99.title}, as a share of the best peer's", share, at_most=0.2)
+        for name, database in ELSEWHERE.items():
+            yield Target(f"{p99.title} on {TITLES[database]}, in ms", p99[name], at_most=250)

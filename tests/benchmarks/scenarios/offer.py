@@ -1,0 +1,34 @@
+"""One offer at a time, on PostgreSQL.
+
+One process enqueues 1,500 messages (400 for dj-queue), each in a transaction of its own. No worker
+is running.
+"""
+
+from tests.benchmarks import producers
+from tests.benchmarks.contenders import (
+    DJ_QUEUE,
+    FAST_DJANGO_Q,
+    OURS,
+    PGQUEUER,
+    PROCRASTINATE,
+    TASKS_DB,
+)
+from tests.benchmarks.results import Figures, Target
+
+PEERS = [PGQUEUER, PROCRASTINATE, FAST_DJANGO_Q, TASKS_DB, DJ_QUEUE]
+
+
+def offer_rate(bench, contender, produce, count):
+    with bench.trial(contender) as trial:
+        start, end = trial.call(produce, 0, count)
+        trial.expect_unfinished(count)
+        return round(count / (end - start))
+
+
+def run(bench):
+    def measure(contender):
+        count = bench.size(400 if contender is DJ_QUEUE else 1500)
+        return offer_rate(bench, contender, producers.offer_singly, count)
+
+    yield (rates := Figures("One offer", "messages/s", bench.interleave(measure, [OURS, *PEERS])))
+    yield Target("Times the fastest peer", min(rates.ratio(OURS, p) for p in PEERS), at_least=1)
