@@ -93,20 +93,15 @@ PROCRASTINATE = Contender(
     packages=("procrastinate",),
     settings={"PROCRASTINATE_IMPORT_PATHS": ["tests.benchmarks.producers.procrastinate"]},
 )
+RUN_PGQUEUER = ("-m", "tests.benchmarks.producers.pgqueuer")
 PGQUEUER = Contender(
     "PgQueuer",
     producer="pgqueuer",
-    worker=(
-        "-m",
-        "pgqueuer",
-        "run",
-        "--log-level=WARNING",
-        "tests.benchmarks.producers.pgqueuer:consumer",
-    ),
+    worker=(*RUN_PGQUEUER, "10"),
     unfinished="pgqueuer",
     backlog=30_000,
     packages=("pgqueuer",),
-    install=("-m", "tests.benchmarks.producers.pgqueuer"),
+    install=(*RUN_PGQUEUER, "install"),
 )
 
 # Those above are at their defaults. These are as their documentation advises for throughput.
@@ -120,7 +115,7 @@ FAST_DJ_QUEUE = DJ_QUEUE.but(
 FAST_PROCRASTINATE = PROCRASTINATE.but(
     "concurrency 16", worker=(*PROCRASTINATE.worker, "--concurrency=16")
 )
-FAST_PGQUEUER = PGQUEUER.but("batch 500", worker=(*PGQUEUER.worker, "--batch-size=500"))
+FAST_PGQUEUER = PGQUEUER.but("batch 500", worker=(*RUN_PGQUEUER, "500"))
 FAST_DJANGO_Q = Contender(
     "django-q2, bulk 100",
     producer="django_q",

@@ -1,8 +1,8 @@
-"""PgQueuer on asyncpg and uvloop, its fastest pair. Run as a module, this installs its tables."""
+"""PgQueuer on asyncpg and uvloop. Run it with `install`, or a batch size to work."""
 
 import json
 import os
-from contextlib import asynccontextmanager
+import sys
 from datetime import UTC, datetime
 
 import asyncpg
@@ -18,15 +18,14 @@ async def connect():
     return AsyncpgDriver(await asyncpg.connect(os.environ["DATABASE_URL"]))
 
 
-@asynccontextmanager
-async def consumer():
+async def work(batch_size):
     queuer = PgQueuer(await connect())
 
     @queuer.entrypoint("jobs")
     async def handle(job):
         note(json.loads(job.payload)["number"])
 
-    yield queuer
+    await queuer.run(batch_size=batch_size)
 
 
 def with_queries(function):
@@ -54,4 +53,7 @@ async def offer_batches(queries, batches):
 
 
 if __name__ == "__main__":
-    with_queries(Queries.install)()
+    if sys.argv[1] == "install":
+        with_queries(Queries.install)()
+    else:
+        uvloop.run(work(int(sys.argv[1])))
