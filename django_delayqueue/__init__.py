@@ -1,0 +1,43 @@
+"""A delayed message queue that lives in your Django project's own database."""
+
+from .envelope import Envelope
+from .exceptions import (
+    ConfigurationError,
+    DelayQueueError,
+    HandlerTimeout,
+    InvalidArgument,
+    InvalidPayload,
+    ReportedFailure,
+    TooManyLapses,
+    WaitInTransaction,
+)
+from .offers import Offer, OfferResult, Outcome
+from .queues import Queue
+from .results import Progress, Result
+from .retry import Backoff, Fail, Retry
+from .serializers import JSON, Bytes, Serializer, Text
+
+__all__ = [
+    "JSON",
+    "Backoff",
+    "Bytes",
+    "ConfigurationError",
+    "DelayQueueError",
+    "Envelope",
+    "Fail",
+    "HandlerTimeout",
+    "InvalidArgument",
+    "InvalidPayload",
+    "Offer",
+    "OfferResult",
+    "Outcome",
+    "Progress",
+    "Queue",
+    "ReportedFailure",
+    "Result",
+    "Retry",
+    "Serializer",
+    "Text",
+    "TooManyLapses",
+    "WaitInTransaction",
+]

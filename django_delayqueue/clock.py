@@ -1,0 +1,44 @@
+"""The one source of time, in the epoch milliseconds that the tables hold."""
+
+import time
+from datetime import UTC, datetime, timedelta
+
+from django.conf import settings
+from django.utils import timezone
+
+Duration = timedelta | float
+"""A timedelta, or a number of seconds."""
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+MILLISECOND = timedelta(milliseconds=1)
+# A day short of datetime's own limit, so that the time can be shown in any zone.
+LATEST = (datetime(9999, 12, 30, tzinfo=UTC) - EPOCH) // MILLISECOND
+
+correction = 0
+"""Milliseconds that a worker adds when its machine's clock is not the database's."""
+
+
+def now_ms() -> int:
+    return int(time.time() * 1000) + correction
+
+
+def now() -> datetime:
+    return to_datetime(now_ms())
+
+
+def after(delay_ms: int) -> int:
+    return min(now_ms() + delay_ms, LATEST)
+
+
+def to_ms(moment: datetime) -> int:
+    if timezone.is_naive(moment):
+        moment = timezone.make_aware(moment, timezone.get_default_timezone())
+    return (moment - EPOCH) // MILLISECOND
+
+
+def to_datetime(ms: int) -> datetime:
+    # Other programs write these columns too, and one wild value must not break every read.
+    moment = EPOCH + max(0, min(ms, LATEST)) * MILLISECOND
+    if settings.USE_TZ:
+        return moment
+    return timezone.make_naive(moment, timezone.get_default_timezone())

@@ -1,0 +1,56 @@
+"""What a producer hands in, and what it gets back."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from datetime import datetime
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypedDict, TypeVar
+
+from .clock import Duration
+
+if TYPE_CHECKING:
+    from .queues import Queue
+
+T = TypeVar("T")
+
+
+class Outcome(StrEnum):
+    CREATED = "created"
+    UPDATED = "updated"
+    IGNORED = "ignored"
+
+
+class OfferResult(NamedTuple):
+    key: str
+    outcome: Outcome
+
+
+@dataclass(slots=True)
+class Offer(Generic[T]):
+    """One message of a batch. It is checked when it is offered."""
+
+    payload: T
+    _: KW_ONLY
+    key: str | None = None
+    at: datetime | None = None
+    delay: Duration | None = None
+    priority: int = 0
+    can_update: bool = True
+    headers: Mapping[str, Any] | None = None
+    expires: Duration | None = None
+    reply_to: "Queue[Any] | str | None" = None
+    fields: Mapping[str, Any] | None = None
+
+
+class OfferOptions(TypedDict, total=False):
+    """The keywords of `Offer`, for the calls that pass them on."""
+
+    key: str | None
+    at: datetime | None
+    delay: Duration | None
+    priority: int
+    can_update: bool
+    headers: Mapping[str, Any] | None
+    expires: Duration | None
+    reply_to: "Queue[Any] | str | None"
+    fields: Mapping[str, Any] | None

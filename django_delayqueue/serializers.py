@@ -1,0 +1,111 @@
+"""How a payload becomes bytes, and back."""
+
+import json
+from typing import Any, Generic, Protocol, TypeVar, overload
+
+from . import conf, schemas, strict_json
+from .exceptions import InvalidArgument, InvalidPayload
+
+T = TypeVar("T")
+
+_decode = json.JSONDecoder().decode
+
+
+class Serializer(Protocol[T]):
+    @property
+    def name(self) -> str:
+        """Stored with each message. Consumers get only messages of their own serializer's name."""
+
+    def dumps(self, payload: T, /) -> bytes: ...
+
+    def loads(self, data: bytes, /) -> T: ...
+
+
+class JSON(Generic[T]):
+    """Plain JSON values, or a dataclass or Pydantic model that is validated on both ends."""
+
+    @overload
+    def __init__(self: "JSON[Any]", schema: None = None, *, name: str = "json") -> None: ...
+
+    @overload
+    def __init__(self, schema: type[T], *, name: str = "json") -> None: ...
+
+    def __init__(self, schema: type[T] | None = None, *, name: str = "json") -> None:
+        if schema is not None and not schemas.is_schema(schema):
+            raise InvalidArgument(f"JSON() takes a dataclass or a Pydantic model, not {schema!r}.")
+        self.schema = schema
+        self.name = name
+
+    def dumps(self, payload: T, /) -> bytes:
+        if self.schema is None:
+            return strict_json.dumps(payload)
+        if not isinstance(payload, self.schema | dict):
+            raise _wrong_type(self.schema, payload)
+        data = strict_json.dumps(schemas.flatten(payload))
+        self.loads(data)  # refuse now what the consumer would refuse later
+        return data
+
+    def loads(self, data: bytes, /) -> T:
+        value: T = _decode(data.decode())
+        if self.schema is not None:
+            value = schemas.build(self.schema, value)
+        return value
+
+
+class Text:
+    name = "text"
+
+    def dumps(self, payload: str, /) -> bytes:
+        if not isinstance(payload, str):
+            raise _wrong_type(str, payload)
+        return payload.encode()
+
+    def loads(self, data: bytes, /) -> str:
+        return data.decode()
+
+
+class Bytes:
+    name = "bytes"
+
+    def dumps(self, payload: bytes, /) -> bytes:
+        if not isinstance(payload, bytes | bytearray | memoryview):
+            raise _wrong_type(bytes, payload)
+        return bytes(payload)
+
+    def loads(self, data: bytes, /) -> bytes:
+        return data
+
+
+def encode(serializer: Serializer[T], payload: T) -> tuple[bytes, bool]:
+    """Return the bytes to store, and whether payload search can read them."""
+    try:
+        data = serializer.dumps(payload)
+    except InvalidPayload:
+        raise
+    except Exception as error:
+        raise InvalidPayload(f"The payload is not serializable: {_reason(error)}") from error
+    if not isinstance(data, bytes):
+        raise InvalidPayload(
+            f"The serializer {serializer.name!r} returned {type(data).__name__}, not bytes."
+        )
+    limit = conf.options().MAX_PAYLOAD_BYTES
+    if len(data) > limit:
+        raise InvalidPayload(
+            f"The payload is too large: {len(data)} bytes, and MAX_PAYLOAD_BYTES is {limit}."
+        )
+    return data, isinstance(serializer, JSON) and strict_json.is_searchable(data)
+
+
+def decode(serializer: Serializer[T], data: bytes) -> T:
+    try:
+        return serializer.loads(data)
+    except Exception as error:
+        raise InvalidPayload(f"The payload cannot be decoded: {_reason(error)}") from None
+
+
+def _wrong_type(expected: type, payload: object) -> InvalidPayload:
+    return InvalidPayload(f"The payload must be {expected.__name__}, not {type(payload).__name__}.")
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, InvalidPayload) else f"{type(error).__name__}: {error}"
