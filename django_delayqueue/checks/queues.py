@@ -1,0 +1,77 @@
+"""Checks on declarations and tables."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.apps import apps
+from django.core.checks import CheckMessage, Error, Tags, Warning, register
+from django.db import DEFAULT_DB_ALIAS
+
+from .. import registry
+from ..exceptions import DelayQueueError
+from ..models import AbstractDelayedMessage, DelayedMessage
+from ..models.columns import Claimable
+from ..models.indexes import KeyConstraint
+from ..operations.store import Store
+from ..queues import Queue
+
+
+@register()
+def check_queues(**kwargs: Any) -> list[CheckMessage]:
+    found = [message for queue in registry.kinds.values() for message in _check_queue(queue)]
+    for kind, handlers in registry.startup_handlers.items():
+        if len(handlers) > 1:
+            found.append(
+                Error(
+                    f"{kind!r} has more than one handler: {', '.join(map(str, handlers))}.",
+                    hint="Keep one, or give each a queue of its own.",
+                    id="delayqueue.E004",
+                )
+            )
+    return found
+
+
+def _check_queue(queue: Queue[Any]) -> Iterator[CheckMessage]:
+    try:
+        store = Store.of(queue)
+        if not issubclass(store.model, Claimable):
+            raise LookupError(f"{store.model.__name__} is not a table of messages.")
+        for handler in queue.handlers:
+            if handler.where is not None:
+                store.checked_filter(handler.where)
+    except (DelayQueueError, LookupError, ValueError) as error:
+        hint = "Check the queue's `model` and `using`, and its handler's `where`."
+        yield Error(str(error), hint=hint, obj=queue, id="delayqueue.E005")
+        return
+    if store.using != DEFAULT_DB_ALIAS:
+        yield Warning(
+            f"The queue is in the database {store.using!r}, so its offers and exactly-once "
+            "handlers do not commit together with writes to 'default'.",
+            hint=f"Use atomic(using={store.using!r}), or offer in on_commit(). "
+            "Then add this check to SILENCED_SYSTEM_CHECKS.",
+            obj=queue,
+            id="delayqueue.W004",
+        )
+
+
+@register(Tags.models)
+def check_tables(**kwargs: Any) -> list[CheckMessage]:
+    return [
+        Error(
+            "This table of messages lacks its unique key or its poll index.",
+            hint="Declare `class Meta(AbstractDelayedMessage.Meta)`, and add to its `indexes` and "
+            "`constraints` instead of replacing them.",
+            obj=model,
+            id="delayqueue.E006",
+        )
+        for model in apps.get_models()
+        if issubclass(model, AbstractDelayedMessage) and not _is_indexed(model)
+    ]
+
+
+def _is_indexed(model: type[AbstractDelayedMessage]) -> bool:
+    meta = (model._meta.concrete_model or model)._meta
+    poll_index = DelayedMessage._meta.indexes[0].fields
+    return any(isinstance(each, KeyConstraint) for each in meta.constraints) and any(
+        index.fields == poll_index for index in meta.indexes
+    )

@@ -1,0 +1,54 @@
+"""The only raw SQL and the only vendor checks.
+
+`base` holds what the databases share, and each vendor's module overrides just what differs.
+"""
+
+from importlib import import_module
+from types import ModuleType
+from typing import NamedTuple
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import Model
+
+from ..exceptions import ConfigurationError
+from .base import Claimer, Listener, Scout, Server, Table, Upsert
+from .rows import Each, Head, NewRow, Survey, Target
+
+__all__ = ["Dialect", "Each", "Head", "Listener", "NewRow", "Survey", "Table", "Target"]
+
+VENDORS = ("postgresql", "mysql", "sqlite")
+
+
+class Dialect(NamedTuple):
+    """The statements on one model's table, over one connection."""
+
+    table: Table
+    upsert: Upsert
+    scout: Scout
+    claimer: Claimer
+
+
+def of(connection: BaseDatabaseWrapper, model: type[Model]) -> Dialect:
+    # Kept on the connection, so that each statement is built once and goes with its thread.
+    known: dict[type[Model], Dialect] = vars(connection).setdefault("delayqueue_dialects", {})
+    if model not in known:
+        vendor = _vendor(connection)
+        table = vendor.Table(connection, model)
+        known[model] = Dialect(
+            table, vendor.Upsert(table), vendor.Scout(table), vendor.Claimer(table)
+        )
+    return known[model]
+
+
+def server(connection: BaseDatabaseWrapper) -> Server:
+    """For any vendor: Django asks fields about every configured database, queue or no queue."""
+    kind: type[Server] = _vendor(connection).Server if connection.vendor in VENDORS else Server
+    return kind(connection)
+
+
+def _vendor(connection: BaseDatabaseWrapper) -> ModuleType:
+    if connection.vendor not in VENDORS:
+        raise ConfigurationError(
+            f"Queues need PostgreSQL, MySQL, MariaDB or SQLite, not {connection.display_name}."
+        )
+    return import_module(f"{__name__}.{connection.vendor}")

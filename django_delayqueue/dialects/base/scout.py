@@ -1,0 +1,66 @@
+"""Finding out what is due, and what comes next, without locking anything."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from ..rows import Head, Survey
+from .sql import Sql, marks
+from .table import Table
+
+ABOVE_EVERY_PRIORITY = 2**15
+PAUSED = "delayed_queue_state WHERE paused"
+
+
+class Scout:
+    def __init__(self, table: Table) -> None:
+        self.table = table
+
+    def survey(self, kinds: Sequence[str]) -> Survey:
+        """Find the front of every priority, by stepping through the index and not along it."""
+        survey = Survey({kind: [] for kind in kinds}, set())
+        for name, priority, due_at in self._fronts(kinds):
+            if priority is None:
+                survey.paused.add(name)
+            elif due_at is not None:  # or all of this priority are held
+                survey.heads[name].append(Head(priority, due_at))
+        for heads in survey.heads.values():
+            heads.sort(reverse=True)
+        return survey
+
+    def _fronts(self, kinds: Sequence[str]) -> Sequence[Any]:
+        listed, params = self._list_of(kinds)
+        return self.table.fetch(
+            f"WITH RECURSIVE kinds (kind) AS ({listed}), {self._fronts_sql}", params
+        )
+
+    def _list_of(self, kinds: Sequence[str]) -> Sql:
+        return f"VALUES {marks(kinds, '(%s)')}", list(kinds)
+
+    @cached_property
+    def _fronts_sql(self) -> str:
+        rows = "{table} m WHERE " + ("m.{pKind} = levels.kind AND" if self.table.keyed else "")
+        return self.table.sql(
+            f"""levels (kind, level) AS (
+                SELECT kind, {ABOVE_EVERY_PRIORITY} FROM kinds
+                UNION ALL
+                SELECT levels.kind, (
+                    SELECT m.{{priority}} + 0 FROM {rows} m.{{priority}} < levels.level
+                    ORDER BY m.{{priority}} DESC LIMIT 1
+                ) FROM levels WHERE levels.level IS NOT NULL
+            )
+            SELECT levels.kind, levels.level, (
+                SELECT m.{{scheduledAt}} FROM {rows} m.{{priority}} = levels.level
+                AND m.{{scheduledAt}} IS NOT NULL ORDER BY m.{{scheduledAt}} LIMIT 1
+            ) FROM levels WHERE levels.level < {ABOVE_EVERY_PRIORITY}
+            UNION ALL SELECT name, NULL, NULL FROM {PAUSED}"""
+        )
+
+    def kinds(self) -> list[str]:
+        """Every kind in the table, at one step through the index for each."""
+        step = "(SELECT {pKind} FROM {table} WHERE {pKind} > %s ORDER BY {pKind} LIMIT 1)"
+        first, later = step % "''", step % "kinds.kind"
+        sql = f"""WITH RECURSIVE kinds (kind) AS (
+            SELECT {first} UNION ALL SELECT {later} FROM kinds WHERE kind IS NOT NULL
+        ) SELECT kind FROM kinds WHERE kind IS NOT NULL"""
+        return [kind for (kind,) in self.table.fetch(self.table.sql(sql))]

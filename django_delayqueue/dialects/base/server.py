@@ -1,0 +1,107 @@
+"""How a database behaves, apart from the statements on a queue's table."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from django.core.checks import CheckMessage, Error, Warning
+from django.db import InterfaceError, OperationalError
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+
+class Listener(Protocol):
+    """A connection that hears which kinds have new work."""
+
+    def fileno(self) -> int: ...
+
+    def heard(self) -> set[str]:
+        """The kinds named since the last call. Raises a database error if the line is dead."""
+
+    def close(self) -> None: ...
+
+
+class Server:
+    can_notify = False
+    single_writer = False
+    json_of_bytes = "{}"
+    now_ms_sql = ""
+
+    def __init__(self, connection: BaseDatabaseWrapper) -> None:
+        self.connection = connection
+
+    # Schema
+
+    def exact_collation(self) -> str | None:
+        """The collation that compares and sorts byte for byte, if the default does not."""
+        return None
+
+    def unicode_collation(self) -> str | None:
+        """A collation that holds any character, if the database's default may not."""
+        return None
+
+    def cluster_sql(self, table: str, name: str, pk: str, *, undo: bool = False) -> str | None:
+        """How to store a table in (pKind, pKey) order, where a unique index would not do."""
+        return None
+
+    def tuning_sql(self, table: str) -> str | None:
+        """Storage settings for a table whose rows come and go quickly."""
+        return None
+
+    # Running
+
+    def now_ms(self) -> int:
+        return int(self._scalar(self.now_ms_sql))
+
+    def is_transient(self, error: BaseException) -> bool:
+        """Whether the same transaction may succeed if it is simply run again."""
+        if isinstance(error, OperationalError):
+            return self._is_transient(error.__cause__ or error)
+        return isinstance(error, InterfaceError)
+
+    def _is_transient(self, cause: BaseException) -> bool:
+        return False
+
+    @property
+    def is_pooled(self) -> bool:
+        return False
+
+    def notify(self, kind: str) -> None:
+        """Tell the listeners that this kind has new work."""
+
+    def listen(self) -> Listener | None:
+        return None
+
+    def abandon(self) -> None:
+        """Free the locks of a connection whose thread hangs, if they would block our own writes."""
+
+    # System checks
+
+    def check_settings(self) -> Iterator[CheckMessage]:
+        yield Error(
+            f"The queue's database {self.connection.alias!r} is {self.connection.display_name}.",
+            hint="Keep queues on PostgreSQL, MySQL, MariaDB or SQLite, with a router or `using`.",
+            id="delayqueue.E002",
+        )
+
+    def check_server(self) -> Iterator[CheckMessage]:
+        """What only a connection can tell."""
+        if not self.connection.features.has_select_for_update_skip_locked:
+            yield Error(
+                f"The database {self.connection.alias!r} has no SELECT ... SKIP LOCKED.",
+                hint="Upgrade to MariaDB 10.6 or MySQL 8.0.19, or later.",
+                id="delayqueue.E003",
+            )
+
+    def check_deployment(self) -> Iterator[CheckMessage]:
+        yield from ()
+
+    def _isolation_warning(self, level: str, harm: str, hint: str) -> CheckMessage:
+        return Warning(
+            f"The database {self.connection.alias!r} runs at {level}, where {harm}.",
+            hint=hint,
+            id="delayqueue.W001",
+        )
+
+    def _scalar(self, sql: str) -> Any:
+        with self.connection.cursor() as cursor:
+            cursor.execute(sql)
+            return cursor.fetchone()[0]

@@ -1,0 +1,114 @@
+"""The pieces that every statement on a queue's table is made of."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from django.core.exceptions import EmptyResultSet
+from django.db import transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import Field, Model, QuerySet
+from django.db.models.sql import Query
+
+from ..rows import Each, Target
+
+Sql = tuple[str, list[Any]]
+
+
+def marks(values: Sequence[Any], mark: str = "%s") -> str:
+    return ", ".join([mark] * len(values))
+
+
+class SqlWriter:
+    def __init__(self, connection: BaseDatabaseWrapper, model: type[Model]) -> None:
+        self.connection = connection
+        self.model = model
+        self.quote = connection.ops.quote_name
+        self.name = self.quote(model._meta.db_table)
+        self.fields: dict[str, Field[Any, Any]] = {
+            field.name: field for field in model._meta.concrete_fields
+        }
+        self.column = {name: self.quote(str(field.column)) for name, field in self.fields.items()}
+        self.pk = self.column[model._meta.pk.name]
+        # Queue state on a table of the project's own has one kind and no keys or payloads.
+        self.keyed = "pKind" in self.fields
+
+    def sql(self, template: str) -> str:
+        """Fill in `{table}`, `{pk}` and field names."""
+        return template.format_map({**self.column, "table": self.name, "pk": self.pk})
+
+    def fetch(self, sql: str, params: Sequence[Any] = ()) -> Sequence[Any]:
+        with self.connection.cursor() as cursor, self.connection.wrap_database_errors:
+            cursor.execute(sql, params)
+            rows: Sequence[Any] = cursor.cursor.fetchall()
+            return rows
+
+    def execute(self, sql: str, params: Sequence[Any] = ()) -> None:
+        with self.connection.cursor() as cursor:
+            cursor.execute(sql, params)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Join the caller's transaction or start one, ready to read rows and then write them."""
+        with transaction.atomic(self.connection.alias, savepoint=False):
+            yield
+
+    def together(self, parts: int) -> AbstractContextManager[None]:
+        """Make an operation of so many parts atomic. One part sees to that itself."""
+        return self.transaction() if parts > 1 else nullcontext()
+
+    def addressed(self) -> str:
+        """The table, as a statement names it when it picks rows by `address`."""
+        return self.name
+
+    def address(self, kind: str, targets: Sequence[Target]) -> Sql:
+        return self.among([target.id for target in targets])
+
+    def among(self, ids: Sequence[Any]) -> Sql:
+        return f"{self.pk} IN ({marks(ids)})", list(ids)
+
+    def fenced(self, kind: str, targets: Sequence[Target]) -> Sql:
+        """Match each target's row, if it still carries that target's token."""
+        sql, params = self.address(kind, targets)
+        if targets[0].token is None:
+            return sql, params
+        tokens = Each({target.id: target.token for target in targets})
+        token, more = self.value(self.fields["lockUuid"], tokens, targets)
+        return f"{sql} AND {self.column['lockUuid']} = {token}", params + more
+
+    def constant(self, field: "Field[Any, Any]", value: Any) -> Sql:
+        return "%s", [value]
+
+    def value(self, field: "Field[Any, Any]", value: Any, targets: Sequence[Target]) -> Sql:
+        """SQL for a constant, an `Each`, or one of Django's expressions."""
+        if isinstance(value, Each):
+            return self._each(field, value, targets)
+        if not hasattr(value, "resolve_expression"):
+            return self.constant(field, value)
+        query = Query(self.model, alias_cols=False)
+        resolved = value.resolve_expression(query, allow_joins=False)
+        sql, params = query.get_compiler(connection=self.connection).compile(resolved)
+        return sql, list(params)
+
+    def _each(self, field: "Field[Any, Any]", each: Each, targets: Sequence[Target]) -> Sql:
+        sharing: defaultdict[Any, list[Any]] = defaultdict(list)
+        for target in targets:
+            sharing[each[target.id]].append(target.id)
+        last, last_params = self.constant(field, sharing.popitem()[0])
+        cases, params = "", []
+        for value, ids in sharing.items():
+            (when, when_params), (then, then_params) = self.among(ids), self.constant(field, value)
+            cases += f"WHEN {when} THEN {then} "
+            params += when_params + then_params
+        return f"CASE {cases}ELSE {last} END" if cases else last, params + last_params
+
+    def compile(self, rows: QuerySet[Any], columns: str) -> Sql:
+        """Select `columns`, which skip Django's converters, from the rows of a queryset."""
+        compiler = rows.values_list("lockUuid").query.get_compiler(connection=self.connection)
+        try:
+            sql, params = compiler.as_sql()
+        except EmptyResultSet:
+            # Django has no SQL for a filter that cannot match, such as `pk__in=[]`.
+            return f"SELECT {columns} FROM {self.name} WHERE 1 = 0 LIMIT 1", []
+        return f"SELECT {columns} FROM {sql.partition(' FROM ')[2]}", list(params)

@@ -1,0 +1,162 @@
+"""Reading and writing given rows, each only while its holder still holds it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any
+
+from django.db.models import Model, QuerySet
+
+from ..rows import CLEARED, OFFERED, ZEROED, Each, Target, chunks
+from .sql import Sql, SqlWriter
+
+Changes = Mapping[str, Any]
+Statement = Callable[[Sequence[Target]], Sql]
+
+_MESSAGE_COLUMNS = {*OFFERED, *ZEROED, *CLEARED}
+
+
+class Table(SqlWriter):
+    rows_per_write = 500
+    json_as_text = "{}"
+
+    def targets(self, rows: QuerySet[Any]) -> list[Target]:
+        """The rows of a queryset, in its order, whoever holds them."""
+        key = f"{self.name}.{self.column['pKey']}" if self.keyed else "NULL"
+        found = dict(self.fetch(*self.compile(rows, f"{self.name}.{self.pk}, {key}")))
+        return [Target(id, key or str(id), None) for id, key in found.items()]
+
+    def select(
+        self, kind: str, targets: Sequence[Target], columns: str, *, lock: str | None = None
+    ) -> list[Any]:
+        """Read the targets that are still held. `lock` is None, "wait" or "skip"."""
+        rows: list[Any] = []
+        for part in chunks(self._in_lock_order(targets), self.rows_per_write):
+            fenced, params = self.fenced(kind, part)
+            sql = f"SELECT {columns} FROM {self.addressed()} WHERE {fenced}{self._locking(lock)}"
+            rows += self.fetch(sql, params)
+        return rows
+
+    def read(self, kind: str, targets: Sequence[Target], name: str) -> dict[Any, Any]:
+        """One column of the targets that are still held, by id. JSON comes as text."""
+        column = self.column[name]
+        if self.fields[name].get_internal_type() == "JSONField":
+            column = self.json_as_text.format(column)
+        return dict(self.select(kind, targets, f"{self.pk}, {column}"))
+
+    def lock(self, kind: str, targets: Sequence[Target], *, wait: bool = True) -> set[Any]:
+        """Lock the targets that are still held, and return their ids."""
+        lock = "wait" if wait else "skip"
+        return {id for (id,) in self.select(kind, targets, self.pk, lock=lock)}
+
+    def _locking(self, lock: str | None) -> str:
+        if lock is None or not self.connection.features.has_select_for_update:
+            return ""
+        return " FOR UPDATE SKIP LOCKED" if lock == "skip" else " FOR UPDATE"
+
+    def _in_lock_order(self, targets: Sequence[Target]) -> Sequence[Target]:
+        return sorted(targets, key=attrgetter("key" if self.keyed else "id"))
+
+    def update(
+        self, kind: str, targets: Sequence[Target], changes: Changes, *, wait: bool = True
+    ) -> set[Any]:
+        """Change the targets that are still held, and return their ids.
+
+        Here and below, without `wait` a row that another transaction has locked is passed over.
+        """
+
+        def statement(part: Sequence[Target]) -> Sql:
+            values, params = self._values(self.model, changes, part)
+            sets = [f"{self.column[name]} = {value}" for name, value in values.items()]
+            return f"UPDATE {self.addressed()} SET {', '.join(sets)}", params
+
+        return self._in_parts(
+            targets, changes, wait, lambda p: self._write(kind, p, statement, wait)
+        )
+
+    def delete(self, kind: str, targets: Sequence[Target], *, wait: bool = True) -> set[Any]:
+        return self._in_parts(targets, {}, wait, lambda p: self._write(kind, p, self._delete, wait))
+
+    def archive(
+        self,
+        kind: str,
+        targets: Sequence[Target],
+        archive: type[Model],
+        changes: Changes,
+        *,
+        wait: bool = True,
+    ) -> set[Any]:
+        """Move the targets that are still held to the `archive` table, with `changes`."""
+
+        def copy(part: Sequence[Target]) -> Sql:
+            changed, params = self._values(archive, changes, part)
+            shared = [
+                field.name for field in archive._meta.concrete_fields if not field.primary_key
+            ]
+            values = {name: self.column[name] for name in shared if name in _MESSAGE_COLUMNS}
+            values = {name: values[name] for name in values if name not in changed} | changed
+            return (
+                f"INSERT INTO {self.quote(archive._meta.db_table)} "
+                f"({', '.join(map(self.quote, values))}) SELECT {', '.join(values.values())}"
+            ), params
+
+        return self._in_parts(targets, changes, wait, lambda p: self._move(kind, p, copy, wait))
+
+    def _delete(self, part: Sequence[Target]) -> Sql:
+        return f"DELETE FROM {self.name}", []
+
+    def _values(
+        self, model: type[Model], changes: Changes, part: Sequence[Target]
+    ) -> tuple[dict[str, str], list[Any]]:
+        values, params = {}, []
+        for name, change in changes.items():
+            field: Any = model._meta.get_field(name)
+            values[name], more = self.value(field, change, part)
+            params += more
+        return values, params
+
+    def _in_parts(
+        self,
+        targets: Sequence[Target],
+        changes: Changes,
+        wait: bool,
+        write: Callable[[Sequence[Target]], set[Any]],
+    ) -> set[Any]:
+        columns = [each for each in changes.values() if isinstance(each, Each)]
+
+        def weight(target: Target) -> int:
+            return sum([4 * len(v) for each in columns if isinstance(v := each[target.id], str)])
+
+        ordered = self._in_lock_order(targets) if wait else targets
+        parts = chunks(ordered, self.rows_per_write, weight if columns else None)
+        with self.together(len(parts)):
+            return {id for part in parts for id in write(part)}
+
+    def _write(
+        self,
+        kind: str,
+        part: Sequence[Target],
+        statement: Statement,
+        wait: bool,
+    ) -> set[Any]:
+        with self.transaction():
+            held = self._held(kind, part, wait)
+            if held:
+                self._on(kind, held, *statement(held))
+        return {target.id for target in held}
+
+    def _move(self, kind: str, part: Sequence[Target], copy: Statement, wait: bool) -> set[Any]:
+        with self.transaction():
+            held = self._held(kind, part, wait)
+            if held:
+                sql, params = copy(held)
+                self._on(kind, held, f"{sql} FROM {self.addressed()}", params)
+                self._on(kind, held, *self._delete(held))
+        return {target.id for target in held}
+
+    def _held(self, kind: str, part: Sequence[Target], wait: bool) -> list[Target]:
+        locked = self.lock(kind, part, wait=wait)
+        return [target for target in part if target.id in locked]
+
+    def _on(self, kind: str, held: Sequence[Target], sql: str, params: list[Any]) -> None:
+        address, address_params = self.address(kind, held)
+        self.execute(f"{sql} WHERE {address}", params + address_params)

@@ -1,0 +1,71 @@
+"""SQLite has one writer at a time, so taking the write lock first stands in for row locks."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+
+from django.core.checks import CheckMessage, Error, Warning
+
+from . import base
+from .base import Claimer, Scout
+
+__all__ = ["Claimer", "Scout", "Server", "Table", "Upsert"]
+
+
+class Server(base.Server):
+    single_writer = True
+    json_of_bytes = "CAST({} AS TEXT)"
+    now_ms_sql = "SELECT (julianday('now') - 2440587.5) * 86400000"
+
+    def _is_transient(self, cause: BaseException) -> bool:
+        code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
+        return code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+
+    def abandon(self) -> None:
+        if self.connection.connection is not None:
+            with suppress(sqlite3.Error):
+                self.connection.connection.interrupt()
+                # Or the thread, were it to wake, would go on writing outside its transaction.
+                self.connection.needs_rollback = True
+                self.connection.connection.rollback()
+
+    def check_settings(self) -> Iterator[CheckMessage]:
+        if sqlite3.sqlite_version_info < (3, 35):
+            yield Error(
+                f"SQLite {sqlite3.sqlite_version} has no RETURNING clause.",
+                hint="Use a Python that is built with SQLite 3.35 or later.",
+                id="delayqueue.E003",
+            )
+
+    def check_server(self) -> Iterator[CheckMessage]:
+        yield from ()
+
+    def check_deployment(self) -> Iterator[CheckMessage]:
+        mode = self.connection.settings_dict["OPTIONS"].get("transaction_mode") or ""
+        if mode.upper() not in ("IMMEDIATE", "EXCLUSIVE"):
+            yield Warning(
+                f"On the SQLite database {self.connection.alias!r}, a transaction that reads and "
+                "then writes fails with 'database is locked' if a worker is writing just then.",
+                hint='Add "transaction_mode": "IMMEDIATE" to its OPTIONS, and it waits instead.',
+                id="delayqueue.W002",
+            )
+
+
+class Table(base.Table):
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with super().transaction():
+            # A transaction that has read cannot wait for the write lock, so ask for it first.
+            self.execute(self.sql("UPDATE {table} SET {priority} = 0 WHERE 0"))
+            yield
+
+
+class Upsert(base.Upsert):
+    differs = "IS NOT"
+
+    def _atomically(self, parts: int) -> AbstractContextManager[None]:
+        return self.table.transaction()
+
+    def _was_inserted(self) -> str:
+        ((highest,),) = self.table.fetch(self.table.sql("SELECT MAX({pk}) FROM {table}"))
+        return f"{self.table.pk} > {int(highest or 0)}"

@@ -1,0 +1,372 @@
+from django.db import migrations, models
+from django.db.backends.base.schema import BaseDatabaseSchemaEditor
+from django.db.migrations.state import StateApps
+
+import django_delayqueue.models.fields
+import django_delayqueue.models.indexes
+from django_delayqueue import dialects
+
+
+def tune_storage(apps: StateApps, schema_editor: BaseDatabaseSchemaEditor) -> None:
+    table = schema_editor.quote_name("delayed_queue")
+    if sql := dialects.server(schema_editor.connection).tuning_sql(table):
+        schema_editor.execute(sql)
+
+
+class Migration(migrations.Migration):
+    initial = True
+
+    dependencies = []
+
+    operations = [
+        migrations.CreateModel(
+            name="HourlyStatistic",
+            fields=[
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                (
+                    "queue",
+                    django_delayqueue.models.fields.ExactCharField(
+                        max_length=100, verbose_name="queue"
+                    ),
+                ),
+                ("hour", django_delayqueue.models.fields.EpochField(verbose_name="hour")),
+            ],
+            options={
+                "db_table": "delayed_queue_statistic",
+            },
+        ),
+        migrations.CreateModel(
+            name="QueueState",
+            fields=[
+                (
+                    "name",
+                    django_delayqueue.models.fields.ExactCharField(
+                        max_length=100, primary_key=True, serialize=False, verbose_name="name"
+                    ),
+                ),
+                (
+                    "paused",
+                    models.BooleanField(db_default=False, default=False, verbose_name="paused"),
+                ),
+            ],
+            options={
+                "verbose_name": "queue",
+                "verbose_name_plural": "queues",
+                "db_table": "delayed_queue_state",
+            },
+        ),
+        migrations.CreateModel(
+            name="ScheduleState",
+            fields=[
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                (
+                    "queue",
+                    django_delayqueue.models.fields.ExactCharField(
+                        max_length=100, verbose_name="queue"
+                    ),
+                ),
+                (
+                    "name",
+                    django_delayqueue.models.fields.ExactCharField(
+                        max_length=200, verbose_name="name"
+                    ),
+                ),
+            ],
+            options={
+                "db_table": "delayed_queue_schedule",
+            },
+        ),
+        migrations.CreateModel(
+            name="WorkerRecord",
+            fields=[
+                (
+                    "name",
+                    django_delayqueue.models.fields.ExactCharField(
+                        max_length=200, primary_key=True, serialize=False, verbose_name="name"
+                    ),
+                ),
+                (
+                    "host",
+                    django_delayqueue.models.fields.ExactCharField(
+                        max_length=200, verbose_name="host"
+                    ),
+                ),
+                ("pid", models.BigIntegerField(verbose_name="process id")),
+                ("kinds", models.JSONField(default=list, verbose_name="kinds served")),
+                ("startedAt", django_delayqueue.models.fields.EpochField(verbose_name="started")),
+                (
+                    "heartbeatAt",
+                    django_delayqueue.models.fields.EpochField(verbose_name="last heartbeat"),
+                ),
+            ],
+            options={
+                "verbose_name": "worker",
+                "verbose_name_plural": "workers",
+                "db_table": "delayed_queue_worker",
+            },
+        ),
+        migrations.CreateModel(
+            name="ArchivedMessage",
+            fields=[
+                (
+                    "priority",
+                    models.SmallIntegerField(db_default=0, default=0, verbose_name="priority"),
+                ),
+                (
+                    "lockOwner",
+                    django_delayqueue.models.fields.ExactCharField(
+                        blank=True, max_length=200, null=True, verbose_name="holder"
+                    ),
+                ),
+                (
+                    "attemptCount",
+                    models.IntegerField(db_default=0, default=0, verbose_name="attempts"),
+                ),
+                (
+                    "lapseCount",
+                    models.IntegerField(db_default=0, default=0, verbose_name="lapsed leases"),
+                ),
+                (
+                    "failureCount",
+                    models.IntegerField(db_default=0, default=0, verbose_name="failures"),
+                ),
+                (
+                    "lastAttemptAt",
+                    django_delayqueue.models.fields.EpochField(
+                        blank=True, null=True, verbose_name="last attempt"
+                    ),
+                ),
+                (
+                    "lastError",
+                    django_delayqueue.models.fields.UnicodeTextField(
+                        blank=True, null=True, verbose_name="last error"
+                    ),
+                ),
+                (
+                    "pKey",
+                    django_delayqueue.models.fields.ExactCharField(
+                        max_length=200, verbose_name="key"
+                    ),
+                ),
+                (
+                    "pKind",
+                    django_delayqueue.models.fields.ExactCharField(
+                        max_length=100, verbose_name="kind"
+                    ),
+                ),
+                ("payload", django_delayqueue.models.fields.PayloadField(verbose_name="payload")),
+                (
+                    "payloadIsJson",
+                    models.BooleanField(
+                        db_default=False, default=False, verbose_name="payload is JSON"
+                    ),
+                ),
+                (
+                    "scheduledAtInitially",
+                    django_delayqueue.models.fields.EpochField(verbose_name="first due"),
+                ),
+                ("createdAt", django_delayqueue.models.fields.EpochField(verbose_name="offered")),
+                ("headers", models.JSONField(blank=True, null=True, verbose_name="headers")),
+                (
+                    "expiresAt",
+                    django_delayqueue.models.fields.EpochField(
+                        blank=True, null=True, verbose_name="expires"
+                    ),
+                ),
+                (
+                    "replyTo",
+                    django_delayqueue.models.fields.ExactCharField(
+                        blank=True, max_length=100, null=True, verbose_name="reply queue"
+                    ),
+                ),
+                ("progress", models.JSONField(blank=True, null=True, verbose_name="progress")),
+                ("trail", models.JSONField(blank=True, null=True, verbose_name="trail")),
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                (
+                    "outcome",
+                    models.CharField(
+                        choices=[
+                            ("succeeded", "succeeded"),
+                            ("failed", "failed"),
+                            ("cancelled", "cancelled"),
+                            ("expired", "expired"),
+                        ],
+                        max_length=16,
+                        verbose_name="outcome",
+                    ),
+                ),
+                (
+                    "startedAt",
+                    django_delayqueue.models.fields.EpochField(
+                        blank=True, null=True, verbose_name="started"
+                    ),
+                ),
+                ("finishedAt", django_delayqueue.models.fields.EpochField(verbose_name="finished")),
+                (
+                    "result",
+                    django_delayqueue.models.fields.ResultField(
+                        blank=True, null=True, verbose_name="result"
+                    ),
+                ),
+                (
+                    "errorSummary",
+                    django_delayqueue.models.fields.ExactCharField(
+                        blank=True, max_length=200, null=True, verbose_name="error"
+                    ),
+                ),
+                (
+                    "exportedAt",
+                    django_delayqueue.models.fields.EpochField(
+                        blank=True, null=True, verbose_name="exported"
+                    ),
+                ),
+                (
+                    "source",
+                    django_delayqueue.models.fields.ResultField(
+                        blank=True, null=True, verbose_name="source row"
+                    ),
+                ),
+            ],
+            options={
+                "verbose_name": "finished message",
+                "verbose_name_plural": "finished messages",
+                "db_table": "delayed_queue_archive",
+                "indexes": [
+                    models.Index(fields=["pKind", "pKey"], name="delayed_queue_archive_key"),
+                    models.Index(
+                        fields=["outcome", "pKind", "finishedAt"],
+                        name="delayed_queue_archive_outcome",
+                    ),
+                ],
+            },
+        ),
+        migrations.CreateModel(
+            name="DelayedMessage",
+            fields=[
+                (
+                    "priority",
+                    models.SmallIntegerField(db_default=0, default=0, verbose_name="priority"),
+                ),
+                (
+                    "lockOwner",
+                    django_delayqueue.models.fields.ExactCharField(
+                        blank=True, max_length=200, null=True, verbose_name="holder"
+                    ),
+                ),
+                (
+                    "attemptCount",
+                    models.IntegerField(db_default=0, default=0, verbose_name="attempts"),
+                ),
+                (
+                    "lapseCount",
+                    models.IntegerField(db_default=0, default=0, verbose_name="lapsed leases"),
+                ),
+                (
+                    "failureCount",
+                    models.IntegerField(db_default=0, default=0, verbose_name="failures"),
+                ),
+                (
+                    "lastAttemptAt",
+                    django_delayqueue.models.fields.EpochField(
+                        blank=True, null=True, verbose_name="last attempt"
+                    ),
+                ),
+                (
+                    "lastError",
+                    django_delayqueue.models.fields.UnicodeTextField(
+                        blank=True, null=True, verbose_name="last error"
+                    ),
+                ),
+                (
+                    "scheduledAt",
+                    django_delayqueue.models.fields.EpochField(
+                        blank=True, null=True, verbose_name="due"
+                    ),
+                ),
+                (
+                    "lockUuid",
+                    models.CharField(blank=True, max_length=36, null=True, verbose_name="lock"),
+                ),
+                (
+                    "pKey",
+                    django_delayqueue.models.fields.ExactCharField(
+                        max_length=200, verbose_name="key"
+                    ),
+                ),
+                (
+                    "pKind",
+                    django_delayqueue.models.fields.ExactCharField(
+                        max_length=100, verbose_name="kind"
+                    ),
+                ),
+                ("payload", django_delayqueue.models.fields.PayloadField(verbose_name="payload")),
+                (
+                    "payloadIsJson",
+                    models.BooleanField(
+                        db_default=False, default=False, verbose_name="payload is JSON"
+                    ),
+                ),
+                (
+                    "scheduledAtInitially",
+                    django_delayqueue.models.fields.EpochField(verbose_name="first due"),
+                ),
+                ("createdAt", django_delayqueue.models.fields.EpochField(verbose_name="offered")),
+                ("headers", models.JSONField(blank=True, null=True, verbose_name="headers")),
+                (
+                    "expiresAt",
+                    django_delayqueue.models.fields.EpochField(
+                        blank=True, null=True, verbose_name="expires"
+                    ),
+                ),
+                (
+                    "replyTo",
+                    django_delayqueue.models.fields.ExactCharField(
+                        blank=True, max_length=100, null=True, verbose_name="reply queue"
+                    ),
+                ),
+                ("progress", models.JSONField(blank=True, null=True, verbose_name="progress")),
+                ("trail", models.JSONField(blank=True, null=True, verbose_name="trail")),
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+            ],
+            options={
+                "verbose_name": "message",
+                "verbose_name_plural": "messages",
+                "db_table": "delayed_queue",
+                "abstract": False,
+                "indexes": [
+                    models.Index(
+                        fields=["pKind", "priority", "scheduledAt", "id"],
+                        name="delayed_que_pKind_24a4e7_idx",
+                    ),
+                    django_delayqueue.models.indexes.SparseIndex(
+                        fields=["expiresAt"], name="delayed_que_expires_a23d50_idx"
+                    ),
+                ],
+                "constraints": [
+                    django_delayqueue.models.indexes.KeyConstraint(
+                        fields=("pKind", "pKey"), name="django_delayqueue_delayedmessage_key"
+                    )
+                ],
+            },
+        ),
+        migrations.CreateModel(
+            name="Permit",
+            fields=[
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                ("queue", django_delayqueue.models.fields.ExactCharField(max_length=100)),
+                ("holder", django_delayqueue.models.fields.ExactCharField(max_length=250)),
+                ("amount", models.IntegerField(default=1)),
+                ("expiresAt", django_delayqueue.models.fields.EpochField()),
+            ],
+            options={
+                "db_table": "delayed_queue_permit",
+                "default_permissions": (),
+                "indexes": [
+                    models.Index(fields=["queue", "holder"], name="delayed_queue_permit_holder")
+                ],
+            },
+        ),
+        migrations.RunPython(
+            tune_storage, migrations.RunPython.noop, hints={"model_name": "delayedmessage"}
+        ),
+    ]

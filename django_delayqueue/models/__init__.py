@@ -1,0 +1,23 @@
+from .abstract import AbstractDelayedMessage
+from .archive import ArchivedMessage, ArchiveQuerySet
+from .manager import MessageManager
+from .messages import DelayedMessage
+from .querysets import MessageQuerySet
+from .schedules import ScheduleState
+from .state import Permit, QueueState
+from .statistics import HourlyStatistic
+from .workers import WorkerRecord
+
+__all__ = [
+    "AbstractDelayedMessage",
+    "ArchiveQuerySet",
+    "ArchivedMessage",
+    "DelayedMessage",
+    "HourlyStatistic",
+    "MessageManager",
+    "MessageQuerySet",
+    "Permit",
+    "QueueState",
+    "ScheduleState",
+    "WorkerRecord",
+]

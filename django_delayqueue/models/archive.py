@@ -1,0 +1,61 @@
+from typing import Self
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from ..decorators import async_twin, queryset_action
+from ..operations import requeuing
+from ..operations.endings import MAX_SUMMARY_LENGTH
+from .columns import Attempted, Content
+from .fields import EpochField, ExactCharField, ResultField
+from .routing import KindQuerySet
+
+
+class ArchiveQuerySet(KindQuerySet["ArchivedMessage"]):
+    def succeeded(self) -> Self:
+        return self.filter(outcome=ArchivedMessage.Outcome.SUCCEEDED)
+
+    def failed(self) -> Self:
+        """The dead letters."""
+        return self.filter(outcome=ArchivedMessage.Outcome.FAILED)
+
+    @queryset_action
+    def requeue(self) -> int:
+        """Offer each key's newest row again, unless that key is live, and return how many."""
+        return requeuing.requeue(self)
+
+    arequeue = async_twin(requeue)
+
+
+class ArchivedMessage(Attempted, Content):
+    """A message that has finished. A key has one row for each time that it did."""
+
+    class Outcome(models.TextChoices):
+        SUCCEEDED = "succeeded", _("succeeded")
+        FAILED = "failed", _("failed")
+        CANCELLED = "cancelled", _("cancelled")
+        EXPIRED = "expired", _("expired")
+
+    id = models.BigAutoField(primary_key=True)
+    outcome = models.CharField(_("outcome"), max_length=16, choices=Outcome)
+    startedAt = EpochField(_("started"), null=True, blank=True)
+    finishedAt = EpochField(_("finished"))
+    result = ResultField(_("result"), null=True, blank=True)
+    errorSummary = ExactCharField(_("error"), max_length=MAX_SUMMARY_LENGTH, null=True, blank=True)
+    """The type and first line of the error that made a dead letter, to group them by."""
+    exportedAt = EpochField(_("exported"), null=True, blank=True)
+    source = ResultField(_("source row"), null=True, blank=True)
+    """For a message from a table of the project's own: its `model` label and `fields`."""
+
+    objects = ArchiveQuerySet.as_manager()
+
+    class Meta:
+        db_table = "delayed_queue_archive"
+        verbose_name = _("finished message")
+        verbose_name_plural = _("finished messages")
+        indexes = [
+            models.Index(fields=["pKind", "pKey"], name="delayed_queue_archive_key"),
+            models.Index(
+                fields=["outcome", "pKind", "finishedAt"], name="delayed_queue_archive_outcome"
+            ),
+        ]

@@ -1,0 +1,66 @@
+"""The groups of columns that live messages, archived ones and users' own tables share."""
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from .. import validation
+from .fields import EpochField, ExactCharField, PayloadField, UnicodeTextField
+
+
+class Attempted(models.Model):
+    """What has been tried so far."""
+
+    priority = models.SmallIntegerField(_("priority"), default=0, db_default=0)
+    lockOwner = ExactCharField(
+        _("holder"), max_length=validation.MAX_OWNER_LENGTH, null=True, blank=True
+    )
+    attemptCount = models.IntegerField(_("attempts"), default=0, db_default=0)
+    lapseCount = models.IntegerField(_("lapsed leases"), default=0, db_default=0)
+    failureCount = models.IntegerField(_("failures"), default=0, db_default=0)
+    lastAttemptAt = EpochField(_("last attempt"), null=True, blank=True)
+    lastError = UnicodeTextField(_("last error"), null=True, blank=True)
+
+    class Meta:
+        abstract = True
+
+
+class Claimable(Attempted):
+    """Everything that a claim needs.
+
+    `scheduledAt` is also the lease: a claim moves it into the future and stamps `lockUuid`, so a
+    row whose consumer has died simply falls due again. Null means that the row is held.
+    """
+
+    scheduledAt = EpochField(_("due"), null=True, blank=True)
+    lockUuid = models.CharField(_("lock"), max_length=36, null=True, blank=True)
+
+    class Meta:
+        abstract = True
+
+
+class Content(models.Model):
+    """What was offered, and the notes that travel with it."""
+
+    pKey = ExactCharField(_("key"), max_length=validation.MAX_KEY_LENGTH)
+    pKind = ExactCharField(_("kind"), max_length=validation.MAX_KIND_LENGTH)
+    payload = PayloadField(_("payload"))
+    payloadIsJson = models.BooleanField(_("payload is JSON"), default=False, db_default=False)
+    scheduledAtInitially = EpochField(_("first due"))
+    createdAt = EpochField(_("offered"))
+    headers = models.JSONField(_("headers"), null=True, blank=True)
+    expiresAt = EpochField(_("expires"), null=True, blank=True)
+    replyTo = ExactCharField(
+        _("reply queue"), max_length=validation.MAX_KIND_LENGTH, null=True, blank=True
+    )
+    progress = models.JSONField(_("progress"), null=True, blank=True)
+    trail = models.JSONField(_("trail"), null=True, blank=True)
+
+    class Meta:
+        abstract = True
+
+    def __str__(self) -> str:
+        return f"{self.queue_name}: {self.pKey}"
+
+    @property
+    def queue_name(self) -> str:
+        return str(self.pKind).partition(validation.KIND_SEPARATOR)[0]

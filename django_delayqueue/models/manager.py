@@ -1,0 +1,139 @@
+"""The public calls. Each checks its arguments and hands over to `operations`."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar, Unpack
+
+from django.db import models
+
+from .. import validation
+from ..clock import Duration
+from ..decorators import alters_data, async_twin
+from ..envelope import Envelope
+from ..offers import Offer, OfferOptions, OfferResult
+from ..operations import consuming, offering, pausing, polling, results
+from ..operations.store import Store
+from ..queues import Envelopes, PollOptions, Queue
+from ..results import Progress, Result
+from .querysets import MessageQuerySet
+
+M = TypeVar("M", bound=models.Model)
+QueueRef = Queue[Any] | str
+
+_QuerySetMethods = models.Manager.from_queryset(MessageQuerySet)
+
+
+class MessageManager(_QuerySetMethods[M]):
+    """Wherever a call takes a `queue`, that is a Queue or its name."""
+
+    def _store(self, queue: QueueRef) -> Store:
+        return Store.of(queue, self.model, self._db)
+
+    @alters_data
+    def offer(self, queue: QueueRef, payload: Any, **options: Unpack[OfferOptions]) -> OfferResult:
+        """Store a message, in the caller's transaction if there is one. See `Offer`."""
+        return offering.offer(self._store(queue), [Offer(payload, **options)])[0]
+
+    @alters_data
+    def offer_batch(self, queue: QueueRef, offers: Iterable[Offer[Any]]) -> list[OfferResult]:
+        """Store all of these messages or none, and return their results in the same order."""
+        return offering.offer(self._store(queue), offers)
+
+    @alters_data
+    def poll(self, queue: QueueRef, **options: Unpack[PollOptions]) -> Envelope[Any] | None:
+        """Claim the next due message, waiting up to `wait` for one."""
+        return next(iter(self.poll_many(queue, 1, **options)), None)
+
+    @alters_data
+    async def apoll(self, queue: QueueRef, **options: Unpack[PollOptions]) -> Envelope[Any] | None:
+        return next(iter(await self.apoll_many(queue, 1, **options)), None)
+
+    @alters_data
+    def poll_many(
+        self, queue: QueueRef, limit: int, **options: Unpack[PollOptions]
+    ) -> list[Envelope[Any]]:
+        return polling.Poll(self._store(queue), limit, **options).run()
+
+    @alters_data
+    async def apoll_many(
+        self, queue: QueueRef, limit: int, **options: Unpack[PollOptions]
+    ) -> list[Envelope[Any]]:
+        return await polling.Poll(self._store(queue), limit, **options).arun()
+
+    @alters_data
+    def ack(self, envelopes: Envelopes, *, result: Any = None) -> int:
+        """Finish messages. Here and below, the count is of those that were still held."""
+        return consuming.ack(envelopes, result)
+
+    @alters_data
+    def reject(self, envelopes: Envelopes, *, delay: Duration = 0) -> int:
+        """Give messages back, due after `delay`. It is not a failure."""
+        return consuming.reject(envelopes, validation.duration_ms(delay, "delay"))
+
+    @alters_data
+    def fail(self, envelopes: Envelopes, error: BaseException | str) -> int:
+        """Store the error, and then retry or dead-letter by the queue's policy."""
+        return consuming.fail(envelopes, error)
+
+    @alters_data
+    def extend(self, envelopes: Envelopes, lease: Duration) -> int:
+        """Hold messages until `lease` from now."""
+        return consuming.extend(envelopes, validation.duration_ms(lease, "lease", positive=True))
+
+    def read(self, queue: QueueRef, key: str) -> M | None:
+        store = self._store(queue)
+        row: M | None = store.run(store.rows.filter(pKey=validation.key(key)).first)
+        return row
+
+    def result(self, queue: QueueRef, key: str, *, wait: Duration | None = 0) -> Result | None:
+        """Wait while the key is live, and give its newest outcome. None if it is not there yet."""
+        return results.Enquiry(self._store(queue), key, wait).run()
+
+    async def aresult(
+        self, queue: QueueRef, key: str, *, wait: Duration | None = 0
+    ) -> Result | None:
+        return await results.Enquiry(self._store(queue), key, wait).arun()
+
+    def progress(self, queue: QueueRef, key: str) -> Progress | None:
+        """What the consumer of a live message last reported."""
+        return results.progress(self._store(queue), validation.key(key))
+
+    @alters_data
+    def report_progress(
+        self, envelope: Envelope[Any] | str, done: float, total: float | None = None
+    ) -> bool:
+        return results.report(consuming.claims_of(envelope), done, total)
+
+    def has(self, queue: QueueRef, key: str) -> bool:
+        store = self._store(queue)
+        return store.run(store.rows.filter(pKey=validation.key(key)).exists)
+
+    @alters_data
+    def drop(self, queue: QueueRef, key: str) -> bool:
+        """Delete a message, even a running one, and say whether there was one."""
+        return offering.drop(self._store(queue), validation.key(key))
+
+    @alters_data
+    def pause(self, queue: QueueRef) -> None:
+        """Stop every consumer from claiming. Offers go on, and running messages finish."""
+        pausing.set_paused(self._store(queue), True)
+
+    @alters_data
+    def resume(self, queue: QueueRef) -> None:
+        pausing.set_paused(self._store(queue), False)
+
+    def is_paused(self, queue: QueueRef) -> bool:
+        return pausing.is_paused(self._store(queue))
+
+    aoffer = async_twin(offer)
+    aoffer_batch = async_twin(offer_batch)
+    aack = async_twin(ack)
+    areject = async_twin(reject)
+    afail = async_twin(fail)
+    aextend = async_twin(extend)
+    aread = async_twin(read)
+    aprogress = async_twin(progress)
+    ahas = async_twin(has)
+    adrop = async_twin(drop)
+    apause = async_twin(pause)
+    aresume = async_twin(resume)
+    ais_paused = async_twin(is_paused)

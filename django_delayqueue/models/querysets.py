@@ -1,0 +1,106 @@
+"""Live messages by state, and what an operator can do to them."""
+
+from datetime import datetime
+from typing import Self, TypeVar
+
+from django.db import models
+from django.db.models import BigIntegerField, F, Q, Value
+from django.db.models.functions import Cast, Greatest, Least
+
+from .. import clock, validation
+from ..clock import Duration
+from ..decorators import async_twin, queryset_action
+from ..exceptions import InvalidArgument
+from ..operations import bulk
+from .routing import KindQuerySet
+
+M = TypeVar("M", bound=models.Model)
+
+
+def _running() -> Q:
+    return Q(lockUuid__isnull=False, scheduledAt__gt=clock.now_ms())
+
+
+def _ms(name: str) -> Cast:
+    return Cast(name, BigIntegerField())
+
+
+class MessageQuerySet(KindQuerySet[M]):
+    """Each message is in exactly one state. Actions pass over running ones unless forced."""
+
+    def due(self) -> Self:
+        """Ready for a consumer, which includes those whose lease has lapsed."""
+        return self.filter(scheduledAt__lte=clock.now_ms())
+
+    def running(self) -> Self:
+        return self.filter(_running())
+
+    def scheduled(self) -> Self:
+        """Waiting for their time, and have never failed."""
+        return self._waiting().filter(failureCount=0)
+
+    def retrying(self) -> Self:
+        """Waiting for their time after a failure."""
+        return self._waiting().filter(failureCount__gt=0)
+
+    def held(self) -> Self:
+        return self.filter(scheduledAt__isnull=True)
+
+    def _waiting(self) -> Self:
+        return self.filter(lockUuid__isnull=True, scheduledAt__gt=clock.now_ms())
+
+    def _unless_running(self, force: bool) -> Self:
+        if self.query.is_sliced:
+            raise InvalidArgument("An action cannot be used on a slice: filter by pk instead.")
+        return self if force else self.exclude(_running())
+
+    @queryset_action
+    def reschedule(
+        self, *, at: datetime | None = None, delay: Duration | None = None, force: bool = False
+    ) -> int:
+        """Make them due at a time, after a delay, or with neither, now."""
+        due_at = validation.due_ms(at, delay, clock.now_ms())
+        return bulk.change(self._unless_running(force), scheduledAt=due_at)
+
+    @queryset_action
+    def shift(self, by: Duration, *, force: bool = False) -> int:
+        """Move each due time later, or by a negative amount earlier. Held messages stay held."""
+        moved = _ms("scheduledAt") + validation.offset_ms(by, "by")
+        rows = self._unless_running(force).filter(scheduledAt__isnull=False)
+        return bulk.change(rows, scheduledAt=Least(Greatest(moved, 0), clock.LATEST))
+
+    @queryset_action
+    def prioritize(self, priority: int, *, force: bool = False) -> int:
+        return bulk.change(
+            self._unless_running(force),
+            priority=validation.priority(priority),
+            # The scheduledAt of a running message is its lease, and that is void now.
+            scheduledAt=models.Case(
+                models.When(_running(), then=Value(clock.now_ms())),
+                default=F("scheduledAt"),
+                output_field=BigIntegerField(),
+            ),
+        )
+
+    @queryset_action
+    def hold(self, *, force: bool = False) -> int:
+        rows = self._unless_running(force).filter(scheduledAt__isnull=False)
+        return bulk.change(rows, scheduledAt=None)
+
+    @queryset_action
+    def unhold(self, *, force: bool = False) -> int:
+        """Make held messages due at the time they were offered for, or now if that has passed."""
+        due_at = Greatest(_ms("scheduledAtInitially"), clock.now_ms())
+        return bulk.change(self._unless_running(force).held(), scheduledAt=due_at)
+
+    @queryset_action
+    def cancel(self, *, force: bool = False) -> int:
+        """Move them to the archive, from where they can be requeued."""
+        return bulk.cancel(self._unless_running(force))
+
+    areschedule = async_twin(reschedule)
+    ashift = async_twin(shift)
+    aprioritize = async_twin(prioritize)
+    ahold = async_twin(hold)
+    aunhold = async_twin(unhold)
+    acancel = async_twin(cancel)

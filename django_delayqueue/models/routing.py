@@ -1,0 +1,33 @@
+"""Querysets that know which database a queue lives in."""
+
+from typing import Any, Self, TypeVar
+
+from django.db import models
+
+from ..operations.store import database_of
+from ..queues import Queue
+from ..validation import KIND_SEPARATOR
+
+M = TypeVar("M", bound=models.Model)
+
+
+class PrimaryQuerySet(models.QuerySet[M]):
+    """Reads where messages are written, since a replica would show a queue as it no longer is."""
+
+    _db: str | None
+
+    @property
+    def db(self) -> str:
+        return self._db or database_of(None, self.model)
+
+
+class KindQuerySet(PrimaryQuerySet[M]):
+    def in_queue(self, queue: Queue[Any] | str) -> Self:
+        """The messages of this name, whichever serializer wrote them."""
+        queue = Queue.named(queue)
+        # A range, because `startswith` ignores case on SQLite.
+        after_separator = chr(ord(KIND_SEPARATOR) + 1)
+        rows = self.filter(
+            pKind__gt=queue.name + KIND_SEPARATOR, pKind__lt=queue.name + after_separator
+        )
+        return rows.using(self._db or database_of(queue, self.model))

@@ -1,0 +1,44 @@
+"""What all the consumers of a queue must agree on."""
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from .. import validation
+from .fields import EpochField, ExactCharField
+
+
+class QueueState(models.Model):
+    """Made when a queue is first paused or limited. Limited claims take turns by locking it."""
+
+    name = ExactCharField(_("name"), max_length=validation.MAX_KIND_LENGTH, primary_key=True)
+    paused = models.BooleanField(_("paused"), default=False, db_default=False)
+
+    class Meta:
+        db_table = "delayed_queue_state"
+        verbose_name = _("queue")
+        verbose_name_plural = _("queues")
+
+    def __str__(self) -> str:
+        return str(self.name)
+
+
+class Permit(models.Model):
+    """A share of a queue's limit, until it expires or is handed back.
+
+    It is not kept on the message, which may be replaced or dropped while its handler still runs.
+    """
+
+    id = models.BigAutoField(primary_key=True)
+    queue = ExactCharField(max_length=validation.MAX_KIND_LENGTH)
+    holder = ExactCharField(max_length=250)
+    """The claim that holds one place of `concurrency`, or empty for starts under `rate`."""
+    amount = models.IntegerField(default=1)
+    expiresAt = EpochField()
+
+    class Meta:
+        db_table = "delayed_queue_permit"
+        default_permissions = ()
+        indexes = [models.Index(fields=["queue", "holder"], name="delayed_queue_permit_holder")]
+
+    def __str__(self) -> str:
+        return f"{self.amount} of {self.queue}"

@@ -1,0 +1,42 @@
+from typing import Self
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from .. import clock, validation
+from .fields import EpochField, ExactCharField
+from .routing import PrimaryQuerySet
+
+HEARTBEAT_SECONDS = 10
+SILENCE_MS = 3 * HEARTBEAT_SECONDS * 1000
+
+
+class WorkerQuerySet(PrimaryQuerySet["WorkerRecord"]):
+    def alive(self) -> Self:
+        return self.filter(heartbeatAt__gte=clock.now_ms() - SILENCE_MS)
+
+
+class WorkerRecord(models.Model):
+    """A worker's heartbeat. It is for people and probes: delivery never depends on it."""
+
+    name = ExactCharField(_("name"), max_length=validation.MAX_OWNER_LENGTH, primary_key=True)
+    """What the worker writes to `lockOwner`."""
+    host = ExactCharField(_("host"), max_length=validation.MAX_OWNER_LENGTH)
+    pid = models.BigIntegerField(_("process id"))
+    kinds = models.JSONField(_("kinds served"), default=list)
+    startedAt = EpochField(_("started"))
+    heartbeatAt = EpochField(_("last heartbeat"))
+
+    objects = WorkerQuerySet.as_manager()
+
+    class Meta:
+        db_table = "delayed_queue_worker"
+        verbose_name = _("worker")
+        verbose_name_plural = _("workers")
+
+    def __str__(self) -> str:
+        return str(self.name)
+
+    @property
+    def queues(self) -> list[str]:
+        return sorted({kind.partition(validation.KIND_SEPARATOR)[0] for kind in self.kinds})

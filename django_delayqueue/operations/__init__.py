@@ -1,0 +1,1 @@
+"""What can be done to messages. The manager, the worker and the pipeline all come through here."""

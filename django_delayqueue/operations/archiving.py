@@ -1,0 +1,60 @@
+"""Moving rows to the archive."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .. import clock
+from ..dialects import Each, Target
+from . import own_columns, trail
+from .claim import Claim
+from .endings import Failed, Succeeded
+from .store import Store, app_model
+
+
+def archive(
+    store: Store,
+    targets: Sequence[Target],
+    outcome: str,
+    changes: Mapping[str, Any],
+    *,
+    wait: bool = True,
+) -> set[Any]:
+    changes = {**changes, "outcome": outcome, "finishedAt": clock.now_ms()}
+    if store.model is not app_model("DelayedMessage"):
+        names = [field.name for field in own_columns.fields_of(store.model)]
+        rows = store.rows.only("id", *names).in_bulk([target.id for target in targets])
+        targets = [target for target in targets if target.id in rows]
+        changes["source"] = Each(
+            {id: json.dumps(own_columns.dump(row)) for id, row in rows.items()}
+        )
+    archive_model = app_model("ArchivedMessage")
+    return store.table.archive(store.kind, targets, archive_model, changes, wait=wait)
+
+
+def expire(
+    store: Store, targets: Sequence[Target], changes: Mapping[str, Any], *, wait: bool = True
+) -> set[Any]:
+    if store.queue.keep_ms == 0:
+        return store.table.delete(store.kind, targets, wait=wait)
+    return archive(store, targets, "expired", changes, wait=wait)
+
+
+def archive_copy(claim: Claim, row: Any) -> None:
+    """Archive an attempt from a copy of its row, when the row itself left before the end."""
+    ending, archive_model = claim.ending, app_model("ArchivedMessage")
+    shared = {field.name for field in archive_model._meta.concrete_fields} - {"id"}
+    standard = {field.name for field in app_model("DelayedMessage")._meta.concrete_fields}
+    archived = archive_model(
+        **{name: getattr(row, name) for name in shared & standard},
+        startedAt=claim.started_at,
+        finishedAt=clock.now_ms(),
+        source=own_columns.dump(row),
+    )
+    if isinstance(ending, Succeeded):
+        archived.outcome, archived.result = "succeeded", ending.result
+    elif isinstance(ending, Failed):
+        archived.outcome, archived.errorSummary = "failed", ending.summary
+        archived.lastError, archived.trail = ending.text, trail.failed(row.trail, claim)
+        archived.failureCount += 1
+    archived.save(using=claim.store.using)

@@ -1,0 +1,109 @@
+"""A row in a consumer's hands, and the receipt that stands for it."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from django.apps import apps
+from django.core import signing
+
+from .. import serializers
+from ..dialects import Target
+from ..envelope import Envelope
+from ..exceptions import InvalidPayload
+from .store import Store
+
+if TYPE_CHECKING:
+    from .endings import Ending
+    from .running import OwnChange
+
+logger = logging.getLogger("django_delayqueue")
+
+_SALT = "django_delayqueue.receipt"
+
+
+@dataclass(slots=True, eq=False, init=False, repr=False)
+class Claim(Target):
+    store: Store
+    owner: str | None
+    due_at: int
+    data: bytes | None
+    """The payload, or None if it is large and has not been fetched yet."""
+    headers: str | None
+    scheduled_at: int
+    created_at: int
+    attempt: int
+    lapses: int
+    failures: int
+    priority: int
+    expires_at: int | None
+    reply_to: str | None
+
+    payload: Any
+    """Decoded by `open`."""
+    started_at: int | None
+    ending: "Ending | None"
+    """What its consumer made of it, for `settling` to store."""
+    own_change: "OwnChange | None"
+
+    def __init__(self, store: Store, token: str, owner: str | None, row: Any) -> None:
+        """`row` has the dialect's `claimed_columns`."""
+        self.store, self.token, self.owner = store, token, owner
+        (
+            self.id,
+            self.key,
+            self.due_at,
+            self.data,
+            self.headers,
+            self.scheduled_at,
+            self.created_at,
+            self.attempt,
+            self.lapses,
+            self.failures,
+            self.priority,
+            self.expires_at,
+            self.reply_to,
+        ) = row
+        self.payload = self.started_at = self.ending = self.own_change = None
+
+    def __repr__(self) -> str:
+        return f"{self.key!r} of {self.store.queue.name!r}"
+
+    def open(self) -> Envelope[Any] | None:
+        """Decode the payload, or raise InvalidPayload. None if the message is no longer held."""
+        store, data = self.store, self.data
+        if data is None:
+            data = store.run(lambda: store.table.read(store.kind, [self], "payload")).get(self.id)
+            if data is None:
+                return None
+        if type(data) is not bytes:  # as in PayloadField
+            data = data.encode() if isinstance(data, str) else bytes(data)
+        self.payload = serializers.decode(store.queue.serializer, data)
+        return Envelope(self, self.payload)
+
+    def receipt(self) -> str:
+        # Signed, because the messages of one batch share a token.
+        queue, model, using = self.store
+        id = self.id if isinstance(self.id, int) else str(self.id)
+        fields = [queue.kind, model._meta.label_lower, using, id, self.key, self.token]
+        return signing.Signer(salt=_SALT).sign_object([*fields, self.owner])
+
+    @classmethod
+    def from_receipt(cls, receipt: str) -> "Claim | None":
+        """The claim as its row has it now. A stale receipt gives a claim that holds nothing."""
+        try:
+            fields = signing.Signer(salt=_SALT).unsign_object(receipt)
+        except (signing.BadSignature, UnicodeError):
+            logger.warning("Ignored a receipt that was not signed with this project's SECRET_KEY.")
+            return None
+        kind, label, using, id, key, token, owner = fields
+        store = Store.of_kind(kind, apps.get_model(label), using)
+        columns = store.dialect.claimer.claimed_columns(stamped=True)
+        rows = store.run(lambda: store.table.select(kind, [Target(id, key, token)], columns))
+        gone = (id, key, 0, None, None, 0, 0, 0, 0, 0, 0, None, None)
+        claim = cls(store, token, owner, rows[0] if rows else gone)
+        if rows:
+            with suppress(InvalidPayload):  # only the signals would have used it
+                claim.open()
+        return claim

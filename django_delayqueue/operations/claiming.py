@@ -1,0 +1,100 @@
+"""The one way that messages are taken."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from django.db.models import Q
+
+from .. import clock
+from ..dialects import Head
+from ..exceptions import TooManyLapses
+from . import endings, permits, settling
+from .claim import Claim
+from .store import Store
+
+
+@dataclass
+class Haul:
+    claims: list[Claim]
+    """To be delivered, in order."""
+    discarded: list[Claim]
+    """Expired or dead-lettered on the way, and not announced yet."""
+    was_limited: bool = False
+
+
+def heads(store: Store) -> list[Head]:
+    """The front of each of the queue's priorities. A paused queue shows none."""
+    survey = store.dialect.scout.survey([store.kind])
+    return [] if store.queue.name in survey.paused else survey.heads[store.kind]
+
+
+def claim(
+    store: Store,
+    heads: Sequence[Head],
+    limit: int,
+    *,
+    lease_ms: int,
+    owner: str | None = None,
+    where: Q | None = None,
+    wait: bool = True,
+) -> Haul:
+    """Claim up to `limit` due messages. Without `wait`, never queue up for a limited queue."""
+    due = [head for head in heads if head.due_at <= clock.now_ms()]
+    if not due:
+        return Haul([], [])
+    if not permits.is_limited(store):
+        with store.table.together(len(due)):
+            claims = _take(store, due, limit, lease_ms, owner, where)
+        return _sort_out(store, claims)
+    with store.table.transaction():
+        allowed = permits.available(store, limit, wait=wait)
+        haul = _sort_out(store, _take(store, due, allowed, lease_ms, owner, where))
+        permits.take(store, haul.claims, clock.after(lease_ms))
+    haul.was_limited = allowed < limit
+    return haul
+
+
+def is_suspect(claim: Claim) -> bool:
+    """Whether it may be what kills its consumers, and so has to run alone."""
+    return claim.lapses >= claim.store.queue.suspect_lapses
+
+
+def _take(
+    store: Store, due: Sequence[Head], limit: int, lease_ms: int, owner: str | None, where: Q | None
+) -> list[Claim]:
+    token, now, claimer = str(uuid.uuid4()), clock.now_ms(), store.dialect.claimer
+    stamp = {
+        "scheduledAt": clock.after(lease_ms),
+        "lockUuid": token,
+        "lockOwner": owner,
+        "lastAttemptAt": now,
+    }
+    claims: list[Claim] = []
+    for head in due:
+        if len(claims) < limit:
+            rows = claimer.claim(store.kind, head, now, limit - len(claims), stamp, where)
+            claims += [Claim(store, token, owner, row) for row in rows]
+    return claims
+
+
+def _sort_out(store: Store, claims: list[Claim]) -> Haul:
+    """Finish what must not be delivered, and part a suspect from its neighbours."""
+    max_lapses, now = store.queue.max_lapses, clock.now_ms()
+    if max_lapses > 1 and not any(claim.lapses or claim.expires_at is not None for claim in claims):
+        return Haul(claims, [])
+    good: list[Claim] = []
+    full = False
+    for claim in claims:
+        if claim.expires_at is not None and claim.expires_at <= now:
+            claim.ending = endings.EXPIRED
+        elif claim.lapses >= max_lapses:
+            claim.attempt -= 1
+            claim.ending = endings.fatal(TooManyLapses(claim.lapses))
+        elif full or (good and is_suspect(claim)):
+            claim.ending, full = endings.UNSTARTED, True
+        else:
+            good.append(claim)
+            full = is_suspect(claim)
+    settled = settling.settle(store, [claim for claim in claims if claim.ending is not None])
+    return Haul(good, [claim for claim in settled if claim.ending is not endings.UNSTARTED])

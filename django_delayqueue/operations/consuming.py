@@ -1,0 +1,85 @@
+"""What a consumer does with the envelopes and receipts that it holds."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from .. import clock
+from ..envelope import Envelope
+from ..exceptions import InvalidArgument, ReportedFailure
+from ..queues import Envelopes
+from . import endings, permits, running, settling
+from .announcing import announce
+from .claim import Claim
+from .endings import Ending
+from .store import Store
+
+
+def ack(envelopes: Envelopes, result: Any) -> int:
+    ending = endings.returned(result)
+    return end(claims_of(envelopes), lambda _: ending)
+
+
+def reject(envelopes: Envelopes, delay_ms: int) -> int:
+    return end(claims_of(envelopes), lambda _: endings.Postponed(delay_ms))
+
+
+def fail(envelopes: Envelopes, error: BaseException | str) -> int:
+    if not isinstance(error, BaseException | str):
+        raise InvalidArgument(
+            f"error must be an exception or a string, not {type(error).__name__}."
+        )
+    exception = ReportedFailure(error) if isinstance(error, str) else error
+    return end(claims_of(envelopes), lambda claim: endings.raised(claim, exception))
+
+
+def extend(envelopes: Envelopes, lease_ms: int) -> int:
+    groups = _by_store(claims_of(envelopes)).items()
+    return sum(store.run(partial(_extend, store, claims, lease_ms)) for store, claims in groups)
+
+
+def end(claims: Iterable[Claim], ending_of: Callable[[Claim], Ending]) -> int:
+    count = 0
+    for store, group in _by_store(claims).items():
+        for claim in group:
+            claim.ending = ending_of(claim)
+        settled = store.run(partial(_settle, store, group))
+        for claim in set(settled).intersection(running.current.get()):
+            running.OwnChange(claim, settled=True)
+        announce(settled)
+        count += len(settled)
+    return count
+
+
+def claims_of(envelopes: Envelopes) -> list[Claim]:
+    one = isinstance(envelopes, Envelope | str) or not isinstance(envelopes, Iterable)
+    given: list[Any] = [envelopes] if one else list(envelopes)  # type: ignore[arg-type]
+    for each in given:
+        if not isinstance(each, Envelope | str):
+            raise InvalidArgument(f"Expected an envelope or a receipt, not {type(each).__name__}.")
+    claims = [Claim.from_receipt(each) if isinstance(each, str) else each._claim for each in given]
+    return list({(claim.token, claim.id): claim for claim in claims if claim}.values())
+
+
+def _by_store(claims: Iterable[Claim]) -> dict[Store, list[Claim]]:
+    # Undeclared queues are made anew for each call, so they are told apart by kind.
+    stores: dict[tuple[Any, ...], Store] = {}
+    groups: dict[Store, list[Claim]] = {}
+    for claim in claims:
+        store = stores.setdefault((claim.store.kind, *claim.store[1:]), claim.store)
+        groups.setdefault(store, []).append(claim)
+    return dict(sorted(groups.items(), key=lambda group: group[0].kind))
+
+
+def _settle(store: Store, claims: list[Claim]) -> list[Claim]:
+    with store.table.together(1 + permits.is_limited(store)):
+        settled = settling.settle(store, claims)
+        # A running handler keeps its place under `concurrency` until it returns.
+        permits.hand_back(store, [claim for claim in claims if claim not in running.current.get()])
+    return settled
+
+
+def _extend(store: Store, claims: list[Claim], lease_ms: int) -> int:
+    until = clock.after(lease_ms)
+    permits.extend(store, claims, until)
+    return len(settling.extend(store, claims, until))

@@ -1,0 +1,76 @@
+"""From offers to rows. Everything is checked here, before any SQL runs."""
+
+import os
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .. import clock, serializers, strict_json, validation
+from ..dialects import NewRow
+from ..exceptions import InvalidArgument
+from ..offers import Offer
+from ..queues import Queue
+from . import own_columns
+from .store import Store
+
+MAX_HEADERS_BYTES = 16 * 1024
+
+_stamp_lock = threading.Lock()
+_last_stamp = 0
+
+
+def draft(store: Store, offers: Iterable[Offer[Any]]) -> list[NewRow]:
+    if not isinstance(offers, Iterable):
+        raise InvalidArgument(f"A batch is an iterable of Offer, not {type(offers).__name__}.")
+    kind, serializer, now = store.kind, store.queue.serializer, clock.now_ms()
+    has_own_columns = bool(own_columns.fields_of(store.model))
+    key_start = _key_start()
+    rows: list[NewRow] = []
+    for index, offer in enumerate(offers):
+        try:
+            if not isinstance(offer, Offer):
+                raise InvalidArgument(f"A batch holds Offer objects, not {type(offer).__name__}.")
+            key = f"{key_start}{index:08x}" if offer.key is None else validation.key(offer.key)
+            due_at = validation.due_ms(offer.at, offer.delay, now)
+            row = NewRow(
+                kind,
+                key,
+                *serializers.encode(serializer, offer.payload),
+                due_at,
+                due_at,
+                now,
+                validation.priority(offer.priority),
+                None if offer.headers is None else _headers(offer.headers),
+                None if offer.expires is None else _expiry(offer.expires, now),
+                None if offer.reply_to is None else Queue.named(offer.reply_to).name,
+                bool(offer.can_update),
+            )
+            if has_own_columns or offer.fields:
+                row = own_columns.add(store, row, offer.fields or {})
+        except InvalidArgument as error:
+            if index:
+                raise type(error)(f"Offer {index} of the batch: {error}") from error.__cause__
+            raise
+        rows.append(row)
+    return rows
+
+
+def _key_start() -> str:
+    """Keys made from this sort in the order that this process made them, even if time stands."""
+    global _last_stamp
+    with _stamp_lock:
+        stamp = _last_stamp = max(int(time.time() * 1_000_000), _last_stamp + 1)
+    return f"{stamp:014x}{os.urandom(7).hex()}"
+
+
+def _headers(headers: Mapping[str, Any]) -> str | None:
+    if not isinstance(headers, Mapping):
+        raise InvalidArgument(f"headers must be a dict, not {type(headers).__name__}.")
+    # Sorted, because some databases compare the text to tell whether an offer is the same.
+    ordered = dict(sorted(headers.items(), key=lambda item: str(item[0])))
+    return strict_json.column_text(ordered, "headers dict", MAX_HEADERS_BYTES) if ordered else None
+
+
+def _expiry(expires: clock.Duration, now: int) -> int:
+    return min(now + validation.duration_ms(expires, "expires", positive=True), clock.LATEST)

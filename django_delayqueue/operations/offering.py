@@ -1,0 +1,99 @@
+"""The producer's side: putting messages in, and taking them back."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .. import signals
+from ..dialects import NewRow
+from ..dialects.rows import COMPARED
+from ..offers import Offer, OfferResult, Outcome
+from . import drafting, running
+from .store import Store
+from .waking import wake_workers
+
+
+def offer(store: Store, offers: Iterable[Offer[Any]]) -> list[OfferResult]:
+    rows = drafting.draft(store, offers)
+    outcomes = write(store, rows)
+    if signals.message_offered.receivers:
+        for row, outcome in zip(rows, outcomes, strict=True):
+            signals.message_offered.send_robust(store.queue, key=row.pKey, outcome=outcome)
+    return [OfferResult(row.pKey, outcome) for row, outcome in zip(rows, outcomes, strict=True)]
+
+
+def write(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:
+    """Store rows, of any kinds in this store's table, as if one after the other."""
+    if not rows:
+        return []
+    dialect = store.dialect
+    connection = dialect.table.connection
+    rounds, outcomes = _plan(rows)
+
+    def upsert() -> None:
+        running.before_change(store, ((row.pKind, row.pKey) for row in rows))
+        with dialect.table.together(len(rounds)):
+            for indexes in rounds:
+                written = dialect.upsert.offer([rows[index] for index in indexes])
+                for index in indexes:
+                    if index not in foreseen:
+                        outcomes[index] = written.get(rows[index][:2], Outcome.IGNORED)
+
+    foreseen = set(outcomes)
+    store.run(upsert)
+    soonest: dict[str, int] = {}
+    for row in rows:
+        if row.scheduledAt < soonest.get(row.pKind, row.scheduledAt + 1):
+            soonest[row.pKind] = row.scheduledAt
+    for kind, due_at in soonest.items():
+        wake_workers(connection, kind, due_at)
+    return [outcomes[index] for index in range(len(rows))]
+
+
+def _plan(rows: Sequence[NewRow]) -> tuple[list[Sequence[int]], dict[int, Outcome]]:
+    """Split rows into at most four rounds without repeated keys, and foresee what can be."""
+    if len({(row.pKind, row.pKey) for row in rows}) == len(rows):
+        return [range(len(rows))], {}
+    by_key: dict[tuple[str, str], list[int]] = {}
+    for index, row in enumerate(rows):
+        by_key.setdefault((row.pKind, row.pKey), []).append(index)
+    rounds: list[list[int]] = [[], [], [], []]
+    foreseen: dict[int, Outcome] = {}
+    for indexes in by_key.values():
+        for round_, index in zip(rounds, _worth_sending(rows, indexes, foreseen), strict=False):
+            round_.append(index)
+    return [round_ for round_ in rounds if round_], foreseen
+
+
+def _worth_sending(
+    rows: Sequence[NewRow], indexes: list[int], foreseen: dict[int, Outcome]
+) -> list[int]:
+    """Of one key's offers, only the first, and the first that may update, depend on the table."""
+    asked, changes = indexes[:1], []
+    stored = rows[indexes[0]] if rows[indexes[0]].can_update else None
+    for index in indexes[1:]:
+        row = rows[index]
+        if not row.can_update or (stored is not None and _same(stored, row)):
+            foreseen[index] = Outcome.IGNORED
+            continue
+        if stored is None:
+            asked.append(index)
+        else:
+            foreseen[index] = Outcome.UPDATED
+            changes.append(index)
+        stored = row
+    # The last change alone might match the stored row again, and then would not void its lease.
+    return asked + changes[-2:]
+
+
+def _same(one: NewRow, other: NewRow) -> bool:
+    return all(getattr(one, name) == getattr(other, name) for name in (*COMPARED, "own_columns"))
+
+
+def drop(store: Store, key: str) -> bool:
+    def delete() -> bool:
+        running.before_change(store, [(store.kind, key)])
+        with store.table.transaction():
+            deleted, _ = store.rows.filter(pKey=key).delete()
+        return bool(deleted)
+
+    return store.run(delete)

@@ -1,0 +1,70 @@
+"""`poll` and `poll_many`."""
+
+from functools import partial
+from typing import Any
+
+from django.db.models import Q
+
+from .. import clock, validation
+from ..clock import Duration
+from ..envelope import Envelope
+from ..exceptions import InvalidPayload
+from . import claiming, consuming, endings
+from .announcing import announce
+from .claim import Claim
+from .store import Store
+from .waiting import Wait
+
+DEFAULT_LEASE_MS = 5 * 60 * 1000
+
+
+class Poll(Wait[list[Envelope[Any]]]):
+    def __init__(
+        self,
+        store: Store,
+        limit: int,
+        *,
+        wait: Duration | None = 0,
+        lease: Duration | None = None,
+        where: Q | None = None,
+        owner: str | None = None,
+    ) -> None:
+        super().__init__(store, wait)
+        self.limit = validation.count(limit, "limit")
+        self.lease_ms = (
+            store.queue.lease_ms or DEFAULT_LEASE_MS
+            if lease is None
+            else validation.duration_ms(lease, "lease", positive=True)
+        )
+        self.where = None if where is None else store.checked_filter(where)
+        self.owner = None if owner is None else validation.owner(owner)
+
+    def look(self) -> list[Envelope[Any]]:
+        envelopes: list[Envelope[Any]] = []
+        while len(envelopes) < self.limit:
+            haul = self.store.run(partial(self._claim, self.limit - len(envelopes)))
+            announce(haul.discarded)
+            opened = [envelope for claim in haul.claims if (envelope := _open(claim))]
+            envelopes += opened
+            # Only what could not be delivered leaves room that another claim might fill.
+            suspect = any(map(claiming.is_suspect, haul.claims[:1])) and opened
+            if suspect or not (haul.discarded or len(opened) < len(haul.claims)):
+                break
+        return envelopes
+
+    def _claim(self, limit: int) -> claiming.Haul:
+        heads, now = claiming.heads(self.store), clock.now_ms()
+        self.next_due = min((head.due_at for head in heads if head.due_at > now), default=None)
+        return claiming.claim(
+            self.store, heads, limit, lease_ms=self.lease_ms, owner=self.owner, where=self.where
+        )
+
+
+def _open(claim: Claim) -> Envelope[Any] | None:
+    try:
+        claim.started_at = clock.now_ms()
+        return claim.open()
+    except InvalidPayload as error:
+        dead = endings.fatal(error)
+    consuming.end([claim], lambda _: dead)
+    return None

@@ -1,0 +1,78 @@
+"""Bringing archived messages back to life."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from django.apps import apps
+from django.db import connections, transaction
+from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models.functions import Length
+
+from .. import clock, dialects
+from ..dialects import NewRow
+from ..dialects.rows import chunks
+from ..exceptions import InvalidArgument
+from ..offers import Outcome
+from . import bulk, offering, own_columns, transactions
+from .store import Store, app_model
+
+
+def requeue(archived: QuerySet[Any]) -> int:
+    if archived.query.is_sliced:
+        raise InvalidArgument("An action cannot be used on a slice: filter by pk instead.")
+    using = archived.db
+    newer = archived.filter(pKind=OuterRef("pKind"), pKey=OuterRef("pKey"), pk__gt=OuterRef("pk"))
+    # Oldest first: a key's newest row leaves the archive only once its older ones are behind us.
+    newest = archived.filter(~Exists(newer)).annotate(size=Length("payload"))
+    # What fails again while this runs is not retried a second time.
+    last = archived.model._base_manager.using(using).order_by("-pk").values_list("pk").first()
+    count = 0
+    for chunk in bulk.walk(newest.filter(pk__lte=last[0] if last else 0), "size"):
+        for part in chunks(chunk, bulk.CHUNK, lambda row: row[1]):
+            ids = [pk for pk, _ in part]
+            count += transactions.run(connections[using], partial(_restore, using, ids))
+    return count
+
+
+def _restore(using: str, ids: Sequence[int]) -> int:
+    archive, standard = (
+        app_model("ArchivedMessage").objects.using(using),
+        app_model("DelayedMessage"),
+    )
+    with transaction.atomic(using), dialects.of(connections[using], standard).table.transaction():
+        groups: dict[tuple[str, Any], list[Any]] = {}
+        # Locked, so that of two operators who retry a dead letter only one succeeds.
+        for row in archive.filter(pk__in=ids).order_by("pk").select_for_update():
+            model = apps.get_model(row.source["model"]) if row.source else standard
+            groups.setdefault((row.pKind, model), []).append(row)
+        restored = []
+        for (kind, model), rows in groups.items():
+            store = Store.of_kind(kind, model, using)
+            outcomes = offering.write(store, [_new_row(store, row) for row in rows])
+            restored += [r for r, o in zip(rows, outcomes, strict=True) if o is Outcome.CREATED]
+        # A success stays in the history. Anything else has been undone.
+        archive.filter(pk__in=[row.pk for row in restored if row.outcome != "succeeded"]).delete()
+    return len(restored)
+
+
+def _new_row(store: Store, row: Any) -> NewRow:
+    now = clock.now_ms()
+    new = NewRow(
+        pKind=row.pKind,
+        pKey=row.pKey,
+        payload=row.payload,
+        payloadIsJson=row.payloadIsJson,
+        scheduledAt=now,
+        scheduledAtInitially=clock.to_ms(row.scheduledAtInitially),
+        createdAt=now,
+        priority=row.priority,
+        headers=None if row.headers is None else json.dumps(row.headers),
+        expiresAt=None,
+        replyTo=row.replyTo,
+        can_update=False,
+    )
+    if row.source is None:
+        return new
+    return own_columns.add(store, new, own_columns.load(store.model, row.source["fields"]))

@@ -1,0 +1,57 @@
+"""What a caller can learn of the work that it has offered."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+
+from .. import validation
+from ..clock import Duration
+from ..exceptions import ConfigurationError, InvalidArgument
+from ..results import Progress, Result
+from .claim import Claim
+from .store import Store
+from .waiting import Wait
+
+
+class Enquiry(Wait[Result | None]):
+    def __init__(self, store: Store, key: str, wait: Duration | None) -> None:
+        if store.queue.keep_ms == 0:
+            raise ConfigurationError(
+                f"{store.queue} keeps no results. Declare it with `keep`, such as keep=3600."
+            )
+        super().__init__(store, wait)
+        self.key = validation.key(key)
+        self._is_live = False
+
+    def is_over(self, found: Result | None) -> bool:
+        # An at-most-once message is in neither table while it runs.
+        may_be_running = found is None and self.store.queue.delivery == "at-most-once"
+        return not (self._is_live or may_be_running)
+
+    def look(self) -> Result | None:
+        store = self.store
+        # In this order, so that a message that finishes in between is not missed.
+        self._is_live = store.run(store.rows.filter(pKey=self.key).exists)
+        history = store.beside("ArchivedMessage").filter(pKind=store.kind, pKey=self.key)
+        row = None if self._is_live else store.run(history.defer("payload").order_by("id").last)
+        if row is None:
+            return None
+        error = row.lastError if row.outcome == "failed" else None
+        return Result(self.key, row.outcome, row.result, error, row.attemptCount, row.finishedAt)
+
+
+def progress(store: Store, key: str) -> Progress | None:
+    stored = store.run(store.rows.filter(pKey=key).values_list("progress", flat=True).first)
+    return None if stored is None else Progress(stored["done"], stored["total"])
+
+
+def report(claims: Sequence[Claim], done: float, total: float | None) -> bool:
+    for name, value in (("done", done), ("total", 0 if total is None else total)):
+        if type(value) not in (int, float) or not 0 <= value < 2**63:
+            raise InvalidArgument(f"{name} must be a number, zero or more, not {value!r}.")
+    changes = {"progress": json.dumps({"done": done, "total": total})}
+    return any(claim.store.run(partial(_write, claim, changes)) for claim in claims)
+
+
+def _write(claim: Claim, changes: dict[str, str]) -> bool:
+    return bool(claim.store.table.update(claim.store.kind, [claim], changes))

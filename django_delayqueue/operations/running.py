@@ -1,0 +1,59 @@
+"""Telling a handler's change to its own message from a lost lease.
+
+A handler that offers its own key again, or drops or acks it, voids its own lease. The worker's ack
+then finds nothing, just as if another worker had taken over, and yet that run has succeeded.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from .claim import Claim
+from .store import Store
+
+current: ContextVar[Sequence[Claim]] = ContextVar("delayqueue_running", default=())
+"""The claims whose handler is running in this thread or task."""
+
+
+class OwnChange:
+    """Left on a claim whose handler still held the message when it changed it."""
+
+    def __init__(self, claim: Claim, *, row: Any = None, settled: bool = False) -> None:
+        self.row = row
+        """A copy from before the change, if the queue keeps history."""
+        self.settled = settled
+        """Whether the handler stored an ending itself, leaving the worker nothing to add."""
+        self._claim = claim
+        self._committed = False
+        claim.own_change = self
+        claim.store.connection.on_commit(self)
+
+    def __call__(self) -> None:
+        self._committed = True
+
+    def stands(self) -> bool:
+        """False once it is rolled back, when Django forgets its on_commit callback."""
+        pending = self._claim.store.connection.run_on_commit
+        return self._committed or any(entry[1] is self for entry in pending)
+
+
+def before_change(store: Store, keys: Iterable[tuple[str, str]]) -> None:
+    """Call with the (kind, key) pairs that are about to be replaced or deleted."""
+    claims = current.get()
+    if not claims or claims[0].store[1:] != store[1:]:
+        return
+    own, changed = claims[0].store, set(keys)
+    touched = [claim for claim in claims if (own.kind, claim.key) in changed]
+    if not touched:
+        return
+    with own.table.transaction():
+        held = own.table.lock(own.kind, touched)
+        rows = own.rows.in_bulk(held) if own.queue.keep_ms != 0 else {}
+    for claim in touched:
+        if claim.id in held:
+            OwnChange(claim, row=rows.get(claim.id))
+
+
+def own_change(claim: Claim) -> OwnChange | None:
+    change = claim.own_change
+    return change if change is not None and change.stands() else None

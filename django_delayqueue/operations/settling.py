@@ -1,0 +1,130 @@
+"""Storing how attempts ended. Every write is fenced, so a stale consumer changes nothing."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from django.db.models import BigIntegerField, F
+from django.db.models.functions import Cast, Greatest
+
+from .. import clock
+from ..dialects import Each
+from . import archiving, trail
+from .claim import Claim
+from .endings import Expired, Failed, Postponed, Succeeded, Unstarted
+from .store import Store
+from .waking import wake_workers
+
+UNLOCKED = {"lockUuid": None, "lockOwner": None}
+
+Ids = set[Any]
+Claims = Sequence[Any]
+"""Claims whose endings are all of the one type that a writer below expects."""
+
+
+def settle(store: Store, claims: Sequence[Claim], *, wait: bool = True) -> list[Claim]:
+    """Store each claim's ending, and return the claims that were still held.
+
+    Without `wait`, rows that another transaction has locked are passed over: see `still_held`.
+    """
+    groups: dict[type, list[Claim]] = {}
+    for claim in claims:
+        groups.setdefault(type(claim.ending), []).append(claim)
+    settled = []
+    with store.table.together(len(groups)):
+        for ending, group in groups.items():
+            ids = _WRITERS[ending](store, group, wait)
+            settled += group if len(ids) == len(group) else [c for c in group if c.id in ids]
+    return settled
+
+
+def still_held(store: Store, claims: Sequence[Claim]) -> list[Claim]:
+    tokens = store.table.read(store.kind, claims, "lockUuid")
+    return [claim for claim in claims if tokens.get(claim.id) == claim.token]
+
+
+def extend(store: Store, claims: Sequence[Claim], until: int) -> Ids:
+    return store.table.update(store.kind, claims, {"scheduledAt": until})
+
+
+def renew(store: Store, claims: Sequence[Claim], until: int) -> Ids:
+    """Like `extend`, but it neither waits for a locked row nor shortens a lease."""
+    later = Greatest(Cast("scheduledAt", BigIntegerField()), until)
+    return store.table.update(store.kind, claims, {"scheduledAt": later}, wait=False)
+
+
+def _succeed(store: Store, claims: Claims, wait: bool) -> Ids:
+    if store.queue.keep_ms == 0:
+        return store.table.delete(store.kind, claims, wait=wait)
+    results = Each({claim.id: claim.ending.result_json for claim in claims})
+    changes = {"startedAt": _starts(claims), "result": results}
+    return archiving.archive(store, claims, "succeeded", changes, wait=wait)
+
+
+def _postpone(store: Store, claims: Claims, wait: bool) -> Ids:
+    return _release(store, claims, {"scheduledAt": _after_delays(claims)}, wait)
+
+
+def _give_back(store: Store, claims: Claims, wait: bool) -> Ids:
+    places = Each({claim.id: claim.due_at for claim in claims})
+    changes = {"scheduledAt": places, "attemptCount": F("attemptCount") - 1}
+    if any(claim.ending.suspected for claim in claims):
+        least = {c.id: store.queue.suspect_lapses * c.ending.suspected for c in claims}
+        changes["lapseCount"] = Each({c.id: max(c.lapses, least[c.id]) for c in claims})
+    return _release(store, claims, changes, wait)
+
+
+def _expire(store: Store, claims: Claims, wait: bool) -> Ids:
+    return archiving.expire(store, claims, {"attemptCount": F("attemptCount") - 1}, wait=wait)
+
+
+def _fail(store: Store, claims: Claims, wait: bool) -> Ids:
+    retried = [claim for claim in claims if claim.ending.delay_ms is not None]
+    dead = [claim for claim in claims if claim.ending.delay_ms is None]
+    trails = store.table.read(store.kind, claims, "trail")
+    changes = {
+        "attemptCount": Each({claim.id: claim.attempt for claim in claims}),
+        "failureCount": F("failureCount") + 1,
+        "lastError": Each({claim.id: claim.ending.text for claim in claims}),
+        "trail": Each(
+            {
+                claim.id: json.dumps(trail.failed(json.loads(trails.get(claim.id) or "[]"), claim))
+                for claim in claims
+            }
+        ),
+    }
+    ids = set()
+    with store.table.together(bool(retried) + bool(dead)):
+        if retried:
+            ids |= _release(
+                store, retried, {**changes, "scheduledAt": _after_delays(retried)}, wait
+            )
+        if dead:
+            summaries = Each({claim.id: claim.ending.summary for claim in dead})
+            changes |= {"startedAt": _starts(dead), "errorSummary": summaries}
+            ids |= archiving.archive(store, dead, "failed", changes, wait=wait)
+    return ids
+
+
+def _release(store: Store, claims: Claims, changes: dict[str, Any], wait: bool) -> Ids:
+    ids = store.table.update(store.kind, claims, {**changes, **UNLOCKED}, wait=wait)
+    if ids:
+        wake_workers(store.connection, store.kind, min(changes["scheduledAt"].values()))
+    return ids
+
+
+def _after_delays(claims: Claims) -> Each:
+    return Each({claim.id: clock.after(claim.ending.delay_ms) for claim in claims})
+
+
+def _starts(claims: Claims) -> Each:
+    return Each({claim.id: claim.started_at for claim in claims})
+
+
+_WRITERS: dict[type, Callable[[Store, Claims, bool], Ids]] = {
+    Succeeded: _succeed,
+    Postponed: _postpone,
+    Failed: _fail,
+    Unstarted: _give_back,
+    Expired: _expire,
+}

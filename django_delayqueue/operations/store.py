@@ -1,0 +1,91 @@
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeVar
+
+from django.apps import apps
+from django.core.exceptions import FieldError, ValidationError
+from django.db import connections, router
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import Model, Q, QuerySet
+
+from .. import dialects
+from ..exceptions import ConfigurationError, InvalidArgument
+from ..queues import Queue
+from . import transactions
+
+R = TypeVar("R")
+
+
+def app_model(name: str) -> type[Any]:
+    """One of this app's models. They are built on these operations, so they are looked up late."""
+    return apps.get_registered_model("django_delayqueue", name)
+
+
+def database_of(queue: Queue[Any] | None, model: type[Model]) -> str:
+    """The alias for a queue's rows. Its history and state are always in the same database."""
+    if queue is not None and queue.using is not None:
+        if queue.using not in connections.settings:
+            raise ConfigurationError(f"{queue} uses {queue.using!r}, which is not in DATABASES.")
+        return queue.using
+    if queue is not None and queue.model is not None:
+        return router.db_for_write(queue.model)
+    ours = model._meta.app_label == "django_delayqueue"
+    return router.db_for_write(app_model("DelayedMessage") if ours else model)
+
+
+class Store(NamedTuple):
+    """A queue, with the table and the database that hold its messages."""
+
+    queue: Queue[Any]
+    model: type[Any]
+    using: str
+
+    @classmethod
+    def of(
+        cls, queue: Queue[Any] | str, model: type[Model] | None = None, using: str | None = None
+    ) -> Self:
+        queue = Queue.named(queue)
+        model = queue.model or model or app_model("DelayedMessage")
+        return cls(queue, model, using or database_of(queue, model))
+
+    @classmethod
+    def of_kind(cls, kind: str, model: type[Model], using: str) -> Self:
+        """For rows found in a table, which any program may have written."""
+        return cls(Queue.of_kind(kind), model, using)
+
+    @property
+    def kind(self) -> str:
+        return self.queue.kind
+
+    @property
+    def connection(self) -> BaseDatabaseWrapper:
+        return connections[self.using]
+
+    @property
+    def dialect(self) -> dialects.Dialect:
+        return dialects.of(self.connection, self.model)
+
+    @property
+    def table(self) -> dialects.Table:
+        return self.dialect.table
+
+    @property
+    def rows(self) -> QuerySet[Any]:
+        rows: QuerySet[Any] = self.model._base_manager.using(self.using)
+        return rows.filter(pKind=self.kind)
+
+    def checked_filter(self, where: object) -> Q:
+        if not isinstance(where, Q):
+            raise InvalidArgument(f"where must be a Q object, not {type(where).__name__}.")
+        try:
+            self.rows.filter(where)
+        except (FieldError, TypeError, ValueError, ValidationError) as error:
+            raise InvalidArgument(f"where does not fit {self.model.__name__}: {error}") from error
+        return where
+
+    def beside(self, model_name: str) -> QuerySet[Any]:
+        """One of this app's other tables, in the queue's database."""
+        rows: QuerySet[Any] = app_model(model_name)._default_manager.using(self.using)
+        return rows
+
+    def run(self, operation: Callable[[], R]) -> R:
+        return transactions.run(self.connection, operation)
