@@ -1,6 +1,5 @@
-from django_delayqueue.models import DelayedMessage
-
 from django_delayqueue import Offer
+from django_delayqueue.models import DelayedMessage
 
 
 def offer_each(messages):

@@ -1,0 +1,103 @@
+import sys
+from argparse import ArgumentParser
+from typing import Any
+
+from django.core.management import BaseCommand, CommandError
+from django.db import connections
+
+from ... import registry
+from ...exceptions import DelayQueueError
+from ...worker import stopping
+from ...worker.log import show_on_stderr
+from ...worker.options import Exit, WorkerOptions
+from ...worker.process import Worker, stores_named
+from ...worker.supervisor import Supervisor
+from ..arguments import names, positive_int, seconds
+from ..readiness import require_migrated
+
+
+class Command(BaseCommand):
+    help = "Runs the handlers and schedules of the queues declared in each app's queues.py."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        add = parser.add_argument
+        add("--queues", nargs="+", action="extend", metavar="NAME", help="Serve only these queues.")
+        add(
+            "--threads",
+            type=positive_int,
+            default=WorkerOptions.threads,
+            help="The most plain handlers at once in a process (default: %(default)s).",
+        )
+        add(
+            "--coroutines",
+            type=positive_int,
+            default=WorkerOptions.coroutines,
+            help="The most async handlers at once in a process (default: %(default)s).",
+        )
+        add("--processes", type=positive_int, help="Supervise this many worker processes.")
+        add("--burst", action="store_true", help="Exit when nothing is due.")
+        add(
+            "--grace",
+            type=seconds,
+            default=WorkerOptions.grace,
+            help="Seconds for running handlers to finish at shutdown (default: %(default)s).",
+        )
+        add("--max-messages", type=positive_int, help="Replace a process after this many messages.")
+        add("--reload", action="store_true", help="Restart when code changes. For development.")
+        add("--no-cron", dest="cron", action="store_false", help="Do not install schedules.")
+
+    def handle(self, *args: Any, **given: Any) -> None:
+        from_shell = self._called_from_command_line  # type: ignore[attr-defined]
+        passed_on = ("threads", "coroutines", "burst", "grace", "max_messages", "reload", "cron")
+        options = WorkerOptions(
+            queues=_queue_names(names(given["queues"])),
+            # A test that calls a burst from its own process may have moved the time on purpose.
+            follow_database_clock=from_shell or not given["burst"],
+            verbosity=given["verbosity"],
+            **{name: given[name] for name in passed_on},
+        )
+        try:
+            exit = self._run(options, given["processes"], from_shell, given["skip_checks"])
+        except DelayQueueError as error:
+            raise CommandError(error) from error
+        if exit not in (Exit.DONE, Exit.REPLACE_ME):
+            sys.exit(exit)
+
+    def _run(
+        self, options: WorkerOptions, processes: int | None, from_shell: bool, skip_checks: bool
+    ) -> Exit:
+        stores = stores_named(options.queues)
+        require_migrated(stores)
+        if not skip_checks:
+            self.check(tags=["database"], databases=list({store.using for store in stores}))
+        show_on_stderr(options.verbosity)
+        # The only way to end a thread that has timed out is to replace its process.
+        has_timeout = any(store.queue.timeout_ms for store in stores)
+        if processes or options.max_messages or options.reload or (has_timeout and from_shell):
+            connections.close_all()
+            supervisor = Supervisor(options, processes or 1)
+            with stopping.on_signals(stopping.gently_then_at_once(supervisor)):
+                return supervisor.run()
+        worker = Worker(options)
+        with stopping.on_signals(stopping.gently_then_at_once(worker)):
+            exit = worker.run()
+        if from_shell and exit is Exit.REPLACE_ME:  # a timeout that only its message declared
+            stopping.start_over()
+        if from_shell and worker.left_threads_behind:
+            stopping.leave(exit)
+        return exit
+
+
+def _queue_names(asked: list[str]) -> list[str]:
+    served = sorted({queue.name for queue in registry.served()})
+    for name in asked:
+        if name not in served:
+            problem = "has no handler" if name in registry.declared else "is not declared"
+            raise CommandError(
+                f"The queue {name!r} {problem}. Choose from: {', '.join(served) or 'none'}."
+            )
+    if not served:
+        raise CommandError(
+            "No queue has a handler. Declare one with @queue.handler in an app's queues.py."
+        )
+    return asked or served

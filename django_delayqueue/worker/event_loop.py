@@ -1,0 +1,83 @@
+"""Async handlers, all on one event loop in a thread of its own."""
+
+import asyncio
+import contextvars
+import threading
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.db import Error, connections
+
+from .connections import CHECK_EVERY, ThreadConnections
+from .jobs import Job
+from .log import logger
+from .pool import Pool
+
+
+class EventLoop(Pool[Job]):
+    """The handlers' ORM calls all go to asgiref's one thread, so they share one connection."""
+
+    def __init__(
+        self, width: int, on_done: Callable[[Job], None], ring: Callable[[], None]
+    ) -> None:
+        super().__init__(width, on_done, ring)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._check_at = 0.0
+
+    def submit(self, work: Sequence[Job]) -> None:
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(
+                target=self._loop.run_forever, name="delayqueue-loop", daemon=True
+            ).start()
+        self.waiting.extend(work)
+        self._loop.call_soon_threadsafe(self._start_waiting)
+
+    def abandon(self, work: Job) -> None:
+        task = self.running.get(work)
+        if self._loop is not None and isinstance(task, asyncio.Task):
+            self._loop.call_soon_threadsafe(task.cancel)
+
+    def close(self) -> None:
+        if self._loop is not None:
+            closing = asyncio.run_coroutine_threadsafe(self._close_connections(), self._loop)
+            try:
+                closing.result(1)
+            except TimeoutError:
+                logger.debug("The event loop is blocked, and ends with the process.")
+            self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _start_waiting(self) -> None:
+        if self.waiting and time.monotonic() >= self._check_at:
+            # First in line for the ORM's thread, and so ahead of the handlers' queries.
+            self._check_at = time.monotonic() + CHECK_EVERY
+            self._spawn(sync_to_async(lambda: ThreadConnections().check())())
+        while len(self.running) < self.width:
+            try:
+                job = self.waiting.popleft()
+            except IndexError:
+                return
+            self.running[job] = self._spawn(self._run(job))
+
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        # A context of its own, so that nothing that one handler sets reaches the next.
+        task = asyncio.get_running_loop().create_task(coroutine, context=contextvars.Context())
+        self._tasks.add(task)  # the loop itself keeps only weak references
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _run(self, job: Job) -> None:
+        try:
+            await job.arun(time.monotonic())
+        except BaseException:
+            logger.exception("Unexpected error in the worker. Its messages will be run again.")
+        if isinstance(getattr(job.claims[0].ending, "error", None), Error):
+            self._check_at = 0
+        self._finished(job)
+        self._start_waiting()
+
+    async def _close_connections(self) -> None:
+        await sync_to_async(connections.close_all)()

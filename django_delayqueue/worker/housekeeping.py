@@ -1,0 +1,92 @@
+"""The chores of every worker."""
+
+import os
+import secrets
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+
+from django.db import Error
+
+from .. import clock, validation
+from ..models import DelayedMessage, WorkerRecord
+from ..models.workers import HEARTBEAT_SECONDS
+from ..operations import pruning
+from ..operations.store import Store
+from .chores import Chore
+from .log import logger
+
+FORGET_WORKERS_MS = 3_600_000
+
+
+class Heartbeat:
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self._host = socket.gethostname()[:150]
+        self.name = f"{self._host}:{os.getpid()}:{secrets.token_hex(3)}"
+        self._started_at: int | None = None
+        self._kinds: dict[str, list[str]] = {}
+        for store in stores:
+            kinds = self._kinds.setdefault(store.using, [])
+            kinds += [store.kind] if store.queue.handlers else []
+
+    def beat(self) -> float:
+        now = clock.now_ms()
+        self._started_at = self._started_at or now
+        for alias, kinds in self._kinds.items():
+            records = WorkerRecord.objects.using(alias)
+            if not records.filter(name=self.name).update(heartbeatAt=now):
+                records.filter(heartbeatAt__lt=now - FORGET_WORKERS_MS).delete()
+                records.create(
+                    name=self.name,
+                    host=self._host,
+                    pid=os.getpid(),
+                    kinds=kinds,
+                    startedAt=self._started_at,
+                    heartbeatAt=now,
+                )
+        return HEARTBEAT_SECONDS
+
+    def close(self) -> None:
+        for alias in self._kinds:
+            with suppress(Error):  # it will be seen to have gone silent
+                WorkerRecord.objects.using(alias).filter(name=self.name).delete()
+
+
+def chores(stores: Sequence[Store]) -> dict[str, Chore]:
+    keeps = [store.queue.keep_ms / 1000 for store in stores if store.queue.keep_ms]
+    tables = {store[1:] for store in stores} | {(DelayedMessage, store.using) for store in stores}
+    return {
+        "prune history": _in_steps(
+            lambda: pruning.prune_history(stores), every=max(min([*keeps, 60]), 2)
+        ),
+        "clear expired messages": _in_steps(
+            lambda: chain.from_iterable(pruning.clear_expired(*table) for table in tables), every=5
+        ),
+        "look for unreadable messages": lambda: _report_unreadable(stores),
+    }
+
+
+def _in_steps(start: Callable[[], Iterator[int]], every: float) -> Chore:
+    """One chunk a run, so that a large backlog does not keep the other chores waiting."""
+    steps: Iterator[int] | None = None
+
+    def step() -> float:
+        nonlocal steps
+        current, steps = steps or start(), None
+        if next(current, None) is None:
+            return every
+        steps = current
+        return 0
+
+    return step
+
+
+def _report_unreadable(stores: Sequence[Store]) -> float:
+    for store in {store[1:]: store for store in stores}.values():
+        served = [each for each in stores if each[1:] == store[1:] and each.queue.handlers]
+        names, kinds = {each.queue.name for each in served}, {each.kind for each in served}
+        for kind in store.dialect.scout.kinds() if store.table.keyed else ():
+            if kind not in kinds and kind.partition(validation.KIND_SEPARATOR)[0] in names:
+                logger.warning("Leaving messages of kind %r alone: no handler here reads it.", kind)
+    return 300

@@ -1,0 +1,72 @@
+import copy
+import time
+from typing import TYPE_CHECKING
+
+from ..exceptions import HandlerTimeout
+from ..operations import endings
+from ..operations.claim import Claim
+
+if TYPE_CHECKING:
+    from .lanes import Lane
+
+
+class Job:
+    """The messages of one call of a handler: one, or a batch handler's list."""
+
+    __slots__ = (
+        "attempting",
+        "began",
+        "claims",
+        "lane",
+        "renew_at",
+        "stale_at",
+        "timed_out",
+        "timeout_ms",
+    )
+
+    def __init__(self, lane: "Lane", claims: list[Claim], stale_at: float, renew_at: float) -> None:
+        self.lane = lane
+        self.claims = claims
+        self.stale_at = stale_at
+        """If it has not started by then, another worker should have the chance."""
+        self.renew_at = renew_at
+        self.attempting: list[Claim] = []
+        """The claims that the handler has been given, since `began`."""
+        self.began = 0.0
+        self.timeout_ms = lane.store.queue.timeout_ms
+        self.timed_out: HandlerTimeout | None = None
+
+    def run(self, now: float) -> None:
+        if now > self.stale_at:
+            self.give_back()
+        else:
+            self.lane.runner.run(self)
+            self.lane.ran(time.monotonic() - now)
+
+    async def arun(self, now: float) -> None:
+        if now > self.stale_at:
+            self.give_back()
+        else:
+            await self.lane.runner.arun(self)
+            self.lane.ran(time.monotonic() - now)
+
+    def give_back(self) -> "Job":
+        self.lane.forget_pace()
+        for claim in self.claims:
+            claim.ending = endings.UNSTARTED
+        return self
+
+    def abandoned(self) -> "Job":
+        """What to store for a job whose thread will not be waited for, and may yet wake."""
+        claims = []
+        for original in self.claims:
+            claim = copy.copy(original)
+            if self.timed_out is not None and original in self.attempting:
+                # In a batch there is no telling which message hung, until each runs alone.
+                alone = len(self.attempting) == 1 or not self.lane.runner.may_repeat
+                failure = self.lane.runner.failure
+                claim.ending = failure(claim, self.timed_out) if alone else endings.SUSPECTED
+            elif claim.ending is None or original in self.attempting:
+                claim.ending = endings.UNSTARTED
+            claims.append(claim)
+        return Job(self.lane, claims, 0, self.renew_at)

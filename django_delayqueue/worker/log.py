@@ -1,0 +1,14 @@
+import logging
+
+logger = logging.getLogger("django_delayqueue.worker")
+
+
+def show_on_stderr(verbosity: int) -> None:
+    """Django's default logging would hide a worker's. A project's own set-up is left alone."""
+    ours = logging.getLogger("django_delayqueue")
+    if ours.hasHandlers():
+        return
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s [%(process)d] %(message)s"))
+    ours.addHandler(handler)
+    ours.setLevel({0: logging.WARNING, 1: logging.INFO}.get(verbosity, logging.DEBUG))

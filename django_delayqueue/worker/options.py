@@ -1,0 +1,23 @@
+from dataclasses import dataclass
+from enum import IntEnum
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    queues: list[str]
+    threads: int = 4
+    coroutines: int = 200
+    burst: bool = False
+    grace: float = 25
+    max_messages: int | None = None
+    reload: bool = False
+    cron: bool = True
+    follow_database_clock: bool = True
+    verbosity: int = 1
+
+
+class Exit(IntEnum):
+    DONE = 0
+    UNFINISHED = 1
+    """Stopped in a hurry, or could not store its last acks."""
+    REPLACE_ME = 75

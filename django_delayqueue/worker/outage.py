@@ -1,0 +1,30 @@
+import time
+
+from ..operations.transactions import backoff
+from .log import logger
+
+REPORT_EVERY = 30.0
+
+
+class Outage:
+    """Paces a loop whose work keeps failing, and keeps it from flooding the log."""
+
+    def __init__(self, activity: str) -> None:
+        self._activity = activity
+        self._failures = 0
+        self._reported_at: float | None = None
+
+    def failed(self, error: Exception, *, expected: bool) -> float:
+        """Return how long to wait."""
+        self._failures += 1
+        now = time.monotonic()
+        if self._reported_at is None or now > self._reported_at + REPORT_EVERY:
+            self._reported_at = now
+            text = "Could not %s, and will keep trying: %s"
+            logger.warning(text, self._activity, error, exc_info=None if expected else error)
+        return backoff(self._failures)
+
+    def ended(self) -> None:
+        if self._failures:
+            logger.info("Can %s again.", self._activity)
+            self._failures, self._reported_at = 0, None

@@ -1,0 +1,61 @@
+"""What the thread pool and the event loop have in common."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+W = TypeVar("W")
+
+
+class Pool(Generic[W]):
+    """Runs up to `width` pieces of work at once, in the order that they were submitted."""
+
+    def __init__(self, width: int, on_done: Callable[[W], None], ring: Callable[[], None]) -> None:
+        self.width = width
+        self.waiting: deque[W] = deque()
+        self.running: dict[W, object] = {}
+        """With the thread or task that runs each."""
+        self.low_water = 0
+        """With fewer than this waiting, more is wanted even though nothing is idle."""
+        self.awaited = False
+        """Whether to ring as soon as more is wanted."""
+        self._on_done = on_done
+        self._ring = ring
+
+    @property
+    def idle(self) -> int:
+        return self.width - len(self.running) - len(self.waiting)
+
+    @property
+    def is_hungry(self) -> bool:
+        return len(self.waiting) < self.low_water or self.idle > 0
+
+    @property
+    def is_empty(self) -> bool:
+        return self.idle == self.width
+
+    def submit(self, work: Sequence[W]) -> None:
+        raise NotImplementedError
+
+    def take_back(self) -> list[W]:
+        """Remove what has not started."""
+        self.low_water = 0
+        taken = []
+        try:
+            while True:
+                taken.append(self.waiting.pop())
+        except IndexError:
+            return taken
+
+    def abandon(self, work: W) -> None:
+        """Do what can be done about work that will not be waited for."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def _finished(self, work: W) -> None:
+        del self.running[work]
+        self._on_done(work)
+        if self.awaited and self.is_hungry:
+            self.awaited = False
+            self._ring()

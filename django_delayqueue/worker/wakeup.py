@@ -1,0 +1,84 @@
+"""The one place where the claiming thread sleeps."""
+
+import selectors
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from django.db import Error, connections
+
+from .. import conf, dialects
+from .lanes import Lane
+from .log import logger
+
+LISTEN_RETRY = 2.0
+
+
+class Wakeup:
+    """Woken by a timeout, by `ring` from any thread or signal handler, or by a NOTIFY."""
+
+    def __init__(self) -> None:
+        self._bell, self._rope = socket.socketpair()
+        self._rope.setblocking(False)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._lanes: dict[str, dict[str, Lane]] = {}
+        self._listeners: dict[str, dialects.Listener] = {}
+        self._listen_at: dict[str, float] = {}
+
+    def watch(self, lanes: Sequence[Lane]) -> None:
+        for lane in lanes:
+            self._lanes.setdefault(lane.store.using, {})[lane.store.kind] = lane
+        if conf.options().NOTIFY:
+            self._listen_at = dict.fromkeys(self._lanes, 0.0)
+
+    def poll_interval(self, lane: Lane) -> float:
+        # Nothing tells us when another worker frees a place in a limited queue.
+        notified = lane.store.using in self._listeners and not (lane.is_limited and lane.is_due())
+        return conf.options().NOTIFIED_POLL_INTERVAL if notified else conf.options().POLL_INTERVAL
+
+    def ring(self) -> None:
+        with suppress(OSError):  # it is full, and so has rung, or else the worker has gone
+            self._rope.send(b"!")
+
+    def wait(self, timeout: float) -> None:
+        for key, _ in self._selector.select(max(timeout, 0)):
+            if key.data is None:
+                self._bell.recv(4096)
+            else:
+                self._hear(key.data, key.fd)
+
+    def listen(self) -> None:
+        for alias, due in list(self._listen_at.items()):
+            if due > time.monotonic():
+                continue
+            try:
+                listener = dialects.server(connections[alias]).listen()
+            except Error as error:
+                logger.debug("Could not listen on %r: %s", alias, error)
+                self._listen_at[alias] = time.monotonic() + LISTEN_RETRY
+                continue
+            del self._listen_at[alias]
+            if listener is not None:
+                self._listeners[alias] = listener
+                self._selector.register(listener.fileno(), selectors.EVENT_READ, alias)
+
+    def close(self) -> None:
+        self._selector.close()
+        self._bell.close()
+        self._rope.close()
+        for listener in self._listeners.values():
+            listener.close()
+
+    def _hear(self, alias: str, fd: int) -> None:
+        lanes = self._lanes[alias]
+        try:
+            kinds = self._listeners[alias].heard()
+        except Error as error:
+            logger.debug("Stopped listening on %r: %s", alias, error)
+            self._selector.unregister(fd)
+            self._listeners.pop(alias).close()
+            self._listen_at[alias], kinds = 0.0, set(lanes)
+        for kind in kinds & lanes.keys():
+            lanes[kind].woken = True
