@@ -20,22 +20,6 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.CreateModel(
-            name="HourlyStatistic",
-            fields=[
-                ("id", models.BigAutoField(primary_key=True, serialize=False)),
-                (
-                    "queue",
-                    django_delayqueue.models.fields.ExactCharField(
-                        max_length=100, verbose_name="queue"
-                    ),
-                ),
-                ("hour", django_delayqueue.models.fields.EpochField(verbose_name="hour")),
-            ],
-            options={
-                "db_table": "delayed_queue_statistic",
-            },
-        ),
-        migrations.CreateModel(
             name="QueueState",
             fields=[
                 (
@@ -345,6 +329,80 @@ class Migration(migrations.Migration):
                 "constraints": [
                     django_delayqueue.models.indexes.KeyConstraint(
                         fields=("pKind", "pKey"), name="django_delayqueue_delayedmessage_key"
+                    )
+                ],
+            },
+        ),
+        migrations.CreateModel(
+            name="HourlyStatistic",
+            fields=[
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                (
+                    "queue",
+                    django_delayqueue.models.fields.ExactCharField(
+                        max_length=100, verbose_name="queue"
+                    ),
+                ),
+                ("hour", django_delayqueue.models.fields.EpochField(verbose_name="hour")),
+                ("succeeded", models.BigIntegerField(default=0, verbose_name="succeeded")),
+                ("failed", models.BigIntegerField(default=0, verbose_name="failed")),
+                ("cancelled", models.BigIntegerField(default=0, verbose_name="cancelled")),
+                ("expired", models.BigIntegerField(default=0, verbose_name="expired")),
+                ("retries", models.BigIntegerField(default=0, verbose_name="retries")),
+                (
+                    "latenessP50",
+                    models.BigIntegerField(
+                        blank=True, null=True, verbose_name="median lateness (ms)"
+                    ),
+                ),
+                (
+                    "latenessP95",
+                    models.BigIntegerField(
+                        blank=True, null=True, verbose_name="95th percentile of lateness (ms)"
+                    ),
+                ),
+                (
+                    "latenessP99",
+                    models.BigIntegerField(
+                        blank=True, null=True, verbose_name="99th percentile of lateness (ms)"
+                    ),
+                ),
+                (
+                    "runTimeP50",
+                    models.BigIntegerField(
+                        blank=True, null=True, verbose_name="median run time (ms)"
+                    ),
+                ),
+                (
+                    "runTimeP95",
+                    models.BigIntegerField(
+                        blank=True, null=True, verbose_name="95th percentile of run time (ms)"
+                    ),
+                ),
+                (
+                    "runTimeP99",
+                    models.BigIntegerField(
+                        blank=True, null=True, verbose_name="99th percentile of run time (ms)"
+                    ),
+                ),
+                (
+                    "errors",
+                    models.JSONField(blank=True, default=list, verbose_name="commonest errors"),
+                ),
+                (
+                    "keepsSuccesses",
+                    models.BooleanField(default=True, verbose_name="keeps successes"),
+                ),
+                ("fingerprint", models.BigIntegerField(default=0, editable=False)),
+                ("computedAt", django_delayqueue.models.fields.EpochField(verbose_name="computed")),
+            ],
+            options={
+                "verbose_name": "hourly statistic",
+                "verbose_name_plural": "hourly statistics",
+                "db_table": "delayed_queue_statistic",
+                "constraints": [
+                    models.UniqueConstraint(
+                        fields=("hour", "queue"), name="delayed_queue_statistic_key"
                     )
                 ],
             },
