@@ -69,6 +69,5 @@ def suite_environment(python_version, django, base_python=sys.executable):
     environment = Environment(f"python{python_version}-django{django}", base_python)
     backport = EXTRAS["tasks"] if django == "5.2" else []
     extras = [*EXTRAS["postgres"], *EXTRAS["prometheus"], *backport]
-    required = [name for name in GROUPS["test"] if name != "playwright"]
-    environment.install([f"Django=={django}.*", *DEPENDENCIES, *extras, *required])
+    environment.install([f"Django=={django}.*", *DEPENDENCIES, *extras, *GROUPS["test"]])
     return environment

@@ -24,8 +24,7 @@ GOOD = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 def pytest_command(database):
     cache = f"cache_dir={tools.ROOT}/.pytest_cache/{database}"
-    ini = ["-c", "tests/pytest.ini", "--rootdir=."] if Path("tests/pytest.ini").exists() else []
-    return [sys.executable, "-m", "pytest", *ini, "-o", cache, *sys.argv[1:]]
+    return [sys.executable, "-m", "pytest", "-o", cache, *sys.argv[1:]]
 
 
 class Pass(Process):
