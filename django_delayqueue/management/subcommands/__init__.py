@@ -1,0 +1,59 @@
+"""Each module here is a subcommand of `manage.py delayqueue`, and has a class named `Command`."""
+
+import difflib
+from argparse import ArgumentParser
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from django.core.management import BaseCommand, CommandError
+
+from ...operations.store import Store
+from ...status import inventory
+from ..readiness import require_migrated
+
+
+class Subcommand:
+    help = ""
+
+    def __init__(self, command: BaseCommand) -> None:
+        self.stdout, self.stderr = command.stdout, command.stderr
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        pass
+
+    def handle(self, **options: Any) -> None:
+        raise NotImplementedError
+
+    def write_table(self, rows: Sequence[Sequence[object]], *, right: Collection[int] = ()) -> None:
+        """The first row is the heading. The columns numbered in `right` are aligned that way."""
+        texts = [[printable(str(cell)) for cell in row] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+        for row in texts:
+            cells = [
+                text.rjust(widths[i]) if i in right else text.ljust(widths[i])
+                for i, text in enumerate(row)
+            ]
+            self.stdout.write("  ".join(cells).rstrip())
+
+
+def printable(text: str) -> str:
+    """Any program may write a name, and it must not move the operator's cursor."""
+    return text if text.isprintable() else repr(text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def require_known(asked: Iterable[str], known: Collection[str]) -> None:
+    for name in asked:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else "`delayqueue status` lists them all."
+            raise CommandError(f"No queue named {name!r} is declared or has messages. {hint}")
+
+
+def require_tables() -> None:
+    """Explain a database error, if its cause is a missing migration or an unreachable server."""
+    require_migrated(Store.of_kind("", model, using) for model, using in inventory.tables())

@@ -1,0 +1,114 @@
+"""Counting one kind's messages: exactly, or only up to a cap, along the indexes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.db import models
+from django.db.models import Min, Q, QuerySet
+
+from .. import clock
+from ..operations.store import Store
+
+LIVE_STATES = ("due", "scheduled", "running", "retrying", "held")
+STATES = (*LIVE_STATES, "dead")
+_AHEAD = ("scheduled", "running", "retrying")
+
+
+@dataclass(frozen=True)
+class Count:
+    value: int = 0
+    capped: bool = False
+    """If so, counting stopped early, and there may be more than `value`."""
+
+    def __add__(self, other: "Count") -> "Count":
+        return Count(self.value + other.value, self.capped or other.capped)
+
+    def __bool__(self) -> bool:
+        return self.value > 0 or self.capped
+
+    def __str__(self) -> str:
+        return f"{self.value:,}{'+' if self.capped else ''}"
+
+
+@dataclass
+class Tally:
+    counts: dict[str, Count] = field(default_factory=lambda: dict.fromkeys(STATES, Count()))
+    oldest_due_at: int | None = None
+
+    def add(self, other: "Tally") -> None:
+        for state, count in other.counts.items():
+            self.counts[state] += count
+        times = (self.oldest_due_at, other.oldest_due_at)
+        self.oldest_due_at = min((time for time in times if time is not None), default=None)
+
+
+def count_live(store: Store, now: int, cap: int | None) -> Tally:
+    states = _states(store, now)
+    if cap is None:
+        return _tally(store.rows, states)
+    front = _tally(store.rows.order_by("priority", "scheduledAt")[: cap + 1], states)
+    if store.table.keyed and sum(count.value for count in front.counts.values()) <= cap:
+        return front
+    total = Tally()
+    for level in _levels(store.rows):
+        # Only the rows themselves tell running from waiting. Leases are short, so they come early.
+        ahead = level.filter(scheduledAt__gt=now).order_by("scheduledAt")
+        total.add(_capped(ahead, {name: states[name] for name in _AHEAD}, cap))
+        for name in states.keys() - _AHEAD:
+            rows = level.filter(states[name]).order_by("scheduledAt")
+            total.add(_capped(rows, {name: states[name]}, cap))
+    return total
+
+
+def count_dead(dead: QuerySet[Any], cap: int | None) -> Tally:
+    if cap is None:
+        return Tally({"dead": Count(dead.count())})
+    found = dead.order_by("finishedAt").values("finishedAt")[: cap + 1].count()
+    return Tally({"dead": Count(min(found, cap), found > cap)})
+
+
+def distinct(rows: QuerySet[Any], column: str) -> Iterator[Any]:
+    """The values of an indexed column, at one step through the index for each."""
+    values = rest = rows.order_by(column).values_list(column, flat=True)
+    while (value := rest.first()) is not None:
+        yield value
+        rest = values.filter(**{f"{column}__gt": value})
+
+
+def _levels(rows: QuerySet[Any]) -> Iterator[QuerySet[Any]]:
+    return (rows.filter(priority=priority) for priority in distinct(rows, "priority"))
+
+
+def _states(store: Store, now: int) -> dict[str, Q]:
+    waiting = Q(scheduledAt__gt=now, lockUuid__isnull=True)
+    states = {
+        "due": Q(scheduledAt__lte=now),
+        "scheduled": waiting & Q(failureCount=0),
+        "running": Q(scheduledAt__gt=now, lockUuid__isnull=False),
+        "retrying": waiting & Q(failureCount__gt=0),
+    }
+    # Without keys, a row that has no due time is the project's own business, and no message.
+    return states | ({"held": Q(scheduledAt__isnull=True)} if store.table.keyed else {})
+
+
+def _capped(rows: QuerySet[Any], states: dict[str, Q], cap: int) -> Tally:
+    """Count rows that are each in one of `states`, reading no more than the cap needs."""
+    tally = _tally(rows[: cap + 1], states)
+    if sum(count.value for count in tally.counts.values()) > cap:
+        tally.counts = {name: Count(min(n.value, cap), True) for name, n in tally.counts.items()}
+    return tally
+
+
+def _tally(rows: QuerySet[Any], states: dict[str, Q]) -> Tally:
+    # The aliases are prefixed, because a table of the project's own may have a column called "due".
+    asked: dict[str, Any] = {
+        f"delayqueue_{name}": models.Count("priority", filter=state)
+        for name, state in states.items()
+    }
+    if "due" in states:
+        asked["delayqueue_oldest"] = Min("scheduledAt", filter=states["due"])
+    found = rows.aggregate(**asked)
+    oldest = found.get("delayqueue_oldest")
+    counts = {name: Count(found[f"delayqueue_{name}"]) for name in states}
+    return Tally(counts, None if oldest is None else clock.to_ms(oldest))

@@ -1,0 +1,78 @@
+"""Finding the queues: those declared, and those that only the tables know of."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.apps import apps
+from django.db import connections
+from django.db.models import QuerySet
+
+from .. import dialects, registry
+from ..models import (
+    AbstractDelayedMessage,
+    ArchivedMessage,
+    DelayedMessage,
+    QueueState,
+    WorkerRecord,
+)
+from ..operations.store import Store, database_of
+from ..validation import KIND_SEPARATOR
+from .counting import distinct
+
+
+@dataclass
+class Whereabouts:
+    """Where there is something of one queue name."""
+
+    stores: dict[tuple[str, Any, str], Store] = field(default_factory=dict)
+    """By kind, model and database."""
+    dead: list[QuerySet[Any]] = field(default_factory=list)
+    """The dead letters of each kind and database."""
+    paused: bool = False
+    workers: dict[tuple[str, str], set[str]] = field(default_factory=dict)
+    """The names of the live ones, by kind and database."""
+
+    def add(self, store: Store) -> None:
+        self.stores.setdefault((store.kind, store.model, store.using), store)
+
+
+def declared_stores() -> list[Store]:
+    return [Store.of(queue) for queue in registry.kinds.values()]
+
+
+def tables() -> list[tuple[Any, str]]:
+    """Every model and database that may hold messages with keys."""
+    models = [model for model in apps.get_models() if issubclass(model, AbstractDelayedMessage)]
+    found = [(model, database_of(None, model)) for model in models if not model._meta.proxy]
+    found += [(store.model, store.using) for store in declared_stores()]
+    found += [(DelayedMessage, using) for _, using in found]
+    return [table for table in dict.fromkeys(found) if table[0] in models]
+
+
+def databases() -> list[str]:
+    return sorted({using for _, using in tables()})
+
+
+def take() -> dict[str, Whereabouts]:
+    """By queue name, in order. It costs a step through an index for each kind, and no scan."""
+    found: defaultdict[str, Whereabouts] = defaultdict(Whereabouts)
+    for store in declared_stores():
+        found[store.queue.name].add(store)
+    for model, using in tables():
+        for kind in dialects.of(connections[using], model).scout.kinds():
+            found[_name(kind)].add(Store.of_kind(kind, model, using))
+    for using in databases():
+        dead = ArchivedMessage.objects.using(using).failed()
+        for kind in distinct(dead, "pKind"):
+            found[_name(kind)].dead.append(dead.filter(pKind=kind))
+        for state in QueueState.objects.using(using).filter(paused=True):
+            found[state.name].paused = True
+        for worker in WorkerRecord.objects.using(using).alive():
+            for kind in worker.kinds:
+                found[_name(kind)].workers.setdefault((kind, using), set()).add(worker.name)
+    return dict(sorted(found.items()))
+
+
+def _name(kind: str) -> str:
+    return kind.partition(KIND_SEPARATOR)[0]

@@ -1,0 +1,130 @@
+import random
+from datetime import timedelta
+
+import pytest
+import time_machine
+
+from django_delayqueue import Offer, Queue, Text, clock, status
+from django_delayqueue.models import ArchivedMessage, DelayedMessage, WorkerRecord
+from django_delayqueue.status import Count
+from tests.testapp.models import OwnMessage
+
+pytestmark = pytest.mark.django_db
+
+
+@pytest.fixture(autouse=True)
+def _time_stands_still():
+    with time_machine.travel(clock.now(), tick=False):
+        yield
+
+
+def never_retry(failures, exception):
+    return None
+
+
+def only(name, **options):
+    [found] = status.of_queues([name], **options)
+    return found
+
+
+def add_worker(name, kinds, silent_for=0):
+    beat = clock.now_ms() - silent_for * 1000
+    WorkerRecord.objects.create(name=name, pid=1, kinds=kinds, startedAt=0, heartbeatAt=beat)
+
+
+def fill(seed, count):
+    """Rows in every state, over two kinds and three priorities."""
+    pick, now = random.Random(seed).choice, clock.now_ms()
+    DelayedMessage.objects.bulk_create(
+        DelayedMessage(
+            pKind=pick(["jobs|json", "jobs|text", "jobs2|json"]),
+            pKey=str(n),
+            payload=b"1",
+            createdAt=0,
+            scheduledAtInitially=0,
+            priority=pick([-100, 0, 7]),
+            scheduledAt=pick([None, now, now - 1000 - n, now + 1, now + 1000 + n]),
+            lockUuid=pick([None, None, "token"]),
+            failureCount=pick([0, 2]),
+        )
+        for n in range(count)
+    )
+
+
+@pytest.mark.parametrize("cap", [None, 1000, 60, 5, 1])
+def test_counts_are_the_querysets_own_or_say_that_they_are_capped(cap):
+    fill(seed=1, count=400)
+    rows, found = DelayedMessage.objects.in_queue("jobs"), only("jobs", cap=cap)
+    for state in status.LIVE_STATES:
+        count, truth = found.counts[state], getattr(rows, state)().count()
+        assert count.capped == (cap in (1, 5))
+        assert count.value <= truth if count.capped else count.value == truth
+    oldest = rows.due().earliest("scheduledAt").scheduledAt
+    assert found.oldest_due_age == clock.now() - oldest
+
+
+def test_a_large_backlog_hides_no_other_state():
+    jobs = Queue("jobs")
+    jobs.offer_batch(Offer(n) for n in range(30))
+    jobs.offer(0, delay=3600)
+    jobs.poll_many(2)
+    found = only("jobs", cap=10)
+    assert (found.due, str(found.due)) == (Count(10, capped=True), "10+")
+    assert (found.running, found.scheduled, found.held) == (Count(2), Count(1), Count(0))
+
+
+def test_dead_letters_alone_make_a_queue_known():
+    ArchivedMessage.objects.bulk_create(
+        ArchivedMessage(
+            pKind=kind, outcome=outcome, createdAt=0, scheduledAtInitially=0, finishedAt=0
+        )
+        for kind, outcome in [("old|json", "failed")] * 3 + [("done|json", "succeeded")]
+    )
+    assert status.Overview().names == ["old"]
+    assert [only("old", cap=cap).dead for cap in (None, 3, 2)] == [
+        Count(3),
+        Count(3),
+        Count(2, capped=True),
+    ]
+
+
+def test_queues_are_found_wherever_they_are():
+    Queue("idle")
+    DelayedMessage.objects.offer("stray", 1, at=clock.now() - timedelta(minutes=2))
+    DelayedMessage.objects.pause("stopped")
+    OwnMessage.objects.offer("own", 1, delay=5)
+    add_worker("newer", ["added|json"])
+    added, idle, own, stopped, stray = status.of_queues()
+    assert (added.name, added.workers) == ("added", 1)
+    assert (idle.declared, idle.oldest_due_age, any(idle.counts.values())) == (True, None, False)
+    assert (own.scheduled, own.oldest_due_age) == (Count(1), None)
+    assert (stopped.paused, stray.paused) == (True, False)
+    assert (stray.declared, stray.oldest_due_age) == (False, timedelta(minutes=2))
+
+
+@pytest.mark.django_db(databases=["default", "other"])
+def test_a_queue_in_another_database():
+    far = Queue("far", using="other", retry=never_retry)
+    far.offer_batch([Offer(1), Offer(2)])
+    far.poll().fail("no")
+    far.pause()
+    add_worker("in the wrong database", ["far|json"])
+    found = only("far")
+    assert (found.due, found.dead, found.paused) == (Count(1), Count(1), True)
+    assert found.unserved_kinds == ["far|json"]
+
+
+def test_kinds_that_no_live_worker_serves():
+    Queue("jobs", serializer=Text()).offer("text")
+    Queue("jobs").offer(1)
+    add_worker("a", ["jobs|json", "jobs|bytes"])
+    add_worker("b", ["jobs|json"])
+    add_worker("silent", ["jobs|text"], silent_for=31)
+    assert (only("jobs").workers, only("jobs").unserved_kinds) == (2, ["jobs|text"])
+
+
+def test_messages_left_in_the_table_that_a_queue_used_before_are_unserved():
+    DelayedMessage.objects.offer("jobs", 1)
+    Queue("jobs", model=OwnMessage).offer(2)
+    add_worker("a", ["jobs|json"])
+    assert (only("jobs").due, only("jobs").unserved_kinds) == (Count(2), ["jobs|json"])
