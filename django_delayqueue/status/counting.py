@@ -68,16 +68,19 @@ def count_dead(dead: QuerySet[Any], cap: int | None) -> Tally:
     return Tally({"dead": Count(min(found, cap), found > cap)})
 
 
-def distinct(rows: QuerySet[Any], column: str) -> Iterator[Any]:
-    """The values of an indexed column, at one step through the index for each."""
-    values = rest = rows.order_by(column).values_list(column, flat=True)
+def distinct(rows: QuerySet[Any], column: str, *following: str) -> Iterator[Any]:
+    """The values of an indexed column, at one step through the index for each.
+
+    Naming the index's `following` columns keeps the planner from walking along some other index.
+    """
+    values = rest = rows.order_by(column, *following).values_list(column, flat=True)
     while (value := rest.first()) is not None:
         yield value
         rest = values.filter(**{f"{column}__gt": value})
 
 
 def _levels(rows: QuerySet[Any]) -> Iterator[QuerySet[Any]]:
-    return (rows.filter(priority=priority) for priority in distinct(rows, "priority"))
+    return (rows.filter(priority=level) for level in distinct(rows, "priority", "scheduledAt"))
 
 
 def _states(store: Store, now: int) -> dict[str, Q]:

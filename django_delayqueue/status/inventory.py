@@ -64,7 +64,7 @@ def take() -> dict[str, Whereabouts]:
             found[_name(kind)].add(Store.of_kind(kind, model, using))
     for using in databases():
         dead = ArchivedMessage.objects.using(using).failed()
-        for kind in distinct(dead, "pKind"):
+        for kind in distinct(dead, "pKind", "finishedAt"):
             found[_name(kind)].dead.append(dead.filter(pKind=kind))
         for state in QueueState.objects.using(using).filter(paused=True):
             found[state.name].paused = True

@@ -1,0 +1,30 @@
+"""The server's view of the connections to a test's own database."""
+
+from contextlib import closing
+
+from tests.support.databases import connect, query
+
+POSTGRESQL = """SELECT pid FROM pg_stat_activity WHERE datname = current_database()
+    AND backend_type = 'client backend' AND pid <> pg_backend_pid()"""
+INNODB = """SELECT id FROM information_schema.processlist
+    WHERE db = DATABASE() AND id <> CONNECTION_ID()"""
+UNKNOWN_THREAD = 1094
+
+
+def open_connections(url):
+    return {id for (id,) in query(url, INNODB if url.startswith("mysql") else POSTGRESQL)}
+
+
+def cut(url, ids):
+    """End these connections from the server's side. Some may have gone already."""
+    with closing(connect(url)) as connection, closing(connection.cursor()) as cursor:
+        for id in ids:
+            try:
+                cursor.execute(
+                    f"KILL {id}"
+                    if url.startswith("mysql")
+                    else f"SELECT pg_terminate_backend({id})"
+                )
+            except Exception as error:
+                if error.args[0] != UNKNOWN_THREAD:
+                    raise

@@ -1,0 +1,23 @@
+"""What the test and the project's processes agree on. A message's payload is its number."""
+
+LEASE = 1
+WORKERS = 3
+THREADS = 4
+BATCH = 50
+"""Numbers offered in one transaction."""
+SECOND_VERSION = 100_000_000
+"""Added to a number, for the message that replaces it under the same key."""
+ALLOWANCE_FILE = "allowance.txt"
+
+GUARANTEES = {
+    "plain": "at-least-once",
+    "async": "at-least-once",
+    "atomic": "exactly-once",
+    "batched": "exactly-once",
+    "once": "at-most-once",
+}
+_NAMES = list(GUARANTEES)
+
+
+def queue_of(number):
+    return _NAMES[number % SECOND_VERSION % len(_NAMES)]

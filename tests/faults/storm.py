@@ -1,0 +1,98 @@
+"""A fault run: a producer and three workers, and a seeded series of faults while they are busy."""
+
+import random
+import signal
+import time
+from collections import Counter
+
+from tests.benchmarks.handled import Handled
+from tests.faults import connections
+from tests.faults.plan import ALLOWANCE_FILE, LEASE, THREADS, WORKERS
+from tests.support.waiting import wait_until
+
+QUEUES = "import tests.faults.workload"
+PRODUCER = "from tests.faults.workload import produce; produce()"
+PATIENCE = 180
+WORKER_BUGS = ("Unexpected error", "Could not store the end", "Exception in thread")
+
+
+class Storm:
+    """The seed fixes the faults, their order and their victims. The scheduler does the rest."""
+
+    def __init__(self, project, seed, server=None):
+        self.project = project
+        self.server = server
+        self.random = random.Random(seed)
+        self.handled = Handled(project.folder)
+        self.inflicted = Counter()
+        self.workers = []
+
+    def run(self, messages, faults):
+        """Each fault has its share of the messages, and strikes while that is being handled."""
+        self.handled.clear()
+        self._allow(0)
+        self.producer = self.project.start_script(PRODUCER)
+        self.workers = [self._start_worker() for _ in range(WORKERS)]
+        for worker in self.workers:
+            worker.wait_until_started()
+        share = messages / len(faults)
+        for done, fault in enumerate(self.random.sample(faults, len(faults))):
+            goal = max(done * share, len(self.handled)) + self.random.uniform(0.1, 0.5) * share
+            self._allow(round((done + 1) * share))
+            self._wait(lambda goal=goal: len(self.handled) >= goal, "the workers to get going")
+            getattr(self, fault)()
+            self.inflicted[fault] += 1
+        self._wait(lambda: self.project.records(offered=messages), "the last offer", pause=0.2)
+        self.producer.kill_all()
+        self.producer = None
+        self._wait(self._is_empty, "the queues to empty", pause=0.2)
+        assert [worker.stop() for worker in self.workers] == [0] * WORKERS
+        for process in self.project.processes:
+            assert not [bug for bug in WORKER_BUGS if bug in process.log], process
+
+    # The faults
+
+    def kill(self):
+        victim = self.random.randrange(WORKERS)
+        self.workers[victim].kill_all()
+        self.workers[victim] = self._start_worker().wait_until_started()
+
+    def freeze(self):
+        victim = self.random.choice(self.workers)
+        victim.signal(signal.SIGSTOP)
+        time.sleep(LEASE * self.random.uniform(1.2, 2.5))
+        victim.signal(signal.SIGCONT)
+
+    def cut(self):
+        for _ in range(3):  # the later ones land on the retries
+            connections.cut(self.project.url, connections.open_connections(self.project.url))
+            self.inflicted["rounds of cuts"] += 1
+            time.sleep(self.random.uniform(0, 0.2))
+
+    def crash(self):
+        self.server.crash()
+        self.server.start()
+
+    def most_lost(self):
+        """An at-most-once message may be lost only by a thread that a fault has struck."""
+        everywhere = self.inflicted["rounds of cuts"] + self.inflicted["crash"]
+        return THREADS * (self.inflicted["kill"] + WORKERS * everywhere)
+
+    def _start_worker(self):
+        return self.project.worker("--threads", THREADS)
+
+    def _allow(self, count):
+        self.project.add_file("allowance.new", str(count)).replace(
+            self.project.folder / ALLOWANCE_FILE
+        )
+
+    def _is_empty(self):
+        return not self.project.query("SELECT 1 FROM delayed_queue LIMIT 1")
+
+    def _wait(self, condition, what, pause=0.01):
+        def met():
+            for process in filter(None, [self.producer, *self.workers]):
+                assert process.running, f"{process} ended by itself."
+            return condition()
+
+        wait_until(met, PATIENCE, what, longest_pause=pause)
