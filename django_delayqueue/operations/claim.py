@@ -46,6 +46,8 @@ class Claim(Target):
     ending: "Ending | None"
     """What its consumer made of it, for `settling` to store."""
     own_change: "OwnChange | None"
+    unsent_progress: str | None
+    """Reported inside an exactly-once transaction, for the worker to write from outside it."""
 
     def __init__(self, store: Store, token: str, owner: str | None, row: Any) -> None:
         """`row` has the dialect's `claimed_columns`."""
@@ -65,7 +67,7 @@ class Claim(Target):
             self.expires_at,
             self.reply_to,
         ) = row
-        self.payload = self.started_at = self.ending = self.own_change = None
+        self.payload = self.started_at = self.ending = self.own_change = self.unsent_progress = None
 
     def __repr__(self) -> str:
         return f"{self.key!r} of {self.store.queue.name!r}"

@@ -4,10 +4,11 @@ import json
 from collections.abc import Sequence
 from functools import partial
 
-from .. import validation
+from .. import dialects, validation
 from ..clock import Duration
 from ..exceptions import ConfigurationError, InvalidArgument
 from ..results import Progress, Result
+from . import running, settling
 from .claim import Claim
 from .store import Store
 from .waiting import Wait
@@ -49,9 +50,22 @@ def report(claims: Sequence[Claim], done: float, total: float | None) -> bool:
     for name, value in (("done", done), ("total", 0 if total is None else total)):
         if type(value) not in (int, float) or not 0 <= value < 2**63:
             raise InvalidArgument(f"{name} must be a number, zero or more, not {value!r}.")
-    changes = {"progress": json.dumps({"done": done, "total": total})}
-    return any(claim.store.run(partial(_write, claim, changes)) for claim in claims)
+    stored = json.dumps({"done": done, "total": total})
+    return any(claim.store.run(partial(_report, claim, stored)) for claim in claims)
 
 
-def _write(claim: Claim, changes: dict[str, str]) -> bool:
-    return bool(claim.store.table.update(claim.store.kind, [claim], changes))
+def _report(claim: Claim, stored: str) -> bool:
+    store = claim.store
+    in_handler = store.queue.delivery == "exactly-once" and claim in running.current.get()
+    if in_handler and not dialects.server(store.connection).single_writer:
+        # In the handler's transaction nobody would see it, and its row lock would block producers.
+        claim.unsent_progress = stored
+        return bool(settling.still_held(store, [claim]))
+    return bool(store.table.update(store.kind, [claim], {"progress": stored}))
+
+
+def send_progress(claim: Claim) -> None:
+    store, stored = claim.store, claim.unsent_progress
+    written = store.table.update(store.kind, [claim], {"progress": stored}, wait=False)
+    if written and claim.unsent_progress is stored:
+        claim.unsent_progress = None

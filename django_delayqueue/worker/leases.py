@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 
 from .. import clock
-from ..operations import permits, settling
+from ..operations import permits, results, settling
 from .jobs import Job
 from .lanes import Lane
 
@@ -48,3 +48,10 @@ class Leases:
             for job in jobs:
                 if all(claim.id in renewed for claim in job.claims):
                     job.renew_at = now + lane.lease_ms / 3000
+
+    def send_progress(self) -> None:
+        with self._lock:
+            claims = [claim for job in self._jobs for claim in job.attempting]
+        for claim in claims:
+            if claim.unsent_progress is not None:
+                results.send_progress(claim)

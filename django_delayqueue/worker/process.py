@@ -148,6 +148,8 @@ class Worker:
 
     def _wind_down(self) -> bool:
         """False if some endings could not be stored. Those messages will be delivered again."""
+        if self._exit is not Exit.DONE or not self._is_quiet():
+            logger.info("Worker %s is stopping.", self._heartbeat.name)
         for pool in self._pools:
             for job in pool.take_back():
                 self._settler.finish(job.give_back())

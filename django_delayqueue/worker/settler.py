@@ -60,6 +60,7 @@ class Settler:
             try:
                 if time.monotonic() >= renew_at:
                     self.leases.renew()
+                    self.leases.send_progress()
                     renew_at = time.monotonic() + self._tick
                 self._store_all()
                 outage.ended()

@@ -42,7 +42,7 @@ class Watchdog:
 
     def _run(self) -> None:
         armed_at = 0.0
-        while not self._closing.wait(TICK):
+        while not self._closing.is_set():
             if self._frozen_after and time.monotonic() > armed_at + 1:
                 # C code that hangs with the GIL stops this thread too. This timer needs no GIL.
                 faulthandler.dump_traceback_later(self._frozen_after, exit=True, file=2)
@@ -50,6 +50,7 @@ class Watchdog:
             for pool in self._pools:
                 for job, runner in pool.running.copy().items():
                     self._inspect(job, runner)
+            self._closing.wait(TICK)
         if armed_at:
             faulthandler.cancel_dump_traceback_later()
 

@@ -1,0 +1,75 @@
+"""Limits and pauses across real workers."""
+
+import signal
+
+from django_delayqueue import Offer
+from django_delayqueue.models import ArchivedMessage, DelayedMessage, Permit
+from tests.support.waiting import wait_until
+
+messages = DelayedMessage.objects
+
+
+def test_concurrency_and_rate_hold_across_three_workers(project, declare):
+    declare("""
+        @Queue("narrow", concurrency=3).handler
+        def handle(message):
+            note(message)
+            time.sleep(0.03)
+            note(message, "end")
+
+        # The time of the claim, since a loaded machine may start a handler at any time after it.
+        slow = Queue("slow", rate="10/s", keep=None)
+        slow.handler(lambda message: None)
+    """)
+    workers = [project.worker() for _ in range(3)]
+    for worker in workers:
+        worker.wait_until_started()
+
+    messages.offer_batch("narrow", map(Offer, range(60)))
+    messages.offer_batch("slow", map(Offer, range(30)))
+    wait_until(lambda: not messages.exists())
+
+    running, most = 0, 0
+    for entry in project.records():
+        running += 1 if entry["event"] == "start" else -1
+        most = max(most, running)
+    assert most == 3
+    claims = sorted(row.lastAttemptAt.timestamp() for row in ArchivedMessage.objects.all())
+    assert min(late - early for early, late in zip(claims, claims[10:], strict=False)) >= 1
+
+
+def test_a_place_outlives_a_replaced_message_but_not_a_crash(project, declare):
+    declare("""
+        @Queue("jobs", concurrency=1, lease=2).handler
+        def handle(message):
+            record(payload=message.payload)
+            if message.payload == "old":
+                gate("never opens")
+    """)
+    messages.offer("jobs", "old", key="k")
+    first = project.worker()
+    project.wait_for_records(1)
+    project.worker().wait_until_started()
+    messages.offer("jobs", "new", key="k")
+
+    at_first = Permit.objects.get().expiresAt
+    wait_until(lambda: (Permit.objects.get().expiresAt - at_first).total_seconds() > 2)
+    assert len(project.records()) == 1
+
+    first.signal(signal.SIGKILL)
+    assert project.wait_for_records(2)[1]["payload"] == "new"
+
+
+def test_a_paused_queue_waits_while_the_others_go_on(project, declare):
+    declare('Queue("jobs").handler(note); Queue("other").handler(note)')
+    project.worker().wait_until_started()
+
+    messages.pause("jobs")
+    messages.offer("jobs", 0, key="paused")
+    for count in (1, 2):
+        messages.offer("other", 0)
+        project.wait_for_records(count)
+    assert not project.records(key="paused")
+
+    messages.resume("jobs")
+    assert project.wait_for_records(key="paused")
