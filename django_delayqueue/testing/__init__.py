@@ -1,0 +1,6 @@
+"""Helpers for a project's own tests. They use the real tables, and need no worker."""
+
+from .assertions import Waiting, assert_not_offered, assert_offered, offered
+from .draining import adrain, drain
+
+__all__ = ["Waiting", "adrain", "assert_not_offered", "assert_offered", "drain", "offered"]

@@ -1,0 +1,81 @@
+"""What is waiting in a queue."""
+
+from dataclasses import dataclass, fields
+from datetime import datetime
+from typing import Any
+from unittest.mock import ANY
+
+from .. import serializers
+from ..exceptions import InvalidArgument
+from ..operations.store import Store
+from ..queues import Queue
+
+__unittest = __tracebackhide__ = True  # both runners then report a failure at the test's own line
+
+SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """A message that has been offered and has not finished."""
+
+    payload: Any
+    key: str
+    at: datetime
+    """The time it was offered for."""
+    priority: int
+    headers: dict[str, Any]
+
+
+def offered(queue: Queue[Any] | str) -> list[Waiting]:
+    """The queue's unfinished messages, due or not, in the order that they were offered."""
+    store = Store.of(queue)
+    return [
+        Waiting(
+            serializers.decode(store.queue.serializer, row.payload),
+            row.pKey,
+            row.scheduledAtInitially,
+            row.priority,
+            row.headers or {},
+        )
+        for row in store.rows.order_by("pk")
+    ]
+
+
+def assert_offered(
+    queue: Queue[Any] | str, payload: Any = ANY, *, count: int | None = None, **expected: Any
+) -> list[Waiting]:
+    """Assert that some messages match, or exactly `count`, and return them.
+
+    The keywords are the fields of `Waiting`, and values may hold `unittest.mock.ANY`.
+    """
+    known = [field.name for field in fields(Waiting)]
+    if unknown := expected.keys() - known:
+        raise InvalidArgument(f"Cannot match on {min(unknown)!r}. Use {', '.join(known)}.")
+    if isinstance(at := expected.get("at"), datetime):
+        expected["at"] = at.replace(microsecond=at.microsecond // 1000 * 1000)  # as it is stored
+    if payload is not ANY:
+        expected["payload"] = payload
+    waiting = offered(queue)
+    found = [
+        message
+        for message in waiting
+        if all(value == getattr(message, name) for name, value in expected.items())
+    ]
+    _expect(found, count, f"in {Queue.named(queue).name!r} to match {expected}", waiting)
+    return found
+
+
+def assert_not_offered(queue: Queue[Any] | str, payload: Any = ANY, **expected: Any) -> None:
+    assert_offered(queue, payload, count=0, **expected)
+
+
+def _expect(found: list[Any], count: int | None, what: str, waiting: list[Any]) -> None:
+    if bool(found) if count is None else len(found) == count:
+        return
+    lines = [
+        f"Expected {'1 or more' if count is None else count} {what}, and found {len(found)} "
+        f"among the {len(waiting)} waiting.",
+        *[f"  {each}" for each in (found or waiting)[:SHOWN]],
+    ]
+    raise AssertionError("\n".join(lines))

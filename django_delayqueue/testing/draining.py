@@ -1,0 +1,139 @@
+"""The worker's claim, run and ack, one handler call at a time and in the caller's thread."""
+
+import math
+import time
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from asgiref.sync import async_to_sync
+from django.db.models import Min, Q
+
+from .. import clock, registry, validation
+from ..decorators import async_twin
+from ..exceptions import InvalidArgument
+from ..operations import claiming, permits
+from ..operations.announcing import announce
+from ..operations.claim import Claim
+from ..operations.endings import Failed
+from ..operations.store import Store
+from ..queues import Queue
+from ..worker.acking import store_endings
+from ..worker.jobs import Job
+from ..worker.lanes import Lane
+from ..worker.pool import Pool
+from . import commits, travel
+
+OWNER = "drain"
+
+_NO_POOL = Pool[Job](1, lambda _: None, lambda: None)
+
+
+def drain(
+    *queues: Queue[Any] | str,
+    until: datetime | clock.Duration | None = None,
+    raise_errors: bool = True,
+    max_messages: int = 10_000,
+) -> int:
+    """Run what is due in these queues, or in all, and return how many messages ran.
+
+    With `until`, a time or a duration from now, also run what falls due by then, without sleeping.
+    A handler's error is stored as the worker would store it, and then raised if `raise_errors`.
+    """
+    run = _Drain(_served(queues), raise_errors, validation.count(max_messages, "max_messages"))
+    if until is None:
+        run.while_due()
+    elif isinstance(until, datetime):
+        run.until(validation.moment_ms(until, "until"))
+    else:
+        run.until(clock.after(validation.duration_ms(until, "until")))
+    return run.count
+
+
+adrain = async_twin(drain)
+
+
+def _served(asked: Sequence[Queue[Any] | str]) -> list[Queue[Any]]:
+    served = registry.served()
+    chosen = []
+    for each in asked:
+        if isinstance(each, Queue):
+            found = [each] if each.handlers or each.schedules else []
+        else:
+            found = [queue for queue in served if queue.name == validation.name(each)]
+        if not found:
+            raise InvalidArgument(f"The queue {each!r} has no handler, so it cannot be drained.")
+        chosen += found
+    return list(dict.fromkeys(chosen)) or served
+
+
+class _Drain:
+    def __init__(self, queues: Sequence[Queue[Any]], raise_errors: bool, most: int) -> None:
+        self.count = 0
+        self._raise_errors = raise_errors
+        self._most = most
+        self._stores = [Store.of(queue) for queue in queues]
+        self._lanes = [
+            Lane(each, _NO_POOL, _NO_POOL) for each in self._stores if each.queue.handlers
+        ]
+        for lane in self._lanes:
+            lane.runner.handler = commits.guarded(lane.runner.handler)
+
+    def while_due(self) -> int:
+        """Return a time at which nothing more could be claimed."""
+        while True:
+            looked_at = clock.now_ms()
+            if not sum(self._take_turn(lane) for lane in self._lanes):
+                return looked_at
+
+    def until(self, end: int) -> None:
+        with travel.time_travel() as move_to:
+            while True:
+                looked_at = self.while_due()
+                upcoming = [at for lane in self._lanes for at in _chances(lane, looked_at)]
+                if not upcoming or min(upcoming) > end:
+                    return
+                move_to(min(upcoming))
+
+    def _take_turn(self, lane: Lane) -> bool:
+        store, handler = lane.store, lane.runner.handler
+        haul = claiming.claim(
+            store,
+            claiming.heads(store),
+            lane.job_size,
+            lease_ms=lane.lease_ms,
+            owner=OWNER,
+            where=handler.where,
+        )
+        with commits.running_callbacks():
+            announce(haul.discarded)
+            if haul.claims:
+                job = Job(lane, haul.claims, math.inf, math.inf)
+                (async_to_sync(job.arun) if handler.is_async else job.run)(time.monotonic())
+                permits.hand_back(store, haul.claims)
+                announce(store_endings(store, haul.claims, wait=True).stored)
+        for claim in haul.discarded + haul.claims:
+            self._review(claim)
+        return bool(haul.claims or haul.discarded)
+
+    def _review(self, claim: Claim) -> None:
+        if isinstance(claim.ending, Failed):
+            error = claim.ending.error
+            # Ctrl-C and the test runner's own failures are never the handler's to keep.
+            if self._raise_errors or not isinstance(error, Exception | SystemExit):
+                raise error
+        self.count += claim.started_at is not None
+        if self.count > self._most:
+            raise AssertionError(
+                f"More than {self._most} messages ran, and the last was {claim!r}. Unless a "
+                "handler retries or offers for ever, pass a higher max_messages."
+            )
+
+
+def _chances(lane: Lane, after: int) -> list[int]:
+    """The next times at which a claim may find something."""
+    later = lane.store.rows.filter(lane.runner.handler.where or Q(), scheduledAt__gt=after)
+    due = later.aggregate(first=Min("scheduledAt"))["first"]
+    reopens = permits.next_expiry(lane.store) if lane.is_limited else None
+    times = [None if due is None else clock.to_ms(due), reopens]
+    return [at for at in times if at is not None and at > after]
