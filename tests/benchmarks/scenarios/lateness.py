@@ -1,8 +1,9 @@
 """Lateness.
 
 An idle worker, at its default settings, gets 150 messages that are due at once, at random moments
-over two seconds. Then it gets 150 delayed ones, offered ahead and due at random moments over two
-seconds. Lateness runs from the start of the offer, or from the due time, to the handler's start.
+over two seconds. Then it gets 150 delayed ones, offered ahead and due at random moments over five
+seconds, which is the longest polling interval among the peers. Lateness runs from the start of the
+offer, or from the due time, to the handler's start.
 """
 
 import random
@@ -17,20 +18,19 @@ from tests.benchmarks.results import Figures, Target, pick
 
 PEERS = [PGQUEUER, PROCRASTINATE, TASKS_DB, DJ_QUEUE]
 ELSEWHERE = {OURS.but(TITLES[name]).name: name for name in ("mariadb", "mysql", "sqlite")}
-PER_SECOND = 75
 
 
-def moments(count, lead):
+def moments(count, per_second, lead):
     generator, start = random.Random(count), time.time() + lead
     # Whole milliseconds, so that no contender's rounding counts for or against it.
-    return sorted(round(start + generator.uniform(0, count / PER_SECOND), 3) for _ in range(count))
+    return sorted(round(start + generator.uniform(0, count / per_second), 3) for _ in range(count))
 
 
 def offer_now(count):
     offered = []
 
     def paced():
-        for number, moment in enumerate(moments(count, lead=0.1)):
+        for number, moment in enumerate(moments(count, per_second=75, lead=0.1)):
             time.sleep(max(moment - time.time(), 0))
             offered.append(time.time())
             yield number, None
@@ -41,7 +41,7 @@ def offer_now(count):
 
 def offer_delayed(count):
     producer = producers.current()
-    due = moments(count, lead=0.5 + count / 300)
+    due = moments(count, per_second=30, lead=0.5 + count / 200)
     producer.offer_each(enumerate(datetime.fromtimestamp(moment, UTC) for moment in due))
     return due
 
