@@ -40,27 +40,6 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
-            name="ScheduleState",
-            fields=[
-                ("id", models.BigAutoField(primary_key=True, serialize=False)),
-                (
-                    "queue",
-                    django_delayqueue.models.fields.ExactCharField(
-                        max_length=100, verbose_name="queue"
-                    ),
-                ),
-                (
-                    "name",
-                    django_delayqueue.models.fields.ExactCharField(
-                        max_length=200, verbose_name="name"
-                    ),
-                ),
-            ],
-            options={
-                "db_table": "delayed_queue_schedule",
-            },
-        ),
-        migrations.CreateModel(
             name="WorkerRecord",
             fields=[
                 (
@@ -421,6 +400,49 @@ class Migration(migrations.Migration):
                 "default_permissions": (),
                 "indexes": [
                     models.Index(fields=["queue", "holder"], name="delayed_queue_permit_holder")
+                ],
+            },
+        ),
+        migrations.CreateModel(
+            name="ScheduleState",
+            fields=[
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                (
+                    "queue",
+                    django_delayqueue.models.fields.ExactCharField(
+                        max_length=100, verbose_name="queue"
+                    ),
+                ),
+                (
+                    "name",
+                    django_delayqueue.models.fields.ExactCharField(
+                        max_length=100, verbose_name="name"
+                    ),
+                ),
+                ("kind", django_delayqueue.models.fields.ExactCharField(max_length=100)),
+                ("declared", models.BooleanField(default=True)),
+                ("paused", models.BooleanField(default=False, verbose_name="paused")),
+                ("description", django_delayqueue.models.fields.UnicodeTextField(default="")),
+                (
+                    "configHash",
+                    django_delayqueue.models.fields.ExactCharField(default="", max_length=200),
+                ),
+                ("history", models.JSONField(default=list)),
+                ("mark", models.BigIntegerField(null=True)),
+                ("resetAt", models.BigIntegerField(null=True)),
+                ("nextRunAt", models.BigIntegerField(null=True)),
+                ("lastRunAt", models.BigIntegerField(null=True)),
+                ("visitedAt", models.BigIntegerField(null=True)),
+                ("revision", models.BigIntegerField(default=0)),
+            ],
+            options={
+                "verbose_name": "schedule",
+                "verbose_name_plural": "schedules",
+                "db_table": "delayed_queue_schedule",
+                "constraints": [
+                    models.UniqueConstraint(
+                        fields=("queue", "name"), name="delayed_queue_schedule_name"
+                    )
                 ],
             },
         ),

@@ -1,10 +1,77 @@
-"""The chore that keeps the declared schedules installed."""
+"""Keeping the declared schedules installed, and stale ticks away from the handlers."""
 
 from collections.abc import Sequence
 
+from .. import clock
+from ..cron import deploys, refreshing, states
+from ..cron.downtime import LEAST_GRACE_MS
+from ..cron.refreshing import Visit
+from ..dialects import Head
 from ..operations.store import Store
+from ..schedules import Schedule
 from .chores import Chore
+from .outage import Outage
+
+SWEEP_EVERY_MS = 10_000
 
 
 def chores(stores: Sequence[Store]) -> dict[str, Chore]:
-    return {}
+    """One for each table, so that a database that is down holds up no other."""
+    return {
+        f"install schedules in {group[0].model._meta.db_table} of {group[0].using!r}": Keeper(group)
+        for group in states.by_table(stores)
+    }
+
+
+class Keeper:
+    """Visits each schedule when it wants that. In between it needs one query in ten seconds."""
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        refreshing.require_valid(stores)
+        self._stores = stores
+        self._store_of = {each: store for store in stores for each in store.queue.schedules}
+        self._visit_at = dict.fromkeys(self._store_of, 0)
+        self._outages: dict[Schedule, Outage] = {}
+        self._swept_at = 0
+
+    def __call__(self) -> float:
+        now = clock.now_ms()
+        if abs(now - self._swept_at) >= SWEEP_EVERY_MS:
+            self._visit_at |= dict.fromkeys(deploys.sweep(self._stores), 0)
+            self._swept_at = now
+        due = [
+            Visit(self._store_of[each], each) for each, at in self._visit_at.items() if at <= now
+        ]
+        refreshing.visit(due)
+        for visit in due:
+            self._visit_at[visit.schedule] = self._next_visit(visit, now)
+        wake_at = min([self._swept_at + SWEEP_EVERY_MS, *self._visit_at.values()])
+        return max(wake_at - clock.now_ms(), 1) / 1000
+
+    def _next_visit(self, visit: Visit, now: int) -> int:
+        schedule = visit.schedule
+        if visit.error is None:
+            if outage := self._outages.pop(schedule, None):
+                outage.ended()
+            return visit.next_at(now)
+        outage = self._outages.setdefault(schedule, Outage(f"install the {schedule}"))
+        pause = outage.failed(visit.error, expected=False)
+        return min(clock.after(int(pause * 1000)), visit.next_at(now))
+
+
+class Gate:
+    """Applies `missed` before a claim, which may come first after downtime, or with --no-cron."""
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        refreshing.require_valid(stores)
+        self._checked_at = {store.kind: 0 for store in stores if store.queue.schedules}
+
+    def before_claim(self, store: Store, heads: Sequence[Head]) -> None:
+        """It costs a query only while messages are overdue, and then one a second."""
+        if store.kind not in self._checked_at:
+            return
+        now = clock.now_ms()
+        overdue = any(head.due_at < now - LEAST_GRACE_MS for head in heads)
+        if overdue and abs(now - self._checked_at[store.kind]) >= 1000:
+            store.run(lambda: refreshing.drop_missed(store))
+            self._checked_at[store.kind] = now

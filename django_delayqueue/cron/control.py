@@ -1,0 +1,93 @@
+"""What an operator can do to a schedule."""
+
+import logging
+import secrets
+from functools import partial
+from typing import Any
+
+from .. import clock
+from ..exceptions import ConfigurationError, InvalidArgument
+from ..offers import Offer, OfferResult
+from ..operations import offering
+from ..operations.store import Store
+from ..queues import Queue
+from ..schedules import Schedule
+from ..schedules.generated import Generated
+from ..schedules.rules import Tick
+from ..schedules.schedule import checked_name
+from . import deploys, installing, refreshing, states
+from .listing import declared
+from .states import State
+
+logger = logging.getLogger("django_delayqueue")
+
+
+def pause(queue: Queue[Any] | str, name: str) -> None:
+    """Delete the ticks that have not started, and install no more until `resume`."""
+    store, _ = _find(queue, name)
+
+    def change(state: State) -> None:
+        installing.withdraw(store, state)
+        state.paused = True
+
+    states.change(store, name, change)
+
+
+def resume(queue: Queue[Any] | str, name: str) -> None:
+    """Go on with the next tick. Those of the pause are not made up for."""
+    store, schedule = _find(queue, name)
+
+    def change(state: State) -> None:
+        if state.paused:
+            state.paused = False
+            state.resetAt = state.visitedAt = now = clock.now_ms()
+            state.mark = max(state.mark or now, now)
+
+    states.change(store, name, change)
+    if schedule is not None:
+        refreshing.visit([visit := refreshing.Visit(store, schedule)])
+        if visit.error:
+            logger.warning(
+                "Leaving the %r for a worker to install.", schedule, exc_info=visit.error
+            )
+
+
+def run_now(queue: Queue[Any] | str, name: str) -> OfferResult:
+    """Offer one extra message, due now, even if the schedule is paused."""
+    store, schedule = _find(queue, name)
+    if schedule is None:
+        raise InvalidArgument(f"The schedule {name!r} is not declared here, so it has no payload.")
+    now = clock.now_ms()
+    tick = Tick(now, now)
+    if isinstance(schedule.rule, Generated):
+        known = schedule.rule.ticks(now, since=now, visited_at=now, most=0)
+        if not known:
+            raise InvalidArgument(f"The {schedule} generates no message to run.")
+        tick = next((each for each in known if each.due > now), known[-1])
+    key = f"{name}/now/{now}-{secrets.token_hex(4)}"
+    offer = Offer(schedule.filled(tick).payload, key=key, priority=schedule.priority)
+    (result,) = offering.offer(store, [offer])
+    states.change(store, name, lambda state: setattr(state, "lastRunAt", now))
+    return result
+
+
+def remove(queue: Queue[Any] | str, name: str) -> int:
+    """Delete a schedule that is no longer declared, and return how many ticks it had left."""
+    store, schedule = _find(queue, name)
+    if schedule is not None:
+        raise InvalidArgument(f"The {schedule} is declared: pause it, or take it out of the code.")
+    return states.change(store, name, partial(deploys.retire, store))
+
+
+def _find(queue: Queue[Any] | str, name: str) -> tuple[Store, Schedule | None]:
+    """The schedule is None if it is only stored."""
+    store, name = Store.of(queue), checked_name(name)
+    for schedule in declared([store.queue]):
+        if schedule.name == name:
+            if schedule.problem:
+                raise ConfigurationError(schedule.problem)
+            return Store.of(schedule.queue), schedule
+    stored = states.table(store).filter(queue=store.queue.name, name=name).exclude(configHash="")
+    if not store.run(stored.exists):
+        raise InvalidArgument(f"The queue {store.queue.name!r} has no schedule {name!r}.")
+    return store, None

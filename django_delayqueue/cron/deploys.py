@@ -1,0 +1,73 @@
+"""Workers with different code, side by side. Each one's heartbeat says what it declares."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property, partial
+
+from .. import clock
+from ..operations.store import Store
+from ..schedules import Schedule
+from . import installing, states
+from .states import State
+
+logger = logging.getLogger("django_delayqueue")
+
+# A removed schedule that is back within this time was only waiting for its worker to restart.
+REMEMBER_MS = 3_600_000
+
+
+class Colleagues:
+    """The live workers of one database. It is asked only if there is a disagreement."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    @cached_property
+    def _declared(self) -> list[dict[str, dict[str, str]]]:
+        return []
+
+    def hashes_of(self, queue: str, name: str) -> set[str]:
+        return {each[queue][name] for each in self._declared if name in each.get(queue, ())}
+
+    def overrule(self, schedule: Schedule, state: State) -> bool:
+        """Whether the installed configuration is newer than ours, and still has a worker."""
+        ours, theirs, history = schedule.config_hash, state.configHash, state.history
+        is_older = ours in history and theirs in history[history.index(ours) + 1 :]
+        return is_older and theirs in self.hashes_of(state.queue, state.name)
+
+
+def sweep(stores: Sequence[Store]) -> list[Schedule]:
+    """Remove what no live worker declares from these queues, which are of one table.
+
+    Returns the schedules of ours that are not installed as we have them.
+    """
+    by_name = {store.queue.name: store for store in stores}
+    ours = {(s.queue.name, s.name): s for store in stores for s in store.queue.schedules}
+    rows = states.table(stores[0]).filter(queue__in=by_name)
+    long_ago = clock.now_ms() - REMEMBER_MS
+    in_use = rows.filter(declared=True) | rows.filter(configHash="")
+    colleagues = Colleagues(stores[0])
+    for queue, name, config_hash, visited_at, revision in in_use.values_list(
+        "queue", "name", "configHash", "visitedAt", "revision"
+    ):
+        if (queue, name) in ours:
+            if ours[queue, name].config_hash == config_hash:
+                del ours[queue, name]
+        elif not config_hash:
+            if visited_at is not None and visited_at < long_ago:
+                rows.filter(queue=queue, name=name, revision=revision).delete()
+        elif not colleagues.hashes_of(queue, name):
+            states.change(by_name[queue], name, partial(_retire_unless, by_name[queue], revision))
+    return list(ours.values())
+
+
+def retire(store: Store, state: State) -> int:
+    count = installing.withdraw(store, state)
+    state.configHash = ""
+    return count
+
+
+def _retire_unless(store: Store, revision: int, state: State) -> None:
+    if state.revision == revision:  # or somebody has just installed it
+        logger.info("Removing the schedule %r of %r: no worker has it.", state.name, state.queue)
+        retire(store, state)

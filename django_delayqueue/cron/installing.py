@@ -1,0 +1,139 @@
+"""The one way that ticks come and go. Everything here runs with the schedule's state locked."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .. import clock
+from ..dialects import NewRow
+from ..operations import offering
+from ..operations.store import Store
+from . import ticks
+from .downtime import Downtime
+from .states import State
+from .ticks import Installed
+
+logger = logging.getLogger("django_delayqueue")
+
+HISTORY_LENGTH = 20
+# Another machine, whose clock is ahead of ours by up to this, may have run a tick already.
+SKEW_MS = 1000
+
+
+@dataclass
+class Install:
+    store: Store
+    state: State
+    config_hash: str
+    rows: list[NewRow]
+    """In order of nominal time."""
+    now: int
+    """When the rows were made."""
+    next_run: int | None
+    downtime: Downtime | None = None
+
+
+def is_new(at: int, due: int, mark: int | None, reset_at: int | None) -> bool:
+    return (mark is not None and at > mark) or (reset_at is not None and due > reset_at)
+
+
+def install(store: Store, installs: Sequence[Install]) -> int:
+    """Carry out installs on one table, and return how many ticks are new."""
+    # Most only add to what is there, and need not look at it.
+    involved = [each.state for each in installs if each.downtime or _is_change(each)]
+    seized = ticks.seize(store, involved)
+    # From here on, every tick that has run is in the past.
+    cut = clock.now_ms()
+    doomed: list[Installed] = []
+    rows: list[NewRow] = []
+    for each in installs:
+        there = seized.get(each.state.pk, [])
+        missed = missed_among(there, each.state, each.downtime) if each.downtime else []
+        replaced = _replaced_among(there, each.store, cut) if _is_change(each) else []
+        staying = [tick for tick in there if tick not in missed and tick not in replaced]
+        taken = {tick.at for tick in staying}
+        if _is_change(each):
+            taken |= _just_run(each.state, there, cut)
+            _adopt(each, cut)
+        added = _advance(each, taken)
+        _note_runs(each, [t.due for t in staying if not t.is_started], added)
+        doomed += {*missed, *replaced}
+        rows += added
+    ticks.delete(store, doomed)
+    offering.write(store, rows)
+    return len(rows)
+
+
+def withdraw(store: Store, state: State, config_hash: str | None = None) -> int:
+    """Delete the ticks that have not started, of one configuration or of all."""
+    there = ticks.seize(store, [state])[state.pk]
+    doomed = [t for t in there if not t.is_started and config_hash in (None, t.config_hash)]
+    ticks.delete(store, doomed)
+    if config_hash in (None, state.configHash):
+        # Should the schedule come back soon, it goes on from the first tick that nobody saw.
+        now = clock.now_ms()
+        unseen = [t.due - 1 for t in doomed if t.due >= (state.nextRunAt or now) and not t.is_held]
+        state.resetAt = min(now, state.resetAt or now, *unseen)
+        state.nextRunAt, state.visitedAt = None, now
+    return len(doomed)
+
+
+def missed_among(there: list[Installed], state: State, downtime: Downtime) -> list[Installed]:
+    waiting = [tick for tick in there if not (tick.is_started or tick.is_held)]
+    first_kept = downtime.first_kept(tick.due for tick in waiting)
+    missed = [tick for tick in waiting if tick.due < first_kept]
+    if missed or any(due < first_kept for due in downtime.uninstalled):
+        text = "The schedule %r of %r leaves out ticks that were due before %s (missed=%r)."
+        until = clock.to_datetime(first_kept)
+        logger.warning(text, state.name, state.queue, until, downtime.missed)
+    return missed
+
+
+def _is_change(install: Install) -> bool:
+    return (install.state.configHash, install.state.kind) != (
+        install.config_hash,
+        install.store.kind,
+    )
+
+
+def _replaced_among(there: list[Installed], store: Store, cut: int) -> list[Installed]:
+    """A tick that is due already stays, since the new configuration starts only now."""
+    return [t for t in there if not t.is_started and (t.due > cut or t.kind != store.kind)]
+
+
+def _just_run(state: State, there: list[Installed], cut: int) -> set[int]:
+    at = state.nextRunAt
+    if at is None or at > min(cut + SKEW_MS, state.mark or 0) or state.resetAt is not None:
+        return set()
+    return {at} - {tick.at for tick in there}
+
+
+def _adopt(install: Install, cut: int) -> None:
+    state = install.state
+    state.configHash, state.kind = install.config_hash, install.store.kind
+    state.resetAt = cut if state.resetAt is None else min(state.resetAt, cut)
+    if install.config_hash not in state.history:
+        state.history = [*state.history, install.config_hash][-HISTORY_LENGTH:]
+
+
+def _advance(install: Install, taken: set[int]) -> list[NewRow]:
+    """Move the mark past the rows that are new, and return those whose time has no tick yet."""
+    state = install.state
+    new = [
+        row
+        for row in install.rows
+        if is_new(row.scheduledAtInitially, row.scheduledAt, state.mark, state.resetAt)
+    ]
+    if new:
+        state.mark = max(new[-1].scheduledAtInitially, state.resetAt or 0)
+        state.resetAt = None
+    return [row for row in new if row.scheduledAtInitially not in taken]
+
+
+def _note_runs(install: Install, waiting: list[int], added: list[NewRow]) -> None:
+    state = install.state
+    runs = [*waiting, *[row.scheduledAt for row in added], state.lastRunAt]
+    if not install.downtime:
+        runs.append(state.nextRunAt)
+    state.lastRunAt = max((at for at in runs if at and at <= install.now), default=None)
+    state.nextRunAt, state.visitedAt = install.next_run, install.now

@@ -1,0 +1,65 @@
+"""What a declared schedule needs now. The project's own code runs here, with nothing locked."""
+
+from ..dialects import NewRow
+from ..operations.store import Store
+from ..schedules import Schedule
+from ..schedules.generated import Generated
+from ..schedules.rules import Tick
+from . import downtime, ticks
+from .downtime import Downtime
+from .installing import Install, is_new
+from .states import State
+
+
+class Plan:
+    def __init__(self, store: Store, schedule: Schedule, state: State, now: int) -> None:
+        self.store, self.schedule, self.state, self.now = store, schedule, state, now
+        self.is_change = state.configHash != schedule.config_hash
+        self.reset_at = state.resetAt
+        if self.is_change and self.reset_at is None:
+            self.reset_at = now
+        known = schedule.rule.ticks(
+            now,
+            since=min(at for at in (state.mark, self.reset_at, now) if at is not None),
+            visited_at=state.visitedAt or now,
+            most=downtime.worth_knowing(schedule.missed),
+        )
+        self.new = [t for t in known if is_new(t.at, t.due, state.mark, self.reset_at)]
+        self.next_run = min((tick.due for tick in known if tick.due > now), default=None)
+        self.downtime = self._downtime()
+        self.error: Exception | None = None
+
+    def _downtime(self) -> Downtime | None:
+        late_before = self.now - downtime.grace_ms(self.schedule.rule.period_ms(self.now))
+        overdue = [tick.due for tick in self.new if tick.due <= self.now]
+        if min([self.state.nextRunAt or self.now, *overdue]) >= late_before:
+            return None
+        return Downtime(self.schedule.missed, self.now, late_before, overdue)
+
+    def install(self) -> Install | None:
+        """None if all is in place. A payload that fails ends the rows, and sets `error`."""
+        first_kept = self.downtime.first_kept() if self.downtime else 0
+        rows = []
+        try:
+            for tick in self.new:
+                if tick.due >= first_kept:
+                    rows.append(self._draft(tick))
+        except Exception as error:
+            self.error = error
+        if not (rows or self.is_change or self._has_moved_on()):
+            return None
+        config_hash = self.schedule.config_hash
+        return Install(
+            self.store, self.state, config_hash, rows, self.now, self.next_run, self.downtime
+        )
+
+    def _draft(self, tick: Tick) -> NewRow:
+        schedule = self.schedule
+        filled = schedule.filled(tick)
+        return ticks.draft(
+            self.store, schedule.name, schedule.config_hash, filled, schedule.priority
+        )
+
+    def _has_moved_on(self) -> bool:
+        # A generated schedule notes each call, so that it knows which ones downtime left out.
+        return self.state.nextRunAt != self.next_run or isinstance(self.schedule.rule, Generated)

@@ -1,0 +1,69 @@
+"""Schedules that come from a project's own data, and that it installs itself."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from asgiref.sync import sync_to_async
+
+from .. import clock, validation
+from ..exceptions import InvalidArgument
+from ..operations.store import Store
+from ..queues import Queue
+from ..schedules.generated import CronMessage, ticks_of
+from ..schedules.schedule import checked_name
+from . import installing, states, ticks
+from .installing import Install
+from .states import State
+
+MAX_HASH_LENGTH = 80
+
+
+def install_tick(
+    queue: Queue[Any] | str, name: str, config_hash: str, messages: Iterable[CronMessage[Any]]
+) -> int:
+    """Replace the name's ticks of other configurations with these, and return how many are new."""
+    store, name, config_hash = _checked(queue, name, config_hash)
+    rows = [ticks.draft(store, name, config_hash, tick) for tick in ticks_of(messages)]
+
+    def install(state: State) -> int:
+        if state.paused:
+            return 0
+        now = clock.now_ms()
+        if state.mark is None and state.resetAt is None:
+            state.resetAt = -1  # nothing has run yet, so even a past tick is new
+        elif state.configHash != config_hash:
+            state.mark, state.resetAt = max(state.mark or now, now), None
+        state.declared, state.description = False, ""
+        next_run = min((row.scheduledAt for row in rows if row.scheduledAt > now), default=None)
+        return installing.install(store, [Install(store, state, config_hash, rows, now, next_run)])
+
+    return states.change(store, name, install, declared=False)
+
+
+def uninstall_tick(queue: Queue[Any] | str, name: str, config_hash: str) -> int:
+    """Delete this configuration's ticks that have not started, and return how many."""
+    store, name, config_hash = _checked(queue, name, config_hash)
+
+    def uninstall(state: State) -> int:
+        count = installing.withdraw(store, state, config_hash)
+        if state.configHash == config_hash:
+            state.configHash = ""
+        return count
+
+    if not store.run(states.table(store).filter(queue=store.queue.name, name=name).exists):
+        return 0
+    return states.change(store, name, uninstall, declared=False)
+
+
+ainstall_tick = sync_to_async(install_tick)
+auninstall_tick = sync_to_async(uninstall_tick)
+
+
+def _checked(queue: Queue[Any] | str, name: str, config_hash: str) -> tuple[Store, str, str]:
+    store, name = Store.of(queue), checked_name(name)
+    config_hash = validation.text(config_hash, "configuration hash", MAX_HASH_LENGTH)
+    if "/" in config_hash:
+        raise InvalidArgument(f"The configuration hash {config_hash!r} contains '/'.")
+    if any(schedule.name == name for schedule in store.queue.schedules):
+        raise InvalidArgument(f"{store.queue.name!r} declares {name!r}, so its workers install it.")
+    return store, name, config_hash

@@ -1,0 +1,146 @@
+"""Bringing declared schedules up to the present, many in one transaction."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from django.db import DataError, IntegrityError
+
+from .. import clock, registry
+from ..dialects.rows import chunks
+from ..exceptions import ConfigurationError
+from ..operations.store import Store
+from ..queues import Queue
+from ..schedules import Schedule, declaring
+from . import installing, states, ticks
+from .deploys import Colleagues
+from .downtime import LEAST_GRACE_MS
+from .installing import Install
+from .planning import Plan
+
+SCHEDULES_PER_TRANSACTION = 250
+
+
+@dataclass(eq=False)
+class Visit:
+    """One look at one schedule, and what came of it."""
+
+    store: Store
+    schedule: Schedule
+    next_run: int | None = None
+    error: Exception | None = None
+
+    def next_at(self, now: int) -> int:
+        """At the next tick, or within a quarter period, on a beat that most schedules share."""
+        quarter = self.schedule.rule.period_ms(now) // 4
+        beat = 250 << ((quarter // 250).bit_length() - 1)
+        return min(now - now % beat + beat, self.next_run or clock.LATEST)
+
+
+def refresh(queues: Iterable[Queue[Any] | str] | None = None) -> datetime | None:
+    """Install the schedules of these queues, or of all, as a worker would at this moment.
+
+    Returns when the next tick is due. The first error is raised once the others are installed.
+    """
+    if isinstance(queues, Queue | str):
+        queues = [queues]
+    stores = [Store.of(queue) for queue in (registry.served() if queues is None else queues)]
+    require_valid(stores)
+    visits = [
+        [Visit(store, schedule) for store in group for schedule in store.queue.schedules]
+        for group in states.by_table(stores)
+    ]
+    for group in visits:
+        visit(group)
+    done = [each for group in visits for each in group]
+    for each in done:
+        if each.error:
+            raise each.error
+    next_run = min((each.next_run for each in done if each.next_run), default=None)
+    return None if next_run is None else clock.to_datetime(next_run)
+
+
+def require_valid(stores: Iterable[Store]) -> None:
+    if found := list(declaring.problems(s for store in stores for s in store.queue.schedules)):
+        raise ConfigurationError("\n".join(found))
+
+
+def visit(visits: Sequence[Visit]) -> None:
+    """Refresh schedules of one table. Only a failure of the database is raised."""
+    for part in chunks(visits, SCHEDULES_PER_TRANSACTION):
+        while part:
+            part = _carry_out(_plan(part))
+
+
+def _plan(visits: Sequence[Visit]) -> dict[Visit, Install]:
+    store = visits[0].store
+    found = store.run(partial(states.read, [(each.store, each.schedule.name) for each in visits]))
+    colleagues, installs = Colleagues(store), {}
+    for each, state in zip(visits, found, strict=True):
+        if state.paused or colleagues.overrule(each.schedule, state):
+            continue
+        try:
+            plan = Plan(each.store, each.schedule, state, clock.now_ms())
+        except Exception as error:
+            each.error = error
+            continue
+        if install := plan.install():
+            installs[each] = install
+        each.next_run, each.error = plan.next_run, plan.error
+    return installs
+
+
+def _carry_out(installs: dict[Visit, Install]) -> list[Visit]:
+    """Return the visits whose plan somebody else has overtaken."""
+    if not installs:
+        return []
+    first = next(iter(installs))
+    try:
+        return first.store.run(partial(_commit, first.store, installs))
+    except (DataError, IntegrityError) as error:  # from a column of the project's own
+        if len(installs) == 1:
+            first.error = error
+            return []
+        return [left for each in installs for left in _carry_out({each: installs[each]})]
+
+
+def _commit(store: Store, installs: dict[Visit, Install]) -> list[Visit]:
+    overtaken, current = [], []
+    with store.table.transaction():
+        locked = states.lock(store, [install.state for install in installs.values()])
+        for each, install in installs.items():
+            state = locked.get(install.state.pk)
+            if state is None or state.revision != install.state.revision:
+                overtaken.append(each)
+                continue
+            state.declared, state.description = True, each.schedule.rule.description
+            if not state.history and state.resetAt is None:
+                state.resetAt = install.now
+            current.append(replace(install, state=state))
+        installing.install(store, current)
+        states.save(store, [install.state for install in current])
+    return overtaken
+
+
+def drop_missed(store: Store) -> None:
+    """Take out a queue's ticks that must not run after downtime. It installs nothing."""
+    ours = {schedule.name: schedule for schedule in store.queue.schedules}
+    now = clock.now_ms()
+    late = states.table(store).filter(queue=store.queue.name, nextRunAt__lt=now - LEAST_GRACE_MS)
+    downtimes = {}
+    for state in late:
+        if state.name in ours:
+            with suppress(Exception):  # `generate` has failed, which a visit reports
+                if downtime := Plan(store, ours[state.name], state, now).downtime:
+                    downtimes[state] = downtime
+    for part in chunks(list(downtimes), SCHEDULES_PER_TRANSACTION):
+        with store.table.transaction():
+            locked = states.lock(store, part)
+            unchanged = [s for s in part if s.pk in locked and locked[s.pk].revision == s.revision]
+            seized = ticks.seize(store, unchanged)
+            missed = [installing.missed_among(seized[s.pk], s, downtimes[s]) for s in unchanged]
+            ticks.delete(store, chain.from_iterable(missed))

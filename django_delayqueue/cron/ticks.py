@@ -1,0 +1,90 @@
+"""A schedule's rows in the table of messages."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+
+from django.db.models import Q
+
+from .. import clock
+from ..dialects import NewRow, Target
+from ..dialects.rows import chunks
+from ..offers import Offer
+from ..operations import drafting
+from ..operations.store import Store
+from ..schedules.rules import Tick
+from .states import State
+
+RANGES_PER_QUERY = 100
+
+
+@dataclass(slots=True, eq=False)
+class Installed(Target):
+    kind: str
+    config_hash: str
+    at: int
+    due: int
+    """Of a held tick, its nominal time."""
+    is_held: bool
+    is_started: bool
+    """Running, retrying or lapsed. Nothing here touches such a tick."""
+
+
+def draft(store: Store, name: str, config_hash: str, tick: Tick, priority: int = 0) -> NewRow:
+    key = f"{name}/{config_hash}/{tick.at}"
+    offer = Offer(tick.payload, key=key, priority=priority, can_update=False)
+    (row,) = drafting.draft(store, [offer])
+    return row._replace(scheduledAt=tick.due, scheduledAtInitially=tick.at)
+
+
+def find(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
+    """The ticks of each state, by its id, in order of time.
+
+    A key counts only if it has the name, a hash that the schedule has had, and the row's own time.
+    """
+    owners = {
+        (state.kind, state.name, config_hash): state.pk
+        for state in states
+        for config_hash in state.history
+    }
+    found: dict[int, list[Installed]] = {state.pk: [] for state in states}
+    rows = store.model._base_manager.using(store.using).values_list(
+        "pk", "pKind", "pKey", "scheduledAtInitially", "scheduledAt", "attemptCount"
+    )
+    # Ranges, because `startswith` ignores case on SQLite. ":" follows the digits.
+    ranges = [
+        Q(pKind=kind, pKey__gt=f"{name}/{config_hash}/", pKey__lt=f"{name}/{config_hash}/:")
+        for kind, name, config_hash in owners
+    ]
+    for part in chunks(ranges, RANGES_PER_QUERY):
+        for id, kind, key, nominal, due, attempts in rows.filter(reduce(or_, part)):
+            name, config_hash, tail = key.rsplit("/", 2)
+            at, owner = clock.to_ms(nominal), owners.get((kind, name, config_hash))
+            if owner is not None and tail == str(at):
+                due_at = at if due is None else clock.to_ms(due)
+                tick = Installed(
+                    id, key, None, kind, config_hash, at, due_at, not due, attempts > 0
+                )
+                found[owner].append(tick)
+    return {id: sorted(ticks, key=lambda tick: tick.at) for id, ticks in found.items()}
+
+
+def seize(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
+    """Like `find`, but those that have not started cannot start until the transaction ends."""
+    waiting = [t for ticks in find(store, states).values() for t in ticks if not t.is_started]
+    for kind, ticks in _by_kind(waiting):
+        store.table.lock(kind, ticks)
+    return find(store, states)
+
+
+def delete(store: Store, seized: Iterable[Installed]) -> None:
+    for kind, ticks in _by_kind(seized):
+        store.table.delete(kind, ticks)
+
+
+def _by_kind(ticks: Iterable[Installed]) -> list[tuple[str, list[Installed]]]:
+    groups: dict[str, list[Installed]] = {}
+    for tick in ticks:
+        groups.setdefault(tick.kind, []).append(tick)
+    return sorted(groups.items())

@@ -1,0 +1,119 @@
+"""Rules in wall-clock time, and what becomes of them when the clocks change."""
+
+import reprlib
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable, Iterator
+from datetime import datetime, time, timedelta, tzinfo
+from itertools import count
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim, CronSimError
+from django.conf import settings
+
+from .. import clock, validation
+from ..exceptions import InvalidArgument
+from .rules import Recurrence
+
+MAX_EXPRESSION_LENGTH = 500
+NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+}
+
+Zone = str | tzinfo | None
+
+
+class Calendar(Recurrence):
+    """A skipped time runs as the clocks jump, and a repeated one runs the first time.
+
+    A rule for every hour of the day runs whenever the clock shows a time that matches instead.
+    """
+
+    every_hour = False
+
+    def __init__(self, tz: Zone) -> None:
+        self.zone = _zone(settings.TIME_ZONE if tz is None else tz)
+
+    def walls_after(self, wall: datetime) -> Iterator[datetime]:
+        """The naive times that match, as if the clocks never changed."""
+        raise NotImplementedError
+
+    def after(self, moment: int) -> Iterator[int]:
+        wall = self._local(moment).replace(tzinfo=None)
+        first, second = self._readings(wall)
+        if moment == first < second:  # earlier wall times are about to come round again
+            wall -= (second - first) * clock.MILLISECOND
+        for at in self._moments(self.walls_after(wall)):
+            if at > moment:
+                yield (moment := at)
+
+    def _moments(self, walls: Iterator[datetime]) -> Iterator[int]:
+        repeats: deque[int] = deque()
+        for wall in walls:
+            first, second = self._readings(wall)
+            while repeats and repeats[0] < first:
+                yield repeats.popleft()
+            if first <= second:
+                yield first
+            elif not self.every_hour:
+                yield self._jump_between(second, first)
+            if first < second and self.every_hour:
+                repeats.append(second)
+
+    def _readings(self, wall: datetime) -> tuple[int, int]:
+        """By the offsets before and after a change: rising if repeated, falling if skipped."""
+        first, second = (wall.replace(tzinfo=self.zone, fold=fold) for fold in (0, 1))
+        return clock.to_ms(first), clock.to_ms(second)
+
+    def _jump_between(self, early: int, late: int) -> int:
+        before, seconds = self._local(early).utcoffset(), range(early, late + 1, 1000)
+        jump = bisect_left(seconds, True, key=lambda at: self._local(at).utcoffset() != before)
+        return seconds[jump]
+
+    def _local(self, moment: int) -> datetime:
+        return (clock.EPOCH + moment * clock.MILLISECOND).astimezone(self.zone)
+
+
+class Cron(Calendar):
+    def __init__(self, expression: str, tz: Zone) -> None:
+        super().__init__(tz)
+        text = " ".join(validation.text(expression, "expression", MAX_EXPRESSION_LENGTH).split())
+        self._expression = NICKNAMES.get(text, text)
+        try:
+            self.every_hour = len(CronSim(self._expression, clock.EPOCH).hours) == 24
+        except (CronSimError, TypeError) as error:
+            raise InvalidArgument(f"{text!r} is not a valid cron expression: {error}.") from None
+        self.description = f"{text} ({self.zone})"
+
+    def walls_after(self, wall: datetime) -> Iterator[datetime]:
+        return CronSim(self._expression, wall)
+
+
+class Daily(Calendar):
+    def __init__(self, at: time | Iterable[time], tz: Zone) -> None:
+        super().__init__(tz)
+        times = list(at) if isinstance(at, Iterable) else [at]
+        if not times or not all(isinstance(each, time) for each in times):
+            raise InvalidArgument(f"at must be one datetime.time or more, not {reprlib.repr(at)}.")
+        if any(each.tzinfo or each.microsecond for each in times):
+            raise InvalidArgument("Give at in whole seconds and without a zone, which goes in tz.")
+        self._times = sorted(set(times))
+        listed = [each.isoformat("seconds" if each.second else "minutes") for each in self._times]
+        self.description = f"daily at {', '.join(listed)} ({self.zone})"
+
+    def walls_after(self, wall: datetime) -> Iterator[datetime]:
+        days = (wall.date() + timedelta(days) for days in count())
+        return (datetime.combine(day, at) for day in days for at in self._times)
+
+
+def _zone(tz: object) -> tzinfo:
+    if isinstance(tz, tzinfo) and not hasattr(tz, "localize"):  # pytz's go by their name
+        return tz
+    try:
+        return ZoneInfo(str(tz))
+    except (KeyError, ValueError, OSError):
+        raise InvalidArgument(f"The time zone {reprlib.repr(tz)} is unknown.") from None

@@ -1,0 +1,65 @@
+"""Ticks that come from the project's own code."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any, Generic, TypeVar
+
+from .. import clock, validation
+from ..exceptions import InvalidArgument
+from .rules import Rule, Tick, period_ms
+
+T = TypeVar("T")
+
+MAX_MESSAGES = 10_000
+MAX_REPLAYS = 1000
+
+
+@dataclass(frozen=True)
+class CronMessage(Generic[T]):
+    """One tick. `at` tells it from the others, and it is due then unless `deliver_at` is given."""
+
+    payload: T
+    at: datetime
+    deliver_at: datetime | None = None
+
+
+Generate = Callable[[datetime], Iterable[CronMessage[Any]]]
+
+
+class Generated(Rule):
+    def __init__(self, generate: Generate, interval: clock.Duration) -> None:
+        self._generate = generate
+        self._interval = period_ms(interval, "The interval")
+        self.description = f"generated every {timedelta(milliseconds=self._interval)}"
+
+    def ticks(self, now: int, *, since: int, visited_at: int, most: int) -> list[Tick]:
+        # The calls that downtime left out are made now, each with the time it would have had.
+        left_out = range(visited_at + self._interval, now, self._interval)[-MAX_REPLAYS:]
+        found = {
+            tick.at: tick
+            for moment in (*left_out, now)
+            for tick in ticks_of(self._generate(clock.to_datetime(moment)))
+        }
+        return [found[at] for at in sorted(found)]
+
+    def period_ms(self, now: int) -> int:
+        return self._interval
+
+
+def ticks_of(messages: Iterable[CronMessage[Any]]) -> list[Tick]:
+    if not isinstance(messages, Iterable):
+        raise InvalidArgument(f"Expected CronMessage values, not {type(messages).__name__}.")
+    found: dict[int, Tick] = {}
+    for message in messages:
+        if not isinstance(message, CronMessage):
+            raise InvalidArgument(f"Expected a CronMessage, not {type(message).__name__}.")
+        at = due = validation.moment_ms(message.at)
+        if message.deliver_at is not None:
+            due = validation.moment_ms(message.deliver_at, "deliver_at")
+        if at in found:
+            raise InvalidArgument(f"Two messages are at {message.at}: a time has just one tick.")
+        if len(found) == MAX_MESSAGES:
+            raise InvalidArgument(f"There are more than {MAX_MESSAGES} messages.")
+        found[at] = Tick(at, due, message.payload)
+    return [found[at] for at in sorted(found)]

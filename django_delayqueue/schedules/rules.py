@@ -1,0 +1,80 @@
+"""When a schedule's ticks are. All times are epoch milliseconds."""
+
+from collections import deque
+from collections.abc import Iterator
+from datetime import timedelta
+from itertools import count, islice, pairwise, takewhile
+from typing import Any, NamedTuple
+
+from .. import clock, validation
+from ..exceptions import InvalidArgument
+
+# One more than the four that are promised, so that four are left when the first falls due.
+LOOK_AHEAD = 5
+
+
+class Tick(NamedTuple):
+    at: int
+    """The nominal time, which is in its key."""
+    due: int
+    payload: Any = None
+
+
+class Rule:
+    description: str
+    """For people, and part of the configuration hash."""
+
+    def ticks(self, now: int, *, since: int, visited_at: int, most: int) -> list[Tick]:
+        """The coming ticks, after at least the newest `most` that are later than `since`."""
+        raise NotImplementedError
+
+    def period_ms(self, now: int) -> int:
+        raise NotImplementedError
+
+
+class Recurrence(Rule):
+    """A rule whose ticks are known for all time."""
+
+    _known: tuple[int, list[int]] = (0, [])
+
+    def after(self, moment: int) -> Iterator[int]:
+        raise NotImplementedError
+
+    def ticks(self, now: int, *, since: int, visited_at: int, most: int) -> list[Tick]:
+        return [Tick(at, at) for at in (*self._newest(since, now, most), *self.coming(now))]
+
+    def period_ms(self, now: int) -> int:
+        return min((b - a for a, b in pairwise(self.coming(now))), default=clock.LATEST)
+
+    def coming(self, now: int) -> list[int]:
+        asked_at, times = self._known
+        if not (times and asked_at <= now < times[0]):
+            possible = takewhile(lambda at: at <= clock.LATEST, self.after(now))
+            times = list(islice(possible, LOOK_AHEAD))
+            self._known = now, times
+        return times
+
+    def _newest(self, since: int, now: int, most: int) -> deque[int]:
+        """Looks back through ever wider windows, so that years of downtime cost little."""
+        found: deque[int] = deque()
+        start, width = now, 4000
+        while start > since and len(found) < most:
+            start, width = max(now - width, since), width * 4
+            found = deque(takewhile(lambda at: at <= now, self.after(start)), most)
+        return found
+
+
+class Every(Recurrence):
+    def __init__(self, period: clock.Duration) -> None:
+        self._period = period_ms(period, "The period")
+        self.description = f"every {timedelta(milliseconds=self._period)}"
+
+    def after(self, moment: int) -> Iterator[int]:
+        return count(moment - moment % self._period + self._period, self._period)
+
+
+def period_ms(period: clock.Duration, what: str) -> int:
+    ms = validation.duration_ms(period, what, positive=True)
+    if ms < 1000:
+        raise InvalidArgument(f"{what} must be one second or more, not {ms / 1000} seconds.")
+    return ms
