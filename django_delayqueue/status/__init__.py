@@ -43,6 +43,7 @@ class Overview:
     def __init__(self) -> None:
         self._found = inventory.take()
         self.names = list(self._found)
+        self.declared = [name for name, where in self._found.items() if where.declared]
 
     def of(self, name: str, *, cap: int | None = None) -> QueueStatus:
         """With a `cap`, about that many rows are read for each state of each priority in use."""
@@ -59,7 +60,7 @@ class Overview:
         oldest = total.oldest_due_at
         return QueueStatus(
             name=name,
-            declared=name in registry.declared,
+            declared=where.declared,
             oldest_due_age=None if oldest is None else (now - oldest) * clock.MILLISECOND,
             paused=where.paused,
             workers=len(set().union(*where.workers.values())),

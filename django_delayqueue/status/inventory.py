@@ -29,6 +29,7 @@ class Whereabouts:
     """By kind, model and database."""
     dead: list[QuerySet[Any]] = field(default_factory=list)
     """The dead letters of each kind and database."""
+    declared: bool = False
     paused: bool = False
     workers: dict[tuple[str, str], set[str]] = field(default_factory=dict)
     """The names of the live ones, by kind and database."""
@@ -39,6 +40,12 @@ class Whereabouts:
 
 def declared_stores() -> list[Store]:
     return [Store.of(queue) for queue in registry.kinds.values()]
+
+
+def homes(name: str) -> list[Store]:
+    """A store of this name for each database that its consumers read."""
+    stores = {store.using: store for store in declared_stores() if store.queue.name == name}
+    return list(stores.values()) or [Store.of(name)]
 
 
 def tables() -> list[tuple[Any, str]]:
@@ -59,6 +66,7 @@ def take() -> dict[str, Whereabouts]:
     found: defaultdict[str, Whereabouts] = defaultdict(Whereabouts)
     for store in declared_stores():
         found[store.queue.name].add(store)
+        found[store.queue.name].declared = True
     for model, using in tables():
         for kind in dialects.of(connections[using], model).scout.kinds():
             found[_name(kind)].add(Store.of_kind(kind, model, using))

@@ -2,34 +2,18 @@ import random
 from datetime import timedelta
 
 import pytest
-import time_machine
 
-from django_delayqueue import Offer, Queue, Text, clock, status
-from django_delayqueue.models import ArchivedMessage, DelayedMessage, WorkerRecord
+from django_delayqueue import Backoff, Offer, Queue, Text, clock, status
+from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from django_delayqueue.status import Count
 from tests.testapp.models import OwnMessage
 
-pytestmark = pytest.mark.django_db
-
-
-@pytest.fixture(autouse=True)
-def _time_stands_still():
-    with time_machine.travel(clock.now(), tick=False):
-        yield
-
-
-def never_retry(failures, exception):
-    return None
+pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("time_stands_still")]
 
 
 def only(name, **options):
     [found] = status.of_queues([name], **options)
     return found
-
-
-def add_worker(name, kinds, silent_for=0):
-    beat = clock.now_ms() - silent_for * 1000
-    WorkerRecord.objects.create(name=name, pid=1, kinds=kinds, startedAt=0, heartbeatAt=beat)
 
 
 def fill(seed, count):
@@ -88,7 +72,7 @@ def test_dead_letters_alone_make_a_queue_known():
     ]
 
 
-def test_queues_are_found_wherever_they_are():
+def test_queues_are_found_wherever_they_are(add_worker):
     Queue("idle")
     DelayedMessage.objects.offer("stray", 1, at=clock.now() - timedelta(minutes=2))
     DelayedMessage.objects.pause("stopped")
@@ -103,8 +87,8 @@ def test_queues_are_found_wherever_they_are():
 
 
 @pytest.mark.django_db(databases=["default", "other"])
-def test_a_queue_in_another_database():
-    far = Queue("far", using="other", retry=never_retry)
+def test_a_queue_in_another_database(add_worker):
+    far = Queue("far", using="other", retry=Backoff(max_attempts=1))
     far.offer_batch([Offer(1), Offer(2)])
     far.poll().fail("no")
     far.pause()
@@ -114,7 +98,7 @@ def test_a_queue_in_another_database():
     assert found.unserved_kinds == ["far|json"]
 
 
-def test_kinds_that_no_live_worker_serves():
+def test_kinds_that_no_live_worker_serves(add_worker):
     Queue("jobs", serializer=Text()).offer("text")
     Queue("jobs").offer(1)
     add_worker("a", ["jobs|json", "jobs|bytes"])
@@ -123,7 +107,7 @@ def test_kinds_that_no_live_worker_serves():
     assert (only("jobs").workers, only("jobs").unserved_kinds) == (2, ["jobs|text"])
 
 
-def test_messages_left_in_the_table_that_a_queue_used_before_are_unserved():
+def test_messages_left_in_the_table_that_a_queue_used_before_are_unserved(add_worker):
     DelayedMessage.objects.offer("jobs", 1)
     Queue("jobs", model=OwnMessage).offer(2)
     add_worker("a", ["jobs|json"])

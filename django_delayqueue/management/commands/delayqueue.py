@@ -12,6 +12,8 @@ from .. import subcommands
 
 class Command(BaseCommand):
     help = "Shows how the queues are doing, and acts on them."
+    # A probe runs it every few seconds, and an operator needs it most when something else is wrong.
+    requires_system_checks = ()
 
     def create_parser(self, prog_name: str, subcommand: str, **kwargs: Any) -> Any:
         parser = super().create_parser(prog_name, subcommand, **kwargs)

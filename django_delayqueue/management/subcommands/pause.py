@@ -1,0 +1,21 @@
+from argparse import ArgumentParser
+from typing import Any
+
+from ...operations import pausing
+from ...status import Overview, inventory
+from . import Subcommand, printable, require_known
+
+
+class Command(Subcommand):
+    help = "Stops every consumer from claiming. Offers go on, and running messages finish."
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        parser.add_argument("queues", nargs="+", metavar="QUEUE")
+
+    def handle(self, **options: Any) -> None:
+        require_known(options["queues"], Overview().names)
+        for name in dict.fromkeys(options["queues"]):
+            for store in inventory.homes(name):
+                pausing.set_paused(store, True)
+            self.stdout.write(f"Paused {printable(name)}.")

@@ -1,0 +1,51 @@
+from argparse import ArgumentParser
+from typing import Any
+
+from ... import clock, conf, validation
+from ...models import ArchivedMessage
+from ...operations import pruning
+from ...status import Overview, inventory
+from ..arguments import seconds
+from . import Subcommand, counted, require_known
+
+
+class Command(Subcommand):
+    help = "Deletes history that is past its queue's `keep`, as a running worker does."
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        add = parser.add_argument
+        add("queues", nargs="*", metavar="QUEUE", help="By default, all.")
+        for outcome in ArchivedMessage.Outcome.values:
+            add(
+                f"--{outcome}-older-than",
+                type=seconds,
+                metavar="SECONDS",
+                help=f"Also delete the {outcome} messages that finished so long ago.",
+            )
+        add("--only-exported", action="store_true", help="Spare what has not been exported.")
+
+    def handle(self, **options: Any) -> None:
+        names = options["queues"]
+        only_exported = options["only_exported"] or conf.options().PRUNE_ONLY_EXPORTED
+        ages = {
+            outcome: validation.duration_ms(age, f"--{outcome}-older-than")
+            for outcome in ArchivedMessage.Outcome.values
+            if (age := options[f"{outcome}_older_than"]) is not None
+        }
+        histories = [ArchivedMessage.objects.using(using) for using in inventory.databases()]
+        # A queue that is gone from the code may have nothing left but its history.
+        forgotten = [name for name in names if any(h.in_queue(name).exists() for h in histories)]
+        require_known(names, [*Overview().names, *forgotten])
+        stores = [s for s in inventory.declared_stores() if not names or s.queue.name in names]
+        count = sum(pruning.prune_history(stores, only_exported=only_exported))
+        for history in histories:
+            history = history.filter(exportedAt__isnull=False) if only_exported else history
+            for rows in [history.in_queue(name) for name in names] or [history]:
+                for outcome, age in ages.items():
+                    old = rows.filter(outcome=outcome, finishedAt__lte=clock.now_ms() - age)
+                    count += sum(pruning._delete_in_chunks(old))
+        self.stdout.write(f"Deleted {counted(count, 'finished message')}.")
+        if not names:
+            expired = sum(sum(pruning.clear_expired(*table)) for table in inventory.tables())
+            self.stdout.write(f"Cleared {counted(expired, 'expired message')}.")

@@ -1,0 +1,49 @@
+from argparse import ArgumentParser
+from typing import Any
+
+from django.core.management import CommandError
+
+from ... import validation
+from ...models import ArchivedMessage
+from ...status import Overview, inventory
+from . import Subcommand, counted, printable, require_known
+
+
+class Command(Subcommand):
+    help = "Offers a queue's dead letters again, due now and with their attempts reset."
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        add = parser.add_argument
+        add("queues", nargs="+", metavar="QUEUE")
+        add("--key", dest="keys", action="append", metavar="KEY", help="Only this key. Repeatable.")
+        add("--error", metavar="TEXT", help="Only if the error's summary has this text.")
+        add("--dry-run", action="store_true", help="Count them, and change nothing.")
+
+    def handle(self, **options: Any) -> None:
+        require_known(options["queues"], Overview().names)
+        keys = {validation.key(key) for key in options["keys"] or ()}
+        letters = ArchivedMessage.objects.failed()
+        if keys:
+            letters = letters.filter(pKey__in=keys)
+        if options["error"] is not None:
+            text = validation.text(options["error"], "error text", 1000)
+            letters = letters.filter(errorSummary__contains=text)
+        chosen = [
+            (name, letters.using(home.using).in_queue(name))
+            for name in dict.fromkeys(options["queues"])
+            for home in inventory.homes(name)
+        ]
+        for key in sorted(keys):
+            if not any(rows.filter(pKey=key).exists() for _, rows in chosen):
+                raise CommandError(f"No dead letter matches the key {key!r}. Nothing was retried.")
+        for name, rows in chosen:
+            found = rows.count()
+            if options["dry_run"]:
+                self.stdout.write(f"{printable(name)}: found {counted(found, 'dead letter')}.")
+                continue
+            retried = rows.requeue()
+            report = f"{printable(name)}: retried {counted(retried, 'dead letter')}."
+            if found > retried:
+                report += f" Left {found - retried:,} whose key is live or has failed again since."
+            self.stdout.write(report)
