@@ -67,6 +67,12 @@ def test_the_story(start):
 
 
 @pytest.mark.once
+def test_the_shops_migrations_are_complete(start):
+    check = start("manage.py", "makemigrations", "--check", "--dry-run")
+    assert check.wait() == 0, check.log
+
+
+@pytest.mark.once
 def test_run_sets_itself_up_in_a_fresh_checkout(start, tmp_path):
     checkout = copy_checkout(tmp_path / "checkout")
     assert_tells_the_story(start(checkout / "example_project" / "run", PYTHONPATH=""))

@@ -1,0 +1,52 @@
+"""A mistake in the selection would drop tests silently, so it has tests of its own."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.tools import ROOT
+
+pytestmark = pytest.mark.once
+
+SUITE = """
+from pytest import mark, skip
+
+def test_plain(): pass
+
+@mark.once
+def test_once(): pass
+
+@mark.only_on("mysql")
+def test_mysql(): pass
+
+@mark.once
+@mark.only_on("mysql", "postgresql")
+def test_once_on_a_server(): pass
+
+def test_skipping(): skip()
+"""
+
+
+def outcomes(folder, **variables):
+    (folder / "test_suite.py").write_text(SUITE)
+    env = {"PATH": os.environ["PATH"], "PYTHONPATH": str(ROOT), **variables}
+    flags = ["--disable-plugin-autoload", "-p", "tests.support.selection", "-v"]
+    command = [sys.executable, "-m", "pytest", *flags]
+    output = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True).stdout
+    return dict(re.findall(r"^test_suite.py::test_(\w+) ([A-Z]+)", output, re.MULTILINE))
+
+
+@pytest.mark.parametrize(
+    ("url", "selected"),
+    [("", "once"), ("postgres://127.0.0.1/never-opened", "once_on_a_server")],
+)
+def test_once_means_the_first_pass_that_can_run_the_test(tmp_path, url, selected):
+    found = outcomes(tmp_path, DATABASE_URL=url, TESTS_DATABASES="sqlite postgresql mysql")
+    assert found == {"plain": "PASSED", selected: "PASSED", "skipping": "SKIPPED"}
+
+
+def test_a_skip_fails_in_ci(tmp_path):
+    assert outcomes(tmp_path, CI="1") == {"plain": "PASSED", "once": "PASSED", "skipping": "FAILED"}
