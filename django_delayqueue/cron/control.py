@@ -15,7 +15,7 @@ from ..schedules import Schedule
 from ..schedules.generated import Generated
 from ..schedules.rules import Tick
 from ..schedules.schedule import checked_name
-from . import deploys, installing, refreshing, states
+from . import installing, refreshing, states
 from .listing import declared
 from .states import State
 
@@ -76,7 +76,7 @@ def remove(queue: Queue[Any] | str, name: str) -> int:
     store, schedule = _find(queue, name)
     if schedule is not None:
         raise InvalidArgument(f"The {schedule} is declared: pause it, or take it out of the code.")
-    return states.change(store, name, partial(deploys.retire, store))
+    return states.change(store, name, partial(installing.uninstall, store))
 
 
 def _find(queue: Queue[Any] | str, name: str) -> tuple[Store, Schedule | None]:

@@ -3,6 +3,9 @@
 import logging
 from collections.abc import Sequence
 from functools import cached_property, partial
+from typing import Any
+
+from django.db.models import Q
 
 from .. import clock
 from ..operations.store import Store
@@ -24,7 +27,8 @@ class Colleagues:
 
     @cached_property
     def _declared(self) -> list[dict[str, dict[str, str]]]:
-        return []
+        records: Any = self._store.beside("WorkerRecord")
+        return list(records.alive().values_list("schedules", flat=True))
 
     def hashes_of(self, queue: str, name: str) -> set[str]:
         return {each[queue][name] for each in self._declared if name in each.get(queue, ())}
@@ -44,30 +48,24 @@ def sweep(stores: Sequence[Store]) -> list[Schedule]:
     by_name = {store.queue.name: store for store in stores}
     ours = {(s.queue.name, s.name): s for store in stores for s in store.queue.schedules}
     rows = states.table(stores[0]).filter(queue__in=by_name)
-    long_ago = clock.now_ms() - REMEMBER_MS
-    in_use = rows.filter(declared=True) | rows.filter(configHash="")
-    colleagues = Colleagues(stores[0])
-    for queue, name, config_hash, visited_at, revision in in_use.values_list(
-        "queue", "name", "configHash", "visitedAt", "revision"
-    ):
+    columns = ("queue", "name", "configHash", "visitedAt", "revision")
+    colleagues, long_ago = Colleagues(stores[0]), clock.now_ms() - REMEMBER_MS
+    for row in rows.filter(Q(declared=True) | Q(configHash="")).values_list(*columns):
+        queue, name, config_hash, visited_at, revision = row
         if (queue, name) in ours:
             if ours[queue, name].config_hash == config_hash:
                 del ours[queue, name]
-        elif not config_hash:
-            if visited_at is not None and visited_at < long_ago:
-                rows.filter(queue=queue, name=name, revision=revision).delete()
-        elif not colleagues.hashes_of(queue, name):
-            states.change(by_name[queue], name, partial(_retire_unless, by_name[queue], revision))
+        elif config_hash:
+            if not colleagues.hashes_of(queue, name):
+                store = by_name[queue]
+                states.change(store, name, partial(_retire, store, revision))
+        elif visited_at and visited_at < long_ago and not colleagues.hashes_of(queue, name):
+            rows.filter(queue=queue, name=name, revision=revision).delete()
     return list(ours.values())
 
 
-def retire(store: Store, state: State) -> int:
-    count = installing.withdraw(store, state)
-    state.configHash = ""
-    return count
-
-
-def _retire_unless(store: Store, revision: int, state: State) -> None:
+def _retire(store: Store, revision: int, state: State) -> None:
     if state.revision == revision:  # or somebody has just installed it
         logger.info("Removing the schedule %r of %r: no worker has it.", state.name, state.queue)
-        retire(store, state)
+        installing.withdraw(store, state)
+        state.configHash = ""

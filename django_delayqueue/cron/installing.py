@@ -78,6 +78,14 @@ def withdraw(store: Store, state: State, config_hash: str | None = None) -> int:
     return len(doomed)
 
 
+def uninstall(store: Store, state: State, config_hash: str | None = None) -> int:
+    """Withdraw the ticks, and end the schedule if they were those of its present configuration."""
+    count = withdraw(store, state, config_hash)
+    if config_hash in (None, state.configHash):
+        state.configHash, state.paused = "", False
+    return count
+
+
 def missed_among(there: list[Installed], state: State, downtime: Downtime) -> list[Installed]:
     waiting = [tick for tick in there if not (tick.is_started or tick.is_held)]
     first_kept = downtime.first_kept(tick.due for tick in waiting)
@@ -90,10 +98,8 @@ def missed_among(there: list[Installed], state: State, downtime: Downtime) -> li
 
 
 def _is_change(install: Install) -> bool:
-    return (install.state.configHash, install.state.kind) != (
-        install.config_hash,
-        install.store.kind,
-    )
+    installed = install.state.configHash, install.state.kind
+    return installed != (install.config_hash, install.store.kind)
 
 
 def _replaced_among(there: list[Installed], store: Store, cut: int) -> list[Installed]:
@@ -102,6 +108,7 @@ def _replaced_among(there: list[Installed], store: Store, cut: int) -> list[Inst
 
 
 def _just_run(state: State, there: list[Installed], cut: int) -> set[int]:
+    """The time of the next tick, if that was installed, is imminent and has gone."""
     at = state.nextRunAt
     if at is None or at > min(cut + SKEW_MS, state.mark or 0) or state.resetAt is not None:
         return set()
@@ -132,8 +139,9 @@ def _advance(install: Install, taken: set[int]) -> list[NewRow]:
 
 def _note_runs(install: Install, waiting: list[int], added: list[NewRow]) -> None:
     state = install.state
-    runs = [*waiting, *[row.scheduledAt for row in added], state.lastRunAt]
-    if not install.downtime:
+    runs = [*waiting, *[row.scheduledAt for row in added]]
+    if state.nextRunAt and not install.downtime:
         runs.append(state.nextRunAt)
-    state.lastRunAt = max((at for at in runs if at and at <= install.now), default=None)
+    if past := [at for at in runs if at <= install.now]:
+        state.lastRunAt = max(*past, state.lastRunAt or 0)
     state.nextRunAt, state.visitedAt = install.next_run, install.now

@@ -29,7 +29,7 @@ class ScheduleInfo:
     missed: str | None
     next_runs: list[datetime]
     last_run: datetime | None
-    """When a tick last fell due, or it was run by hand."""
+    """When a tick last fell due, or it was run by hand. Nobody watches for `install_tick`'s."""
 
     @property
     def paused(self) -> bool:
@@ -96,6 +96,7 @@ def _info(
         runs_as_declared = status == "pending" or (status == "active" and not coming)
         if runs_as_declared and isinstance(schedule.rule, Recurrence):
             coming = schedule.rule.coming(now)
+    last_run = state.lastRunAt if state and state.declared else None
     return ScheduleInfo(
         *key,
         description=description,
@@ -103,7 +104,7 @@ def _info(
         declared=schedule is not None,
         missed=schedule.missed if schedule else None,
         next_runs=[clock.to_datetime(at) for at in coming[:LOOK_AHEAD]],
-        last_run=clock.to_datetime(state.lastRunAt) if state and state.lastRunAt else None,
+        last_run=clock.to_datetime(last_run) if last_run else None,
     )
 
 

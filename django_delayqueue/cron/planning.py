@@ -25,6 +25,10 @@ class Plan:
             most=downtime.worth_knowing(schedule.missed),
         )
         self.new = [t for t in known if is_new(t.at, t.due, state.mark, self.reset_at)]
+        if self.is_change and isinstance(schedule.rule, Generated):
+            # Its mark may be long past without downtime, and what lies between is not owed.
+            seen_until = min(state.visitedAt or now, self.reset_at or now)
+            self.new = [tick for tick in self.new if tick.due > seen_until]
         self.next_run = min((tick.due for tick in known if tick.due > now), default=None)
         self.downtime = self._downtime()
         self.error: Exception | None = None

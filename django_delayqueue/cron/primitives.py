@@ -1,6 +1,7 @@
 """Schedules that come from a project's own data, and that it installs itself."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -43,15 +44,9 @@ def install_tick(
 def uninstall_tick(queue: Queue[Any] | str, name: str, config_hash: str) -> int:
     """Delete this configuration's ticks that have not started, and return how many."""
     store, name, config_hash = _checked(queue, name, config_hash)
-
-    def uninstall(state: State) -> int:
-        count = installing.withdraw(store, state, config_hash)
-        if state.configHash == config_hash:
-            state.configHash = ""
-        return count
-
     if not store.run(states.table(store).filter(queue=store.queue.name, name=name).exists):
         return 0
+    uninstall = partial(installing.uninstall, store, config_hash=config_hash)
     return states.change(store, name, uninstall, declared=False)
 
 

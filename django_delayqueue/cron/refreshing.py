@@ -16,6 +16,7 @@ from ..exceptions import ConfigurationError
 from ..operations.store import Store
 from ..queues import Queue
 from ..schedules import Schedule, declaring
+from ..schedules.generated import Generated
 from . import installing, states, ticks
 from .deploys import Colleagues
 from .downtime import LEAST_GRACE_MS
@@ -23,6 +24,7 @@ from .installing import Install
 from .planning import Plan
 
 SCHEDULES_PER_TRANSACTION = 250
+STAND_BY_MS = 8000
 
 
 @dataclass(eq=False)
@@ -33,18 +35,23 @@ class Visit:
     schedule: Schedule
     next_run: int | None = None
     error: Exception | None = None
+    stood_by: bool = False
+    """It is paused, or a newer configuration is installed. Either may end at any time."""
 
     def next_at(self, now: int) -> int:
         """At the next tick, or within a quarter period, on a beat that most schedules share."""
         quarter = self.schedule.rule.period_ms(now) // 4
         beat = 250 << ((quarter // 250).bit_length() - 1)
+        if self.stood_by:
+            beat = min(beat, STAND_BY_MS)
         return min(now - now % beat + beat, self.next_run or clock.LATEST)
 
 
 def refresh(queues: Iterable[Queue[Any] | str] | None = None) -> datetime | None:
     """Install the schedules of these queues, or of all, as a worker would at this moment.
 
-    Returns when the next tick is due. The first error is raised once the others are installed.
+    Returns when to call it next so as to miss nothing. An error is raised once the other schedules
+    are installed.
     """
     if isinstance(queues, Queue | str):
         queues = [queues]
@@ -60,8 +67,10 @@ def refresh(queues: Iterable[Queue[Any] | str] | None = None) -> datetime | None
     for each in done:
         if each.error:
             raise each.error
-    next_run = min((each.next_run for each in done if each.next_run), default=None)
-    return None if next_run is None else clock.to_datetime(next_run)
+    times = [each.next_run for each in done if each.next_run]
+    rules = [each.schedule.rule for each in done]
+    times += [clock.after(rule.interval) for rule in rules if isinstance(rule, Generated)]
+    return clock.to_datetime(min(times)) if times else None
 
 
 def require_valid(stores: Iterable[Store]) -> None:
@@ -81,7 +90,8 @@ def _plan(visits: Sequence[Visit]) -> dict[Visit, Install]:
     found = store.run(partial(states.read, [(each.store, each.schedule.name) for each in visits]))
     colleagues, installs = Colleagues(store), {}
     for each, state in zip(visits, found, strict=True):
-        if state.paused or colleagues.overrule(each.schedule, state):
+        each.stood_by = state.paused or colleagues.overrule(each.schedule, state)
+        if each.stood_by:
             continue
         try:
             plan = Plan(each.store, each.schedule, state, clock.now_ms())

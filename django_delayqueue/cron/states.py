@@ -72,9 +72,10 @@ def change(store: Store, name: str, action: Callable[[State], R], *, declared: b
 
     def attempt() -> R:
         while True:
+            # Created outside the transaction, where rival first installs would deadlock InnoDB.
+            found = read([(store, name)], declared=declared)
             with store.table.transaction():
-                # There is none if it was forgotten between the reading and the locking.
-                for state in lock(store, read([(store, name)], declared=declared)).values():
+                for state in lock(store, found).values():  # none, if it has just been forgotten
                     result = action(state)
                     save(store, [state])
                     return result

@@ -30,12 +30,12 @@ Generate = Callable[[datetime], Iterable[CronMessage[Any]]]
 class Generated(Rule):
     def __init__(self, generate: Generate, interval: clock.Duration) -> None:
         self._generate = generate
-        self._interval = period_ms(interval, "The interval")
-        self.description = f"generated every {timedelta(milliseconds=self._interval)}"
+        self.interval = period_ms(interval, "The interval")
+        self.description = f"generated every {timedelta(milliseconds=self.interval)}"
 
     def ticks(self, now: int, *, since: int, visited_at: int, most: int) -> list[Tick]:
         # The calls that downtime left out are made now, each with the time it would have had.
-        left_out = range(visited_at + self._interval, now, self._interval)[-MAX_REPLAYS:]
+        left_out = range(visited_at + self.interval, now, self.interval)[-MAX_REPLAYS:]
         found = {
             tick.at: tick
             for moment in (*left_out, now)
@@ -44,7 +44,7 @@ class Generated(Rule):
         return [found[at] for at in sorted(found)]
 
     def period_ms(self, now: int) -> int:
-        return self._interval
+        return self.interval
 
 
 def ticks_of(messages: Iterable[CronMessage[Any]]) -> list[Tick]:

@@ -155,15 +155,14 @@ def test_a_generated_tick_has_a_nominal_time_and_a_due_time(queue, timeline):
     assert runs == {1: [], 5: [0], 6: [], 60: [], 65: [60], 66: [], 125: [120]}
 
 
-def test_a_generated_schedule_starts_afresh_when_its_config_changes(queue, timeline):
-    times = [100]
-
+@pytest.mark.parametrize("times", [[1], [1, 100]], ids=["mark behind", "mark ahead"])
+def test_a_generated_schedule_starts_from_now_when_its_config_changes(queue, timeline, times):
     def generate(now):
         return [CronMessage(None, timeline.at(at)) for at in times]
 
     queue.schedule("launch", generate, config={"version": 1})
-    cron.refresh([queue])
-    times[:] = [-5, 50]
+    assert [timeline.work(queue, at) for at in (0, 1, 10)] == [[], [1], []]
+    times = [1, 5, 50]
     redeclare(queue).schedule("launch", generate, config={"version": 2})
     cron.refresh([queue])
     assert timeline.installed(queue) == [50]

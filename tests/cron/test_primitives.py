@@ -1,9 +1,12 @@
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import datetime
 from itertools import count
 
 import pytest
 from asgiref.sync import async_to_sync
-from django.db import transaction
+from django.db import connections, transaction
 
 from django_delayqueue import DelayQueueError, cron
 from django_delayqueue.cron import CronMessage, deploys
@@ -61,6 +64,19 @@ def test_an_install_rolls_back_with_its_caller(queue, timeline, ticks):
         transaction.set_rollback(True)
     assert timeline.installed(queue) == [10]
     assert cron.install_tick(queue, "rent", "v2", ticks(20)) == 1
+
+
+@pytest.mark.django_db(transaction=True)
+def test_rival_installs_leave_one_configuration(queue, ticks):
+    def install(number):
+        with closing(connections["default"]):
+            for round_ in range(5):
+                cron.install_tick(queue, "rent", f"v{number}.{round_}", ticks(10, 20, 30 + number))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(install, range(4)))
+    keys = DelayedMessage.objects.values_list("pKey", flat=True)
+    assert list(Counter(key.split("/")[1] for key in keys).values()) == [3]
 
 
 def test_no_worker_removes_it(queue, timeline, ticks):
