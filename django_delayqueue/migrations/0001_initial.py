@@ -56,6 +56,7 @@ class Migration(migrations.Migration):
                 ),
                 ("pid", models.BigIntegerField(verbose_name="process id")),
                 ("kinds", models.JSONField(default=list, verbose_name="kinds served")),
+                ("schedules", models.JSONField(default=dict, verbose_name="schedules declared")),
                 ("startedAt", django_delayqueue.models.fields.EpochField(verbose_name="started")),
                 (
                     "heartbeatAt",

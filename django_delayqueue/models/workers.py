@@ -17,13 +17,15 @@ class WorkerQuerySet(PrimaryQuerySet["WorkerRecord"]):
 
 
 class WorkerRecord(models.Model):
-    """A worker's heartbeat. It is for people and probes: delivery never depends on it."""
+    """A worker's heartbeat. It is for people, probes and schedules: no lease depends on it."""
 
     name = ExactCharField(_("name"), max_length=validation.MAX_OWNER_LENGTH, primary_key=True)
     """What the worker writes to `lockOwner`."""
     host = ExactCharField(_("host"), max_length=validation.MAX_OWNER_LENGTH)
     pid = models.BigIntegerField(_("process id"))
     kinds = models.JSONField(_("kinds served"), default=list)
+    schedules = models.JSONField(_("schedules declared"), default=dict)
+    """The configuration hash of each, by its queue's name and then by its own."""
     startedAt = EpochField(_("started"))
     heartbeatAt = EpochField(_("last heartbeat"))
 

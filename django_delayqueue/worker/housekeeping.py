@@ -25,6 +25,7 @@ class Heartbeat:
         self._host = socket.gethostname()[:150]
         self.name = f"{self._host}:{os.getpid()}:{secrets.token_hex(3)}"
         self._started_at: int | None = None
+        self._stores = stores
         self._kinds: dict[str, list[str]] = {}
         for store in stores:
             kinds = self._kinds.setdefault(store.using, [])
@@ -42,10 +43,18 @@ class Heartbeat:
                     host=self._host,
                     pid=os.getpid(),
                     kinds=kinds,
+                    schedules=self._schedules(alias),
                     startedAt=self._started_at,
                     heartbeatAt=now,
                 )
         return HEARTBEAT_SECONDS
+
+    def _schedules(self, alias: str) -> dict[str, dict[str, str]]:
+        declared: dict[str, dict[str, str]] = {}
+        for store in self._stores:
+            for schedule in store.queue.schedules if store.using == alias else ():
+                declared.setdefault(store.queue.name, {})[schedule.name] = schedule.config_hash
+        return declared
 
     def close(self) -> None:
         for alias in self._kinds:
