@@ -1,7 +1,11 @@
+from contextlib import suppress
 from importlib import import_module
+from typing import Any
 
 from django.apps import AppConfig
-from django.utils.module_loading import autodiscover_modules
+from django.conf import settings
+from django.core.signals import setting_changed
+from django.utils.module_loading import autodiscover_modules, import_string
 from django.utils.translation import gettext_lazy as _
 
 
@@ -12,4 +16,26 @@ class DelayQueueConfig(AppConfig):
 
     def ready(self) -> None:
         import_module("django_delayqueue.checks")
+        has_tasks = declare_task_queues()
         autodiscover_modules("queues")
+        if has_tasks:
+            autodiscover_modules("tasks")  # for their schedules and their queues' names
+        setting_changed.connect(_follow_tasks_setting)
+
+
+def declare_task_queues() -> bool:
+    """Whether TASKS names a backend of ours. If not, the framework need not be installed."""
+    configured, backends = getattr(settings, "TASKS", None), []
+    for alias, params in configured.items() if isinstance(configured, dict) else ():
+        with suppress(ImportError, KeyError, TypeError):  # for the framework to report
+            backend_class = import_string(params["BACKEND"])
+            if hasattr(backend_class, "declare_delay_queues"):
+                backends.append(backend_class(alias, params))
+    for backend in backends:
+        backend.declare_delay_queues()
+    return bool(backends)
+
+
+def _follow_tasks_setting(setting: str, **kwargs: Any) -> None:
+    if setting == "TASKS":
+        declare_task_queues()

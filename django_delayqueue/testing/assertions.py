@@ -70,6 +70,27 @@ def assert_not_offered(queue: Queue[Any] | str, payload: Any = ANY, **expected: 
     assert_offered(queue, payload, count=0, **expected)
 
 
+def assert_enqueued(task: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
+    """Assert that a django.tasks task is waiting with these arguments, and return its results."""
+    waiting = enqueued(task)
+    found = [each for each in waiting if list(args) == each.args and kwargs == each.kwargs]
+    what = f"of {task.module_path} with {(list(args), kwargs)}"
+    _expect(found, None, what, [(each.args, each.kwargs) for each in waiting])
+    return found
+
+
+def enqueued(task: Any) -> list[Any]:
+    """The TaskResult of each unfinished run of a task, in the order that they were enqueued."""
+    from ..task_backend import DelayQueueBackend, queues, results  # the framework is optional
+
+    if not isinstance(task.get_backend(), DelayQueueBackend):
+        raise InvalidArgument(f"The backend of {task.module_path} is not a DelayQueueBackend.")
+    stores = [Store.of(queue) for queue in queues.of_backend(task.backend)]
+    rows = sorted((row for store in stores for row in store.rows), key=lambda row: row.pk)
+    waiting = [results.of_row(row, task.backend) for row in rows]
+    return [each for each in waiting if each.task.module_path == task.module_path]
+
+
 def _expect(found: list[Any], count: int | None, what: str, waiting: list[Any]) -> None:
     if bool(found) if count is None else len(found) == count:
         return

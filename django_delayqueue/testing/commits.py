@@ -2,32 +2,32 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.db import Error, connections, transaction
 
-from ..handlers import Handler
+from ..worker.jobs import Job
+from ..worker.runner import Messages, Runner
 
 
-def guarded(handler: Handler) -> Handler:
-    """The same handler, but a query that fails in it leaves the test's transaction usable."""
-
-    def call(messages: Any) -> Any:
+class _Guard(Runner):
+    def _attempt(self, job: Job, messages: Messages) -> bool:
         with _savepoints():
-            return handler.function(messages)
+            return super()._attempt(job, messages)
 
-    async def acall(messages: Any) -> Any:
+    async def _aattempt(self, job: Job, messages: Messages) -> bool:
         savepoints = await sync_to_async(_savepoints)()
         try:
-            return await handler.function(messages)
+            return await super()._aattempt(job, messages)
         finally:
             await sync_to_async(savepoints.close)()
 
-    wrapper = acall if handler.is_async else call
-    wrapper.__module__, _, wrapper.__qualname__ = str(handler).rpartition(".")
-    return replace(handler, function=wrapper)
+
+def guarded(runner: Runner) -> Runner:
+    """The same runner, but a query that fails in its handler leaves the transaction usable."""
+    with_guard: type[Runner] = type("Guarded", (_Guard, type(runner)), {})
+    return with_guard(runner.store)
 
 
 @contextmanager
@@ -58,7 +58,7 @@ def _savepoints() -> ExitStack:
 
 
 def _leave(block: transaction.Atomic) -> None:
-    # As if nothing was raised, since a worker keeps what a failing handler has written. Django
-    # still rolls back to the savepoint if the transaction is spoiled.
+    # A worker keeps what a failing handler has written, and so does this. Django rolls back to the
+    # savepoint only if the transaction is spoiled.
     with suppress(Error):
         block.__exit__(None, None, None)

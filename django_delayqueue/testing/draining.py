@@ -9,7 +9,7 @@ from typing import Any
 from asgiref.sync import async_to_sync
 from django.db.models import Min, Q
 
-from .. import clock, registry, validation
+from .. import clock, cron, registry, validation
 from ..decorators import async_twin
 from ..exceptions import InvalidArgument
 from ..operations import claiming, permits
@@ -72,12 +72,10 @@ class _Drain:
         self.count = 0
         self._raise_errors = raise_errors
         self._most = most
-        self._stores = [Store.of(queue) for queue in queues]
-        self._lanes = [
-            Lane(each, _NO_POOL, _NO_POOL) for each in self._stores if each.queue.handlers
-        ]
+        self._queues = queues
+        self._lanes = [Lane(Store.of(each), _NO_POOL, _NO_POOL) for each in queues if each.handlers]
         for lane in self._lanes:
-            lane.runner.handler = commits.guarded(lane.runner.handler)
+            lane.runner = commits.guarded(lane.runner)
 
     def while_due(self) -> int:
         """Return a time at which nothing more could be claimed."""
@@ -89,8 +87,11 @@ class _Drain:
     def until(self, end: int) -> None:
         with travel.time_travel() as move_to:
             while True:
+                next_tick = cron.refresh(self._queues)
                 looked_at = self.while_due()
-                upcoming = [at for lane in self._lanes for at in _chances(lane, looked_at)]
+                times = [clock.to_ms(next_tick) if next_tick else None]
+                times += [at for lane in self._lanes for at in _chances(lane, looked_at)]
+                upcoming = [at for at in times if at is not None and at > looked_at]
                 if not upcoming or min(upcoming) > end:
                     return
                 move_to(min(upcoming))
@@ -130,10 +131,9 @@ class _Drain:
             )
 
 
-def _chances(lane: Lane, after: int) -> list[int]:
+def _chances(lane: Lane, after: int) -> list[int | None]:
     """The next times at which a claim may find something."""
     later = lane.store.rows.filter(lane.runner.handler.where or Q(), scheduledAt__gt=after)
     due = later.aggregate(first=Min("scheduledAt"))["first"]
     reopens = permits.next_expiry(lane.store) if lane.is_limited else None
-    times = [None if due is None else clock.to_ms(due), reopens]
-    return [at for at in times if at is not None and at > after]
+    return [due and clock.to_ms(due), reopens]

@@ -259,3 +259,14 @@ def test_limits_pauses_filters_and_expiry_apply():
     assert drain(limited) == 2
     assert drain(limited, until=90) == 2
     assert drain(paused, picky, until=90) == 1
+
+
+@time_machine.travel(NOON, tick=False)
+def test_until_steps_through_every_tick_once():
+    queue, seen = recording()
+    queue.every("hourly", 3600, payload=lambda at: at.hour)
+    assert drain() == 0
+    assert not DelayedMessage.objects.exists()
+    assert drain(until=timedelta(hours=8)) == 8
+    assert drain(until=timedelta(hours=20)) == 12
+    assert seen == [hour % 24 for hour in range(13, 33)]

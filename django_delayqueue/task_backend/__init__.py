@@ -1,0 +1,20 @@
+"""A backend for django.tasks: ordinary queues whose handler calls the task named in each message.
+
+Tasks are built while models are still loading, so nothing here imports one.
+"""
+
+from .backend import DelayQueueBackend
+from .calls import TaskCancelled, TaskNotFound
+from .definitions import DelayQueueTask, task_options
+from .handling import DelayQueueContext
+from .scheduling import schedule
+
+__all__ = [
+    "DelayQueueBackend",
+    "DelayQueueContext",
+    "DelayQueueTask",
+    "TaskCancelled",
+    "TaskNotFound",
+    "schedule",
+    "task_options",
+]

@@ -1,0 +1,96 @@
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from django.apps import apps
+
+from ..decorators import async_twin
+from ..exceptions import ConfigurationError
+from ..operations.store import Store
+from ..queues import Queue
+from ..results import Progress
+from . import enqueuing, queues, results
+from .calls import Call
+from .definitions import DelayQueueTask
+from .framework import AnyResult, AnyTask, BaseTaskBackend, TaskResultDoesNotExist
+from .handling import TaskHandler
+
+DEFAULT_QUEUE = "default"
+
+
+class DelayQueueBackend(BaseTaskBackend):
+    """The framework makes one for each thread, so the queues are kept in the registry."""
+
+    task_class = DelayQueueTask
+
+    supports_async_task = True
+    supports_defer = True
+    supports_get_result = True
+    supports_priority = True
+
+    def declare_delay_queues(self, *names: str) -> None:
+        """Make these queues, or those in the settings, known to the worker."""
+        own = self.options.get("queues", {})
+        if not isinstance(own, dict) or not all(isinstance(each, dict) for each in own.values()):
+            raise ConfigurationError(f"TASKS[{self.alias!r}] needs a dict of dicts as `queues`.")
+        if self.queues and (unknown := set(own) - self.queues):
+            raise ConfigurationError(
+                f"TASKS[{self.alias!r}] has options for {min(unknown)!r}, which is not in QUEUES."
+            )
+        listed = sorted(self.queues or {DEFAULT_QUEUE, *own})
+        queues.declare(TaskHandler(type(self), self.alias), names or listed, self.options)
+
+    def validate_task(self, task: AnyTask) -> None:
+        super().validate_task(task)
+        # With QUEUES = [] any name will do, but a worker can serve only those seen at start-up.
+        if not apps.ready:
+            known = {queue.name for queue in queues.of_backend(self.alias)}
+            if task.queue_name not in known:
+                self.declare_delay_queues(task.queue_name)
+
+    def enqueue(self, task: AnyTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self.enqueue_all([(task, args, kwargs)])[0]
+
+    def enqueue_all(
+        self, calls: Iterable[tuple[AnyTask, Sequence[Any], Mapping[str, Any]]]
+    ) -> list[AnyResult]:
+        """Enqueue each `(task, args, kwargs)`, all or none, and return the results in order."""
+        entries = [enqueuing.Entry(*self.prepare(*call)) for call in calls]
+        return enqueuing.enqueue(type(self), entries)
+
+    def prepare(
+        self, task: AnyTask, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[DelayQueueTask, Queue[Any], Call]:
+        """Check a call, and return its task, its queue and its payload."""
+        if isinstance(args, str) or not isinstance(args, Sequence):
+            raise TypeError(f"args must be a list or a tuple, not {type(args).__name__}.")
+        if not isinstance(kwargs, Mapping):
+            raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
+        ours = DelayQueueTask.of(task)
+        if ours.backend != self.alias:
+            ours = ours.using(backend=self.alias)
+        self.validate_task(ours)
+        queue = queues.of_task(ours, ours.queue_name) or queues.of_task(ours, DEFAULT_QUEUE)
+        if queue is None:
+            raise ConfigurationError("DelayQueueBackend needs django_delayqueue in INSTALLED_APPS.")
+        call = Call.of(ours, args, kwargs)
+        if queue.name != ours.queue_name:
+            call.changes["queue_name"] = ours.queue_name
+        return ours, queue, call
+
+    def get_result(self, result_id: str) -> AnyResult:
+        return results.of_row(self._row(result_id), self.alias)
+
+    def get_progress(self, result_id: str) -> Progress | None:
+        """What the task last reported through `context.message.progress()`."""
+        stored = self._row(result_id).progress
+        return None if stored is None else Progress(stored["done"], stored["total"])
+
+    aenqueue_all = async_twin(enqueue_all)
+    aget_progress = async_twin(get_progress)
+
+    def _row(self, result_id: str) -> Any:
+        stores = [Store.of(queue) for queue in queues.of_backend(self.alias)]
+        row = results.find(stores, results.matching(result_id))
+        if row is None:
+            raise TaskResultDoesNotExist(result_id)
+        return row

@@ -1,0 +1,86 @@
+"""A task with the options that the standard lacks."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from datetime import datetime
+from typing import Any, Self, TypedDict, TypeVar, Unpack, get_args
+
+from asgiref.sync import iscoroutinefunction
+
+from .. import validation
+from ..clock import Duration
+from ..exceptions import InvalidArgument
+from ..queues import Delivery
+from ..retry import RetryPolicy
+from .framework import AnyTask, InvalidTask, Task
+
+T = TypeVar("T", bound=AnyTask)
+
+
+class TaskOptions(TypedDict, total=False):
+    key: str | None
+    retry: RetryPolicy | None
+    timeout: Duration | None
+    delivery: Delivery | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DelayQueueTask(AnyTask):
+    key: str | None = None
+    """While a run of this task with this key is unfinished, enqueueing it again adds nothing."""
+    retry: RetryPolicy | None = None
+    timeout: Duration | None = None
+    delivery: Delivery = "at-least-once"
+
+    def __post_init__(self) -> None:
+        try:
+            self._check_options()
+        except InvalidArgument as error:
+            raise InvalidTask(f"{self.module_path}: {error}") from None
+        self.get_backend().validate_task(self)
+
+    def using(
+        self,
+        *,
+        priority: int | None = None,
+        queue_name: str | None = None,
+        run_after: datetime | None = None,
+        backend: str | None = None,
+        **options: Unpack[TaskOptions],
+    ) -> Self:
+        standard = {"priority": priority, "queue_name": queue_name, "run_after": run_after}
+        changes: dict[str, Any] = {**standard, "backend": backend, **options}
+        return replace(self, **{name: new for name, new in changes.items() if new is not None})
+
+    @classmethod
+    def of(cls, task: AnyTask) -> "DelayQueueTask":
+        """A task that was declared for another backend has the default options."""
+        if isinstance(task, DelayQueueTask):
+            return task
+        return cls(**{field.name: getattr(task, field.name) for field in fields(Task)})
+
+    def _check_options(self) -> None:
+        if self.key is not None:
+            validation.key(self.key)
+        if self.timeout is not None:
+            validation.duration_ms(self.timeout, "timeout", positive=True)
+        if self.retry is not None and (inspect.isclass(self.retry) or not callable(self.retry)):
+            raise InvalidArgument(f"retry takes a policy, like Backoff(), not {self.retry!r}.")
+        if self.delivery not in (deliveries := get_args(Delivery)):
+            raise InvalidArgument(f"delivery must be one of {deliveries}: {self.delivery!r}.")
+        if self.delivery == "at-most-once" and self.retry is not None:
+            raise InvalidArgument("An at-most-once task cannot be retried.")
+        if self.delivery == "exactly-once" and iscoroutinefunction(self.func):
+            raise InvalidArgument("Django has no async transactions, so it cannot be exactly-once.")
+
+
+def task_options(**options: Unpack[TaskOptions]) -> Callable[[T], T]:
+    """Goes above `@task`, on every Django version. Django's own backends ignore the options."""
+
+    def declare(task: T) -> T:
+        if not isinstance(task, Task):
+            raise InvalidTask(f"@task_options goes above @task, and {task!r} is not a task.")
+        return DelayQueueTask.of(task).using(**options)  # type: ignore[return-value]
+
+    return declare

@@ -1,0 +1,123 @@
+"""Running the task that a message names, and telling the framework about it."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from asgiref.sync import sync_to_async
+
+from .. import clock
+from ..envelope import Envelope
+from ..operations import endings, trail
+from ..retry import Fail
+from . import results
+from .calls import Call
+from .framework import AnyContext, AnyResult, normalize_json, signals
+from .framework import TaskResultStatus as Status
+
+Message = Envelope[Call]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DelayQueueContext(AnyContext):  # type: ignore[misc]  # the stubs omit that it is frozen
+    message: Message
+    """For `progress()`, and for the `scheduled_at` of a task on a schedule."""
+
+
+@dataclass(frozen=True)
+class TaskHandler:
+    sender: type
+    """The backend's class."""
+    alias: str
+
+    def run(self, message: Message) -> Any:
+        call = message.payload
+        result = self._begin(message)
+        signals.task_started.send_robust(self.sender, task_result=result)
+        return _storable(call, result.task.call(*_arguments(message, result), **call.kwargs))
+
+    async def arun(self, message: Message) -> Any:
+        call = message.payload
+        if message.is_redelivery or _is_at_most_once(call):  # it needs the database
+            result = await sync_to_async(self._begin)(message)
+        else:
+            result = self._begin(message)
+        await signals.task_started.asend_robust(self.sender, task_result=result)
+        return _storable(call, await result.task.acall(*_arguments(message, result), **call.kwargs))
+
+    def succeeded(self, message: Message, value: Any) -> None:
+        result = message.payload.result
+        if result is None:  # somebody acked it from outside its handler
+            return
+        results.amend(
+            result, status=Status.SUCCESSFUL, finished_at=clock.now(), _return_value=value
+        )
+        signals.task_finished.send_robust(self.sender, task_result=result)
+
+    def failed(self, message: Message, error: BaseException) -> None:
+        result, traceback = self._stored(message), error.__traceback__
+        if result is None:
+            return
+        try:
+            raise error  # receivers, and Django's own among them, look at sys.exc_info()
+        except BaseException:
+            error.__traceback__ = traceback
+            signals.task_finished.send_robust(self.sender, task_result=result)
+
+    def _begin(self, message: Message) -> AnyResult:
+        call, now = message.payload, clock.now()
+        task = results.as_enqueued(
+            call.declared(), call, self.alias, message.queue, message.priority
+        )
+        if _is_at_most_once(call):
+            _mark_started(message)
+        earlier = self._stored(message) if message.is_redelivery else None
+        workers = earlier.worker_ids[: message.attempt - 1] if earlier else []
+        call.result = results.build(
+            task,
+            results.id_of(message.key, message.headers),
+            call,
+            Status.RUNNING,
+            enqueued_at=message.created_at,
+            started_at=earlier.started_at if earlier else now,
+            last_attempted_at=now,
+            errors=earlier.errors if earlier else [],
+            worker_ids=[*workers, message._claim.owner or results.UNKNOWN],
+        )
+        return call.result
+
+    def _stored(self, message: Message) -> AnyResult | None:
+        store = message._claim.store
+        which = results.matching(results.id_of(message.key, message.headers))
+        row = results.find([store], which)
+        return None if row is None else results.of_row(row, self.alias)
+
+
+def _arguments(message: Message, result: AnyResult) -> list[Any]:
+    if result.task.takes_context:
+        return [DelayQueueContext(task_result=result, message=message), *message.payload.args]
+    return message.payload.args
+
+
+def _storable(call: Call, value: Any) -> Any:
+    """Raises for a value that cannot be stored, which a queue's own handler would only log."""
+    call.has_returned = True
+    return None if value is None else endings.returned(normalize_json(value)).result
+
+
+def _is_at_most_once(call: Call) -> bool:
+    return call.changes.get("delivery") == "at-most-once"
+
+
+def _mark_started(message: Message) -> None:
+    """An at-most-once queue deletes the row instead, but a task's result must stay readable."""
+    claim = message._claim
+    store = claim.store
+    stored = store.run(lambda: store.table.read(store.kind, [claim], "trail"))
+    events = json.loads(stored.get(claim.id) or "[]")
+    if any(entry["event"] == "started" for entry in events):
+        raise Fail("This at-most-once task was started before and did not finish.")
+    events = trail.extended(events, "started", attempt=claim.attempt, owner=claim.owner)
+    changes = {"trail": json.dumps(events)}
+    if not store.run(lambda: store.table.update(store.kind, [claim], changes)):
+        raise Fail("Another worker has taken over this at-most-once task.")

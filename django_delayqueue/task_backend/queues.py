@@ -1,0 +1,112 @@
+"""The queues behind a backend. Each name has a kind for each way that a task can be run."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from asgiref.sync import iscoroutinefunction
+
+from .. import registry, validation
+from ..clock import Duration
+from ..exceptions import ConfigurationError, InvalidArgument
+from ..handlers import Handler
+from ..queues import Queue
+from ..retry import RetryPolicy
+from .calls import CallSerializer
+from .definitions import DelayQueueTask
+from .handling import Message, TaskHandler
+
+PLAIN, ASYNC, EXACTLY_ONCE = "task", "task-async", "task-exactly-once"
+
+OPTIONS = ("keep", "retry", "timeout", "lease", "max_lapses", "concurrency", "rate")
+KEEP = timedelta(days=7)
+
+
+def _never(failures: int, exception: BaseException) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class _EachTasksPolicy:
+    default: RetryPolicy
+
+    def __call__(self, failures: int, exception: BaseException) -> Duration | None:
+        return self.default(failures, exception)
+
+    def for_message(self, message: Message) -> RetryPolicy:
+        call = message.payload
+        # If it returned, only its value was at fault, and a retry would do the work again.
+        if call is None or call.has_returned or call.changes.get("delivery") == "at-most-once":
+            return _never
+        policy: RetryPolicy = call.option("retry") or self
+        return policy
+
+
+class TaskQueue(Queue[Any]):
+    def __init__(
+        self,
+        name: str,
+        way: str,
+        handler: TaskHandler,
+        *,
+        keep: Duration | None = KEEP,
+        retry: RetryPolicy = _never,
+        timeout: Duration | None = None,
+        **options: Any,
+    ) -> None:
+        if timeout is not None:
+            validation.duration_ms(timeout, "timeout", positive=True)
+        super().__init__(
+            name,
+            serializer=CallSerializer(name=_serializer_name(way, handler.alias)),
+            delivery="exactly-once" if way == EXACTLY_ONCE else "at-least-once",
+            keep=keep,
+            retry=retry,
+            timeout=lambda message: message.payload.option("timeout") or timeout,
+            **options,
+        )
+        self.alias = handler.alias
+        self.retry = _EachTasksPolicy(retry)
+        self.handlers.append(Handler(handler.arun if way == ASYNC else handler.run))
+        self.on_success(handler.succeeded)
+        self.on_failure(handler.failed)
+
+    def _declare(self) -> None:
+        # By kind alone, so that the bare name still means the project's own queue of that name.
+        if earlier := registry.kinds.get(self.kind):
+            self.schedules = earlier.schedules
+        registry.kinds[self.kind] = self
+
+
+def declare(handler: TaskHandler, names: Iterable[str], options: Mapping[str, Any]) -> None:
+    """`options` are a backend's OPTIONS: those of every queue, and under "queues" each one's."""
+    shared = {name: value for name, value in options.items() if name != "queues"}
+    for name in names:
+        try:
+            own = options.get("queues", {}).get(name, {})
+            if unknown := (shared | own).keys() - OPTIONS:
+                raise InvalidArgument(f"There is no option {min(unknown)!r}: use {OPTIONS}.")
+            for way in (PLAIN, ASYNC, EXACTLY_ONCE):
+                TaskQueue(name, way, handler, **shared | own)
+        except InvalidArgument as error:
+            raise ConfigurationError(f"TASKS[{handler.alias!r}], queue {name!r}: {error}") from None
+
+
+def of_backend(alias: str | None = None) -> list[TaskQueue]:
+    ours = [queue for queue in list(registry.kinds.values()) if isinstance(queue, TaskQueue)]
+    return [queue for queue in ours if alias in (None, queue.alias)]
+
+
+def of_task(task: DelayQueueTask, name: str) -> Queue[Any] | None:
+    if task.delivery == "exactly-once":
+        way = EXACTLY_ONCE
+    else:
+        way = ASYNC if iscoroutinefunction(task.func) else PLAIN
+    return registry.kinds.get(
+        name + validation.KIND_SEPARATOR + _serializer_name(way, task.backend)
+    )
+
+
+def _serializer_name(way: str, alias: str) -> str:
+    return way if alias == "default" else f"{way}@{alias}"

@@ -1,0 +1,169 @@
+"""A message, or its row in either table, as the framework's TaskResult."""
+
+import hashlib
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from django.db.models import Q
+
+from .. import clock, serializers, validation
+from ..exceptions import InvalidArgument, InvalidPayload
+from ..operations.store import Store
+from .calls import Call, CallSerializer, TaskCancelled, TaskNotFound
+from .definitions import DelayQueueTask
+from .framework import AnyResult, AnyTask, TaskError, TaskResult
+from .framework import TaskResultStatus as Status
+
+# A dedupe key is used again once its run is over, so each run has an id of its own in this header.
+ID_HEADER = "result_id"
+UNKNOWN = "unknown"
+
+_ID_SEPARATOR = "."
+
+
+def keyed(call: Call) -> tuple[str, str]:
+    """The message's key for a call with a dedupe key, and a new result id that leads to it."""
+    key = hashlib.sha256(f"{call.path}\0{call.changes['key']}".encode()).hexdigest()[:40]
+    return key, key + _ID_SEPARATOR + secrets.token_hex(8)
+
+
+def id_of(key: str, headers: Any) -> str:
+    return str(headers.get(ID_HEADER, key)) if isinstance(headers, dict) else key
+
+
+def matching(result_id: object) -> Q:
+    try:
+        checked = validation.key(result_id)
+    except InvalidArgument:
+        return Q(pk__in=[])
+    key, _, run = checked.partition(_ID_SEPARATOR)
+    if (len(key), len(run)) == (40, 16):
+        return Q(pKey=key, **{f"headers__{ID_HEADER}": checked}) | Q(pKey=checked)
+    return Q(pKey=checked)
+
+
+def find(stores: Sequence[Store], which: Q) -> Any:
+    """The live row, or else the newest finished one. The stores share a table."""
+    store, kinds = stores[0], [each.kind for each in stores]
+    # In this order, so that a task that finishes in between is not missed.
+    for table in ("DelayedMessage", "ArchivedMessage"):
+        rows = store.beside(table).filter(which, pKind__in=kinds)
+        # Not ordered in SQL, or a planner may walk the primary key in search of the first match.
+        found: list[Any] = store.run(partial(list, rows))
+        if found:
+            return max(found, key=attrgetter("pk"))
+    return None
+
+
+def build(task: AnyTask, id: str, call: Call, status: Status, **known: Any) -> AnyResult:
+    blank = dict.fromkeys(("enqueued_at", "started_at", "last_attempted_at", "finished_at"))
+    return TaskResult(
+        task=task,
+        id=id,
+        status=status,
+        args=call.args,
+        kwargs=call.kwargs,
+        backend=task.backend,
+        **{**blank, "errors": [], "worker_ids": [], **known},
+    )
+
+
+def amend(result: AnyResult, **changes: Any) -> None:
+    for name, value in changes.items():
+        object.__setattr__(result, name, value)
+
+
+def as_enqueued(task: AnyTask, call: Call, backend: str, queue_name: str, priority: int) -> AnyTask:
+    """The declared task, with what `using()` had changed."""
+    changes = {"backend": backend, "queue_name": queue_name, "priority": priority, **call.changes}
+    if all(getattr(task, name, None) == value for name, value in changes.items()):
+        return task
+    # Not validated again: what was accepted stays readable, whatever the settings say now.
+    copy = object.__new__(type(task) if isinstance(task, DelayQueueTask) else DelayQueueTask)
+    for field in fields(copy):
+        value = changes.get(field.name, getattr(task, field.name, field.default))
+        object.__setattr__(copy, field.name, value)
+    return copy
+
+
+def of_row(row: Any, backend: str) -> AnyResult:
+    try:
+        call = serializers.decode(CallSerializer(), row.payload)
+    except InvalidPayload:
+        call = Call(UNKNOWN, [], {})
+    declared = call.declared_or_none() or _MissingTask(
+        path=call.path, func=_missing, priority=0, backend=backend, queue_name="", run_after=None
+    )
+    task = as_enqueued(declared, call, backend, row.queue_name, row.priority)
+    failures, outcome = _failures(row), getattr(row, "outcome", None)
+    attempted = (getattr(row, "startedAt", None) or row.lastAttemptAt) if row.attemptCount else None
+    # Of an earlier attempt, only the time that it failed is on record.
+    first = [clock.to_datetime(each["at"]) for each in failures[:1] if row.attemptCount > 1]
+    result = build(
+        task,
+        id_of(row.pKey, row.headers),
+        call,
+        _status(row, outcome),
+        enqueued_at=row.createdAt,
+        started_at=attempted and min([attempted, *first]),
+        last_attempted_at=attempted,
+        finished_at=getattr(row, "finishedAt", None),
+        errors=_errors(row, failures, outcome),
+        worker_ids=_workers(row),
+    )
+    amend(result, _return_value=getattr(row, "result", None))
+    return result
+
+
+def _status(row: Any, outcome: str | None) -> Status:
+    if outcome is not None:
+        return Status.SUCCESSFUL if outcome == "succeeded" else Status.FAILED
+    is_leased = row.lockUuid and row.scheduledAt and clock.to_ms(row.scheduledAt) > clock.now_ms()
+    return Status.RUNNING if is_leased else Status.READY
+
+
+def _failures(row: Any) -> list[Mapping[str, Any]]:
+    return [entry for entry in row.trail or [] if entry["event"] == "failed"]
+
+
+def _errors(row: Any, failures: list[Mapping[str, Any]], outcome: str | None) -> list[TaskError]:
+    found = [(entry["error"], entry["traceback"]) for entry in failures]
+    if found and row.lastError:  # the trail's copy is cut short
+        found[-1] = (found[-1][0], row.lastError)
+    if outcome in ("cancelled", "expired"):
+        path = f"{TaskCancelled.__module__}.{TaskCancelled.__name__}"
+        found.append((path, f"{path}: The task was {outcome} before it finished.\n"))
+    return [TaskError(exception_class_path=path, traceback=text) for path, text in found]
+
+
+def _workers(row: Any) -> list[str]:
+    """One for each attempt, since that is how the framework counts them."""
+    known = {entry.get("attempt"): entry.get("owner") for entry in row.trail or []}
+    known.setdefault(row.attemptCount, row.lockOwner)
+    return [known.get(attempt) or UNKNOWN for attempt in range(1, row.attemptCount + 1)]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _MissingTask(DelayQueueTask):
+    """Stands in for code that is gone, so that its result can still be read."""
+
+    path: str
+
+    def __post_init__(self) -> None:
+        pass
+
+    @property
+    def module_path(self) -> str:
+        return self.path
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+
+def _missing(*args: Any, **kwargs: Any) -> None:
+    raise TaskNotFound("The code of this task is gone.")

@@ -1,0 +1,41 @@
+"""A task on a schedule is a schedule of its queue, with the call as payload."""
+
+from collections.abc import Mapping, Sequence
+from datetime import tzinfo
+from typing import Any
+
+from ..clock import Duration
+from ..exceptions import InvalidArgument
+from ..schedules.schedule import Missed
+from .backend import DelayQueueBackend
+from .framework import AnyTask, InvalidTask, Task
+
+
+def schedule(
+    task: AnyTask,
+    *,
+    cron: str | None = None,
+    every: Duration | None = None,
+    tz: str | tzinfo | None = None,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    name: str | None = None,
+    missed: Missed = "latest",
+) -> None:
+    """Declare this in an app's tasks.py. Under another backend, as in tests, it does nothing."""
+    if not isinstance(task, Task):
+        raise InvalidTask(f"schedule() takes a task, not {task!r}.")
+    if (cron is None) == (every is None) or (cron is None and tz is not None):
+        raise InvalidArgument("Give either cron, with or without tz, or every.")
+    if task.run_after is not None or getattr(task, "key", None) is not None:
+        raise InvalidTask("A schedule sets the time and the key: leave out run_after and key.")
+    backend = task.get_backend()
+    if not isinstance(backend, DelayQueueBackend):
+        return
+    _, queue, call = backend.prepare(task, args, kwargs or {})
+    name = task.module_path if name is None else name
+    options: dict[str, Any] = {"payload": call, "priority": int(task.priority), "missed": missed}
+    if cron is not None:
+        queue.cron(name, cron, tz=tz, **options)
+    elif every is not None:
+        queue.every(name, every, **options)

@@ -1,0 +1,78 @@
+"""Tasks for the tests that run them with `drain`."""
+
+import asyncio
+
+from django.contrib.auth.models import Group
+
+from django_delayqueue import Backoff, Retry
+from django_delayqueue.task_backend import task_options
+from tests.tasks.framework import default_task_backend, task
+
+calls = []
+
+
+@task_options()
+@task
+def add(a, b=0):
+    calls.append(a)
+    return a + b
+
+
+@task
+def echo(value):
+    """A plain Task, since it was declared under the default ImmediateBackend."""
+    return value
+
+
+@task_options()
+@task
+async def acreate(name):
+    return (await Group.objects.acreate(name=name)).name
+
+
+@task_options(timeout=0.05)
+@task
+async def hang():
+    await asyncio.Event().wait()
+
+
+@task_options()
+@task
+def create_and_fail(name):
+    Group.objects.create(name=f"{name}{Group.objects.count()}")
+    raise KeyError(name)
+
+
+@task_options(retry=lambda failures, error: 10)
+@task(takes_context=True)
+def third_time_lucky(context):
+    calls.append((context.attempt, len(context.task_result.errors), context.task_result.id))
+    if context.attempt < 3:
+        raise ConnectionError(f"attempt {context.attempt}")
+    return "lucky"
+
+
+@task_options(retry=Backoff())
+@task
+def unstorable(which):
+    calls.append(which)
+    return {"object": object(), "nan": float("nan"), "keys": {1: 2}}[which]
+
+
+@task_options()
+@task(takes_context=True)
+def look_at_itself(context):
+    context.message.progress(1, 4)
+    result = default_task_backend.get_result(context.task_result.id)
+    return [result.status, result.attempts, default_task_backend.get_progress(result.id)]
+
+
+@task(takes_context=True)
+def not_yet(context):
+    if context.attempt == 1:
+        raise Retry(60)
+    return context.attempt
+
+
+def not_a_task():
+    calls.append("not a task")

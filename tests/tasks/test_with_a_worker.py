@@ -1,0 +1,213 @@
+"""A project whose only set-up is the TASKS setting."""
+
+from textwrap import dedent
+
+import django
+import pytest
+
+from django_delayqueue.models import ArchivedMessage
+from tests.support.waiting import wait_until
+from tests.tasks.framework import PACKAGE, backend
+
+HEADER = f"""
+import os, signal, threading
+from {PACKAGE} import task
+from django_delayqueue import Backoff
+from django_delayqueue.task_backend import schedule, task_options
+from tests.support.records import record
+from tests.support.waiting import wait_until
+"""
+SCRIPT = """
+from app.tasks import *
+
+def finished(result):
+    wait_until(lambda: result.refresh() or result.is_finished)
+    return result
+"""
+MAIL = "django.core.mail.backends.console.EmailBackend"
+
+
+@pytest.fixture
+def write(project):
+    def write(source, **options):
+        if django.VERSION >= (6, 1):
+            mail = {"MAILERS": {"default": {"BACKEND": MAIL}}}
+        else:
+            mail = {"EMAIL_BACKEND": MAIL}
+        project.write("", TASKS={"default": backend(**options)}, **mail)
+        project.add_file("app/tasks.py", HEADER + dedent(source))
+
+    return write
+
+
+def check(project, source):
+    project.script(SCRIPT + dedent(source))
+
+
+def test_what_djangos_documentation_describes(project, write):
+    write("""
+        from django.contrib.auth.models import Group
+        from django.core.mail import send_mail
+
+        @task(priority=2, queue_name="emails", takes_context=True)
+        def notify(context, to, subject):
+            record(attempt=context.attempt, id=context.task_result.id)
+            return send_mail(subject, "Hello", None, to)
+
+        @task()
+        def use_as_key(value):
+            return {value: 1}
+
+        @task
+        def find_group(name):
+            return Group.objects.get(name=name).name
+
+        @task
+        async def answer():
+            return 42
+
+        @task
+        def wait_for(path):
+            wait_until(lambda: os.path.exists(path))
+    """)
+    worker = project.worker()
+    check(
+        project,
+        """
+        import asyncio, datetime, pathlib, pytest
+        from django.db import transaction
+        from django.utils import timezone
+        from tests.tasks.framework import *
+
+        assert (notify.priority, notify.using(priority=10).priority) == (2, 10)
+        result = notify.enqueue(to=["to@example.com"], subject="Post")
+        assert finished(result).status == TaskResultStatus.SUCCESSFUL
+        assert notify.get_result(result.id).return_value == 1
+        assert default_task_backend.get_result(result.id).task == notify
+        record(enqueued=result.id)
+        with pytest.raises(TaskResultMismatch):
+            answer.get_result(result.id)
+
+        with pytest.raises(TypeError):
+            find_group.enqueue(datetime.datetime.now())
+        result = finished(use_as_key.enqueue((1, 2, 3)))
+        assert (result.status, result.errors[0].exception_class) == ("FAILED", TypeError)
+        assert "unhashable type: 'list'" in result.errors[0].traceback
+        with pytest.raises(ValueError, match="Task failed"):
+            result.return_value
+
+        results = []
+        with transaction.atomic():
+            results.append(find_group.enqueue(name="staff"))
+            transaction.on_commit(lambda: results.append(find_group.enqueue(name="staff")))
+            Group.objects.create(name="staff")
+        assert [finished(each).return_value for each in results] == ["staff", "staff"]
+
+        result = wait_for.enqueue("go")
+        wait_until(lambda: result.refresh() or result.status == "RUNNING")
+        with pytest.raises(ValueError, match="Task has not finished yet"):
+            result.return_value
+        pathlib.Path("go").touch()
+        assert finished(result).return_value is None
+
+        soon = timezone.now() + datetime.timedelta(seconds=0.3)
+        result = finished(asyncio.run(answer.using(run_after=soon).aenqueue()))
+        assert asyncio.run(answer.aget_result(result.id)).return_value == 42
+        assert result.started_at > soon - datetime.timedelta(milliseconds=1)
+        """,
+    )
+    [ran] = project.records(attempt=1)
+    assert project.records(enqueued=ran["id"])
+    assert worker.stop() == 0
+    assert "Subject: Post" in worker.log
+
+
+@pytest.mark.parametrize(
+    ("delivery", "outcome", "runs"),
+    [("at-least-once", "SUCCESSFUL", 2), ("at-most-once", "FAILED", 1)],
+)
+def test_a_crash(project, write, delivery, outcome, runs):
+    write(
+        f"""
+        @task_options(delivery={delivery!r})
+        @task(takes_context=True)
+        def crash_once(context):
+            record(run=True)
+            if context.attempt == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+        """,
+        lease=2,
+    )
+    worker = project.worker("--processes", 1)
+    check(project, "record(status=finished(crash_once.enqueue()).status)")
+    assert project.records(status=outcome)
+    assert len(project.records(run=True)) == runs
+    assert worker.stop() == 0
+
+
+@pytest.mark.once
+def test_a_task_that_hangs_times_out_and_the_worker_goes_on(project, write):
+    write("""
+        @task_options(timeout=1, retry=Backoff(first=0))
+        @task(takes_context=True)
+        def hang_once(context):
+            if context.attempt == 1:
+                threading.Event().wait()
+    """)
+    worker = project.worker()
+    check(
+        project,
+        """
+        result = finished(hang_once.enqueue())
+        assert (result.status, len(set(result.worker_ids))) == ("SUCCESSFUL", 2), result
+        assert result.errors[0].exception_class.__name__ == "HandlerTimeout"
+        """,
+    )
+    assert worker.stop() == 0
+
+
+@pytest.mark.once
+def test_a_schedule_and_a_queue_named_only_in_tasks_py_are_found(project, write):
+    write(
+        """
+        @task(queue_name="reports", takes_context=True)
+        def report(context, kind):
+            record(kind=kind, microsecond=context.message.scheduled_at.microsecond)
+
+        schedule(report, every=1, args=["sales"])
+        """,
+        names=[],
+    )
+    worker = project.worker("--queues", "reports")
+    project.wait_for_records(2, kind="sales", microsecond=0)
+    wait_until(ArchivedMessage.objects.in_queue("reports").succeeded().exists)
+    assert worker.stop() == 0
+
+
+def test_callers_who_share_a_key_each_get_an_answer(project, write):
+    write("""
+        @task_options(key="one at a time")
+        @task
+        def rebuild():
+            return "built"
+    """)
+    worker = project.worker().wait_until_started()
+    source = SCRIPT + dedent("""
+        results = {each.id: each for each in [rebuild.enqueue() for _ in range(40)]}
+        for id, result in results.items():
+            record(id=id, value=finished(result).return_value)
+    """)
+    for caller in [project.start_script(source) for _ in range(2)]:
+        assert caller.wait() == 0
+    ids = {each["id"] for each in project.records(value="built")}
+    assert len(ids) == ArchivedMessage.objects.succeeded().count() > 0
+    assert worker.stop() == 0
+
+
+@pytest.mark.once
+def test_without_the_setting_neither_the_framework_nor_tasks_py_is_imported(project):
+    project.add_file("app/tasks.py", "raise SystemExit('imported')")
+    project.script("""
+        import sys, django_delayqueue.testing
+        assert not {"django_tasks", "django_delayqueue.task_backend"} & sys.modules.keys()
+    """)
