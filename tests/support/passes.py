@@ -123,4 +123,7 @@ def main():
 
 if __name__ == "__main__":
     unwind_on_sigterm()
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit("Interrupted.")

@@ -60,7 +60,7 @@ def module(name):
 
 MYSQLCLIENT = (
     module("MySQLdb"),
-    "mysqlclient: apt install gcc pkg-config libmariadb-dev, then pip install mysqlclient",
+    "mysqlclient: apt install gcc pkg-config libmariadb-dev, so that pip can build it",
 )
 REQUIREMENTS = {
     "sqlite": [],
