@@ -1,0 +1,29 @@
+"""The admin's pages. Django imports this only in a project that has its admin installed."""
+
+from django.contrib import admin
+
+from ..models import ArchivedMessage, DelayedMessage, QueueState, ScheduleState, WorkerRecord
+from .archive import ArchiveAdmin
+from .messages import MessageAdmin
+from .overview import OverviewAdmin
+from .schedules import ScheduleAdmin
+from .workers import WorkerAdmin
+
+__all__ = ["ArchiveAdmin", "MessageAdmin", "register"]
+
+
+def register(site: admin.AdminSite) -> None:
+    """Add the pages to a site. A model that has an admin there already keeps it."""
+    pages = {
+        QueueState: OverviewAdmin,
+        DelayedMessage: MessageAdmin,
+        ArchivedMessage: ArchiveAdmin,
+        ScheduleState: ScheduleAdmin,
+        WorkerRecord: WorkerAdmin,
+    }
+    for model, model_admin in pages.items():
+        if not site.is_registered(model):
+            site.register(model, model_admin)
+
+
+register(admin.site)

@@ -1,0 +1,113 @@
+"""Finished messages: the history, and the dead letters among it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.urls import URLPattern
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+
+from .. import clock
+from ..models import ArchivedMessage, DelayedMessage
+from ..operations.store import database_of
+from ..queues import Queue
+from ..status import inventory
+from . import actions, dead_letters, display, facts, filters, lanes
+from .base import db_parameter, require
+from .stored import StoredMessageAdmin
+
+
+class ArchiveAdmin(StoredMessageAdmin):
+    list_display = ["key", "queue", "ending", "finished", "attemptCount", "error"]
+    list_filter = [
+        filters.DatabaseFilter,
+        filters.ErrorFilter,
+        filters.OutcomeFilter,
+        filters.QueueFilter,
+        filters.FinishedFilter,
+    ]
+    actions = [actions.retry, actions.send_again, actions.discard]
+    lane_ordering = ("-finishedAt", "-pk")
+    appeared_at = "finishedAt"
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def databases(self) -> list[str]:
+        return list(dict.fromkeys([database_of(None, self.model), *inventory.databases()]))
+
+    def holds(self, queue: Any) -> bool:
+        return True
+
+    def get_lanes(self, rows: QuerySet[Any], params: Mapping[str, Any]) -> list[Q]:
+        outcomes = [params["outcome"]] if params.get("outcome") else ArchivedMessage.Outcome.values
+        return lanes.of_archive(rows, lanes.kinds(rows, params.get("queue") or None), outcomes)
+
+    def for_list(self, rows: QuerySet[Any]) -> QuerySet[Any]:
+        return super().for_list(rows).defer("result", "source")
+
+    def list_links(self, request: HttpRequest) -> list[tuple[str, str | None]]:
+        url = self.page_url("errors", queue=request.GET.get("queue"))
+        return [(gettext("Dead letters by error"), url)]
+
+    def get_urls(self) -> list[URLPattern]:
+        return [self.page_path("errors/", self.errors_view, "errors"), *super().get_urls()]
+
+    def errors_view(self, request: HttpRequest) -> HttpResponse:
+        require(self.has_view_or_change_permission(request))
+        seen, queue = str(clock.now_ms()), request.GET.get("queue") or None
+        rows, is_exact = self.get_queryset(request), "all" in request.GET
+        groups = dead_letters.by_error(map(rows.using, self.databases()), queue, is_exact)
+        allowed = self.get_actions(request)
+        return self.render_page(
+            request,
+            "dead_letters",
+            title=gettext("Dead letters by error"),
+            subtitle=queue,
+            original=gettext("Dead letters by error"),
+            groups=[(group, self._group_url(group)) for group in groups[: dead_letters.MAX_GROUPS]],
+            left_out=len(groups[dead_letters.MAX_GROUPS :]),
+            exact_url=any(group.count.capped for group in groups)
+            and self.page_url("errors", queue=queue, all=1),
+            buttons=[a for a in (actions.retry, actions.discard) if a.name in allowed],
+            seen=seen,
+        )
+
+    def _group_url(self, group: dead_letters.Group) -> str | None:
+        db = db_parameter(group.using)
+        return self.page_url(
+            "changelist", outcome="failed", queue=group.queue, error=group.error, db=db
+        )
+
+    def describe(self, request: HttpRequest, row: Any) -> dict[str, Any]:
+        same_key = self.same_key(row)
+        live = self.list_url(request, Queue.of_kind(row.pKind).model or DelayedMessage, **same_key)
+        return {
+            "facts": [
+                (gettext("Outcome"), self.ending(row)),
+                (gettext("Queue"), row.queue_name),
+                *facts.of_fields(row, "errorSummary", "finishedAt", "startedAt", "priority"),
+                *facts.attempts(row),
+                *facts.of_fields(row, "scheduledAtInitially", "createdAt", "expiresAt", "replyTo"),
+                *facts.of_fields(row, "exportedAt", "pKind"),
+            ],
+            "links": [
+                (gettext("Live with this key"), live),
+                (gettext("Finished with this key"), self.page_url("changelist", **same_key)),
+            ],
+        }
+
+    @admin.display(description=_("outcome"), ordering="outcome")
+    def ending(self, row: Any) -> str:
+        return display.badge(row.outcome, row.get_outcome_display())
+
+    @admin.display(description=_("finished"), ordering="finishedAt")
+    def finished(self, row: Any) -> str | None:
+        return display.when(row.finishedAt)
+
+    @admin.display(description=_("error"), ordering="errorSummary")
+    def error(self, row: Any) -> str | None:
+        return display.headline(row.errorSummary)

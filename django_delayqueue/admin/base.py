@@ -1,0 +1,154 @@
+"""What all the pages share."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from django.contrib import admin
+from django.contrib.admin.models import CHANGE, LogEntry
+from django.contrib.admin.options import get_content_type_for_model
+from django.core.exceptions import PermissionDenied
+from django.db import connections, transaction
+from django.db.models import Model
+from django.forms import BaseForm
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.template.response import TemplateResponse
+from django.urls import NoReverseMatch, URLPattern, path, reverse
+from django.utils.http import urlencode
+from django.utils.text import capfirst
+
+from ..status import inventory
+
+if TYPE_CHECKING:
+    ModelAdmin = admin.ModelAdmin[Any]
+else:
+    ModelAdmin = admin.ModelAdmin
+
+TEMPLATES = "admin/delayqueue"
+COUNT_LIMIT = 1000
+"""Where counting stops, so that a page costs the same in a table of any size."""
+
+
+def require(permission: bool) -> None:
+    if not permission:
+        raise PermissionDenied
+
+
+def without_request_transaction(urls: list[URLPattern]) -> Iterator[URLPattern]:
+    """Under ATOMIC_REQUESTS, an action would keep the locks of all its chunks until its end."""
+    for url in urls:
+        for alias in connections:
+            transaction.non_atomic_requests(alias)(url.callback)
+        yield url
+
+
+def db_parameter(using: str | None) -> str | None:
+    """For a link to a list. A project with one database need not hear of it."""
+    return using if len(inventory.databases()) > 1 else None
+
+
+class Pages(ModelAdmin):
+    """Helpers for pages that are not Django's own. Their names keep clear of a project's."""
+
+    class Media:
+        css = {"all": ["delayqueue/admin.css"]}
+        js = ["delayqueue/times.js"]
+
+    def page_path(self, route: str, view: Any, name: str) -> URLPattern:
+        name = f"{self.opts.app_label}_{self.opts.model_name}_{name}"
+        url: URLPattern = path(route, self.admin_site.admin_view(view), name=name)
+        return url
+
+    def page_url(
+        self, name: str, *args: str, model: type[Model] | None = None, **query: Any
+    ) -> str | None:
+        """The address of a page of this site, or None if its model is not registered there."""
+        opts = (model or self.model)._meta
+        view = f"admin:{opts.app_label}_{opts.model_name}_{name}"
+        try:
+            url = reverse(view, args=args, current_app=self.admin_site.name)
+        except NoReverseMatch:
+            return None
+        query = {name: value for name, value in query.items() if value is not None}
+        return f"{url}?{urlencode(query)}" if query else url
+
+    def may_view(self, request: HttpRequest, model: type[Model]) -> bool:
+        site = self.admin_site
+        return site.is_registered(model) and (
+            site.get_model_admin(model).has_view_or_change_permission(request)
+        )
+
+    def list_url(self, request: HttpRequest, model: type[Model], **query: Any) -> str | None:
+        """A link to another list, for a user who may follow it."""
+        allowed = self.may_view(request, model)
+        return self.page_url("changelist", model=model, **query) if allowed else None
+
+    def render_page(self, request: HttpRequest, template: str, **context: Any) -> TemplateResponse:
+        request.current_app = self.admin_site.name
+        shared = {
+            **self.admin_site.each_context(request),
+            "opts": self.opts,
+            "cl": {"opts": self.opts},  # for the breadcrumbs of Django's list template
+            "media": self.media,
+            "has_view_permission": self.has_view_or_change_permission(request),
+            "subtitle": None,
+        }
+        return TemplateResponse(request, f"{TEMPLATES}/{template}.html", shared | context)
+
+    def render_form(self, request: HttpRequest, form: BaseForm, **context: Any) -> TemplateResponse:
+        shown = {"fields": [field.name for field in form.visible_fields()]}
+        laid_out = admin.helpers.AdminForm(form, [(None, shown)], {})  # type: ignore[arg-type]
+        media = self.media + form.media
+        return self.render_page(
+            request, "form", form=form, fieldsets=laid_out, media=media, **context
+        )
+
+    def write_log(
+        self,
+        request: HttpRequest,
+        subject: object,
+        text: object,
+        *,
+        object_id: str | None = None,
+        flag: int = CHANGE,
+    ) -> LogEntry:
+        user_id: Any = request.user.pk
+        return LogEntry.objects.create(
+            user_id=user_id,
+            content_type=get_content_type_for_model(self.model),
+            object_id=object_id,
+            object_repr=str(subject)[:200],
+            action_flag=flag,
+            change_message=str(text),
+        )
+
+
+class ReportAdmin(Pages):
+    """A single page in place of a model's list, for rows that come from code or from workers."""
+
+    def get_urls(self) -> list[URLPattern]:
+        return [self.page_path("", self.changelist_view, "changelist")]
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def changelist_view(
+        self, request: HttpRequest, extra_context: dict[str, Any] | None = None
+    ) -> HttpResponse:
+        require(self.has_view_or_change_permission(request))
+        may_change = self.has_change_permission(request)
+        if request.method == "POST":
+            require(may_change)
+            self.act(request, request.POST.get("action", ""))
+            return HttpResponseRedirect(request.get_full_path())
+        context = {"title": capfirst(self.opts.verbose_name_plural), "may_change": may_change}
+        return self.report(request, context | (extra_context or {}))
+
+    def report(self, request: HttpRequest, context: dict[str, Any]) -> HttpResponse:
+        raise NotImplementedError
+
+    def act(self, request: HttpRequest, action: str) -> None:
+        """Carry out what a button of the page asks for."""
+        raise NotImplementedError

@@ -1,0 +1,95 @@
+"""Values as people read them. Whatever comes from a table is escaped here."""
+
+from datetime import datetime
+from typing import Any
+
+from django.utils import dateformat, formats, timezone
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
+from django.utils.text import Truncator
+from django.utils.translation import gettext, ngettext_lazy
+from django.utils.translation import gettext_lazy as _
+
+from .. import clock
+from ..status import Count
+
+STATES = {
+    "due": _("due"),
+    "scheduled": _("scheduled"),
+    "running": _("running"),
+    "retrying": _("retrying"),
+    "held": _("held"),
+}
+_UNITS = (
+    (365 * 86400, ngettext_lazy("%d year", "%d years")),
+    (86400, ngettext_lazy("%d day", "%d days")),
+    (3600, ngettext_lazy("%d hour", "%d hours")),
+    (60, ngettext_lazy("%d minute", "%d minutes")),
+    (1, ngettext_lazy("%d second", "%d seconds")),
+)
+
+
+def span(seconds: float) -> str:
+    """Rounded to one unit. Django's `timesince` has no seconds, and a queue's waits are short."""
+    size, words = next((unit for unit in _UNITS if seconds >= unit[0] * 0.99), _UNITS[-1])
+    return str(words % round(seconds / size))
+
+
+def relative(moment: datetime) -> str:
+    seconds = (clock.to_ms(moment) - clock.now_ms()) / 1000
+    if abs(seconds) < 1:
+        return gettext("now")
+    phrase = gettext("in %(span)s") if seconds > 0 else gettext("%(span)s ago")
+    return phrase % {"span": span(abs(seconds))}
+
+
+def local(moment: datetime) -> datetime:
+    return timezone.localtime(moment) if timezone.is_aware(moment) else moment
+
+
+def exact(moment: datetime) -> str:
+    moment = local(moment)
+    return f"{formats.date_format(moment)}, {dateformat.format(moment, 'H:i:s T')}"
+
+
+def when(moment: datetime | None) -> SafeString | None:
+    """For lists: "in 3 hours", with the exact time as its tooltip."""
+    if moment is None:
+        return None
+    html = '<time class="dq-time" datetime="{}" title="{}">{}</time>'
+    return format_html(html, local(moment).isoformat(), exact(moment), relative(moment))
+
+
+def when_exactly(moment: datetime | None) -> SafeString | None:
+    if moment is None:
+        return None
+    html = '<time class="dq-time" datetime="{}">{}</time> <span class="quiet">({})</span>'
+    return format_html(html, local(moment).isoformat(), exact(moment), relative(moment))
+
+
+def badge(state: str, label: object) -> SafeString:
+    return format_html('<span class="dq-badge dq-{}">{}</span>', state, label)
+
+
+def number(count: Count) -> str:
+    return formats.number_format(count.value, force_grouping=True) + ("+" if count.capped else "")
+
+
+def state_of(row: Any) -> str:
+    """One of `STATES`, as the queryset methods of those names decide it."""
+    if row.scheduledAt is None:
+        return "held"
+    if clock.to_ms(row.scheduledAt) <= clock.now_ms():
+        return "due"
+    if row.lockUuid is not None:
+        return "running"
+    return "retrying" if row.failureCount else "scheduled"
+
+
+def headline(traceback: str | None) -> str | None:
+    """The line that names the exception: the first after the last of the indented frames."""
+    lines = (traceback or "").strip().splitlines()
+    frames = [index for index, line in enumerate(lines) if line.startswith('  File "')]
+    after = lines[frames[-1] :] if frames else lines
+    line = next((line for line in after if line[:1].strip()), lines[-1] if lines else None)
+    return line and Truncator(line).chars(120)

@@ -1,0 +1,94 @@
+"""Live messages."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import Q, QuerySet
+from django.db.models.functions import Right
+from django.http import HttpRequest
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+
+from ..models import ArchivedMessage, DelayedMessage
+from ..operations import own_columns
+from ..status import inventory
+from . import actions, display, facts, filters, lanes
+from .stored import StoredMessageAdmin
+from .writing import WritingPages
+
+
+class MessageAdmin(WritingPages, StoredMessageAdmin):
+    """For DelayedMessage, and for any subclass of AbstractDelayedMessage."""
+
+    list_display = ["key", "queue", "state", "due", "priority", "attemptCount", "error"]
+    list_filter = [
+        filters.DatabaseFilter,
+        filters.QueueFilter,
+        filters.StateFilter,
+        filters.DueFilter,
+    ]
+    actions = [
+        actions.run_now,
+        actions.reschedule,
+        actions.prioritize,
+        actions.hold,
+        actions.unhold,
+        actions.cancel,
+    ]
+    lane_ordering = ("scheduledAt", "pk")
+    appeared_at = "createdAt"
+
+    def databases(self) -> list[str]:
+        table = self.opts.concrete_model
+        return [using for model, using in inventory.tables() if model is table]
+
+    def holds(self, queue: Any) -> bool:
+        return (queue.model or DelayedMessage)._meta.concrete_model is self.opts.concrete_model
+
+    def get_lanes(self, rows: QuerySet[Any], params: Mapping[str, Any]) -> list[Q]:
+        return lanes.of_messages(rows, lanes.kinds(rows, params.get("queue") or None))
+
+    def for_list(self, rows: QuerySet[Any]) -> QuerySet[Any]:
+        ends: QuerySet[Any] = rows.annotate(delayqueue_error=Right("lastError", 1000))
+        return super().for_list(ends)
+
+    def list_links(self, request: HttpRequest) -> list[tuple[str, str | None]]:
+        if not request.GET.get("q"):
+            return []
+        same = {name: request.GET.get(name) for name in ("q", "queue", "db")}
+        url = self.list_url(request, ArchivedMessage, **same)
+        return [(gettext("Search finished messages too"), url)]
+
+    def describe(self, request: HttpRequest, row: Any) -> dict[str, Any]:
+        is_running = display.state_of(row) == "running"
+        due = gettext("Lease ends") if is_running else gettext("Due")
+        own = [field.name for field in own_columns.fields_of(self.model)]
+        earlier = self.list_url(request, ArchivedMessage, **self.same_key(row))
+        return {
+            "notes": list(facts.obstacles(row)),
+            "facts": [
+                (gettext("State"), self.state(row)),
+                (gettext("Queue"), row.queue_name),
+                *([(due, display.when_exactly(row.scheduledAt))] if row.scheduledAt else []),
+                *facts.of_fields(row, "priority"),
+                *facts.attempts(row),
+                *facts.of_fields(row, "scheduledAtInitially", "createdAt", "expiresAt", "replyTo"),
+                *facts.of_fields(row, "pKind", *own),
+            ],
+            "links": [(gettext("Finished with this key"), earlier)],
+            "edit_url": self.edit_url(request, row),
+        }
+
+    @admin.display(description=_("state"))
+    def state(self, row: Any) -> str:
+        state = display.state_of(row)
+        return display.badge(state, display.STATES[state])
+
+    @admin.display(description=_("due"), ordering="scheduledAt")
+    def due(self, row: Any) -> str | None:
+        return None if display.state_of(row) == "running" else display.when(row.scheduledAt)
+
+    @admin.display(description=_("last error"))
+    def error(self, row: Any) -> str | None:
+        return display.headline(row.delayqueue_error)

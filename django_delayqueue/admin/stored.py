@@ -1,0 +1,148 @@
+"""What the pages of live messages and of finished ones share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from django.contrib import admin, messages
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
+from django.contrib.admin.options import IncorrectLookupParameters
+from django.contrib.admin.views.main import ERROR_FLAG, IGNORED_PARAMS, PAGE_VAR
+from django.core.exceptions import SuspiciousOperation
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.utils.text import capfirst
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+
+from .. import clock, registry
+from ..operations.store import database_of
+from . import lanes, search
+from .base import TEMPLATES, db_parameter, require
+from .changelist import BoundedChangeList
+from .detail import DetailPages
+
+BULKY = ("payload", "headers", "lastError", "trail")
+
+
+class StoredMessageAdmin(DetailPages):
+    change_list_template = f"{TEMPLATES}/list.html"
+    search_fields = ["pKey"]  # any would do: it makes Django show the box
+    search_help_text = search.HELP
+    show_facets = admin.ShowFacets.NEVER
+    list_display_links = ["key"]
+
+    lane_ordering: tuple[str, str]
+    """The order that `get_lanes` gives cheaply."""
+    appeared_at: str
+    """The column that says since when a row has been what it is."""
+
+    def get_lanes(self, rows: QuerySet[Any], params: Mapping[str, Any]) -> list[Q]:
+        raise NotImplementedError
+
+    def list_links(self, request: HttpRequest) -> list[tuple[str, str | None]]:
+        """The text and address of each link above the list."""
+        raise NotImplementedError
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
+        """From the database that the request names, or else that of the queue that it names."""
+        aliases, name = self.databases(), request.GET.get("queue")
+        queue = next((queue for queue in registry.kinds.values() if queue.name == name), None)
+        wanted = request.GET.get("db") or database_of(queue, self.model)
+        return super().get_queryset(request).using(wanted if wanted in aliases else aliases[0])
+
+    def get_ordering(self, request: HttpRequest) -> Any:
+        return self.ordering or self.lane_ordering
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[BoundedChangeList]:
+        return BoundedChangeList
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
+    ) -> tuple[QuerySet[Any], bool]:
+        return queryset, False  # the changelist searches, since it must know what was meant
+
+    def for_list(self, rows: QuerySet[Any]) -> QuerySet[Any]:
+        return rows.defer(*BULKY)
+
+    def queue_names(self, request: HttpRequest) -> list[str]:
+        """The declared queues of this table first, and then any others that have rows in it."""
+        declared = [queue.name for queue in registry.kinds.values() if self.holds(queue)]
+        found = map(lanes.name_of, lanes.kinds(self.get_queryset(request)))
+        return list(dict.fromkeys([*declared, *found]))
+
+    def holds(self, queue: Any) -> bool:
+        """Whether a declared queue's rows come to this table."""
+        raise NotImplementedError
+
+    def identity(self, row: Any) -> object:
+        return row.pKind, row.pKey
+
+    def same_key(self, row: Any) -> dict[str, Any]:
+        """The parameters of a list of the rows that have this one's key."""
+        key = search.term("key", row.pKey)
+        return {"q": key, "queue": row.queue_name, "db": db_parameter(row._state.db)}
+
+    def as_seen(self, request: HttpRequest, rows: QuerySet[Any]) -> QuerySet[Any]:
+        """Leave out what has been offered or replaced since the page was drawn."""
+        seen = request.POST.get("seen", "")
+        if not (seen.isdecimal() and len(seen) < 16):
+            return rows
+        # Only up to now, or a producer with a wild clock would put its rows out of reach.
+        since = (int(seen) + 1, clock.now_ms() + 3_600_000)
+        return rows.exclude(**{f"{self.appeared_at}__range": since})
+
+    def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
+        """Without Django's deletion, which would load every row and spare no running one."""
+        where = {"action_location": action_location} if action_location else {}  # Django 6.1
+        actions = super().get_actions(request, **where)
+        return {name: action for name, action in actions.items() if name != "delete_selected"}
+
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
+        """Only what a filter offers. Any other lookup could scan the table, or fail in it."""
+        assert request is not None
+        names = {"after", "before", *IGNORED_PARAMS, PAGE_VAR, ERROR_FLAG}
+        for spec in self.get_list_filter(request):
+            field = spec[0] if isinstance(spec, tuple | list) else spec
+            if isinstance(field, str) and f"{lookup}__".startswith(f"{field}__"):
+                return super().lookup_allowed(lookup, value, request)
+            names.add(getattr(spec, "parameter_name", ""))
+        return lookup in names - {""}
+
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        try:
+            if any("\0" in value for _, values in request.GET.lists() for value in values):
+                raise _UnusableAddress
+            return super().get_changelist_instance(request)
+        except (IncorrectLookupParameters, SuspiciousOperation) as error:
+            raise _UnusableAddress from error
+
+    def changelist_view(
+        self, request: HttpRequest, extra_context: dict[str, Any] | None = None
+    ) -> HttpResponse:
+        if request.method == "POST":  # Django would ignore it, and leave the user guessing
+            require(bool(self.get_actions(request)))
+        context = {
+            "title": capfirst(self.opts.verbose_name_plural),
+            "seen": str(clock.now_ms()),
+            "links": [link for link in self.list_links(request) if link[1]],
+        }
+        try:
+            if not all(map(str.isdecimal, request.POST.getlist(ACTION_CHECKBOX_NAME))):
+                raise _UnusableAddress
+            return super().changelist_view(request, context | (extra_context or {}))
+        except _UnusableAddress:
+            problem = gettext("That search or filter was not understood, so it has been cleared.")
+            self.message_user(request, problem, messages.ERROR)
+            return HttpResponseRedirect(request.path)
+
+    @admin.display(description=_("key"), ordering="pKey")
+    def key(self, row: Any) -> str:
+        return str(row.pKey)
+
+    @admin.display(description=_("queue"), ordering="pKind")
+    def queue(self, row: Any) -> str:
+        return str(row.queue_name)
+
+
+class _UnusableAddress(Exception):
+    pass

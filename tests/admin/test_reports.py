@@ -1,0 +1,125 @@
+"""The overview, the schedules and the workers."""
+
+from datetime import timedelta
+
+from django_delayqueue import Offer, Queue
+from django_delayqueue import clock as queue_clock
+from django_delayqueue.admin import dead_letters, overview
+from django_delayqueue.models import DelayedMessage, HourlyStatistic, WorkerRecord
+from tests.admin.pages import (
+    ERRORS,
+    OVERVIEW,
+    SCHEDULES,
+    WORKERS,
+    keys,
+    kill,
+    log,
+    notices,
+    submit,
+    text,
+)
+
+HOUR = timedelta(hours=1)
+
+
+def start_worker(name, *kinds):
+    now = queue_clock.now()
+    WorkerRecord.objects.create(
+        name=name, host="box", pid=1234, kinds=kinds, startedAt=now, heartbeatAt=now
+    )
+
+
+def test_each_count_links_to_its_messages(boss, queue, clock):
+    kill(queue, "dead")
+    queue.offer(1, key="retrying")
+    queue.poll().fail("oops")
+    queue.offer(1, key="running")
+    queue.poll()
+    queue.offer_batch([Offer(1, key="due"), Offer(1, key="scheduled", delay=HOUR)])
+    queue.offer(1, key="held")
+    DelayedMessage.objects.filter(pKey="held").hold()
+    Queue("orphans").offer(1)
+    start_worker("w1", "jobs|json")
+    clock.shift(20)
+    page = boss.get(OVERVIEW)
+    for cell in page.context["rows"][0]["cells"]:
+        assert (cell["text"], keys(boss.get(cell["url"]))) == ("1", [cell["state"]])
+    assert "jobs 1 1 1 1 1 1 20 seconds 1 Pause" in text(page)
+    assert "No live worker serves these messages: orphans|json." in text(page)
+
+
+def test_pause_and_resume(boss, queue):
+    queue.offer(1)
+    page = submit(boss.get(OVERVIEW), action="pause", queue="jobs")
+    assert queue.poll() is None
+    assert "jobs paused" in text(page)
+    submit(page, action="resume", queue="jobs")
+    assert queue.poll()
+    assert notices(submit(page, action="pause", queue="\0")) == [
+        "There is no such queue or action."
+    ]
+    assert [subject for subject, _ in log()] == ["jobs", "jobs"]
+
+
+def test_counts_stop_early_unless_asked(boss, queue, monkeypatch, clock):
+    monkeypatch.setattr(overview, "COUNT_LIMIT", 3)
+    monkeypatch.setattr(dead_letters, "COUNT_LIMIT", 3)
+    for number in range(6):
+        kill(queue, f"dead{number}")
+        queue.offer(1, delay=HOUR * 2.5)
+        clock.shift(1)
+    assert "3+ in the coming day" in text(boss.get(OVERVIEW))
+    assert "6 in the coming day" in text(boss.get(OVERVIEW, {"all": 1}))
+    assert "jobs 4+" in text(boss.get(ERRORS))
+    assert "jobs 6 " in text(boss.get(ERRORS, {"all": 1}))
+
+
+def test_the_chart_of_what_falls_due(boss, queue, clock):
+    clock.shift(HOUR / 2)
+    for key, hours in {"due": 0, "a": 0.25, "b": 1.5, "c": 2, "far": 30}.items():
+        queue.offer(1, key=key, delay=hours * HOUR, priority=len(key))
+    bars = boss.get(OVERVIEW).context["falling_due"].bars
+    assert [bar.value for bar in bars] == [1, 0, 2] + [0] * 21
+    assert keys(boss.get(bars[2].url)) == ["b", "c"]
+
+
+def test_the_pipelines_charts(boss, queue, clock):
+    assert "delayqueue_pipeline run" in text(boss.get(OVERVIEW))
+    now = queue_clock.now()
+    for name, ago, done, late in [("jobs", 0, 5, 30), ("mail", 0, 7, 9000), ("jobs", 2, 1, None)]:
+        figures = {"succeeded": done, "failed": 1, "latenessP95": late}
+        HourlyStatistic.objects.create(queue=name, hour=now - ago * HOUR, computedAt=now, **figures)
+
+    def last_hours(**parameters):
+        charts = boss.get(OVERVIEW, parameters).context["history"].charts
+        return [[bar.value for bar in chart.bars[-3:]] for chart in charts]
+
+    assert last_hours() == [[1, 0, 12], [1, 0, 2], [0, 0, 9000]]
+    assert last_hours(queue="jobs") == [[1, 0, 5], [1, 0, 1], [0, 0, 30]]
+    clock.shift(5 * HOUR)
+    assert "(5 hours ago). Is the pipeline still running?" in text(boss.get(OVERVIEW))
+
+
+def test_workers_and_what_they_hold(boss, staff, queue, clock):
+    start_worker("gone", "jobs|json")
+    clock.shift(120)
+    start_worker("w1", "jobs|json", "mail|text")
+    queue.offer(1, key="order/7")
+    queue.poll(owner="w1")
+    page = text(boss.get(WORKERS))
+    assert "w1 alive box (process 1234) jobs, mail now now 1 jobs: order/7" in page
+    assert "gone silent box (process 1234) jobs 2 minutes ago 2 minutes ago 0" in page
+    assert "order/7" not in text(staff("view_workerrecord").get(WORKERS))
+
+
+def test_schedules(boss, queue):
+    queue.cron("nightly", "0 2 * * *", tz="UTC", payload={"report": "sales"})
+    page, which = boss.get(SCHEDULES), {"queue": "jobs", "name": "nightly"}
+    assert "in 14 hours" in text(page)
+    assert "nightly paused" in text(submit(page, action="pause", **which))
+    submit(page, action="run_now", **which)
+    assert queue.poll().payload == {"report": "sales"}
+    assert "nightly active" in text(submit(page, action="resume", **which))
+    assert DelayedMessage.objects.scheduled().exists()
+    assert "no schedule" in notices(submit(page, action="pause", queue="jobs", name="x"))[0]
+    assert [subject for subject, _ in log()] == ["jobs: nightly"] * 3
