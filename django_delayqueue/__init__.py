@@ -7,6 +7,7 @@ from .exceptions import (
     HandlerTimeout,
     InvalidArgument,
     InvalidPayload,
+    KeyTaken,
     ReportedFailure,
     TooManyLapses,
     WaitInTransaction,
@@ -16,6 +17,7 @@ from .queues import Queue
 from .results import Progress, Result
 from .retry import Backoff, Fail, Retry
 from .serializers import JSON, Bytes, Serializer, Text
+from .topics import Topic
 
 __all__ = [
     "JSON",
@@ -28,6 +30,7 @@ __all__ = [
     "HandlerTimeout",
     "InvalidArgument",
     "InvalidPayload",
+    "KeyTaken",
     "Offer",
     "OfferResult",
     "Outcome",
@@ -39,5 +42,6 @@ __all__ = [
     "Serializer",
     "Text",
     "TooManyLapses",
+    "Topic",
     "WaitInTransaction",
 ]

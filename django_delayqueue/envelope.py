@@ -1,14 +1,17 @@
 import json
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack
 
 from . import clock
 from .clock import Duration
 from .decorators import alters_data, async_twin
+from .exceptions import InvalidArgument
+from .offers import OfferOptions, OfferResult
 
 if TYPE_CHECKING:
     from .models import MessageManager
     from .operations.claim import Claim
+    from .queues import Queue
 
 T = TypeVar("T")
 
@@ -56,6 +59,10 @@ class Envelope(Generic[T]):
         return clock.to_datetime(self._claim.created_at)
 
     @property
+    def reply_to(self) -> str | None:
+        return self._claim.reply_to
+
+    @property
     def attempt(self) -> int:
         return self._claim.attempt
 
@@ -73,8 +80,23 @@ class Envelope(Generic[T]):
         return bool(self._manager.ack(self, result=result))
 
     @alters_data
-    def reject(self, *, delay: Duration = 0) -> bool:
-        return bool(self._manager.reject(self, delay=delay))
+    def reject(self, *, delay: Duration = 0, at: datetime | None = None) -> bool:
+        return bool(self._manager.reject(self, delay=delay, at=at))
+
+    @alters_data
+    def move(self, to: "Queue[Any] | str", **options: Unpack[OfferOptions]) -> bool:
+        return bool(self._manager.move(self, to, **options))
+
+    @alters_data
+    def reply(self, payload: Any, **options: Unpack[OfferOptions]) -> OfferResult:
+        """Offer to `reply_to`. The reply names this key in a header, and lives as long as this."""
+        claim = self._claim
+        if claim.reply_to is None:
+            raise InvalidArgument(f"Message {claim!r} was offered without reply_to.")
+        if claim.expires_at is not None:
+            options.setdefault("expires", max(claim.expires_at - claim.created_at, 1) / 1000)
+        options["headers"] = {"in_reply_to": self.key, **(options.get("headers") or {})}
+        return self._manager.offer(claim.reply_to, payload, **options)
 
     @alters_data
     def fail(self, error: BaseException | str) -> bool:
@@ -89,6 +111,8 @@ class Envelope(Generic[T]):
         return self._manager.report_progress(self, done, total)
 
     aprogress = async_twin(progress)
+    amove = async_twin(move)
+    areply = async_twin(reply)
     aack = async_twin(ack)
     areject = async_twin(reject)
     afail = async_twin(fail)

@@ -13,6 +13,10 @@ class InvalidPayload(InvalidArgument):
     """A payload could not be written or read by its queue's serializer."""
 
 
+class KeyTaken(DelayQueueError):
+    """A move would have replaced a message, so nothing was moved."""
+
+
 class ConfigurationError(DelayQueueError, ImproperlyConfigured):
     """A setting or a declaration is wrong."""
 

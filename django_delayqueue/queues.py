@@ -3,6 +3,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Iterable
+from datetime import datetime
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -34,7 +35,7 @@ from .schedules import Schedulable
 from .serializers import JSON, Bytes, Serializer, Text
 
 if TYPE_CHECKING:
-    from .models import MessageManager
+    from .models import ArchiveQuerySet, MessageManager
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -137,6 +138,17 @@ class Queue(Schedulable, Generic[T]):
         model: Any = apps.get_registered_model("django_delayqueue", "DelayedMessage")
         return model.objects  # type: ignore[no-any-return]
 
+    @property
+    def messages(self) -> Any:
+        """A queryset of its live messages."""
+        return self.manager.messages_of(self)
+
+    @property
+    def history(self) -> ArchiveQuerySet:
+        """A queryset of its finished messages and dead letters."""
+        archive: Any = apps.get_registered_model("django_delayqueue", "ArchivedMessage")
+        return archive.objects.in_queue(self)  # type: ignore[no-any-return]
+
     @overload
     def handler(self, function: F, /) -> F: ...
 
@@ -215,12 +227,26 @@ class Queue(Schedulable, Generic[T]):
         return await self.manager.apoll_many(self, limit, **options)
 
     @alters_data
+    def claim(
+        self, key: str, *, owner: str | None = None, lease: Duration | None = None
+    ) -> Envelope[T] | None:
+        return self.manager.claim(self, key, owner=owner, lease=lease)
+
+    @alters_data
     def ack(self, envelopes: Envelopes, *, result: Any = None) -> int:
         return self.manager.ack(envelopes, result=result)
 
     @alters_data
-    def reject(self, envelopes: Envelopes, *, delay: Duration = 0) -> int:
-        return self.manager.reject(envelopes, delay=delay)
+    def reject(
+        self, envelopes: Envelopes, *, delay: Duration = 0, at: datetime | None = None
+    ) -> int:
+        return self.manager.reject(envelopes, delay=delay, at=at)
+
+    @alters_data
+    def move(
+        self, envelopes: Envelopes, to: Queue[Any] | str, **options: Unpack[OfferOptions]
+    ) -> int:
+        return self.manager.move(envelopes, to, **options)
 
     @alters_data
     def fail(self, envelopes: Envelopes, error: BaseException | str) -> int:
@@ -262,6 +288,8 @@ class Queue(Schedulable, Generic[T]):
 
     aoffer = async_twin(offer)
     aoffer_batch = async_twin(offer_batch)
+    aclaim = async_twin(claim)
+    amove = async_twin(move)
     aack = async_twin(ack)
     areject = async_twin(reject)
     afail = async_twin(fail)

@@ -3,7 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from django.apps import apps
+from django.db.models import Model
 
+from .exceptions import ConfigurationError
 from .handlers import Handler
 
 if TYPE_CHECKING:
@@ -36,6 +38,22 @@ def add_handler(queue: "Queue[Any]", handler: Handler) -> None:
     declared[queue.name] = kinds[queue.kind] = queue
     if not apps.ready:
         startup_handlers.setdefault(queue.kind, []).append(handler)
+
+
+def queue_on(model: type[Model]) -> "Queue[Any]":
+    """The one queue of a `Queued` model."""
+    table = model._meta.get_field("scheduledAt").model
+    found = [
+        queue
+        for queue in kinds.values()
+        if queue.model and queue.model._meta.concrete_model is table
+    ]
+    if len(found) != 1:
+        raise ConfigurationError(
+            f"{model.__name__} needs just one queue, and has {len(found)}. "
+            f'Declare Queue("...", model={model.__name__}) once, in a queues.py.'
+        )
+    return found[0]
 
 
 def served() -> "list[Queue[Any]]":

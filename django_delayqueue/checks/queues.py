@@ -36,6 +36,12 @@ def _check_queue(queue: Queue[Any]) -> Iterator[CheckMessage]:
         store = Store.of(queue)
         if not issubclass(store.model, Claimable):
             raise LookupError(f"{store.model.__name__} is not a table of messages.")
+        if not store.is_keyed:
+            registry.queue_on(store.model)
+            if queue.delivery == "at-most-once" or queue.schedules:
+                raise LookupError(
+                    "A Queued model takes neither at-most-once delivery nor schedules."
+                )
         for handler in queue.handlers:
             if handler.where is not None:
                 store.checked_filter(handler.where)

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from django.core.checks import CheckMessage, Warning
-from django.db.models import Q
+from django.db.models import Field, Q
 
 from .. import conf
 from ..offers import Outcome
@@ -89,6 +89,9 @@ class Table(base.Table):
             return super().address(kind, targets)
         keys = [target.key for target in targets]
         return self.sql(f"{{pKind}} = %s AND {{pKey}} IN ({marks(keys)})"), [kind, *keys]
+
+    def mark(self, field: "Field[Any, Any]") -> str:
+        return "_binary %s" if field.get_internal_type() == "BinaryField" else "%s"
 
     def _delete(self, part: Sequence[Target]) -> Sql:
         # Only this form of DELETE takes an index hint.
@@ -185,10 +188,6 @@ class Upsert(base.Upsert):
 
     def _unless(self, condition: str, name: str, value: str) -> str:
         return f"{self._old(name)} = IF({condition}, {self._old(name)}, {value})"
-
-    def _mark(self, name: str) -> str:
-        binary = self.table.fields[name].get_internal_type() == "BinaryField"
-        return "_binary %s" if binary else "%s"
 
     def _key_among(self, keys: Sequence[tuple[str, str]]) -> Sql:
         pair = f"({self._old('pKind')}, {self._old('pKey')})"

@@ -4,6 +4,7 @@ A queue's statistics are always stale, so the statements leave the planner no ch
 no joins, and they hide array sizes and limits in subqueries, which makes an index look best.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -117,7 +118,7 @@ class Table(base.Table):
     json_as_text = "{}::text"
 
     def array(self, field: "Field[Any, Any]", values: Sequence[Any]) -> Sql:
-        kind = field.cast_db_type(self.connection)
+        kind = self._type(field)
         if set(map(type, values)) == {int}:  # several times faster than the driver
             return f"%s::{kind}[]", ["{" + ",".join(map(str, values)) + "}"]
         return f"%s::{kind}[]", [list(values)]
@@ -133,7 +134,11 @@ class Table(base.Table):
         return f"{self.pk} = ANY(ARRAY(SELECT unnest({array})))", params
 
     def constant(self, field: "Field[Any, Any]", value: Any) -> Sql:
-        return f"%s::{field.cast_db_type(self.connection)}", [value]
+        return f"%s::{self._type(field)}", [value]
+
+    def _type(self, field: "Field[Any, Any]") -> str:
+        # Without its length, since a cast would cut a longer value short where a column refuses it.
+        return re.sub(r"^varchar\(\d+\)", "varchar", str(field.cast_db_type(self.connection)))
 
     def _locking(self, lock: str | None) -> str:
         order = self.column["pKey"] if self.keyed else self.pk

@@ -74,36 +74,44 @@ class Migration(migrations.Migration):
             fields=[
                 (
                     "priority",
-                    models.SmallIntegerField(db_default=0, default=0, verbose_name="priority"),
+                    models.SmallIntegerField(
+                        db_default=0, default=0, editable=False, verbose_name="priority"
+                    ),
                 ),
                 (
                     "lockOwner",
                     django_delayqueue.models.fields.ExactCharField(
-                        blank=True, max_length=200, null=True, verbose_name="holder"
+                        blank=True, editable=False, max_length=200, null=True, verbose_name="holder"
                     ),
                 ),
                 (
                     "attemptCount",
-                    models.IntegerField(db_default=0, default=0, verbose_name="attempts"),
+                    models.IntegerField(
+                        db_default=0, default=0, editable=False, verbose_name="attempts"
+                    ),
                 ),
                 (
                     "lapseCount",
-                    models.IntegerField(db_default=0, default=0, verbose_name="lapsed leases"),
+                    models.IntegerField(
+                        db_default=0, default=0, editable=False, verbose_name="lapsed leases"
+                    ),
                 ),
                 (
                     "failureCount",
-                    models.IntegerField(db_default=0, default=0, verbose_name="failures"),
+                    models.IntegerField(
+                        db_default=0, default=0, editable=False, verbose_name="failures"
+                    ),
                 ),
                 (
                     "lastAttemptAt",
                     django_delayqueue.models.fields.EpochField(
-                        blank=True, null=True, verbose_name="last attempt"
+                        blank=True, editable=False, null=True, verbose_name="last attempt"
                     ),
                 ),
                 (
                     "lastError",
                     django_delayqueue.models.fields.UnicodeTextField(
-                        blank=True, null=True, verbose_name="last error"
+                        blank=True, editable=False, null=True, verbose_name="last error"
                     ),
                 ),
                 (
@@ -209,47 +217,57 @@ class Migration(migrations.Migration):
             fields=[
                 (
                     "priority",
-                    models.SmallIntegerField(db_default=0, default=0, verbose_name="priority"),
+                    models.SmallIntegerField(
+                        db_default=0, default=0, editable=False, verbose_name="priority"
+                    ),
                 ),
                 (
                     "lockOwner",
                     django_delayqueue.models.fields.ExactCharField(
-                        blank=True, max_length=200, null=True, verbose_name="holder"
+                        blank=True, editable=False, max_length=200, null=True, verbose_name="holder"
                     ),
                 ),
                 (
                     "attemptCount",
-                    models.IntegerField(db_default=0, default=0, verbose_name="attempts"),
+                    models.IntegerField(
+                        db_default=0, default=0, editable=False, verbose_name="attempts"
+                    ),
                 ),
                 (
                     "lapseCount",
-                    models.IntegerField(db_default=0, default=0, verbose_name="lapsed leases"),
+                    models.IntegerField(
+                        db_default=0, default=0, editable=False, verbose_name="lapsed leases"
+                    ),
                 ),
                 (
                     "failureCount",
-                    models.IntegerField(db_default=0, default=0, verbose_name="failures"),
+                    models.IntegerField(
+                        db_default=0, default=0, editable=False, verbose_name="failures"
+                    ),
                 ),
                 (
                     "lastAttemptAt",
                     django_delayqueue.models.fields.EpochField(
-                        blank=True, null=True, verbose_name="last attempt"
+                        blank=True, editable=False, null=True, verbose_name="last attempt"
                     ),
                 ),
                 (
                     "lastError",
                     django_delayqueue.models.fields.UnicodeTextField(
-                        blank=True, null=True, verbose_name="last error"
+                        blank=True, editable=False, null=True, verbose_name="last error"
                     ),
                 ),
                 (
                     "scheduledAt",
                     django_delayqueue.models.fields.EpochField(
-                        blank=True, null=True, verbose_name="due"
+                        blank=True, editable=False, null=True, verbose_name="due"
                     ),
                 ),
                 (
                     "lockUuid",
-                    models.CharField(blank=True, max_length=36, null=True, verbose_name="lock"),
+                    models.CharField(
+                        blank=True, editable=False, max_length=36, null=True, verbose_name="lock"
+                    ),
                 ),
                 (
                     "pKey",

@@ -3,6 +3,7 @@ from .archive import ArchivedMessage, ArchiveQuerySet
 from .manager import MessageManager
 from .messages import DelayedMessage
 from .querysets import MessageQuerySet
+from .queued import Queued, QueuedQuerySet
 from .schedules import ScheduleState
 from .state import Permit, QueueState
 from .statistics import HourlyStatistic
@@ -18,6 +19,8 @@ __all__ = [
     "MessageQuerySet",
     "Permit",
     "QueueState",
+    "Queued",
+    "QueuedQuerySet",
     "ScheduleState",
     "WorkerRecord",
 ]

@@ -2,6 +2,9 @@ from typing import ClassVar, Self
 
 from django.db import models
 
+from ..dialects import Target
+from ..operations.claim import sign_receipt
+from ..operations.store import Store
 from .columns import Claimable, Content
 from .indexes import KeyConstraint, SparseIndex
 from .manager import MessageManager
@@ -22,3 +25,11 @@ class AbstractDelayedMessage(Claimable, Content):
             models.Index(fields=["pKind", "priority", "scheduledAt", "id"]),
             SparseIndex(fields=["expiresAt"]),
         ]
+
+    @property
+    def receipt(self) -> str | None:
+        """Its holder's receipt, so that a list of a person's work can offer to finish each item."""
+        if self.lockUuid is None:
+            return None
+        store = Store.of_kind(self.pKind, type(self), str(self._state.db))
+        return sign_receipt(store, Target(self.id, self.pKey, self.lockUuid), self.lockOwner)

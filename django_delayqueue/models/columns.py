@@ -1,24 +1,27 @@
 """The groups of columns that live messages, archived ones and users' own tables share."""
 
+from typing import Any
+
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from .. import validation
+from .. import clock, serializers, validation
+from ..queues import Queue
 from .fields import EpochField, ExactCharField, PayloadField, UnicodeTextField
 
 
 class Attempted(models.Model):
     """What has been tried so far."""
 
-    priority = models.SmallIntegerField(_("priority"), default=0, db_default=0)
+    priority = models.SmallIntegerField(_("priority"), default=0, db_default=0, editable=False)
     lockOwner = ExactCharField(
-        _("holder"), max_length=validation.MAX_OWNER_LENGTH, null=True, blank=True
+        _("holder"), max_length=validation.MAX_OWNER_LENGTH, null=True, blank=True, editable=False
     )
-    attemptCount = models.IntegerField(_("attempts"), default=0, db_default=0)
-    lapseCount = models.IntegerField(_("lapsed leases"), default=0, db_default=0)
-    failureCount = models.IntegerField(_("failures"), default=0, db_default=0)
-    lastAttemptAt = EpochField(_("last attempt"), null=True, blank=True)
-    lastError = UnicodeTextField(_("last error"), null=True, blank=True)
+    attemptCount = models.IntegerField(_("attempts"), default=0, db_default=0, editable=False)
+    lapseCount = models.IntegerField(_("lapsed leases"), default=0, db_default=0, editable=False)
+    failureCount = models.IntegerField(_("failures"), default=0, db_default=0, editable=False)
+    lastAttemptAt = EpochField(_("last attempt"), null=True, blank=True, editable=False)
+    lastError = UnicodeTextField(_("last error"), null=True, blank=True, editable=False)
 
     class Meta:
         abstract = True
@@ -31,11 +34,17 @@ class Claimable(Attempted):
     row whose consumer has died simply falls due again. Null means that the row is held.
     """
 
-    scheduledAt = EpochField(_("due"), null=True, blank=True)
-    lockUuid = models.CharField(_("lock"), max_length=36, null=True, blank=True)
+    scheduledAt = EpochField(_("due"), null=True, blank=True, editable=False)
+    lockUuid = models.CharField(_("lock"), max_length=36, null=True, blank=True, editable=False)
 
     class Meta:
         abstract = True
+
+    @property
+    def is_running(self) -> bool:
+        """As of when the row was read."""
+        has_lease = self.lockUuid is not None and self.scheduledAt is not None
+        return has_lease and clock.to_ms(self.scheduledAt) > clock.now_ms()
 
 
 class Content(models.Model):
@@ -64,3 +73,7 @@ class Content(models.Model):
     @property
     def queue_name(self) -> str:
         return str(self.pKind).partition(validation.KIND_SEPARATOR)[0]
+
+    @property
+    def decoded_payload(self) -> Any:
+        return serializers.decode(Queue.of_kind(self.pKind).serializer, self.payload)

@@ -1,20 +1,22 @@
 """The public calls. Each checks its arguments and hands over to `operations`."""
 
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any, TypeVar, Unpack
 
 from django.db import models
 
-from .. import validation
+from .. import clock, validation
 from ..clock import Duration
 from ..decorators import alters_data, async_twin
 from ..envelope import Envelope
 from ..offers import Offer, OfferOptions, OfferResult
-from ..operations import consuming, offering, pausing, polling, results
+from ..operations import consuming, moving, offering, pausing, polling, results
 from ..operations.store import Store
 from ..queues import Envelopes, PollOptions, Queue
 from ..results import Progress, Result
 from .querysets import MessageQuerySet
+from .queued import QueuedQuerySet
 
 M = TypeVar("M", bound=models.Model)
 QueueRef = Queue[Any] | str
@@ -60,14 +62,31 @@ class MessageManager(_QuerySetMethods[M]):
         return await polling.Poll(self._store(queue), limit, **options).arun()
 
     @alters_data
+    def claim(
+        self, queue: QueueRef, key: str, *, owner: str | None = None, lease: Duration | None = None
+    ) -> Envelope[Any] | None:
+        """Claim a chosen message, if it is due."""
+        self._store(queue).require_keys()
+        return self.poll(queue, where=models.Q(pKey=validation.key(key)), owner=owner, lease=lease)
+
+    @alters_data
     def ack(self, envelopes: Envelopes, *, result: Any = None) -> int:
         """Finish messages. Here and below, the count is of those that were still held."""
         return consuming.ack(envelopes, result)
 
     @alters_data
-    def reject(self, envelopes: Envelopes, *, delay: Duration = 0) -> int:
-        """Give messages back, due after `delay`. It is not a failure."""
-        return consuming.reject(envelopes, validation.duration_ms(delay, "delay"))
+    def reject(
+        self, envelopes: Envelopes, *, delay: Duration = 0, at: datetime | None = None
+    ) -> int:
+        """Give messages back, due after `delay` or `at` a time. It is not a failure."""
+        now = clock.now_ms()
+        due_at = validation.due_ms(at, None if at is not None and delay == 0 else delay, now)
+        return consuming.reject(envelopes, due_at)
+
+    @alters_data
+    def move(self, envelopes: Envelopes, to: QueueRef, **options: Unpack[OfferOptions]) -> int:
+        """Pass messages on to another queue, all or none. Options override what they carry."""
+        return moving.move(consuming.claims_of(envelopes), self._store(to), options)
 
     @alters_data
     def fail(self, envelopes: Envelopes, error: BaseException | str) -> int:
@@ -79,8 +98,15 @@ class MessageManager(_QuerySetMethods[M]):
         """Hold messages until `lease` from now."""
         return consuming.extend(envelopes, validation.duration_ms(lease, "lease", positive=True))
 
-    def read(self, queue: QueueRef, key: str) -> M | None:
+    def messages_of(self, queue: QueueRef) -> Any:
+        """`in_queue`, on whichever table holds the queue."""
         store = self._store(queue)
+        if store.is_keyed:
+            return MessageQuerySet[Any](store.model, using=store.using).in_queue(store.queue)
+        return QueuedQuerySet[Any](store.model, using=store.using)
+
+    def read(self, queue: QueueRef, key: str) -> M | None:
+        store = self._store(queue).require_keys()
         row: M | None = store.run(store.rows.filter(pKey=validation.key(key)).first)
         return row
 
@@ -95,7 +121,7 @@ class MessageManager(_QuerySetMethods[M]):
 
     def progress(self, queue: QueueRef, key: str) -> Progress | None:
         """What the consumer of a live message last reported."""
-        return results.progress(self._store(queue), validation.key(key))
+        return results.progress(self._store(queue).require_keys(), validation.key(key))
 
     @alters_data
     def report_progress(
@@ -104,13 +130,13 @@ class MessageManager(_QuerySetMethods[M]):
         return results.report(consuming.claims_of(envelope), done, total)
 
     def has(self, queue: QueueRef, key: str) -> bool:
-        store = self._store(queue)
+        store = self._store(queue).require_keys()
         return store.run(store.rows.filter(pKey=validation.key(key)).exists)
 
     @alters_data
     def drop(self, queue: QueueRef, key: str) -> bool:
         """Delete a message, even a running one, and say whether there was one."""
-        return offering.drop(self._store(queue), validation.key(key))
+        return offering.drop(self._store(queue).require_keys(), validation.key(key))
 
     @alters_data
     def pause(self, queue: QueueRef) -> None:
@@ -126,6 +152,8 @@ class MessageManager(_QuerySetMethods[M]):
 
     aoffer = async_twin(offer)
     aoffer_batch = async_twin(offer_batch)
+    aclaim = async_twin(claim)
+    amove = async_twin(move)
     aack = async_twin(ack)
     areject = async_twin(reject)
     afail = async_twin(fail)

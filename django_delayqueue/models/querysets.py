@@ -12,7 +12,7 @@ from ..clock import Duration
 from ..decorators import async_twin, queryset_action
 from ..exceptions import InvalidArgument
 from ..operations import bulk
-from .routing import KindQuerySet
+from .routing import KindQuerySet, PrimaryQuerySet
 
 M = TypeVar("M", bound=models.Model)
 
@@ -25,7 +25,7 @@ def _ms(name: str) -> Cast:
     return Cast(name, BigIntegerField())
 
 
-class MessageQuerySet(KindQuerySet[M]):
+class ClaimableQuerySet(PrimaryQuerySet[M]):
     """Each message is in exactly one state. Actions pass over running ones unless forced."""
 
     def due(self) -> Self:
@@ -43,8 +43,12 @@ class MessageQuerySet(KindQuerySet[M]):
         """Waiting for their time after a failure."""
         return self._waiting().filter(failureCount__gt=0)
 
-    def held(self) -> Self:
-        return self.filter(scheduledAt__isnull=True)
+    def unassigned(self) -> Self:
+        """The due messages, in the order that they would be delivered."""
+        return self.due().order_by("-priority", "scheduledAt", "pk")
+
+    def owned_by(self, owner: str) -> Self:
+        return self.running().filter(lockOwner=validation.owner(owner))
 
     def _waiting(self) -> Self:
         return self.filter(lockUuid__isnull=True, scheduledAt__gt=clock.now_ms())
@@ -82,10 +86,28 @@ class MessageQuerySet(KindQuerySet[M]):
             ),
         )
 
-    @queryset_action
-    def hold(self, *, force: bool = False) -> int:
+    def _clear_due_time(self, force: bool) -> int:
         rows = self._unless_running(force).filter(scheduledAt__isnull=False)
         return bulk.change(rows, scheduledAt=None)
+
+    areschedule = async_twin(reschedule)
+    ashift = async_twin(shift)
+    aprioritize = async_twin(prioritize)
+
+
+class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[override]
+    def held(self) -> Self:
+        return self.filter(scheduledAt__isnull=True)
+
+    @queryset_action
+    def hold(self, *, force: bool = False) -> int:
+        return self._clear_due_time(force)
+
+    @queryset_action
+    def unassign(self) -> int:
+        """Take running messages from their holders, and put them back where they were in line."""
+        due_at = Least(_ms("scheduledAtInitially"), clock.now_ms())
+        return bulk.unassign(self._unless_running(force=True).running(), due_at)
 
     @queryset_action
     def unhold(self, *, force: bool = False) -> int:
@@ -98,9 +120,7 @@ class MessageQuerySet(KindQuerySet[M]):
         """Move them to the archive, from where they can be requeued."""
         return bulk.cancel(self._unless_running(force))
 
-    areschedule = async_twin(reschedule)
-    ashift = async_twin(shift)
-    aprioritize = async_twin(prioritize)
+    aunassign = async_twin(unassign)
     ahold = async_twin(hold)
     aunhold = async_twin(unhold)
     acancel = async_twin(cancel)

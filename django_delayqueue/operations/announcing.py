@@ -34,7 +34,8 @@ def announce(claims: Iterable[Claim]) -> None:
                 text = "Message %r failed on attempt %d, and is due again in %.1f s."
                 logger.warning(text, claim, claim.attempt, delay_ms / 1000, exc_info=error)
                 _retried(claim, error, delay_ms)
-            case Postponed(delay_ms, retry) if retry is not None:
+            case Postponed(_, retry) if retry is not None:
+                delay_ms = retry.delay_ms
                 logger.debug("Message %r asked to be retried in %.1f s.", claim, delay_ms / 1000)
                 _retried(claim, retry, delay_ms)
             case Expired():

@@ -7,9 +7,9 @@ from typing import Any
 from django.db import connections
 from django.db.models import QuerySet
 
-from .. import clock
+from .. import clock, registry
 from ..dialects import Target
-from . import archiving, running, transactions
+from . import archiving, permits, running, transactions
 from .settling import UNLOCKED
 from .store import Store
 from .waking import wake_workers
@@ -21,12 +21,23 @@ Action = Callable[[Store, Sequence[Target]], set[Any]]
 
 def change(rows: QuerySet[Any], **changes: Any) -> int:
     """Set columns, and void any lease."""
+    return act(rows, partial(_update, changes=changes))
 
-    def update(store: Store, targets: Sequence[Target]) -> set[Any]:
-        wake_workers(store.connection, store.kind, clock.now_ms())
-        return store.table.update(store.kind, targets, {**changes, **UNLOCKED})
 
-    return act(rows, update)
+def unassign(rows: QuerySet[Any], due_at: Any) -> int:
+    """Like `change`, but the holders' places under `concurrency` are freed too."""
+
+    def release(store: Store, targets: Sequence[Target]) -> set[Any]:
+        tokens = store.table.read(store.kind, targets, "lockUuid")
+        permits.hand_back(store, [Target(t.id, t.key, tokens[t.id]) for t in targets])
+        return _update(store, targets, {"scheduledAt": due_at})
+
+    return act(rows, release)
+
+
+def _update(store: Store, targets: Sequence[Target], changes: dict[str, Any]) -> set[Any]:
+    wake_workers(store.connection, store.kind, clock.now_ms())
+    return store.table.update(store.kind, targets, {**changes, **UNLOCKED})
 
 
 def cancel(rows: QuerySet[Any]) -> int:
@@ -36,14 +47,24 @@ def cancel(rows: QuerySet[Any]) -> int:
 def act(rows: QuerySet[Any], action: Action, *, wait: bool = True) -> int:
     """Lock the matching rows and pass them to `action`. Each chunk is a transaction."""
     count = 0
+    for store, targets in _chunks(rows):
+        count += store.run(partial(_act_on, store, targets, rows, action, wait))
+    return count
+
+
+def _chunks(rows: QuerySet[Any]) -> Iterator[tuple[Store, list[Target]]]:
+    if not hasattr(rows.model, "pKind"):
+        store = Store(registry.queue_on(rows.model), rows.model, rows.db)
+        prepare = rows.model._meta.pk.get_db_prep_value
+        for chunk in walk(rows):
+            yield store, [Target(prepare(pk, store.connection), str(pk), None) for (pk,) in chunk]
+        return
     for chunk in walk(rows, "pKind", "pKey"):
         by_kind: dict[str, list[Target]] = {}
         for id, kind, key in chunk:
             by_kind.setdefault(kind, []).append(Target(id, key, None))
         for kind, targets in sorted(by_kind.items()):
-            store = Store.of_kind(kind, rows.model, rows.db)
-            count += store.run(partial(_act_on, store, targets, rows, action, wait))
-    return count
+            yield Store.of_kind(kind, rows.model, rows.db), targets
 
 
 def _act_on(
@@ -52,8 +73,7 @@ def _act_on(
     with store.table.transaction():
         locked = store.table.lock(store.kind, targets, wait=wait)
         # A row may have been claimed or replaced since it was listed.
-        matching = set(rows.filter(pk__in=locked).order_by().values_list("pk", flat=True))
-        targets = [target for target in targets if target.id in matching]
+        targets = store.table.targets(rows.filter(pk__in=locked).order_by())
         running.before_change(store, [(store.kind, target.key) for target in targets])
         return len(action(store, targets)) if targets else 0
 

@@ -67,6 +67,8 @@ class Claim(Target):
             self.expires_at,
             self.reply_to,
         ) = row
+        if self.key is None:
+            self.key = store.table.key_of(self.id)
         self.payload = self.started_at = self.ending = self.own_change = self.unsent_progress = None
 
     def __repr__(self) -> str:
@@ -75,6 +77,9 @@ class Claim(Target):
     def open(self) -> Envelope[Any] | None:
         """Decode the payload, or raise InvalidPayload. None if the message is no longer held."""
         store, data = self.store, self.data
+        if data is None and not store.is_keyed:
+            self.payload = store.run(store.rows.filter(pk=self.id, lockUuid=self.token).first)
+            return None if self.payload is None else Envelope(self, self.payload)
         if data is None:
             data = store.run(lambda: store.table.read(store.kind, [self], "payload")).get(self.id)
             if data is None:
@@ -85,11 +90,7 @@ class Claim(Target):
         return Envelope(self, self.payload)
 
     def receipt(self) -> str:
-        # Signed, because the messages of one batch share a token.
-        queue, model, using = self.store
-        id = self.id if isinstance(self.id, int) else str(self.id)
-        fields = [queue.kind, model._meta.label_lower, using, id, self.key, self.token]
-        return signing.Signer(salt=_SALT).sign_object([*fields, self.owner])
+        return sign_receipt(self.store, self, self.owner)
 
     @classmethod
     def from_receipt(cls, receipt: str) -> "Claim | None":
@@ -109,3 +110,18 @@ class Claim(Target):
             with suppress(InvalidPayload):  # only the signals would have used it
                 claim.open()
         return claim
+
+
+def sign_receipt(store: Store, held: Target, owner: str | None) -> str:
+    # Signed, because the messages of one batch share a token.
+    id = held.id if isinstance(held.id, int) else str(held.id)
+    fields = [
+        store.kind,
+        store.model._meta.label_lower,
+        store.using,
+        id,
+        held.key,
+        held.token,
+        owner,
+    ]
+    return signing.Signer(salt=_SALT).sign_object(fields)

@@ -20,8 +20,8 @@ def ack(envelopes: Envelopes, result: Any) -> int:
     return end(claims_of(envelopes), lambda _: ending)
 
 
-def reject(envelopes: Envelopes, delay_ms: int) -> int:
-    return end(claims_of(envelopes), lambda _: endings.Postponed(delay_ms))
+def reject(envelopes: Envelopes, due_at: int) -> int:
+    return end(claims_of(envelopes), lambda _: endings.Postponed(due_at))
 
 
 def fail(envelopes: Envelopes, error: BaseException | str) -> int:
@@ -74,8 +74,7 @@ def _by_store(claims: Iterable[Claim]) -> dict[Store, list[Claim]]:
 def _settle(store: Store, claims: list[Claim]) -> list[Claim]:
     with store.table.together(1 + permits.is_limited(store)):
         settled = settling.settle(store, claims)
-        # A running handler keeps its place under `concurrency` until it returns.
-        permits.hand_back(store, [claim for claim in claims if claim not in running.current.get()])
+        permits.hand_back(store, running.not_running(claims))
     return settled
 
 

@@ -23,6 +23,7 @@ _last_stamp = 0
 def draft(store: Store, offers: Iterable[Offer[Any]]) -> list[NewRow]:
     if not isinstance(offers, Iterable):
         raise InvalidArgument(f"A batch is an iterable of Offer, not {type(offers).__name__}.")
+    store.require_keys()
     kind, serializer, now = store.kind, store.queue.serializer, clock.now_ms()
     has_own_columns = bool(own_columns.fields_of(store.model))
     key_start = _key_start()

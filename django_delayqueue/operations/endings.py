@@ -5,7 +5,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from .. import conf, strict_json, validation
+from .. import clock, conf, strict_json, validation
 from ..envelope import Envelope
 from ..exceptions import InvalidPayload
 from ..retry import Backoff, Fail, Retry
@@ -25,9 +25,9 @@ class Succeeded:
 
 @dataclass(frozen=True, slots=True)
 class Postponed:
-    """Due again after a delay, with no failure counted."""
+    """Due again, with no failure counted."""
 
-    delay_ms: int
+    due_at: int
     error: Retry | None = None
 
 
@@ -75,7 +75,7 @@ def returned(result: Any) -> Succeeded:
 
 def raised(claim: Claim, error: BaseException) -> Postponed | Failed:
     if isinstance(error, Retry):
-        return Postponed(error.delay_ms, error)
+        return Postponed(clock.after(error.delay_ms), error)
     if isinstance(error, Fail):
         return fatal(error)
     return _failed(error, _retry_delay_ms(claim, error))

@@ -1,6 +1,7 @@
 """The producer's side: putting messages in, and taking them back."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from .. import signals
@@ -14,7 +15,32 @@ from .waking import wake_workers
 
 def offer(store: Store, offers: Iterable[Offer[Any]]) -> list[OfferResult]:
     rows = drafting.draft(store, offers)
-    outcomes = write(store, rows)
+    return _results(store, rows, write(store, rows))
+
+
+def offer_to_all(stores: Sequence[Store], offer: Offer[Any]) -> dict[Store, OfferResult]:
+    """One copy, under one key, for each of these queues in one database. One write a table."""
+    rows: dict[Store, NewRow] = {}
+    tables: dict[str, list[Store]] = {}
+    for store in stores:
+        (rows[store],) = drafting.draft(store, [offer])
+        offer = replace(offer, key=rows[store].pKey)
+        tables.setdefault(store.model._meta.db_table, []).append(store)
+
+    def write_all() -> dict[Store, Outcome]:
+        outcomes: dict[Store, Outcome] = {}
+        with stores[0].table.together(len(tables)):
+            for _, sharing in sorted(tables.items()):
+                outcomes |= zip(sharing, write(sharing[0], [rows[s] for s in sharing]), strict=True)
+        return outcomes
+
+    outcomes = stores[0].run(write_all) if stores else {}
+    return {store: _results(store, [rows[store]], [outcomes[store]])[0] for store in stores}
+
+
+def _results(
+    store: Store, rows: Sequence[NewRow], outcomes: Sequence[Outcome]
+) -> list[OfferResult]:
     if signals.message_offered.receivers:
         for row, outcome in zip(rows, outcomes, strict=True):
             signals.message_offered.send_robust(store.queue, key=row.pKey, outcome=outcome)

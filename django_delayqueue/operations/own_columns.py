@@ -5,6 +5,7 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db.models import Field, Model
+from django.db.models.expressions import DatabaseDefault
 
 from ..dialects import NewRow
 from ..exceptions import InvalidArgument
@@ -32,14 +33,30 @@ def add(store: Store, row: NewRow, given: Mapping[str, Any]) -> NewRow:
     try:
         instance = store.model(**given)
         for field in fields:
-            value = field.pre_save(instance, True)
             was_given = field.name in given or field.attname in given
+            # A value that is made up anew for each offer must not make two offers differ.
             generated = callable(field.default) or not field.editable
-            prepared = field.get_db_prep_save(value, store.connection)
-            (defaults if generated and not was_given else columns)[field.name] = prepared
+            value = _prepared(store, field, field.pre_save(instance, True))
+            (defaults if generated and not was_given else columns)[field.name] = value
     except (TypeError, ValueError, ValidationError) as error:
         raise InvalidArgument(f"The fields do not fit {store.model.__name__}: {error}") from error
     return row._replace(own_columns=columns, own_defaults=defaults)
+
+
+def _prepared(store: Store, field: "Field[Any, Any]", value: Any) -> Any:
+    if isinstance(value, DatabaseDefault):
+        value = field.db_default
+        if hasattr(value, "resolve_expression"):
+            return value
+    if value is None and not field.null:
+        raise ValueError(f"{field.name} needs a value.")
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError(f"{field.name} contains a NUL character.")
+    try:
+        field.run_validators(field.to_python(value))
+    except ValidationError as error:
+        raise ValueError(f"{field.name}: {' '.join(error.messages)}") from None
+    return field.get_db_prep_save(value, store.connection)
 
 
 def dump(message: Model) -> dict[str, Any] | None:

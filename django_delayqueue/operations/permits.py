@@ -6,7 +6,7 @@ from typing import Any
 from django.db.models import F, Min, Q, QuerySet, Sum
 
 from .. import clock
-from .claim import Claim
+from ..dialects import Target
 from .pausing import ensure_state
 from .store import Store
 
@@ -39,7 +39,7 @@ def available(store: Store, wanted: int, *, wait: bool) -> int:
     return max(wanted, 0)
 
 
-def take(store: Store, claims: Sequence[Claim], until: int) -> None:
+def take(store: Store, claims: Sequence[Target], until: int) -> None:
     permits, name, rate = _permits(store), store.queue.name, store.queue.rate
     if store.queue.concurrency is not None:
         permits.bulk_create(
@@ -54,12 +54,12 @@ def take(store: Store, claims: Sequence[Claim], until: int) -> None:
             permits.create(queue=name, holder=_STARTS, amount=len(claims), expiresAt=ends)
 
 
-def extend(store: Store, claims: Sequence[Claim], until: int) -> None:
+def extend(store: Store, claims: Sequence[Target], until: int) -> None:
     if store.queue.concurrency is not None and claims:
         _held_by(store, claims).update(expiresAt=until)
 
 
-def hand_back(store: Store, claims: Sequence[Claim]) -> None:
+def hand_back(store: Store, claims: Sequence[Target]) -> None:
     if store.queue.concurrency is not None and claims:
         _held_by(store, claims).delete()
 
@@ -73,9 +73,9 @@ def _permits(store: Store) -> QuerySet[Any]:
     return store.beside("Permit").filter(queue=store.queue.name)
 
 
-def _held_by(store: Store, claims: Sequence[Claim]) -> QuerySet[Any]:
+def _held_by(store: Store, claims: Sequence[Target]) -> QuerySet[Any]:
     return _permits(store).filter(holder__in=[_holder(claim) for claim in claims])
 
 
-def _holder(claim: Claim) -> str:
+def _holder(claim: Target) -> str:
     return f"{claim.token}/{claim.id}"

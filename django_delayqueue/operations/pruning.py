@@ -38,7 +38,7 @@ def _delete_in_chunks(rows: QuerySet[Any]) -> Iterator[int]:
 
 def clear_expired(model: type[Any], using: str) -> Iterator[int]:
     """Remove the expired messages of a whole table, so that queues nobody polls vanish too."""
-    while True:
+    while hasattr(model, "expiresAt"):
         rows, now = model._base_manager.using(using), clock.now_ms()
         expired = rows.filter(expiresAt__lte=now).exclude(
             lockUuid__isnull=False, scheduledAt__gt=now

@@ -50,11 +50,28 @@ def _restore(using: str, ids: Sequence[int]) -> int:
         restored = []
         for (kind, model), rows in groups.items():
             store = Store.of_kind(kind, model, using)
+            rows = _whose_parents_exist(store, rows)
             outcomes = offering.write(store, [_new_row(store, row) for row in rows])
             restored += [r for r, o in zip(rows, outcomes, strict=True) if o is Outcome.CREATED]
         # A success stays in the history. Anything else has been undone.
         archive.filter(pk__in=[row.pk for row in restored if row.outcome != "succeeded"]).delete()
     return len(restored)
+
+
+def _whose_parents_exist(store: Store, rows: list[Any]) -> list[Any]:
+    """The archive has no foreign keys, so what a row pointed to may have been deleted since."""
+    field: Any
+    for field in own_columns.fields_of(store.model):
+        if field.is_relation:
+            wanted = {row: field.to_python(row.source["fields"].get(field.attname)) for row in rows}
+            column = field.target_field.attname
+            parents = field.related_model._base_manager.using(store.using)
+            found = parents.filter(**{f"{column}__in": wanted.values()}).values_list(
+                column, flat=True
+            )
+            existing = {None, *found}
+            rows = [row for row in rows if wanted[row] in existing]
+    return rows
 
 
 def _new_row(store: Store, row: Any) -> NewRow:

@@ -20,7 +20,7 @@ class Enquiry(Wait[Result | None]):
             raise ConfigurationError(
                 f"{store.queue} keeps no results. Declare it with `keep`, such as keep=3600."
             )
-        super().__init__(store, wait)
+        super().__init__(store.require_keys(), wait)
         self.key = validation.key(key)
         self._is_live = False
 
@@ -55,7 +55,7 @@ def report(claims: Sequence[Claim], done: float, total: float | None) -> bool:
 
 
 def _report(claim: Claim, stored: str) -> bool:
-    store = claim.store
+    store = claim.store.require_keys()
     in_handler = store.queue.delivery == "exactly-once" and claim in running.current.get()
     if in_handler and not dialects.server(store.connection).single_writer:
         # In the handler's transaction nobody would see it, and its row lock would block producers.

@@ -48,10 +48,15 @@ def before_change(store: Store, keys: Iterable[tuple[str, str]]) -> None:
         return
     with own.table.transaction():
         held = own.table.lock(own.kind, touched)
-        rows = own.rows.in_bulk(held) if own.queue.keep_ms != 0 else {}
+        rows = own.rows.in_bulk(held) if own.queue.keep_ms != 0 and own.is_keyed else {}
     for claim in touched:
         if claim.id in held:
             OwnChange(claim, row=rows.get(claim.id))
+
+
+def not_running(claims: Sequence[Claim]) -> list[Claim]:
+    """A handler that ends its own message keeps its place under `concurrency` until it returns."""
+    return [claim for claim in claims if claim not in current.get()]
 
 
 def own_change(claim: Claim) -> OwnChange | None:

@@ -54,6 +54,8 @@ def renew(store: Store, claims: Sequence[Claim], until: int) -> Ids:
 
 
 def _succeed(store: Store, claims: Claims, wait: bool) -> Ids:
+    if not store.is_keyed:
+        return _stay(store, claims, {"lastOutcome": "succeeded"}, wait)
     if store.queue.keep_ms == 0:
         return store.table.delete(store.kind, claims, wait=wait)
     results = Each({claim.id: claim.ending.result_json for claim in claims})
@@ -62,7 +64,8 @@ def _succeed(store: Store, claims: Claims, wait: bool) -> Ids:
 
 
 def _postpone(store: Store, claims: Claims, wait: bool) -> Ids:
-    return _release(store, claims, {"scheduledAt": _after_delays(claims)}, wait)
+    due_times = Each({claim.id: claim.ending.due_at for claim in claims})
+    return _release(store, claims, {"scheduledAt": due_times}, wait)
 
 
 def _give_back(store: Store, claims: Claims, wait: bool) -> Ids:
@@ -81,29 +84,32 @@ def _expire(store: Store, claims: Claims, wait: bool) -> Ids:
 def _fail(store: Store, claims: Claims, wait: bool) -> Ids:
     retried = [claim for claim in claims if claim.ending.delay_ms is not None]
     dead = [claim for claim in claims if claim.ending.delay_ms is None]
-    trails = store.table.read(store.kind, claims, "trail")
     changes = {
         "attemptCount": Each({claim.id: claim.attempt for claim in claims}),
         "failureCount": F("failureCount") + 1,
         "lastError": Each({claim.id: claim.ending.text for claim in claims}),
-        "trail": Each(
-            {
-                claim.id: json.dumps(trail.failed(json.loads(trails.get(claim.id) or "[]"), claim))
-                for claim in claims
-            }
-        ),
+        **({"trail": _trails(store, claims)} if store.is_keyed else {"lastOutcome": "failed"}),
     }
     ids = set()
     with store.table.together(bool(retried) + bool(dead)):
         if retried:
-            ids |= _release(
-                store, retried, {**changes, "scheduledAt": _after_delays(retried)}, wait
-            )
+            due_times = Each({claim.id: clock.after(claim.ending.delay_ms) for claim in retried})
+            ids |= _release(store, retried, {**changes, "scheduledAt": due_times}, wait)
         if dead:
-            summaries = Each({claim.id: claim.ending.summary for claim in dead})
-            changes |= {"startedAt": _starts(dead), "errorSummary": summaries}
-            ids |= archiving.archive(store, dead, "failed", changes, wait=wait)
+            ids |= (_bury if store.is_keyed else _stay)(store, dead, changes, wait)
     return ids
+
+
+def _bury(store: Store, claims: Claims, changes: dict[str, Any], wait: bool) -> Ids:
+    summaries = Each({claim.id: claim.ending.summary for claim in claims})
+    changes = {**changes, "startedAt": _starts(claims), "errorSummary": summaries}
+    return archiving.archive(store, claims, "failed", changes, wait=wait)
+
+
+def _stay(store: Store, claims: Claims, changes: dict[str, Any], wait: bool) -> Ids:
+    """How a `Queued` row finishes."""
+    changes = {**changes, **UNLOCKED, "scheduledAt": None}
+    return store.table.update(store.kind, claims, changes, wait=wait)
 
 
 def _release(store: Store, claims: Claims, changes: dict[str, Any], wait: bool) -> Ids:
@@ -113,8 +119,10 @@ def _release(store: Store, claims: Claims, changes: dict[str, Any], wait: bool) 
     return ids
 
 
-def _after_delays(claims: Claims) -> Each:
-    return Each({claim.id: clock.after(claim.ending.delay_ms) for claim in claims})
+def _trails(store: Store, claims: Claims) -> Each:
+    stored = store.table.read(store.kind, claims, "trail")
+    before = {claim: json.loads(stored.get(claim.id) or "[]") for claim in claims}
+    return Each({claim.id: json.dumps(trail.failed(before[claim], claim)) for claim in claims})
 
 
 def _starts(claims: Claims) -> Each:

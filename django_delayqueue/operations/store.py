@@ -71,7 +71,20 @@ class Store(NamedTuple):
     @property
     def rows(self) -> QuerySet[Any]:
         rows: QuerySet[Any] = self.model._base_manager.using(self.using)
-        return rows.filter(pKind=self.kind)
+        return rows.filter(pKind=self.kind) if self.is_keyed else rows
+
+    @property
+    def is_keyed(self) -> bool:
+        """False for `Queued`, whose rows have no key or payload, and stay when they finish."""
+        return hasattr(self.model, "pKind")
+
+    def require_keys(self) -> Self:
+        if not self.is_keyed:
+            raise ConfigurationError(
+                f"The messages of {self.queue} are the rows of {self.model.__name__}, and have no "
+                "key or payload. Use their own methods, such as schedule()."
+            )
+        return self
 
     def checked_filter(self, where: object) -> Q:
         if not isinstance(where, Q):

@@ -41,6 +41,7 @@ class Runner:
             raise ConfigurationError(f"{store.queue} has {count} handlers, and needs just one.")
         self.store = store
         self.queue = store.queue
+        self._is_keyed = store.is_keyed
         self.handler = store.queue.handlers[0]
 
     def run(self, job: Job) -> None:
@@ -118,9 +119,7 @@ class Runner:
                     self._choose_timeout(job, messages)
                 if job.timeout_ms:
                     limit.reschedule(asyncio.get_running_loop().time() + job.timeout_ms / 1000)
-                result = await self.handler.function(
-                    messages if self.handler.batch else messages[0]
-                )
+                result = await self.handler.function(self._argument(messages))
             self._returned(job, result)
         except BaseException as error:
             if limit.expired():
@@ -138,6 +137,10 @@ class Runner:
         job.began, job.attempting = time.monotonic(), claims
         return claims
 
+    def _argument(self, messages: Messages) -> Any:
+        given = messages if self._is_keyed else [message.payload for message in messages]
+        return given if self.handler.batch else given[0]
+
     def _choose_timeout(self, job: Job, messages: Messages) -> None:
         assert self.queue.timeout_of is not None
         chosen = [self.queue.timeout_of(message) for message in messages]
@@ -147,7 +150,7 @@ class Runner:
             job.timeout_ms = max(duration_ms(each, "timeout", positive=True) for each in chosen)
 
     def _call(self, job: Job, messages: Messages) -> None:
-        self._returned(job, self.handler.function(messages if self.handler.batch else messages[0]))
+        self._returned(job, self.handler.function(self._argument(messages)))
 
     def _returned(self, job: Job, result: Any) -> None:
         claims = job.attempting
@@ -166,7 +169,9 @@ class Runner:
     def _success(self, claim: Claim, result: Any) -> endings.Succeeded:
         try:
             return (
-                endings.returned(result) if self.queue.keep_ms != 0 else endings.Succeeded(result)
+                endings.returned(result)
+                if self.queue.keep_ms != 0 and self._is_keyed
+                else endings.Succeeded(result)
             )
         except InvalidPayload as error:
             # The work is done, and a retry would only do it again.
@@ -183,6 +188,9 @@ class AtMostOnce(Runner):
     """The row is deleted just before the handler starts, and history is written from a copy."""
 
     may_repeat = False
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store.require_keys())
 
     def failure(self, claim: Claim, error: BaseException) -> endings.Ending:
         return endings.fatal(error)

@@ -1,6 +1,9 @@
-from django.db import models
+import uuid
 
-from django_delayqueue.models import AbstractDelayedMessage
+from django.db import models
+from django.db.models.functions import Now
+
+from django_delayqueue.models import AbstractDelayedMessage, Queued
 
 
 class Effect(models.Model):
@@ -17,3 +20,28 @@ class OwnMessage(AbstractDelayedMessage):
 
     effect = models.ForeignKey(Effect, null=True, on_delete=models.CASCADE)
     region = models.CharField(max_length=20, default="")
+
+
+class Delivery(AbstractDelayedMessage):
+    """A table of messages with every sort of column."""
+
+    effect = models.ForeignKey(Effect, on_delete=models.CASCADE)
+    amount = models.DecimalField(max_digits=6, decimal_places=2, default=0)
+    notes = models.JSONField(null=True)
+    label = models.CharField(max_length=5, db_default="plain")
+    token = models.UUIDField(default=uuid.uuid4)
+    changed = models.DateTimeField(auto_now=True)
+    stamped = models.DateTimeField(db_default=Now())
+
+
+class Invoice(Queued):
+    """An ordinary model, with a manager and a Meta of its own."""
+
+    id = models.UUIDField(primary_key=True, default=uuid.uuid4)
+    number = models.IntegerField(default=0)
+
+    class Meta:
+        ordering = ["number"]
+
+    def __str__(self):
+        return str(self.number)

@@ -94,7 +94,7 @@ class Claimer:
             priority=values["priority"],
             scheduledAt__range=(values["since"], values["now"]),
         )
-        return rows.order_by("scheduledAt", "pk")
+        return rows.order_by("scheduledAt", *(["pk"] if self.table.keyed else []))
 
     def _due(self, blanks: Mapping[str, Any], limit: int, where: Q | None) -> Sql:
         """Select and lock the next due rows."""

@@ -77,8 +77,11 @@ class SqlWriter:
         token, more = self.value(self.fields["lockUuid"], tokens, targets)
         return f"{sql} AND {self.column['lockUuid']} = {token}", params + more
 
+    def mark(self, field: "Field[Any, Any]") -> str:
+        return "%s"
+
     def constant(self, field: "Field[Any, Any]", value: Any) -> Sql:
-        return "%s", [value]
+        return self.mark(field), [value]
 
     def value(self, field: "Field[Any, Any]", value: Any, targets: Sequence[Target]) -> Sql:
         """SQL for a constant, an `Each`, or one of Django's expressions."""

@@ -23,7 +23,11 @@ class Table(SqlWriter):
         """The rows of a queryset, in its order, whoever holds them."""
         key = f"{self.name}.{self.column['pKey']}" if self.keyed else "NULL"
         found = dict(self.fetch(*self.compile(rows, f"{self.name}.{self.pk}, {key}")))
-        return [Target(id, key or str(id), None) for id, key in found.items()]
+        return [Target(id, key or self.key_of(id), None) for id, key in found.items()]
+
+    def key_of(self, id: Any) -> str:
+        """What stands in for the key in a table that has none."""
+        return str(self.model._meta.pk.to_python(id))
 
     def select(
         self, kind: str, targets: Sequence[Target], columns: str, *, lock: str | None = None

@@ -70,18 +70,20 @@ class Upsert:
         return [*OFFERED, *given, *generated], [*COMPARED, *given]
 
     def _source(self, rows: Sequence[NewRow], columns: Sequence[str]) -> Sql:
-        row_sql = f"({', '.join([self._mark(name) for name in columns])})"
-        own = columns[len(OFFERED) :]
+        fields = self.table.fields
+        standard = ", ".join([self.table.mark(fields[name]) for name in OFFERED])
+        tuples: list[str] = []
         params: list[Any] = []
         for row in rows:
             params += row[: len(OFFERED)]
-            if own:
-                values = {**(row.own_defaults or {}), **(row.own_columns or {})}
-                params += [values[name] for name in own]
-        return f"VALUES {marks(rows, row_sql)}", params
-
-    def _mark(self, name: str) -> str:
-        return "%s"
+            values = [standard]
+            for name in columns[len(OFFERED) :]:
+                own = {**(row.own_defaults or {}), **(row.own_columns or {})}
+                sql, more = self.table.value(fields[name], own[name], ())
+                values.append(sql)
+                params += more
+            tuples.append(f"({', '.join(values)})")
+        return f"VALUES {', '.join(tuples)}", params
 
     def _kept(self, rows: Sequence[NewRow]) -> Sql:
         """True for a stored row whose offer came with `can_update=False`."""

@@ -1,0 +1,144 @@
+"""Queue state on a table that a project already has."""
+
+from datetime import datetime
+from typing import Any, Self, TypeVar
+
+from django.db import models
+from django.db.models.signals import class_prepared
+from django.dispatch import receiver
+from django.utils.translation import gettext_lazy as _
+
+from .. import clock, registry, validation
+from ..clock import Duration
+from ..decorators import alters_data, async_twin, queryset_action
+from ..exceptions import InvalidArgument
+from ..operations import bulk
+from .columns import Claimable
+from .querysets import ClaimableQuerySet
+
+M = TypeVar("M", bound=models.Model)
+
+POLL_INDEX = ["priority", "scheduledAt"]
+
+
+class QueuedQuerySet(ClaimableQuerySet[M]):
+    """What `queue.messages` gives for such a table."""
+
+    def unattempted(self) -> Self:
+        return self.filter(lastOutcome=Queued.LastOutcome.UNATTEMPTED)
+
+    def succeeded(self) -> Self:
+        return self.filter(lastOutcome=Queued.LastOutcome.SUCCEEDED)
+
+    def failed(self) -> Self:
+        """Those whose last attempt failed, whether or not another is scheduled."""
+        return self.filter(lastOutcome=Queued.LastOutcome.FAILED)
+
+    @queryset_action
+    def schedule(
+        self,
+        *,
+        at: datetime | None = None,
+        delay: Duration | None = None,
+        priority: int | None = None,
+        force: bool = False,
+    ) -> int:
+        """Start afresh, whatever happened before."""
+        changes = {} if priority is None else {"priority": validation.priority(priority)}
+        return bulk.change(
+            self._unless_running(force),
+            scheduledAt=validation.due_ms(at, delay, clock.now_ms()),
+            lastOutcome=Queued.LastOutcome.UNATTEMPTED.value,
+            **dict.fromkeys(("attemptCount", "lapseCount", "failureCount"), 0),
+            **dict.fromkeys(("lastAttemptAt", "lastError")),
+            **changes,
+        )
+
+    @queryset_action
+    def unschedule(self, *, force: bool = False) -> int:
+        """Make no further attempt, and keep the record of those made."""
+        return self._clear_due_time(force)
+
+    aschedule = async_twin(schedule)
+    aunschedule = async_twin(unschedule)
+
+
+class Queued(Claimable):
+    """Makes each row of a model a message that is never deleted. Declare `Queue(model=...)` too."""
+
+    class LastOutcome(models.TextChoices):
+        UNATTEMPTED = "unattempted", _("not attempted")
+        SUCCEEDED = "succeeded", _("succeeded")
+        FAILED = "failed", _("failed")
+
+    lastOutcome = models.CharField(
+        _("last outcome"),
+        max_length=16,
+        choices=LastOutcome,
+        default=LastOutcome.UNATTEMPTED.value,
+        db_default=LastOutcome.UNATTEMPTED.value,
+        editable=False,
+    )
+
+    class Meta:
+        abstract = True
+
+    @property
+    def next_attempt_at(self) -> datetime | None:
+        """None while it runs, and when nothing is scheduled."""
+        return None if self.is_running else self.scheduledAt
+
+    @alters_data
+    def schedule(
+        self,
+        *,
+        at: datetime | None = None,
+        delay: Duration | None = None,
+        priority: int | None = None,
+    ) -> None:
+        """Make it due, as an offer would: afresh, and even if it is running."""
+        self._own_row().schedule(at=at, delay=delay, priority=priority, force=True)
+        self._refresh_queue_state()
+
+    @alters_data
+    def unschedule(self) -> None:
+        self._own_row().unschedule(force=True)
+        self._refresh_queue_state()
+
+    @alters_data
+    def prioritize(self, priority: int) -> bool:
+        """False if it is running, and so has no place in the order."""
+        changed = self._own_row().prioritize(priority)
+        self._refresh_queue_state()
+        return bool(changed)
+
+    aschedule = async_twin(schedule)
+    aunschedule = async_twin(unschedule)
+    aprioritize = async_twin(prioritize)
+
+    def _own_row(self) -> QueuedQuerySet[Any]:
+        if self._state.adding:
+            raise InvalidArgument(f"Save this {self._meta.verbose_name} before scheduling it.")
+        return registry.queue_on(type(self)).messages.filter(pk=self.pk)  # type: ignore[no-any-return]
+
+    def _refresh_queue_state(self) -> None:
+        self.refresh_from_db(using=self._own_row().db, fields=list(_COLUMNS))
+
+    def _do_update(self, base_qs: Any, using: Any, pk_val: Any, values: Any, *args: Any) -> Any:
+        # save() writes every column, so a stale one would undo a claim or revive finished work.
+        values = [value for value in values if value[0].name not in _COLUMNS]
+        return super()._do_update(base_qs, using, pk_val, values, *args)
+
+
+_COLUMNS = {field.name for field in Queued._meta.fields}
+
+
+@receiver(class_prepared)
+def _add_poll_index(sender: type[models.Model], **kwargs: Any) -> None:
+    # Not in Meta, because an existing model's own Meta would silently replace it.
+    meta = sender._meta
+    has_columns = issubclass(sender, Queued) and meta.get_field("scheduledAt") in meta.local_fields
+    if has_columns and all(index.fields != POLL_INDEX for index in meta.indexes):
+        index = models.Index(fields=POLL_INDEX)
+        index.set_name_with_model(sender)
+        meta.indexes = meta.original_attrs["indexes"] = [*meta.indexes, index]

@@ -1,0 +1,66 @@
+"""Fan-out: one message to every queue that wants it."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, Unpack
+
+from django.apps import apps
+
+from . import validation
+from .decorators import alters_data, async_twin
+from .exceptions import ConfigurationError, InvalidArgument
+from .offers import Offer, OfferOptions, OfferResult
+from .operations import offering
+from .operations.store import Store
+from .queues import Queue
+
+T = TypeVar("T")
+
+
+class Topic(Generic[T]):
+    """Subscriptions live in code, so a topic has no rows of its own."""
+
+    def __init__(self, name: str) -> None:
+        self.name = validation.name(name, "topic name")
+        self._subscribers: dict[str, tuple[Queue[Any] | str, Callable[[T], object] | None]] = {}
+
+    def __repr__(self) -> str:
+        return f"<Topic {self.name!r}>"
+
+    def subscribe(
+        self, queue: Queue[Any] | str, *, where: Callable[[T], object] | None = None
+    ) -> None:
+        """Give `queue` a copy of each payload, or of those for which `where(payload)` is true."""
+        name = Queue.named(queue).name
+        if where is not None and not callable(where):
+            raise InvalidArgument("where must be a function of the payload.")
+        if name in self._subscribers:
+            raise ConfigurationError(f"{name!r} is already subscribed to {self}.")
+        if apps.models_ready:  # or else routers cannot be asked yet, and `publish` will find out
+            self._require_one_database([*self._stores(), Store.of(queue)])
+        self._subscribers[name] = queue, where
+
+    @alters_data
+    def publish(self, payload: T, **options: Unpack[OfferOptions]) -> dict[str, OfferResult]:
+        """Offer to all the matching queues or to none, and return the results by queue name."""
+        stores = self._stores()
+        self._require_one_database(stores)
+        filters = [where for _, where in self._subscribers.values()]
+        matching = [
+            store
+            for store, where in zip(stores, filters, strict=True)
+            if where is None or where(payload)
+        ]
+        results = offering.offer_to_all(matching, Offer(payload, **options))
+        return {store.queue.name: result for store, result in results.items()}
+
+    apublish = async_twin(publish)
+
+    def _stores(self) -> list[Store]:
+        return [Store.of(queue) for queue, _ in self._subscribers.values()]
+
+    def _require_one_database(self, stores: list[Store]) -> None:
+        if len(aliases := sorted({store.using for store in stores})) > 1:
+            raise ConfigurationError(
+                f"{self} has queues in the databases {aliases}, and a publish to more than one "
+                "could not be atomic."
+            )
