@@ -16,6 +16,7 @@ from .offers import Offer, OfferResult, Outcome
 from .queues import Queue
 from .results import Progress, Result
 from .retry import Backoff, Fail, Retry
+from .schedules import CronMessage
 from .serializers import JSON, Bytes, Serializer, Text
 from .topics import Topic
 
@@ -24,6 +25,7 @@ __all__ = [
     "Backoff",
     "Bytes",
     "ConfigurationError",
+    "CronMessage",
     "DelayQueueError",
     "Envelope",
     "Fail",

@@ -12,9 +12,9 @@ from django.db.models import Model
 
 from ..exceptions import ConfigurationError
 from .base import Claimer, Listener, Scout, Server, Table, Upsert
-from .rows import Each, Head, NewRow, Survey, Target
+from .rows import Each, Head, NewRow, Survey, Target, Wanted
 
-__all__ = ["Dialect", "Each", "Head", "Listener", "NewRow", "Survey", "Table", "Target"]
+__all__ = ["Dialect", "Each", "Head", "Listener", "NewRow", "Survey", "Table", "Target", "Wanted"]
 
 VENDORS = ("postgresql", "mysql", "sqlite")
 

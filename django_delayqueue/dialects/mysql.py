@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from django.core.checks import CheckMessage, Warning
-from django.db.models import Field, Q
+from django.db.models import Field
 
 from .. import conf
 from ..offers import Outcome
@@ -18,7 +18,7 @@ from . import base
 from .base.scout import ABOVE_EVERY_PRIORITY, PAUSED
 from .base.sql import Sql, marks
 from .base.upsert import RESETS, Outcomes
-from .rows import STATEMENT_BYTES, NewRow, Target
+from .rows import STATEMENT_BYTES, NewRow, Target, Wanted
 
 _LOCK_ERRORS = (1020, 1205, 1213)
 _CONNECTION_ERRORS = (1040, 1053, 1158, 1159, 1160, 1161, 1927, 2002, 2003, 2006, 2013, 2026, 4031)
@@ -231,6 +231,6 @@ class Scout(base.Scout):
 class Claimer(base.Claimer):
     table: Table
 
-    def _compile_due(self, where: Q | None) -> Sql:
-        sql, params = super()._compile_due(where)
+    def _compile(self, wanted: Wanted) -> Sql:
+        sql, params = super()._compile(wanted)
         return sql.replace(f"FROM {self.table.name}", f"FROM {self.table.polled}", 1), params

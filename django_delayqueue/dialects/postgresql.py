@@ -10,12 +10,12 @@ from typing import Any
 
 from django.core.checks import CheckMessage
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import Field, Q
+from django.db.models import Field
 
 from . import base
 from .base.sql import Sql
 from .base.table import Changes, Statement
-from .rows import OFFERED, Head, NewRow, Target
+from .rows import OFFERED, NewRow, Target, Wanted
 
 CHANNEL = "delayqueue"
 # Serialization failure, deadlock, too many connections, and the server stopping or starting.
@@ -207,10 +207,8 @@ class Claimer(base.Claimer):
     limit_sql = "LIMIT (SELECT %s::bigint)"
     byte_length = "octet_length"
 
-    def claim(
-        self, kind: str, head: Head, now: int, limit: int, stamp: Changes, where: Q | None
-    ) -> Sequence[Any]:
-        due, params = self._due(self._blanks(kind, head, now), limit, where)
+    def claim(self, wanted: Wanted, stamp: Changes) -> Sequence[Any]:
+        due, params = self._due(wanted)
         changes, more = self._stamp(stamp)
         table, pk = self.table.name, self.table.pk
         # Without MATERIALIZED the subquery may run again for each row, and pass its limit.
@@ -220,4 +218,4 @@ class Claimer(base.Claimer):
             params + more,
         )
         # A filter that joins can give a row more than once.
-        return rows if where is None else list({row[0]: row for row in rows}.values())
+        return rows if wanted.where is None else list({row[0]: row for row in rows}.values())

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from django.db.models import Q
+
 T = TypeVar("T")
 
 # Escaping can double it, and MariaDB drops a connection that sends more than 16 MiB at once.
@@ -35,6 +37,18 @@ class Survey(NamedTuple):
     """By kind, highest priority first."""
     paused: set[str]
     """The names of the paused queues."""
+
+
+class Wanted(NamedTuple):
+    """What one claim is after: rows of a kind and priority that fell due from `since` to `now`."""
+
+    kind: str
+    priority: int
+    since: int
+    now: int
+    limit: int
+    where: Q | None
+    payloads: bool
 
 
 class NewRow(NamedTuple):

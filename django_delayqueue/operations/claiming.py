@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from django.db.models import Q
 
 from .. import clock
-from ..dialects import Head
+from ..dialects import Head, Wanted
 from ..exceptions import TooManyLapses
 from . import endings, permits, settling
 from .claim import Claim
@@ -38,18 +38,35 @@ def claim(
     owner: str | None = None,
     where: Q | None = None,
     wait: bool = True,
+    payloads: bool = True,
 ) -> Haul:
     """Claim up to `limit` due messages. Without `wait`, never queue up for a limited queue."""
     due = [head for head in heads if head.due_at <= clock.now_ms()]
     if not due:
         return Haul([], [])
+
+    def take(most: int) -> list[Claim]:
+        token, now, claimer = str(uuid.uuid4()), clock.now_ms(), store.dialect.claimer
+        stamp = {
+            "scheduledAt": clock.after(lease_ms),
+            "lockUuid": token,
+            "lockOwner": owner,
+            "lastAttemptAt": now,
+        }
+        claims: list[Claim] = []
+        for head in due:
+            if len(claims) < most:
+                wanted = Wanted(store.kind, *head, now, most - len(claims), where, payloads)
+                claims += [Claim(store, token, owner, row) for row in claimer.claim(wanted, stamp)]
+        return claims
+
     if not permits.is_limited(store):
         with store.table.together(len(due)):
-            claims = _take(store, due, limit, lease_ms, owner, where)
+            claims = take(limit)
         return _sort_out(store, claims)
     with store.table.transaction():
         allowed = permits.available(store, limit, wait=wait)
-        haul = _sort_out(store, _take(store, due, allowed, lease_ms, owner, where))
+        haul = _sort_out(store, take(allowed))
         permits.take(store, haul.claims, clock.after(lease_ms))
     haul.was_limited = allowed < limit
     return haul
@@ -58,24 +75,6 @@ def claim(
 def is_suspect(claim: Claim) -> bool:
     """Whether it may be what kills its consumers, and so has to run alone."""
     return claim.lapses >= claim.store.queue.suspect_lapses
-
-
-def _take(
-    store: Store, due: Sequence[Head], limit: int, lease_ms: int, owner: str | None, where: Q | None
-) -> list[Claim]:
-    token, now, claimer = str(uuid.uuid4()), clock.now_ms(), store.dialect.claimer
-    stamp = {
-        "scheduledAt": clock.after(lease_ms),
-        "lockUuid": token,
-        "lockOwner": owner,
-        "lastAttemptAt": now,
-    }
-    claims: list[Claim] = []
-    for head in due:
-        if len(claims) < limit:
-            rows = claimer.claim(store.kind, head, now, limit - len(claims), stamp, where)
-            claims += [Claim(store, token, owner, row) for row in rows]
-    return claims
 
 
 def _sort_out(store: Store, claims: list[Claim]) -> Haul:

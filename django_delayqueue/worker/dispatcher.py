@@ -12,6 +12,7 @@ from .jobs import Job
 from .lanes import Lane
 from .pool import Pool
 from .settler import Settler
+from .ticking import Gate
 from .wakeup import Wakeup
 
 
@@ -29,6 +30,7 @@ class Dispatcher:
         self.pools = list({lane.pool: None for lane in lanes})
         self.allowance = allowance
         """How many more messages this process may claim."""
+        self._gate = Gate([lane.store for lane in lanes])
         self._owner = owner
         self._settler = settler
         self._wakeup = wakeup
@@ -107,6 +109,7 @@ class Dispatcher:
             return True
         limit = (ahead or math.ceil(pool.idle / rivals)) * lane.job_size
         limit = 1 if lane.expects_suspect else min(limit, self.allowance or limit)
+        self._gate.before_claim(lane.store, lane.heads)
         asked_at = time.monotonic()
         haul = claiming.claim(
             lane.store,

@@ -1,13 +1,13 @@
 """Taking due rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 from django.db import transaction
 from django.db.models import Expression, Q, QuerySet
 
-from ..rows import Head, Target, chunks
+from ..rows import Target, Wanted, chunks
 from .sql import Sql
 from .table import Changes, Table
 
@@ -32,27 +32,22 @@ class Claimer:
 
     def __init__(self, table: Table) -> None:
         self.table = table
+        self._compiled: dict[bool, Sql] = {}
 
-    def claim(
-        self, kind: str, head: Head, now: int, limit: int, stamp: Changes, where: Q | None
-    ) -> Sequence[Any]:
-        """Stamp up to `limit` due rows of one priority, and return their `claimed_columns`."""
-        blanks = self._blanks(kind, head, now)
+    def claim(self, wanted: Wanted, stamp: Changes) -> Sequence[Any]:
+        """Stamp the wanted rows, and return their `claimed_columns`."""
         with self.table.transaction():
-            if where is None:
-                rows = self.table.fetch(*self._due(blanks, limit, None))
+            if wanted.where is None:
+                rows = self.table.fetch(*self._due(wanted))
             else:
-                rows = self._lock_matching(blanks, limit, where)
+                rows = self._lock_matching(wanted)
             targets = [Target(row[0], row[1], None) for row in rows]
             for part in chunks(targets, self.table.rows_per_write):
                 changes, params = self._stamp(stamp)
-                address, address_params = self.table.address(kind, part)
+                address, address_params = self.table.address(wanted.kind, part)
                 sql = f"UPDATE {self.table.addressed()} SET {changes} WHERE {address}"
                 self.table.execute(sql, params + address_params)
         return rows
-
-    def _blanks(self, kind: str, head: Head, now: int) -> dict[str, Any]:
-        return {"kind": kind, "priority": head.priority, "since": head.due_at, "now": now}
 
     def _stamp(self, stamp: Changes) -> Sql:
         # lapseCount comes first because MySQL assigns from left to right.
@@ -68,12 +63,12 @@ class Claimer:
             "{table}.{lapseCount} + CASE WHEN {table}.{lockUuid} IS NULL THEN 0 ELSE 1 END"
         )
 
-    def claimed_columns(self, *, stamped: bool) -> str:
+    def claimed_columns(self, *, stamped: bool, payloads: bool = True) -> str:
         """The columns of a `Claim`, as they are once the row is stamped."""
         own = {name: f"{self.table.name}.{column}" for name, column in self.table.column.items()}
         if self.table.keyed:
             small = f"{self.byte_length}({own['payload']}) <= {INLINE_BYTES}"
-            own["payload"] = f"CASE WHEN {small} THEN {own['payload']} END"
+            own["payload"] = f"CASE WHEN {small} THEN {own['payload']} END" if payloads else "NULL"
             own["headers"] = self.table.json_as_text.format(own["headers"])
         else:
             own |= dict.fromkeys(("pKey", "payload", "headers", "expiresAt", "replyTo"), "NULL")
@@ -87,48 +82,52 @@ class Claimer:
         )
         return ", ".join([f"{self.table.name}.{self.table.pk}", *[own[name] for name in names]])
 
-    def _due_rows(self, values: Mapping[str, Any], where: Q | None) -> QuerySet[Any]:
+    def _due_rows(self, wanted: Wanted) -> QuerySet[Any]:
         rows = QuerySet[Any](self.table.model, using=self.table.connection.alias).filter(
-            where or Q(),
-            Q(pKind=values["kind"]) if self.table.keyed else Q(),
-            priority=values["priority"],
-            scheduledAt__range=(values["since"], values["now"]),
+            wanted.where or Q(),
+            Q(pKind=wanted.kind) if self.table.keyed else Q(),
+            priority=wanted.priority,
+            scheduledAt__range=(wanted.since, wanted.now),
         )
         return rows.order_by("scheduledAt", *(["pk"] if self.table.keyed else []))
 
-    def _due(self, blanks: Mapping[str, Any], limit: int, where: Q | None) -> Sql:
+    def _due(self, wanted: Wanted) -> Sql:
         """Select and lock the next due rows."""
-        sql, params = self._unfiltered_due if where is None else self._compile_due(where)
-        return sql, [blanks[p.name] if isinstance(p, Blank) else p for p in params] + [limit]
+        if wanted.where is None and wanted.payloads not in self._compiled:
+            self._compiled[wanted.payloads] = self._compile(wanted)
+        sql, params = (
+            self._compiled[wanted.payloads] if wanted.where is None else self._compile(wanted)
+        )
+        filled = [getattr(wanted, p.name) if isinstance(p, Blank) else p for p in params]
+        return sql, [*filled, wanted.limit]
 
-    @cached_property
-    def _unfiltered_due(self) -> Sql:
-        return self._compile_due(None)
-
-    def _compile_due(self, where: Q | None) -> Sql:
-        blanks = {name: Blank(name) for name in ("kind", "priority", "since", "now")}
+    def _compile(self, wanted: Wanted) -> Sql:
+        blanks: dict[str, Any] = {
+            name: Blank(name) for name in ("kind", "priority", "since", "now")
+        }
         only = ("self",) if self.table.connection.features.has_select_for_update_of else ()
-        rows = self._due_rows(blanks, where).select_for_update(skip_locked=True, of=only)
+        rows = self._due_rows(wanted._replace(**blanks)).select_for_update(
+            skip_locked=True, of=only
+        )
+        columns = self.claimed_columns(stamped=False, payloads=wanted.payloads)
         # Django compiles FOR UPDATE only inside a transaction.
         with transaction.atomic(self.table.connection.alias, savepoint=False):
-            sql, params = self.table.compile(rows[:1], self.claimed_columns(stamped=False))
+            sql, params = self.table.compile(rows[:1], columns)
         before, _, after = sql.rpartition("LIMIT 1")
         return before + self.limit_sql + after, params
 
-    def _lock_matching(self, blanks: Mapping[str, Any], limit: int, where: Q) -> list[Any]:
+    def _lock_matching(self, wanted: Wanted) -> list[Any]:
         # InnoDB would lock every row that a filter passes over. So look first, then lock.
-        matching = self._due_rows(blanks, where)
-        kind, columns = blanks["kind"], self.claimed_columns(stamped=False)
+        table, matching = self.table, self._due_rows(wanted)
+        columns = self.claimed_columns(stamped=False, payloads=wanted.payloads)
         rows: list[Any] = []
         tried: list[Any] = []
-        while len(rows) < limit:
-            most = min(limit - len(rows), self.table.rows_per_write)
-            seen = self.table.targets(matching.exclude(pk__in=tried)[:most])
+        while len(rows) < wanted.limit:
+            most = min(wanted.limit - len(rows), table.rows_per_write)
+            seen = table.targets(matching.exclude(pk__in=tried)[:most])
             if not seen:
                 break
             tried += [target.id for target in seen]
-            locked = {row[0]: row for row in self.table.select(kind, seen, columns, lock="skip")}
-            rows += [
-                locked[target.id] for target in self.table.targets(matching.filter(pk__in=locked))
-            ]
+            locked = {row[0]: row for row in table.select(wanted.kind, seen, columns, lock="skip")}
+            rows += [locked[target.id] for target in table.targets(matching.filter(pk__in=locked))]
         return rows
