@@ -8,7 +8,7 @@ from .. import signals
 from ..dialects import NewRow
 from ..dialects.rows import COMPARED
 from ..offers import Offer, OfferResult, Outcome
-from . import drafting, running
+from . import drafting, running, transactions
 from .store import Store
 from .waking import wake_workers
 
@@ -20,6 +20,8 @@ def offer(store: Store, offers: Iterable[Offer[Any]]) -> list[OfferResult]:
 
 def offer_to_all(stores: Sequence[Store], offer: Offer[Any]) -> dict[Store, OfferResult]:
     """One copy, under one key, for each of these queues in one database. One write a table."""
+    if not stores:
+        return {}
     rows: dict[Store, NewRow] = {}
     tables: dict[str, list[Store]] = {}
     for store in stores:
@@ -34,7 +36,8 @@ def offer_to_all(stores: Sequence[Store], offer: Offer[Any]) -> dict[Store, Offe
                 outcomes |= zip(sharing, write(sharing[0], [rows[s] for s in sharing]), strict=True)
         return outcomes
 
-    outcomes = stores[0].run(write_all) if stores else {}
+    may_repeat = all(store.queue.delivery == "at-least-once" for store in stores)
+    outcomes = transactions.run(stores[0].connection, write_all, may_repeat=may_repeat)
     return {store: _results(store, [rows[store]], [outcomes[store]])[0] for store in stores}
 
 
@@ -65,7 +68,8 @@ def write(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:
                         outcomes[index] = written.get(rows[index][:2], Outcome.IGNORED)
 
     foreseen = set(outcomes)
-    store.run(upsert)
+    # If the commit's answer is lost, a worker may finish the message before it is offered again.
+    transactions.run(connection, upsert, may_repeat=store.queue.delivery == "at-least-once")
     soonest: dict[str, int] = {}
     for row in rows:
         if row.scheduledAt < soonest.get(row.pKind, row.scheduledAt + 1):

@@ -23,10 +23,10 @@ def prune_history(stores: Iterable[Store], *, only_exported: bool = False) -> It
         old = old.filter(finishedAt__lte=clock.now_ms() - keep_ms)
         if only_exported or conf.options().PRUNE_ONLY_EXPORTED:
             old = old.filter(exportedAt__isnull=False)
-        yield from _delete_in_chunks(old)
+        yield from delete_in_chunks(old)
 
 
-def _delete_in_chunks(rows: QuerySet[Any]) -> Iterator[int]:
+def delete_in_chunks(rows: QuerySet[Any]) -> Iterator[int]:
     def delete() -> int:
         ids = list(rows.values_list("pk", flat=True)[: bulk.CHUNK])
         doomed = rows.model._base_manager.using(rows.db).filter(pk__in=ids).only("pk")

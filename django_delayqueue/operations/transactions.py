@@ -17,12 +17,20 @@ logger = logging.getLogger("django_delayqueue")
 R = TypeVar("R")
 
 
-def run(connection: BaseDatabaseWrapper, operation: Callable[[], R]) -> R:
-    """Run an operation that is atomic in itself."""
+def run(
+    connection: BaseDatabaseWrapper, operation: Callable[[], R], *, may_repeat: bool = True
+) -> R:
+    """Run an operation that is atomic in itself.
+
+    Without `may_repeat`, it is not run again once it may have committed.
+    """
     failures = 0
     while True:
-        ours = not in_transaction(connection)
+        ours, line = not in_transaction(connection), connection.connection
         try:
+            if line is None:
+                connection.ensure_connection()
+                line = connection.connection
             return operation()
         except Error as error:
             if not ours:
@@ -31,8 +39,9 @@ def run(connection: BaseDatabaseWrapper, operation: Callable[[], R]) -> R:
                 raise
             close_if_broken(connection)
             failures += 1
-            transient = dialects.server(connection).is_transient(error)
-            if not transient or failures > conf.options().DB_RETRIES:
+            in_doubt = line is not None and connection.connection is not line
+            may_retry = failures <= conf.options().DB_RETRIES and (may_repeat or not in_doubt)
+            if not (may_retry and dialects.server(connection).is_transient(error)):
                 raise
             logger.debug("Trying again on %r after: %s", connection.alias, error)
         time.sleep(backoff(failures))

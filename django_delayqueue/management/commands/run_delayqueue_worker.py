@@ -3,7 +3,7 @@ from argparse import ArgumentParser
 from typing import Any
 
 from django.core.management import BaseCommand, CommandError
-from django.db import connections
+from django.db import OperationalError, connections
 
 from ... import registry
 from ...exceptions import DelayQueueError
@@ -18,6 +18,12 @@ from ..readiness import require_migrated
 
 class Command(BaseCommand):
     help = "Runs the handlers and schedules of the queues declared in each app's queues.py."
+
+    def check(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().check(*args, **kwargs)
+        except OperationalError as error:  # some of Django's own checks connect
+            raise CommandError(f"Cannot reach the database: {error}") from error
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         add = parser.add_argument

@@ -44,7 +44,7 @@ class Command(Subcommand):
             for rows in [history.in_queue(name) for name in names] or [history]:
                 for outcome, age in ages.items():
                     old = rows.filter(outcome=outcome, finishedAt__lte=clock.now_ms() - age)
-                    count += sum(pruning._delete_in_chunks(old))
+                    count += sum(pruning.delete_in_chunks(old))
         self.stdout.write(f"Deleted {counted(count, 'finished message')}.")
         if not names:
             expired = sum(sum(pruning.clear_expired(*table)) for table in inventory.tables())

@@ -1,0 +1,83 @@
+"""Migrations, and the plans that keep a claim cheap however large the table grows."""
+
+
+import pytest
+from django.db import connection
+
+from django_delayqueue import Offer, Queue
+from django_delayqueue.models import DelayedMessage
+from tests.testapp.models import OwnMessage
+
+
+def test_migrating_back_and_forth(project, database):
+    for app in ("testapp", "django_delayqueue"):
+        project.manage("migrate", app, "zero")
+    left = connection.introspection.table_names()
+
+    assert project.manage("migrate", env={"PYTHONWARNINGS": "error::UserWarning"}).stderr == ""
+
+    assert not [name for name in left if name.startswith(("delayed_queue", "testapp"))]
+    for model in (DelayedMessage, OwnMessage):
+        with connection.cursor() as cursor:
+            found = connection.introspection.get_constraints(cursor, model._meta.db_table).values()
+        assert ["pKind", "priority", "scheduledAt", "id"] in [each["columns"] for each in found]
+        (primary,) = [each["columns"] for each in found if each["primary_key"]]
+        assert primary == (["pKind", "pKey"] if database in ("mariadb", "mysql") else ["id"])
+
+
+@pytest.mark.django_db(transaction=True)
+def test_the_key_constraint_can_be_removed_and_added():
+    (constraint,) = OwnMessage._meta.constraints
+    queue = Queue("jobs", model=OwnMessage)
+    queue.offer(1, key="k")
+
+    with connection.schema_editor() as editor:
+        editor.remove_constraint(OwnMessage, constraint)
+        editor.add_constraint(OwnMessage, constraint)
+
+    assert queue.offer(2, key="k").outcome == "updated"
+
+
+def rows_read(database, action):
+    """How many rows the database reads for `action`, by its own count."""
+    if database == "sqlite":
+        steps = []
+        connection.connection.set_progress_handler(lambda: steps.append(1), 10)
+        action()
+        connection.connection.set_progress_handler(None, 0)
+        return len(steps)
+    counters = {
+        "postgresql": "SELECT 0, pg_stat_get_xact_tuples_returned(oid) FROM pg_class "
+        "WHERE relname LIKE 'delayed%' OR relname LIKE 'django_delayqueue%'"
+    }.get(database, "SHOW SESSION STATUS LIKE 'Handler_read%'")
+
+    def total():
+        with connection.cursor() as cursor:
+            cursor.execute(counters)
+            return sum(int(value) for _, value in cursor.fetchall())
+
+    before = total()
+    action()
+    return total() - before
+
+
+@pytest.mark.django_db
+@pytest.mark.parametrize("statistics", ["of an empty table", "fresh"])
+def test_a_claim_and_its_ack_read_a_handful_of_rows(database, statistics):
+    def analyze():
+        if database in ("postgresql", "sqlite"):  # InnoDB would commit, and is told which index
+            with connection.cursor() as cursor:
+                cursor.execute("ANALYZE delayed_queue")
+
+    queue = Queue("jobs", keep=None)
+    queue.offer(0, key="only")
+    analyze()
+    queue.offer_batch(Offer(n, priority=n % 3, delay=3600 * (n % 3 > 0)) for n in range(15_000))
+    if statistics == "fresh":
+        analyze()
+    acked = []
+
+    read = rows_read(database, lambda: acked.append(queue.ack(queue.poll_many(10))))
+
+    assert acked == [10]
+    assert 10 <= read < 1000
