@@ -1,0 +1,117 @@
+"""The tables as Spark sees them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from django.db import connections
+from django.db.models import QuerySet
+from django.db.models.functions import Coalesce, Length
+from pyspark.sql import types
+
+from .. import clock, validation
+from ..dialects.rows import chunks
+from ..exceptions import InvalidArgument
+from ..operations import transactions
+
+BATCH_ROWS = 10_000
+
+_TIME = pa.timestamp("us", "UTC")
+_SPARK_TYPES = {
+    pa.int32(): types.IntegerType(),
+    pa.int64(): types.LongType(),
+    pa.string(): types.StringType(),
+    pa.binary(): types.BinaryType(),
+    _TIME: types.TimestampType(),
+}
+
+
+class Column(NamedTuple):
+    name: str
+    field: str
+    type: Any = pa.string()
+
+
+_SHARED = (
+    Column("id", "id", pa.int64()),
+    Column("queue", "pKind"),
+    Column("serializer", "pKind"),
+    Column("key", "pKey"),
+    Column("payload", "payload", pa.binary()),
+    Column("headers", "headers"),
+    Column("priority", "priority", pa.int32()),
+    Column("scheduled_at", "scheduledAtInitially", _TIME),
+    Column("created_at", "createdAt", _TIME),
+    Column("expires_at", "expiresAt", _TIME),
+    Column("reply_to", "replyTo"),
+    Column("attempts", "attemptCount", pa.int32()),
+    Column("failures", "failureCount", pa.int32()),
+    Column("lapses", "lapseCount", pa.int32()),
+    Column("owner", "lockOwner"),
+    Column("last_error", "lastError"),
+    Column("trail", "trail"),
+)
+TABLES = {
+    "live": (*_SHARED, Column("due_at", "scheduledAt", _TIME)),
+    "archive": (
+        *_SHARED,
+        Column("outcome", "outcome"),
+        Column("started_at", "startedAt", _TIME),
+        Column("finished_at", "finishedAt", _TIME),
+        Column("result", "result"),
+        Column("error", "errorSummary"),
+        Column("source", "source"),
+        Column("exported_at", "exportedAt", _TIME),
+    ),
+}
+
+
+def choose(table: str, names: str | None = None) -> list[Column]:
+    if table.lower() not in TABLES:
+        raise InvalidArgument(f"The option 'table' must be live or archive, not {table!r}.")
+    known = {column.name: column for column in TABLES[table.lower()]}
+    try:
+        return [known[name.strip()] for name in (names.split(",") if names else known)]
+    except KeyError as error:
+        raise InvalidArgument(f"There is no column {error}. Use {', '.join(known)}.") from None
+
+
+def schema(columns: Sequence[Column]) -> types.StructType:
+    return types.StructType([types.StructField(c.name, _SPARK_TYPES[c.type]) for c in columns])
+
+
+def batches(rows: QuerySet[Any], columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
+    """Read up to BATCH_ROWS rows, in parts that fit in memory however large their payloads are."""
+    fields = list(dict.fromkeys(column.field for column in columns))
+    parts = [rows]
+    if large := [Coalesce(Length(name), 0) for name in ("payload", "result") if name in fields]:
+        sizes = _fetch(rows.order_by("pk").values_list("pk", sum(large[1:], large[0])))
+        ranges = chunks(sizes, BATCH_ROWS, lambda row: row[1])
+        parts = [rows.filter(pk__range=(part[0][0], part[-1][0])) for part in ranges]
+    for part in parts:
+        if found := _fetch(part.values_list(*fields)):
+            values = dict(zip(fields, zip(*found, strict=True), strict=True))
+            yield pa.record_batch({c.name: _array(c, values[c.field]) for c in columns})
+
+
+def _fetch(rows: QuerySet[Any, Any]) -> list[Any]:
+    """Without Django's converters, so that times stay numbers and JSON stays text."""
+
+    def fetch() -> list[Any]:
+        parts: Any = rows.query.get_compiler(rows.db).execute_sql(chunk_size=BATCH_ROWS)
+        return [row for part in parts for row in part]
+
+    return transactions.run(connections[rows.db], fetch)
+
+
+def _array(column: Column, values: Sequence[Any]) -> pa.Array:
+    if column.field == "pKind":
+        part = 0 if column.name == "queue" else 2
+        values = [kind.partition(validation.KIND_SEPARATOR)[part] for kind in values]
+    if column.type != _TIME:
+        return pa.array(values, column.type)
+    # As in `clock.to_datetime`, one wild value must not break every read.
+    ms = pc.max_element_wise(pa.array(values, pa.int64()), 0, skip_nulls=False)
+    ms = pc.min_element_wise(ms, clock.LATEST, skip_nulls=False)
+    return pc.multiply(ms, 1000).cast(_TIME)

@@ -1,0 +1,77 @@
+"""From a row's values to an offer."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from ... import serializers
+from ...offers import Offer
+from ...queues import Queue
+from . import times
+from .layout import TIME_COLUMNS, Layout, plain_name
+
+
+def settle_columns(layout: Layout, names: Iterable[str]) -> tuple[str | None, str | None]:
+    """The columns of the time and of the whole payload, going by the names in the first rows."""
+    plain = [plain_name(name) for name in names]
+    at = layout.at or next((name for name in TIME_COLUMNS if name in plain), None)
+    taken = {plain_name(name) for name in (layout.key, at, layout.priority) if name}
+    is_alone = [name for name in plain if name not in taken] == ["payload"]
+    return at, layout.payload or ("payload" if is_alone else None)
+
+
+def to_offer(values: dict[str, Any], layout: Layout, queue: Queue[Any]) -> Offer[Any]:
+    """Raises ValueError for a bad row."""
+    names = {plain_name(name): name for name in values}
+
+    def take(column: str, flag: str) -> Any:
+        if (name := names.get(plain_name(column))) is None:
+            raise ValueError(f"There is no column {column!r}. Name the right one with {flag}.")
+        return values[name]
+
+    offer: Offer[Any] = Offer(None, key=_key(take(layout.key, "--key")))
+    if layout.at:
+        offer.at = _time(take(layout.at, "--at"), layout)
+    elif late := [name for name in TIME_COLUMNS if name in names]:
+        raise ValueError(f"It has a time, and the first rows have none. Pass --at {late[0]}.")
+    if layout.priority:
+        offer.priority = _priority(take(layout.priority, "--priority"))
+    if layout.payload:
+        offer.payload = _whole_payload(take(layout.payload, "--payload"), queue)
+    else:
+        taken = {plain_name(name) for name in (layout.key, layout.at, layout.priority) if name}
+        offer.payload = {name: values[name] for name in values if plain_name(name) not in taken}
+    return offer
+
+
+def _key(value: Any) -> str:
+    if value is None:
+        raise ValueError("The key is empty.")
+    if type(value) not in (str, int):
+        raise ValueError(f"The key {value!r:.60} is neither text nor a whole number.")
+    if isinstance(value, str) and re.fullmatch(r"\d[.,]\d+E\+\d\d", value):
+        raise ValueError(f"The key {value} was rounded by a spreadsheet. Save the keys as text.")
+    return str(value)
+
+
+def _time(value: Any, layout: Layout) -> Any:
+    if value is None or value == "":
+        raise ValueError("The time is empty.")
+    if len(text := str(value)) > 100:
+        raise ValueError(f"The time {text!r:.60} is too long to be one.")
+    return times.parse(text, layout.tz, layout.date_order)
+
+
+def _priority(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"[+-]?\d{1,9}", value):
+        return int(value)
+    return 0 if value is None else value
+
+
+def _whole_payload(value: Any, queue: Queue[Any]) -> Any:
+    if value is None:
+        raise ValueError("The payload is empty.")
+    if isinstance(value, str | bytes):
+        data = value.encode() if isinstance(value, str) else value
+        return serializers.decode(queue.serializer, data)
+    return value

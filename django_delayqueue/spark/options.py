@@ -1,0 +1,67 @@
+"""The options of a read or a write, which Spark hands over as text."""
+
+import difflib
+from collections.abc import Mapping
+from datetime import UTC, datetime
+
+from .. import clock, validation
+from ..exceptions import InvalidArgument
+
+_SPARKS_OWN = {"checkpointlocation", "queryname"}
+
+
+class Options:
+    def __init__(self, given: Mapping[str, str], *known: str) -> None:
+        self.given = {name.lower(): value for name, value in given.items()}
+        for name in sorted(self.given.keys() - {*known, *_SPARKS_OWN}):
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Use {', '.join(known)}."
+            if "connections" in name or "partitions" in name:
+                hint += " A write opens a connection for each task: cap them with repartition()."
+            raise InvalidArgument(f"There is no option {name!r} here. {hint}")
+
+    def text(self, name: str) -> str | None:
+        return self.given.get(name)
+
+    def queue(self) -> str:
+        if "queue" not in self.given:
+            raise InvalidArgument('Name the queue, as in .option("queue", "reminders").')
+        return validation.name(self.given["queue"])
+
+    def choice(self, name: str, *choices: str) -> str:
+        """The first choice is the default."""
+        value = self.given.get(name, choices[0]).lower()
+        if value not in choices:
+            raise self._refusal(name, " or ".join(choices))
+        return value
+
+    def flag(self, name: str) -> bool | None:
+        return self.choice(name, "true", "false") == "true" if name in self.given else None
+
+    def count(self, name: str) -> int | None:
+        if name not in self.given:
+            return None
+        try:
+            return validation.count(int(self.given[name]), name)
+        except ValueError:
+            raise self._refusal(name, "a whole number, 1 or more") from None
+
+    def duration_ms(self, name: str) -> int | None:
+        if name not in self.given:
+            return None
+        try:
+            return validation.duration_ms(float(self.given[name]), name, positive=True)
+        except ValueError:
+            raise self._refusal(name, "a number of seconds, above zero") from None
+
+    def moment_ms(self, name: str) -> int | None:
+        if name not in self.given:
+            return None
+        try:
+            moment = datetime.fromisoformat(self.given[name])
+        except ValueError:
+            raise self._refusal(name, "like 2027-03-14 or 2027-03-14T09:30+01:00") from None
+        return clock.to_ms(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
+
+    def _refusal(self, name: str, expected: str) -> InvalidArgument:
+        return InvalidArgument(f"The option {name!r} must be {expected}, not {self.given[name]!r}.")

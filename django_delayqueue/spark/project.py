@@ -1,0 +1,157 @@
+"""Taking the project along. No method of a data source runs in Django's own process."""
+
+import copy
+import hashlib
+import os
+import pickle
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import django
+from django.apps import apps
+from django.conf import settings
+from django.db import connections
+from pyspark import cloudpickle
+
+from .. import conf, registry
+from ..exceptions import ConfigurationError, InvalidArgument
+from ..operations.store import Store, app_model, database_of
+from ..queues import Queue
+
+_SETTINGS = ("DELAYQUEUE", "TIME_ZONE", "USE_TZ")
+_QUEUE_OPTIONS = (
+    *("kind", "lease_ms", "max_lapses", "suspect_lapses"),
+    *("delivery", "keep_ms", "concurrency", "rate"),
+)
+
+
+class Declaration(NamedTuple):
+    options: dict[str, Any]
+    serializer: bytes | None
+    """Pickled apart, so that a class which executors lack troubles only its own queue."""
+    model: str
+    using: str
+
+
+@dataclass(frozen=True)
+class Project:
+    """What Spark's processes need to know. It holds passwords, so it is never an option."""
+
+    settings_module: str | None
+    folder: str | None
+    settings: dict[str, Any] = field(repr=False)
+    databases: dict[str, dict[str, Any]] = field(repr=False)
+    default_database: str
+    queues: dict[str, Declaration] = field(repr=False)
+
+    @classmethod
+    def capture(cls) -> Self:
+        stores = [Store.of(queue) for queue in registry.declared.values()]
+        module = os.environ.get("DJANGO_SETTINGS_MODULE")
+        return cls(
+            module,
+            _folder_of(module),
+            {name: getattr(settings, name, {}) for name in _SETTINGS},
+            {alias: _database(alias) for alias in queue_databases()},
+            queue_databases()[0],
+            {store.queue.name: _declaration(store) for store in stores},
+        )
+
+    def store(self, name: str) -> Store:
+        """In one of Spark's processes: the queue as the driver knows it."""
+        self.set_up()
+        queue = copy.copy(Queue.named(name))
+        if name not in self.queues:
+            return Store.of(queue, using=self.alias())
+        options, serializer, model, using = self.queues[name]
+        vars(queue).update(options)
+        try:
+            if name not in registry.declared:
+                queue.serializer = pickle.loads(serializer or b"")
+            return Store(queue, apps.get_model(model), self.alias(using))
+        except (ImportError, LookupError, EOFError) as error:
+            raise ConfigurationError(
+                f"The queue {name!r} has a serializer or a table of the project's own, so the "
+                f"project must be importable on every Spark node: {error}"
+            ) from error
+
+    def alias(self, database: str | None = None) -> str:
+        """In one of Spark's processes: the alias under which one of the driver's is reached."""
+        self.set_up()
+        config = self.databases.get(database or self.default_database)
+        if config is None:
+            raise InvalidArgument(f"No queue is kept in the database {database!r}.")
+        # Not the project's own alias, which under a test runner would be the real database.
+        alias = f"delayqueue_{hashlib.sha256(repr(config).encode()).hexdigest()[:16]}"
+        connections.settings.setdefault(alias, config)
+        return alias
+
+    def set_up(self) -> None:
+        if not apps.ready:
+            if self.folder and self.folder not in sys.path:
+                sys.path.append(self.folder)
+            if self.settings_module and _is_importable(self.settings_module):
+                os.environ["DJANGO_SETTINGS_MODULE"] = self.settings_module
+            else:
+                settings.configure(INSTALLED_APPS=["django_delayqueue"])
+            django.setup()
+        for name, value in {**self.settings, "DEBUG": False}.items():
+            setattr(settings, name, value)
+        conf.options.cache_clear()
+
+
+@contextmanager
+def closing_connections() -> Iterator[None]:
+    """Spark keeps idle processes for later tasks, and they must hold no connection meanwhile."""
+    try:
+        yield
+    finally:
+        connections.close_all()
+
+
+def queue_databases() -> list[str]:
+    """The aliases that hold queues, the usual one first."""
+    others = [Store.of(queue).using for queue in registry.kinds.values()]
+    return list(dict.fromkeys([database_of(None, app_model("DelayedMessage")), *others]))
+
+
+def _database(alias: str) -> dict[str, Any]:
+    connection = connections[alias]
+    if getattr(connection, "is_in_memory_db", bool)():
+        raise ConfigurationError(
+            f"The database {alias!r} is in memory, where Spark's processes cannot reach it. "
+            'Give it a file as its NAME, or under a test runner as its TEST["NAME"].'
+        )
+    config = connection.settings_dict
+    options = {name: value for name, value in config["OPTIONS"].items() if name != "pool"}
+    return {**config, "OPTIONS": options, "AUTOCOMMIT": True}
+
+
+def _declaration(store: Store) -> Declaration:
+    try:
+        serializer = cloudpickle.dumps(store.queue.serializer)  # type: ignore[no-untyped-call]
+    except (pickle.PicklingError, TypeError):
+        serializer = None
+    options = {name: getattr(store.queue, name) for name in _QUEUE_OPTIONS}
+    return Declaration(options, serializer, store.model._meta.label, store.using)
+
+
+def _folder_of(module: str | None) -> str | None:
+    """The entry of sys.path under which a module was found."""
+    file = getattr(sys.modules.get(module or ""), "__file__", None)
+    if module is None or file is None:
+        return None
+    path = Path(file).absolute()
+    return str(path.parents[module.count(".") + (path.stem == "__init__")])
+
+
+def _is_importable(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ImportError:
+        return False

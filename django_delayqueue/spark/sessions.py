@@ -1,0 +1,88 @@
+"""Finding or starting Spark, and installing data sources in it."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyspark
+from py4j.protocol import Py4JJavaError  # type: ignore[import-untyped]
+from pyspark.errors import PySparkException
+from pyspark.sql import SparkSession
+from pyspark.sql.datasource import DataSource
+
+from ..exceptions import ConfigurationError
+from .errors import PipelineError
+from .project import Project
+
+_JAVA = "The pipeline needs Java 17 or later: apt install default-jre-headless, or set JAVA_HOME"
+_RAISED = re.compile(r"^(?:[\w.]+\.)?(\w+(?:Error|Exception)|Invalid\w+): .+", re.MULTILINE)
+
+if tuple(map(int, pyspark.__version__.split(".")[:2])) < (4, 2):
+    raise ConfigurationError("The pipeline needs a newer PySpark: pip install 'pyspark>=4.2'")
+
+
+def register(spark: SparkSession) -> None:
+    """Install the format "delayqueue", for the databases and the queues as they are now."""
+    from .source import DelayQueueSource  # it needs what the version check above ensures
+
+    install(spark, DelayQueueSource)
+
+
+def install(spark: SparkSession, source: type[DataSource], **attributes: Any) -> None:
+    # Spark pickles a class made here by value, which takes its attributes to the executors.
+    bound = type(source.__name__, (source,), {"project": Project.capture(), **attributes})
+    spark.dataSource.register(bound)
+
+
+def session(*, master: str | None = None, remote: str | None = None) -> SparkSession:
+    """The active session, spark-submit's, or a new one, with the format registered."""
+    spark = SparkSession.getActiveSession()
+    if spark is None or master or remote:
+        spark = _start(master, remote or (None if master else os.environ.get("SPARK_REMOTE")))
+    register(spark)
+    return spark
+
+
+def _start(master: str | None, remote: str | None) -> SparkSession:
+    builder = SparkSession.Builder()
+    if remote:
+        try:
+            return builder.remote(remote).getOrCreate()
+        except ImportError as error:
+            raise ConfigurationError(
+                "Spark Connect needs more packages: pip install 'pyspark[connect]'"
+            ) from error
+    if master:
+        builder.master(master)
+    if "PYSPARK_GATEWAY_PORT" in os.environ:  # spark-submit has made every choice
+        return builder.getOrCreate()
+    home = os.environ.get("JAVA_HOME")
+    if not shutil.which("java", path=os.path.join(home, "bin") if home else None):
+        raise ConfigurationError(_JAVA)
+    if not master or master.startswith("local"):
+        os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+        builder.config("spark.executorEnv.PYTHONPATH", os.pathsep.join(filter(None, sys.path)))
+    builder.appName("delayqueue").config("spark.log.level", "ERROR")
+    builder.config("spark.ui.showConsoleProgress", sys.stderr.isatty())
+    try:
+        return builder.getOrCreate()
+    except PySparkException as error:
+        if error.getCondition() == "JAVA_GATEWAY_EXITED":
+            raise ConfigurationError(f"Spark did not start. {_JAVA}") from error
+        raise
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Raise the cause of a failed job in one line, without the stack traces of two languages."""
+    try:
+        yield
+    except (PySparkException, Py4JJavaError) as error:
+        text = str(error)
+        causes = [found[0] for found in _RAISED.finditer(text.replace("\nCaused by: ", "\n"))]
+        cause = causes[-1] if causes else " ".join(text.splitlines()[:2])
+        raise PipelineError(f"Spark failed: {cause}") from error

@@ -1,0 +1,154 @@
+"""From the history to HourlyStatistic."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from django.db import connections
+from django.db.models import Max
+from pyspark.sql import DataFrame, SparkSession, Window
+from pyspark.sql import functions as F
+
+from .. import clock
+from ..models import ArchivedMessage, HourlyStatistic
+from ..operations import bulk, transactions
+from ..queues import Queue
+from .errors import PipelineError
+from .history import DAY_MS, IDENTITY, History, alone, kept
+from .project import queue_databases
+
+HOUR_MS = 3_600_000
+PERCENTILES = (50, 95, 99)
+COMMONEST_ERRORS = 5
+
+_GROUP = ["queue", "hour"]
+_NEEDED = [*IDENTITY, "outcome", "attempts", "scheduled_at", "created_at", "started_at", "error"]
+
+
+def summarise(spark: SparkSession, folder: str, report: Callable[[str], None]) -> int:
+    """Bring the statistics up to date, and return how many rows were computed."""
+    history, now = History(spark, folder), clock.now_ms()
+    with alone(), ExitStack() as stack:
+        report("Looking for hours that have changed")
+        rows = _whole(history, stack)
+        changed = list(_changed(rows))
+        if changed:
+            report(f"Computing {len(changed):,} hours")
+            _save(_figures(_within(rows, changed)).toLocalIterator(), now)
+        # So that the admin can tell a quiet queue from a pipeline that has stopped.
+        newest = HourlyStatistic.objects.aggregate(hour=Max("hour"))["hour"]
+        HourlyStatistic.objects.filter(hour=newest).update(computedAt=now)
+    return len(changed)
+
+
+def _whole(history: History, stack: ExitStack) -> DataFrame:
+    rows = history.stored().select(*_NEEDED, "day")
+    has_files = not rows.isEmpty()
+    for database in queue_databases():
+        exported = ArchivedMessage.objects.using(database).filter(exportedAt__isnull=False)
+        if not has_files and exported.exists():
+            raise PipelineError(
+                f"History has been exported, but {history.folder} holds none. "
+                "Name the folder that `export` was given."
+            )
+        recent = stack.enter_context(kept(history.unexported(database, _NEEDED)))
+        # An export that was killed may have copied some of them already.
+        if days := [day for (day,) in recent.select("day").distinct().collect()]:
+            rows = rows.unionByName(history.missing(recent, days))
+    return rows.withColumn("hour", F.floor(F.unix_millis("finished_at") / HOUR_MS) * HOUR_MS)
+
+
+def _fingerprint() -> Any:
+    return F.bit_xor(F.xxhash64("id", "finished_at")).alias("fingerprint")
+
+
+def _changed(rows: DataFrame) -> Iterator[tuple[str, int]]:
+    found = rows.groupBy(_GROUP).agg(_fingerprint()).orderBy("hour").toLocalIterator()
+    while part := list(islice(found, bulk.CHUNK)):
+        stored = HourlyStatistic.objects.filter(hour__range=(part[0].hour, part[-1].hour))
+        known = {
+            (queue, fingerprint)
+            for queue, fingerprint in stored.values_list("queue", "fingerprint")
+        }
+        yield from ((r.queue, r.hour) for r in part if (r.queue, r.fingerprint) not in known)
+
+
+def _within(rows: DataFrame, hours: Sequence[tuple[str, int]]) -> DataFrame:
+    # The condition on the day keeps Spark from opening the other days' files.
+    days = {clock.EPOCH.date() + hour // DAY_MS * DAY_MS * clock.MILLISECOND for _, hour in hours}
+    wanted = rows.sparkSession.createDataFrame(hours, "queue string, hour long")
+    return rows.where(F.col("day").isin(list(days))).join(F.broadcast(wanted), _GROUP, "left_semi")
+
+
+def _figures(rows: DataFrame) -> DataFrame:
+    counts = rows.groupBy(_GROUP).agg(
+        *[
+            F.count_if(F.col("outcome") == name).alias(name)
+            for name in ArchivedMessage.Outcome.values
+        ],
+        F.sum(F.greatest(F.col("attempts") - 1, F.lit(0))).alias("retries"),
+        _fingerprint(),
+    )
+    return counts.join(_percentiles(rows), _GROUP, "left").join(_errors(rows), _GROUP, "left")
+
+
+def _percentiles(rows: DataFrame) -> DataFrame:
+    """Exact, by nearest rank. Spark's own exact function holds a whole hour in memory."""
+    started = F.unix_millis("started_at")
+    # A message offered with a time in the past cannot have been waited for until it was offered.
+    ready = F.unix_millis(F.greatest("scheduled_at", "created_at"))
+    measures = {
+        "lateness": F.when(F.col("attempts") == 1, started - ready),
+        "runTime": F.unix_millis("finished_at") - started,
+    }
+    tally = (
+        rows.withColumns(measures)
+        .unpivot([*_GROUP], [*measures], "measure", "ms")
+        .where(F.col("ms").isNotNull())
+        .groupBy(*_GROUP, "measure", F.greatest("ms", F.lit(0)).alias("ms"))
+        .count()
+    )
+    alike = Window.partitionBy(*_GROUP, "measure")
+    rank, total = F.sum("count").over(alike.orderBy("ms")), F.sum("count").over(alike)
+    ranked = tally.withColumns({"rank": rank, "total": total})
+
+    def percentile(measure: str, percent: int) -> Any:
+        reached = (ranked.measure == measure) & (ranked["rank"] * 100 >= ranked.total * percent)
+        return F.min(F.when(reached, ranked.ms)).alias(f"{measure}P{percent}")
+
+    return ranked.groupBy(_GROUP).agg(*[percentile(m, p) for m in measures for p in PERCENTILES])
+
+
+def _errors(rows: DataFrame) -> DataFrame:
+    tally = rows.where(F.col("error").isNotNull()).groupBy(*_GROUP, "error").count()
+    place = F.row_number().over(Window.partitionBy(*_GROUP).orderBy(F.desc("count"), "error"))
+    top = tally.withColumn("place", place).where(F.col("place") <= COMMONEST_ERRORS)
+    listed = F.sort_array(F.collect_list(F.struct("place", "error", "count")))
+    return top.groupBy(_GROUP).agg(listed.alias("errors"))
+
+
+def _save(figures: Iterator[Any], now: int) -> None:
+    statistics = HourlyStatistic.objects.all()
+    connection = connections[statistics.db]
+    upsert = partial(
+        statistics.bulk_create,
+        update_conflicts=True,
+        update_fields=[
+            field.name
+            for field in HourlyStatistic._meta.concrete_fields
+            if field.name not in ("id", *_GROUP)
+        ],
+        unique_fields=_GROUP if connection.features.supports_update_conflicts_with_target else None,
+    )
+    while part := [_statistic(row.asDict(), now) for row in islice(figures, bulk.CHUNK)]:
+        transactions.run(connection, partial(upsert, part))
+
+
+def _statistic(figures: dict[str, Any], now: int) -> HourlyStatistic:
+    errors = [{"error": error, "count": count} for _, error, count in figures.pop("errors") or []]
+    queue = Queue.of_kind(f"{figures['queue']}|json")
+    return HourlyStatistic(
+        **figures, errors=errors, keepsSuccesses=queue.keep_ms != 0, computedAt=now
+    )

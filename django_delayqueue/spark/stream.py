@@ -1,0 +1,152 @@
+"""`spark.readStream`: an offset names a claim, which is acked when Spark asks for the next.
+
+`commit` would not do, because Spark calls it only once another batch has been built.
+"""
+
+import math
+import os
+import socket
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import groupby
+from typing import Any
+
+import pyarrow as pa
+from django.db.models import Q
+from pyspark.sql.datasource import DataSourceStreamReader, InputPartition
+from pyspark.sql.streaming.datasource import ReadLimit, SupportsTriggerAvailableNow
+
+from .. import clock, conf, dialects
+from ..dialects.rows import chunks
+from ..exceptions import ConfigurationError
+from ..operations import claiming, consuming, endings, permits, settling
+from ..operations.claim import Claim
+from ..operations.polling import DEFAULT_LEASE_MS
+from ..operations.store import Store
+from .columns import Column, batches
+from .options import Options
+from .project import Project, closing_connections
+
+DEFAULT_LIMIT = 10_000
+ROWS_PER_PARTITION = 2500
+IDS_PER_QUERY = 500
+
+Offset = dict[str, Any]
+"""The claim's `token`, its `ids` as ranges such as "1-500,502", and when it was `taken`."""
+
+
+class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
+    """`read` runs on the executors, and the rest in one process that lasts as long as the query."""
+
+    def __init__(self, project: Project, given: Mapping[str, str], columns: list[Column]) -> None:
+        options = Options(given, "queue", "limit", "lease", "columns", "partitions")
+        self.project, self.columns, self.queue = project, columns, options.queue()
+        queue = project.store(self.queue).queue
+        if queue.delivery != "at-least-once":
+            raise ConfigurationError(
+                f"A stream delivers at least once, but {queue.name!r} is {queue.delivery}."
+            )
+        self.limit = options.count("limit") or DEFAULT_LIMIT
+        self.lease_ms = options.duration_ms("lease") or queue.lease_ms or DEFAULT_LEASE_MS
+        self.partition_count = options.count("partitions")
+        self.cut_off: int | None = None
+        self.latest: tuple[str, list[Claim]] = ("", [])
+        self.met_suspect = False
+
+    @cached_property
+    def store(self) -> Store:
+        store = self.project.store(self.queue)
+        # As in the worker: a fast clock must not deliver early, or take others' leases.
+        drift = store.run(dialects.server(store.connection).now_ms) - int(time.time() * 1000)
+        clock.correction = drift if abs(drift) > 1000 else 0
+        return store
+
+    def initialOffset(self) -> Offset:
+        return {"token": "", "ids": "", "taken": 0}
+
+    def prepareForTriggerAvailableNow(self) -> None:
+        self.cut_off = self.store.run(dialects.server(self.store.connection).now_ms)
+
+    def latestOffset(self, start: Offset, limit: ReadLimit) -> Offset:
+        consuming.end(self._claims(start), lambda _: endings.SUCCEEDED)
+        self.latest = start["token"], []
+        claims = self._take()
+        if not claims:
+            if self.cut_off is None:  # or Spark would ask 50 times a second
+                time.sleep(conf.options().POLL_INTERVAL)
+            return start
+        token, now = str(claims[0].token), clock.now_ms()
+        for claim in claims:
+            claim.started_at = now
+        self.latest = token, claims
+        return {"token": token, "ids": pack(claim.id for claim in claims), "taken": now}
+
+    def partitions(self, start: Offset, end: Offset) -> Sequence[InputPartition]:
+        ids = sorted(claim.id for claim in self._claims(end))
+        count = self.partition_count or math.ceil(len(ids) / ROWS_PER_PARTITION)
+        parts = chunks(ids, math.ceil(len(ids) / count)) if ids else [[]]
+        return [InputPartition((end["token"], part)) for part in parts]
+
+    def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
+        with closing_connections():
+            for rows in _held(self.project.store(self.queue), *partition.value):
+                yield from batches(rows, self.columns)
+
+    def _take(self) -> list[Claim]:
+        while True:
+            haul = self.store.run(self._claim)
+            if haul.claims or not (haul.discarded or (haul.was_limited and self.cut_off)):
+                self.met_suspect = any(map(claiming.is_suspect, haul.claims[:1]))
+                return haul.claims
+            if not haul.discarded:  # an empty answer would end `availableNow` with work left
+                time.sleep(conf.options().POLL_INTERVAL)
+
+    def _claim(self) -> claiming.Haul:
+        heads, where = claiming.heads(self.store), None
+        if self.cut_off is not None:
+            heads = [head for head in heads if head.due_at <= self.cut_off]
+            where = Q(scheduledAt__lte=self.cut_off)
+        # Suspects come in runs and go alone, so a full claim would be given back again and again.
+        limit = 1 if self.met_suspect else self.limit
+        owner = f"spark@{socket.gethostname()[:150]}:{os.getpid()}"
+        return claiming.claim(
+            self.store, heads, limit, lease_ms=self.lease_ms, owner=owner, where=where
+        )
+
+    def _claims(self, offset: Offset) -> list[Claim]:
+        if self.latest[0] != offset["token"]:
+            self.latest = offset["token"], self.store.run(partial(self._recover, offset))
+        return self.latest[1]
+
+    def _recover(self, offset: Offset) -> list[Claim]:
+        """After a restart, take up again whatever no other consumer has claimed since."""
+        store, token = self.store, offset["token"]
+        columns = store.dialect.claimer.claimed_columns(stamped=True)
+        claims = [
+            Claim(store, token, None, row)
+            for rows in _held(store, token, unpack(offset["ids"]))
+            for row in store.table.fetch(*store.table.compile(rows, columns))
+        ]
+        for claim in claims:
+            claim.started_at = offset["taken"]
+        if claims:
+            permits.extend(store, claims, clock.after(self.lease_ms))
+            settling.extend(store, claims, clock.after(self.lease_ms))
+        return claims
+
+
+def _held(store: Store, token: str, ids: Sequence[int]) -> list[Any]:
+    rows = store.model._base_manager.using(store.using).filter(lockUuid=token)
+    return [rows.filter(pk__in=part) for part in chunks(ids, IDS_PER_QUERY)]
+
+
+def pack(ids: Iterable[int]) -> str:
+    runs = groupby(enumerate(sorted(ids)), key=lambda pair: pair[1] - pair[0])
+    spans = ([id for _, id in run] for _, run in runs)
+    return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+
+
+def unpack(text: str) -> list[int]:
+    spans = (span.split("-") for span in text.split(",") if span)
+    return [id for ends in spans for id in range(int(ends[0]), int(ends[-1]) + 1)]

@@ -1,0 +1,67 @@
+"""From Arrow's values to those that JSON has."""
+
+from base64 import b64encode
+from collections.abc import Callable
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import types
+
+Convert = Callable[[Any], Any]
+
+
+def plain(array: pa.Array, *, naive_is_utc: bool = False) -> list[Any]:
+    if types.is_struct(array.type) and array.type.num_fields:
+        # A column at a time is several times faster than a row at a time.
+        names = array.type.names
+        fields = [plain(field, naive_is_utc=naive_is_utc) for field in array.flatten()]
+        rows = [dict(zip(names, row, strict=True)) for row in zip(*fields, strict=True)]
+        if not array.null_count:
+            return rows
+        valid = array.is_valid().to_pylist()
+        return [row if is_valid else None for row, is_valid in zip(rows, valid, strict=True)]
+    if types.is_timestamp(array.type):
+        array = array.cast(pa.timestamp("us", array.type.tz), safe=False)
+    values: list[Any] = array.to_pylist()
+    convert = _converter(array.type, naive_is_utc)
+    return values if convert is None else [_apply(convert, value) for value in values]
+
+
+def _apply(convert: Convert | None, value: Any) -> Any:
+    return value if convert is None or value is None else convert(value)
+
+
+def _converter(kind: pa.DataType, naive_is_utc: bool) -> Convert | None:
+    if types.is_struct(kind):
+        fields = {field.name: _converter(field.type, naive_is_utc) for field in kind}
+        return lambda row: {name: _apply(fields[name], value) for name, value in row.items()}
+    if types.is_map(kind):
+        key, item = (_converter(part, naive_is_utc) for part in (kind.key_type, kind.item_type))
+        return lambda pairs: {str(_apply(key, k)): _apply(item, v) for k, v in pairs}
+    if types.is_nested(kind) and hasattr(kind, "value_type"):
+        item = _converter(kind.value_type, naive_is_utc)
+        return item and (lambda items: [_apply(item, value) for value in items])
+    if types.is_timestamp(kind):
+        return lambda moment: _timestamp(moment, naive_is_utc)
+    if types.is_date(kind) or types.is_time(kind):
+        return lambda value: value.isoformat()
+    if types.is_duration(kind):
+        return lambda value: value.total_seconds()
+    if types.is_decimal(kind):
+        return _decimal
+    if types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
+        return lambda data: b64encode(data).decode()
+    return None
+
+
+def _timestamp(moment: datetime, naive_is_utc: bool) -> str:
+    if moment.tzinfo:
+        return moment.astimezone(UTC).isoformat()
+    return moment.replace(tzinfo=UTC if naive_is_utc else None).isoformat()
+
+
+def _decimal(number: Decimal) -> int | str:
+    """Text, as Django writes decimals, because a float would change some."""
+    return int(number) if number.as_tuple().exponent == 0 else f"{number:f}"

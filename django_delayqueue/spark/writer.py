@@ -1,0 +1,150 @@
+"""`df.write` and `df.writeStream`: each task offers its Arrow batches, a transaction apiece."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import types
+from pyspark.sql.datasource import (
+    DataSourceArrowWriter,
+    DataSourceStreamArrowWriter,
+    WriterCommitMessage,
+)
+
+from .. import clock, serializers
+from ..dialects import NewRow
+from ..exceptions import InvalidArgument, InvalidPayload
+from ..offers import Offer
+from ..operations import drafting, offering, own_columns
+from ..operations.store import Store
+from .options import Options
+from .project import Project, closing_connections
+from .values import plain
+
+_NESTED = (types.StructType, types.MapType, types.ArrayType)
+_COLUMNS: dict[str, tuple[tuple[type, ...], str]] = {
+    "key": ((types.StringType, types.IntegralType), "a string or an integer"),
+    "payload": (
+        (*_NESTED, types.StringType, types.BinaryType),
+        "a struct, a map, an array, a string or binary",
+    ),
+    "scheduled_at": (
+        (types.TimestampType, types.NullType),
+        "a timestamp, which unlike a date or a timestamp_ntz names one moment",
+    ),
+    "priority": ((types.IntegralType, types.NullType), "an integer"),
+    "headers": (
+        (types.StructType, types.MapType, types.StringType, types.NullType),
+        "a struct, a map or a JSON string",
+    ),
+}
+
+
+class Writer:
+    def __init__(
+        self, project: Project, given: Mapping[str, str], schema: types.StructType, overwrite: bool
+    ) -> None:
+        if overwrite:
+            raise InvalidArgument('A queue cannot be overwritten: use the mode "append".')
+        options = Options(given, "queue", "can_update")
+        self.project, self.queue = project, options.queue()
+        self.can_update = options.flag("can_update") is not False
+        _check(schema, project.store(self.queue))
+        # Fixed here, so that a retried task offers just what it did before, and changes nothing.
+        self.now_ms = clock.now_ms()
+
+    def write(self, iterator: Iterator[pa.RecordBatch]) -> WriterCommitMessage:
+        store = self.project.store(self.queue)
+        with closing_connections():
+            for batch in iterator:
+                offering.write(store, self._draft(store, batch))
+        return WriterCommitMessage()
+
+    def _draft(self, store: Store, batch: pa.RecordBatch) -> list[NewRow]:
+        try:
+            return drafting.draft(store, self._offers(store, batch))
+        except InvalidArgument as error:
+            if len(batch) == 1:
+                key = batch["key"][0].as_py()
+                raise type(error)(f"The row with the key {key!r:.220}: {error}") from None
+        # Halve the batch until the row is found, so that the error can name it.
+        half = len(batch) // 2
+        return self._draft(store, batch[:half]) + self._draft(store, batch[half:])
+
+    def _offers(self, store: Store, batch: pa.RecordBatch) -> list[Offer[Any]]:
+        for name in ("key", "payload"):
+            if batch[name].null_count:
+                raise InvalidArgument(f"The {name} is null.")
+        names, can_update = batch.schema.names, self.can_update
+        keys = batch["key"].cast(pa.string()).to_pylist()
+        payloads = _payloads(store, batch["payload"])
+        offers = [
+            Offer(payload, key=key, at=at, can_update=can_update)
+            for key, payload, at in zip(keys, payloads, self._times(batch), strict=True)
+        ]
+        if "priority" in names:
+            for offer, priority in zip(offers, batch["priority"].to_pylist(), strict=True):
+                offer.priority = priority or 0
+        if "headers" in names:
+            for offer, headers in zip(offers, plain(batch["headers"]), strict=True):
+                offer.headers = _parse_headers(headers) if isinstance(headers, str) else headers
+        if own := [name for name in names if name not in _COLUMNS]:
+            for offer, fields in zip(offers, batch.select(own).to_pylist(), strict=True):
+                offer.fields = fields
+        return offers
+
+    def _times(self, batch: pa.RecordBatch) -> list[Any]:
+        if "scheduled_at" not in batch.schema.names:
+            return [clock.EPOCH + self.now_ms * clock.MILLISECOND] * len(batch)
+        micros = batch["scheduled_at"].cast(pa.int64()).fill_null(self.now_ms * 1000).to_pylist()
+        # Just out of range is enough for `draft` to refuse, where far out would overflow.
+        moments = {
+            each: clock.EPOCH + max(-1, min(each // 1000, clock.LATEST + 1)) * clock.MILLISECOND
+            for each in set(micros)
+        }
+        return [moments[each] for each in micros]
+
+
+class BatchWriter(Writer, DataSourceArrowWriter):
+    pass
+
+
+class StreamWriter(Writer, DataSourceStreamArrowWriter):
+    pass
+
+
+def _check(schema: types.StructType, store: Store) -> None:
+    own = [field.attname for field in own_columns.fields_of(store.model)]
+    for name in ("key", "payload"):
+        if name not in schema.names:
+            raise InvalidArgument(f"There is no column {name!r} among {schema.names}.")
+    for field in schema:
+        if schema.names.count(field.name) > 1:
+            raise InvalidArgument(f"There are two columns named {field.name!r}.")
+        if field.name in _COLUMNS:
+            accepted, expected = _COLUMNS[field.name]
+            if not isinstance(field.dataType, accepted):
+                found = field.dataType.simpleString()
+                raise InvalidArgument(f"The column {field.name!r} must be {expected}, not {found}.")
+        elif field.name not in own:
+            # Passing over a misspelt `scheduled_at` would deliver everything at once.
+            raise InvalidArgument(
+                f"A message has no place for the column {field.name!r}. Put it in the payload or "
+                f"drop it. The columns are {', '.join([*_COLUMNS, *own])}."
+            )
+
+
+def _payloads(store: Store, column: pa.Array) -> list[Any]:
+    if pa.types.is_nested(column.type):
+        return plain(column)
+    # Text and bytes are the stored form, so the queue's consumers must be able to read them.
+    serializer = store.queue.serializer
+    return [serializers.decode(serializer, data) for data in column.cast(pa.binary()).to_pylist()]
+
+
+def _parse_headers(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidPayload(f"The headers are not JSON: {error}.") from None

@@ -1,0 +1,66 @@
+"""One session serves a whole pass. PostgreSQL's has executors in processes of their own."""
+
+import io
+import os
+import sys
+from pathlib import Path
+
+import pyspark
+import pytest
+from django.core.management import call_command
+from django.db import connections
+from pyspark.sql import SparkSession
+
+from django_delayqueue.spark.project import Project
+from tests.spark.support import QUICK_START, ZONE
+from tests.support.tools import ROOT
+
+
+@pytest.fixture(scope="package")
+def spark_session(database, tmp_path_factory):
+    # A cluster writes into SPARK_HOME/work, so it gets a home made of links.
+    home = tmp_path_factory.mktemp("spark")
+    for entry in Path(pyspark.__file__).parent.iterdir():
+        if entry.name != "python":  # a zip of PySpark, which each process would compile anew
+            (home / entry.name).symlink_to(entry)
+    master = "local-cluster[2,1,1024]" if database == "postgresql" else "local[2,2]"
+    options = QUICK_START | {"spark.sql.session.timeZone": ZONE, "spark.task.maxFailures": 2}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPARK_HOME", str(home))
+        patch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
+        patch.setenv("PYSPARK_PYTHON", sys.executable)
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        session = SparkSession.builder.master(master).config(map=options).getOrCreate()
+        yield session
+        gateway = session.sparkContext._gateway
+        session.stop()
+        gateway.shutdown()
+        gateway.proc.stdin.close()
+        gateway.proc.wait()
+
+
+@pytest.fixture
+def spark(spark_session, transactional_db, settings):
+    settings.TIME_ZONE = ZONE
+    yield spark_session
+    for query in spark_session.streams.active:
+        query.stop()
+
+
+@pytest.fixture
+def pipeline():
+    """Runs `delayqueue_pipeline` in this process, and returns what it printed."""
+
+    def run(*arguments):
+        output = io.StringIO()
+        call_command("delayqueue_pipeline", *map(str, arguments), stdout=output, stderr=output)
+        return output.getvalue()
+
+    return run
+
+
+@pytest.fixture
+def as_executor(db, monkeypatch):
+    """Captures a Project for use in this process, whose aliases end with the test."""
+    monkeypatch.setitem(vars(connections), "settings", dict(connections.settings))
+    return Project.capture

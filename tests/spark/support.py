@@ -1,0 +1,53 @@
+import random
+from datetime import UTC, datetime
+
+import pyarrow.dataset
+
+from django_delayqueue import clock
+from django_delayqueue.models import ArchivedMessage
+
+# Half an hour off UTC, so that a day or an hour taken in the wrong zone shows.
+ZONE = "Asia/Kolkata"
+MIDNIGHT = clock.to_ms(datetime(2024, 3, 10, tzinfo=UTC))
+HOUR = 3_600_000
+
+_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+QUICK_START = {
+    "spark.driver.extraJavaOptions": _JVM,
+    "spark.executor.extraJavaOptions": _JVM,
+    "spark.log.level": "OFF",
+    "spark.sql.codegen.wholeStage": "false",
+    "spark.sql.shuffle.partitions": 2,
+    "spark.ui.enabled": "false",
+    "spark.ui.showConsoleProgress": "false",
+}
+
+
+def archive(count, *, seed=0, hours=(-2, 2), queues=("mail", "007"), **fields):
+    """Store finished messages of every sort, around a UTC midnight."""
+    choose = random.Random(seed)
+    rows = []
+    for number in range(count):
+        outcome = choose.choices(ArchivedMessage.Outcome.values, [10, 8, 1, 1])[0]
+        ran = outcome in ("succeeded", "failed")
+        finished = MIDNIGHT + choose.randrange(hours[0] * HOUR, hours[1] * HOUR)
+        started = finished - choose.randrange(500)
+        values = {
+            "pKind": f"{choose.choice(queues)}|json",
+            "pKey": f"{seed}/{number}",
+            "payload": b'{"n":%d}' % number,
+            "outcome": outcome,
+            "attemptCount": choose.choice([1, 1, 1, 2, 5]) if ran else 0,
+            "scheduledAtInitially": started - choose.randrange(-50, 9000),
+            "createdAt": started - choose.randrange(20_000),
+            "startedAt": started if ran else None,
+            "finishedAt": finished,
+            "errorSummary": f"Error: {choose.choice('aaAAbcdéf')}" if outcome == "failed" else None,
+        }
+        rows.append(ArchivedMessage(**values | fields))
+    ArchivedMessage.objects.bulk_create(rows, batch_size=500)
+
+
+def in_files(folder):
+    """The exported rows, read without Spark."""
+    return pyarrow.dataset.dataset(folder, partitioning="hive").to_table().to_pylist()

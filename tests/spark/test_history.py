@@ -1,0 +1,117 @@
+import math
+from collections import Counter, defaultdict
+from datetime import UTC
+
+import pytest
+from django.core.management import CommandError
+
+from django_delayqueue import Queue, clock
+from django_delayqueue.models import ArchivedMessage, HourlyStatistic
+from django_delayqueue.spark.history import History, alone
+from tests.spark.support import HOUR, archive, in_files
+
+pytestmark = pytest.mark.spark
+
+
+def expected_statistics(messages):
+    """The same figures, the plain way."""
+    groups = defaultdict(list)
+    for message in messages:
+        hour = message.finishedAt.astimezone(UTC).replace(minute=0, second=0, microsecond=0)
+        groups[message.queue_name, hour].append(message)
+    expected = {}
+    for key, group in groups.items():
+        ran = [m for m in group if m.startedAt]
+        firsts = [m for m in ran if m.attemptCount == 1]
+        spans = {
+            "lateness": [m.startedAt - max(m.scheduledAtInitially, m.createdAt) for m in firsts],
+            "runTime": [m.finishedAt - m.startedAt for m in ran],
+        }
+        errors = Counter(m.errorSummary for m in group if m.errorSummary)
+        commonest = sorted(errors.items(), key=lambda item: (-item[1], item[0]))[:5]
+        expected[key] = {
+            **{o: sum(m.outcome == o for m in group) for o in ArchivedMessage.Outcome.values},
+            "retries": sum(m.attemptCount - 1 for m in ran),
+            "errors": [{"error": error, "count": count} for error, count in commonest],
+        }
+        for name, values in spans.items():
+            ms = sorted(max(value // clock.MILLISECOND, 0) for value in values)
+            for percent in (50, 95, 99):
+                rank = math.ceil(len(ms) * percent / 100)
+                expected[key][f"{name}P{percent}"] = ms[rank - 1] if ms else None
+    return expected
+
+
+def assert_statistics_of(messages):
+    expected = expected_statistics(messages)
+    names = next(iter(expected.values()))
+    assert {
+        (row.queue, row.hour): {name: getattr(row, name) for name in names}
+        for row in HourlyStatistic.objects.all()
+    } == expected
+
+
+def test_history_goes_to_parquet_and_into_statistics(spark, pipeline, tmp_path):
+    Queue("mail", keep=3600), Queue("007", keep=None), Queue("forgetful")
+    archive(1200)
+    messages = list(ArchivedMessage.objects.order_by("id"))
+    HourlyStatistic.objects.create(
+        queue="mail", hour=min(expected_statistics(messages))[1], computedAt=0
+    )
+    folder = tmp_path / "history [1]"
+
+    output = pipeline("run", folder)
+
+    found = [
+        (r["id"], r["queue"], r["key"], r["payload"], r["finished_at"], r["day"])
+        for r in in_files(folder)
+    ]
+    assert sorted(found) == [
+        (m.id, m.queue_name, m.pKey, m.payload, m.finishedAt, str(m.finishedAt.date()))
+        for m in messages
+    ]
+    stays = [
+        m.id for m in messages if m.queue_name == "007" or m.outcome in ("failed", "cancelled")
+    ]
+    left = ArchivedMessage.objects.filter(exportedAt__isnull=False).order_by("id")
+    assert list(left.values_list("id", flat=True)) == stays
+    assert f"Exported 1,200 messages to {folder}, and pruned {1200 - len(stays)}." in output
+    assert "'forgetful' keeps no successes" in output
+    assert_statistics_of(messages)
+    with alone(), pytest.raises(CommandError, match="Another export or stats is running"):
+        pipeline("export", folder)
+
+
+@pytest.mark.once
+def test_late_rows_are_counted_once_and_only_their_hours_again(
+    spark, pipeline, tmp_path, monkeypatch
+):
+    archive(300)
+    late = ArchivedMessage.objects.order_by("id").first()
+    ArchivedMessage.objects.filter(pk=late.pk).delete()
+    pipeline("run", tmp_path / "history")
+    before = {row.pk: row.computedAt for row in HourlyStatistic.objects.all()}
+
+    late.save()  # An id below every exported one, as a slow transaction leaves.
+    archive(1, seed=1, hours=(30, 31), outcome="cancelled", startedAt=None, attemptCount=0)
+    # As if an export had been killed between writing and marking.
+    ArchivedMessage.objects.filter(pKey__endswith="7").update(exportedAt=None)
+    assert "Computed 2 hours" in pipeline("stats", tmp_path / "history")
+    assert_statistics_of(ArchivedMessage.objects.all())
+    [again] = [
+        r for r in HourlyStatistic.objects.filter(pk__in=before) if r.computedAt != before[r.pk]
+    ]
+    assert clock.to_ms(again.hour) == clock.to_ms(late.finishedAt) // HOUR * HOUR
+
+    with monkeypatch.context() as patch:
+        patch.setattr(History, "append", lambda *_: None)  # a disk that swallows files
+        with pytest.raises(CommandError, match="Only 30 of 32 messages can be read back"):
+            pipeline("export", tmp_path / "history")
+    assert ArchivedMessage.objects.filter(exportedAt=None).count() == 32
+
+    assert "Computed 0 hours" in pipeline("run", tmp_path / "history")
+    ids = ArchivedMessage.objects.filter(exportedAt__isnull=False).values_list("id", flat=True)
+    assert sorted(row["id"] for row in in_files(tmp_path / "history")) == sorted(ids)
+    assert len(ids) == 301
+    with pytest.raises(CommandError, match="holds none"):
+        pipeline("stats", tmp_path / "elsewhere")

@@ -1,0 +1,79 @@
+import csv
+import json
+from datetime import UTC, datetime
+
+import pytest
+from django.core.management import CommandError
+
+from django_delayqueue.models import DelayedMessage
+
+pytestmark = [pytest.mark.spark, pytest.mark.once]
+
+MESSY = """Spring campaign;;;
+
+ Customer ID ;Send At;Name;Details
+007;14.03.2031 09:30;Zoë;"{""seats"": 3}"
+;;;
+008;2031-04-03T18:00Z;"two
+lines";
+009;someday;Bad;
+007;14.03.2031 09:30;Zoë;"{""seats"": 3}"
+008;2031-04-03T18:00Z;Other;
+010;1 May 2031
+"""
+
+
+def messages():
+    rows = DelayedMessage.objects.in_queue("mail")
+    return {row.pKey: (row.scheduledAt, json.loads(row.payload)) for row in rows}
+
+
+def test_bad_rows_stop_an_import_or_go_to_the_rejects(spark, pipeline, tmp_path):
+    path, rejects = tmp_path / "_campaign [1].csv", tmp_path / "rejects.csv"
+    path.write_text(MESSY, "cp1252", newline="\r\n")
+    command = "import", path, "--queue", "mail", "--key", "customer id", "--at", "send_at"
+
+    with pytest.raises(CommandError) as refusal:
+        pipeline(*command)
+    assert str(refusal.value).splitlines() == [
+        "Nothing was imported. 3 of 6 rows are bad: mend them, or pass --rejects PATH.",
+        f"{path}, line 8: The time 'someday' cannot be read: write it like 2027-03-14 09:30.",
+        f"{path}, line 10: The key '008' is also on line 6, with another message.",
+        f"{path}, line 11: The row has 2 cells, and the header has 4.",
+    ]
+    assert "Would offer 2 messages" in pipeline(*command, "--rejects", rejects, "--dry-run")
+    assert messages() == {}
+
+    assert "Passed over 1 rows" in pipeline(*command, "--rejects", rejects)
+    assert messages() == {
+        "007": (datetime(2031, 3, 14, 4, tzinfo=UTC), {"name": "Zoë", "details": {"seats": 3}}),
+        "008": (datetime(2031, 4, 3, 18, tzinfo=UTC), {"name": "two\r\nlines", "details": None}),
+    }
+    listed = list(csv.DictReader(rejects.read_text().splitlines()))
+    assert [row["place"] for row in listed] == ["8", "10", "11"]
+    assert listed[0]["row"] == "009;someday;Bad;"
+
+
+def test_an_ambiguous_date_is_not_merely_rejected(spark, pipeline, tmp_path):
+    (path := tmp_path / "a.csv").write_text("key,at\na,25/04/2031\nb,03/04/2031\n")
+    with pytest.raises(CommandError, match=r"line 3: The date '03/04/2031' .* --date-order"):
+        pipeline("import", path, "--queue", "mail", "--rejects", tmp_path / "rejects.csv")
+    assert messages() == {}
+
+
+def test_a_folder_of_parquet_as_spark_writes_it(spark, pipeline, tmp_path):
+    rows = spark.range(2).selectExpr(
+        "id AS key",
+        "timestamp_seconds(2000000000 + id) AS scheduled_at",
+        "concat('00', id) AS shop",
+        "map('price', 1.50) AS details",
+    )
+    rows.write.parquet(str(tmp_path / "rows"), partitionBy="shop")
+    pipeline("import", (tmp_path / "rows").as_uri(), "--queue", "mail")
+    assert messages() == {
+        str(n): (
+            datetime.fromtimestamp(2_000_000_000 + n, UTC),
+            {"shop": f"00{n}", "details": {"price": "1.50"}},
+        )
+        for n in range(2)
+    }
