@@ -48,16 +48,16 @@ def install(store: Store, installs: Sequence[Install]) -> int:
     rows: list[NewRow] = []
     for each in installs:
         there = seized.get(each.state.pk, [])
-        missed = missed_among(there, each.state, each.downtime) if each.downtime else []
-        replaced = _replaced_among(there, each.store, cut) if _is_change(each) else []
-        staying = [tick for tick in there if tick not in missed and tick not in replaced]
-        taken = {tick.at for tick in staying}
+        going = set(missed_among(there, each.state, each.downtime) if each.downtime else ())
+        taken: set[int] = set()
         if _is_change(each):
-            taken |= _just_run(each.state, there, cut)
+            going.update(_replaced_among(there, each.store, cut))
+            taken = _just_run(each.state, there, cut)
             _adopt(each, cut)
-        added = _advance(each, taken)
+        staying = [tick for tick in there if tick not in going]
+        added = _advance(each, taken | {tick.at for tick in staying})
         _note_runs(each, [t.due for t in staying if not t.is_started], added)
-        doomed += {*missed, *replaced}
+        doomed += going
         rows += added
     ticks.delete(store, doomed)
     offering.write(store, rows)
@@ -132,8 +132,9 @@ def _advance(install: Install, taken: set[int]) -> list[NewRow]:
         if is_new(row.scheduledAtInitially, row.scheduledAt, state.mark, state.resetAt)
     ]
     if new:
-        state.mark = max(new[-1].scheduledAtInitially, state.resetAt or 0)
-        state.resetAt = None
+        # After a reset the mark may go back, but not over a tick that may have run.
+        least = min(state.mark or 0, state.resetAt or 0)
+        state.mark, state.resetAt = max(new[-1].scheduledAtInitially, least), None
     return [row for row in new if row.scheduledAtInitially not in taken]
 
 

@@ -17,7 +17,7 @@ class Plan:
         self.is_change = state.configHash != schedule.config_hash
         self.reset_at = state.resetAt
         if self.is_change and self.reset_at is None:
-            self.reset_at = now
+            self.reset_at = now  # the install has the last word, once the old ticks are locked
         known = schedule.rule.ticks(
             now,
             since=min(at for at in (state.mark, self.reset_at, now) if at is not None),
@@ -25,9 +25,9 @@ class Plan:
             most=downtime.worth_knowing(schedule.missed),
         )
         self.new = [t for t in known if is_new(t.at, t.due, state.mark, self.reset_at)]
-        if self.is_change and isinstance(schedule.rule, Generated):
+        if self.reset_at is not None and isinstance(schedule.rule, Generated):
             # Its mark may be long past without downtime, and what lies between is not owed.
-            seen_until = min(state.visitedAt or now, self.reset_at or now)
+            seen_until = min(state.visitedAt or now, self.reset_at)
             self.new = [tick for tick in self.new if tick.due > seen_until]
         self.next_run = min((tick.due for tick in known if tick.due > now), default=None)
         self.downtime = self._downtime()

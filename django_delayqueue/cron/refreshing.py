@@ -8,8 +8,6 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from django.db import DataError, IntegrityError
-
 from .. import clock, registry
 from ..dialects.rows import chunks
 from ..exceptions import ConfigurationError
@@ -25,6 +23,8 @@ from .planning import Plan
 
 SCHEDULES_PER_TRANSACTION = 250
 STAND_BY_MS = 8000
+# Whoever keeps overtaking a worker's plans is doing its work, so it need not go on trying.
+MOST_PLANS = 3
 
 
 @dataclass(eq=False)
@@ -81,8 +81,11 @@ def require_valid(stores: Iterable[Store]) -> None:
 def visit(visits: Sequence[Visit]) -> None:
     """Refresh schedules of one table. Only a failure of the database is raised."""
     for part in chunks(visits, SCHEDULES_PER_TRANSACTION):
-        while part:
-            part = _carry_out(_plan(part))
+        for _ in range(MOST_PLANS):
+            if part and (installs := _plan(part)):
+                part = part[0].store.run(partial(_commit, part[0].store, installs))
+            else:
+                break
 
 
 def _plan(visits: Sequence[Visit]) -> dict[Visit, Install]:
@@ -104,21 +107,8 @@ def _plan(visits: Sequence[Visit]) -> dict[Visit, Install]:
     return installs
 
 
-def _carry_out(installs: dict[Visit, Install]) -> list[Visit]:
-    """Return the visits whose plan somebody else has overtaken."""
-    if not installs:
-        return []
-    first = next(iter(installs))
-    try:
-        return first.store.run(partial(_commit, first.store, installs))
-    except (DataError, IntegrityError) as error:  # from a column of the project's own
-        if len(installs) == 1:
-            first.error = error
-            return []
-        return [left for each in installs for left in _carry_out({each: installs[each]})]
-
-
 def _commit(store: Store, installs: dict[Visit, Install]) -> list[Visit]:
+    """Return the visits whose plan somebody else has overtaken."""
     overtaken, current = [], []
     with store.table.transaction():
         locked = states.lock(store, [install.state for install in installs.values()])

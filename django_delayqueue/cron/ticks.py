@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import chain
 from operator import or_
 
 from django.db.models import Q
@@ -73,9 +74,11 @@ def find(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
 def seize(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
     """Like `find`, but those that have not started cannot start until the transaction ends."""
     waiting = [t for ticks in find(store, states).values() for t in ticks if not t.is_started]
-    for kind, ticks in _by_kind(waiting):
-        store.table.lock(kind, ticks)
-    return find(store, states)
+    locked = {id for kind, ticks in _by_kind(waiting) for id in store.table.lock(kind, ticks)}
+    found = find(store, states)
+    for tick in chain.from_iterable(found.values()):
+        tick.is_started |= tick.id not in locked  # it was given back in between
+    return found
 
 
 def delete(store: Store, seized: Iterable[Installed]) -> None:

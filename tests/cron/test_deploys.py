@@ -1,10 +1,13 @@
 """Workers of several releases, taking turns at a time that stands still."""
 
 import pytest
-from django.db import connection
+from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
+from hypothesis import given
+from hypothesis import strategies as st
 
 from django_delayqueue import Queue, cron
+from django_delayqueue.cron import refreshing
 from django_delayqueue.models import DelayedMessage, ScheduleState, WorkerRecord
 from django_delayqueue.operations.store import Store
 from django_delayqueue.worker.housekeeping import Heartbeat
@@ -12,12 +15,14 @@ from django_delayqueue.worker.ticking import Keeper
 
 pytestmark = pytest.mark.django_db
 
+STEPS = ["first", "second", "third", "handle", "gate", "kill all"]
+
 
 class Release:
     def __init__(self, queue_name="jobs", **payloads):
         self.queue = Queue(queue_name)
         for name, payload in payloads.items():
-            self.queue.every(name, 600, payload=payload)
+            self.queue.every(name, 600, payload=payload, missed="all")
         self.heartbeat = Heartbeat([Store.of(self.queue)])
         self.keeper = Keeper([Store.of(self.queue)])
         self.work()
@@ -103,6 +108,26 @@ def test_a_worker_notices_a_resume_by_code_that_lacks_the_schedule(timeline):
     timeline.go(3.15)
     release.work()
     assert payloads() == ["report"] * 5
+
+
+@given(st.lists(st.tuples(st.sampled_from(STEPS), st.sampled_from([0, 0.1, 3, 10, 70]))))
+def test_no_order_of_deploys_and_downtime_repeats_or_loses_a_tick(timeline, steps):
+    with transaction.atomic():
+        timeline.go(now := 0)
+        queue, ran = Release(report="first").queue, []
+        for step, minutes in steps:
+            timeline.go(now := round(now + minutes, 1))
+            if step == "handle":
+                ran += timeline.handle(queue)
+            elif step == "gate":
+                refreshing.drop_missed(Store.of(queue))
+            elif step == "kill all":
+                WorkerRecord.objects.all().delete()
+            else:
+                Release(report=step)
+        ran += timeline.handle(Release(report="last").queue)
+        transaction.set_rollback(True)
+    assert ran == list(range(10, int(now) + 1, 10))
 
 
 def test_an_idle_worker_looks_every_quarter_period_and_needs_few_queries(timeline):

@@ -92,3 +92,17 @@ def test_a_deploy_after_downtime_still_catches_up(queue, timeline, missed, expec
     queue.schedules.clear()
     queue.every("poll", 600, payload="new", missed=missed)
     assert timeline.work(queue, 95) == list(expected)
+
+
+def test_a_payload_that_fails_during_a_catch_up_loses_no_tick(queue, timeline):
+    broken = [70]
+    queue.every("poll", 600, missed="all")
+    timeline.work(queue, 0)
+    queue.schedules.clear()
+    queue.every(
+        "poll", 600, missed="all", payload=lambda at: 1 / (timeline.minutes(at) not in broken)
+    )
+    with pytest.raises(ZeroDivisionError):
+        timeline.work(queue, 95)
+    broken.clear()
+    assert timeline.work(queue, 96) == list(range(10, 91, 10))
