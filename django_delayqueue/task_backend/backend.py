@@ -70,7 +70,7 @@ class DelayQueueBackend(BaseTaskBackend):
             ours = ours.using(backend=self.alias)
         self.validate_task(ours)
         queue = queues.of_task(ours, ours.queue_name) or queues.of_task(ours, DEFAULT_QUEUE)
-        if queue is None:
+        if queue is None or not apps.is_installed("django_delayqueue"):
             raise ConfigurationError("DelayQueueBackend needs django_delayqueue in INSTALLED_APPS.")
         call = Call.of(ours, args, kwargs)
         if queue.name != ours.queue_name:

@@ -1,6 +1,5 @@
 """The payload of a task's message. Its format is public: other programs may write it."""
 
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
@@ -32,7 +31,7 @@ class Call:
     """What `using()` changed, and no column holds."""
 
     result: AnyResult | None = field(default=None, compare=False, repr=False)
-    """Set while it runs, for the signal that follows."""
+    """Made when it starts, if the task or a signal's receiver will look at it."""
     has_returned: bool = field(default=False, compare=False, repr=False)
 
     @classmethod
@@ -57,19 +56,24 @@ class Call:
             )
         return call
 
+    @property
+    def is_at_most_once(self) -> bool:
+        return self.changes.get("delivery") == "at-most-once"
+
     def declared(self) -> AnyTask:
         try:
             found = import_string(self.path)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise TaskNotFound(f"Cannot import the task {self.path!r}: {error}") from error
         if not isinstance(found, Task):
             raise TaskNotFound(f"{self.path!r} is not a task, so it was not called.")
         return found
 
     def declared_or_none(self) -> AnyTask | None:
-        with suppress(TaskNotFound):
+        try:
             return self.declared()
-        return None
+        except TaskNotFound:
+            return None
 
     def option(self, name: str) -> Any:
         return self.changes.get(name) or getattr(self.declared_or_none(), name, None)

@@ -10,9 +10,9 @@ from .. import clock
 from ..envelope import Envelope
 from ..operations import endings, trail
 from ..retry import Fail
-from . import results
+from . import audience, results
 from .calls import Call
-from .framework import AnyContext, AnyResult, normalize_json, signals
+from .framework import AnyContext, AnyResult, AnyTask, normalize_json, signals
 from .framework import TaskResultStatus as Status
 
 Message = Envelope[Call]
@@ -32,22 +32,24 @@ class TaskHandler:
 
     def run(self, message: Message) -> Any:
         call = message.payload
-        result = self._begin(message)
-        signals.task_started.send_robust(self.sender, task_result=result)
-        return _storable(call, result.task.call(*_arguments(message, result), **call.kwargs))
+        task = self._begin(message)
+        if call.result is not None:
+            signals.task_started.send_robust(self.sender, task_result=call.result)
+        return _storable(call, task.call(*_arguments(message, task), **call.kwargs))
 
     async def arun(self, message: Message) -> Any:
         call = message.payload
-        if message.is_redelivery or _is_at_most_once(call):  # it needs the database
-            result = await sync_to_async(self._begin)(message)
+        if message.is_redelivery or call.is_at_most_once:  # it needs the database
+            task = await sync_to_async(self._begin)(message)
         else:
-            result = self._begin(message)
-        await signals.task_started.asend_robust(self.sender, task_result=result)
-        return _storable(call, await result.task.acall(*_arguments(message, result), **call.kwargs))
+            task = self._begin(message)
+        if call.result is not None:
+            await signals.task_started.asend_robust(self.sender, task_result=call.result)
+        return _storable(call, await task.acall(*_arguments(message, task), **call.kwargs))
 
     def succeeded(self, message: Message, value: Any) -> None:
-        result = message.payload.result
-        if result is None:  # somebody acked it from outside its handler
+        result = getattr(message.payload, "result", None)
+        if result is None:
             return
         results.amend(
             result, status=Status.SUCCESSFUL, finished_at=clock.now(), _return_value=value
@@ -64,16 +66,21 @@ class TaskHandler:
             error.__traceback__ = traceback
             signals.task_finished.send_robust(self.sender, task_result=result)
 
-    def _begin(self, message: Message) -> AnyResult:
-        call, now = message.payload, clock.now()
-        task = results.as_enqueued(
-            call.declared(), call, self.alias, message.queue, message.priority
-        )
-        if _is_at_most_once(call):
+    def _begin(self, message: Message) -> AnyTask:
+        call = message.payload
+        task = call.declared()
+        if call.is_at_most_once:
             _mark_started(message)
+        if task.takes_context or audience.is_listening():
+            call.result = self._running(message, task)
+        return task
+
+    def _running(self, message: Message, declared: AnyTask) -> AnyResult:
+        call, now = message.payload, clock.now()
+        task = results.as_enqueued(declared, call, self.alias, message.queue, message.priority)
         earlier = self._stored(message) if message.is_redelivery else None
         workers = earlier.worker_ids[: message.attempt - 1] if earlier else []
-        call.result = results.build(
+        return results.build(
             task,
             results.id_of(message.key, message.headers),
             call,
@@ -84,7 +91,6 @@ class TaskHandler:
             errors=earlier.errors if earlier else [],
             worker_ids=[*workers, message._claim.owner or results.UNKNOWN],
         )
-        return call.result
 
     def _stored(self, message: Message) -> AnyResult | None:
         store = message._claim.store
@@ -93,20 +99,17 @@ class TaskHandler:
         return None if row is None else results.of_row(row, self.alias)
 
 
-def _arguments(message: Message, result: AnyResult) -> list[Any]:
-    if result.task.takes_context:
-        return [DelayQueueContext(task_result=result, message=message), *message.payload.args]
-    return message.payload.args
+def _arguments(message: Message, task: AnyTask) -> list[Any]:
+    call = message.payload
+    if task.takes_context and call.result is not None:
+        return [DelayQueueContext(task_result=call.result, message=message), *call.args]
+    return call.args
 
 
 def _storable(call: Call, value: Any) -> Any:
     """Raises for a value that cannot be stored, which a queue's own handler would only log."""
     call.has_returned = True
     return None if value is None else endings.returned(normalize_json(value)).result
-
-
-def _is_at_most_once(call: Call) -> bool:
-    return call.changes.get("delivery") == "at-most-once"
 
 
 def _mark_started(message: Message) -> None:

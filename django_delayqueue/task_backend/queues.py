@@ -37,7 +37,7 @@ class _EachTasksPolicy:
     def for_message(self, message: Message) -> RetryPolicy:
         call = message.payload
         # If it returned, only its value was at fault, and a retry would do the work again.
-        if call is None or call.has_returned or call.changes.get("delivery") == "at-most-once":
+        if call is None or call.has_returned or call.is_at_most_once:
             return _never
         policy: RetryPolicy = call.option("retry") or self
         return policy

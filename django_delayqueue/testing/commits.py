@@ -1,7 +1,7 @@
 """Making up for the transaction of a test case: it never commits, and a bad query spoils it."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -38,7 +38,7 @@ def running_callbacks() -> Iterator[None]:
     for connection, count in earlier.items():
         while len(connection.run_on_commit) > count:
             _, callback, robust = connection.run_on_commit.pop(count)
-            with suppress(Exception) if robust else ExitStack():
+            with suppress(Exception) if robust else nullcontext():
                 callback()
 
 

@@ -205,6 +205,41 @@ def test_callers_who_share_a_key_each_get_an_answer(project, write):
 
 
 @pytest.mark.once
+def test_the_only_listener_hears_a_task(project, write):
+    """Signals that nobody would notice are not sent, and pytest's own logging always would."""
+    write("@task\ndef work(): pass")
+    check(
+        project,
+        """
+        import io, logging
+        from django.test import override_settings
+        from django_delayqueue.testing import drain
+        from tests.tasks.framework import PACKAGE, signals
+
+        def logged():
+            stream = io.StringIO()
+            console.setStream(stream)
+            work.enqueue()
+            drain()
+            return stream.getvalue()
+
+        def receiver(task_result, **kwargs):
+            record(status=task_result.status)
+
+        console, logger = logging.getLogger("django").handlers[0], logging.getLogger(PACKAGE)
+        logger.parent = logging.getLogger("django")  # as it is already, except in the backport
+        assert logged() == ""
+        with override_settings(DEBUG=True):
+            assert logged().count("app.tasks.work") == 2
+        signals.task_finished.disconnect(signals.log_task_finished)
+        signals.task_finished.connect(receiver)
+        logged()
+        """,
+    )
+    assert project.records() == [{"status": "SUCCESSFUL"}]
+
+
+@pytest.mark.once
 def test_without_the_setting_neither_the_framework_nor_tasks_py_is_imported(project):
     project.add_file("app/tasks.py", "raise SystemExit('imported')")
     project.script("""

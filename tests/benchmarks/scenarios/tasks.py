@@ -1,8 +1,8 @@
 """The same @task function on three backends of django.tasks.
 
 The method is that of the main drain, on PostgreSQL. Only the TASKS setting and the worker's command
-differ. All three keep each task's result and send the framework's signals. The backlog is 20,000
-tasks, or 400 for the peers.
+differ. All three keep each task's result. Logging is Django's default, and the project connects no
+receiver to the framework's signals. The backlog is 20,000 tasks, or 400 for the peers.
 """
 
 from dataclasses import replace
