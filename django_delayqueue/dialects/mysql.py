@@ -4,6 +4,7 @@ InnoDB locks every row that a statement passes, so the table is clustered on (pK
 are addressed by that key, and each locking statement is told which index to use.
 """
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -94,8 +95,16 @@ class Table(base.Table):
         return "_binary %s" if field.get_internal_type() == "BinaryField" else "%s"
 
     def _delete(self, part: Sequence[Target]) -> Sql:
-        # Only this form of DELETE takes an index hint.
-        return f"DELETE {self.name} FROM {self.addressed()}", []
+        # Only this form of DELETE takes an index hint, and even so it would scan a short queue
+        # and wait for other people's rows. A join from the keys leaves it no such choice.
+        if not self.keyed:
+            return f"DELETE {self.name} FROM {self.addressed()}", []
+        key = self.fields["pKey"].db_type(self.connection)
+        key = f"{key} CHARACTER SET utf8mb4 COLLATE {Server(self.connection).exact_collation()}"
+        return (
+            f"DELETE {self.name} FROM JSON_TABLE(%s, '$[*]' COLUMNS (listed {key} PATH '$')) doomed "
+            f"STRAIGHT_JOIN {self.addressed()} ON {self.column['pKey']} = doomed.listed"
+        ), [json.dumps([target.key for target in part], ensure_ascii=False)]
 
     @cached_property
     def polled(self) -> str:

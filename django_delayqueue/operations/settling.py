@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from django.db.models import BigIntegerField, F
+from django.db.models import BigIntegerField, F, Value
 from django.db.models.functions import Cast, Greatest
 
 from .. import clock
@@ -49,7 +49,7 @@ def extend(store: Store, claims: Sequence[Claim], until: int) -> Ids:
 
 def renew(store: Store, claims: Sequence[Claim], until: int) -> Ids:
     """Like `extend`, but it neither waits for a locked row nor shortens a lease."""
-    later = Greatest(Cast("scheduledAt", BigIntegerField()), until)
+    later = Greatest(Cast("scheduledAt", BigIntegerField()), Value(until, BigIntegerField()))
     return store.table.update(store.kind, claims, {"scheduledAt": later}, wait=False)
 
 

@@ -1,15 +1,19 @@
 """Blocking until something turns up in the database."""
 
 import asyncio
+import math
 import time
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 from asgiref.sync import sync_to_async
 
-from .. import clock, conf, validation
+from django.db import Error
+
+from .. import clock, conf, dialects, validation
 from ..exceptions import WaitInTransaction
 from .store import Store
+from .transactions import in_transaction, logger
 
 R = TypeVar("R")
 
@@ -20,6 +24,7 @@ class Wait(Generic[R]):
     def __init__(self, store: Store, wait: clock.Duration | None) -> None:
         self.store = store
         self.wait_ms = None if wait is None else validation.duration_ms(wait, "wait")
+        self._ends = time.monotonic() + (math.inf if self.wait_ms is None else self.wait_ms / 1000)
         self.next_due: int | None = None
         """When the last look expects there to be something."""
 
@@ -49,7 +54,17 @@ class Wait(Generic[R]):
                 "Waiting inside atomic() would hold its locks and hide its writes for the whole "
                 "wait. Wait outside the transaction, or pass wait=0."
             )
-        return self.look()
+        while True:
+            try:
+                return self.look()
+            except Error as error:
+                # `look` has already backed off. A wait outlasts an outage for as long as it has left.
+                connection = self.store.connection
+                passing = dialects.server(connection).is_transient(error)
+                if not passing or in_transaction(connection) or time.monotonic() >= self._ends:
+                    raise
+                logger.warning("Could not read %s, and will keep trying: %s", self.store.queue, error)
+                time.sleep(conf.options().POLL_INTERVAL)
 
     def _pauses(self) -> Iterator[float]:
         """Seconds to sleep between looks, growing, until the time is up."""
