@@ -1,6 +1,5 @@
 """Migrations, and the plans that keep a claim cheap however large the table grows."""
 
-
 import pytest
 from django.db import connection
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 from asgiref.sync import sync_to_async
-
 from django.db import Error
 
 from .. import clock, conf, dialects, validation
@@ -63,7 +62,9 @@ class Wait(Generic[R]):
                 passing = dialects.server(connection).is_transient(error)
                 if not passing or in_transaction(connection) or time.monotonic() >= self._ends:
                     raise
-                logger.warning("Could not read %s, and will keep trying: %s", self.store.queue, error)
+                logger.warning(
+                    "Could not read %s, and will keep trying: %s", self.store.queue, error
+                )
                 time.sleep(conf.options().POLL_INTERVAL)
 
     def _pauses(self) -> Iterator[float]:

@@ -10,7 +10,11 @@ from tests.support.tools import ROOT
 
 @pytest.mark.once
 def test_the_example_shops_own_tests_pass():
-    variables = {"DJANGO_SETTINGS_MODULE": "config.settings", "DATABASE_URL": "sqlite://:memory:", "TIME_ZONE": "UTC"}
+    variables = {
+        "DJANGO_SETTINGS_MODULE": "config.settings",
+        "DATABASE_URL": "sqlite://:memory:",
+        "TIME_ZONE": "UTC",
+    }
     done = subprocess.run(
         [sys.executable, "manage.py", "test"],
         cwd=ROOT / "example_project",
