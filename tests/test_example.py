@@ -66,6 +66,13 @@ def test_the_story(start):
     assert_tells_the_story(start("-m", "demos.story"))
 
 
+def test_the_refunds(start):
+    demo = start("-m", "demos.refunds")
+    assert demo.wait(600) == 0, demo.log
+    assert re.findall("Refund approved by (.*)", demo.log) == ["the shop's rules", "manager"]
+    assert demo.log.count("Credit note mailed") == 2
+
+
 @pytest.mark.once
 def test_the_shops_migrations_are_complete(start):
     check = start("manage.py", "makemigrations", "--check", "--dry-run")

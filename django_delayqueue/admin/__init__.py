@@ -6,10 +6,11 @@ from ..models import ArchivedMessage, DelayedMessage, QueueState, ScheduleState,
 from .archive import ArchiveAdmin
 from .messages import MessageAdmin
 from .overview import OverviewAdmin
+from .queued import QueuedAdminMixin
 from .schedules import ScheduleAdmin
 from .workers import WorkerAdmin
 
-__all__ = ["ArchiveAdmin", "MessageAdmin", "register"]
+__all__ = ["ArchiveAdmin", "MessageAdmin", "QueuedAdminMixin", "register"]
 
 
 def register(site: admin.AdminSite) -> None:

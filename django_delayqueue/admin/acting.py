@@ -121,7 +121,7 @@ class _Run:
         values = getattr(form, "cleaned_data", {})
         given = [f"{form[name].label}: {form[name].value()}" for name in values if form[name].data]
         text = ". ".join([str(self.action.short_description), *given]) + "."
-        rows = self.admin.as_seen(self.request, self.rows)
+        rows = self.admin.to_act_on(self.request, self.rows)
         if self.on_all:
             changed, passed_over = self._on_all(rows, values, text), 0
         else:

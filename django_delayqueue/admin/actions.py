@@ -6,7 +6,7 @@ from typing import Any
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext_lazy
 
-from ..models import ArchiveQuerySet, MessageQuerySet
+from ..models import ArchiveQuerySet, MessageQuerySet, QueuedQuerySet
 from ..operations import bulk
 from .acting import action
 from .forms import PriorityForm, RescheduleForm
@@ -81,6 +81,25 @@ def unhold(rows: Messages) -> int:
 )
 def cancel(rows: Messages, force: bool = False) -> int:
     return rows.cancel(force=force)
+
+
+@action(
+    _("Send now"),
+    ngettext_lazy("%d message is due now.", "%d messages are due now."),
+    warning=_("Attempts start afresh, and what has succeeded once will be done a second time."),
+    passes_over=_("That happens to one that is running."),
+)
+def send_now(rows: QueuedQuerySet[Any], force: bool = False) -> int:
+    return rows.schedule(force=force)
+
+
+@action(
+    _("Stop"),
+    ngettext_lazy("%d message was stopped.", "%d messages were stopped."),
+    passes_over=_("That happens to one that is running, or has no next attempt."),
+)
+def stop(rows: QueuedQuerySet[Any], force: bool = False) -> int:
+    return rows.unschedule(force=force)
 
 
 @action(

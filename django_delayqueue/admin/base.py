@@ -8,7 +8,7 @@ from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.admin.options import get_content_type_for_model
 from django.core.exceptions import PermissionDenied
 from django.db import connections, transaction
-from django.db.models import Model
+from django.db.models import Model, QuerySet
 from django.forms import BaseForm
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
@@ -33,10 +33,10 @@ def require(permission: bool) -> None:
         raise PermissionDenied
 
 
-def without_request_transaction(urls: list[URLPattern]) -> Iterator[URLPattern]:
+def without_request_transaction(urls: list[URLPattern], only: str = "") -> Iterator[URLPattern]:
     """Under ATOMIC_REQUESTS, an action would keep the locks of all its chunks until its end."""
     for url in urls:
-        for alias in connections:
+        for alias in connections if str(url.name).endswith(only) else ():
             transaction.non_atomic_requests(alias)(url.callback)
         yield url
 
@@ -101,6 +101,20 @@ class Pages(ModelAdmin):
         return self.render_page(
             request, "form", form=form, fieldsets=laid_out, media=media, **context
         )
+
+    # What an action asks of its admin
+
+    def to_act_on(self, request: HttpRequest, rows: QuerySet[Any]) -> QuerySet[Any]:
+        return rows
+
+    def for_list(self, rows: QuerySet[Any]) -> QuerySet[Any]:
+        return rows
+
+    def identity(self, row: Any) -> object:
+        return row.pk
+
+    def object_id(self, row: Any) -> str:
+        return str(row.pk)
 
     def write_log(
         self,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from django.contrib import admin
+from django.contrib.admin.options import IncorrectLookupParameters
 from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 from django.http import HttpRequest
@@ -11,8 +12,8 @@ from django.utils.text import Truncator, capfirst
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from .. import clock
-from ..models import ArchivedMessage
+from .. import clock, registry
+from ..models import ArchivedMessage, Queued
 from . import display
 from .base import TEMPLATES
 from .fields import MomentField
@@ -89,6 +90,27 @@ class StateFilter(Filter):
 
     def narrow(self, rows: Any, value: str) -> Any:
         return getattr(rows, value)()
+
+
+class QueuedFilter(admin.SimpleListFilter):
+    """For a `Queued` model, whose manager has none of these methods."""
+
+    title = _("queue state")
+    parameter_name = "queue_state"
+    options = {
+        **{state: label for state, label in display.STATES.items() if state != "held"},
+        **dict(Queued.LastOutcome.choices),
+    }
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        return [(value, capfirst(label)) for value, label in self.options.items()]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        if not (state := self.value()):
+            return queryset
+        if state not in self.options:
+            raise IncorrectLookupParameters  # which an ordinary changelist knows how to answer
+        return queryset.filter(pk__in=getattr(registry.queue_on(queryset.model).messages, state)())
 
 
 class OutcomeFilter(Filter):

@@ -14,7 +14,7 @@ from ..models import ArchivedMessage, DelayedMessage, WorkerRecord
 from ..operations import pausing
 from ..operations.store import Store, database_of
 from ..status import inventory
-from . import charts, display
+from . import charts, display, filters
 from .base import COUNT_LIMIT, ReportAdmin, db_parameter
 
 QUEUES_PER_PAGE = 50
@@ -79,6 +79,10 @@ class OverviewAdmin(ReportAdmin):
         }
 
     def _messages_url(self, request: HttpRequest, store: Store, **query: Any) -> str | None:
+        if not store.is_keyed:
+            state = query.get("state")
+            has_filter = state in filters.QueuedFilter.options
+            return self.list_url(request, store.model, queue_state=state) if has_filter else None
         where = {"queue": store.queue.name, "db": db_parameter(store.using)}
         return self.list_url(request, store.model, **where, **query)
 

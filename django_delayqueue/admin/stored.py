@@ -82,7 +82,7 @@ class StoredMessageAdmin(DetailPages):
         key = search.term("key", row.pKey)
         return {"q": key, "queue": row.queue_name, "db": db_parameter(row._state.db)}
 
-    def as_seen(self, request: HttpRequest, rows: QuerySet[Any]) -> QuerySet[Any]:
+    def to_act_on(self, request: HttpRequest, rows: QuerySet[Any]) -> QuerySet[Any]:
         """Leave out what has been offered or replaced since the page was drawn."""
         seen = request.POST.get("seen", "")
         if not (seen.isdecimal() and len(seen) < 16):

@@ -101,8 +101,9 @@ class Table(base.Table):
             return f"DELETE {self.name} FROM {self.addressed()}", []
         key = self.fields["pKey"].db_type(self.connection)
         key = f"{key} CHARACTER SET utf8mb4 COLLATE {Server(self.connection).exact_collation()}"
+        keys = f"JSON_TABLE(%s, '$[*]' COLUMNS (listed {key} PATH '$'))"
         return (
-            f"DELETE {self.name} FROM JSON_TABLE(%s, '$[*]' COLUMNS (listed {key} PATH '$')) doomed "
+            f"DELETE {self.name} FROM {keys} doomed "
             f"STRAIGHT_JOIN {self.addressed()} ON {self.column['pKey']} = doomed.listed"
         ), [json.dumps([target.key for target in part], ensure_ascii=False)]
 

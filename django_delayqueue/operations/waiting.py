@@ -57,14 +57,12 @@ class Wait(Generic[R]):
             try:
                 return self.look()
             except Error as error:
-                # `look` has already backed off. A wait outlasts an outage for as long as it has left.
+                # `look` has already backed off. A wait rides out an outage until its own end.
                 connection = self.store.connection
                 passing = dialects.server(connection).is_transient(error)
                 if not passing or in_transaction(connection) or time.monotonic() >= self._ends:
                     raise
-                logger.warning(
-                    "Could not read %s, and will keep trying: %s", self.store.queue, error
-                )
+                logger.warning("Could not read %s, and will try again: %s", self.store.queue, error)
                 time.sleep(conf.options().POLL_INTERVAL)
 
     def _pauses(self) -> Iterator[float]:

@@ -3,7 +3,6 @@
 import logging
 import math
 import random
-from collections import defaultdict
 from datetime import timedelta
 from urllib.error import HTTPError
 
@@ -14,7 +13,7 @@ from shop.models import PRICES, Order
 from shop.queues import confirmations, reminders, webhooks
 
 from django_delayqueue import Fail, Offer, Queue
-from django_delayqueue.models import ArchivedMessage, DelayedMessage, HourlyStatistic
+from django_delayqueue.models import ArchivedMessage, DelayedMessage
 
 HOUR = timedelta(hours=1)
 ORDERS = 600
@@ -48,10 +47,9 @@ def make_up():
 
     # Nothing declares this queue, so the overview warns that no worker serves it.
     Queue.named("newsletters").offer_batch(
-        Offer({"issue": 12, "to": order.email}, at=now + (number - 8) * HOUR / 10)
+        Offer({"edition": 12, "to": order.email}, at=now + (number - 8) * HOUR / 10)
         for number, order in enumerate(orders[:45])
     )
-    summarise(now)
 
 
 def place(at):
@@ -104,21 +102,3 @@ def fail_webhook(order):
     same = {"pKind": webhooks.kind, "pKey": order.key}
     DelayedMessage.objects.filter(**same).reschedule(delay=chance.uniform(0.2, 2) * HOUR)
     ArchivedMessage.objects.filter(**same).update(finishedAt=order.paid_at)
-
-
-def summarise(now):
-    """Stand in for `delayqueue_pipeline`, which needs Spark, with the figures that are charted."""
-    hours = defaultdict(list)
-    for row in ArchivedMessage.objects.all():
-        hours[row.queue_name, row.finishedAt.replace(minute=0, second=0, microsecond=0)].append(row)
-    for (queue, hour), rows in hours.items():
-        done = [row for row in rows if row.outcome == "succeeded"]
-        late = sorted((row.startedAt - row.scheduledAtInitially).total_seconds() for row in done)
-        HourlyStatistic.objects.create(
-            queue=queue,
-            hour=hour,
-            succeeded=len(done),
-            failed=len(rows) - len(done),
-            latenessP95=round(1000 * late[len(late) * 95 // 100]) if late else None,
-            computedAt=now,
-        )

@@ -25,12 +25,15 @@ def place_first_orders(site):
     """Give the admin something to show: waiting reminders, retries, history and dead letters."""
     from shop.models import Order, Product
 
+    from demos import _busy_day
+
     if not Order.objects.exists():
         for number, product in enumerate(islice(cycle(Product), 12), start=1):
             customer = Customer(site, f"customer{number}@example.com")
             order = customer.order(product)
             if number % 3:
                 customer.pay(order)
+        _busy_day.make_up()
 
 
 def serve(port):

@@ -60,6 +60,8 @@ def take(request, pk=None):
 def decide(request, pk):
     order = get_object_or_404(Order, pk=pk)
     receipt, decision = request.POST.get("receipt", ""), request.POST.get("decision")
+    if receipt not in [item.receipt for item in order.refundrequest_set.all()]:
+        receipt = []  # stale, or another order's
     # The receipt is a fence: if somebody else has the request by now, nothing below happens.
     with transaction.atomic():
         if decision == "tomorrow":

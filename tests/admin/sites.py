@@ -3,8 +3,8 @@
 from django.contrib import admin
 from django.urls import path
 
-from django_delayqueue.admin import MessageAdmin, register
-from tests.testapp.models import OwnMessage
+from django_delayqueue.admin import MessageAdmin, QueuedAdminMixin, register
+from tests.testapp.models import Invoice, OwnMessage
 
 site = admin.AdminSite(name="ops")
 register(site)
@@ -17,6 +17,15 @@ class OwnMessageAdmin(MessageAdmin):
 
     def get_queryset(self, request):
         return super().get_queryset(request).exclude(region="secret")
+
+
+@admin.register(Invoice, site=site)
+class InvoiceAdmin(QueuedAdminMixin, admin.ModelAdmin):
+    list_display = ["number"]
+    actions = ["renumber"]
+
+    def renumber(self, request, invoices):
+        invoices.update(number=0)
 
 
 urlpatterns = [path("admin/", admin.site.urls), path("ops/", site.urls)]

@@ -76,7 +76,7 @@ def test_a_retry_that_the_table_refuses_loses_nothing(boss):
     own.offer(1, fields={"effect": effect})
     OwnMessage.objects.all().cancel()
     effect.delete()
-    assert "The action stopped" in notices(choose(boss.get(ARCHIVE), "retry"))[0]
+    assert "1 message was left alone" in notices(choose(boss.get(ARCHIVE), "retry"))[0]
     assert ArchivedMessage.objects.count() == 1
 
 

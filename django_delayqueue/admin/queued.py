@@ -1,0 +1,69 @@
+"""Queue state in the admin of a project's own `Queued` model."""
+
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import QuerySet
+from django.http import HttpRequest
+from django.urls import URLPattern
+from django.utils.html import format_html
+from django.utils.translation import gettext_lazy as _
+
+from .. import registry
+from . import actions, display, filters
+from .base import Pages, without_request_transaction
+
+ACTIONS = (actions.send_now, actions.reschedule, actions.prioritize, actions.stop)
+COLUMNS = ("queue_state", "attemptCount", "queue_next_attempt", "queue_error")
+FIELDS = (*COLUMNS[:3], "lastAttemptAt", "priority", "queue_traceback")
+
+
+class QueuedAdminMixin(Pages):
+    """Adds columns, a filter, a read-only fieldset and actions to whatever the admin has."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.actions is not None:
+            self.actions = [*self.actions, *ACTIONS]  # type: ignore[misc]
+
+    def get_urls(self) -> list[URLPattern]:
+        return list(without_request_transaction(super().get_urls(), only="changelist"))
+
+    def get_list_display(self, request: HttpRequest) -> Any:
+        return list(dict.fromkeys([*super().get_list_display(request), *COLUMNS]))
+
+    def get_list_filter(self, request: HttpRequest) -> Any:
+        return [*super().get_list_filter(request), filters.QueuedFilter]
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> Any:
+        return [*super().get_readonly_fields(request, obj), *FIELDS]
+
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
+        return [name for name in super().get_fields(request, obj) if name not in FIELDS]
+
+    def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
+        ours = [] if obj is None else [(_("Queue"), {"fields": FIELDS})]
+        return [*super().get_fieldsets(request, obj), *ours]
+
+    def to_act_on(self, request: HttpRequest, rows: QuerySet[Any]) -> Any:
+        """The model's own manager has none of the queue's actions."""
+        return registry.queue_on(self.model).messages.filter(pk__in=rows.values("pk"))
+
+    @admin.display(description=_("queue state"), ordering="lastOutcome")
+    def queue_state(self, row: Any) -> str:
+        if row.scheduledAt is None:
+            return display.badge(row.lastOutcome, row.get_lastOutcome_display())
+        state = display.state_of(row)
+        return display.badge(state, display.STATES[state])
+
+    @admin.display(description=_("next attempt"), ordering="scheduledAt")
+    def queue_next_attempt(self, row: Any) -> str | None:
+        return display.when(row.next_attempt_at)
+
+    @admin.display(description=_("last error"))
+    def queue_error(self, row: Any) -> str | None:
+        return display.headline(row.lastError)
+
+    @admin.display(description=_("last error"))
+    def queue_traceback(self, row: Any) -> str:
+        return format_html("<pre>{}</pre>", row.lastError or self.get_empty_value_display())
