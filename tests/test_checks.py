@@ -6,7 +6,7 @@ from django.db.models import Q
 from django_delayqueue import ConfigurationError, Queue
 from tests.testapp.models import Effect, Invoice, OwnMessage
 
-pytestmark = pytest.mark.django_db
+pytestmark = pytest.mark.django_db(databases=["default", "other"])  # Django's checks look at both
 
 
 def found(**options):

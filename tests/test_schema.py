@@ -68,7 +68,8 @@ def test_a_claim_and_its_ack_read_a_handful_of_rows(database, statistics):
             with connection.cursor() as cursor:
                 cursor.execute("ANALYZE delayed_queue")
 
-    queue = Queue("jobs", keep=None)
+    # A name of its own, or the claim would step over the dead rows of earlier tests.
+    queue = Queue(f"jobs, with statistics {statistics}", keep=None)
     queue.offer(0, key="only")
     analyze()
     queue.offer_batch(Offer(n, priority=n % 3, delay=3600 * (n % 3 > 0)) for n in range(15_000))

@@ -24,7 +24,7 @@ class QueuedAdminMixin(Pages):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.actions is not None:
-            self.actions = [*self.actions, *ACTIONS]  # type: ignore[misc]
+            self.actions = [*self.actions, *ACTIONS]
 
     def get_urls(self) -> list[URLPattern]:
         return list(without_request_transaction(super().get_urls(), only="changelist"))
