@@ -3,6 +3,7 @@
 `base` holds what the databases share, and each vendor's module overrides just what differs.
 """
 
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
@@ -51,4 +52,9 @@ def _vendor(connection: BaseDatabaseWrapper) -> ModuleType:
         raise ConfigurationError(
             f"Queues need PostgreSQL, MySQL, MariaDB or SQLite, not {connection.display_name}."
         )
-    return import_module(f"{__name__}.{connection.vendor}")
+    return _module(connection.vendor)
+
+
+@cache
+def _module(vendor: str) -> ModuleType:
+    return import_module(f"{__name__}.{vendor}")

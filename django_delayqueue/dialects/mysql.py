@@ -18,7 +18,7 @@ from ..offers import Outcome
 from . import base
 from .base.scout import ABOVE_EVERY_PRIORITY, PAUSED
 from .base.sql import Sql, marks
-from .base.upsert import RESETS, Outcomes
+from .base.upsert import RESETS, Names, Outcomes
 from .rows import STATEMENT_BYTES, NewRow, Target, Wanted
 
 _LOCK_ERRORS = (1020, 1205, 1213)
@@ -171,15 +171,14 @@ class Upsert(base.Upsert):
         self.table.execute(f"UPDATE {table} SET {note} = GREATEST(-2 - {note}, 0) {noted}", params)
 
     def _insert(
-        self, rows: Sequence[NewRow], columns: Sequence[str], sets: list[str], params: list[Any]
+        self, rows: Sequence[NewRow], columns: Names, sets: list[str], params: list[Any]
     ) -> tuple[int, int]:
         """Return the row count, in which a changed row counts twice, and the first new id."""
         source, values = self._source(rows, columns)
         alias = "" if _is_mariadb(self.table.connection) else "AS new_row "
         with self.table.connection.cursor() as cursor:
             cursor.execute(
-                f"INSERT INTO {self.table.name} ({self._listed(columns)}) {source} "
-                f"{alias}ON DUPLICATE KEY UPDATE {', '.join(sets)}",
+                f"{self._into(columns)} {source} {alias}ON DUPLICATE KEY UPDATE {', '.join(sets)}",
                 values + params,
             )
             return cursor.rowcount, cursor.lastrowid

@@ -64,12 +64,14 @@ class Server(base.Server):
     def exact_collation(self) -> str:
         return "C"
 
-    def tuning_sql(self, table: str) -> str:
-        # The default waits until a fifth of the table is dead, and every claim walks the dead.
-        return (
+    def tuning_sql(self, table: str, unique_indexes: Sequence[str]) -> list[str]:
+        return [
+            # The default waits until a fifth of the table is dead, and every claim walks the dead.
             f"ALTER TABLE {table} SET (autovacuum_vacuum_scale_factor = 0.01, "
-            "autovacuum_vacuum_threshold = 1000, autovacuum_vacuum_cost_limit = 2000)"
-        )
+            "autovacuum_vacuum_threshold = 1000, autovacuum_vacuum_cost_limit = 2000)",
+            # A claim adds a second entry beside each row's first, and would split every full page.
+            *[f"ALTER INDEX {index} SET (fillfactor = 48)" for index in unique_indexes],
+        ]
 
     def _is_transient(self, cause: BaseException) -> bool:
         state = getattr(cause, "sqlstate", None)
@@ -113,15 +115,25 @@ class Server(base.Server):
             yield self._isolation_warning(level, _ISOLATION_HARM, hint)
 
 
+def _array_literal(values: Sequence[Any]) -> str | list[Any]:
+    """The commonest arrays as text, which is several times faster than leaving it to the driver."""
+    types = set(map(type, values))
+    if types == {int}:
+        return "{" + ",".join(map(str, values)) + "}"
+    if types == {bytes}:
+        return r"{\\x" + r",\\x".join(map(bytes.hex, values)) + "}"
+    if types == {str}:
+        escaped = "\0".join(values).replace("\\", "\\\\").replace('"', '\\"')  # no value has a NUL
+        return '{"' + escaped.replace("\0", '","') + '"}'
+    return list(values)
+
+
 class Table(base.Table):
     rows_per_write = 1000
     json_as_text = "{}::text"
 
     def array(self, field: "Field[Any, Any]", values: Sequence[Any]) -> Sql:
-        kind = self._type(field)
-        if set(map(type, values)) == {int}:  # several times faster than the driver
-            return f"%s::{kind}[]", ["{" + ",".join(map(str, values)) + "}"]
-        return f"%s::{kind}[]", [list(values)]
+        return f"%s::{self._type(field)}[]", [_array_literal(values)]
 
     def among(self, ids: Sequence[Any]) -> Sql:
         array, params = self.array(self.model._meta.pk, ids)

@@ -66,6 +66,8 @@ class NewRow(NamedTuple):
     expiresAt: int | None
     replyTo: str | None
     can_update: bool
+    key_is_new: bool = False
+    """Whether the key was made up for this offer, so that no stored row can have it."""
     own_columns: Mapping[str, Any] | None = None
     """For a table of the project's own: values by field name, ready for the database."""
     own_defaults: Mapping[str, Any] | None = None

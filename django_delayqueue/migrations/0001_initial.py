@@ -8,9 +8,10 @@ from django_delayqueue import dialects
 
 
 def tune_storage(apps: StateApps, schema_editor: BaseDatabaseSchemaEditor) -> None:
-    table = schema_editor.quote_name("delayed_queue")
-    if sql := dialects.server(schema_editor.connection).tuning_sql(table):
-        schema_editor.execute(sql)
+    indexes = ["delayed_queue_pkey", "django_delayqueue_delayedmessage_key"]
+    server = dialects.server(schema_editor.connection)
+    # Deferred, as the making of the key's index is.
+    schema_editor.deferred_sql.extend(server.tuning_sql("delayed_queue", indexes))
 
 
 class Migration(migrations.Migration):

@@ -46,6 +46,7 @@ def draft(store: Store, offers: Iterable[Offer[Any]]) -> list[NewRow]:
                 None if offer.expires is None else _expiry(offer.expires, now),
                 None if offer.reply_to is None else Queue.named(offer.reply_to).name,
                 bool(offer.can_update),
+                offer.key is None,
             )
             if has_own_columns or offer.fields:
                 row = own_columns.add(store, row, offer.fields or {})

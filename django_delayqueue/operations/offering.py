@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from .. import signals
-from ..dialects import NewRow
+from ..dialects import Dialect, NewRow
 from ..dialects.rows import COMPARED
 from ..offers import Offer, OfferResult, Outcome
 from . import drafting, running, transactions
@@ -26,6 +26,7 @@ def offer_to_all(stores: Sequence[Store], offer: Offer[Any]) -> dict[Store, Offe
     tables: dict[str, list[Store]] = {}
     for store in stores:
         (rows[store],) = drafting.draft(store, [offer])
+        rows[store] = rows[store]._replace(key_is_new=False)  # `write_all` may be run again
         offer = replace(offer, key=rows[store].pKey)
         tables.setdefault(store.model._meta.db_table, []).append(store)
 
@@ -56,26 +57,32 @@ def write(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:
         return []
     dialect = store.dialect
     connection = dialect.table.connection
-    rounds, outcomes = _plan(rows)
+    keys_are_new = all(row.key_is_new for row in rows)
 
-    def upsert() -> None:
-        running.before_change(store, ((row.pKind, row.pKey) for row in rows))
-        with dialect.table.together(len(rounds)):
-            for indexes in rounds:
-                written = dialect.upsert.offer([rows[index] for index in indexes])
-                for index in indexes:
-                    if index not in foreseen:
-                        outcomes[index] = written.get(rows[index][:2], Outcome.IGNORED)
+    def attempt() -> list[Outcome]:
+        nonlocal keys_are_new
+        if not keys_are_new:
+            return _upsert(store, dialect, rows)
+        keys_are_new = False  # to a second attempt, since this one may commit unseen
+        dialect.upsert.insert(rows)
+        return [Outcome.CREATED] * len(rows)
 
-    foreseen = set(outcomes)
     # If the commit's answer is lost, a worker may finish the message before it is offered again.
-    transactions.run(connection, upsert, may_repeat=store.queue.delivery == "at-least-once")
-    soonest: dict[str, int] = {}
-    for row in rows:
-        if row.scheduledAt < soonest.get(row.pKind, row.scheduledAt + 1):
-            soonest[row.pKind] = row.scheduledAt
-    for kind, due_at in soonest.items():
-        wake_workers(connection, kind, due_at)
+    may_repeat = store.queue.delivery == "at-least-once"
+    outcomes = transactions.run(connection, attempt, may_repeat=may_repeat)
+    for kind in {row.pKind for row in rows}:
+        wake_workers(connection, kind, min([row.scheduledAt for row in rows if row.pKind == kind]))
+    return outcomes
+
+
+def _upsert(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> list[Outcome]:
+    rounds, outcomes = _plan(rows)
+    running.before_change(store, ((row.pKind, row.pKey) for row in rows))
+    with dialect.table.together(len(rounds)):
+        for indexes in rounds:
+            written = dialect.upsert.offer([rows[index] for index in indexes])
+            for index in indexes:
+                outcomes.setdefault(index, written.get(rows[index][:2], Outcome.IGNORED))
     return [outcomes[index] for index in range(len(rows))]
 
 

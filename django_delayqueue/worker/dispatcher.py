@@ -80,19 +80,24 @@ class Dispatcher:
     def _survey(self, everywhere: bool) -> list[Lane]:
         """Look at the lanes whose time has come, with one query a table, and return the due."""
         now = time.monotonic()
+        due: list[Lane] = []
         tables: dict[object, list[Lane]] = {}
         for lane in self.lanes:
             if (everywhere or lane.woken or lane.look_at <= now) and lane.pool.is_hungry:
                 if lane.woken:
                     lane.woken = False
                     lane.look_again()
-                tables.setdefault(lane.store[1:], []).append(lane)
-        due = []
+                if not everywhere and lane.may_resume(now):
+                    due.append(lane)
+                else:
+                    tables.setdefault(lane.store[1:], []).append(lane)
         for lanes in tables.values():
+            began = time.monotonic()
             survey = lanes[0].store.dialect.scout.survey([lane.store.kind for lane in lanes])
+            took = time.monotonic() - began
             for lane in lanes:
                 paused = lane.store.queue.name in survey.paused
-                lane.heads = [] if paused else survey.heads[lane.store.kind]
+                lane.surveyed([] if paused else survey.heads[lane.store.kind], took)
                 if lane.is_due():
                     due.append(lane)
                 else:
@@ -120,6 +125,7 @@ class Dispatcher:
             where=lane.runner.handler.where,
             wait=False,
         )
+        lane.claimed(haul.claims, is_streaming=bool(ahead) and len(haul.claims) == limit)
         if haul.discarded:
             self._announce(haul.discarded)
         lane.expects_suspect = bool(haul.claims) and claiming.is_suspect(haul.claims[0])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .. import clock, conf
 from ..dialects import Head
-from ..operations import permits
+from ..operations import pausing, permits
 from ..operations.claim import Claim
 from ..operations.store import Store
 from .jobs import Job
@@ -19,6 +19,10 @@ TURN = 0.05
 # Claimed work that has not started by then is given back.
 PATIENCE = 0.5
 FIRST_PAUSE = 0.002
+# While an old snapshot keeps dead rows from vacuum, a survey has to step over them all.
+SLOW_SURVEY = 0.02
+# After a slow survey, claims go on from where they are for this many times as long as it took.
+RESUME_FACTOR = 4
 
 
 class Lane:
@@ -38,6 +42,7 @@ class Lane:
         self.expects_suspect = False
         self._pause = FIRST_PAUSE
         self._pace = math.inf
+        self._surveyed_at, self._survey_took, self._is_streaming = 0.0, 0.0, False
         self._busy, self._runs, self._last_jobs = 0.0, 0, 0
 
     @property
@@ -76,6 +81,26 @@ class Lane:
         ]
         self._last_jobs = len(jobs)
         return jobs
+
+    # Where to claim from
+
+    def surveyed(self, heads: list[Head], took: float) -> None:
+        self.heads, self._surveyed_at, self._survey_took = heads, time.monotonic(), took
+
+    def claimed(self, claims: list[Claim], *, is_streaming: bool) -> None:
+        """Move the heads past these. It is streaming if it claims ahead, and got all it asked."""
+        reached = {claim.priority: claim.due_at for claim in claims}
+        self.heads = [Head(level, reached.get(level, due_at)) for level, due_at in self.heads]
+        self._is_streaming = is_streaming
+
+    def may_resume(self, now: float) -> bool:
+        """Whether to do without a survey, and so without what has turned up ahead of the heads."""
+        if not self.is_due():
+            return False
+        if self._survey_took < SLOW_SURVEY:
+            return self._is_streaming and now < self._surveyed_at + 2 * TURN
+        is_recent = now < self._surveyed_at + RESUME_FACTOR * self._survey_took
+        return is_recent and not pausing.is_paused(self.store)
 
     # When to look
 

@@ -1,6 +1,6 @@
 """How a database behaves, apart from the statements on a queue's table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from django.core.checks import CheckMessage, Error, Warning
@@ -42,9 +42,9 @@ class Server:
         """How to store a table in (pKind, pKey) order, where a unique index would not do."""
         return None
 
-    def tuning_sql(self, table: str) -> str | None:
+    def tuning_sql(self, table: str, unique_indexes: Sequence[str]) -> list[str]:
         """Storage settings for a table whose rows come and go quickly."""
-        return None
+        return []
 
     # Running
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..rows import CLEARED, COMPARED, OFFERED, ZEROED, NewRow, chunks
 from .sql import Sql, marks
 from .table import Table
 
+Names = tuple[str, ...]
 Outcomes = dict[tuple[str, str], Outcome]
 
 RESETS = (*((name, "0") for name in ZEROED), *((name, "NULL") for name in CLEARED))
@@ -21,6 +23,10 @@ class Upsert:
 
     def __init__(self, table: Table) -> None:
         self.table = table
+        # These depend on the columns alone, and would be a tenth of the cost of a single offer.
+        self._into = cache(self._into_sql)
+        self._marks = cache(self._marks_sql)
+        self._on_conflict = cache(self._on_conflict_sql)
 
     def offer(self, rows: Sequence[NewRow]) -> Outcomes:
         """Insert or replace rows with distinct keys. Those left out of the answer were ignored."""
@@ -33,6 +39,15 @@ class Upsert:
                 outcomes.update(self._upsert(part))
         return outcomes
 
+    def insert(self, rows: Sequence[NewRow]) -> None:
+        """Store rows whose keys are new, which spares the database all the work of an upsert."""
+        parts = chunks(rows, self.rows_per_statement, _weight) if len(rows) > 1 else [rows]
+        with self.table.together(len(parts)):
+            for part in parts:
+                columns, _ = self._offered_columns(part)
+                source, params = self._source(part, columns)
+                self.table.execute(f"{self._into(columns)} {source}", params)
+
     def _atomically(self, parts: int) -> AbstractContextManager[None]:
         return self.table.together(parts)
 
@@ -40,17 +55,9 @@ class Upsert:
         columns, compared = self._offered_columns(rows)
         source, params = self._source(rows, columns)
         kept, kept_params = self._kept(rows)
-        changes = [
-            f"{self.table.column[name]} = excluded.{self.table.column[name]}"
-            for name in columns[2:]
-        ]
-        changes += [f"{self.table.column[name]} = {value}" for name, value in RESETS]
-        old, new = (self._listed(compared, f"{side}.") for side in ("old_row", "excluded"))
         written = self.table.fetch(
-            f"INSERT INTO {self.table.name} AS old_row ({self._listed(columns)}) {source} "
-            f"ON CONFLICT ({self._listed(columns[:2])}) DO UPDATE SET {', '.join(changes)} "
-            f"WHERE NOT ({kept}) AND ({old}) {self.differs} ({new}) "
-            f"RETURNING {self._listed(columns[:2])}, {self._was_inserted()}",
+            f"{self._into(columns, 'AS old_row')} {source} {self._on_conflict(columns, compared)} "
+            f"AND NOT ({kept}) RETURNING {self._listed(columns[:2])}, {self._was_inserted()}",
             params + kept_params,
         )
         return {
@@ -58,25 +65,40 @@ class Upsert:
             for kind, key, inserted in written
         }
 
+    def _into_sql(self, columns: Names, alias: str = "") -> str:
+        return f"INSERT INTO {self.table.name} {alias} ({self._listed(columns)})"
+
+    def _on_conflict_sql(self, columns: Names, compared: Names) -> str:
+        column = self.table.column
+        changes = [f"{column[name]} = excluded.{column[name]}" for name in columns[2:]]
+        changes += [f"{column[name]} = {value}" for name, value in RESETS]
+        old, new = (self._listed(compared, f"{side}.") for side in ("old_row", "excluded"))
+        return (
+            f"ON CONFLICT ({self._listed(columns[:2])}) DO UPDATE SET {', '.join(changes)} "
+            f"WHERE ({old}) {self.differs} ({new})"
+        )
+
     def _listed(self, names: Sequence[str], prefix: str = "") -> str:
         return ", ".join([prefix + self.table.column[name] for name in names])
 
-    def _offered_columns(self, rows: Sequence[NewRow]) -> tuple[list[str], list[str]]:
+    def _offered_columns(self, rows: Sequence[NewRow]) -> tuple[Names, Names]:
         """The columns to write, and those among them that make an offer different."""
         if rows[0].own_columns is None:
-            return list(OFFERED), list(COMPARED)
+            return OFFERED, COMPARED
         given = sorted({name for row in rows for name in row.own_columns or ()})
         generated = sorted(set(rows[0].own_defaults or ()) - set(given))
-        return [*OFFERED, *given, *generated], [*COMPARED, *given]
+        return (*OFFERED, *given, *generated), (*COMPARED, *given)
+
+    def _marks_sql(self, columns: Names) -> str:
+        return ", ".join([self.table.mark(self.table.fields[name]) for name in columns])
 
     def _source(self, rows: Sequence[NewRow], columns: Sequence[str]) -> Sql:
         fields = self.table.fields
-        standard = ", ".join([self.table.mark(fields[name]) for name in OFFERED])
         tuples: list[str] = []
         params: list[Any] = []
         for row in rows:
             params += row[: len(OFFERED)]
-            values = [standard]
+            values = [self._marks(OFFERED)]
             for name in columns[len(OFFERED) :]:
                 own = {**(row.own_defaults or {}), **(row.own_columns or {})}
                 sql, more = self.table.value(fields[name], own[name], ())
