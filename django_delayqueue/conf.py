@@ -39,7 +39,7 @@ def _seconds(default: float) -> Any:
 @dataclass(frozen=True)
 class Options:
     MAX_PAYLOAD_BYTES: int = _count(4 * 1024 * 1024, least=1)
-    MAX_BATCH_SIZE: int = _count(1000, least=1)
+    MAX_BATCH_SIZE: int = _count(2000, least=1)
     NOTIFY: bool = _flag(True)
     POLL_INTERVAL: float = _seconds(0.2)
     NOTIFIED_POLL_INTERVAL: float = _seconds(1.0)

@@ -12,12 +12,14 @@ from .transactions import in_transaction
 
 logger = logging.getLogger("django_delayqueue")
 
-# After a hint, keep quiet for this many times as long as it took, but no longer than the most.
-# Workers poll closely after a hint, so they find what is offered in the meantime.
-QUIET_FACTOR = 30
-QUIET_MOST = 0.05
+# Each hint is paid off in this many times as long as it took, so that hints cost a producer about
+# 3% at most. Workers poll closely after one, and find what was offered without a hint.
+PRICE_FACTOR = 30
+HIGHEST_PRICE = 0.05
+# While no more than this many seconds are owed, every offer sends a hint.
+CREDIT = 0.25
 
-_quiet_until: dict[tuple[str, str], float] = {}
+_paid_off_at: dict[tuple[str, str], float] = {}
 
 
 def wake_workers(connection: BaseDatabaseWrapper, kind: str, due_at: int) -> None:
@@ -36,13 +38,14 @@ def _hint(connection: BaseDatabaseWrapper, kind: str, due_at: int) -> None:
     if due_at > clock.now_ms() + 2000 * conf.options().NOTIFIED_POLL_INTERVAL:
         return  # a routine poll will see it in good time
     started = time.monotonic()
-    if started < _quiet_until.get((connection.alias, kind), 0) <= started + QUIET_MOST:
+    owed = max(_paid_off_at.get((connection.alias, kind), 0) - started, 0)
+    if CREDIT < owed <= CREDIT + HIGHEST_PRICE:  # any more, and a test has moved the clock
         return
     try:
         dialects.server(connection).notify(kind)
     except Error as error:
         logger.debug("Could not wake the workers of %r: %s", kind, error)
-    if len(_quiet_until) > 1000:
-        _quiet_until.clear()
-    now = time.monotonic()
-    _quiet_until[connection.alias, kind] = now + min((now - started) * QUIET_FACTOR, QUIET_MOST)
+    if len(_paid_off_at) > 1000:
+        _paid_off_at.clear()
+    price = min((time.monotonic() - started) * PRICE_FACTOR, HIGHEST_PRICE)
+    _paid_off_at[connection.alias, kind] = started + min(owed, CREDIT) + price

@@ -68,7 +68,7 @@ class Dispatcher:
     def _may_claim(self) -> bool:
         held = len(self._settler.leases)
         self._clearing_the_room &= held > 0
-        most = 4 * conf.options().MAX_BATCH_SIZE + sum(pool.width for pool in self.pools)
+        most = 3 * conf.options().MAX_BATCH_SIZE + sum(pool.width for pool in self.pools)
         return not self._clearing_the_room and held < most and self.allowance != 0
 
     def _give_back_stale(self) -> None:

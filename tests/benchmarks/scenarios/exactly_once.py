@@ -1,9 +1,9 @@
 """Exactly-once on PostgreSQL.
 
 The handler inserts one row a message, which commits with the ack: 2,000 messages one by one, or
-30,000 through a batch handler and `bulk_create`. The bare loop runs the same transactions through
-Django's ORM with no queue: an INSERT, and a DELETE by primary key in place of the ack. A loop of
-the INSERTs alone is there for comparison.
+30,000 through a batch handler and `bulk_create`. The bare loop runs the same transactions in Django
+with no queue: the same INSERT, and a raw DELETE by primary key in place of the ack. A loop of the
+INSERTs alone shows what the ack itself costs.
 """
 
 import time
@@ -35,17 +35,17 @@ BARE, INSERTS = "Bare loop, INSERT and DELETE", "Bare loop, INSERT alone"
 
 
 def bare_loop(count, deleting):
-    from django.db import transaction
+    from django.db import connection, transaction
 
     from tests.benchmarks.models import Effect
 
     stand_ins = Effect.objects.bulk_create(Effect(number=-1) for _ in range(count))
-    start = time.time()
+    cursor, start = connection.cursor(), time.time()
     for number, stand_in in enumerate(stand_ins):
         with transaction.atomic():
             Effect.objects.create(number=number)
             if deleting:
-                Effect.objects.filter(pk=stand_in.pk).delete()
+                cursor.execute("DELETE FROM benchmarks_effect WHERE id = %s", [stand_in.pk])
     return round(count / (time.time() - start))
 
 

@@ -1,7 +1,7 @@
 """One offer at a time, on PostgreSQL.
 
 One process enqueues 1,500 messages (400 for dj-queue), each in a transaction of its own. No worker
-is running.
+is running. An offer with a key of the caller's is an upsert, which the peers are not asked for.
 """
 
 from tests.benchmarks import producers
@@ -15,6 +15,7 @@ from tests.benchmarks.contenders import (
 )
 from tests.benchmarks.results import Figures, Target
 
+KEYED = OURS.but("with keys", producer="delayqueue_keyed")
 PEERS = [PGQUEUER, PROCRASTINATE, FAST_DJANGO_Q, TASKS_DB, DJ_QUEUE]
 
 
@@ -30,5 +31,5 @@ def run(bench):
         count = bench.size(400 if contender is DJ_QUEUE else 1500)
         return offer_rate(bench, contender, producers.offer_singly, count)
 
-    yield (rates := Figures("One offer", "messages/s", bench.interleave(measure, [OURS, *PEERS])))
+    yield (rates := Figures("One offer", "messages/s", bench.interleave(measure, [OURS, KEYED, *PEERS])))
     yield Target("Times the fastest peer", min(rates.ratio(OURS, p) for p in PEERS), at_least=1)
