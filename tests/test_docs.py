@@ -2,14 +2,14 @@
 
 import re
 
+import django
 import pytest
 
 from tests.support.tools import ROOT
 
 pytestmark = pytest.mark.once
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WALKTHROUGHS = ["README", "quickstart", "lifecycle", "patterns", "reference"]
+PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 MODELS = """
 from django.db import models
 
@@ -20,8 +20,7 @@ class Order(models.Model):
 SETTINGS = """
 from tests.settings import *
 
-INSTALLED_APPS = ["shop"]
-EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
+INSTALLED_APPS = [app for app in INSTALLED_APPS if app.startswith("django.")] + ["shop"]
 """
 
 
@@ -29,29 +28,74 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if p.stem in WALKTHROUGHS], ids=lambda p: p.stem)
-def test_a_page_can_be_followed(page, make_project, tmp_path):
-    files = {"shop/__init__.py": "", "shop/models.py": MODELS, "settings.py": SETTINGS, None: ""}
-    for block in python_blocks(page):
-        name = re.match(r"# ([\w/]+\.py)", block)
-        files[name and name[1]] = files.get(name and name[1], "") + block
-    if "django_delayqueue" not in files["settings.py"]:
-        files["settings.py"] += 'INSTALLED_APPS += ["django_delayqueue"]'
-    script = files.pop(None)
-    project = make_project(f"sqlite:///{tmp_path}/docs.sqlite3")
-    for name, source in files.items():
-        project.add_file(name, source)
-    project.add_file("settings.py", files["settings.py"] + "\nROOT_URLCONF = None")
+@pytest.fixture
+def follow(make_project, tmp_path):
+    """Makes the project that these pages describe. Returns it with their remaining code."""
 
-    project.manage("makemigrations", "shop")
-    project.migrate().script(script)
+    def follow(*names):
+        files = {"shop/__init__.py": "", "shop/models.py": MODELS, "settings.py": SETTINGS}
+        for block in [block for name in names for block in python_blocks(PAGES[name])]:
+            if django.VERSION < (6, 0):
+                block = block.replace("django.tasks", "django_tasks")
+            heading = re.match(r"# ([\w/]+\.py)", block)
+            path = heading[1] if heading else "script"
+            files[path] = files.get(path, "") + block
+        if '"django_delayqueue"' not in files["settings.py"]:
+            files["settings.py"] += 'INSTALLED_APPS += ["django_delayqueue"]'
+        script = files.pop("script", "")
+        project = make_project(f"sqlite:///{tmp_path}/docs.sqlite3")
+        for path, source in files.items():
+            project.add_file(path, source)
+        project.manage("makemigrations", "shop")
+        return project.migrate(), script
 
-    if "shop/queues.py" in files:
-        assert "failed" not in project.manage("run_delayqueue_worker", "--burst").stderr
-    assert project.query("SELECT * FROM delayed_queue_archive WHERE outcome = 'failed'") == []
+    return follow
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def outcomes(project):
+    return [outcome for (outcome,) in project.query("SELECT outcome FROM delayed_queue_archive")]
+
+
+@pytest.mark.parametrize("name", ["README", "quickstart", "lifecycle", "patterns", "cron", "tasks"])
+def test_a_page_can_be_followed_as_far_as_a_worker(follow, name):
+    project, script = follow(name)
+    project.script(script)
+
+    assert "failed" not in project.manage("run_delayqueue_worker", "--burst").stderr
+    assert "failed" not in outcomes(project)
+
+
+@pytest.mark.parametrize("name", ["reference", "deployment"])
+def test_a_pages_snippets_run(follow, name):
+    project, script = follow(name)
+    assert project.script(script).stderr == ""
+
+
+def test_the_results_page(follow):
+    project, script = follow("results")
+    worker = project.worker()
+    project.script(script)
+    worker.wait_for_log("sales has 3 rows")
+
+
+def test_the_testing_page(follow):
+    project, _ = follow("testing")
+    assert "Ran 1 test" in project.manage("test", "shop").stderr
+
+
+def test_the_admin_page(follow):
+    project, _ = follow("patterns", "admin")
+    assert "no issues" in project.manage("check").stdout
+
+
+@pytest.mark.spark
+def test_the_pipeline_page(follow):
+    project, script = follow("pipeline")
+    project.script(script + "assert spark.read.parquet('handled').count() == 1000", timeout=600)
+    assert project.query("SELECT * FROM delayed_queue") == []
+
+
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_imports_and_links_lead_somewhere(page):
     for block in python_blocks(page):
         for module, names in re.findall(r"^from (django_delayqueue\S*) import (.+)", block, re.M):

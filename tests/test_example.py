@@ -74,6 +74,16 @@ def test_the_refunds(start):
 
 
 @pytest.mark.once
+@pytest.mark.spark
+def test_the_pipeline(start):
+    demo = start("-m", "demos.pipeline")
+    assert demo.wait(600) == 0, demo.log
+    assert "Offered 24 messages to 'vouchers'." in demo.log
+    assert "Exported 24 messages" in demo.log
+    assert "The customer has no address." in demo.log
+
+
+@pytest.mark.once
 def test_the_shops_migrations_are_complete(start):
     check = start("manage.py", "makemigrations", "--check", "--dry-run")
     assert check.wait() == 0, check.log

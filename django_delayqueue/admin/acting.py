@@ -15,6 +15,7 @@ from django.utils.translation import gettext, ngettext
 
 from .. import clock
 from ..exceptions import DelayQueueError
+from ..operations.states import states_at
 from ..status import Count
 from . import display
 from .base import COUNT_LIMIT
@@ -94,7 +95,7 @@ class _Run:
         return None
 
     def _any_running(self) -> bool:
-        return self.rows.filter(lockUuid__isnull=False, scheduledAt__gt=clock.now_ms()).exists()
+        return self.rows.filter(states_at(clock.now_ms())["running"]).exists()
 
     def _ask(self, form: forms.Form) -> HttpResponse:
         found = self.rows.values("pk")[: COUNT_LIMIT + 1].count()

@@ -12,13 +12,14 @@ from ..clock import Duration
 from ..decorators import async_twin, queryset_action
 from ..exceptions import InvalidArgument
 from ..operations import bulk
+from ..operations.states import states_at
 from .routing import KindQuerySet, PrimaryQuerySet
 
 M = TypeVar("M", bound=models.Model)
 
 
-def _running() -> Q:
-    return Q(lockUuid__isnull=False, scheduledAt__gt=clock.now_ms())
+def _is(state: str) -> Q:
+    return states_at(clock.now_ms())[state]
 
 
 def _ms(name: str) -> Cast:
@@ -30,18 +31,18 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
 
     def due(self) -> Self:
         """Ready for a consumer, which includes those whose lease has lapsed."""
-        return self.filter(scheduledAt__lte=clock.now_ms())
+        return self.filter(_is("due"))
 
     def running(self) -> Self:
-        return self.filter(_running())
+        return self.filter(_is("running"))
 
     def scheduled(self) -> Self:
         """Waiting for their time, and have never failed."""
-        return self._waiting().filter(failureCount=0)
+        return self.filter(_is("scheduled"))
 
     def retrying(self) -> Self:
         """Waiting for their time after a failure."""
-        return self._waiting().filter(failureCount__gt=0)
+        return self.filter(_is("retrying"))
 
     def unassigned(self) -> Self:
         """The due messages, in the order that they would be delivered."""
@@ -50,13 +51,10 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
     def owned_by(self, owner: str) -> Self:
         return self.running().filter(lockOwner=validation.owner(owner))
 
-    def _waiting(self) -> Self:
-        return self.filter(lockUuid__isnull=True, scheduledAt__gt=clock.now_ms())
-
     def _unless_running(self, force: bool) -> Self:
         if self.query.is_sliced:
             raise InvalidArgument("An action cannot be used on a slice: filter by pk instead.")
-        return self if force else self.exclude(_running())
+        return self if force else self.exclude(_is("running"))
 
     @queryset_action
     def reschedule(
@@ -80,7 +78,7 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
             priority=validation.priority(priority),
             # The scheduledAt of a running message is its lease, and that is void now.
             scheduledAt=models.Case(
-                models.When(_running(), then=Value(clock.now_ms())),
+                models.When(_is("running"), then=Value(clock.now_ms())),
                 default=F("scheduledAt"),
                 output_field=BigIntegerField(),
             ),
@@ -97,7 +95,7 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
 
 class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[override]
     def held(self) -> Self:
-        return self.filter(scheduledAt__isnull=True)
+        return self.filter(_is("held"))
 
     @queryset_action
     def hold(self, *, force: bool = False) -> int:

@@ -8,6 +8,7 @@ from django.db.models import QuerySet
 
 from .. import clock, conf
 from . import archiving, bulk, transactions
+from .states import states_at
 from .store import Store, app_model
 
 
@@ -40,9 +41,7 @@ def clear_expired(model: type[Any], using: str) -> Iterator[int]:
     """Remove the expired messages of a whole table, so that queues nobody polls vanish too."""
     while hasattr(model, "expiresAt"):
         rows, now = model._base_manager.using(using), clock.now_ms()
-        expired = rows.filter(expiresAt__lte=now).exclude(
-            lockUuid__isnull=False, scheduledAt__gt=now
-        )
+        expired = rows.filter(expiresAt__lte=now).exclude(states_at(now)["running"])
         ids = list(expired.order_by("expiresAt").values_list("pk", flat=True)[: bulk.CHUNK])
         count = bulk.act(
             expired.filter(pk__in=ids),

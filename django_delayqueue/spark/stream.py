@@ -111,7 +111,13 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         limit = 1 if self.met_suspect else self.limit
         owner = f"spark@{socket.gethostname()[:150]}:{os.getpid()}"
         return claiming.claim(
-            self.store, heads, limit, lease_ms=self.lease_ms, owner=owner, where=where
+            self.store,
+            heads,
+            limit,
+            lease_ms=self.lease_ms,
+            owner=owner,
+            where=where,
+            payloads=False,
         )
 
     def _claims(self, offset: Offset) -> list[Claim]:
@@ -122,7 +128,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
     def _recover(self, offset: Offset) -> list[Claim]:
         """After a restart, take up again whatever no other consumer has claimed since."""
         store, token = self.store, offset["token"]
-        columns = store.dialect.claimer.claimed_columns(stamped=True)
+        columns = store.dialect.claimer.claimed_columns(stamped=True, payloads=False)
         claims = [
             Claim(store, token, None, row)
             for rows in _held(store, token, unpack(offset["ids"]))

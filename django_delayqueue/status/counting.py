@@ -8,6 +8,7 @@ from django.db import models
 from django.db.models import Min, Q, QuerySet
 
 from .. import clock
+from ..operations.states import states_at
 from ..operations.store import Store
 
 LIVE_STATES = ("due", "scheduled", "running", "retrying", "held")
@@ -84,15 +85,10 @@ def _levels(rows: QuerySet[Any]) -> Iterator[QuerySet[Any]]:
 
 
 def _states(store: Store, now: int) -> dict[str, Q]:
-    waiting = Q(scheduledAt__gt=now, lockUuid__isnull=True)
-    states = {
-        "due": Q(scheduledAt__lte=now),
-        "scheduled": waiting & Q(failureCount=0),
-        "running": Q(scheduledAt__gt=now, lockUuid__isnull=False),
-        "retrying": waiting & Q(failureCount__gt=0),
-    }
-    # Without keys, a row that has no due time is the project's own business, and no message.
-    return states | ({"held": Q(scheduledAt__isnull=True)} if store.table.keyed else {})
+    states = states_at(now)
+    if not store.table.keyed:
+        del states["held"]  # there, a row without a due time is the project's own business
+    return states
 
 
 def _capped(rows: QuerySet[Any], states: dict[str, Q], cap: int) -> Tally:

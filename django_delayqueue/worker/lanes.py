@@ -9,9 +9,9 @@ from ..dialects import Head
 from ..operations import pausing, permits
 from ..operations.claim import Claim
 from ..operations.store import Store
+from .guarantees import runner_for
 from .jobs import Job
 from .pool import Pool
-from .runner import runner_for
 
 DEFAULT_LEASE_MS = 30_000
 # A turn is this many seconds of the pool's time, or one message for each idle thread if longer.

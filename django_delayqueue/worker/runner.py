@@ -1,4 +1,4 @@
-"""Calling a handler, under its queue's delivery guarantee."""
+"""Calling a handler, and telling what its run amounts to."""
 
 import asyncio
 import inspect
@@ -7,27 +7,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from asgiref.sync import sync_to_async
-from django.db import Error, transaction
+from django.db import Error
 
-from .. import clock, dialects, signals
+from .. import clock, signals
 from ..envelope import Envelope
 from ..exceptions import ConfigurationError, HandlerTimeout, InvalidPayload
 from ..operations import endings, running
-from ..operations.announcing import announce
 from ..operations.claim import Claim
 from ..operations.store import Store
 from ..retry import Fail
 from ..validation import duration_ms
-from .acking import store_endings
 from .jobs import Job
 from .log import logger
 
 Messages = list[Envelope[Any]]
-
-
-def runner_for(store: Store) -> "Runner":
-    guarantees = {"at-least-once": Runner, "exactly-once": ExactlyOnce, "at-most-once": AtMostOnce}
-    return guarantees[store.queue.delivery](store)
 
 
 class Runner:
@@ -182,79 +175,3 @@ class Runner:
         for claim in claims:
             claim.ending = self.failure(claim, error)
         return False
-
-
-class AtMostOnce(Runner):
-    """The row is deleted just before the handler starts, and history is written from a copy."""
-
-    may_repeat = False
-
-    def __init__(self, store: Store) -> None:
-        super().__init__(store.require_keys())
-
-    def failure(self, claim: Claim, error: BaseException) -> endings.Ending:
-        return endings.fatal(error)
-
-    def _open(self, claims: Sequence[Claim]) -> Messages:
-        messages = super()._open(claims)
-        store, opened = self.store, [message._claim for message in messages]
-        try:
-            rows = store.run(lambda: store.rows.in_bulk([claim.id for claim in opened]))
-            deleted = store.run(lambda: store.table.delete(store.kind, opened))
-        except Error as error:
-            logger.warning("Could not finish %r ahead of their handler: %s", opened, error)
-            rows, deleted = {}, set()
-        for claim in opened:
-            if claim.id in deleted:
-                running.OwnChange(claim, row=rows[claim.id])
-            else:
-                claim.ending = endings.UNSTARTED
-        return [message for message in messages if message._claim.id in deleted]
-
-
-class _LeaseLost(Exception):
-    def __init__(self, claims: list[Claim]) -> None:
-        self.claims = claims
-
-
-class ExactlyOnce(Runner):
-    """The handler's writes and the fenced ack commit together, or neither does."""
-
-    def _call(self, job: Job, messages: Messages) -> None:
-        claims, table = job.attempting, self.store.table
-        committed: list[bool] = []
-        in_handler = False
-        try:
-            with transaction.atomic(self.store.using), table.transaction():
-                table.connection.on_commit(lambda: committed.append(True))
-                job.began, in_handler = time.monotonic(), True
-                super()._call(job, messages)
-                in_handler = False
-                acks = store_endings(self.store, claims, wait=True)
-                if acks.lost:
-                    raise _LeaseLost(acks.lost)
-        except _LeaseLost:
-            raise
-        except Exception as error:
-            if committed:
-                logger.exception("An on_commit callback of %r raised.", claims)
-            elif in_handler or not dialects.server(table.connection).is_transient(error):
-                raise
-            else:  # our own statements failed, which is no fault of the message
-                logger.warning("Could not commit %r, so it will run again: %s", claims, error)
-                self._end(claims, endings.UNSTARTED)
-                return
-        job.attempting = []
-        announce(acks.stored)
-        self._end(claims, None)
-
-    def _failed(self, claims: Sequence[Claim], error: BaseException) -> bool:
-        if not isinstance(error, _LeaseLost):
-            return super()._failed(claims, error)
-        self._end(claims, endings.UNSTARTED)
-        self._end(error.claims, None)
-        return True
-
-    def _end(self, claims: Sequence[Claim], ending: endings.Ending | None) -> None:
-        for claim in claims:
-            claim.ending = ending

@@ -1,14 +1,16 @@
 """A worker's connections: when the server restarts, and under each way to set them up."""
 
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import pytest
+from django.db import OperationalError, connection
 
-from django_delayqueue import Offer
+from django_delayqueue import Offer, Queue
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from tests.faults import connections
 from tests.support.servers import PgBouncer
+from tests.support.waiting import wait_until
 from tests.testapp.models import Effect
 
 TICKING = """
@@ -54,6 +56,28 @@ def test_work_resumes_when_the_database_is_back(server, make_project):
     # More than could have been installed before the server stopped.
     project.wait_for_records(len(project.records(payload="tick")) + 4, payload="tick")
     assert worker.stop() == 0
+
+
+@pytest.mark.only_on("postgresql", "mariadb", "mysql")
+@pytest.mark.parametrize("delivery", ["at-least-once", "exactly-once"])
+def test_an_offer_whose_answer_is_lost_is_stored_once(project, delivery):
+    queue, cuts = Queue("jobs", delivery=delivery), [connections.own_connection()]
+
+    def lose_the_answer(execute, *statement):
+        result = execute(*statement)
+        if cuts:
+            connections.cut(project.url, [id := cuts.pop()])
+            wait_until(lambda: id not in connections.open_connections(project.url))
+            execute(*statement)
+        return result
+
+    # Only at-least-once may offer again, since a worker may have finished the first by now.
+    outcome = nullcontext() if delivery == "at-least-once" else pytest.raises(OperationalError)
+    with connection.execute_wrapper(lose_the_answer), outcome:
+        queue.offer("once")
+
+    assert not cuts
+    assert [envelope.payload for envelope in queue.poll_many(9)] == ["once"]
 
 
 USING_THE_ORM = """

@@ -16,7 +16,7 @@ from django_delayqueue.dialects.base.sql import SqlWriter
 SqlWriter.fenced = lambda self, kind, targets: self.address(kind, targets)
 """
 WITHOUT_THE_TRANSACTION = """
-from django_delayqueue.worker.runner import ExactlyOnce, Runner
+from django_delayqueue.worker.guarantees import ExactlyOnce, Runner
 ExactlyOnce._call = Runner._call
 """
 

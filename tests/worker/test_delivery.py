@@ -61,6 +61,29 @@ def test_a_busy_queue_does_not_starve_another(project):
     assert "other" not in queues[5000:]
 
 
+def test_a_drain_in_full_flow_notices_an_urgent_message_and_a_pause(project):
+    project.write("""
+        import time
+        from django_delayqueue import Queue
+
+        jobs = Queue("jobs")
+
+        @jobs.handler
+        def handle(message):
+            time.sleep(0.0002)  # so that no machine finishes between two looks at the queue
+            if message.payload == 2000:
+                jobs.offer("urgent", priority=1)
+            if message.payload == "urgent":
+                jobs.pause()
+    """)
+    messages.offer_batch("jobs", map(Offer, range(30_000)))
+
+    assert project.worker("--burst").wait() == 0
+
+    assert messages.is_paused("jobs")
+    assert 0 < messages.due().count() == messages.count() < 28_000
+
+
 def test_every_way_that_a_handler_can_end(project):
     project.write(
         """

@@ -31,5 +31,9 @@ def run(bench):
         count = bench.size(400 if contender is DJ_QUEUE else 1500)
         return offer_rate(bench, contender, producers.offer_singly, count)
 
-    yield (rates := Figures("One offer", "messages/s", bench.interleave(measure, [OURS, KEYED, *PEERS])))
+    yield (
+        rates := Figures(
+            "One offer", "messages/s", bench.interleave(measure, [OURS, KEYED, *PEERS])
+        )
+    )
     yield Target("Times the fastest peer", min(rates.ratio(OURS, p) for p in PEERS), at_least=1)
