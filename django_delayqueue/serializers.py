@@ -1,6 +1,7 @@
 """How a payload becomes bytes, and back."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, Generic, Protocol, TypeVar, overload
 
 from . import conf, schemas, strict_json
@@ -88,12 +89,25 @@ def encode(serializer: Serializer[T], payload: T) -> tuple[bytes, bool]:
         raise InvalidPayload(
             f"The serializer {serializer.name!r} returned {type(data).__name__}, not bytes."
         )
-    limit = conf.options().MAX_PAYLOAD_BYTES
-    if len(data) > limit:
-        raise InvalidPayload(
-            f"The payload is too large: {len(data)} bytes, and MAX_PAYLOAD_BYTES is {limit}."
-        )
+    _require_fit(len(data))
     return data, isinstance(serializer, JSON) and strict_json.is_searchable(data)
+
+
+def encode_each(serializer: Serializer[T], payloads: Sequence[T]) -> tuple[list[bytes], list[bool]]:
+    """What `encode` gives for each, as two columns."""
+    if type(serializer) is JSON and serializer.schema is None:
+        written = strict_json.dumps_each(payloads)
+        _require_fit(max(map(len, written), default=0))
+        return written, list(map(strict_json.is_searchable, written))
+    pairs = [encode(serializer, payload) for payload in payloads]
+    return [data for data, _ in pairs], [is_searchable for _, is_searchable in pairs]
+
+
+def _require_fit(size: int) -> None:
+    if size > (limit := conf.options().MAX_PAYLOAD_BYTES):
+        raise InvalidPayload(
+            f"The payload is too large: {size} bytes, and MAX_PAYLOAD_BYTES is {limit}."
+        )
 
 
 def decode(serializer: Serializer[T], data: bytes) -> T:

@@ -2,6 +2,8 @@
 
 import json
 import re
+import secrets
+from collections.abc import Sequence
 from typing import Any
 
 from .exceptions import InvalidPayload
@@ -18,21 +20,40 @@ _all_but_brackets = bytes(set(range(256)) - set(b"[]{}"))
 
 
 def dumps(value: Any, what: str = "payload") -> bytes:
-    too_deep = f"The {what} is nested too deep: the limit is {MAX_DEPTH} levels."
+    data = _write(value, what)
+    if _deeper_than(data, MAX_DEPTH):
+        raise _too_deep(what)
+    return data
+
+
+def dumps_each(values: Sequence[Any], what: str = "payload") -> list[bytes]:
+    """What `dumps` gives for each. Setting json's encoder up costs more than a small value does."""
+    seam = secrets.token_hex(8)
+    joined: list[Any] = [seam] * (2 * len(values) + 1)
+    joined[1::2] = values
+    parts = (b"," + _write(joined, what)[1:-1] + b",").split(f',"{seam}",'.encode())[1:-1]
+    if any(_deeper_than(data, MAX_DEPTH) for data in parts if len(data) > MAX_DEPTH):
+        raise _too_deep(what)
+    return parts
+
+
+def _write(value: Any, what: str) -> bytes:
     try:
         written = _encode(value)
         data = written.encode()
     except RecursionError:
-        raise InvalidPayload(too_deep) from None
+        raise _too_deep(what) from None
     except UnicodeEncodeError:
         raise InvalidPayload(f"The {what} contains a lone surrogate.") from None
     except (TypeError, ValueError) as error:
         raise InvalidPayload(f"The {what} is not serializable as JSON: {error}.") from None
-    if _deeper_than(data, MAX_DEPTH):
-        raise InvalidPayload(too_deep)
     if _maybe_coerced_key(written):
         _require_string_keys(value, what)
     return data
+
+
+def _too_deep(what: str) -> InvalidPayload:
+    return InvalidPayload(f"The {what} is nested too deep: the limit is {MAX_DEPTH} levels.")
 
 
 def column_text(value: Any, what: str, max_bytes: int) -> str:

@@ -99,19 +99,19 @@ def moment_ms(value: object, what: str = "at") -> int:
         raise InvalidArgument(f"{what} must be a datetime, not {type(value).__name__}.")
     if value.utcoffset() is None and settings.USE_TZ:
         raise InvalidArgument(f"{what} is a naive datetime ({value}): give it a time zone.")
-    return _in_range(clock.to_ms(value), what)
+    return in_range(clock.to_ms(value), what)
 
 
 def due_ms(at: object, delay: object, now: int) -> int:
     """When a message is due, given at most one of `at` and `delay`."""
     if at is None:
-        return now if delay is None else _in_range(now + duration_ms(delay, "delay"), "delay")
+        return now if delay is None else in_range(now + duration_ms(delay, "delay"), "delay")
     if delay is not None:
         raise InvalidArgument("Give either at or delay, not both.")
     return moment_ms(at)
 
 
-def _in_range(ms: int, what: str) -> int:
+def in_range(ms: int, what: str) -> int:
     if not 0 <= ms <= clock.LATEST:
         raise InvalidArgument(f"{what} is out of range: times run from 1970 to 9999-12-30 UTC.")
     return ms

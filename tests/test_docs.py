@@ -21,6 +21,7 @@ SETTINGS = """
 from tests.settings import *
 
 INSTALLED_APPS = [app for app in INSTALLED_APPS if app.startswith("django.")] + ["shop"]
+EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
 """
 
 

@@ -3,8 +3,10 @@
 import pytest
 from django.db import connection
 
-from django_delayqueue import Offer, Queue
+from django_delayqueue import Offer, Queue, clock
 from django_delayqueue.models import DelayedMessage
+from django_delayqueue.operations.store import Store
+from django_delayqueue.status.counting import count_live
 from tests.testapp.models import OwnMessage
 
 
@@ -81,3 +83,21 @@ def test_a_claim_and_its_ack_read_a_handful_of_rows(database, statistics):
 
     assert acked == [10]
     assert 10 <= read < 1000
+
+
+@pytest.mark.django_db
+def test_a_capped_count_reads_no_more_than_its_cap_needs(database):
+    queue = Queue("counted")
+    queue.offer_batch(Offer(n, priority=n % 2, delay=3600 * (n % 3)) for n in range(15_000))
+    queue.messages.filter(scheduledAt__gt=clock.after(3_600_000)).update(scheduledAt=None)
+    if database in ("postgresql", "sqlite"):
+        with connection.cursor() as cursor:
+            cursor.execute("ANALYZE delayed_queue")
+    tallies = []
+
+    read = rows_read(
+        database, lambda: tallies.append(count_live(Store.of(queue), clock.now_ms(), 10))
+    )
+
+    assert [str(tallies[0].counts[state]) for state in ("due", "scheduled", "held")] == ["10+"] * 3
+    assert read < 1000

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from django_delayqueue import JSON, Backoff, Bytes, InvalidArgument, InvalidPayload, Text
-from django_delayqueue.serializers import decode, encode
+from django_delayqueue.serializers import decode, encode, encode_each
 
 pytestmark = pytest.mark.once
 
@@ -55,6 +55,27 @@ json_values = st.recursive(
 @given(json_values)
 def test_json_comes_back_exactly(value):
     assert repr(decode(JSON(), encode(JSON(), value)[0])) == repr(value)
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+@given(st.lists(json_values | st.sampled_from([nested(32), nested(100), 10**400]), max_size=5))
+def test_a_column_is_encoded_as_its_values_are_one_by_one(values):
+    columns = encode_each(JSON(), values)
+    assert list(zip(*columns, strict=True)) == [encode(JSON(), value) for value in values]
+
+
+@pytest.mark.parametrize(
+    "bad", [nested(101), {1: 2}, float("nan"), "\ud800", object(), "x" * 2**22], ids=range(6)
+)
+def test_a_column_is_refused_as_its_bad_value_is(bad):
+    with pytest.raises(InvalidPayload) as alone:
+        encode(JSON(), bad)
+    with pytest.raises(InvalidPayload) as in_a_column:
+        encode_each(JSON(), [1, bad, 3])
+    assert str(in_a_column.value) == str(alone.value)
 
 
 def test_brackets_in_strings_are_not_depth():

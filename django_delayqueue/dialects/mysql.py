@@ -32,6 +32,8 @@ def _is_mariadb(connection: Any) -> bool:
 
 
 class Server(base.Server):
+    # For IS NULL alone it would read and sort every match. The second half is never true.
+    null_in_index = f"({{0}} IS NULL OR {{0}} < {1 - 2**63})"
     # UTC_TIMESTAMP, because UNIX_TIMESTAMP(NOW()) is ambiguous when the clocks go back.
     now_ms_sql = "SELECT TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000"
 
@@ -123,6 +125,9 @@ class Upsert(base.Upsert):
 
     def offer(self, rows: Sequence[NewRow]) -> Outcomes:
         return self._upsert_one(rows[0]) if len(rows) == 1 else super().offer(rows)
+
+    def load(self, rows: Sequence[NewRow]) -> None:
+        self.offer(rows)  # the notes that tell the outcomes also decide which rows change
 
     def _atomically(self, parts: int) -> AbstractContextManager[None]:
         return self.table.transaction()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from django import forms
 from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models.lookups import IsNull
 
 from .. import clock, dialects
 
@@ -43,6 +44,17 @@ class EpochField(_EpochBase):
 
     def formfield(self, *args: Any, **kwargs: Any) -> Any:
         return super().formfield(*args, **{"form_class": forms.DateTimeField, **kwargs})
+
+
+@EpochField.register_lookup
+class IsHeld(IsNull):
+    """`isnull=True`, in a form for which the database reads an index in order, and stops early."""
+
+    lookup_name = "held"
+
+    def as_sql(self, compiler: Any, connection: Any) -> Any:
+        column, _ = compiler.compile(self.lhs)
+        return dialects.server(connection).null_in_index.format(column), ()
 
 
 class ExactCharField(_CharBase):

@@ -1,8 +1,8 @@
 """The producer's side: putting messages in, and taking them back."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from .. import signals
 from ..dialects import Dialect, NewRow
@@ -11,6 +11,8 @@ from ..offers import Offer, OfferResult, Outcome
 from . import drafting, running, transactions
 from .store import Store
 from .waking import wake_workers
+
+R = TypeVar("R")
 
 
 def offer(store: Store, offers: Iterable[Offer[Any]]) -> list[OfferResult]:
@@ -56,7 +58,6 @@ def write(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:
     if not rows:
         return []
     dialect = store.dialect
-    connection = dialect.table.connection
     keys_are_new = all(row.key_is_new for row in rows)
 
     def attempt() -> list[Outcome]:
@@ -67,12 +68,22 @@ def write(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:
         dialect.upsert.insert(rows)
         return [Outcome.CREATED] * len(rows)
 
+    return _commit(store, rows, attempt)
+
+
+def load(store: Store, rows: Sequence[NewRow]) -> None:
+    """Store rows of one kind, with no outcomes asked for. Of those that share a key, one wins."""
+    distinct = list({row.pKey: row for row in rows}.values())
+    _commit(store, distinct, lambda: store.dialect.upsert.load(distinct))
+
+
+def _commit(store: Store, rows: Sequence[NewRow], attempt: Callable[[], R]) -> R:
     # If the commit's answer is lost, a worker may finish the message before it is offered again.
-    may_repeat = store.queue.delivery == "at-least-once"
-    outcomes = transactions.run(connection, attempt, may_repeat=may_repeat)
+    connection, may_repeat = store.connection, store.queue.delivery == "at-least-once"
+    result = transactions.run(connection, attempt, may_repeat=may_repeat)
     for kind in {row.pKind for row in rows}:
         wake_workers(connection, kind, min([row.scheduledAt for row in rows if row.pKind == kind]))
-    return outcomes
+    return result
 
 
 def _upsert(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> list[Outcome]:

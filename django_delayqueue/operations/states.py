@@ -10,5 +10,5 @@ def states_at(now_ms: int) -> dict[str, Q]:
         "scheduled": waiting & Q(failureCount=0),
         "running": Q(scheduledAt__gt=now_ms, lockUuid__isnull=False),
         "retrying": waiting & Q(failureCount__gt=0),
-        "held": Q(scheduledAt__isnull=True),
+        "held": Q(scheduledAt__held=True),
     }

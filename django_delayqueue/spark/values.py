@@ -4,6 +4,7 @@ from base64 import b64encode
 from collections.abc import Callable
 from datetime import UTC, datetime
 from decimal import Decimal
+from itertools import repeat
 from typing import Any
 
 import pyarrow as pa
@@ -17,7 +18,7 @@ def plain(array: pa.Array, *, naive_is_utc: bool = False) -> list[Any]:
         # A column at a time is several times faster than a row at a time.
         names = array.type.names
         fields = [plain(field, naive_is_utc=naive_is_utc) for field in array.flatten()]
-        rows = [dict(zip(names, row, strict=True)) for row in zip(*fields, strict=True)]
+        rows = list(map(dict, map(zip, repeat(names), zip(*fields, strict=True))))
         if not array.null_count:
             return rows
         valid = array.is_valid().to_pylist()

@@ -15,7 +15,6 @@ from pyspark.sql.datasource import (
 from .. import clock, serializers
 from ..dialects import NewRow
 from ..exceptions import InvalidArgument, InvalidPayload
-from ..offers import Offer
 from ..operations import drafting, offering, own_columns
 from ..operations.store import Store
 from .options import Options
@@ -57,13 +56,13 @@ class Writer:
     def write(self, iterator: Iterator[pa.RecordBatch]) -> WriterCommitMessage:
         store = self.project.store(self.queue)
         with closing_connections():
-            for batch in iterator:
-                offering.write(store, self._draft(store, batch))
+            for batch in filter(len, iterator):
+                offering.load(store, self._draft(store, batch))
         return WriterCommitMessage()
 
     def _draft(self, store: Store, batch: pa.RecordBatch) -> list[NewRow]:
         try:
-            return drafting.draft(store, self._offers(store, batch))
+            return self._rows(store, batch)
         except InvalidArgument as error:
             if len(batch) == 1:
                 key = batch["key"][0].as_py()
@@ -72,38 +71,32 @@ class Writer:
         half = len(batch) // 2
         return self._draft(store, batch[:half]) + self._draft(store, batch[half:])
 
-    def _offers(self, store: Store, batch: pa.RecordBatch) -> list[Offer[Any]]:
+    def _rows(self, store: Store, batch: pa.RecordBatch) -> list[NewRow]:
         for name in ("key", "payload"):
             if batch[name].null_count:
                 raise InvalidArgument(f"The {name} is null.")
-        names, can_update = batch.schema.names, self.can_update
-        keys = batch["key"].cast(pa.string()).to_pylist()
-        payloads = _payloads(store, batch["payload"])
-        offers = [
-            Offer(payload, key=key, at=at, can_update=can_update)
-            for key, payload, at in zip(keys, payloads, self._times(batch), strict=True)
-        ]
-        if "priority" in names:
-            for offer, priority in zip(offers, batch["priority"].to_pylist(), strict=True):
-                offer.priority = priority or 0
-        if "headers" in names:
-            for offer, headers in zip(offers, plain(batch["headers"]), strict=True):
-                offer.headers = _parse_headers(headers) if isinstance(headers, str) else headers
-        if own := [name for name in names if name not in _COLUMNS]:
-            for offer, fields in zip(offers, batch.select(own).to_pylist(), strict=True):
-                offer.fields = fields
-        return offers
+        names = batch.schema.names
 
-    def _times(self, batch: pa.RecordBatch) -> list[Any]:
-        if "scheduled_at" not in batch.schema.names:
-            return [clock.EPOCH + self.now_ms * clock.MILLISECOND] * len(batch)
-        micros = batch["scheduled_at"].cast(pa.int64()).fill_null(self.now_ms * 1000).to_pylist()
-        # Just out of range is enough for `draft` to refuse, where far out would overflow.
-        moments = {
-            each: clock.EPOCH + max(-1, min(each // 1000, clock.LATEST + 1)) * clock.MILLISECOND
-            for each in set(micros)
-        }
-        return [moments[each] for each in micros]
+        def column(name: str) -> pa.Array:
+            return batch[name] if name in names else pa.nulls(len(batch))
+
+        micros = column("scheduled_at").cast(pa.int64()).fill_null(self.now_ms * 1000)
+        rows = drafting.draft_columns(
+            store,
+            batch["key"].cast(pa.string()).to_pylist(),
+            _payloads(store, batch["payload"]),
+            [each // 1000 for each in micros.to_pylist()],
+            column("priority").cast(pa.int64()).fill_null(0).to_pylist(),
+            _headers(column("headers")),
+            can_update=self.can_update,
+        )
+        if not own_columns.fields_of(store.model):
+            return rows
+        own = {name: batch[name].to_pylist() for name in names if name not in _COLUMNS}
+        return [
+            own_columns.add(store, row, {name: values[index] for name, values in own.items()})
+            for index, row in enumerate(rows)
+        ]
 
 
 class BatchWriter(Writer, DataSourceArrowWriter):
@@ -143,8 +136,8 @@ def _payloads(store: Store, column: pa.Array) -> list[Any]:
     return [serializers.decode(serializer, data) for data in column.cast(pa.binary()).to_pylist()]
 
 
-def _parse_headers(text: str) -> Any:
+def _headers(column: pa.Array) -> list[Any]:
     try:
-        return json.loads(text)
+        return [json.loads(each) if isinstance(each, str) else each for each in plain(column)]
     except (ValueError, RecursionError) as error:
         raise InvalidPayload(f"The headers are not JSON: {error}.") from None

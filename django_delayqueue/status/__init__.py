@@ -46,7 +46,7 @@ class Overview:
         self.declared = [name for name, where in self._found.items() if where.declared]
 
     def of(self, name: str, *, cap: int | None = None) -> QueueStatus:
-        """With a `cap`, about that many rows are read for each state of each priority in use."""
+        """With a `cap`, about that many rows are read for each state."""
         cap = None if cap is None else validation.count(cap, "cap")
         where = self._found.get(name) or inventory.Whereabouts()
         now, total, unserved = clock.now_ms(), Tally(), set()

@@ -1,5 +1,6 @@
 """Counting one kind's messages: exactly, or only up to a cap, along the indexes."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,19 +47,18 @@ class Tally:
 
 def count_live(store: Store, now: int, cap: int | None) -> Tally:
     states = _states(store, now)
-    if cap is None:
+    if cap is None or (store.table.keyed and _holds_at_most(store.rows, cap)):
         return _tally(store.rows, states)
-    front = _tally(store.rows.order_by("priority", "scheduledAt")[: cap + 1], states)
-    if store.table.keyed and sum(count.value for count in front.counts.values()) <= cap:
-        return front
-    total = Tally()
-    for level in _levels(store.rows):
-        # Only the rows themselves tell running from waiting. Leases are short, so they come early.
+    total, levels = Tally(), list(_levels(store.rows))
+    for level in levels:
+        # Only the rows themselves tell running from waiting, and they cost more to read than the
+        # index does. Leases are short, so they come early in each level.
         ahead = level.filter(scheduledAt__gt=now).order_by("scheduledAt")
-        total.add(_capped(ahead, {name: states[name] for name in _AHEAD}, cap))
+        share = math.ceil(cap / len(levels))
+        total.add(_capped(ahead, {name: states[name] for name in _AHEAD}, share))
         for name in states.keys() - _AHEAD:
             rows = level.filter(states[name]).order_by("scheduledAt")
-            total.add(_capped(rows, {name: states[name]}, cap))
+            total.add(_capped(rows, {name: states[name]}, cap - total.counts[name].value))
     return total
 
 
@@ -78,6 +78,10 @@ def distinct(rows: QuerySet[Any], column: str, *following: str) -> Iterator[Any]
     while (value := rest.first()) is not None:
         yield value
         rest = values.filter(**{f"{column}__gt": value})
+
+
+def _holds_at_most(rows: QuerySet[Any], cap: int) -> bool:
+    return not rows.order_by("priority", "scheduledAt").values_list("priority")[cap : cap + 1]
 
 
 def _levels(rows: QuerySet[Any]) -> Iterator[QuerySet[Any]]:

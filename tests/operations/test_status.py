@@ -35,7 +35,7 @@ def fill(seed, count):
     )
 
 
-@pytest.mark.parametrize("cap", [None, 1000, 60, 5, 1])
+@pytest.mark.parametrize("cap", [None, 1000, 200, 5, 1])
 def test_counts_are_the_querysets_own_or_say_that_they_are_capped(cap):
     fill(seed=1, count=400)
     rows, found = DelayedMessage.objects.in_queue("jobs"), only("jobs", cap=cap)

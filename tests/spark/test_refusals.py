@@ -52,7 +52,7 @@ def test_a_write_is_refused(source, options, columns, cause):
         ("payload", ["1", "2", "NaN"], "key 'c': The payload is not serializable"),
         ("priority", [None, 101, 0], "key 'b': The priority must be"),
         ("headers", ["{}", "[1]", None], "key 'b': headers must be a dict"),
-        ("scheduled_at", pa.array([0, 2**62, 0], pa.timestamp("us")), "key 'b': at is out of"),
+        ("scheduled_at", pa.array([0, 2**62, 0], pa.timestamp("us")), "key 'b': scheduled_at is"),
     ],
 )
 def test_a_bad_row_is_named_by_its_key(source, column, values, cause):

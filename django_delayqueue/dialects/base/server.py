@@ -23,6 +23,7 @@ class Server:
     can_notify = False
     single_writer = False
     json_of_bytes = "{}"
+    null_in_index = "{} IS NULL"
     now_ms_sql = ""
 
     def __init__(self, connection: BaseDatabaseWrapper) -> None:

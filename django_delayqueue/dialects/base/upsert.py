@@ -30,14 +30,18 @@ class Upsert:
 
     def offer(self, rows: Sequence[NewRow]) -> Outcomes:
         """Insert or replace rows with distinct keys. Those left out of the answer were ignored."""
-        # Overlapping batches would deadlock if they did not all lock their keys in one order.
-        ordered = sorted(rows, key=attrgetter("pKind", "pKey"))
-        parts = chunks(ordered, self.rows_per_statement, _weight)
-        outcomes = {}
+        parts, outcomes = self._in_lock_order(rows), {}
         with self._atomically(len(parts)):
             for part in parts:
                 outcomes.update(self._upsert(part))
         return outcomes
+
+    def load(self, rows: Sequence[NewRow]) -> None:
+        """The same, without the cost of telling what became of each."""
+        parts = self._in_lock_order(rows)
+        with self._atomically(len(parts)):
+            for part in parts:
+                self.table.execute(*self._statement(part))
 
     def insert(self, rows: Sequence[NewRow]) -> None:
         """Store rows whose keys are new, which spares the database all the work of an upsert."""
@@ -51,15 +55,24 @@ class Upsert:
     def _atomically(self, parts: int) -> AbstractContextManager[None]:
         return self.table.together(parts)
 
-    def _upsert(self, rows: Sequence[NewRow]) -> Outcomes:
+    def _in_lock_order(self, rows: Sequence[NewRow]) -> list[Sequence[NewRow]]:
+        # Overlapping batches would deadlock if they did not all lock their keys in one order.
+        ordered = sorted(rows, key=attrgetter("pKey"))
+        ordered.sort(key=attrgetter("pKind"))
+        return chunks(ordered, self.rows_per_statement, _weight)
+
+    def _statement(self, rows: Sequence[NewRow]) -> Sql:
         columns, compared = self._offered_columns(rows)
-        source, params = self._source(rows, columns)
-        kept, kept_params = self._kept(rows)
-        written = self.table.fetch(
+        (source, params), (kept, more) = self._source(rows, columns), self._kept(rows)
+        return (
             f"{self._into(columns, 'AS old_row')} {source} {self._on_conflict(columns, compared)} "
-            f"AND NOT ({kept}) RETURNING {self._listed(columns[:2])}, {self._was_inserted()}",
-            params + kept_params,
-        )
+            f"AND NOT ({kept})"
+        ), params + more
+
+    def _upsert(self, rows: Sequence[NewRow]) -> Outcomes:
+        sql, params = self._statement(rows)
+        returned = f"{self._listed(OFFERED[:2])}, {self._was_inserted()}"
+        written = self.table.fetch(f"{sql} RETURNING {returned}", params)
         return {
             (kind, key): Outcome.CREATED if inserted else Outcome.UPDATED
             for kind, key, inserted in written

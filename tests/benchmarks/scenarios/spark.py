@@ -10,13 +10,14 @@ driver; the JVM's is bounded by its heap, which is the same for both sizes.
 
 import resource
 import time
+from dataclasses import replace
 
 from tests.benchmarks.contenders import OURS
 from tests.benchmarks.results import Figures, Target, pick
 
 EXTRAS = ["spark"]
 QUEUES = 'from django_delayqueue import Queue\njobs = Queue("jobs", keep=None)'
-PIPELINE = OURS.but("django-delayqueue", queues=QUEUES)
+PIPELINE = replace(OURS, queues=QUEUES)
 
 UPSERT = """
 INSERT INTO delayed_queue ("pKind", "pKey", payload, "payloadIsJson", "scheduledAt",
