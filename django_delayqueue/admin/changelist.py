@@ -59,7 +59,8 @@ class BoundedChangeList(ChangeList):
         self.multi_page = self.paginator.num_pages > 1
         self.show_admin_actions = bool(ids)
         self.can_show_all = self.show_full_result_count = False
-        self.full_result_count = None
+        # Django offers to show all whenever the two counts differ.
+        self.full_result_count = None if self.params else self.result_count
 
     def _lanes(self) -> list[Any]:
         in_index_order = tuple(self.queryset.query.order_by[:2]) == self.model_admin.lane_ordering

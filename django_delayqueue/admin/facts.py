@@ -59,7 +59,7 @@ def trail(row: Any) -> Iterator[dict[str, Any]]:
             "event": entry.pop("event", ""),
             "at": display.when_exactly(clock.to_datetime(at)) if isinstance(at, int) else "",
             "traceback": entry.pop("traceback", None),
-            "details": ", ".join(f"{name}: {value}" for name, value in entry.items()),
+            "details": ", ".join(f"{name}: {value}" for name, value in entry.items() if value),
         }
 
 

@@ -84,6 +84,7 @@ class AddForm(PayloadForm):
     priority = PriorityField(required=False)
     headers = forms.JSONField(
         label=_("Headers"),
+        initial=dict,
         required=False,
         widget=forms.Textarea({"class": "vLargeTextField dq-code", "rows": 2}),
         help_text=_("A JSON object."),
