@@ -1,5 +1,6 @@
 """The queues that the project has declared."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from django.apps import apps
@@ -16,6 +17,9 @@ declared: "dict[str, Queue[Any]]" = {}
 
 kinds: "dict[str, Queue[Any]]" = {}
 """By kind. A name has several if it is declared with several serializers."""
+
+subscribers: "dict[str, dict[str, tuple[Queue[Any] | str, Callable[[Any], object] | None]]]" = {}
+"""By topic and then by queue name: the queue, and its filter."""
 
 startup_handlers: dict[str, list[Handler]] = {}
 """Every handler declared while Django started, for the check that a kind has just one."""
@@ -38,6 +42,12 @@ def add_handler(queue: "Queue[Any]", handler: Handler) -> None:
     declared[queue.name] = kinds[queue.kind] = queue
     if not apps.ready:
         startup_handlers.setdefault(queue.kind, []).append(handler)
+
+
+def home_of(queue: "Queue[Any]") -> "Queue[Any] | None":
+    """The declaration that tells consumers where to look for this queue's kind, if one does."""
+    twin = kinds.get(queue.kind)
+    return twin if twin is not None and (twin.handlers or _is_settled(twin)) else None
 
 
 def queue_on(model: type[Model]) -> "Queue[Any]":

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar, Unpack
 
 from django.apps import apps
 
-from . import validation
+from . import registry, validation
 from .decorators import alters_data, async_twin
 from .exceptions import ConfigurationError, InvalidArgument
 from .offers import Offer, OfferOptions, OfferResult
@@ -17,11 +17,11 @@ T = TypeVar("T")
 
 
 class Topic(Generic[T]):
-    """Subscriptions live in code, so a topic has no rows of its own."""
+    """Subscriptions live in code, so a topic has no rows. Topics of one name share them."""
 
     def __init__(self, name: str) -> None:
         self.name = validation.name(name, "topic name")
-        self._subscribers: dict[str, tuple[Queue[Any] | str, Callable[[T], object] | None]] = {}
+        self._subscribers = registry.subscribers.setdefault(self.name, {})
 
     def __repr__(self) -> str:
         return f"<Topic {self.name!r}>"

@@ -3,11 +3,14 @@
 from datetime import datetime
 from typing import Any
 
+from django.utils.text import format_lazy
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext_lazy
 
+from .. import clock
 from ..models import ArchiveQuerySet, MessageQuerySet, QueuedQuerySet
 from ..operations import bulk
+from ..operations.states import states_at
 from .acting import action
 from .forms import PriorityForm, RescheduleForm
 
@@ -19,20 +22,19 @@ _BUSY = _("That happens to one that is running, or was offered again since the p
 @action(
     _("Run now"),
     ngettext_lazy("%d message is due now.", "%d messages are due now."),
-    passes_over=_BUSY,
+    passes_over=format_lazy(
+        "{} {}", _BUSY, _("One that is due already keeps its place: raise its priority instead.")
+    ),
 )
 def run_now(rows: Messages, force: bool = False) -> int:
-    return rows.reschedule(force=force)
+    return rows.exclude(states_at(clock.now_ms())["due"]).reschedule(force=force)
 
 
 @action(
     _("Reschedule"),
     ngettext_lazy("%d message was rescheduled.", "%d messages were rescheduled."),
     form=RescheduleForm,
-    passes_over=_(
-        "That happens to one that is running, or was offered again since the page was loaded. "
-        "A held message has no time for an offset to move."
-    ),
+    passes_over=format_lazy("{} {}", _BUSY, _("A held message has no time for an offset to move.")),
 )
 def reschedule(rows: Messages, at: datetime | None, offset: float, force: bool = False) -> int:
     return rows.reschedule(at=at, force=force) if at else rows.shift(offset, force=force)

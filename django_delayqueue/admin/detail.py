@@ -89,7 +89,7 @@ class DetailPages(Pages):
             "payload": payloads.of_message(queue, row.payload),
             "download_url": self.row_url(row, "payload"),
             "history_url": self.row_url(row, "history"),
-            "call": payloads.as_call(row),
+            "call": payloads.as_call(row.pKind, row.payload),
             "blocks": list(facts.blocks(row)),
             "trail": list(facts.trail(row)),
         }

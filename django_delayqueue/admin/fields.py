@@ -1,5 +1,6 @@
 """Form fields that refuse what the queue would refuse."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,6 +59,16 @@ class OffsetField(forms.CharField):
         with as_validation_error():
             validation.duration_ms(seconds, gettext("The offset"))
         return -seconds if text.startswith("-") else seconds
+
+
+class HeadersField(forms.CharField):
+    """Django's JSONField fails on some JSON while it draws the form again."""
+
+    def clean(self, value: Any) -> Any:
+        try:
+            return json.loads(super().clean(value) or "null")
+        except (ValueError, RecursionError):
+            raise ValidationError(gettext("Enter a JSON object.")) from None
 
 
 class PriorityField(forms.IntegerField):

@@ -12,7 +12,7 @@ from .. import validation
 from ..exceptions import InvalidPayload
 from ..queues import Queue
 from . import payloads
-from .fields import MomentField, OffsetField, PriorityField, zone_note
+from .fields import HeadersField, MomentField, OffsetField, PriorityField, zone_note
 
 
 class RescheduleForm(forms.Form):
@@ -82,9 +82,8 @@ class AddForm(PayloadForm):
     )
     at = MomentField(label=_("Due"), required=False)
     priority = PriorityField(required=False)
-    headers = forms.JSONField(
+    headers = HeadersField(
         label=_("Headers"),
-        initial=dict,
         required=False,
         widget=forms.Textarea({"class": "vLargeTextField dq-code", "rows": 2}),
         help_text=_("A JSON object."),

@@ -19,6 +19,7 @@ MAX_SHOWN_BYTES = 1024
 MAX_EDITED_BYTES = 256 * 1024
 
 _TASK = re.compile(r"task(-async|-exactly-once)?(@.+)?")
+_TASK_PATH = re.compile(rb'{"task": ?"([\w.]+)"')
 _unprintable = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f]").search
 
 
@@ -45,7 +46,7 @@ def of_message(queue: Queue[Any], data: bytes) -> Shown:
         # Laying out megabytes would take longer than anyone would read.
         return _cut(_indented(data) if len(data) <= MAX_EDITED_BYTES else data.decode())
     if isinstance(value, bytes | str):
-        return _of_bytes(value if isinstance(value, bytes) else _storable(value))
+        return _of_bytes(value if isinstance(value, bytes) else _encodable(value))
     return of_value(value)
 
 
@@ -56,16 +57,21 @@ def of_value(value: Any) -> Shown:
         return _cut(pprint.pformat(value, depth=20))
 
 
-def as_call(row: Any) -> str | None:
+def is_task(kind: str) -> bool:
+    return bool(_TASK.fullmatch(kind.partition(KIND_SEPARATOR)[2]))
+
+
+def as_call(kind: str, data: bytes) -> str | None:
     """A task of django.tasks as `shop.tasks.send(1, to='x')`. Nothing is imported for it."""
-    if not _TASK.fullmatch(row.pKind.partition(KIND_SEPARATOR)[2]):
+    if not is_task(kind):
         return None
     try:
-        call = json.loads(row.payload)
+        call = json.loads(bytes(data))
         named = [f"{name}={_brief(value)}" for name, value in call["kwargs"].items()]
         return _cut(f"{call['task']}({', '.join([*map(_brief, call['args']), *named])})", 500).text
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
-        return None
+        path = _TASK_PATH.match(data)  # a list reads only the start of a payload
+        return f"{path[1].decode()}(…)" if path else None
 
 
 def _brief(value: Any) -> str:
@@ -76,7 +82,7 @@ def for_editing(queue: Queue[Any], data: bytes) -> tuple[str, bool]:
     """The text for a form, and whether it is Base64 because a text area would change it."""
     text = _as_text(data)
     if text is not None and isinstance(queue.serializer, serializers.JSON):
-        return _storable(_indented(data)).decode(), False
+        return _encodable(_indented(data)).decode(), False
     if text is None or "\r" in text:
         return base64.encodebytes(data).decode(), True
     return text, False
@@ -124,9 +130,9 @@ def _of_bytes(data: bytes) -> Shown:
 
 
 def _cut(text: str, most: int = MAX_SHOWN) -> Shown:
-    return Shown(_storable(text[:most]).decode(), len(text) > most)
+    return Shown(_encodable(text[:most]).decode(), len(text) > most)
 
 
-def _storable(text: str) -> bytes:
+def _encodable(text: str) -> bytes:
     """JSON from another program may hold a lone surrogate, which no page can be encoded with."""
     return text.encode(errors="backslashreplace")

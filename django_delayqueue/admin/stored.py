@@ -1,5 +1,6 @@
 """What the pages of live messages and of finished ones share."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,20 +9,25 @@ from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import ERROR_FLAG, IGNORED_PARAMS, PAGE_VAR
 from django.core.exceptions import SuspiciousOperation
-from django.db.models import Q, QuerySet
+from django.db.models import BinaryField, Case, Q, QuerySet, When
+from django.db.models.functions import Substr
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.utils.html import format_html
 from django.utils.text import capfirst
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from .. import clock, registry
 from ..operations.store import database_of
-from . import lanes, search
+from . import lanes, payloads, search
 from .base import TEMPLATES, db_parameter, require
 from .changelist import BoundedChangeList
 from .detail import DetailPages
 
 BULKY = ("payload", "headers", "lastError", "trail")
+CALL_BYTES = 500
+
+_is_id = re.compile("[0-9]{1,18}").fullmatch
 
 
 class StoredMessageAdmin(DetailPages):
@@ -62,6 +68,9 @@ class StoredMessageAdmin(DetailPages):
         return queryset, False  # the changelist searches, since it must know what was meant
 
     def for_list(self, rows: QuerySet[Any]) -> QuerySet[Any]:
+        if tasks := [kind for kind in registry.kinds if payloads.is_task(kind)]:
+            start = Substr("payload", 1, CALL_BYTES, output_field=BinaryField())
+            rows = rows.annotate(delayqueue_call=Case(When(pKind__in=tasks, then=start)))
         return rows.defer(*BULKY)
 
     def queue_names(self, request: HttpRequest) -> list[str]:
@@ -127,7 +136,7 @@ class StoredMessageAdmin(DetailPages):
             "links": [link for link in self.list_links(request) if link[1]],
         }
         try:
-            if not all(map(str.isdecimal, request.POST.getlist(ACTION_CHECKBOX_NAME))):
+            if not all(map(_is_id, request.POST.getlist(ACTION_CHECKBOX_NAME))):
                 raise _UnusableAddress
             return super().changelist_view(request, context | (extra_context or {}))
         except _UnusableAddress:
@@ -137,7 +146,13 @@ class StoredMessageAdmin(DetailPages):
 
     @admin.display(description=_("key"), ordering="pKey")
     def key(self, row: Any) -> str:
-        return str(row.pKey)
+        """A task's key says nothing, so its call stands below it."""
+        call = payloads.as_call(row.pKind, getattr(row, "delayqueue_call", None) or b"")
+        return (
+            format_html('{}<br><span class="dq-hint">{}</span>', row.pKey, call)
+            if call
+            else str(row.pKey)
+        )
 
     @admin.display(description=_("queue"), ordering="pKind")
     def queue(self, row: Any) -> str:

@@ -27,7 +27,7 @@ def pause(queue: Queue[Any] | str, name: str) -> None:
     store, _ = _find(queue, name)
 
     def change(state: State) -> None:
-        installing.withdraw(store, state)
+        installing.withdraw(store, state, spare_held=True)
         state.paused = True
 
     states.change(store, name, change)

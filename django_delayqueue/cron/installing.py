@@ -1,10 +1,10 @@
 """The one way that ticks come and go. Everything here runs with the schedule's state locked."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from .. import clock
+from .. import clock, registry
 from ..dialects import NewRow
 from ..operations import offering
 from ..operations.store import Store
@@ -49,13 +49,12 @@ def install(store: Store, installs: Sequence[Install]) -> int:
     for each in installs:
         there = seized.get(each.state.pk, [])
         going = set(missed_among(there, each.state, each.downtime) if each.downtime else ())
-        taken: set[int] = set()
         if _is_change(each):
-            going.update(_replaced_among(there, each.store, cut))
-            taken = _just_run(each.state, there, cut)
+            going.update(tick for tick in there if _is_replaced(tick, each.store, cut))
             _adopt(each, cut)
+        _forget(each.state, going)
         staying = [tick for tick in there if tick not in going]
-        added = _advance(each, taken | {tick.at for tick in staying})
+        added = _advance(each, {tick.at for tick in staying})
         _note_runs(each, [t.due for t in staying if not t.is_started], added)
         doomed += going
         rows += added
@@ -64,11 +63,14 @@ def install(store: Store, installs: Sequence[Install]) -> int:
     return len(rows)
 
 
-def withdraw(store: Store, state: State, config_hash: str | None = None) -> int:
+def withdraw(
+    store: Store, state: State, config_hash: str | None = None, *, spare_held: bool = False
+) -> int:
     """Delete the ticks that have not started, of one configuration or of all."""
-    there = ticks.seize(store, [state])[state.pk]
+    there = [t for t in ticks.seize(store, [state])[state.pk] if not (spare_held and t.is_held)]
     doomed = [t for t in there if not t.is_started and config_hash in (None, t.config_hash)]
     ticks.delete(store, doomed)
+    _forget(state, doomed)
     if config_hash in (None, state.configHash):
         # Should the schedule come back soon, it goes on from the first tick that nobody saw.
         now = clock.now_ms()
@@ -102,17 +104,18 @@ def _is_change(install: Install) -> bool:
     return installed != (install.config_hash, install.store.kind)
 
 
-def _replaced_among(there: list[Installed], store: Store, cut: int) -> list[Installed]:
-    """A tick that is due already stays, since the new configuration starts only now."""
-    return [t for t in there if not t.is_started and (t.due > cut or t.kind != store.kind)]
+def _is_replaced(tick: Installed, store: Store, cut: int) -> bool:
+    """One whose time has come stays, since the new configuration starts only now."""
+    if tick.is_started:
+        return False
+    is_readable = tick.kind == store.kind or any(q.kind == tick.kind for q in registry.served())
+    return not is_readable or (min(tick.at, tick.due) > cut and not tick.is_held)
 
 
-def _just_run(state: State, there: list[Installed], cut: int) -> set[int]:
-    """The time of the next tick, if that was installed, is imminent and has gone."""
-    at = state.nextRunAt
-    if at is None or at > min(cut + SKEW_MS, state.mark or 0) or state.resetAt is not None:
-        return set()
-    return {at} - {tick.at for tick in there}
+def _forget(state: State, deleted: Iterable[Installed]) -> None:
+    """Let these ticks' times be installed again, and stop noting those that have passed."""
+    free, passed = {tick.at for tick in deleted}, clock.after(-SKEW_MS)
+    state.offered = [each for each in state.offered if each[0] not in free and max(each) >= passed]
 
 
 def _adopt(install: Install, cut: int) -> None:
@@ -135,7 +138,10 @@ def _advance(install: Install, taken: set[int]) -> list[NewRow]:
         # After a reset the mark may go back, but not over a tick that may have run.
         least = min(state.mark or 0, state.resetAt or 0)
         state.mark, state.resetAt = max(new[-1].scheduledAtInitially, least), None
-    return [row for row in new if row.scheduledAtInitially not in taken]
+    taken = taken | {at for at, _ in state.offered}
+    added = [row for row in new if row.scheduledAtInitially not in taken]
+    state.offered = [*state.offered, *[[r.scheduledAtInitially, r.scheduledAt] for r in added]]
+    return added
 
 
 def _note_runs(install: Install, waiting: list[int], added: list[NewRow]) -> None:

@@ -18,10 +18,14 @@ class Plan:
         self.reset_at = state.resetAt
         if self.is_change and self.reset_at is None:
             self.reset_at = now  # the install has the last word, once the old ticks are locked
+        visited_at = state.visitedAt or now
+        if state.resetAt is not None:
+            # A generated tick that was taken out may be due yet, and come from the call before.
+            visited_at = min(visited_at, now - 2 * schedule.rule.period_ms(now))
         known = schedule.rule.ticks(
             now,
             since=min(at for at in (state.mark, self.reset_at, now) if at is not None),
-            visited_at=state.visitedAt or now,
+            visited_at=visited_at,
             most=downtime.worth_knowing(schedule.missed),
         )
         self.new = [t for t in known if is_new(t.at, t.due, state.mark, self.reset_at)]

@@ -27,7 +27,7 @@ def by_table(stores: Iterable[Store]) -> list[list[Store]]:
     """In groups that one transaction, and one statement, can serve."""
     groups: dict[object, list[Store]] = {}
     for store in stores:
-        groups.setdefault(store[1:], []).append(store)
+        groups.setdefault(store.place, []).append(store)
     return list(groups.values())
 
 

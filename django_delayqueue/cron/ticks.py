@@ -29,7 +29,7 @@ class Installed(Target):
     """Of a held tick, its nominal time."""
     is_held: bool
     is_started: bool
-    """Running, retrying or lapsed. Nothing here touches such a tick."""
+    """Running, retrying, lapsed or requeued. Nothing here touches such a tick."""
 
 
 def draft(store: Store, name: str, config_hash: str, tick: Tick, priority: int = 0) -> NewRow:
@@ -51,7 +51,8 @@ def find(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
     }
     found: dict[int, list[Installed]] = {state.pk: [] for state in states}
     rows = store.model._base_manager.using(store.using).values_list(
-        "pk", "pKind", "pKey", "scheduledAtInitially", "scheduledAt", "attemptCount"
+        *("pk", "pKind", "pKey", "scheduledAtInitially", "scheduledAt"),
+        Q(attemptCount__gt=0) | Q(trail__isnull=False),
     )
     # Ranges, because `startswith` ignores case on SQLite. ":" follows the digits.
     ranges = [
@@ -59,13 +60,20 @@ def find(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
         for kind, name, config_hash in owners
     ]
     for part in chunks(ranges, RANGES_PER_QUERY):
-        for id, kind, key, nominal, due, attempts in rows.filter(reduce(or_, part)):
+        for id, kind, key, nominal, due, is_started in rows.filter(reduce(or_, part)):
             name, config_hash, tail = key.rsplit("/", 2)
             at, owner = clock.to_ms(nominal), owners.get((kind, name, config_hash))
             if owner is not None and tail == str(at):
-                due_at = at if due is None else clock.to_ms(due)
                 tick = Installed(
-                    id, key, None, kind, config_hash, at, due_at, not due, attempts > 0
+                    id,
+                    key,
+                    token=None,
+                    kind=kind,
+                    config_hash=config_hash,
+                    at=at,
+                    due=at if due is None else clock.to_ms(due),
+                    is_held=due is None,
+                    is_started=bool(is_started),
                 )
                 found[owner].append(tick)
     return {id: sorted(ticks, key=lambda tick: tick.at) for id, ticks in found.items()}

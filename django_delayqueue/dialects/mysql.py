@@ -96,6 +96,9 @@ class Table(base.Table):
     def mark(self, field: "Field[Any, Any]") -> str:
         return "_binary %s" if field.get_internal_type() == "BinaryField" else "%s"
 
+    def constant(self, field: "Field[Any, Any]", value: Any) -> Sql:
+        return ("NULL", []) if value is None else super().constant(field, value)
+
     def _delete(self, part: Sequence[Target]) -> Sql:
         # Only this form of DELETE takes an index hint, and even so it would scan a short queue
         # and wait for other people's rows. A join from the keys leaves it no such choice.

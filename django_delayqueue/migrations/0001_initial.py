@@ -450,6 +450,7 @@ class Migration(migrations.Migration):
                 ("history", models.JSONField(default=list)),
                 ("mark", models.BigIntegerField(null=True)),
                 ("resetAt", models.BigIntegerField(null=True)),
+                ("offered", models.JSONField(default=list)),
                 ("nextRunAt", models.BigIntegerField(null=True)),
                 ("lastRunAt", models.BigIntegerField(null=True)),
                 ("visitedAt", models.BigIntegerField(null=True)),

@@ -112,12 +112,12 @@ class MessageManager(_QuerySetMethods[M]):
 
     def result(self, queue: QueueRef, key: str, *, wait: Duration | None = 0) -> Result | None:
         """Wait while the key is live, and give its newest outcome. None if it is not there yet."""
-        return results.Enquiry(self._store(queue), key, wait).run()
+        return results.ResultWait(self._store(queue), key, wait).run()
 
     async def aresult(
         self, queue: QueueRef, key: str, *, wait: Duration | None = 0
     ) -> Result | None:
-        return await results.Enquiry(self._store(queue), key, wait).arun()
+        return await results.ResultWait(self._store(queue), key, wait).arun()
 
     def progress(self, queue: QueueRef, key: str) -> Progress | None:
         """What the consumer of a live message last reported."""

@@ -30,6 +30,11 @@ class ScheduleState(models.Model):
     """The high-water mark: no tick up to this nominal time is installed again."""
     resetAt = models.BigIntegerField(null=True)
     """The ticks due after this were taken out, and may be installed in spite of the mark."""
+    offered = models.JSONField(default=list)
+    """The nominal and due times of the coming ticks that were installed and not taken out again.
+
+    One that has been cancelled or run early stays here, so that no reset brings it back.
+    """
     nextRunAt = models.BigIntegerField(null=True)
     """A worker moves it on as it passes, so one that is long past means downtime."""
     lastRunAt = models.BigIntegerField(null=True)

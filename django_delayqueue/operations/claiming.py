@@ -15,12 +15,13 @@ from .store import Store
 
 
 @dataclass
-class Haul:
+class Claimed:
     claims: list[Claim]
     """To be delivered, in order."""
     discarded: list[Claim]
     """Expired or dead-lettered on the way, and not announced yet."""
     was_limited: bool = False
+    """Whether `concurrency` or `rate` may have held some back."""
 
 
 def heads(store: Store) -> list[Head]:
@@ -39,11 +40,11 @@ def claim(
     where: Q | None = None,
     wait: bool = True,
     payloads: bool = True,
-) -> Haul:
+) -> Claimed:
     """Claim up to `limit` due messages. Without `wait`, never queue up for a limited queue."""
     due = [head for head in heads if head.due_at <= clock.now_ms()]
     if not due:
-        return Haul([], [])
+        return Claimed([], [])
 
     def take(most: int) -> list[Claim]:
         token, now, claimer = str(uuid.uuid4()), clock.now_ms(), store.dialect.claimer
@@ -66,10 +67,10 @@ def claim(
         return _sort_out(store, claims)
     with store.table.transaction():
         allowed = permits.available(store, limit, wait=wait)
-        haul = _sort_out(store, take(allowed))
-        permits.take(store, haul.claims, clock.after(lease_ms))
-    haul.was_limited = allowed < limit
-    return haul
+        claimed = _sort_out(store, claims := take(allowed))
+        permits.take(store, claimed.claims, clock.after(lease_ms))
+    claimed.was_limited = len(claims) == allowed < limit
+    return claimed
 
 
 def is_suspect(claim: Claim) -> bool:
@@ -77,11 +78,11 @@ def is_suspect(claim: Claim) -> bool:
     return claim.lapses >= claim.store.queue.suspect_lapses
 
 
-def _sort_out(store: Store, claims: list[Claim]) -> Haul:
+def _sort_out(store: Store, claims: list[Claim]) -> Claimed:
     """Finish what must not be delivered, and part a suspect from its neighbours."""
     max_lapses, now = store.queue.max_lapses, clock.now_ms()
     if max_lapses > 1 and not any(claim.lapses or claim.expires_at is not None for claim in claims):
-        return Haul(claims, [])
+        return Claimed(claims, [])
     good: list[Claim] = []
     full = False
     for claim in claims:
@@ -91,9 +92,9 @@ def _sort_out(store: Store, claims: list[Claim]) -> Haul:
             claim.attempt -= 1
             claim.ending = endings.fatal(TooManyLapses(claim.lapses))
         elif full or (good and is_suspect(claim)):
-            claim.ending, full = endings.UNSTARTED, True
+            claim.ending, full = endings.GIVEN_BACK, True
         else:
             good.append(claim)
             full = is_suspect(claim)
     settled = settling.settle(store, [claim for claim in claims if claim.ending is not None])
-    return Haul(good, [claim for claim in settled if claim.ending is not endings.UNSTARTED])
+    return Claimed(good, [claim for claim in settled if claim.ending is not endings.GIVEN_BACK])

@@ -21,7 +21,8 @@ def ack(envelopes: Envelopes, result: Any) -> int:
 
 
 def reject(envelopes: Envelopes, due_at: int) -> int:
-    return end(claims_of(envelopes), lambda _: endings.Postponed(due_at))
+    running.require_row(claims := claims_of(envelopes), "reject")
+    return end(claims, lambda _: endings.Postponed(due_at))
 
 
 def fail(envelopes: Envelopes, error: BaseException | str) -> int:
@@ -30,7 +31,8 @@ def fail(envelopes: Envelopes, error: BaseException | str) -> int:
             f"error must be an exception or a string, not {type(error).__name__}."
         )
     exception = ReportedFailure(error) if isinstance(error, str) else error
-    return end(claims_of(envelopes), lambda claim: endings.raised(claim, exception))
+    running.require_row(claims := claims_of(envelopes), "fail")
+    return end(claims, lambda claim: endings.raised(claim, exception))
 
 
 def extend(envelopes: Envelopes, lease_ms: int) -> int:
@@ -44,8 +46,7 @@ def end(claims: Iterable[Claim], ending_of: Callable[[Claim], Ending]) -> int:
         for claim in group:
             claim.ending = ending_of(claim)
         settled = store.run(partial(_settle, store, group))
-        for claim in set(settled).intersection(running.current.get()):
-            running.OwnChange(claim, settled=True)
+        running.after_ending(settled)
         announce(settled)
         count += len(settled)
     return count
@@ -58,7 +59,10 @@ def claims_of(envelopes: Envelopes) -> list[Claim]:
         if not isinstance(each, Envelope | str):
             raise InvalidArgument(f"Expected an envelope or a receipt, not {type(each).__name__}.")
     claims = [Claim.from_receipt(each) if isinstance(each, str) else each._claim for each in given]
-    return list({(claim.token, claim.id): claim for claim in claims if claim}.values())
+    found = {(claim.token, claim.id): claim for claim in claims if claim}
+    # A handler's own receipt stands for the claim that the worker is about to ack.
+    own = {(claim.token, claim.id): claim for claim in running.current.get()}
+    return [own.get(identity, claim) for identity, claim in found.items()]
 
 
 def _by_store(claims: Iterable[Claim]) -> dict[Store, list[Claim]]:
@@ -66,7 +70,7 @@ def _by_store(claims: Iterable[Claim]) -> dict[Store, list[Claim]]:
     stores: dict[tuple[Any, ...], Store] = {}
     groups: dict[Store, list[Claim]] = {}
     for claim in claims:
-        store = stores.setdefault((claim.store.kind, *claim.store[1:]), claim.store)
+        store = stores.setdefault((claim.store.kind, *claim.store.place), claim.store)
         groups.setdefault(store, []).append(claim)
     return dict(sorted(groups.items(), key=lambda group: group[0].kind))
 

@@ -41,8 +41,8 @@ class Failed:
 
 
 @dataclass(frozen=True, slots=True)
-class Unstarted:
-    """Given back as if it had never been claimed."""
+class GivenBack:
+    """Back in its old place, with no failure counted."""
 
     suspected: bool = False
     """Whether it has to run alone next time."""
@@ -53,11 +53,11 @@ class Expired:
     pass
 
 
-Ending = Succeeded | Postponed | Failed | Unstarted | Expired
+Ending = Succeeded | Postponed | Failed | GivenBack | Expired
 
 SUCCEEDED = Succeeded()
-UNSTARTED = Unstarted()
-SUSPECTED = Unstarted(suspected=True)
+GIVEN_BACK = GivenBack()
+SUSPECTED = GivenBack(suspected=True)
 EXPIRED = Expired()
 
 

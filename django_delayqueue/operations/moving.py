@@ -1,7 +1,6 @@
 """Passing a held message on to another queue."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,9 +24,9 @@ def move(claims: Sequence[Claim], target: Store, changes: Mapping[str, Any]) -> 
                 f"{claim.store.queue} and {target.queue} are in different databases, "
                 "so a move could not be atomic."
             )
+    running.require_row(claims, "move")
     moved = target.run(partial(_move_all, claims, target, changes))
-    for claim in set(moved).intersection(running.current.get()):
-        running.OwnChange(claim, settled=True)
+    running.after_ending(moved)
     return len(moved)
 
 
@@ -66,10 +65,15 @@ def _new_row(source: Store, row: Any, target: Store, changes: Mapping[str, Any])
     ]
     given = changes.get("fields") or {}
     kept = {name: getattr(row, name) for name in shared if name.removesuffix("_id") not in given}
-    carried = Offer(
-        payload, key=row.pKey, priority=row.priority, headers=row.headers, reply_to=row.replyTo
+    carried = {
+        "key": row.pKey,
+        "priority": row.priority,
+        "headers": row.headers,
+        "reply_to": row.replyTo,
+    }
+    offer = Offer(
+        payload, **{**carried, **changes, "fields": {**kept, **given}, "can_update": False}
     )
-    offer = replace(carried, **{**changes, "fields": {**kept, **given}, "can_update": False})
     (new,) = drafting.draft(target, [offer])
     if same_format:  # a typed serializer would drop the fields that it does not know
         new = new._replace(payload=row.payload, payloadIsJson=row.payloadIsJson)

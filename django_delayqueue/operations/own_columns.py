@@ -24,6 +24,8 @@ def fields_of(model: type[Model]) -> "Sequence[Field[Any, Any]]":
 
 
 def add(store: Store, row: NewRow, given: Mapping[str, Any]) -> NewRow:
+    if not isinstance(given, Mapping):
+        raise InvalidArgument(f"fields must be a dict, not {type(given).__name__}.")
     fields = fields_of(store.model)
     unknown = set(given) - {name for field in fields for name in (field.name, field.attname)}
     if unknown:

@@ -42,17 +42,17 @@ class Poll(Wait[list[Envelope[Any]]]):
     def look(self) -> list[Envelope[Any]]:
         envelopes: list[Envelope[Any]] = []
         while len(envelopes) < self.limit:
-            haul = self.store.run(partial(self._claim, self.limit - len(envelopes)))
-            announce(haul.discarded)
-            opened = [envelope for claim in haul.claims if (envelope := _open(claim))]
+            claimed = self.store.run(partial(self._claim, self.limit - len(envelopes)))
+            announce(claimed.discarded)
+            opened = [envelope for claim in claimed.claims if (envelope := _open(claim))]
             envelopes += opened
             # Only what could not be delivered leaves room that another claim might fill.
-            suspect = any(map(claiming.is_suspect, haul.claims[:1])) and opened
-            if suspect or not (haul.discarded or len(opened) < len(haul.claims)):
+            suspect = any(map(claiming.is_suspect, claimed.claims[:1])) and opened
+            if suspect or not (claimed.discarded or len(opened) < len(claimed.claims)):
                 break
         return envelopes
 
-    def _claim(self, limit: int) -> claiming.Haul:
+    def _claim(self, limit: int) -> claiming.Claimed:
         heads, now = claiming.heads(self.store), clock.now_ms()
         self.next_due = min((head.due_at for head in heads if head.due_at > now), default=None)
         return claiming.claim(

@@ -15,7 +15,7 @@ from ..dialects import NewRow
 from ..dialects.rows import chunks
 from ..exceptions import InvalidArgument
 from ..offers import Outcome
-from . import bulk, offering, own_columns, transactions
+from . import bulk, offering, own_columns, trail, transactions
 from .store import Store, app_model
 
 
@@ -52,7 +52,11 @@ def _restore(using: str, ids: Sequence[int]) -> int:
             store = Store.of_kind(kind, model, using)
             rows = _whose_parents_exist(store, rows)
             outcomes = offering.write(store, [_new_row(store, row) for row in rows])
-            restored += [r for r, o in zip(rows, outcomes, strict=True) if o is Outcome.CREATED]
+            created = [r for r, o in zip(rows, outcomes, strict=True) if o is Outcome.CREATED]
+            # Among other things, this tells a schedule that the tick is no longer its to remove.
+            keys = [row.pKey for row in created]
+            store.rows.filter(pKey__in=keys).update(trail=trail.extended(None, "requeued"))
+            restored += created
         # A success stays in the history. Anything else has been undone.
         archive.filter(pk__in=[row.pk for row in restored if row.outcome != "succeeded"]).delete()
     return len(restored)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from functools import partial
 
-from .. import dialects, validation
+from .. import clock, dialects, validation
 from ..clock import Duration
 from ..exceptions import ConfigurationError, InvalidArgument
 from ..results import Progress, Result
@@ -14,7 +14,7 @@ from .store import Store
 from .waiting import Wait
 
 
-class Enquiry(Wait[Result | None]):
+class ResultWait(Wait[Result | None]):
     def __init__(self, store: Store, key: str, wait: Duration | None) -> None:
         if store.queue.keep_ms == 0:
             raise ConfigurationError(
@@ -35,7 +35,9 @@ class Enquiry(Wait[Result | None]):
         self._is_live = store.run(store.rows.filter(pKey=self.key).exists)
         history = store.beside("ArchivedMessage").filter(pKind=store.kind, pKey=self.key)
         row = None if self._is_live else store.run(history.defer("payload").order_by("id").last)
-        if row is None:
+        keep_ms = store.queue.keep_ms
+        # A dead letter outlives `keep`, and would pass for the newest once a success is pruned.
+        if row is None or (keep_ms and clock.after(-keep_ms) > clock.to_ms(row.finishedAt)):
             return None
         error = row.lastError if row.outcome == "failed" else None
         return Result(self.key, row.outcome, row.result, error, row.attemptCount, row.finishedAt)

@@ -8,6 +8,10 @@ from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from django.db.models import Model
+from django.db.models.signals import pre_delete
+
+from ..exceptions import InvalidArgument
 from .claim import Claim
 from .store import Store
 
@@ -40,7 +44,7 @@ class OwnChange:
 def before_change(store: Store, keys: Iterable[tuple[str, str]]) -> None:
     """Call with the (kind, key) pairs that are about to be replaced or deleted."""
     claims = current.get()
-    if not claims or claims[0].store[1:] != store[1:]:
+    if not claims or claims[0].store.place != store.place:
         return
     own, changed = claims[0].store, set(keys)
     touched = [claim for claim in claims if (own.kind, claim.key) in changed]
@@ -52,6 +56,33 @@ def before_change(store: Store, keys: Iterable[tuple[str, str]]) -> None:
     for claim in touched:
         if claim.id in held:
             OwnChange(claim, row=rows.get(claim.id))
+
+
+def watch_deletions(model: type[Model]) -> None:
+    """Notice when a handler deletes its own row through the ORM, as a cascade may."""
+    pre_delete.connect(_before_delete, sender=model)
+
+
+def _before_delete(instance: Any, using: str, **details: Any) -> None:
+    for own in [claim.store for claim in current.get()[:1]]:
+        if isinstance(instance, own.model) and using == own.using:
+            key = (instance.pKind, instance.pKey) if own.is_keyed else (own.kind, str(instance.pk))
+            before_change(own, [key])
+
+
+def after_ending(claims: Iterable[Claim]) -> None:
+    """Call with the claims whose endings have been stored by a call of the project's."""
+    for claim in set(claims).intersection(current.get()):
+        OwnChange(claim, settled=True)
+
+
+def require_row(claims: Iterable[Claim], call: str) -> None:
+    for claim in set(claims).intersection(current.get()):
+        if claim.store.queue.delivery == "at-most-once":
+            raise InvalidArgument(
+                f"Message {claim!r} is at-most-once, so it left its queue as its handler started. "
+                f"Instead of {call}(), raise an exception or offer a new message."
+            )
 
 
 def not_running(claims: Sequence[Claim]) -> list[Claim]:

@@ -11,7 +11,7 @@ from .. import clock
 from ..dialects import Each
 from . import archiving, trail
 from .claim import Claim
-from .endings import Expired, Failed, Postponed, Succeeded, Unstarted
+from .endings import Expired, Failed, GivenBack, Postponed, Succeeded
 from .store import Store
 from .waking import wake_workers
 
@@ -59,7 +59,7 @@ def _succeed(store: Store, claims: Claims, wait: bool) -> Ids:
     if store.queue.keep_ms == 0:
         return store.table.delete(store.kind, claims, wait=wait)
     results = Each({claim.id: claim.ending.result_json for claim in claims})
-    changes = {"startedAt": _starts(claims), "result": results}
+    changes = {"startedAt": _starts(claims), "attemptCount": _attempts(claims), "result": results}
     return archiving.archive(store, claims, "succeeded", changes, wait=wait)
 
 
@@ -70,7 +70,9 @@ def _postpone(store: Store, claims: Claims, wait: bool) -> Ids:
 
 def _give_back(store: Store, claims: Claims, wait: bool) -> Ids:
     places = Each({claim.id: claim.due_at for claim in claims})
-    changes = {"scheduledAt": places, "attemptCount": F("attemptCount") - 1}
+    # A run that was cut off counts, so that the next one is known for a redelivery.
+    attempts = Each({claim.id: claim.attempt - (claim.started_at is None) for claim in claims})
+    changes = {"scheduledAt": places, "attemptCount": attempts}
     if any(claim.ending.suspected for claim in claims):
         least = {c.id: store.queue.suspect_lapses * c.ending.suspected for c in claims}
         changes["lapseCount"] = Each({c.id: max(c.lapses, least[c.id]) for c in claims})
@@ -85,7 +87,7 @@ def _fail(store: Store, claims: Claims, wait: bool) -> Ids:
     retried = [claim for claim in claims if claim.ending.delay_ms is not None]
     dead = [claim for claim in claims if claim.ending.delay_ms is None]
     changes = {
-        "attemptCount": Each({claim.id: claim.attempt for claim in claims}),
+        "attemptCount": _attempts(claims),
         "failureCount": F("failureCount") + 1,
         "lastError": Each({claim.id: claim.ending.text for claim in claims}),
         **({"trail": _trails(store, claims)} if store.is_keyed else {"lastOutcome": "failed"}),
@@ -125,6 +127,10 @@ def _trails(store: Store, claims: Claims) -> Each:
     return Each({claim.id: json.dumps(trail.failed(before[claim], claim)) for claim in claims})
 
 
+def _attempts(claims: Claims) -> Each:
+    return Each({claim.id: claim.attempt for claim in claims})
+
+
 def _starts(claims: Claims) -> Each:
     return Each({claim.id: claim.started_at for claim in claims})
 
@@ -133,6 +139,6 @@ _WRITERS: dict[type, Callable[[Store, Claims, bool], Ids]] = {
     Succeeded: _succeed,
     Postponed: _postpone,
     Failed: _fail,
-    Unstarted: _give_back,
+    GivenBack: _give_back,
     Expired: _expire,
 }

@@ -7,7 +7,7 @@ from django.db import connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model, Q, QuerySet
 
-from .. import dialects
+from .. import dialects, registry
 from ..exceptions import ConfigurationError, InvalidArgument
 from ..queues import Queue
 from . import transactions
@@ -44,8 +44,10 @@ class Store(NamedTuple):
         cls, queue: Queue[Any] | str, model: type[Model] | None = None, using: str | None = None
     ) -> Self:
         queue = Queue.named(queue)
-        model = queue.model or model or app_model("DelayedMessage")
-        return cls(queue, model, using or database_of(queue, model))
+        # Another object of the same name, or another table's manager, must not strand a message.
+        home = queue if queue.model else registry.home_of(queue)
+        model = (home.model if home else model) or app_model("DelayedMessage")
+        return cls(queue, model, using or database_of(queue if queue.using else home, model))
 
     @classmethod
     def of_kind(cls, kind: str, model: type[Model], using: str) -> Self:
@@ -55,6 +57,11 @@ class Store(NamedTuple):
     @property
     def kind(self) -> str:
         return self.queue.kind
+
+    @property
+    def place(self) -> tuple[type[Any], str]:
+        """The same for all the queues that share a table in one database."""
+        return self.model, self.using
 
     @property
     def connection(self) -> BaseDatabaseWrapper:

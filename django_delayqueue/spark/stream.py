@@ -95,14 +95,14 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
 
     def _take(self) -> list[Claim]:
         while True:
-            haul = self.store.run(self._claim)
-            if haul.claims or not (haul.discarded or (haul.was_limited and self.cut_off)):
-                self.met_suspect = any(map(claiming.is_suspect, haul.claims[:1]))
-                return haul.claims
-            if not haul.discarded:  # an empty answer would end `availableNow` with work left
+            claimed = self.store.run(self._claim)
+            if claimed.claims or not (claimed.discarded or (claimed.was_limited and self.cut_off)):
+                self.met_suspect = any(map(claiming.is_suspect, claimed.claims[:1]))
+                return claimed.claims
+            if not claimed.discarded:  # an empty answer would end `availableNow` with work left
                 time.sleep(conf.options().POLL_INTERVAL)
 
-    def _claim(self) -> claiming.Haul:
+    def _claim(self) -> claiming.Claimed:
         heads, where = claiming.heads(self.store), None
         if self.cut_off is not None:
             heads = [head for head in heads if head.due_at <= self.cut_off]

@@ -35,7 +35,7 @@ class TaskHandler:
         task = self._begin(message)
         if call.result is not None:
             signals.task_started.send_robust(self.sender, task_result=call.result)
-        return _storable(call, task.call(*_arguments(message, task), **call.kwargs))
+        return _checked_value(call, task.call(*_arguments(message, task), **call.kwargs))
 
     async def arun(self, message: Message) -> Any:
         call = message.payload
@@ -45,7 +45,7 @@ class TaskHandler:
             task = self._begin(message)
         if call.result is not None:
             await signals.task_started.asend_robust(self.sender, task_result=call.result)
-        return _storable(call, await task.acall(*_arguments(message, task), **call.kwargs))
+        return _checked_value(call, await task.acall(*_arguments(message, task), **call.kwargs))
 
     def succeeded(self, message: Message, value: Any) -> None:
         result = getattr(message.payload, "result", None)
@@ -106,7 +106,7 @@ def _arguments(message: Message, task: AnyTask) -> list[Any]:
     return call.args
 
 
-def _storable(call: Call, value: Any) -> Any:
+def _checked_value(call: Call, value: Any) -> Any:
     """Raises for a value that cannot be stored, which a queue's own handler would only log."""
     call.has_returned = True
     return None if value is None else endings.returned(normalize_json(value)).result
@@ -119,7 +119,7 @@ def _mark_started(message: Message) -> None:
     stored = store.run(lambda: store.table.read(store.kind, [claim], "trail"))
     events = json.loads(stored.get(claim.id) or "[]")
     if any(entry["event"] == "started" for entry in events):
-        raise Fail("This at-most-once task was started before and did not finish.")
+        raise Fail("This at-most-once task was interrupted or raised Retry, and may not run again.")
     events = trail.extended(events, "started", attempt=claim.attempt, owner=claim.owner)
     changes = {"trail": json.dumps(events)}
     if not store.run(lambda: store.table.update(store.kind, [claim], changes)):

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any
 from unittest.mock import ANY
 
-from .. import serializers
+from .. import registry, serializers
 from ..exceptions import InvalidArgument
 from ..operations.store import Store
 from ..queues import Queue
@@ -29,16 +29,19 @@ class Waiting:
 
 def offered(queue: Queue[Any] | str) -> list[Waiting]:
     """The queue's unfinished messages, due or not, in the order that they were offered."""
-    store = Store.of(queue)
+    # A name covers the tasks that wait under it too.
+    queues = [Queue.named(queue), *[each for each in registry.served() if each.name == queue]]
+    stores = {each.kind: Store.of(each) for each in queues}.values()
+    rows = [(row, store.queue.serializer) for store in stores for row in store.rows]
     return [
         Waiting(
-            serializers.decode(store.queue.serializer, row.payload),
+            serializers.decode(serializer, row.payload),
             row.pKey,
             row.scheduledAtInitially,
             row.priority,
             row.headers or {},
         )
-        for row in store.rows.order_by("pk")
+        for row, serializer in sorted(rows, key=lambda pair: pair[0].pk)
     ]
 
 
@@ -73,7 +76,7 @@ def assert_not_offered(queue: Queue[Any] | str, payload: Any = ANY, **expected: 
 def assert_enqueued(task: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
     """Assert that a django.tasks task is waiting with these arguments, and return its results."""
     waiting = enqueued(task)
-    found = [each for each in waiting if list(args) == each.args and kwargs == each.kwargs]
+    found = [each for each in waiting if _as_stored([args, kwargs]) == [each.args, each.kwargs]]
     what = f"of {task.module_path} with {(list(args), kwargs)}"
     _expect(found, None, what, [(each.args, each.kwargs) for each in waiting])
     return found
@@ -89,6 +92,13 @@ def enqueued(task: Any) -> list[Any]:
     rows = sorted((row for store in stores for row in store.rows), key=lambda row: row.pk)
     waiting = [results.of_row(row, task.backend) for row in rows]
     return [each for each in waiting if each.task.module_path == task.module_path]
+
+
+def _as_stored(value: Any) -> Any:
+    """With lists for tuples, as JSON has it."""
+    if isinstance(value, dict):
+        return {name: _as_stored(item) for name, item in value.items()}
+    return list(map(_as_stored, value)) if isinstance(value, list | tuple) else value
 
 
 def _expect(found: list[Any], count: int | None, what: str, waiting: list[Any]) -> None:

@@ -13,15 +13,15 @@ from ..worker.runner import Messages, Runner
 
 class _Guard(Runner):
     def _attempt(self, job: Job, messages: Messages) -> bool:
-        with _savepoints():
+        with savepoints():
             return super()._attempt(job, messages)
 
     async def _aattempt(self, job: Job, messages: Messages) -> bool:
-        savepoints = await sync_to_async(_savepoints)()
+        opened = await sync_to_async(savepoints)()
         try:
             return await super()._aattempt(job, messages)
         finally:
-            await sync_to_async(savepoints.close)()
+            await sync_to_async(opened.close)()
 
 
 def guarded(runner: Runner) -> Runner:
@@ -47,7 +47,7 @@ def _in_test_transaction() -> list[Any]:
     return [each for each in opened if each.atomic_blocks and each.atomic_blocks[-1]._from_testcase]
 
 
-def _savepoints() -> ExitStack:
+def savepoints() -> ExitStack:
     stack = ExitStack()
     for connection in _in_test_transaction():
         block: Any = transaction.atomic(connection.alias)

@@ -98,7 +98,7 @@ class _Drain:
 
     def _take_turn(self, lane: Lane) -> bool:
         store, handler = lane.store, lane.runner.handler
-        haul = claiming.claim(
+        claimed = claiming.claim(
             store,
             claiming.heads(store),
             lane.job_size,
@@ -107,15 +107,15 @@ class _Drain:
             where=handler.where,
         )
         with commits.running_callbacks():
-            announce(haul.discarded)
-            if haul.claims:
-                job = Job(lane, haul.claims, math.inf, math.inf)
+            _announce(claimed.discarded)
+            if claimed.claims:
+                job = Job(lane, claimed.claims, math.inf, math.inf)
                 (async_to_sync(job.arun) if handler.is_async else job.run)(time.monotonic())
-                permits.hand_back(store, haul.claims)
-                announce(store_endings(store, haul.claims, wait=True).stored)
-        for claim in haul.discarded + haul.claims:
+                permits.hand_back(store, claimed.claims)
+                _announce(store_endings(store, claimed.claims, wait=True).stored)
+        for claim in claimed.discarded + claimed.claims:
             self._review(claim)
-        return bool(haul.claims or haul.discarded)
+        return bool(claimed.claims or claimed.discarded)
 
     def _review(self, claim: Claim) -> None:
         if isinstance(claim.ending, Failed):
@@ -129,6 +129,12 @@ class _Drain:
                 f"More than {self._most} messages ran, and the last was {claim!r}. Unless a "
                 "handler retries or offers for ever, pass a higher max_messages."
             )
+
+
+def _announce(claims: list[Claim]) -> None:
+    for claim in claims:
+        with commits.savepoints():
+            announce([claim])
 
 
 def _chances(lane: Lane, after: int) -> list[int | None]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime, tzinfo
+from typing import Any
 from unittest import mock
 
 from django.utils import timezone
@@ -18,6 +19,12 @@ class _MovedDatetime:
 
     def now(self, tz: tzinfo | None = None) -> datetime:
         return self._original.now(tz) + clock.correction * clock.MILLISECOND
+
+    def __call__(self, *args: Any, **kwargs: Any) -> datetime:
+        return self._original(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
 
     def __instancecheck__(self, value: object) -> bool:
         return isinstance(value, self._original)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ..operations import archiving, running, settling
 from ..operations.claim import Claim
-from ..operations.endings import Failed, Succeeded, Unstarted
+from ..operations.endings import Failed, GivenBack, Succeeded
 from ..operations.store import Store
 from .log import logger
 
@@ -38,7 +38,7 @@ def _explain(claim: Claim, acks: Acks) -> None:
     change, queue = running.own_change(claim), claim.store.queue
     if change is None:
         acks.lost.append(claim)
-        if not isinstance(claim.ending, Unstarted):
+        if not isinstance(claim.ending, GivenBack):
             text = "Message %r was replaced, removed or taken over while it ran: run not recorded."
             logger.warning(text, claim, exc_info=getattr(claim.ending, "error", None))
         return

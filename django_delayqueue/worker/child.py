@@ -1,4 +1,4 @@
-"""The entry point of a supervised worker. Django is not set up until `main` does it."""
+"""The entry point of a supervised worker. Django may not be set up until `main` does it."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import time
 from typing import IO, TYPE_CHECKING
 
 import django
+from django.apps import apps
 from django.utils.autoreload import StatReloader
 
 from . import stopping
@@ -17,6 +18,8 @@ from .options import Exit, WorkerOptions
 if TYPE_CHECKING:
     from .process import Worker
 
+STARTED_AT = "DELAYQUEUE_CHILD_STARTED_AT"
+"""The environment variable that tells a child from its supervisor."""
 STOP = b"stop"
 STOP_NOW = b"stop now"
 RELOAD_TICK = 0.5
@@ -27,8 +30,9 @@ def main() -> None:
     orders = open(os.dup(0), "rb", buffering=0)  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     options = WorkerOptions(**json.loads(orders.readline()))
-    started_at = time.time()
-    django.setup()
+    started_at = float(os.environ.pop(STARTED_AT))
+    if not apps.ready:
+        django.setup()
     from .process import Worker
 
     show_on_stderr(options.verbosity)

@@ -4,8 +4,6 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
-from django.db import Error
-
 from .connections import ThreadConnections
 from .outage import Outage
 
@@ -50,6 +48,6 @@ class Chores:
             pause = self._chores[name]()
             self._outages[name].ended()
         except Exception as error:
-            pause = self._outages[name].failed(error, expected=isinstance(error, Error))
+            pause = self._outages[name].failed(error)
         self._due[name] = time.monotonic() + pause
         return pause

@@ -4,16 +4,19 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from operator import attrgetter
+from typing import Any
 
 from .. import conf
 from ..operations import claiming, permits
 from ..operations.claim import Claim
 from .jobs import Job
 from .lanes import Lane
+from .outage import Outage
 from .pool import Pool
 from .settler import Settler
-from .ticking import Gate
+from .ticking import DowntimeCheck
 from .wakeup import Wakeup
+from .watchdog import Watchdog
 
 
 class Dispatcher:
@@ -23,6 +26,7 @@ class Dispatcher:
         owner: str,
         settler: Settler,
         wakeup: Wakeup,
+        watchdog: Watchdog,
         announce: Callable[[list[Claim]], None],
         allowance: int | None,
     ) -> None:
@@ -30,24 +34,44 @@ class Dispatcher:
         self.pools = list({lane.pool: None for lane in lanes})
         self.allowance = allowance
         """How many more messages this process may claim."""
-        self._gate = Gate([lane.store for lane in lanes])
+        self._downtime = DowntimeCheck([lane.store for lane in lanes])
         self._owner = owner
         self._settler = settler
         self._wakeup = wakeup
         self._announce = announce
-        self._clearing_the_room = False
+        self._watchdog = watchdog
+        self._outages = {
+            place: Outage(f"claim messages from {place[0]._meta.db_table} in {place[1]!r}")
+            for place in {lane.store.place for lane in lanes}
+        }
+        self._is_isolating = False
+        """Nothing more is claimed until all has ended, so that a suspect runs alone."""
 
     def dispatch(self, *, everywhere: bool = False) -> bool:
-        """Give each lane that is worth a look one turn. False if none had anything to offer."""
+        """Give each lane that is worth a look one turn. False if none had anything to offer.
+
+        A table that cannot be read, or a lane whose claim fails, holds up no other.
+        """
         self._give_back_stale()
         if not self._may_claim():
             return True
-        due = sorted(self._survey(everywhere), key=attrgetter("turn"))
+        due: list[Lane] = []
         found = False
+        for place, lanes in self._worth_a_look(everywhere).items():
+            try:
+                due += self._survey(lanes, everywhere)
+                self._outages[place].ended()
+            except Exception as error:
+                found = _put_off(lanes, self._outages[place], error)
+        due.sort(key=attrgetter("turn"))
         for position, lane in enumerate(due):
             rivals = sum(other.pool is lane.pool for other in due[position:])
             if self._may_claim() and lane.pool.is_hungry:
-                found |= self._take_turn(lane, rivals)
+                try:
+                    found |= self._take_turn(lane, rivals)
+                    lane.outage.ended()
+                except Exception as error:
+                    found = _put_off([lane], lane.outage, error)
         return found
 
     def sleep_time(self) -> float:
@@ -67,9 +91,9 @@ class Dispatcher:
 
     def _may_claim(self) -> bool:
         held = len(self._settler.leases)
-        self._clearing_the_room &= held > 0
+        self._is_isolating &= held > 0
         most = 3 * conf.options().MAX_BATCH_SIZE + sum(pool.width for pool in self.pools)
-        return not self._clearing_the_room and held < most and self.allowance != 0
+        return not self._is_isolating and held < most and self.allowance != 0
 
     def _give_back_stale(self) -> None:
         for pool in self.pools:
@@ -77,25 +101,26 @@ class Dispatcher:
                 for job in pool.take_back():
                     self._settler.finish(job.give_back())
 
-    def _survey(self, everywhere: bool) -> list[Lane]:
-        """Look at the lanes whose time has come, with one query a table, and return the due."""
+    def _worth_a_look(self, everywhere: bool) -> dict[tuple[Any, str], list[Lane]]:
+        """The lanes whose time has come, by table."""
         now = time.monotonic()
-        due: list[Lane] = []
-        tables: dict[object, list[Lane]] = {}
+        tables: dict[tuple[Any, str], list[Lane]] = {}
         for lane in self.lanes:
             if (everywhere or lane.woken or lane.look_at <= now) and lane.pool.is_hungry:
                 if lane.woken:
                     lane.woken = False
                     lane.look_again()
-                if not everywhere and lane.may_resume(now):
-                    due.append(lane)
-                else:
-                    tables.setdefault(lane.store[1:], []).append(lane)
-        for lanes in tables.values():
-            began = time.monotonic()
-            survey = lanes[0].store.dialect.scout.survey([lane.store.kind for lane in lanes])
+                tables.setdefault(lane.store.place, []).append(lane)
+        return tables
+
+    def _survey(self, lanes: list[Lane], afresh: bool) -> list[Lane]:
+        """Which of one table's lanes are due. It takes at most one query."""
+        began = time.monotonic()
+        due = [] if afresh else [lane for lane in lanes if lane.may_resume(began)]
+        if unknown := [lane for lane in lanes if lane not in due]:
+            survey = lanes[0].store.dialect.scout.survey([lane.store.kind for lane in unknown])
             took = time.monotonic() - began
-            for lane in lanes:
+            for lane in unknown:
                 paused = lane.store.queue.name in survey.paused
                 lane.surveyed([] if paused else survey.heads[lane.store.kind], took)
                 if lane.is_due():
@@ -106,17 +131,14 @@ class Dispatcher:
 
     def _take_turn(self, lane: Lane, rivals: int) -> bool:
         pool, ahead = lane.pool, lane.jobs_ahead()
-        if lane.expects_suspect and len(self._settler.leases):
-            self._clearing_the_room = True
-            return True
         if not ahead and pool.idle <= 0:
             pool.low_water = 0  # it keeps its turn, and quicker lanes wait with it for a thread
             return True
         limit = (ahead or math.ceil(pool.idle / rivals)) * lane.job_size
         limit = 1 if lane.expects_suspect else min(limit, self.allowance or limit)
-        self._gate.before_claim(lane.store, lane.heads)
+        self._downtime.before_claim(lane.store, lane.heads)
         asked_at = time.monotonic()
-        haul = claiming.claim(
+        claimed = claiming.claim(
             lane.store,
             lane.heads,
             limit,
@@ -125,25 +147,25 @@ class Dispatcher:
             where=lane.runner.handler.where,
             wait=False,
         )
-        lane.claimed(haul.claims, is_streaming=bool(ahead) and len(haul.claims) == limit)
-        if haul.discarded:
-            self._announce(haul.discarded)
-        lane.expects_suspect = bool(haul.claims) and claiming.is_suspect(haul.claims[0])
-        if haul.claims:
-            self._start(lane, haul.claims, asked_at, ahead=bool(ahead))
+        lane.claimed(claimed.claims, is_streaming=bool(ahead) and len(claimed.claims) == limit)
+        if claimed.discarded:
+            self._announce(claimed.discarded)
+        lane.expects_suspect = bool(claimed.claims) and claiming.is_suspect(claimed.claims[0])
+        if claimed.claims:
+            self._start(lane, claimed.claims, asked_at, ahead=bool(ahead))
         else:
             lane.turn = asked_at
-        if haul.claims or haul.discarded:
+        if claimed.claims or claimed.discarded:
             lane.look_again()
             return True
-        reopens = permits.next_expiry(lane.store) if haul.was_limited else None
+        reopens = permits.next_expiry(lane.store) if claimed.was_limited else None
         lane.rest(self._wakeup.poll_interval(lane), [reopens] if reopens else [])
-        return haul.was_limited
+        return claimed.was_limited
 
     def _start(self, lane: Lane, claims: list[Claim], asked_at: float, *, ahead: bool) -> None:
         jobs, has_company = lane.jobs_of(claims, asked_at), len(self._settler.leases) > 0
         self._settler.leases.add(jobs)
-        self._clearing_the_room = lane.expects_suspect
+        self._is_isolating = lane.expects_suspect
         if lane.expects_suspect and has_company:
             # If it kills the process, nothing else must be in it. It keeps its turn until then.
             self._settler.finish(jobs[0].give_back())
@@ -152,7 +174,16 @@ class Dispatcher:
         if self.allowance is not None:
             self.allowance -= len(claims)
         lane.pool.low_water = len(jobs) if ahead else 0
+        self._watchdog.before_start(lane.store.queue)
         lane.pool.submit(jobs)
+
+
+def _put_off(lanes: list[Lane], outage: Outage, error: Exception) -> bool:
+    """Returns True, since they may have something due."""
+    outage.failed(error)
+    for lane in lanes:
+        lane.look_at = outage.retry_at
+    return True
 
 
 def _stale_at(pool: Pool[Job]) -> float:

@@ -2,14 +2,16 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from django.db import Error, transaction
 
 from .. import dialects
-from ..operations import endings, running
+from ..operations import endings, running, settling
 from ..operations.announcing import announce
 from ..operations.claim import Claim
 from ..operations.store import Store
+from ..retry import Fail
 from .acking import store_endings
 from .jobs import Job
 from .log import logger
@@ -45,8 +47,14 @@ class AtMostOnce(Runner):
             if claim.id in deleted:
                 running.OwnChange(claim, row=rows[claim.id])
             else:
-                claim.ending = endings.UNSTARTED
+                claim.ending = endings.GIVEN_BACK
         return [message for message in messages if message._claim.id in deleted]
+
+
+_CHANGED_OWN_ROW = (
+    "The handler deleted or changed its own message where the queue cannot see it, as in raw SQL, "
+    "so its transaction was rolled back. Call message.ack() before doing that."
+)
 
 
 class _LeaseLost(Exception):
@@ -79,7 +87,7 @@ class ExactlyOnce(Runner):
                 raise
             else:  # our own statements failed, which is no fault of the message
                 logger.warning("Could not commit %r, so it will run again: %s", claims, error)
-                self._end(claims, endings.UNSTARTED)
+                self._end(claims, endings.GIVEN_BACK)
                 return
         job.attempting = []
         announce(acks.stored)
@@ -88,8 +96,12 @@ class ExactlyOnce(Runner):
     def _failed(self, claims: Sequence[Claim], error: BaseException) -> bool:
         if not isinstance(error, _LeaseLost):
             return super()._failed(claims, error)
-        self._end(claims, endings.UNSTARTED)
+        self._end(claims, endings.GIVEN_BACK)
         self._end(error.claims, None)
+        with suppress(Error):
+            # Only the handler's own writes can have hidden these, and they would do so every time.
+            ours = settling.still_held(self.store, error.claims)
+            self._end(ours, endings.fatal(Fail(_CHANGED_OWN_ROW)))
         return True
 
     def _end(self, claims: Sequence[Claim], ending: endings.Ending | None) -> None:

@@ -64,7 +64,7 @@ class Heartbeat:
 
 def chores(stores: Sequence[Store]) -> dict[str, Chore]:
     keeps = [store.queue.keep_ms / 1000 for store in stores if store.queue.keep_ms]
-    tables = {store[1:] for store in stores} | {(DelayedMessage, store.using) for store in stores}
+    tables = {store.place for store in stores} | {(DelayedMessage, store.using) for store in stores}
     return {
         "prune history": _in_steps(
             lambda: pruning.prune_history(stores), every=max(min([*keeps, 60]), 2)
@@ -92,8 +92,8 @@ def _in_steps(start: Callable[[], Iterator[int]], every: float) -> Chore:
 
 
 def _report_unreadable(stores: Sequence[Store]) -> float:
-    for store in {store[1:]: store for store in stores}.values():
-        served = [each for each in stores if each[1:] == store[1:] and each.queue.handlers]
+    for store in {store.place: store for store in stores}.values():
+        served = [each for each in stores if each.place == store.place and each.queue.handlers]
         names, kinds = {each.queue.name for each in served}, {each.kind for each in served}
         for kind in store.dialect.scout.kinds() if store.table.keyed else ():
             if kind not in kinds and kind.partition(validation.KIND_SEPARATOR)[0] in names:

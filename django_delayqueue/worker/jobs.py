@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from ..exceptions import HandlerTimeout
 from ..operations import endings
 from ..operations.claim import Claim
+from ..retry import Fail
 
 if TYPE_CHECKING:
     from .lanes import Lane
@@ -53,7 +54,7 @@ class Job:
     def give_back(self) -> "Job":
         self.lane.forget_pace()
         for claim in self.claims:
-            claim.ending = endings.UNSTARTED
+            claim.ending = endings.GIVEN_BACK
         return self
 
     def abandoned(self) -> "Job":
@@ -66,7 +67,11 @@ class Job:
                 alone = len(self.attempting) == 1 or not self.lane.runner.may_repeat
                 failure = self.lane.runner.failure
                 claim.ending = failure(claim, self.timed_out) if alone else endings.SUSPECTED
+            elif original in self.attempting and not self.lane.runner.may_repeat:
+                claim.ending = endings.fatal(
+                    Fail("The worker stopped before the handler had ended.")
+                )
             elif claim.ending is None or original in self.attempting:
-                claim.ending = endings.UNSTARTED
+                claim.ending = endings.GIVEN_BACK
             claims.append(claim)
         return Job(self.lane, claims, 0, self.renew_at)

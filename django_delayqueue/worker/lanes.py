@@ -11,6 +11,7 @@ from ..operations.claim import Claim
 from ..operations.store import Store
 from .guarantees import runner_for
 from .jobs import Job
+from .outage import Outage
 from .pool import Pool
 
 DEFAULT_LEASE_MS = 30_000
@@ -40,6 +41,7 @@ class Lane:
         self.woken = False
         """Set by any thread that has reason to think that something is due."""
         self.expects_suspect = False
+        self.outage = Outage(f"claim messages of {store.queue.name!r}")
         self._pause = FIRST_PAUSE
         self._pace = math.inf
         self._surveyed_at, self._survey_took, self._is_streaming = 0.0, 0.0, False

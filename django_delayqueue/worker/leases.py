@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from .. import clock
 from ..operations import permits, results, settling
@@ -35,12 +35,16 @@ class Leases:
         with self._lock:
             self._jobs.difference_update(jobs)
 
-    def renew(self) -> None:
+    def any(self, matches: Callable[[Job], bool]) -> bool:
+        with self._lock:
+            return any(map(matches, self._jobs))
+
+    def renew(self, using: str) -> None:
         """Renew those that are a third gone. One whose row is locked is tried at the next call."""
         now = time.monotonic()
         with self._lock:
             ageing = [job for job in self._jobs if job.renew_at <= now]
-        for lane, jobs in by_lane(ageing).items():
+        for lane, jobs in by_lane(job for job in ageing if job.lane.store.using == using).items():
             claims = [claim for job in jobs for claim in job.claims]
             until = clock.after(lane.lease_ms)
             permits.extend(lane.store, claims, until)
@@ -49,9 +53,9 @@ class Leases:
                 if all(claim.id in renewed for claim in job.claims):
                     job.renew_at = now + lane.lease_ms / 3000
 
-    def send_progress(self) -> None:
+    def send_progress(self, using: str) -> None:
         with self._lock:
             claims = [claim for job in self._jobs for claim in job.attempting]
         for claim in claims:
-            if claim.unsent_progress is not None:
+            if claim.unsent_progress is not None and claim.store.using == using:
                 results.send_progress(claim)

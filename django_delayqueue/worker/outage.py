@@ -1,5 +1,7 @@
 import time
 
+from django.db import Error
+
 from ..operations.transactions import backoff
 from .log import logger
 
@@ -11,18 +13,21 @@ class Outage:
 
     def __init__(self, activity: str) -> None:
         self._activity = activity
+        self.retry_at = 0.0
         self._failures = 0
         self._reported_at: float | None = None
 
-    def failed(self, error: Exception, *, expected: bool) -> float:
-        """Return how long to wait."""
+    def failed(self, error: Exception) -> float:
+        """Return how long to wait. An error that is not the database's gets its traceback."""
         self._failures += 1
         now = time.monotonic()
         if self._reported_at is None or now > self._reported_at + REPORT_EVERY:
             self._reported_at = now
             text = "Could not %s, and will keep trying: %s"
-            logger.warning(text, self._activity, error, exc_info=None if expected else error)
-        return backoff(self._failures)
+            trace = None if isinstance(error, Error) else error
+            logger.warning(text, self._activity, error, exc_info=trace)
+        self.retry_at = now + backoff(self._failures)
+        return self.retry_at - now
 
     def ended(self) -> None:
         if self._failures:

@@ -4,8 +4,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from django.db import Error
-
 from .. import conf, registry
 from ..operations import announcing
 from ..operations.claim import Claim
@@ -32,7 +30,7 @@ LAST_ACKS = 5.0
 
 
 @dataclass(eq=False)
-class _News:
+class _Announcement:
     """Logs and signals run on a thread of their own, so a slow receiver costs no lease."""
 
     claims: Sequence[Claim]
@@ -53,7 +51,7 @@ class Worker:
         self._exit: Exit | None = None
         self._deadline = 0.0
         self._wakeup = wakeup = Wakeup()
-        self._announcer = ThreadPool[_News](1, lambda _: wakeup.ring(), wakeup.ring)
+        self._announcer = ThreadPool[_Announcement](1, lambda _: wakeup.ring(), wakeup.ring)
         self._settler = settler = Settler(self._announce, wakeup.ring)
         threads = ThreadPool[Job](options.threads, settler.finish, wakeup.ring)
         loop = EventLoop(options.coroutines, settler.finish, wakeup.ring)
@@ -61,13 +59,19 @@ class Worker:
         stores = stores_named(options.queues)
         self._lanes = [Lane(store, threads, loop) for store in stores if store.queue.handlers]
         self._heartbeat = heartbeat = housekeeping.Heartbeat(stores)
+        self._watchdog = Watchdog(self._pools, settler.leases, lambda: self.stop(Exit.REPLACE_ME))
         self._dispatcher = Dispatcher(
-            self._lanes, heartbeat.name, settler, wakeup, self._announce, options.max_messages
+            self._lanes,
+            heartbeat.name,
+            settler,
+            wakeup,
+            self._watchdog,
+            self._announce,
+            options.max_messages,
         )
         chores = {"send a heartbeat": heartbeat.beat, **housekeeping.chores(stores)}
         self._chores = Chores(chores | (ticking.chores(stores) if options.cron else {}))
         self._timekeeper = Timekeeper(stores[0].using, enabled=options.follow_database_clock)
-        self._watchdog = Watchdog(self._pools, lambda: self.stop(Exit.REPLACE_ME))
 
     def stop(self, exit: Exit = Exit.DONE) -> None:
         """Give back what has not started and finish what has. Safe in a signal handler."""
@@ -100,7 +104,7 @@ class Worker:
         return self._exit if stored and self._exit is not None else Exit.UNFINISHED
 
     def _announce(self, claims: list[Claim]) -> None:
-        self._announcer.submit([_News(claims)])
+        self._announcer.submit([_Announcement(claims)])
 
     def _start(self) -> None:
         self._timekeeper.keep_time()
@@ -124,7 +128,7 @@ class Worker:
                 pause = self._take_a_round()
                 outage.ended()
             except Exception as error:
-                pause = outage.failed(error, expected=isinstance(error, Error))
+                pause = outage.failed(error)
             connections.after_queries()
             self._wakeup.wait(min(pause, 1.0))
 
@@ -158,7 +162,7 @@ class Worker:
         for pool in self._pools:
             for job in list(pool.running.copy()):
                 if job.timed_out is None:
-                    logger.warning("Giving back %r, whose handler is still running.", job.claims)
+                    logger.warning("Not waiting for the handler of %r.", job.claims)
                 self._settler.finish(job.abandoned())
                 pool.abandon(job)
                 self.left_threads_behind = True

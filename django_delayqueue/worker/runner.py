@@ -14,7 +14,7 @@ from ..envelope import Envelope
 from ..exceptions import ConfigurationError, HandlerTimeout, InvalidPayload
 from ..operations import endings, running
 from ..operations.claim import Claim
-from ..operations.store import Store
+from ..operations.store import Store, app_model
 from ..retry import Fail
 from ..validation import duration_ms
 from .jobs import Job
@@ -36,6 +36,8 @@ class Runner:
         self.queue = store.queue
         self._is_keyed = store.is_keyed
         self.handler = store.queue.handlers[0]
+        if store.model is not app_model("DelayedMessage"):
+            running.watch_deletions(store.model)
 
     def run(self, job: Job) -> None:
         messages = self._open(job.claims)
@@ -67,7 +69,7 @@ class Runner:
                 claim.ending = endings.fatal(error)
             except Error as error:
                 logger.warning("Could not fetch the payload of %r: %s", claim, error)
-                claim.ending = endings.UNSTARTED
+                claim.ending = endings.GIVEN_BACK
         return messages
 
     def _singly(self, job: Job, messages: Messages) -> Messages:
@@ -77,7 +79,10 @@ class Runner:
         again = []
         for message in messages:
             claim = message._claim
-            if claim.ending is not None and running.own_change(claim) is None:
+            # `Retry` asks for the whole batch later, and not for each of its messages now.
+            if claim.ending is None or isinstance(claim.ending, endings.Postponed):
+                continue
+            if running.own_change(claim) is None:
                 claim.ending = endings.SUSPECTED if job.timed_out else None
                 again.append(message)
         return [] if job.timed_out else again
@@ -126,6 +131,7 @@ class Runner:
     def _begin(self, job: Job, messages: Messages) -> list[Claim]:
         claims, now = [message._claim for message in messages], clock.now_ms()
         for claim in claims:
+            claim.attempt += claim.started_at is not None  # it is run again, out of its batch
             claim.started_at = now
         job.began, job.attempting = time.monotonic(), claims
         return claims

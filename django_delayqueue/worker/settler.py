@@ -5,12 +5,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from django.db import Error
-
 from .. import conf, dialects
 from ..operations import announcing, permits
 from ..operations.claim import Claim
-from ..operations.endings import UNSTARTED, Succeeded
+from ..operations.endings import GIVEN_BACK, Succeeded
 from .acking import store_endings
 from .connections import ThreadConnections
 from .jobs import Job
@@ -37,6 +35,10 @@ class Settler:
 
     def start(self, lanes: Sequence[Lane]) -> None:
         self._tick = min([lane.lease_ms / 8000 for lane in lanes] + [1.0])
+        self._renew_at = dict.fromkeys([lane.store.using for lane in lanes], 0.0)
+        self._outages = {
+            using: Outage(f"store acks and renew leases in {using!r}") for using in self._renew_at
+        }
         self._thread.start()
 
     def finish(self, job: Job) -> None:
@@ -53,19 +55,18 @@ class Settler:
         return not self._thread.is_alive()
 
     def _run(self) -> None:
-        connections, outage = ThreadConnections(), Outage("store acks and renew leases")
-        renew_at = 0.0
+        connections = ThreadConnections()
         while not self._closing or self._done or self._unstored:
             self._gather()
-            try:
-                if time.monotonic() >= renew_at:
-                    self.leases.renew()
-                    self.leases.send_progress()
-                    renew_at = time.monotonic() + self._tick
-                self._store_all()
-                outage.ended()
-            except Exception as error:
-                time.sleep(outage.failed(error, expected=isinstance(error, Error)))
+            # Each database by itself, so that one that is down costs no lease in another.
+            for using, outage in self._outages.items():
+                if time.monotonic() >= outage.retry_at:
+                    try:
+                        self._renew(using)
+                        self._store_all(using)
+                        outage.ended()
+                    except Exception as error:
+                        outage.failed(error)
             # With a pool it keeps its connection, so that busy handlers cannot starve the leases.
             connections.after_queries(keep_pooled=True)
         connections.close()
@@ -78,11 +79,18 @@ class Settler:
         self._news.clear()
         self._unstored += [self._done.popleft() for _ in range(len(self._done))]
 
-    def _store_all(self) -> None:
+    def _renew(self, using: str) -> None:
+        if time.monotonic() >= self._renew_at[using]:
+            self.leases.renew(using)
+            self.leases.send_progress(using)
+            self._renew_at[using] = time.monotonic() + self._tick
+
+    def _store_all(self, using: str) -> None:
         groups = by_lane(self._unstored)
         try:
             for lane, jobs in groups.items():
-                groups[lane] = self._store_or_drop(lane, jobs)
+                if lane.store.using == using:
+                    groups[lane] = self._store_or_drop(lane, jobs)
         finally:
             self._unstored = [job for jobs in groups.values() for job in jobs]
             if groups:
@@ -107,7 +115,7 @@ class Settler:
         acks = store_endings(lane.store, claims, wait=False)
         others = [claim for claim in acks.stored if type(claim.ending) is not Succeeded]
         news = acks.stored if announcing.wants_successes() else others
-        if news := [claim for claim in news if claim.ending is not UNSTARTED]:
+        if news := [claim for claim in news if claim.ending is not GIVEN_BACK]:
             self._announce(news)
         lane.woken |= bool(others) or lane.is_limited
         left = []

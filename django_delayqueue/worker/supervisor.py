@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import subprocess
 import sys
 import time
@@ -101,12 +102,18 @@ class Supervisor:
         return True
 
     def _start(self, place: _Place) -> None:
-        path = json.dumps(list(map(str, sys.path)))
-        code = f"import sys; sys.path[:] = {path}; import {child.__name__} as child; child.main()"
-        place.process = subprocess.Popen(
-            [sys.executable, "-c", code], stdin=subprocess.PIPE, bufsize=0
-        )
+        env = os.environ | {child.STARTED_AT: str(time.time())}
+        place.process = subprocess.Popen(_command(), stdin=subprocess.PIPE, bufsize=0, env=env)
         place.started_at = time.monotonic()
         place.tell(json.dumps(dataclasses.asdict(self.options)).encode())
         if self._kill_at is not None:  # the signal came while it was being started
             place.tell(child.STOP)
+
+
+def _command() -> list[str]:
+    if sys.argv[1:2] == ["run_delayqueue_worker"]:
+        # The same again, so that whatever manage.py sets up is there in the child too.
+        return [sys.executable, *sys.orig_argv[1:]]
+    path = json.dumps(list(map(str, sys.path)))
+    code = f"import sys; sys.path[:] = {path}; import {child.__name__} as child; child.main()"
+    return [sys.executable, "-c", code]

@@ -18,12 +18,14 @@ SWEEP_EVERY_MS = 10_000
 def chores(stores: Sequence[Store]) -> dict[str, Chore]:
     """One for each table, so that a database that is down holds up no other."""
     return {
-        f"install schedules in {group[0].model._meta.db_table} of {group[0].using!r}": Keeper(group)
+        f"install schedules in {group[0].model._meta.db_table} of {group[0].using!r}": Installer(
+            group
+        )
         for group in states.by_table(stores)
     }
 
 
-class Keeper:
+class Installer:
     """Visits each schedule when it wants that. In between it needs one query in ten seconds."""
 
     def __init__(self, stores: Sequence[Store]) -> None:
@@ -55,11 +57,11 @@ class Keeper:
                 outage.ended()
             return visit.next_at(now)
         outage = self._outages.setdefault(schedule, Outage(f"install the {schedule}"))
-        pause = outage.failed(visit.error, expected=False)
+        pause = outage.failed(visit.error)
         return min(clock.after(int(pause * 1000)), visit.next_at(now))
 
 
-class Gate:
+class DowntimeCheck:
     """Applies `missed` before a claim, which may come first after downtime, or with --no-cron."""
 
     def __init__(self, stores: Sequence[Store]) -> None:

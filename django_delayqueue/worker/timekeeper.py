@@ -2,7 +2,7 @@
 
 import time
 
-from django.db import connections
+from django.db import Error, connections
 
 from .. import clock, dialects
 from .log import logger
@@ -24,8 +24,17 @@ class Timekeeper:
         if not self._enabled:
             return
         epoch = time.time() - time.monotonic()
-        if time.monotonic() < self._ask_at and abs(epoch - self._epoch) * 1000 < TOLERANCE_MS:
-            return
+        has_jumped = abs(epoch - self._epoch) * 1000 >= TOLERANCE_MS
+        if has_jumped or time.monotonic() >= self._ask_at:
+            try:
+                self._ask()
+            except Error:
+                if has_jumped:
+                    raise
+                # The last answer still holds, and queues in other databases can go on.
+            self._ask_at, self._epoch = time.monotonic() + ASK_EVERY, epoch
+
+    def _ask(self) -> None:
         connection = connections[self._alias]
         connection.ensure_connection()
         before = clock.now_ms()
@@ -39,7 +48,6 @@ class Timekeeper:
                     "This machine's clock is %+.1f s from the database's. Following the database."
                 )
                 logger.warning(text, -clock.correction / 1000)
-        self._ask_at, self._epoch = time.monotonic() + ASK_EVERY, epoch
 
     def close(self) -> None:
         clock.correction = 0

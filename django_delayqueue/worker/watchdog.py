@@ -11,6 +11,7 @@ from typing import Any
 from ..exceptions import HandlerTimeout
 from ..queues import Queue
 from .jobs import Job
+from .leases import Leases
 from .log import logger
 from .pool import Pool
 
@@ -21,12 +22,17 @@ FROZEN_PATIENCE = 5.0
 
 
 class Watchdog:
-    def __init__(self, pools: Sequence[Pool[Job]], on_hang: Callable[[], None]) -> None:
+    def __init__(
+        self, pools: Sequence[Pool[Job]], leases: Leases, on_hang: Callable[[], None]
+    ) -> None:
         self._pools = pools
+        self._leases = leases
         self._on_hang = on_hang
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="delayqueue-watchdog", daemon=True)
         self._frozen_after: float | None = None
+        self._timer_lock = threading.Lock()
+        self._timer_set_at: float | None = None
 
     def start(self, queues: Sequence[Queue[Any]], *, is_supervised: bool) -> None:
         timeouts = [queue.timeout_ms for queue in queues if queue.timeout_ms]
@@ -40,19 +46,34 @@ class Watchdog:
         if self._thread.is_alive():
             self._thread.join()
 
+    def before_start(self, queue: Queue[Any]) -> None:
+        if queue.timeout_ms:
+            self._tend_timer()
+
     def _run(self) -> None:
-        armed_at = 0.0
-        while not self._closing.is_set():
-            if self._frozen_after and time.monotonic() > armed_at + 1:
-                # C code that hangs with the GIL stops this thread too. This timer needs no GIL.
-                faulthandler.dump_traceback_later(self._frozen_after, exit=True, file=2)
-                armed_at = time.monotonic()
+        while not self._closing.wait(TICK):
+            if self._timer_set_at is not None:
+                self._tend_timer()
             for pool in self._pools:
                 for job, runner in pool.running.copy().items():
                     self._inspect(job, runner)
-            self._closing.wait(TICK)
-        if armed_at:
-            faulthandler.cancel_dump_traceback_later()
+        self._tend_timer()
+
+    def _tend_timer(self) -> None:
+        """C code that hangs with the GIL stops this thread too, but not faulthandler's timer.
+
+        It runs only while work with a timeout is held, since other handlers may take their time.
+        """
+        if self._frozen_after is None:
+            return
+        with self._timer_lock:
+            now = time.monotonic()
+            if self._closing.is_set() or not self._leases.any(_has_timeout):
+                faulthandler.cancel_dump_traceback_later()
+                self._timer_set_at = None
+            elif self._timer_set_at is None or now > self._timer_set_at + 1:
+                faulthandler.dump_traceback_later(self._frozen_after, exit=True, file=2)
+                self._timer_set_at = now
 
     def _inspect(self, job: Job, runner: object) -> None:
         timeout_ms = job.timeout_ms
@@ -69,3 +90,7 @@ class Watchdog:
             "The handler of %r timed out, so this process will be replaced.", job.attempting
         )
         self._on_hang()
+
+
+def _has_timeout(job: Job) -> bool:
+    return job.lane.store.queue.timeout_ms is not None

@@ -179,3 +179,22 @@ def test_a_success_is_sent_again_only_on_purpose(boss, queue):
     assert not queue.has("a")
     submit(question)
     assert queue.poll().payload == 1
+
+
+def test_run_now_does_not_send_a_due_message_to_the_back(boss, queue):
+    queue.offer_batch(Offer(1, key=key, at=NOON - HOUR) for key in "ab")
+    assert "raise its priority" in notices(choose(boss.get(MESSAGES), "run_now", "a"))[0]
+    assert queue.poll().key == "a"
+
+
+@pytest.mark.parametrize("headers", ['{"a": "\\ud800"}', "[" * 100_000, "1" * 5000, "[1]"], ids=len)
+def test_bad_headers_are_refused_by_the_form(boss, queue, headers):
+    response = submit(boss.get(f"{MESSAGES}add/"), queue="jobs", payload="1", headers=headers)
+    assert response.context["form"].errors
+    assert not queue.messages.exists()
+
+
+@pytest.mark.parametrize("digits", [30, 5000])
+def test_a_selection_of_impossible_ids_is_refused(boss, queue, digits):
+    response = submit(boss.get(MESSAGES), action="hold", index=0, _selected_action="9" * digits)
+    assert "not understood" in notices(response)[0]

@@ -11,7 +11,7 @@ from django_delayqueue.cron import refreshing
 from django_delayqueue.models import DelayedMessage, ScheduleState, WorkerRecord
 from django_delayqueue.operations.store import Store
 from django_delayqueue.worker.housekeeping import Heartbeat
-from django_delayqueue.worker.ticking import Keeper
+from django_delayqueue.worker.ticking import Installer
 
 pytestmark = pytest.mark.django_db
 
@@ -24,12 +24,12 @@ class Release:
         for name, payload in payloads.items():
             self.queue.every(name, 600, payload=payload, missed="all")
         self.heartbeat = Heartbeat([Store.of(self.queue)])
-        self.keeper = Keeper([Store.of(self.queue)])
+        self.installer = Installer([Store.of(self.queue)])
         self.work()
 
     def work(self):
         self.heartbeat.beat()
-        self.keeper()
+        self.installer()
 
 
 def payloads():
@@ -136,6 +136,6 @@ def test_an_idle_worker_looks_every_quarter_period_and_needs_few_queries(timelin
     with CaptureQueriesContext(connection) as queries:
         while minute < 9.9:
             timeline.go(minute)
-            minute += release.keeper() / 60
+            minute += release.installer() / 60
     sweeps = 60
     assert sweeps + 4 <= len(queries) <= sweeps + 10

@@ -270,3 +270,18 @@ def test_until_steps_through_every_tick_once():
     assert drain(until=timedelta(hours=8)) == 8
     assert drain(until=timedelta(hours=20)) == 12
     assert seen == [hour % 24 for hour in range(13, 33)]
+
+
+def test_a_handler_may_use_the_datetime_class_of_djangos_timezone():
+    queue, made = Queue("jobs"), []
+    queue.handler(lambda _: made.append(timezone.datetime(2030, 1, 1) - timezone.datetime.min))
+    queue.offer(0, delay=60)
+    assert drain(until=61) == len(made) == 1
+
+
+def test_a_hook_whose_query_fails_leaves_the_transaction_usable():
+    queue, _ = recording()
+    queue.on_success(lambda message, result: Group.objects.create(name=None))
+    queue.offer(0)
+    assert drain() == 1
+    assert groups() == []

@@ -1,6 +1,9 @@
 """Results, progress and hooks, as a project uses them."""
 
+import time
+
 import pytest
+import time_machine
 from asgiref.sync import async_to_sync
 from django.db import transaction
 
@@ -169,3 +172,15 @@ def test_callers_of_one_key_follow_a_real_worker_and_share_its_answer(project, h
     assert worker.stop() == 0
     [answer] = [each["hook"] for each in project.records() if "hook" in each]
     assert len(project.records(answer=answer)) == 2
+
+
+def test_an_old_failure_does_not_pass_for_the_result_once_a_success_is_pruned():
+    queue = Queue("jobs", keep=60)
+    queue.offer(0, key="k")
+    queue.poll().fail(Fail("at first"))
+    queue.offer(0, key="k")
+    queue.poll().ack()
+
+    with time_machine.travel(time.time() + 61):
+        queue.history.succeeded().delete()
+        assert queue.result("k") is None

@@ -91,3 +91,14 @@ def test_a_dead_letter_whose_parent_has_gone_stays_and_blocks_no_other(queue, ef
 
     assert queue.history.requeue() == 1
     assert (queue.poll().payload, queue.history.get().payload) == (2, b"1")
+
+
+def test_an_offer_goes_to_the_table_that_its_queues_handler_reads():
+    own, standard = Queue("own", model=OwnMessage), Queue("standard")
+    for served in (own, standard):
+        served.handler(print)
+
+    Queue("own").offer(1)
+    OwnMessage.objects.offer("standard", 2)
+
+    assert (own.poll().payload, standard.poll().payload) == (1, 2)

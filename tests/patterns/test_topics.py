@@ -2,7 +2,16 @@ import pytest
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from django_delayqueue import ConfigurationError, Fail, InvalidPayload, Outcome, Queue, Text, Topic
+from django_delayqueue import (
+    ConfigurationError,
+    Fail,
+    InvalidPayload,
+    Outcome,
+    Queue,
+    Text,
+    Topic,
+    registry,
+)
 from django_delayqueue.models import DelayedMessage
 from tests.testapp.models import OwnMessage
 
@@ -10,7 +19,7 @@ pytestmark = pytest.mark.django_db
 
 
 def topic_of(*queues):
-    topic = Topic("orders")
+    topic = Topic(f"topic {len(registry.subscribers)}")
     for queue in queues:
         topic.subscribe(queue)
     return topic
@@ -30,6 +39,13 @@ def test_each_matching_queue_gets_a_copy_of_its_own():
     assert [result.outcome for result in large.values()] == ["created", "created", "ignored"]
     assert [e.payload["total"] for e in stock.poll_many(9)] == [5, 500]
     assert Topic("nobody listens").publish(1) == {}
+
+
+def test_topics_of_one_name_share_their_subscribers():
+    Topic("orders").subscribe("mail")
+    Topic("orders").subscribe("stock")
+
+    assert list(Topic("orders").publish(1)) == ["mail", "stock"]
 
 
 def test_all_copies_or_none():

@@ -9,3 +9,4 @@ from django_delayqueue import registry
 def _own_declarations(monkeypatch):
     for name in ("declared", "kinds"):
         monkeypatch.setattr(registry, name, dict(getattr(registry, name)))
+    monkeypatch.setattr(registry, "subscribers", {})

@@ -17,7 +17,7 @@ from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from django_delayqueue.operations.pruning import prune_history
 from django_delayqueue.operations.store import Store
 from django_delayqueue.task_backend import DelayQueueBackend, schedule, task_options
-from django_delayqueue.testing import assert_enqueued, drain, enqueued
+from django_delayqueue.testing import assert_enqueued, assert_not_offered, drain, enqueued
 from tests.tasks.framework import IMMEDIATE, InvalidTask, backend, default_task_backend
 
 NOON = datetime(2031, 3, 1, 12, tzinfo=UTC)
@@ -191,3 +191,20 @@ def test_the_assertions_for_tasks(tasks):
         assert_enqueued(tasks.add, 5)
     drain()
     assert enqueued(tasks.add) == []
+
+
+def test_the_admins_lists_show_each_tasks_call(tasks, admin_client):
+    tasks.add.enqueue(1, 2)
+    tasks.add.enqueue("<b>" * 1000, "")
+    for table in ("delayedmessage", "archivedmessage"):
+        page = admin_client.get(f"/admin/django_delayqueue/{table}/").text
+        assert "tests.tasks.samples.add(1, 2)" in page
+        assert "tests.tasks.samples.add(…)" in page
+        drain()
+
+
+def test_the_assertions_see_tasks_as_they_were_enqueued(tasks):
+    tasks.add.enqueue((1,), (2,))
+    assert assert_enqueued(tasks.add, (1,), (2,))
+    with pytest.raises(AssertionError):
+        assert_not_offered("default")

@@ -27,6 +27,7 @@ class Delivery(AbstractDelayedMessage):
 
     effect = models.ForeignKey(Effect, on_delete=models.CASCADE)
     amount = models.DecimalField(max_digits=6, decimal_places=2, default=0)
+    scan = models.BinaryField(null=True)
     notes = models.JSONField(null=True)
     label = models.CharField(max_length=5, db_default="plain")
     token = models.UUIDField(default=uuid.uuid4)

@@ -111,6 +111,7 @@ def test_one_bad_message_does_not_sink_its_batch(project, declare, delivery):
     assert archive.failed().get().pKey == "00"
     assert all(row.result == 100 // int(row.pKey) for row in archive.succeeded())
     good = [f"{n:02}" for n in range(1, 25)]
+    assert sorted(row.pKey for row in archive.succeeded().filter(attemptCount=2)) == good[:9]
     assert sorted(row.pKey for row in archive.succeeded()) == good
     assert (effects() == good) == (delivery == "exactly-once")
 

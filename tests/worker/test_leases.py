@@ -185,7 +185,7 @@ def test_waking(project, declare, settings, worker_polls, producer_notifies):
     project.worker().wait_until_started()
 
     for count in (1, 2, 3):
-        waking._quiet_until.clear()
+        waking._paid_off_at.clear()
         messages.offer("jobs", 1)
         assert project.wait_for_records(count)
         wait_until(lambda: not messages.exists())

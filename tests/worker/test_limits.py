@@ -73,3 +73,15 @@ def test_a_paused_queue_waits_while_the_others_go_on(project, declare):
 
     messages.resume("jobs")
     assert project.wait_for_records(key="paused")
+
+
+def test_a_burst_ends_though_a_limited_queue_has_messages_for_somebody_else(project, declare):
+    declare("""
+        from django.db.models import Q
+
+        Queue("jobs", concurrency=2).handler(where=Q(pKey="mine"))(note)
+    """)
+    messages.offer_batch("jobs", [Offer(0, key="mine"), Offer(0, key="theirs")])
+
+    assert project.worker("--burst").wait() == 0
+    assert messages.get().pKey == "theirs"

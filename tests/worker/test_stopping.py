@@ -8,6 +8,7 @@ import pytest
 from django_delayqueue import Offer
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from tests.support.processes import is_alive
+from tests.support.project import MANAGE
 from tests.support.waiting import wait_until
 
 messages, archive = DelayedMessage.objects, ArchivedMessage.objects
@@ -51,7 +52,28 @@ def test_what_will_not_finish_is_given_back(project, declare, flags, how):
         worker.wait_for_log("stopping").signal(signal.SIGINT)
 
     assert worker.wait() == (0 if how == "grace" else 1)
-    assert messages.due().get().attemptCount == 0
+    assert messages.due().get().failureCount == 0
+    assert messages.poll("jobs").is_redelivery
+
+
+def test_an_at_most_once_run_that_is_cut_off_is_a_dead_letter(project, declare):
+    messages.offer("jobs", "slow")
+    worker = declare(GATED.replace("keep=None", "delivery='at-most-once'")).worker("--grace", 0.1)
+    project.wait_for_records(1)
+
+    assert worker.stop() == 0
+    assert "The worker stopped" in archive.failed().get().errorSummary
+    assert not messages.exists()
+
+
+@pytest.mark.once
+def test_a_child_has_what_manage_py_sets_up(project, declare):
+    declare('import sys; Queue("jobs").handler(lambda message: record(ready=sys.set_up))')
+    project.add_file("manage.py", "import sys; sys.set_up = True\n" + MANAGE)
+    messages.offer("jobs", 0)
+
+    assert project.worker("--burst", "--processes", 1).wait() == 0
+    assert project.records() == [{"ready": True}]
 
 
 @pytest.mark.once

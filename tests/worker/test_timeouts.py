@@ -47,7 +47,7 @@ def test_a_hung_thread_goes_with_its_process(project, declare, options, flags):
     assert endings() == {
         "hung": ("failed", 2, 2),
         "quick": ("succeeded", 1, 0),
-        "neighbour": ("succeeded", 1, 0),
+        "neighbour": ("succeeded", 2, 0),
     }
     assert "ran past its timeout of 1 s" in archive.failed().get().lastError
     assert "in gate" in archive.failed().get().lastError
@@ -66,7 +66,7 @@ def test_a_hung_batch_fails_only_the_message_that_hangs(project, declare):
     messages.offer_batch("jobs", [Offer(0, key=key) for key in "abc"])
 
     assert project.worker("--burst").wait(120) == 0
-    assert endings() == {"a": ("succeeded", 1, 0), "b": ("failed", 1, 1), "c": ("succeeded", 1, 0)}
+    assert endings() == {"a": ("succeeded", 2, 0), "b": ("failed", 2, 1), "c": ("succeeded", 2, 0)}
 
 
 @pytest.mark.once

@@ -1,3 +1,4 @@
+import os
 import sys
 from argparse import ArgumentParser
 from typing import Any
@@ -7,7 +8,7 @@ from django.db import OperationalError, connections
 
 from ... import registry
 from ...exceptions import DelayQueueError
-from ...worker import stopping
+from ...worker import child, stopping
 from ...worker.log import show_on_stderr
 from ...worker.options import Exit, WorkerOptions
 from ...worker.process import Worker, stores_named
@@ -51,6 +52,11 @@ class Command(BaseCommand):
         add("--max-messages", type=positive_int, help="Replace a process after this many messages.")
         add("--reload", action="store_true", help="Restart when code changes. For development.")
         add("--no-cron", dest="cron", action="store_false", help="Do not install schedules.")
+
+    def execute(self, *args: Any, **given: Any) -> Any:
+        if child.STARTED_AT in os.environ:  # its supervisor has made every check
+            return child.main()
+        return super().execute(*args, **given)
 
     def handle(self, *args: Any, **given: Any) -> None:
         from_shell = self._called_from_command_line  # type: ignore[attr-defined]

@@ -208,6 +208,7 @@ class Migration(migrations.Migration):
                 ("trail", models.JSONField(blank=True, null=True, verbose_name="trail")),
                 ("id", models.BigAutoField(primary_key=True, serialize=False)),
                 ("amount", models.DecimalField(decimal_places=2, default=0, max_digits=6)),
+                ("scan", models.BinaryField(null=True)),
                 ("notes", models.JSONField(null=True)),
                 ("label", models.CharField(db_default="plain", max_length=5)),
                 ("token", models.UUIDField(default=uuid.uuid4)),
