@@ -44,7 +44,7 @@ def draft(store: Store, offers: Iterable[Offer[Any]]) -> list[NewRow]:
                 now,
                 validation.priority(offer.priority),
                 None if offer.headers is None else _headers(offer.headers),
-                None if offer.expires is None else _expiry(offer.expires, now, due_at),
+                None if offer.expires is None else _expiry(offer.expires, now),
                 None if offer.reply_to is None else Queue.named(offer.reply_to).name,
                 bool(offer.can_update),
                 offer.key is None,
@@ -110,8 +110,5 @@ def _headers(headers: Mapping[str, Any]) -> str | None:
     return strict_json.column_text(ordered, "headers dict", MAX_HEADERS_BYTES) if ordered else None
 
 
-def _expiry(expires: clock.Duration, now: int, due_at: int) -> int:
-    expires_at = min(now + validation.duration_ms(expires, "expires", positive=True), clock.LATEST)
-    if expires_at <= due_at:
-        raise InvalidArgument("The message would expire before it is due: expires runs from now.")
-    return expires_at
+def _expiry(expires: clock.Duration, now: int) -> int:
+    return min(now + validation.duration_ms(expires, "expires", positive=True), clock.LATEST)

@@ -43,7 +43,6 @@ BAD_OFFERS = [
     ({"headers": {"a": "\0"}}, "NUL"),
     ({"headers": {"a": "x" * 20_000}}, "too large"),
     ({"expires": 0}, "above zero"),
-    ({"expires": 60, "delay": 3600}, "expire before it is due"),
     ({"fields": 5}, "must be a dict"),
     ({"fields": {"colour": "red"}}, "no field 'colour'"),
     ({"payload": "x" * 2**22}, "too large"),

@@ -55,7 +55,7 @@ def test_kill_9_loses_and_doubles_nothing(spark, project, pipeline, tmp_path):
     archive(200, hours=(0, 1))
     checkpoint, folder = tmp_path / "checkpoint", tmp_path / "history"
     driver = project.write(QUEUES).start_script(DOOMED, json.dumps(QUICK_START), checkpoint, folder)
-    driver.wait_for(lambda: len(list(folder.glob("day=*/*.parquet"))) == 2, 600, "half the files")
+    driver.wait_for(lambda: any(folder.glob("day=*/*.parquet")), 300, "one task's files")
     driver.kill_all()
 
     assert project.records() == [{"keys": ["a", "b"]}, {"keys": ["c", "d"]}]
