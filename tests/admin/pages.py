@@ -44,12 +44,14 @@ def log():
 class _HiddenInputs(HTMLParser):
     def __init__(self, html):
         super().__init__()
-        self.values = {}
+        self.values, self._is_posted = {}, False
         self.feed(html)
 
     def handle_starttag(self, tag, attributes):
         found = dict(attributes)
-        if tag == "input" and found.get("type") == "hidden":
+        if tag == "form":
+            self._is_posted = found.get("method") == "post"
+        if tag == "input" and self._is_posted and found.get("type") == "hidden":
             self.values.setdefault(found["name"], []).append(found.get("value", ""))
 
 
