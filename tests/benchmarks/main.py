@@ -25,7 +25,7 @@ def parse_arguments(known):
     add = parser.add_argument
     add("names", nargs="*", metavar="scenario", help="default: all")
     add("--scale", type=float, default=1, help="multiply every size and duration by this")
-    add("--rounds", type=int, help="turns that each contender takes; default: 3, or 1 if long")
+    add("--rounds", type=int, help="turns that each contender takes; default: 3 for most")
     add("--docs", action="store_true", help="write the tables and charts into docs/benchmarks.md")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in known]:

@@ -66,7 +66,7 @@ def run(bench):
                 sample |= {f"{kind}, p{p}": round(cuts[p - 1], 2) for p in (50, 99)}
         return sample
 
-    samples = bench.interleave(measure, [OURS, *PEERS, *ELSEWHERE], rounds=1)
+    samples = bench.interleave(measure, [OURS, *PEERS, *ELSEWHERE])
     for kind in KINDS:
         p50, p99 = (
             Figures(key, "ms", pick(samples, key)) for key in (f"{kind}, p50", f"{kind}, p99")

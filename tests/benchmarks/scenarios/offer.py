@@ -31,9 +31,7 @@ def run(bench):
         count = bench.size(400 if contender is DJ_QUEUE else 1500)
         return offer_rate(bench, contender, producers.offer_singly, count)
 
-    yield (
-        rates := Figures(
-            "One offer", "messages/s", bench.interleave(measure, [OURS, KEYED, *PEERS])
-        )
-    )
+    # PgQueuer is close, so it goes right beside ours, and in more rounds than usual.
+    samples = bench.interleave(measure, [KEYED, OURS, *PEERS], rounds=9)
+    yield (rates := Figures("One offer", "messages/s", samples))
     yield Target("Times the fastest peer", min(rates.ratio(OURS, p) for p in PEERS), at_least=1)
