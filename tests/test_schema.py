@@ -101,3 +101,27 @@ def test_a_capped_count_reads_no_more_than_its_cap_needs(database):
 
     assert [str(tallies[0].counts[state]) for state in ("due", "scheduled", "held")] == ["10+"] * 3
     assert read < 1000
+
+
+@pytest.mark.only_on("postgresql")
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.parametrize("model", [DelayedMessage, OwnMessage])
+def test_an_ack_uses_the_primary_key_after_a_vacuum_has_found_the_table_empty(model):
+    queue, table, plans = Queue("jobs", model=model), model._meta.db_table, []
+    queue.offer_batch(map(Offer, range(300)))
+    with connection.cursor() as cursor:
+        for sql in ("ANALYZE", "DELETE FROM", "VACUUM (TRUNCATE false)"):
+            cursor.execute(f"{sql} {table}")
+    queue.offer_batch(map(Offer, range(15_000)))
+    envelopes = queue.poll_many(10)
+
+    def explain(execute, sql, params, many, context):
+        execute(f"EXPLAIN {sql}", params, many, context)
+        plans.append(str(context["cursor"].fetchall()))
+        return execute(sql, params, many, context)
+
+    with connection.execute_wrapper(explain):
+        assert queue.ack(envelopes) == 10
+
+    assert f"{table}_pkey" in plans[-1]
+    assert model._meta.indexes[0].name not in plans[-1]

@@ -13,10 +13,12 @@ from .. import clock
 from ..models import HourlyStatistic
 from ..operations.store import Store
 from ..status import Count
+from ..status.counting import count_up_to
 from . import display, lanes
 
 HOUR = 3_600_000
 HOURS = 24
+MOST_PARTS = 10
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,11 @@ def falling_due(
     stores: Sequence[Store], cap: int | None, link: Callable[..., str | None]
 ) -> tuple[Chart, bool]:
     """The chart, and whether counting stopped at `cap` in some hour."""
-    now, tables = clock.now_ms(), list(_waiting(stores))
+    now, parts = clock.now_ms(), list(_waiting(stores, cap))
     first, bars, total = now - now % HOUR, [], Count()
     for start in range(first, first + HOURS * HOUR, HOUR):
         during = Q(scheduledAt__gt=max(start - 1, now), scheduledAt__lt=start + HOUR)
-        count = sum((_count(rows.filter(during), cap) for rows in tables), Count())
+        count = _count([rows.filter(during) for rows in parts], cap)
         span = {"after": start, "before": start + HOUR}
         url = link(**{name: f"{_local(ms):%Y-%m-%dT%H:%M}" for name, ms in span.items()})
         bars.append(Bar(start, count.value, display.number(count), url))
@@ -77,25 +79,32 @@ def falling_due(
     return Chart("scheduled", gettext("Falling due"), summary, bars), total.capped
 
 
-def _waiting(stores: Sequence[Store]) -> Iterator[QuerySet[Any]]:
-    """Each table's rows, with the conditions that lead a query along the poll index."""
+def _waiting(stores: Sequence[Store], cap: int | None) -> Iterator[QuerySet[Any]]:
+    """The rows, in parts whose conditions and order lead a query along the poll index."""
     by_table: dict[tuple[Any, str], list[Store]] = {}
     for store in stores:
-        by_table.setdefault((store.model, store.using), []).append(store)
+        by_table.setdefault(store.place, []).append(store)
     for (model, using), same in by_table.items():
-        rows = model._base_manager.using(using)
-        kinds = [store.kind for store in same] if same[0].table.keyed else None
-        if found := lanes.of_messages(rows, kinds):
-            yield rows.filter(lanes.spanning(found))
+        kinds = [store.kind for store in same] if same[0].is_keyed else None
+        rows = model._base_manager.using(using).filter(Q(pKind__in=kinds) if kinds else Q())
+        # The order keeps PostgreSQL from scanning the table in the hope of early matches.
+        rows = rows.order_by(*(["pKind"] if kinds else []), "priority", "scheduledAt")
+        levels = lanes.priorities(lanes.of_messages(rows, kinds))
+        # Given several priorities, it reads every match before it stops at a limit.
+        if cap and 1 < len(levels) <= MOST_PARTS and rows.values("priority")[HOURS * cap :][:1]:
+            yield from (rows.filter(priority=level) for level in levels)
+        else:
+            yield rows.filter(priority__in=levels) if levels else rows
 
 
-def _count(rows: QuerySet[Any], cap: int | None) -> Count:
-    if cap is None:
-        return Count(rows.count())
-    # The order keeps PostgreSQL from scanning the table in the hope of early matches.
-    order = [name for name in ("pKind", "priority", "scheduledAt") if hasattr(rows.model, name)]
-    found = rows.order_by(*order).values("scheduledAt")[: cap + 1].count()
-    return Count(min(found, cap), found > cap)
+def _count(parts: list[QuerySet[Any]], cap: int | None) -> Count:
+    total = Count()
+    for rows in parts:
+        if cap is None:
+            total += Count(rows.count())
+        elif not total.capped:
+            total += count_up_to(rows, "scheduledAt", cap - total.value)
+    return total
 
 
 @dataclass(frozen=True)

@@ -62,14 +62,10 @@ def _unless_too_many(lanes: Iterator[Q]) -> list[Q]:
     return found if len(found) <= MAX_LANES else EVERYTHING
 
 
-def spanning(lanes: Sequence[Q]) -> Q:
-    """All these lanes as IN lists, which an index scan can step through in order."""
-    values: dict[str, set[Any]] = {}
-    for lane in lanes:
-        conditions: list[Any] = lane.children
-        for column, value in conditions:
-            values.setdefault(f"{column}__in", set()).add(value)
-    return Q(**values)
+def priorities(lanes: Sequence[Q]) -> list[int]:
+    """Those that these lanes of messages have. None are known if there were too many lanes."""
+    conditions: list[Any] = [condition for lane in lanes for condition in lane.children]
+    return sorted({value for column, value in conditions if column == "priority"})
 
 
 def near_future(rows: QuerySet[Any], lanes: Sequence[Q]) -> tuple[list[Q], datetime | None]:

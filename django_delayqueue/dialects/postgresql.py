@@ -54,6 +54,9 @@ class Listener:
 
 class Server(base.Server):
     can_notify = True
+    # Once a vacuum has found the table empty, every index looks as cheap as the primary key. The
+    # planner would look for ids in the poll index, and read the whole of it for each.
+    mistakes_indexes = True
     # jsonb refuses \u0000. Escaped backslashes go first, so that they cannot pass for one.
     json_of_bytes = (
         "replace(replace(convert_from({}, 'UTF8'), E'\\\\\\\\', E'\\\\u005c'), "

@@ -317,7 +317,7 @@ class Migration(migrations.Migration):
                 "db_table": "delayed_queue",
                 "abstract": False,
                 "indexes": [
-                    models.Index(
+                    django_delayqueue.models.indexes.PollIndex(
                         fields=["pKind", "priority", "scheduledAt", "id"],
                         name="delayed_que_pKind_24a4e7_idx",
                     ),

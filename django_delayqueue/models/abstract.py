@@ -6,7 +6,7 @@ from ..dialects import Target
 from ..operations.claim import sign_receipt
 from ..operations.store import Store
 from .columns import Claimable, Content
-from .indexes import KeyConstraint, SparseIndex
+from .indexes import KeyConstraint, PollIndex, SparseIndex
 from .manager import MessageManager
 
 
@@ -22,7 +22,7 @@ class AbstractDelayedMessage(Claimable, Content):
         constraints = [KeyConstraint(fields=["pKind", "pKey"], name="%(app_label)s_%(class)s_key")]
         # Unnamed, so that Django gives each subclass's indexes names that fit every database.
         indexes = [
-            models.Index(fields=["pKind", "priority", "scheduledAt", "id"]),
+            PollIndex(fields=["pKind", "priority", "scheduledAt", "id"]),
             SparseIndex(fields=["expiresAt"]),
         ]
 

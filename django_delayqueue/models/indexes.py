@@ -39,6 +39,16 @@ class SparseIndex(models.Index):
 
     def create_sql(self, model: Any, schema_editor: Any, *args: Any, **kwargs: Any) -> Any:
         index = copy.copy(self)
-        if schema_editor.connection.features.supports_partial_indexes:
+        if self._is_partial(schema_editor.connection):
             index.condition = models.Q((f"{self.fields[0]}__isnull", False))
         return models.Index.create_sql(index, model, schema_editor, *args, **kwargs)
+
+    def _is_partial(self, connection: Any) -> bool:
+        return bool(connection.features.supports_partial_indexes)
+
+
+class PollIndex(SparseIndex):
+    """Leaves out no row. Its condition only keeps it from queries that do not name a kind."""
+
+    def _is_partial(self, connection: Any) -> bool:
+        return dialects.server(connection).mistakes_indexes

@@ -23,7 +23,7 @@ def archive(
     changes = {**changes, "outcome": outcome, "finishedAt": clock.now_ms()}
     if store.model is not app_model("DelayedMessage"):
         names = [field.name for field in own_columns.fields_of(store.model)]
-        rows = store.rows.only("id", *names).in_bulk([target.id for target in targets])
+        rows = store.by_id([target.id for target in targets], "id", *names)
         targets = [target for target in targets if target.id in rows]
         changes["source"] = Each(
             {id: json.dumps(own_columns.dump(row)) for id, row in rows.items()}

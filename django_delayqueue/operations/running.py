@@ -52,7 +52,7 @@ def before_change(store: Store, keys: Iterable[tuple[str, str]]) -> None:
         return
     with own.table.transaction():
         held = own.table.lock(own.kind, touched)
-        rows = own.rows.in_bulk(held) if own.queue.keep_ms != 0 and own.is_keyed else {}
+        rows = own.by_id(held) if own.queue.keep_ms != 0 and own.is_keyed else {}
     for claim in touched:
         if claim.id in held:
             OwnChange(claim, row=rows.get(claim.id))

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self, TypeVar
 
 from django.apps import apps
@@ -79,6 +79,12 @@ class Store(NamedTuple):
     def rows(self) -> QuerySet[Any]:
         rows: QuerySet[Any] = self.model._base_manager.using(self.using)
         return rows.filter(pKind=self.kind) if self.is_keyed else rows
+
+    def by_id(self, ids: Iterable[Any], *columns: str) -> dict[Any, Any]:
+        """Without naming the kind, which would let a planner look in the poll index."""
+        rows = self.model._base_manager.using(self.using)
+        found: dict[Any, Any] = (rows.only(*columns) if columns else rows).in_bulk(ids)
+        return found
 
     @property
     def is_keyed(self) -> bool:

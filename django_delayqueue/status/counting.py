@@ -49,24 +49,33 @@ def count_live(store: Store, now: int, cap: int | None) -> Tally:
     states = _states(store, now)
     if cap is None or (store.table.keyed and _holds_at_most(store.rows, cap)):
         return _tally(store.rows, states)
-    total, levels = Tally(), list(_levels(store.rows))
-    for level in levels:
+    levels = store.dialect.scout.levels(store.kind)
+    overdue = [at for at in levels.values() if at is not None and at <= now]
+    total = Tally(oldest_due_at=min(overdue, default=None))
+    for level in [store.rows.filter(priority=priority) for priority in levels]:
         # Only the rows themselves tell running from waiting, and they cost more to read than the
         # index does. Leases are short, so they come early in each level.
         ahead = level.filter(scheduledAt__gt=now).order_by("scheduledAt")
         share = math.ceil(cap / len(levels))
         total.add(_capped(ahead, {name: states[name] for name in _AHEAD}, share))
         for name in states.keys() - _AHEAD:
-            rows = level.filter(states[name]).order_by("scheduledAt")
-            total.add(_capped(rows, {name: states[name]}, cap - total.counts[name].value))
+            if not total.counts[name].capped:
+                rows = level.filter(states[name]).order_by("scheduledAt")
+                total.add(
+                    Tally({name: count_up_to(rows, "scheduledAt", cap - total.counts[name].value)})
+                )
     return total
 
 
 def count_dead(dead: QuerySet[Any], cap: int | None) -> Tally:
     if cap is None:
         return Tally({"dead": Count(dead.count())})
-    found = dead.order_by("finishedAt").values("finishedAt")[: cap + 1].count()
-    return Tally({"dead": Count(min(found, cap), found > cap)})
+    return Tally({"dead": count_up_to(dead.order_by("finishedAt"), "finishedAt", cap)})
+
+
+def count_up_to(rows: QuerySet[Any], indexed_column: str, cap: int) -> Count:
+    found = rows.values(indexed_column)[: cap + 1].count()
+    return Count(min(found, cap), found > cap)
 
 
 def distinct(rows: QuerySet[Any], column: str, *following: str) -> Iterator[Any]:
@@ -82,10 +91,6 @@ def distinct(rows: QuerySet[Any], column: str, *following: str) -> Iterator[Any]
 
 def _holds_at_most(rows: QuerySet[Any], cap: int) -> bool:
     return not rows.order_by("priority", "scheduledAt").values_list("priority")[cap : cap + 1]
-
-
-def _levels(rows: QuerySet[Any]) -> Iterator[QuerySet[Any]]:
-    return (rows.filter(priority=level) for level in distinct(rows, "priority", "scheduledAt"))
 
 
 def _states(store: Store, now: int) -> dict[str, Q]:

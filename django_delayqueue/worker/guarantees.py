@@ -38,7 +38,7 @@ class AtMostOnce(Runner):
         messages = super()._open(claims)
         store, opened = self.store, [message._claim for message in messages]
         try:
-            rows = store.run(lambda: store.rows.in_bulk([claim.id for claim in opened]))
+            rows = store.run(lambda: store.by_id([claim.id for claim in opened]))
             deleted = store.run(lambda: store.table.delete(store.kind, opened))
         except Error as error:
             logger.warning("Could not finish %r ahead of their handler: %s", opened, error)

@@ -28,6 +28,10 @@ class Scout:
             heads.sort(reverse=True)
         return survey
 
+    def levels(self, kind: str) -> dict[int, int | None]:
+        """Each priority that a kind has, with its first due time, or None if all of it is held."""
+        return {level: due_at for _, level, due_at in self._fronts([kind]) if level is not None}
+
     def _fronts(self, kinds: Sequence[str]) -> Sequence[Any]:
         listed, params = self._list_of(kinds)
         return self.table.fetch(

@@ -22,6 +22,7 @@ class Listener(Protocol):
 class Server:
     can_notify = False
     single_writer = False
+    mistakes_indexes = False
     json_of_bytes = "{}"
     null_in_index = "{} IS NULL"
     now_ms_sql = ""

@@ -212,7 +212,7 @@ class Migration(migrations.Migration):
             options={
                 "abstract": False,
                 "indexes": [
-                    models.Index(
+                    django_delayqueue.models.indexes.PollIndex(
                         fields=["pKind", "priority", "scheduledAt", "id"],
                         name="refunds_ref_pKind_039cb7_idx",
                     ),

@@ -1,8 +1,11 @@
 """One offer at a time, on PostgreSQL.
 
 One process enqueues 1,500 messages (400 for dj-queue), each in a transaction of its own. No worker
-is running. An offer with a key of the caller's is an upsert, which the peers are not asked for.
+is running. An offer with a key of the caller's is an upsert, which the peers are not asked for. The
+bare INSERT writes six columns of our table, checks nothing and wakes nobody.
 """
+
+from dataclasses import replace
 
 from tests.benchmarks import producers
 from tests.benchmarks.contenders import (
@@ -16,6 +19,7 @@ from tests.benchmarks.contenders import (
 from tests.benchmarks.results import Figures, Target
 
 KEYED = OURS.but("with keys", producer="delayqueue_keyed")
+BARE = replace(OURS, name="Bare INSERT through Django", producer="bare_insert")
 PEERS = [PGQUEUER, PROCRASTINATE, FAST_DJANGO_Q, TASKS_DB, DJ_QUEUE]
 
 
@@ -32,6 +36,6 @@ def run(bench):
         return offer_rate(bench, contender, producers.offer_singly, count)
 
     # PgQueuer is close, so it goes right beside ours, and in more rounds than usual.
-    samples = bench.interleave(measure, [KEYED, OURS, *PEERS], rounds=9)
+    samples = bench.interleave(measure, [KEYED, BARE, OURS, *PEERS], rounds=9)
     yield (rates := Figures("One offer", "messages/s", samples))
     yield Target("Times the fastest peer", min(rates.ratio(OURS, p) for p in PEERS), at_least=1)

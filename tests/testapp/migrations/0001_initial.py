@@ -227,7 +227,7 @@ class Migration(migrations.Migration):
             options={
                 "abstract": False,
                 "indexes": [
-                    models.Index(
+                    django_delayqueue.models.indexes.PollIndex(
                         fields=["pKind", "priority", "scheduledAt", "id"],
                         name="testapp_del_pKind_898636_idx",
                     ),
@@ -350,7 +350,7 @@ class Migration(migrations.Migration):
             options={
                 "abstract": False,
                 "indexes": [
-                    models.Index(
+                    django_delayqueue.models.indexes.PollIndex(
                         fields=["pKind", "priority", "scheduledAt", "id"],
                         name="testapp_own_pKind_0eec8a_idx",
                     ),
