@@ -30,7 +30,8 @@ class Scout:
 
     def levels(self, kind: str) -> dict[int, int | None]:
         """Each priority that a kind has, with its first due time, or None if all of it is held."""
-        return {level: due_at for _, level, due_at in self._fronts([kind]) if level is not None}
+        fronts = self._fronts([kind])
+        return {level: at for _, level, at in fronts if level not in (None, ABOVE_EVERY_PRIORITY)}
 
     def _fronts(self, kinds: Sequence[str]) -> Sequence[Any]:
         listed, params = self._list_of(kinds)
