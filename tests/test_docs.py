@@ -100,7 +100,8 @@ def test_the_pipeline_page(follow):
 def test_imports_and_links_lead_somewhere(page):
     for block in python_blocks(page):
         for module, names in re.findall(r"^from (django_delayqueue\S*) import (.+)", block, re.M):
-            exec(f"from {module} import {names}", {})
+            if module != "django_delayqueue.spark":  # it needs its extra, and has a test above
+                exec(f"from {module} import {names}", {})
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path

@@ -62,7 +62,15 @@ def rows_read(database, action):
     return total() - before
 
 
-@pytest.mark.django_db
+@pytest.fixture
+def _new_table(db, database):
+    """Or the plans would depend on what earlier tests and autovacuum have left in it."""
+    if database == "postgresql":
+        with connection.cursor() as cursor:
+            cursor.execute("TRUNCATE delayed_queue")
+
+
+@pytest.mark.usefixtures("_new_table")
 @pytest.mark.parametrize("statistics", ["of an empty table", "fresh"])
 def test_a_claim_and_its_ack_read_a_handful_of_rows(database, statistics):
     def analyze():
@@ -85,7 +93,7 @@ def test_a_claim_and_its_ack_read_a_handful_of_rows(database, statistics):
     assert 10 <= read < 1000
 
 
-@pytest.mark.django_db
+@pytest.mark.usefixtures("_new_table")
 def test_a_capped_count_reads_no_more_than_its_cap_needs(database):
     queue = Queue("counted")
     queue.offer_batch(Offer(n, priority=n % 2, delay=3600 * (n % 3)) for n in range(15_000))
