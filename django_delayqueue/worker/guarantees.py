@@ -1,5 +1,6 @@
 """The two delivery guarantees that differ from at-least-once."""
 
+import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -68,7 +69,7 @@ class ExactlyOnce(Runner):
     def _call(self, job: Job, messages: Messages) -> None:
         claims, table = job.attempting, self.store.table
         committed: list[bool] = []
-        in_handler = False
+        job.began, in_handler = math.inf, False  # waiting for SQLite's write lock is not its time
         try:
             with transaction.atomic(self.store.using), table.transaction():
                 table.connection.on_commit(lambda: committed.append(True))

@@ -50,11 +50,12 @@ def test_work_resumes_when_the_database_is_back(server, make_project):
     server.stop()
     worker.wait_for_log("Could not claim messages")
     server.start()
+    # More than could have been installed before the server stopped. By then a second has
+    # passed, after which each thread checks its connection.
+    project.wait_for_records(len(project.records(payload="tick")) + 4, payload="tick")
     project.script(OFFER, "after")
     poller.wait_for(lambda: project.records(payload="after", acked=True))
     project.wait_for_records(1, payload="after", attempt=1)
-    # More than could have been installed before the server stopped.
-    project.wait_for_records(len(project.records(payload="tick")) + 4, payload="tick")
     assert worker.stop() == 0
 
 

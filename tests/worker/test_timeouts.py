@@ -31,6 +31,7 @@ def test_a_hung_thread_goes_with_its_process(project, declare, options, flags):
             Effect.objects.create(key=message.key)
             if message.key == "hung":
                 gate("never opens")
+            jobs.offer(0, key="hung")  # not sooner, since on SQLite it keeps the only write lock
 
         # Still running when the process is replaced for the first time.
         @Queue("other", keep=None).handler
@@ -40,7 +41,7 @@ def test_a_hung_thread_goes_with_its_process(project, declare, options, flags):
                 gate("never opens")
     """)
     messages.offer("other", 0, key="neighbour")
-    messages.offer_batch("jobs", [Offer(0, key="hung"), Offer(0, key="quick", priority=1)])
+    messages.offer("jobs", 0, key="quick")
 
     assert project.worker("--burst", "--grace", 0.2, *flags).wait(120) == 0
 
