@@ -1,0 +1,98 @@
+"""What .ci/run does: installs what is missing (on Debian), lints, and tests on each Django."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from tests.support import tools
+from tests.support.environments import (
+    EXTRAS,
+    GROUPS,
+    find_python,
+    from_conda_forge,
+    succeeds,
+    suite_environment,
+)
+
+# Python, Django and the arguments of tests/run. The newest pair runs everything. The oldest runs
+# the contract on every database, since Django writes much of that SQL, and the rest on one.
+SLIM = "--without spark,browser"
+SLOW = "--ignore tests/faults --ignore tests/benchmarks --ignore tests/test_packaging.py"
+MATRIX = [
+    ("3.13", "6.1", "--durations 10"),
+    ("3.11", "5.2", f"{SLIM} tests/contract"),
+    ("3.11", "5.2", f"{SLIM} --databases postgresql --ignore tests/contract {SLOW}"),
+    ("3.12", "6.0", f"{SLIM} --databases sqlite tests/contract tests/tasks"),
+]
+
+# These have no suffix, so ruff must be told about them.
+SCRIPTS = "tests/run tests/benchmarks/run example_project/run"
+CHECKS = [
+    f"ruff check . {SCRIPTS}",
+    f"ruff format --check . {SCRIPTS}",
+    "mypy",
+    "lint-imports",
+    "python -m django makemigrations --check --dry-run --settings tests.settings",
+]
+
+
+def install_debian_packages():
+    present = {
+        "postgresql": tools.postgres(),
+        "mariadb-server": tools.mariadbd(),
+        "libmariadb-dev": succeeds("pkg-config", "--exists", "libmariadb"),
+        "pgbouncer": tools.pgbouncer(),
+        "chromium": tools.chromium(),
+        "default-jre-headless": tools.java(),
+        "procps": shutil.which("ps"),
+        **{program: shutil.which(program) for program in ("gcc", "git", "pkg-config")},
+    }
+    if absent := [package for package, found in present.items() if not found]:
+        sudo = [] if os.geteuid() == 0 else ["sudo"]
+        apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+        subprocess.run([*apt, "update"], check=True)
+        subprocess.run([*apt, "install", "--no-install-recommends", *absent], check=True)
+
+
+def step(title, command):
+    """Run a command, and return whether it passed with a line that says so."""
+    print(f"\n### {title}", flush=True)
+    start = time.monotonic()
+    passed = subprocess.call(command) == 0
+    return passed, f"{'ok' if passed else 'FAILED':<7}{time.monotonic() - start:4.0f} s  {title}"
+
+
+def checks():
+    python, django, _ = MATRIX[0]
+    environment = suite_environment(python, django, find_python(python))
+    environment.install([*GROUPS["lint"], *EXTRAS["spark"]])
+    for check in CHECKS:
+        program, *arguments = check.split()
+        yield step(check, [environment.python.with_name(program), *arguments])
+
+
+def tests():
+    for python, django, arguments in MATRIX:
+        command = [find_python(python), "tests/run", "--complete", "--django", django]
+        yield step(f"Python {python}, Django {django}: {arguments}", command + arguments.split())
+
+
+def main():
+    os.chdir(tools.ROOT)
+    os.environ["CI"] = "1"
+    os.environ.pop("DATABASE_URL", None)
+    install_debian_packages()
+    if not tools.mysqld():
+        from_conda_forge("mysql", "mysql-server=8.4")
+    passed, lines = zip(*checks(), *tests(), strict=True)
+    print("\n### Summary", *lines, sep="\n")
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
