@@ -27,6 +27,7 @@ from .decorators import alters_data, async_twin
 from .envelope import Envelope
 from .exceptions import ConfigurationError, InvalidArgument
 from .handlers import Handler
+from .kinds import queue_name_of, serializer_name_of
 from .limits import Rate
 from .offers import Offer, OfferOptions, OfferResult
 from .results import Progress, Result
@@ -119,10 +120,10 @@ class Queue(Schedulable, Generic[T]):
         """The queue for a stored pKind. If none here can read it, its payloads come as bytes."""
         if kind in registry.kinds:
             return registry.kinds[kind]
-        declared = registry.declared.get(kind.partition(validation.KIND_SEPARATOR)[0])
-        queue = copy.copy(declared or _UndeclaredQueue("unknown"))
-        queue.name, _, serializer_name = kind.partition(validation.KIND_SEPARATOR)
-        queue.kind, queue.serializer = kind, _BUILT_IN.get(serializer_name, _BUILT_IN["bytes"])
+        name = queue_name_of(kind)
+        queue = copy.copy(registry.declared.get(name) or _UndeclaredQueue("unknown"))
+        queue.name, queue.kind = name, kind
+        queue.serializer = _BUILT_IN.get(serializer_name_of(kind), _BUILT_IN["bytes"])
         return queue
 
     def __repr__(self) -> str:

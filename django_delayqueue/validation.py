@@ -6,14 +6,13 @@ from datetime import datetime, timedelta
 
 from django.conf import settings
 
-from . import clock
+from . import clock, kinds
 from .exceptions import InvalidArgument
 
 MAX_KEY_LENGTH = 200
 MAX_KIND_LENGTH = 100
 MAX_OWNER_LENGTH = 200
 PRIORITIES = range(-100, 101)
-KIND_SEPARATOR = "|"
 
 
 def text(value: object, what: str, max_length: int) -> str:
@@ -46,13 +45,13 @@ def owner(value: object) -> str:
 
 def name(value: object, what: str = "queue name") -> str:
     checked = text(value, what, MAX_KIND_LENGTH - 2)
-    if KIND_SEPARATOR in checked:
-        raise InvalidArgument(f"The {what} {checked!r} contains {KIND_SEPARATOR!r}.")
+    if kinds.SEPARATOR in checked:
+        raise InvalidArgument(f"The {what} {checked!r} contains {kinds.SEPARATOR!r}.")
     return checked
 
 
 def kind(queue_name: str, serializer_name: object) -> str:
-    joined = queue_name + KIND_SEPARATOR + name(serializer_name, "serializer name")
+    joined = kinds.kind_of(queue_name, name(serializer_name, "serializer name"))
     return text(joined, "queue name with its serializer's name", MAX_KIND_LENGTH)
 
 

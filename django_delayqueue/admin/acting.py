@@ -15,8 +15,9 @@ from django.utils.translation import gettext, ngettext
 
 from .. import clock
 from ..exceptions import DelayQueueError
+from ..grouping import grouped
 from ..operations.states import states_at
-from ..status import Count
+from ..status.counting import count_up_to
 from . import display
 from .base import COUNT_LIMIT
 
@@ -98,8 +99,8 @@ class _Run:
         return self.rows.filter(states_at(clock.now_ms())["running"]).exists()
 
     def _ask(self, form: forms.Form) -> HttpResponse:
-        found = self.rows.values("pk")[: COUNT_LIMIT + 1].count()
-        count = Count(min(found, COUNT_LIMIT), found > COUNT_LIMIT)
+        count = count_up_to(self.rows, "pk", COUNT_LIMIT)
+        lead = ngettext("This applies to %s message:", "This applies to %s messages:", count.value)
         carried = [(name, value) for name in _CARRIED for value in self.request.POST.getlist(name)]
         response: HttpResponse = self.admin.render_form(
             self.request,
@@ -109,10 +110,9 @@ class _Run:
             submit=self.action.short_description,
             is_dangerous=self.action.permission == "delete",
             warning=self.action.warning,
-            lead=ngettext("This applies to %s message:", "This applies to %s messages:", found)
-            % display.number(count),
+            lead=lead % display.number(count),
             named=[str(row) for row in self.admin.for_list(self.rows)[:NAMED]],
-            has_more=found > NAMED,
+            has_more=count.value > NAMED,
             hidden=[*carried, ("action", self.action.name), ("index", 0), ("confirmed", 1)],
             back=self.request.get_full_path(),
         )
@@ -149,11 +149,8 @@ class _Run:
     def _on_each(self, rows: QuerySet[Any], values: dict[str, Any], text: str) -> tuple[int, int]:
         """One key at a time, so that the log names only those that did change."""
         selected = list(self.admin.for_list(self.rows))
-        by_key: dict[Any, list[Any]] = {}
-        for row in selected:
-            by_key.setdefault(self.admin.identity(row), []).append(row)
         changed = 0
-        for same in by_key.values():
+        for same in grouped(selected, self.admin.identity).values():
             if count := self.action.apply(rows.filter(pk__in=[row.pk for row in same]), **values):
                 newest = max(same, key=lambda row: row.pk)
                 object_id = self.admin.object_id(newest)

@@ -11,7 +11,7 @@ from django.utils.translation import gettext
 
 from .. import clock
 from ..models import HourlyStatistic
-from ..operations.store import Store
+from ..operations.store import Store, by_table
 from ..status import Count
 from ..status.counting import count_up_to
 from . import display, lanes
@@ -81,10 +81,8 @@ def falling_due(
 
 def _waiting(stores: Sequence[Store], cap: int | None) -> Iterator[QuerySet[Any]]:
     """The rows, in parts whose conditions and order lead a query along the poll index."""
-    by_table: dict[tuple[Any, str], list[Store]] = {}
-    for store in stores:
-        by_table.setdefault(store.place, []).append(store)
-    for (model, using), same in by_table.items():
+    for same in by_table(stores):
+        model, using = same[0].place
         kinds = [store.kind for store in same] if same[0].is_keyed else None
         rows = model._base_manager.using(using).filter(Q(pKind__in=kinds) if kinds else Q())
         # The order keeps PostgreSQL from scanning the table in the hope of early matches.

@@ -8,6 +8,7 @@ from typing import Any
 from django.db import models
 from django.db.models import Max, Min, QuerySet
 
+from ..kinds import queue_name_of
 from ..status import Count
 from ..status.counting import distinct
 from . import display, lanes
@@ -40,7 +41,7 @@ def by_error(archives: Iterable[QuerySet[Any]], queue: str | None, is_exact: boo
     for archive in archives:
         dead = archive.filter(outcome="failed")
         for kind in distinct(lanes.whole_table(dead).filter(outcome="failed"), "pKind"):
-            if queue in (None, lanes.name_of(kind)):
+            if queue in (None, queue_name_of(kind)):
                 for group in _of_kind(dead.filter(pKind=kind), kind, is_exact):
                     same = (group.using, group.queue, group.error)
                     merged[same] = merged[same] + group if same in merged else group
@@ -53,4 +54,4 @@ def _of_kind(dead: QuerySet[Any], kind: str, is_exact: bool) -> Iterator[Group]:
     recent = dead.filter(finishedAt__gte=cut) if cut else dead
     totals = models.Count("pk"), Min("finishedAt"), Max("finishedAt")
     for error, count, *span in recent.order_by().values_list("errorSummary").annotate(*totals):
-        yield Group(dead.db, lanes.name_of(kind), error, Count(count, bool(cut)), *span)
+        yield Group(dead.db, queue_name_of(kind), error, Count(count, bool(cut)), *span)

@@ -14,8 +14,8 @@ from django.db import connections
 from django.db.models import Q, QuerySet
 
 from .. import clock, dialects
+from ..kinds import queue_name_of
 from ..status.counting import distinct
-from ..validation import KIND_SEPARATOR
 
 MAX_LANES = 200
 """Beyond this, a query for each lane would cost more than letting the database sort."""
@@ -31,11 +31,7 @@ def whole_table(rows: QuerySet[Any]) -> QuerySet[Any]:
 def kinds(rows: QuerySet[Any], queue: str | None = None) -> list[str]:
     """The kinds in the table that these rows are from: all, or those of one queue."""
     found = dialects.of(connections[rows.db], rows.model).scout.kinds()
-    return [kind for kind in found if queue in (None, name_of(kind))]
-
-
-def name_of(kind: str) -> str:
-    return kind.partition(KIND_SEPARATOR)[0]
+    return [kind for kind in found if queue in (None, queue_name_of(kind))]
 
 
 def of_messages(rows: QuerySet[Any], kinds: Sequence[str] | None) -> list[Q]:

@@ -11,8 +11,8 @@ from django.utils.translation import gettext
 
 from .. import serializers
 from ..exceptions import InvalidPayload
+from ..kinds import serializer_name_of
 from ..queues import Queue
-from ..validation import KIND_SEPARATOR
 
 MAX_SHOWN = 20_000
 MAX_SHOWN_BYTES = 1024
@@ -31,7 +31,7 @@ class Shown(NamedTuple):
 
 def is_readable(queue: Queue[Any]) -> bool:
     """False for a kind whose serializer this project does not declare."""
-    return queue.kind.partition(KIND_SEPARATOR)[2] == queue.serializer.name
+    return serializer_name_of(queue.kind) == queue.serializer.name
 
 
 def of_message(queue: Queue[Any], data: bytes) -> Shown:
@@ -58,7 +58,7 @@ def of_value(value: Any) -> Shown:
 
 
 def is_task(kind: str) -> bool:
-    return bool(_TASK.fullmatch(kind.partition(KIND_SEPARATOR)[2]))
+    return bool(_TASK.fullmatch(serializer_name_of(kind)))
 
 
 def as_call(kind: str, data: bytes) -> str | None:

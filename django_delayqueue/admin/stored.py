@@ -18,6 +18,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from .. import clock, registry
+from ..kinds import queue_name_of
 from ..operations.store import database_of
 from . import lanes, payloads, search
 from .base import TEMPLATES, db_parameter, require
@@ -76,7 +77,7 @@ class StoredMessageAdmin(DetailPages):
     def queue_names(self, request: HttpRequest) -> list[str]:
         """The declared queues of this table first, and then any others that have rows in it."""
         declared = [queue.name for queue in registry.kinds.values() if self.holds(queue)]
-        found = map(lanes.name_of, lanes.kinds(self.get_queryset(request)))
+        found = map(queue_name_of, lanes.kinds(self.get_queryset(request)))
         return list(dict.fromkeys([*declared, *found]))
 
     def holds(self, queue: Any) -> bool:

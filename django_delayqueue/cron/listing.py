@@ -6,11 +6,11 @@ from datetime import datetime
 from typing import Any, Literal
 
 from .. import clock, registry
-from ..operations.store import Store, app_model, database_of
+from ..operations.store import Store, app_model, by_table, database_of
 from ..queues import Queue
 from ..schedules import Schedule
 from ..schedules.rules import LOOK_AHEAD, Recurrence
-from . import states, ticks
+from . import ticks
 from .states import State
 from .ticks import Installed
 
@@ -77,7 +77,7 @@ def _stored(queues: Sequence[Queue[Any]], everything: bool) -> list[State]:
 
 def _installed(stored: Sequence[State]) -> dict[tuple[str, str], list[Installed]]:
     found: dict[tuple[str, str], list[Installed]] = {}
-    for group in states.by_table(Store.of(name) for name in {state.queue for state in stored}):
+    for group in by_table(Store.of(name) for name in {state.queue for state in stored}):
         names = {store.queue.name for store in group}
         here = [state for state in stored if state.queue in names]
         by_id = ticks.find(group[0], here)

@@ -11,7 +11,7 @@ from typing import Any
 from .. import clock, registry
 from ..dialects.rows import chunks
 from ..exceptions import ConfigurationError
-from ..operations.store import Store
+from ..operations.store import Store, by_table
 from ..queues import Queue
 from ..schedules import Schedule, declaring
 from ..schedules.generated import Generated
@@ -59,7 +59,7 @@ def refresh(queues: Iterable[Queue[Any] | str] | None = None) -> datetime | None
     require_valid(stores)
     visits = [
         [Visit(store, schedule) for store in group for schedule in store.queue.schedules]
-        for group in states.by_table(stores)
+        for group in by_table(stores)
     ]
     for group in visits:
         visit(group)

@@ -23,14 +23,6 @@ def table(store: Store) -> QuerySet[State]:
     return store.beside("ScheduleState")
 
 
-def by_table(stores: Iterable[Store]) -> list[list[Store]]:
-    """In groups that one transaction, and one statement, can serve."""
-    groups: dict[object, list[Store]] = {}
-    for store in stores:
-        groups.setdefault(store.place, []).append(store)
-    return list(groups.values())
-
-
 def read(named: Sequence[Named], *, declared: bool = True) -> list[State]:
     """The states of schedules in one database, in the same order. Those missing are created."""
     store, keys = named[0][0], [(store.queue.name, name) for store, name in named]

@@ -11,6 +11,7 @@ from django.db.models import Q
 from .. import clock
 from ..dialects import NewRow, Target
 from ..dialects.rows import chunks
+from ..grouping import grouped
 from ..offers import Offer
 from ..operations import drafting
 from ..operations.store import Store
@@ -95,7 +96,4 @@ def delete(store: Store, seized: Iterable[Installed]) -> None:
 
 
 def _by_kind(ticks: Iterable[Installed]) -> list[tuple[str, list[Installed]]]:
-    groups: dict[str, list[Installed]] = {}
-    for tick in ticks:
-        groups.setdefault(tick.kind, []).append(tick)
-    return sorted(groups.items())
+    return sorted(grouped(ticks, lambda tick: tick.kind).items())

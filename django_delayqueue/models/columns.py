@@ -6,6 +6,7 @@ from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from .. import clock, serializers, validation
+from ..kinds import queue_name_of
 from ..queues import Queue
 from .fields import EpochField, ExactCharField, PayloadField, UnicodeTextField
 
@@ -72,7 +73,7 @@ class Content(models.Model):
 
     @property
     def queue_name(self) -> str:
-        return str(self.pKind).partition(validation.KIND_SEPARATOR)[0]
+        return queue_name_of(self.pKind)
 
     @property
     def decoded_payload(self) -> Any:

@@ -4,9 +4,9 @@ from typing import Any, Self, TypeVar
 
 from django.db import models
 
+from ..kinds import bounds_of
 from ..operations.store import database_of
 from ..queues import Queue
-from ..validation import KIND_SEPARATOR
 
 M = TypeVar("M", bound=models.Model)
 
@@ -26,8 +26,6 @@ class KindQuerySet(PrimaryQuerySet[M]):
         """The messages of this name, whichever serializer wrote them."""
         queue = Queue.named(queue)
         # A range, because `startswith` ignores case on SQLite.
-        after_separator = chr(ord(KIND_SEPARATOR) + 1)
-        rows = self.filter(
-            pKind__gt=queue.name + KIND_SEPARATOR, pKind__lt=queue.name + after_separator
-        )
+        low, high = bounds_of(queue.name)
+        rows = self.filter(pKind__gt=low, pKind__lt=high)
         return rows.using(self._db or database_of(queue, self.model))

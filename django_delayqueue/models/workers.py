@@ -4,6 +4,7 @@ from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from .. import clock, validation
+from ..kinds import queue_name_of
 from .fields import EpochField, ExactCharField
 from .routing import PrimaryQuerySet
 
@@ -41,4 +42,4 @@ class WorkerRecord(models.Model):
 
     @property
     def queues(self) -> list[str]:
-        return sorted({kind.partition(validation.KIND_SEPARATOR)[0] for kind in self.kinds})
+        return sorted({queue_name_of(kind) for kind in self.kinds})

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from .. import signals
 from ..dialects import Dialect, NewRow
 from ..dialects.rows import COMPARED
+from ..grouping import grouped
 from ..offers import Offer, OfferResult, Outcome
 from . import drafting, running, transactions
 from .store import Store
@@ -25,12 +26,11 @@ def offer_to_all(stores: Sequence[Store], offer: Offer[Any]) -> dict[Store, Offe
     if not stores:
         return {}
     rows: dict[Store, NewRow] = {}
-    tables: dict[str, list[Store]] = {}
     for store in stores:
         (rows[store],) = drafting.draft(store, [offer])
         rows[store] = rows[store]._replace(key_is_new=False)  # `write_all` may be run again
         offer = replace(offer, key=rows[store].pKey)
-        tables.setdefault(store.model._meta.db_table, []).append(store)
+    tables = grouped(stores, lambda store: store.model._meta.db_table)
 
     def write_all() -> dict[Store, Outcome]:
         outcomes: dict[Store, Outcome] = {}
@@ -101,9 +101,7 @@ def _plan(rows: Sequence[NewRow]) -> tuple[list[Sequence[int]], dict[int, Outcom
     """Split rows into at most four rounds without repeated keys, and foresee what can be."""
     if len({(row.pKind, row.pKey) for row in rows}) == len(rows):
         return [range(len(rows))], {}
-    by_key: dict[tuple[str, str], list[int]] = {}
-    for index, row in enumerate(rows):
-        by_key.setdefault((row.pKind, row.pKey), []).append(index)
+    by_key = grouped(range(len(rows)), lambda index: rows[index][:2])
     rounds: list[list[int]] = [[], [], [], []]
     foreseen: dict[int, Outcome] = {}
     for indexes in by_key.values():

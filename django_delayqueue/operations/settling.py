@@ -9,6 +9,7 @@ from django.db.models.functions import Cast, Greatest
 
 from .. import clock
 from ..dialects import Each
+from ..grouping import grouped
 from . import archiving, trail
 from .claim import Claim
 from .endings import Expired, Failed, GivenBack, Postponed, Succeeded
@@ -27,9 +28,7 @@ def settle(store: Store, claims: Sequence[Claim], *, wait: bool = True) -> list[
 
     Without `wait`, rows that another transaction has locked are passed over: see `still_held`.
     """
-    groups: dict[type, list[Claim]] = {}
-    for claim in claims:
-        groups.setdefault(type(claim.ending), []).append(claim)
+    groups = grouped(claims, lambda claim: type(claim.ending))
     settled = []
     with store.table.together(len(groups)):
         for ending, group in groups.items():

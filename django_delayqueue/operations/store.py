@@ -9,6 +9,7 @@ from django.db.models import Model, Q, QuerySet
 
 from .. import dialects, registry
 from ..exceptions import ConfigurationError, InvalidArgument
+from ..grouping import grouped
 from ..queues import Queue
 from . import transactions
 
@@ -30,6 +31,16 @@ def database_of(queue: Queue[Any] | None, model: type[Model]) -> str:
         return router.db_for_write(queue.model)
     ours = model._meta.app_label == "django_delayqueue"
     return router.db_for_write(app_model("DelayedMessage") if ours else model)
+
+
+class Place(NamedTuple):
+    """A table in one database, which queues may share."""
+
+    model: type[Any]
+    using: str
+
+    def __str__(self) -> str:
+        return f"{self.model._meta.db_table} of {self.using!r}"
 
 
 class Store(NamedTuple):
@@ -59,9 +70,8 @@ class Store(NamedTuple):
         return self.queue.kind
 
     @property
-    def place(self) -> tuple[type[Any], str]:
-        """The same for all the queues that share a table in one database."""
-        return self.model, self.using
+    def place(self) -> Place:
+        return Place(self.model, self.using)
 
     @property
     def connection(self) -> BaseDatabaseWrapper:
@@ -115,3 +125,8 @@ class Store(NamedTuple):
 
     def run(self, operation: Callable[[], R]) -> R:
         return transactions.run(self.connection, operation)
+
+
+def by_table(stores: Iterable[Store]) -> list[list[Store]]:
+    """In groups that one transaction, and one statement, can serve."""
+    return list(grouped(stores, lambda store: store.place).values())

@@ -10,9 +10,10 @@ from django.db.models import QuerySet
 from django.db.models.functions import Coalesce, Length
 from pyspark.sql import types
 
-from .. import clock, validation
+from .. import clock
 from ..dialects.rows import chunks
 from ..exceptions import InvalidArgument
+from ..kinds import queue_name_of, serializer_name_of
 from ..operations import transactions
 
 BATCH_ROWS = 10_000
@@ -107,8 +108,7 @@ def _fetch(rows: QuerySet[Any, Any]) -> list[Any]:
 
 def _array(column: Column, values: Sequence[Any]) -> pa.Array:
     if column.field == "pKind":
-        part = 0 if column.name == "queue" else 2
-        values = [kind.partition(validation.KIND_SEPARATOR)[part] for kind in values]
+        values = list(map(queue_name_of if column.name == "queue" else serializer_name_of, values))
     if column.type != _TIME:
         return pa.array(values, column.type)
     # As in `clock.to_datetime`, one wild value must not break every read.

@@ -12,6 +12,7 @@ from pyspark.sql import DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
 from .. import clock
+from ..kinds import kind_of
 from ..models import ArchivedMessage, HourlyStatistic
 from ..operations import bulk, transactions
 from ..queues import Queue
@@ -148,7 +149,7 @@ def _save(figures: Iterator[Any], now: int) -> None:
 
 def _statistic(figures: dict[str, Any], now: int) -> HourlyStatistic:
     errors = [{"error": error, "count": count} for _, error, count in figures.pop("errors") or []]
-    queue = Queue.of_kind(f"{figures['queue']}|json")
+    queue = Queue.of_kind(kind_of(figures["queue"], "json"))
     return HourlyStatistic(
         **figures, errors=errors, keepsSuccesses=queue.keep_ms != 0, computedAt=now
     )

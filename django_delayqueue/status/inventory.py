@@ -9,6 +9,7 @@ from django.db import connections
 from django.db.models import QuerySet
 
 from .. import dialects, registry
+from ..kinds import queue_name_of
 from ..models import (
     AbstractDelayedMessage,
     ArchivedMessage,
@@ -17,7 +18,6 @@ from ..models import (
     WorkerRecord,
 )
 from ..operations.store import Store, database_of
-from ..validation import KIND_SEPARATOR
 from .counting import distinct
 
 
@@ -69,18 +69,14 @@ def take() -> dict[str, Whereabouts]:
         found[store.queue.name].declared = True
     for model, using in tables():
         for kind in dialects.of(connections[using], model).scout.kinds():
-            found[_name(kind)].add(Store.of_kind(kind, model, using))
+            found[queue_name_of(kind)].add(Store.of_kind(kind, model, using))
     for using in databases():
         dead = ArchivedMessage.objects.using(using).failed()
         for kind in distinct(dead, "pKind", "finishedAt"):
-            found[_name(kind)].dead.append(dead.filter(pKind=kind))
+            found[queue_name_of(kind)].dead.append(dead.filter(pKind=kind))
         for state in QueueState.objects.using(using).filter(paused=True):
             found[state.name].paused = True
         for worker in WorkerRecord.objects.using(using).alive():
             for kind in worker.kinds:
-                found[_name(kind)].workers.setdefault((kind, using), set()).add(worker.name)
+                found[queue_name_of(kind)].workers.setdefault((kind, using), set()).add(worker.name)
     return dict(sorted(found.items()))
-
-
-def _name(kind: str) -> str:
-    return kind.partition(KIND_SEPARATOR)[0]

@@ -8,6 +8,7 @@ from django.db import transaction
 
 from .. import clock
 from ..exceptions import DelayQueueError
+from ..grouping import grouped
 from ..offers import Offer, Outcome
 from ..operations import offering
 from ..operations.store import Store
@@ -33,9 +34,7 @@ class Entry:
 
 
 def enqueue(sender: type, entries: Sequence[Entry]) -> list[AnyResult]:
-    groups: dict[Queue[Any], list[Entry]] = {}
-    for entry in entries:
-        groups.setdefault(entry.queue, []).append(entry)
+    groups = grouped(entries, lambda entry: entry.queue)
     stores = sorted(map(Store.of, groups), key=lambda store: store.kind)  # one order of locking
     with transaction.atomic(stores[0].using) if len(stores) > 1 else nullcontext():
         for store in stores:

@@ -11,6 +11,7 @@ from .. import registry, validation
 from ..clock import Duration
 from ..exceptions import ConfigurationError, InvalidArgument
 from ..handlers import Handler
+from ..kinds import kind_of
 from ..queues import Queue
 from ..retry import RetryPolicy
 from .calls import CallSerializer
@@ -103,9 +104,7 @@ def of_task(task: DelayQueueTask, name: str) -> Queue[Any] | None:
         way = EXACTLY_ONCE
     else:
         way = ASYNC if iscoroutinefunction(task.func) else PLAIN
-    return registry.kinds.get(
-        name + validation.KIND_SEPARATOR + _serializer_name(way, task.backend)
-    )
+    return registry.kinds.get(kind_of(name, _serializer_name(way, task.backend)))
 
 
 def _serializer_name(way: str, alias: str) -> str:

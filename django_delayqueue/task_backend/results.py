@@ -122,8 +122,7 @@ def of_row(row: Any, backend: str) -> AnyResult:
 def _status(row: Any, outcome: str | None) -> Status:
     if outcome is not None:
         return Status.SUCCESSFUL if outcome == "succeeded" else Status.FAILED
-    is_leased = row.lockUuid and row.scheduledAt and clock.to_ms(row.scheduledAt) > clock.now_ms()
-    return Status.RUNNING if is_leased else Status.READY
+    return Status.RUNNING if row.is_running else Status.READY
 
 
 def _failures(row: Any) -> list[Mapping[str, Any]]:

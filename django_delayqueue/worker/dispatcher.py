@@ -4,11 +4,11 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
 
 from .. import conf
 from ..operations import claiming, permits
 from ..operations.claim import Claim
+from ..operations.store import Place
 from .jobs import Job
 from .lanes import Lane
 from .outage import Outage
@@ -41,7 +41,7 @@ class Dispatcher:
         self._announce = announce
         self._watchdog = watchdog
         self._outages = {
-            place: Outage(f"claim messages from {place[0]._meta.db_table} in {place[1]!r}")
+            place: Outage(f"claim messages from {place}")
             for place in {lane.store.place for lane in lanes}
         }
         self._is_isolating = False
@@ -101,10 +101,10 @@ class Dispatcher:
                 for job in pool.take_back():
                     self._settler.finish(job.give_back())
 
-    def _worth_a_look(self, everywhere: bool) -> dict[tuple[Any, str], list[Lane]]:
+    def _worth_a_look(self, everywhere: bool) -> dict[Place, list[Lane]]:
         """The lanes whose time has come, by table."""
         now = time.monotonic()
-        tables: dict[tuple[Any, str], list[Lane]] = {}
+        tables: dict[Place, list[Lane]] = {}
         for lane in self.lanes:
             if (everywhere or lane.woken or lane.look_at <= now) and lane.pool.is_hungry:
                 if lane.woken:

@@ -9,11 +9,12 @@ from itertools import chain
 
 from django.db import Error
 
-from .. import clock, validation
+from .. import clock
+from ..kinds import queue_name_of
 from ..models import DelayedMessage, WorkerRecord
 from ..models.workers import HEARTBEAT_SECONDS
 from ..operations import pruning
-from ..operations.store import Store
+from ..operations.store import Store, by_table
 from .chores import Chore
 from .log import logger
 
@@ -92,10 +93,9 @@ def _in_steps(start: Callable[[], Iterator[int]], every: float) -> Chore:
 
 
 def _report_unreadable(stores: Sequence[Store]) -> float:
-    for store in {store.place: store for store in stores}.values():
-        served = [each for each in stores if each.place == store.place and each.queue.handlers]
-        names, kinds = {each.queue.name for each in served}, {each.kind for each in served}
-        for kind in store.dialect.scout.kinds() if store.table.keyed else ():
-            if kind not in kinds and kind.partition(validation.KIND_SEPARATOR)[0] in names:
+    for served in by_table(store for store in stores if store.is_keyed and store.queue.handlers):
+        names, kinds = {store.queue.name for store in served}, {store.kind for store in served}
+        for kind in served[0].dialect.scout.kinds():
+            if kind not in kinds and queue_name_of(kind) in names:
                 logger.warning("Leaving messages of kind %r alone: no handler here reads it.", kind)
     return 300

@@ -3,18 +3,17 @@
 import threading
 import time
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 
 from .. import clock
+from ..grouping import grouped
 from ..operations import permits, results, settling
 from .jobs import Job
 from .lanes import Lane
 
 
 def by_lane(jobs: Iterable[Job]) -> dict[Lane, list[Job]]:
-    groups: dict[Lane, list[Job]] = {}
-    for job in jobs:
-        groups.setdefault(job.lane, []).append(job)
-    return groups
+    return grouped(jobs, attrgetter("lane"))
 
 
 class Leases:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from .. import clock
-from ..cron import deploys, refreshing, states
+from ..cron import deploys, refreshing
 from ..cron.downtime import LEAST_GRACE_MS
 from ..cron.refreshing import Visit
 from ..dialects import Head
-from ..operations.store import Store
+from ..operations.store import Store, by_table
 from ..schedules import Schedule
 from .chores import Chore
 from .outage import Outage
@@ -18,10 +18,7 @@ SWEEP_EVERY_MS = 10_000
 def chores(stores: Sequence[Store]) -> dict[str, Chore]:
     """One for each table, so that a database that is down holds up no other."""
     return {
-        f"install schedules in {group[0].model._meta.db_table} of {group[0].using!r}": Installer(
-            group
-        )
-        for group in states.by_table(stores)
+        f"install schedules in {group[0].place}": Installer(group) for group in by_table(stores)
     }
 
 

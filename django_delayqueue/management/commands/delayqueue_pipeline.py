@@ -15,6 +15,7 @@ from ...exceptions import DelayQueueError
 from ...models import HourlyStatistic
 from ...operations.store import Store
 from ..arguments import names, positive_int
+from ..output import table
 from ..readiness import require_migrated
 
 ROWS_SHOWN = 24
@@ -146,17 +147,16 @@ class Command(BaseCommand):
     def _show_statistics(self) -> None:
         newest = list(HourlyStatistic.objects.order_by("-hour", "-queue")[:ROWS_SHOWN])[::-1]
         counts = ("succeeded", "failed", "cancelled", "expired", "retries")
-        table = [["hour (UTC)", "queue", *counts, "late ms p50/95/99", "run ms p50/95/99"]]
+        lines = [["hour (UTC)", "queue", *counts, "late ms p50/95/99", "run ms p50/95/99"]]
         for row in newest:
             hour = clock.EPOCH + clock.to_ms(row.hour) * clock.MILLISECOND
             cells = [f"{hour:%Y-%m-%d %H:%M}", row.queue, *[f"{getattr(row, n):,}" for n in counts]]
             for measure in ("lateness", "runTime"):
                 values = [getattr(row, f"{measure}P{percent}") for percent in (50, 95, 99)]
                 cells.append("-" if None in values else "/".join(map(str, values)))
-            table.append(cells)
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        for cells in table if newest else []:
-            self.stdout.write("  ".join(map(str.ljust, cells, widths)).rstrip())
+            lines.append(cells)
+        if newest:
+            self.stdout.write(table(lines))
         for queue, errors in {row.queue: row.errors for row in newest if row.errors}.items():
             error, count = errors[0]["error"], errors[0]["count"]
             self.stdout.write(f"Latest commonest error in {queue!r}: {error!r}, {count:,} times.")

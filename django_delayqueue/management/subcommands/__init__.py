@@ -2,7 +2,7 @@
 
 import difflib
 from argparse import ArgumentParser
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from django.core.management import BaseCommand, CommandError
@@ -24,26 +24,6 @@ class Subcommand:
 
     def handle(self, **options: Any) -> None:
         raise NotImplementedError
-
-    def write_table(self, rows: Sequence[Sequence[object]], *, right: Collection[int] = ()) -> None:
-        """The first row is the heading. The columns numbered in `right` are aligned that way."""
-        texts = [[printable(str(cell)) for cell in row] for row in rows]
-        widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
-        for row in texts:
-            cells = [
-                text.rjust(widths[i]) if i in right else text.ljust(widths[i])
-                for i, text in enumerate(row)
-            ]
-            self.stdout.write("  ".join(cells).rstrip())
-
-
-def printable(text: str) -> str:
-    """Any program may write a name, and it must not move the operator's cursor."""
-    return text if text.isprintable() else repr(text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def require_known(asked: Iterable[str], known: Collection[str]) -> None:

@@ -9,7 +9,8 @@ from ... import registry
 from ...models import WorkerRecord
 from ...status import Overview, QueueStatus, inventory
 from ..arguments import seconds
-from . import Subcommand, counted, printable, require_known
+from ..output import counted, printable
+from . import Subcommand, require_known
 
 
 class Command(Subcommand):

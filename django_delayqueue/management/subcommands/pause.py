@@ -3,11 +3,13 @@ from typing import Any
 
 from ...operations import pausing
 from ...status import Overview, inventory
-from . import Subcommand, printable, require_known
+from ..output import printable
+from . import Subcommand, require_known
 
 
 class Command(Subcommand):
     help = "Stops every consumer from claiming. Offers go on, and running messages finish."
+    paused, done = True, "Paused"
 
     @staticmethod
     def add_arguments(parser: ArgumentParser) -> None:
@@ -17,5 +19,5 @@ class Command(Subcommand):
         require_known(options["queues"], Overview().names)
         for name in dict.fromkeys(options["queues"]):
             for store in inventory.homes(name):
-                pausing.set_paused(store, True)
-            self.stdout.write(f"Paused {printable(name)}.")
+                pausing.set_paused(store, self.paused)
+            self.stdout.write(f"{self.done} {printable(name)}.")

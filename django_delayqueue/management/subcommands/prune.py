@@ -6,7 +6,8 @@ from ...models import ArchivedMessage
 from ...operations import pruning
 from ...status import Overview, inventory
 from ..arguments import seconds
-from . import Subcommand, counted, require_known
+from ..output import counted
+from . import Subcommand, require_known
 
 
 class Command(Subcommand):
@@ -47,5 +48,5 @@ class Command(Subcommand):
                     count += sum(pruning.delete_in_chunks(old))
         self.stdout.write(f"Deleted {counted(count, 'finished message')}.")
         if not names:
-            expired = sum(sum(pruning.clear_expired(*table)) for table in inventory.tables())
+            expired = sum(sum(pruning.clear_expired(*place)) for place in inventory.tables())
             self.stdout.write(f"Cleared {counted(expired, 'expired message')}.")

@@ -6,7 +6,8 @@ from django.core.management import CommandError
 from ... import validation
 from ...models import ArchivedMessage
 from ...status import Overview, inventory
-from . import Subcommand, counted, printable, require_known
+from ..output import counted, printable
+from . import Subcommand, require_known
 
 
 class Command(Subcommand):

@@ -9,7 +9,8 @@ from django.utils import timezone
 
 from ... import cron
 from ...status import Overview
-from . import Subcommand, counted, require_known
+from ..output import counted, table
+from . import Subcommand, require_known
 
 ACTIONS = ("pause", "resume", "run_now", "remove")
 NEXT_SHOWN = 3
@@ -48,7 +49,7 @@ class Command(Subcommand):
         elif found:
             runs = f"next runs ({timezone.get_current_timezone_name()})"
             heading = ["queue", "name", "when", "status", "last run", runs]
-            self.write_table([heading, *map(_as_row, found)])
+            self.stdout.write(table([heading, *map(_as_row, found)]))
         else:
             self.stdout.write("There are no schedules.")
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...status import STATES, Overview, QueueStatus
 from ..arguments import positive_int
+from ..output import table
 from . import Subcommand, require_known
 
 
@@ -31,7 +32,9 @@ class Command(Subcommand):
             self.stdout.write(json.dumps({"queues": [_as_json(q) for q in queues]}, indent=2))
         elif queues:
             heading = ["queue", *STATES, "oldest due", "workers", "notes"]
-            self.write_table([heading, *map(_as_row, queues)], right=range(1, len(heading) - 1))
+            self.stdout.write(
+                table([heading, *map(_as_row, queues)], right=range(1, len(heading) - 1))
+            )
         else:
             self.stdout.write("No queue is declared, and there are no messages.")
 
