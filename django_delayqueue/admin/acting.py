@@ -123,10 +123,7 @@ class _Run:
         given = [f"{form[name].label}: {form[name].value()}" for name in values if form[name].data]
         text = ". ".join([str(self.action.short_description), *given]) + "."
         rows = self.admin.to_act_on(self.request, self.rows)
-        if self.on_all:
-            changed, passed_over = self._on_all(rows, values, text), 0
-        else:
-            changed, passed_over = self._on_each(rows, values, text)
+        changed, passed_over = (self._on_all if self.on_all else self._on_each)(rows, values, text)
         if changed or not passed_over:
             self.admin.message_user(self.request, self.action.done % changed, messages.SUCCESS)
         if passed_over:
@@ -136,15 +133,16 @@ class _Run:
             note = f"{note % passed_over} {self.action.passes_over}"
             self.admin.message_user(self.request, note, messages.WARNING)
 
-    def _on_all(self, rows: QuerySet[Any], values: dict[str, Any], text: str) -> int:
+    def _on_all(self, rows: QuerySet[Any], values: dict[str, Any], text: str) -> tuple[int, int]:
         """One entry in the log stands for all, and is written even if the action is cut short."""
         query = "&".join(f"{name}={value}" for name, value in self.request.GET.items())
         subject = gettext("All that match ?%s") % query if query else gettext("All")
         entry = self.admin.write_log(self.request, subject, text, flag=self._flag)
+        matching = self.rows.count()
         changed = self.action.apply(rows, **values)
         entry.change_message = f"{text} {self.action.done % changed}"
         entry.save(update_fields=["change_message"])
-        return changed
+        return changed, max(matching - changed, 0)
 
     def _on_each(self, rows: QuerySet[Any], values: dict[str, Any], text: str) -> tuple[int, int]:
         """One key at a time, so that the log names only those that did change."""

@@ -108,7 +108,10 @@ def stop(rows: QueuedQuerySet[Any], force: bool = False) -> int:
     _("Retry"),
     ngettext_lazy("%d message is back in its queue.", "%d messages are back in their queues."),
     suits=lambda row: row.outcome != "succeeded",
-    passes_over=_("That happens to one that succeeded, or whose key is in its queue already."),
+    passes_over=_(
+        "That happens to one that succeeded, is not its key's newest, or whose key is in its "
+        "queue already."
+    ),
     can_force=False,
 )
 def retry(rows: ArchiveQuerySet) -> int:
@@ -121,7 +124,8 @@ def retry(rows: ArchiveQuerySet) -> int:
     warning=_("What has succeeded once will be done a second time."),
     suits=lambda row: row.outcome == "succeeded",
     passes_over=_(
-        "That happens to one that did not succeed, or whose key is in its queue already."
+        "That happens to one that did not succeed, is not its key's newest, or whose key is in "
+        "its queue already."
     ),
     can_force=False,
 )

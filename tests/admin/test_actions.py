@@ -104,7 +104,7 @@ def test_a_stale_page_leaves_a_newer_message_alone(boss, queue, clock, everythin
     question = choose(boss.get(MESSAGES), "cancel", everything=everything)
     clock.shift(1)
     queue.offer(2, key="a")
-    submit(question)
+    assert notices(submit(question))[1].startswith("1 message was left alone.")
     assert (queue.has("a"), queue.has("b")) == (True, False)
 
 
@@ -159,11 +159,13 @@ def test_dead_letters_are_retried_by_error(boss, queue):
     assert keys(boss.get(ARCHIVE)) == ["c"]
 
 
-def test_a_retry_takes_the_newest_row_and_spares_a_live_message(boss, queue):
+@pytest.mark.parametrize("everything", [False, True])
+def test_a_retry_takes_the_newest_row_and_spares_a_live_message(boss, queue, everything):
     for key, payload in [("a", 1), ("a", 2), ("b", 1)]:
         kill(queue, key, payload=payload)
     queue.offer(3, key="b")
-    done, passed_over = notices(choose(boss.get(ARCHIVE), "retry"))
+    response = choose(boss.get(ARCHIVE), "retry", everything=everything)
+    done, passed_over = notices(submit(response) if everything else response)
     assert done.startswith("1 message is back")
     assert passed_over.startswith("2 messages were left alone")
     assert [queue.read(key).payload for key in "ab"] == [b"2", b"3"]
