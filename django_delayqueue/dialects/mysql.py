@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from django.core.checks import CheckMessage, Warning
+from django.db import IntegrityError
 from django.db.models import Field
 
 from .. import conf
@@ -23,6 +24,8 @@ from .rows import STATEMENT_BYTES, NewRow, Target, Wanted
 
 _LOCK_ERRORS = (1020, 1205, 1213)
 _CONNECTION_ERRORS = (1040, 1053, 1158, 1159, 1160, 1161, 1927, 2002, 2003, 2006, 2013, 2026, 4031)
+_DUPLICATE, _OVERFLOW = 1062, 1690
+_TAKEN = "Duplicate entry: another message has the same value in a unique column of %s"
 _ISOLATION_HARM = "claims lock the gaps between rows and deadlock with offers"
 _ISOLATION_HINT = 'Put "isolation_level": "read committed", the default, in its OPTIONS.'
 
@@ -184,12 +187,23 @@ class Upsert(base.Upsert):
         """Return the row count, in which a changed row counts twice, and the first new id."""
         source, values = self._source(rows, columns)
         alias = "" if _is_mariadb(self.table.connection) else "AS new_row "
+        if rows[0].own_columns is not None:
+            sets = [self._refuse_other_keys(), *sets]
+        sql = f"{self._into(columns)} {source} {alias}ON DUPLICATE KEY UPDATE {', '.join(sets)}"
         with self.table.connection.cursor() as cursor:
-            cursor.execute(
-                f"{self._into(columns)} {source} {alias}ON DUPLICATE KEY UPDATE {', '.join(sets)}",
-                values + params,
-            )
+            try:
+                cursor.execute(sql, values + params)
+            except IntegrityError as error:
+                if error.args[0] == _OVERFLOW:
+                    raise IntegrityError(_DUPLICATE, _TAKEN % self.table.name) from None
+                raise
             return cursor.rowcount, cursor.lastrowid
+
+    def _refuse_other_keys(self) -> str:
+        # Any unique column may cause the conflict, and then the row is another message's. Overflow
+        # is the one error that an expression can raise in every SQL mode.
+        count = self._old("attemptCount")
+        return f"{count} = IF({self._same(('pKind', 'pKey'))}, {count}, ~0 + {self._old('id')})"
 
     def _old(self, name: str) -> str:
         return f"{self.table.name}.{self.table.column[name]}"

@@ -1,6 +1,8 @@
 from decimal import Decimal
+from uuid import uuid4
 
 import pytest
+from django.db import IntegrityError, transaction
 from django.db.models import Q
 
 from django_delayqueue import Fail, InvalidArgument, Offer, Queue
@@ -52,6 +54,21 @@ def test_generated_values_do_not(queue, effect):
     again = queue.offer(1, key="k", at=queue.read("k").scheduledAt, fields={"effect": effect})
 
     assert again.outcome == "ignored"
+
+
+@pytest.mark.parametrize("can_update", [True, False])
+@pytest.mark.parametrize("keys", ["b", "bc"])
+def test_a_unique_column_never_makes_an_offer_replace_another_key(queue, effect, keys, can_update):
+    taken = {"effect": effect, "token": uuid4()}
+    queue.offer("first", key="a", fields=taken)
+    fields = {"b": taken, "c": {"effect": effect}}
+    offers = [Offer("second", key=key, fields=fields[key], can_update=can_update) for key in keys]
+
+    with pytest.raises(IntegrityError, match=r"(?i)unique"), transaction.atomic():
+        queue.offer_batch(offers)
+
+    assert [(row.pKey, row.decoded_payload) for row in queue.messages] == [("a", "first")]
+    assert queue.offer("third", key="a", fields=taken).outcome == "updated"
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ class Delivery(AbstractDelayedMessage):
     scan = models.BinaryField(null=True)
     notes = models.JSONField(null=True)
     label = models.CharField(max_length=5, db_default="plain")
-    token = models.UUIDField(default=uuid.uuid4)
+    token = models.UUIDField(default=uuid.uuid4, unique=True)
     changed = models.DateTimeField(auto_now=True)
     stamped = models.DateTimeField(db_default=Now())
 

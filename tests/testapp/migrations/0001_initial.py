@@ -211,7 +211,7 @@ class Migration(migrations.Migration):
                 ("scan", models.BinaryField(null=True)),
                 ("notes", models.JSONField(null=True)),
                 ("label", models.CharField(db_default="plain", max_length=5)),
-                ("token", models.UUIDField(default=uuid.uuid4)),
+                ("token", models.UUIDField(default=uuid.uuid4, unique=True)),
                 ("changed", models.DateTimeField(auto_now=True)),
                 (
                     "stamped",
