@@ -4,15 +4,15 @@ from datetime import datetime
 from typing import Self, TypeVar
 
 from django.db import models
-from django.db.models import BigIntegerField, F, Q, Value
-from django.db.models.functions import Cast, Greatest, Least
+from django.db.models import Q
+from django.db.models.functions import Greatest, Least
 
 from .. import clock, validation
 from ..clock import Duration
 from ..decorators import async_twin, queryset_action
 from ..exceptions import InvalidArgument
 from ..operations import bulk
-from ..operations.states import states_at
+from ..operations.states import bigint, states_at
 from .routing import KindQuerySet, PrimaryQuerySet
 
 M = TypeVar("M", bound=models.Model)
@@ -20,10 +20,6 @@ M = TypeVar("M", bound=models.Model)
 
 def _is(state: str) -> Q:
     return states_at(clock.now_ms())[state]
-
-
-def _ms(name: str) -> Cast:
-    return Cast(name, BigIntegerField())
 
 
 class ClaimableQuerySet(PrimaryQuerySet[M]):
@@ -67,9 +63,9 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
     @queryset_action
     def shift(self, by: Duration, *, force: bool = False) -> int:
         """Move each due time later, or by a negative amount earlier. Held messages stay held."""
-        moved = _ms("scheduledAt") + validation.offset_ms(by, "by")
+        moved = bigint("scheduledAt") + bigint(validation.offset_ms(by, "by"))
         rows = self._unless_running(force).filter(scheduledAt__isnull=False)
-        return bulk.change(rows, scheduledAt=Least(Greatest(moved, 0), clock.LATEST))
+        return bulk.change(rows, scheduledAt=Least(Greatest(moved, 0), bigint(clock.LATEST)))
 
     @queryset_action
     def prioritize(self, priority: int, *, force: bool = False) -> int:
@@ -78,9 +74,8 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
             priority=validation.priority(priority),
             # The scheduledAt of a running message is its lease, and that is void now.
             scheduledAt=models.Case(
-                models.When(_is("running"), then=Value(clock.now_ms())),
-                default=F("scheduledAt"),
-                output_field=BigIntegerField(),
+                models.When(_is("running"), then=bigint(clock.now_ms())),
+                default=bigint("scheduledAt"),
             ),
         )
 
@@ -104,13 +99,13 @@ class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[ov
     @queryset_action
     def unassign(self) -> int:
         """Take running messages from their holders, and put them back where they were in line."""
-        due_at = Least(_ms("scheduledAtInitially"), clock.now_ms())
+        due_at = Least(bigint("scheduledAtInitially"), bigint(clock.now_ms()))
         return bulk.unassign(self._unless_running(force=True).running(), due_at)
 
     @queryset_action
     def unhold(self, *, force: bool = False) -> int:
         """Make held messages due at the time they were offered for, or now if that has passed."""
-        due_at = Greatest(_ms("scheduledAtInitially"), clock.now_ms())
+        due_at = Greatest(bigint("scheduledAtInitially"), bigint(clock.now_ms()))
         return bulk.change(self._unless_running(force).held(), scheduledAt=due_at)
 
     @queryset_action

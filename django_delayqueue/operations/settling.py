@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from django.db.models import BigIntegerField, F, Value
-from django.db.models.functions import Cast, Greatest
+from django.db.models import F
+from django.db.models.functions import Greatest
 
 from .. import clock
 from ..dialects import Each
@@ -13,6 +13,7 @@ from ..grouping import grouped
 from . import archiving, trail
 from .claim import Claim
 from .endings import Expired, Failed, GivenBack, Postponed, Succeeded
+from .states import bigint
 from .store import Store
 from .waking import wake_workers
 
@@ -48,7 +49,7 @@ def extend(store: Store, claims: Sequence[Claim], until: int) -> Ids:
 
 def renew(store: Store, claims: Sequence[Claim], until: int) -> Ids:
     """Like `extend`, but it neither waits for a locked row nor shortens a lease."""
-    later = Greatest(Cast("scheduledAt", BigIntegerField()), Value(until, BigIntegerField()))
+    later = Greatest(bigint("scheduledAt"), bigint(until))
     return store.table.update(store.kind, claims, {"scheduledAt": later}, wait=False)
 
 

@@ -1,6 +1,7 @@
 """What puts a live row in each state. At any moment it is in exactly one."""
 
-from django.db.models import Q
+from django.db.models import BigIntegerField, Expression, Q, Value
+from django.db.models.functions import Cast
 
 
 def states_at(now_ms: int) -> dict[str, Q]:
@@ -12,3 +13,8 @@ def states_at(now_ms: int) -> dict[str, Q]:
         "retrying": waiting & Q(failureCount__gt=0),
         "held": Q(scheduledAt__held=True),
     }
+
+
+def bigint(ms: int | str) -> Expression:
+    """Milliseconds, or a column of them, to compute with. A bare int may be bound as 32 bits."""
+    return Cast(ms, BigIntegerField()) if isinstance(ms, str) else Value(ms, BigIntegerField())

@@ -4,15 +4,24 @@ from datetime import UTC, datetime
 
 import pytest
 import time_machine
+from django.db import connection
 
 from django_delayqueue import Queue
 from django_delayqueue.models import DelayedMessage
 from tests.testapp.models import OwnMessage
 
 
-@pytest.fixture(params=[DelayedMessage, OwnMessage], ids=["standard", "own"])
-def model(request, db):
-    return request.param
+@pytest.fixture(
+    params=["standard", "own", pytest.param("bound", marks=pytest.mark.only_on("postgresql"))]
+)
+def model(request, db, monkeypatch):
+    if request.param == "bound":  # as under OPTIONS={"server_side_binding": True}
+        from django.db.backends.postgresql.base import ServerBindingCursor
+
+        connection.ensure_connection()
+        monkeypatch.setattr(connection.connection, "cursor_factory", ServerBindingCursor)
+        monkeypatch.setattr(connection.features, "uses_server_side_binding", True)
+    return OwnMessage if request.param == "own" else DelayedMessage
 
 
 @pytest.fixture
