@@ -64,6 +64,8 @@ SPELLINGS = {
     "header": CLEAN.replace("key,at,full_name", " KEY , At,Full Name "),
     "empty rows": CLEAN.replace("\n", "\n\n,,,\n  \n"),
     "title": 'Spring "25, all shops\nKey,Value\n\n' + CLEAN,
+    "title as wide as the header": "Key,Spring,2031,all shops\n" + CLEAN,
+    "line break in a name": CLEAN.replace("full_name", '"Full\nName"'),
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "decomposed accents": CLEAN.replace("ë", "e\u0308"),
     "JSON Lines": "\ufeff" + "\r\n\r\n".join(LINES),
@@ -93,6 +95,14 @@ def test_tasks_share_a_large_file_whose_first_accent_comes_late(read, monkeypatc
         (2 + 2 * n, str(n)) for n in range(5000)
     ]
     assert json.loads(rows[-1]["payload"]) == {"text": "é"}
+
+
+def test_a_title_that_could_be_the_header_is_refused_until_a_flag_settles_it(read):
+    text = "Customer,ACME Ltd\n\ncustomer,send\n007,2031-03-14\n"
+    with pytest.raises(PipelineError, match="line 1 or line 3 may be the header"):
+        read(text, key="customer")
+    assert messages(read(text, key="customer", at="send")) == [("007", "2031-03-13 23:00", {})]
+    assert read("customer,sort\n007,customer\n", key="customer")[0]["key"] == "007"
 
 
 def test_flags_say_what_columns_hold(read):

@@ -3,31 +3,22 @@
 import csv
 import io
 import unicodedata
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from ... import conf
 from .formats import Format, parse_json
+from .header import DELIMITERS, find_header, row_reader
 from .layout import BadFile, Layout, Record, plain_name
-from .storage import BLOCK, File, require_decoded
-
-DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
-HEADER_WITHIN = 50
-
-
-class Header(NamedTuple):
-    line: int
-    delimiter: str
-    names: list[str]
+from .storage import File, require_decoded
 
 
 class Delimited(Format):
     def __init__(self, file: File, layout: Layout, encoding: str) -> None:
         super().__init__(file, layout, encoding)
         csv.field_size_limit(max(csv.field_size_limit(), conf.options().MAX_PAYLOAD_BYTES))
-        self.header = self._find_header()
+        self.header = find_header(file, layout, encoding)
         self.names = self.header.names
         self.json_columns = {plain_name(name) for name in layout.json_columns}
         self.whole_payload = plain_name(layout.payload or "payload")
@@ -38,39 +29,13 @@ class Delimited(Format):
             raise BadFile(f"--json-columns names {name!r}, which is not among {self.names}.")
 
     def __str__(self) -> str:
-        line, delimiter, _ = self.header
+        line, delimiter = self.header.line, self.header.delimiter
         return f"CSV in {self.encoding} with {DELIMITERS[delimiter]}, its header on line {line}"
 
-    def _find_header(self) -> Header:
-        """The widest of the first lines that names the key's column. Titles may come before it."""
-        with self.file.text(self.encoding) as text:
-            lines = list(islice(io.StringIO(text.read(BLOCK), newline=""), HEADER_WITHIN))
-        candidates = []
-        for number, line in enumerate(lines, 1):
-            for delimiter in DELIMITERS:
-                with suppress(csv.Error):
-                    names = [plain_name(cell) for cell in next(_reader([line], delimiter))]
-                    while names and not names[-1]:
-                        names.pop()
-                    candidates.append(Header(number, delimiter, names))
-        key = plain_name(self.layout.key)
-        best = max(candidates, key=lambda c: (key in c.names, len(c.names)), default=None)
-        if best is None or key not in best.names:
-            found = f" Line {best.line} has {best.names!r:.300}." if best else ""
-            raise BadFile(f"No header has a column {key!r}.{found} Name the keys' with --key.")
-        # A row of data may hold the column's name too, and more cells than it should.
-        return next(
-            each
-            for each in candidates
-            if each.delimiter == best.delimiter
-            and key in each.names
-            and (each is best or len(each.names) > 2)
-        )
-
     def records(self) -> Iterator[Record]:
-        above = self.header.line
+        above = self.header.last_line
         with self.file.text(self.encoding) as text:
-            rows, line = _reader(islice(text, above, None), self.header.delimiter), above + 1
+            rows, line = row_reader(islice(text, above, None), self.header.delimiter), above + 1
             try:
                 for cells in rows:
                     if "".join(cells).strip():
@@ -117,7 +82,3 @@ class Delimited(Format):
         line = io.StringIO()
         csv.writer(line, delimiter=self.header.delimiter).writerow(raw)
         return line.getvalue().removesuffix("\r\n")
-
-
-def _reader(lines: Iterable[str], delimiter: str) -> Any:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
