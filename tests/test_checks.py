@@ -63,6 +63,24 @@ def test_an_async_handler_cannot_be_exactly_once():
         Queue("jobs", delivery="exactly-once").handler(handle)
 
 
+class AppInOther:
+    def db_for_write(self, model, **hints):
+        return "other" if model._meta.app_label == "django_delayqueue" else None
+
+    def allow_migrate(self, db, app_label, **hints):
+        return (db == "other") == (app_label == "django_delayqueue")
+
+
+@pytest.mark.once
+def test_an_own_table_that_a_router_parts_from_the_apps(settings):
+    settings.DATABASE_ROUTERS = [AppInOther()]
+    Queue("jobs")
+    assert "E007" not in found()
+
+    Queue("own", model=OwnMessage)
+    assert "in the database 'default'" in found()["E007"]
+
+
 @pytest.mark.once
 def test_a_table_that_has_lost_its_indexes(monkeypatch):
     monkeypatch.setattr(OwnMessage._meta, "indexes", [])

@@ -5,7 +5,7 @@ from typing import Any
 
 from django.apps import apps
 from django.core.checks import CheckMessage, Error, Tags, Warning, register
-from django.db import DEFAULT_DB_ALIAS
+from django.db import DEFAULT_DB_ALIAS, router
 
 from .. import registry
 from ..exceptions import DelayQueueError
@@ -49,6 +49,16 @@ def _check_queue(queue: Queue[Any]) -> Iterator[CheckMessage]:
         hint = "Check the queue's `model` and `using`, and its handler's `where`."
         yield Error(str(error), hint=hint, obj=queue, id="delayqueue.E005")
         return
+    if not router.allow_migrate_model(store.using, DelayedMessage):
+        yield Error(
+            f"The queue is in the database {store.using!r}, where a router keeps this app's tables "
+            "from being created. A queue needs them beside its messages, for state and history.",
+            hint=f"Let allow_migrate() accept 'django_delayqueue' there, and run `migrate "
+            f"--database {store.using}`. If the router has already made it skip the app, first "
+            "run `migrate django_delayqueue zero --fake` on that database.",
+            obj=queue,
+            id="delayqueue.E007",
+        )
     if store.using != DEFAULT_DB_ALIAS:
         yield Warning(
             f"The queue is in the database {store.using!r}, so its offers and exactly-once "
