@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from django import forms
 from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models.lookups import IsNull
 
 from .. import clock, dialects
+from . import lookups
 
 if TYPE_CHECKING:
     _EpochBase = models.Field[Any, Any]
@@ -25,6 +25,7 @@ class EpochField(_EpochBase):
     """A datetime in Python, and epoch milliseconds in the column."""
 
     empty_strings_allowed = False
+    class_lookups = {str(each.lookup_name): each for each in lookups.OF_TIMES}
 
     def get_internal_type(self) -> str:
         return "BigIntegerField"
@@ -42,19 +43,12 @@ class EpochField(_EpochBase):
             return value
         return clock.to_ms(self.to_python(value))
 
+    def get_db_prep_save(self, value: Any, connection: BaseDatabaseWrapper) -> Any:
+        lookups.refuse_sql_times(value)
+        return super().get_db_prep_save(value, connection)
+
     def formfield(self, *args: Any, **kwargs: Any) -> Any:
         return super().formfield(*args, **{"form_class": forms.DateTimeField, **kwargs})
-
-
-@EpochField.register_lookup
-class IsHeld(IsNull):
-    """`isnull=True`, in a form for which the database reads an index in order, and stops early."""
-
-    lookup_name = "held"
-
-    def as_sql(self, compiler: Any, connection: Any) -> Any:
-        column, _ = compiler.compile(self.lhs)
-        return dialects.server(connection).null_in_index.format(column), ()
 
 
 class ExactCharField(_CharBase):
@@ -80,33 +74,20 @@ class ResultField(UnicodeTextField):
         return None if value is None else json.loads(value)
 
     def to_python(self, value: Any) -> Any:
-        return value
+        """Fixtures hold the text, as `value_to_string` gives it."""
+        return json.loads(value) if isinstance(value, str) else value
 
     def get_prep_value(self, value: Any) -> str | None:
         return None if value is None else json.dumps(value)
 
-    def value_to_string(self, obj: models.Model) -> Any:
-        return self.value_from_object(obj)
+    def value_to_string(self, obj: models.Model) -> str:
+        return json.dumps(self.value_from_object(obj))
 
 
 class PayloadField(_BinaryBase):
+    class_lookups = {"json": lookups.PayloadAsJSON}
+
     def from_db_value(self, value: Any, *args: Any) -> bytes | None:
         if isinstance(value, str):  # SQLite keeps text that another program has inserted as text
             return value.encode()
         return None if value is None else bytes(value)
-
-
-@PayloadField.register_lookup
-class PayloadAsJSON(models.Transform):
-    """`payload__json`: null for rows that do not say that they hold JSON."""
-
-    lookup_name = "json"
-    output_field = models.JSONField()
-
-    def as_sql(self, compiler: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
-        column: Any = self.lhs
-        flag_field = column.target.model._meta.get_field("payloadIsJson")
-        flag, flag_params = compiler.compile(flag_field.get_col(column.alias))
-        payload, params = compiler.compile(column)
-        parsed = dialects.server(connection).json_of_bytes.format(payload)
-        return f"(CASE WHEN {flag} THEN {parsed} END)", [*flag_params, *params]

@@ -1,10 +1,14 @@
+import pickle
 from datetime import timedelta
 
 import pytest
 from django.core import serializers
+from django.db import transaction
+from django.db.models import F
+from django.db.models.functions import Now
 from django.template import Context, Template
 
-from django_delayqueue import Bytes, Fail, Offer, Queue
+from django_delayqueue import Bytes, Fail, InvalidArgument, Offer, Queue
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 
 archive = ArchivedMessage.objects
@@ -135,20 +139,43 @@ def test_payload_search_survives_every_payload(queue, make_queue, model):
     assert rows.filter(payload__json__has_key="company_id").delete()[0] == 1
 
 
-def test_dumpdata_and_loaddata(make_queue, model):
+@pytest.mark.parametrize(("format", "result"), [("json", "7"), ("json", 7), ("xml", {"a": ["1"]})])
+def test_dumpdata_and_loaddata(make_queue, model, format, result):
     queue = make_queue(keep=None)
     queue.offer_batch([Offer("done"), Offer("live", headers={"a": 1}, delay=5)])
-    queue.poll().ack(result="text")
+    queue.poll().ack(result=result)
     tables = [model.objects, archive]
     before = [list(rows.values()) for rows in tables]
 
-    dump = serializers.serialize("json", [row for rows in tables for row in rows.all()])
+    dump = serializers.serialize(format, [row for rows in tables for row in rows.all()])
     for rows in tables:
         rows.all().delete()
-    for row in serializers.deserialize("json", dump):
+    for row in serializers.deserialize(format, dump):
         row.save()
 
     assert [list(rows.values()) for rows in tables] == before
+
+
+def test_times_are_compared_with_datetimes_and_each_other(queue, clock, now):
+    queue.offer_batch([Offer(1, key="now"), Offer(1, key="later", delay=5)])
+    rows = queue.messages.filter(scheduledAt__range=(now, F("createdAt") + 1000))
+
+    assert keys(rows) == keys(pickle.loads(pickle.dumps(rows))) == ["now"]
+    assert keys(queue.messages.filter(scheduledAt__gt=F("createdAt"))) == ["later"]
+
+
+@pytest.mark.parametrize("time", [Now(), F("createdAt") + timedelta(hours=1)], ids=["now", "sum"])
+def test_sql_times_are_refused_and_not_mixed_with_milliseconds(queue, now, time):
+    queue.offer(1, key="k", at=now)
+    for use in [
+        lambda: queue.messages.filter(scheduledAt__lte=time).count(),
+        lambda: queue.messages.filter(scheduledAt__range=(now, time)).count(),
+        lambda: queue.messages.update(scheduledAt=time),
+    ]:
+        with pytest.raises(InvalidArgument, match="stored as numbers"), transaction.atomic():
+            use()
+
+    assert queue.read("k").scheduledAt == now
 
 
 class ReadsFromReplica:

@@ -2,7 +2,7 @@ import pytest
 from django import forms
 from django.db import models
 
-from django_delayqueue import Backoff, ConfigurationError, InvalidArgument, Queue
+from django_delayqueue import Backoff, ConfigurationError, InvalidArgument, Queue, testing
 from tests.testapp.models import Effect, Invoice
 
 pytestmark = pytest.mark.django_db
@@ -80,6 +80,8 @@ def test_mistakes_are_named():
         Invoice.objects.create().schedule()
     with pytest.raises(ConfigurationError, match="schedule"):
         Queue("invoices", model=Invoice).offer(1)
+    with pytest.raises(ConfigurationError, match="no key or payload"):
+        testing.offered(Queue("invoices", model=Invoice))
 
 
 def test_one_worker_serves_rows_and_filters(project, queue):
