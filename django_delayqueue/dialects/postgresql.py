@@ -6,6 +6,7 @@ no joins, and they hide array sizes and limits in subqueries, which makes an ind
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 from django.core.checks import CheckMessage
@@ -13,11 +14,13 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Field
 
 from . import base
+from .base.scout import PAUSED
 from .base.sql import Sql
 from .base.table import Changes, Statement
 from .rows import OFFERED, NewRow, Target, Wanted
 
 CHANNEL = "delayqueue"
+_BELOW_EVERY_PRIORITY = -(2**15) - 1
 # Serialization failure, deadlock, too many connections, and the server stopping or starting.
 _TRANSIENT_STATES = ("40001", "40P01", "53300", "57P01", "57P02", "57P03", "57P05", "08")
 _ISOLATION_HARM = "claims and exactly-once handlers fail whenever their rows have changed"
@@ -215,9 +218,26 @@ class Upsert(base.Upsert):
 
 
 class Scout(base.Scout):
-    def _list_of(self, kinds: Sequence[str]) -> Sql:
-        # With the true count, a hundred queues look costly enough to be compiled by the JIT.
-        return 'SELECT unnest((SELECT %s::text[])) COLLATE "C"', [list(kinds)]
+    def _fronts(self, kinds: Sequence[str]) -> Sequence[Any]:
+        return self.table.fetch(self._fronts_sql, [_array_literal(kinds)])
+
+    @cached_property
+    def _fronts_sql(self) -> str:
+        # Nulls sort last here, so one step upwards gives both a priority and its first due time.
+        # With the true count of kinds, a hundred look costly enough to be compiled by the JIT.
+        of_kind = "m.{pKind} = fronts.kind AND" if self.table.keyed else ""
+        return self.table.sql(
+            f"""WITH RECURSIVE fronts (kind, level, due_at) AS (
+                SELECT unnest((SELECT %s::text[])) COLLATE "C", {_BELOW_EVERY_PRIORITY}, NULL::int8
+                UNION ALL
+                SELECT fronts.kind, above.* FROM fronts, LATERAL (
+                    SELECT m.{{priority}}, m.{{scheduledAt}} FROM {{table}} m
+                    WHERE {of_kind} m.{{priority}} > fronts.level ORDER BY 1, 2 LIMIT 1
+                ) above
+            )
+            SELECT * FROM fronts WHERE level > {_BELOW_EVERY_PRIORITY}
+            UNION ALL SELECT name, NULL, NULL FROM {PAUSED}"""
+        )
 
 
 class Claimer(base.Claimer):

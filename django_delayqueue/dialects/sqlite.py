@@ -1,13 +1,17 @@
 """SQLite has one writer at a time, so taking the write lock first stands in for row locks."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cached_property
+from typing import Any
 
 from django.core.checks import CheckMessage, Error, Warning
 
 from . import base
-from .base import Claimer, Scout
+from .base import Claimer
+from .base.scout import ABOVE_EVERY_PRIORITY, PAUSED
+from .base.sql import marks
 
 __all__ = ["Claimer", "Scout", "Server", "Table", "Upsert"]
 
@@ -69,3 +73,28 @@ class Upsert(base.Upsert):
     def _was_inserted(self) -> str:
         ((highest,),) = self.table.fetch(self.table.sql("SELECT MAX({pk}) FROM {table}"))
         return f"{self.table.pk} > {int(highest or 0)}"
+
+
+class Scout(base.Scout):
+    def _fronts(self, kinds: Sequence[str]) -> Sequence[Any]:
+        listed = f"kinds (kind) AS (VALUES {marks(kinds, '(%s)')})"
+        return self.table.fetch(f"WITH RECURSIVE {listed}, {self._fronts_sql}", kinds)
+
+    @cached_property
+    def _fronts_sql(self) -> str:
+        rows = "{table} m WHERE " + ("m.{pKind} = levels.kind AND" if self.table.keyed else "")
+        return self.table.sql(
+            f"""levels (kind, level) AS (
+                SELECT kind, {ABOVE_EVERY_PRIORITY} FROM kinds
+                UNION ALL
+                SELECT levels.kind, (
+                    SELECT m.{{priority}} + 0 FROM {rows} m.{{priority}} < levels.level
+                    ORDER BY m.{{priority}} DESC LIMIT 1
+                ) FROM levels WHERE levels.level IS NOT NULL
+            )
+            SELECT levels.kind, levels.level, (
+                SELECT m.{{scheduledAt}} FROM {rows} m.{{priority}} = levels.level
+                AND m.{{scheduledAt}} IS NOT NULL ORDER BY m.{{scheduledAt}} LIMIT 1
+            ) FROM levels WHERE levels.level < {ABOVE_EVERY_PRIORITY}
+            UNION ALL SELECT name, NULL, NULL FROM {PAUSED}"""
+        )

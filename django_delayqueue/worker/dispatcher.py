@@ -157,6 +157,9 @@ class Dispatcher:
             lane.turn = asked_at
         if claimed.claims or claimed.discarded:
             lane.look_again()
+            if len(claimed.claims) < limit and not claimed.discarded:
+                # That was all, and a look right now would only keep the GIL from the handlers.
+                lane.rest(self._wakeup.poll_interval(lane))
             return True
         reopens = permits.next_expiry(lane.store) if claimed.was_limited else None
         lane.rest(self._wakeup.poll_interval(lane), [reopens] if reopens else [])

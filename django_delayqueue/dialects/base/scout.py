@@ -1,11 +1,9 @@
 """Finding out what is due, and what comes next, without locking anything."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from ..rows import Head, Survey
-from .sql import Sql, marks
 from .table import Table
 
 ABOVE_EVERY_PRIORITY = 2**15
@@ -34,32 +32,8 @@ class Scout:
         return {level: at for _, level, at in fronts if level not in (None, ABOVE_EVERY_PRIORITY)}
 
     def _fronts(self, kinds: Sequence[str]) -> Sequence[Any]:
-        listed, params = self._list_of(kinds)
-        return self.table.fetch(
-            f"WITH RECURSIVE kinds (kind) AS ({listed}), {self._fronts_sql}", params
-        )
-
-    def _list_of(self, kinds: Sequence[str]) -> Sql:
-        return f"VALUES {marks(kinds, '(%s)')}", list(kinds)
-
-    @cached_property
-    def _fronts_sql(self) -> str:
-        rows = "{table} m WHERE " + ("m.{pKind} = levels.kind AND" if self.table.keyed else "")
-        return self.table.sql(
-            f"""levels (kind, level) AS (
-                SELECT kind, {ABOVE_EVERY_PRIORITY} FROM kinds
-                UNION ALL
-                SELECT levels.kind, (
-                    SELECT m.{{priority}} + 0 FROM {rows} m.{{priority}} < levels.level
-                    ORDER BY m.{{priority}} DESC LIMIT 1
-                ) FROM levels WHERE levels.level IS NOT NULL
-            )
-            SELECT levels.kind, levels.level, (
-                SELECT m.{{scheduledAt}} FROM {rows} m.{{priority}} = levels.level
-                AND m.{{scheduledAt}} IS NOT NULL ORDER BY m.{{scheduledAt}} LIMIT 1
-            ) FROM levels WHERE levels.level < {ABOVE_EVERY_PRIORITY}
-            UNION ALL SELECT name, NULL, NULL FROM {PAUSED}"""
-        )
+        """Rows of kind, priority and first due time, and the name alone of each paused queue."""
+        raise NotImplementedError
 
     def kinds(self) -> list[str]:
         """Every kind in the table, at one step through the index for each."""
