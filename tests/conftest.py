@@ -7,7 +7,7 @@ from django.db import connections
 
 from tests.support import selection
 from tests.support.databases import with_name
-from tests.support.processes import unwind_on_sigterm
+from tests.support.processes import unwind_on_signals
 from tests.support.project import Project
 from tests.support.servers import SERVERS
 
@@ -34,7 +34,7 @@ LOG_TAIL = 10_000
 
 def pytest_configure(config):
     config.pluginmanager.register(selection)
-    unwind_on_sigterm()
+    unwind_on_signals()
     # Tests start hundreds of processes, and each would compile the package anew.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 

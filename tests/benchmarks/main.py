@@ -9,7 +9,7 @@ from tests.benchmarks import report, scenarios
 from tests.benchmarks.bench import Bench
 from tests.support import tools
 from tests.support.environments import EXTRAS, Environment
-from tests.support.processes import unwind_on_sigterm
+from tests.support.processes import unwind_on_signals
 
 PAGE = tools.ROOT / "docs" / "benchmarks.md"
 
@@ -67,5 +67,5 @@ def main():
 
 
 if __name__ == "__main__":
-    unwind_on_sigterm()
+    unwind_on_signals()
     sys.exit(main())

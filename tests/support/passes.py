@@ -14,7 +14,7 @@ import pytest
 
 from tests.support import tools
 from tests.support.databases import kind_of
-from tests.support.processes import Process, unwind_on_sigterm
+from tests.support.processes import Process, unwind_on_signals
 from tests.support.selection import listed
 from tests.support.servers import SERVERS
 
@@ -122,7 +122,7 @@ def main():
 
 
 if __name__ == "__main__":
-    unwind_on_sigterm()
+    unwind_on_signals()
     try:
         sys.exit(main())
     except KeyboardInterrupt:

@@ -30,9 +30,12 @@ def is_alive(pid):
     return pid in live_processes()
 
 
-def unwind_on_sigterm():
-    """Let `with` blocks end our processes, which are in sessions of their own and get no signal."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
+def unwind_on_signals():
+    """Let `with` blocks end our processes, which are in sessions of their own and get no signal.
+
+    In a background job SIGINT starts out ignored, and the processes would inherit that.
+    """
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
 
 
