@@ -4,7 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -23,8 +25,8 @@ from tests.support.environments import (
 # the contract on every database, since Django writes much of that SQL, and the rest on one.
 SLIM = "--without spark,browser"
 SLOW = "--ignore tests/faults --ignore tests/benchmarks --ignore tests/test_packaging.py"
-MATRIX = [
-    ("3.13", "6.1", "--durations 10"),
+NEWEST = ("3.13", "6.1", "--durations 10")
+OLDER = [
     ("3.11", "5.2", f"{SLIM} tests/contract"),
     ("3.11", "5.2", f"{SLIM} --databases postgresql --ignore tests/contract {SLOW}"),
     ("3.12", "6.0", f"{SLIM} --databases sqlite tests/contract tests/tasks"),
@@ -59,16 +61,16 @@ def install_debian_packages():
         subprocess.run([*apt, "install", "--no-install-recommends", *absent], check=True)
 
 
-def step(title, command):
+def step(title, command, log=sys.stdout):
     """Run a command, and return whether it passed with a line that says so."""
-    print(f"\n### {title}", flush=True)
+    print(f"\n### {title}", file=log, flush=True)
     start = time.monotonic()
-    passed = subprocess.call(command) == 0
+    passed = subprocess.call(command, stdout=log, stderr=log) == 0
     return passed, f"{'ok' if passed else 'FAILED':<7}{time.monotonic() - start:4.0f} s  {title}"
 
 
 def checks():
-    python, django, _ = MATRIX[0]
+    python, django, _ = NEWEST
     environment = suite_environment(python, django, find_python(python))
     environment.install([*GROUPS["lint"], *EXTRAS["spark"]])
     for check in CHECKS:
@@ -76,10 +78,19 @@ def checks():
         yield step(check, [environment.python.with_name(program), *arguments])
 
 
+def run_suite(python, django, arguments, log=sys.stdout):
+    command = [find_python(python), "tests/run", "--complete", "--django", django]
+    return step(f"Python {python}, Django {django}: {arguments}", command + arguments.split(), log)
+
+
 def tests():
-    for python, django, arguments in MATRIX:
-        command = [find_python(python), "tests/run", "--complete", "--django", django]
-        yield step(f"Python {python}, Django {django}: {arguments}", command + arguments.split())
+    """The older versions run beside the newest, since much of their time goes on waiting."""
+    with tempfile.TemporaryFile("w+", errors="replace") as log, ThreadPoolExecutor(1) as lane:
+        older = [lane.submit(run_suite, *each, log) for each in OLDER]
+        results = [run_suite(*NEWEST), *[each.result() for each in older]]
+        log.seek(0)
+        print(log.read())
+    return results
 
 
 def main():
