@@ -133,3 +133,63 @@ def test_an_ack_uses_the_primary_key_after_a_vacuum_has_found_the_table_empty(mo
 
     assert f"{table}_pkey" in plans[-1]
     assert model._meta.indexes[0].name not in plans[-1]
+
+
+@pytest.mark.only_on("postgresql")
+@pytest.mark.parametrize("arrives", ["before the worker", "while it runs"])
+def test_a_worker_analyses_a_table_that_was_nearly_empty_and_fills_up(
+    server, make_project, arrives
+):
+    project = make_project(server.url)
+    project.write("""
+        import time
+        from django_delayqueue import Queue
+
+        Queue("jobs").handler(lambda message: time.sleep(0.1))
+    """)
+    project.migrate()
+    project.query("ALTER TABLE delayed_queue SET (autovacuum_enabled = false)")
+
+    def insert(first, last, due_at):
+        project.query(
+            'INSERT INTO delayed_queue ("pKind", "pKey", payload, "scheduledAt", '
+            '"scheduledAtInitially", "createdAt") '
+            f"SELECT 'jobs|json', n, '1', {due_at}, 0, 0 FROM generate_series({first}, {last}) n"
+        )
+
+    def estimate():
+        return project.query("SELECT reltuples FROM pg_class WHERE relname = 'delayed_queue'")[0][0]
+
+    insert(0, 0, clock.LATEST)
+    project.query("ANALYZE delayed_queue")
+    if arrives == "before the worker":
+        insert(1, 20_000, 0)
+    assert estimate() == 1
+    worker = project.worker().wait_until_started()
+    if arrives == "while it runs":
+        insert(1, 20_000, 0)
+
+    worker.wait_for_log("Analysed delayed_queue")
+    assert estimate() > 10_000
+
+
+@pytest.mark.only_on("postgresql")
+@pytest.mark.django_db(transaction=True)
+def test_a_survey_of_a_table_that_was_once_large_is_not_worth_compiling():
+    queue, costs = Queue("jobs"), []
+    queue.offer_batch(Offer(n, key=str(n), delay=60) for n in range(30_000))
+    with connection.cursor() as cursor:
+        cursor.execute("""DELETE FROM delayed_queue WHERE "pKey" NOT LIKE '%9999'""")
+        cursor.execute("VACUUM ANALYZE delayed_queue")
+        cursor.execute("SHOW jit_above_cost")
+        [(threshold,)] = cursor.fetchall()
+
+    def explain(execute, sql, params, many, context):
+        execute(f"EXPLAIN (FORMAT JSON) {sql}", params, many, context)
+        costs.append(context["cursor"].fetchone()[0][0]["Plan"]["Total Cost"])
+        return execute(sql, params, many, context)
+
+    with connection.execute_wrapper(explain):
+        assert queue.poll() is None
+
+    assert max(costs) < float(threshold)

@@ -21,6 +21,7 @@ from .rows import OFFERED, NewRow, Target, Wanted
 
 CHANNEL = "delayqueue"
 _BELOW_EVERY_PRIORITY = -(2**15) - 1
+_FEW_ROWS, _MANY_ROWS = 1000, 10_000
 # Serialization failure, deadlock, too many connections, and the server stopping or starting.
 _TRANSIENT_STATES = ("40001", "40P01", "53300", "57P01", "57P02", "57P03", "57P05", "08")
 _ISOLATION_HARM = "claims and exactly-once handlers fail whenever their rows have changed"
@@ -156,6 +157,19 @@ class Table(base.Table):
     def constant(self, field: "Field[Any, Any]", value: Any) -> Sql:
         return f"%s::{self._type(field)}", [value]
 
+    def analyse_if_underestimated(self) -> bool:
+        # Without pages, or before the first analysis, the planner goes by the table's size.
+        ((is_wrong,),) = self.fetch(
+            f"SELECT CASE WHEN relpages > 0 AND reltuples BETWEEN 0 AND {_FEW_ROWS} "
+            f"AND pg_has_role(relowner, 'USAGE') "
+            f"THEN EXISTS (SELECT FROM {self.name} OFFSET {_MANY_ROWS}) END "
+            "FROM pg_class WHERE oid = %s::text::regclass",
+            [self.name],
+        )
+        if is_wrong:
+            self.execute(f"ANALYZE (SKIP_LOCKED) {self.name}")
+        return bool(is_wrong)
+
     def _type(self, field: "Field[Any, Any]") -> str:
         # Without its length, since a cast would cut a longer value short where a column refuses it.
         return re.sub(r"^varchar\(\d+\)", "varchar", str(field.cast_db_type(self.connection)))
@@ -224,7 +238,8 @@ class Scout(base.Scout):
     @cached_property
     def _fronts_sql(self) -> str:
         # Nulls sort last here, so one step upwards gives both a priority and its first due time.
-        # With the true count of kinds, a hundred look costly enough to be compiled by the JIT.
+        # The hidden count of kinds and the condition that always holds make the planner expect few
+        # steps. Or, with many kinds or a once large index, the JIT would compile every survey.
         of_kind = "m.{pKind} = fronts.kind AND" if self.table.keyed else ""
         return self.table.sql(
             f"""WITH RECURSIVE fronts (kind, level, due_at) AS (
@@ -233,7 +248,7 @@ class Scout(base.Scout):
                 SELECT fronts.kind, above.* FROM fronts, LATERAL (
                     SELECT m.{{priority}}, m.{{scheduledAt}} FROM {{table}} m
                     WHERE {of_kind} m.{{priority}} > fronts.level ORDER BY 1, 2 LIMIT 1
-                ) above
+                ) above WHERE fronts.level + 0 = fronts.level
             )
             SELECT * FROM fronts WHERE level > {_BELOW_EVERY_PRIORITY}
             UNION ALL SELECT name, NULL, NULL FROM {PAUSED}"""

@@ -8,7 +8,7 @@ from .. import conf, registry
 from ..operations import announcing
 from ..operations.claim import Claim
 from ..operations.store import Store
-from . import housekeeping, ticking
+from . import housekeeping, statistics, ticking
 from .chores import Chores
 from .connections import ThreadConnections
 from .dispatcher import Dispatcher
@@ -70,6 +70,7 @@ class Worker:
             options.max_messages,
         )
         chores = {"send a heartbeat": heartbeat.beat, **housekeeping.chores(stores)}
+        chores |= statistics.chores(self._lanes)
         self._chores = Chores(chores | (ticking.chores(stores) if options.cron else {}))
         self._timekeeper = Timekeeper(stores[0].using, enabled=options.follow_database_clock)
 

@@ -105,6 +105,10 @@ class Table(SqlWriter):
 
         return self._in_parts(targets, changes, wait, lambda p: self._move(kind, p, copy, wait))
 
+    def analyse_if_underestimated(self) -> bool:
+        """For a database whose statements cannot be told which index to use."""
+        return False
+
     def _delete(self, part: Sequence[Target]) -> Sql:
         return f"DELETE FROM {self.name}", []
 
