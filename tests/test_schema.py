@@ -1,7 +1,7 @@
 """Migrations, and the plans that keep a claim cheap however large the table grows."""
 
 import pytest
-from django.db import connection
+from django.db import IntegrityError, connection
 
 from django_delayqueue import Offer, Queue, clock
 from django_delayqueue.models import DelayedMessage
@@ -37,6 +37,16 @@ def test_the_key_constraint_can_be_removed_and_added():
         editor.add_constraint(OwnMessage, constraint)
 
     assert queue.offer(2, key="k").outcome == "updated"
+
+
+@pytest.mark.only_on("sqlite")
+@pytest.mark.django_db
+def test_a_date_from_another_program_is_refused_and_not_stored_as_text():
+    with pytest.raises(IntegrityError, match="scheduledAt"), connection.cursor() as cursor:
+        cursor.execute(
+            "INSERT INTO delayed_queue (pKey, pKind, payload, scheduledAt, scheduledAtInitially, "
+            "createdAt) VALUES ('k', 'jobs|json', '1', datetime('now'), '0', 0.5)"
+        )
 
 
 def rows_read(database, action):

@@ -21,6 +21,9 @@ class Server(base.Server):
     json_of_bytes = "CAST({} AS TEXT)"
     now_ms_sql = "SELECT (julianday('now') - 2440587.5) * 86400000"
 
+    def number_check(self, column: str) -> str:
+        return f"typeof({self.connection.ops.quote_name(column)}) NOT IN ('text', 'blob')"
+
     def _is_transient(self, cause: BaseException) -> bool:
         code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
         return code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)

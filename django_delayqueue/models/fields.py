@@ -30,6 +30,10 @@ class EpochField(_EpochBase):
     def get_internal_type(self) -> str:
         return "BigIntegerField"
 
+    def db_check(self, connection: BaseDatabaseWrapper) -> str | None:
+        # Other programs write these columns too, and one date among them would stop every survey.
+        return dialects.server(connection).number_check(str(self.column))
+
     def from_db_value(self, value: int | None, *args: Any) -> datetime | None:
         return None if value is None else clock.to_datetime(value)
 

@@ -40,6 +40,10 @@ class Server:
         """A collation that holds any character, if the database's default may not."""
         return None
 
+    def number_check(self, column: str) -> str | None:
+        """A check that keeps text out of a numeric column, where its type does not."""
+        return None
+
     def cluster_sql(self, table: str, name: str, pk: str, *, undo: bool = False) -> str | None:
         """How to store a table in (pKind, pKey) order, where a unique index would not do."""
         return None
