@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from django.apps import apps
 from django.core import signing
 
-from .. import serializers
+from .. import clock, serializers
 from ..dialects import Target
 from ..envelope import Envelope
 from ..exceptions import InvalidPayload
@@ -73,6 +73,9 @@ class Claim(Target):
 
     def __repr__(self) -> str:
         return f"{self.key!r} of {self.store.queue.name!r}"
+
+    def has_expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= clock.now_ms()
 
     def open(self) -> Envelope[Any] | None:
         """Decode the payload, or raise InvalidPayload. None if the message is no longer held."""

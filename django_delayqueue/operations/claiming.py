@@ -20,6 +20,8 @@ class Claimed:
     """To be delivered, in order."""
     discarded: list[Claim]
     """Expired or dead-lettered on the way, and not announced yet."""
+    met_suspect: bool = False
+    """Whether a suspect was first in line. It is the only claim, or else has been given back."""
     was_limited: bool = False
     """Whether `concurrency` or `rate` may have held some back."""
 
@@ -40,19 +42,25 @@ def claim(
     where: Q | None = None,
     wait: bool = True,
     payloads: bool = True,
+    alone: bool = True,
 ) -> Claimed:
-    """Claim up to `limit` due messages. Without `wait`, never queue up for a limited queue."""
-    due = [head for head in heads if head.due_at <= clock.now_ms()]
+    """Claim up to `limit` due messages.
+
+    Without `wait`, never queue up for a limited queue. Without `alone`, the consumer has other
+    work, which a suspect must not take down with it.
+    """
+    now = clock.now_ms()
+    due = [head for head in heads if head.due_at <= now]
     if not due:
         return Claimed([], [])
 
     def take(most: int) -> list[Claim]:
-        token, now, claimer = str(uuid.uuid4()), clock.now_ms(), store.dialect.claimer
+        token, claimer = str(uuid.uuid4()), store.dialect.claimer
         stamp = {
             "scheduledAt": clock.after(lease_ms),
             "lockUuid": token,
             "lockOwner": owner,
-            "lastAttemptAt": now,
+            "lastAttemptAt": clock.now_ms(),
         }
         claims: list[Claim] = []
         for head in due:
@@ -64,37 +72,43 @@ def claim(
     if not permits.is_limited(store):
         with store.table.together(len(due)):
             claims = take(limit)
-        return _sort_out(store, claims)
+        return _sort_out(store, claims, alone)
     with store.table.transaction():
         allowed = permits.available(store, limit, wait=wait)
-        claimed = _sort_out(store, claims := take(allowed))
+        claimed = _sort_out(store, claims := take(allowed), alone)
         permits.take(store, claimed.claims, clock.after(lease_ms))
-    claimed.was_limited = len(claims) == allowed < limit
+    claimed.was_limited = len(claims) == allowed < limit and (
+        where is None or store.rows.filter(where, scheduledAt__lte=now).exists()
+    )
     return claimed
 
 
-def is_suspect(claim: Claim) -> bool:
+def _is_suspect(claim: Claim) -> bool:
     """Whether it may be what kills its consumers, and so has to run alone."""
     return claim.lapses >= claim.store.queue.suspect_lapses
 
 
-def _sort_out(store: Store, claims: list[Claim]) -> Claimed:
+def _sort_out(store: Store, claims: list[Claim], alone: bool) -> Claimed:
     """Finish what must not be delivered, and part a suspect from its neighbours."""
-    max_lapses, now = store.queue.max_lapses, clock.now_ms()
+    max_lapses = store.queue.max_lapses
     if max_lapses > 1 and not any(claim.lapses or claim.expires_at is not None for claim in claims):
         return Claimed(claims, [])
     good: list[Claim] = []
-    full = False
+    full = met_suspect = False
     for claim in claims:
-        if claim.expires_at is not None and claim.expires_at <= now:
+        if claim.has_expired():
             claim.ending = endings.EXPIRED
         elif claim.lapses >= max_lapses:
             claim.attempt -= 1
             claim.ending = endings.fatal(TooManyLapses(claim.lapses))
-        elif full or (good and is_suspect(claim)):
-            claim.ending, full = endings.GIVEN_BACK, True
         else:
-            good.append(claim)
-            full = is_suspect(claim)
+            is_suspect = _is_suspect(claim)
+            met_suspect |= is_suspect and not good
+            if full or (is_suspect and (good or not alone)):
+                claim.ending = endings.GIVEN_BACK
+            else:
+                good.append(claim)
+            full |= is_suspect
     settled = settling.settle(store, [claim for claim in claims if claim.ending is not None])
-    return Claimed(good, [claim for claim in settled if claim.ending is not endings.GIVEN_BACK])
+    discarded = [claim for claim in settled if claim.ending is not endings.GIVEN_BACK]
+    return Claimed(good, discarded, met_suspect)

@@ -47,7 +47,7 @@ class Poll(Wait[list[Envelope[Any]]]):
             opened = [envelope for claim in claimed.claims if (envelope := _open(claim))]
             envelopes += opened
             # Only what could not be delivered leaves room that another claim might fill.
-            suspect = any(map(claiming.is_suspect, claimed.claims[:1])) and opened
+            suspect = claimed.met_suspect and opened
             if suspect or not (claimed.discarded or len(opened) < len(claimed.claims)):
                 break
         return envelopes

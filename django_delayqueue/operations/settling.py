@@ -70,9 +70,7 @@ def _postpone(store: Store, claims: Claims, wait: bool) -> Ids:
 
 def _give_back(store: Store, claims: Claims, wait: bool) -> Ids:
     places = Each({claim.id: claim.due_at for claim in claims})
-    # A run that was cut off counts, so that the next one is known for a redelivery.
-    attempts = Each({claim.id: claim.attempt - (claim.started_at is None) for claim in claims})
-    changes = {"scheduledAt": places, "attemptCount": attempts}
+    changes = {"scheduledAt": places, "attemptCount": _runs(claims)}
     if any(claim.ending.suspected for claim in claims):
         least = {c.id: store.queue.suspect_lapses * c.ending.suspected for c in claims}
         changes["lapseCount"] = Each({c.id: max(c.lapses, least[c.id]) for c in claims})
@@ -80,7 +78,7 @@ def _give_back(store: Store, claims: Claims, wait: bool) -> Ids:
 
 
 def _expire(store: Store, claims: Claims, wait: bool) -> Ids:
-    return archiving.expire(store, claims, {"attemptCount": F("attemptCount") - 1}, wait=wait)
+    return archiving.expire(store, claims, {"attemptCount": _runs(claims)}, wait=wait)
 
 
 def _fail(store: Store, claims: Claims, wait: bool) -> Ids:
@@ -129,6 +127,11 @@ def _trails(store: Store, claims: Claims) -> Each:
 
 def _attempts(claims: Claims) -> Each:
     return Each({claim.id: claim.attempt for claim in claims})
+
+
+def _runs(claims: Claims) -> Each:
+    """Without an attempt that never started. One that was cut off makes the next a redelivery."""
+    return Each({claim.id: claim.attempt - (claim.started_at is None) for claim in claims})
 
 
 def _starts(claims: Claims) -> Each:

@@ -134,6 +134,9 @@ class Dispatcher:
         if not ahead and pool.idle <= 0:
             pool.low_water = 0  # it keeps its turn, and quicker lanes wait with it for a thread
             return True
+        if self._settler.is_behind(lane):
+            lane.rest(conf.options().POLL_INTERVAL)  # or it would take over its own running work
+            return True
         limit = (ahead or math.ceil(pool.idle / rivals)) * lane.job_size
         limit = 1 if lane.expects_suspect else min(limit, self.allowance or limit)
         self._downtime.before_claim(lane.store, lane.heads)
@@ -146,34 +149,36 @@ class Dispatcher:
             owner=self._owner,
             where=lane.runner.handler.where,
             wait=False,
+            alone=not self._settler.leases,
         )
         lane.claimed(claimed.claims, is_streaming=bool(ahead) and len(claimed.claims) == limit)
         if claimed.discarded:
             self._announce(claimed.discarded)
-        lane.expects_suspect = bool(claimed.claims) and claiming.is_suspect(claimed.claims[0])
+        lane.expects_suspect = self._is_isolating = claimed.met_suspect
         if claimed.claims:
             self._start(lane, claimed.claims, asked_at, ahead=bool(ahead))
-        else:
+        if claimed.claims or not claimed.met_suspect:  # one that waits to be alone keeps its turn
             lane.turn = asked_at
-        if claimed.claims or claimed.discarded:
+        return self._plan_next_look(lane, claimed, limit)
+
+    def _plan_next_look(self, lane: Lane, claimed: claiming.Claimed, limit: int) -> bool:
+        """False if the lane has nothing due."""
+        longest = self._wakeup.poll_interval(lane)
+        if claimed.discarded or claimed.met_suspect or len(claimed.claims) == limit:
             lane.look_again()
-            if len(claimed.claims) < limit and not claimed.discarded:
-                # That was all, and a look right now would only keep the GIL from the handlers.
-                lane.rest(self._wakeup.poll_interval(lane))
-            return True
-        reopens = permits.next_expiry(lane.store) if claimed.was_limited else None
-        lane.rest(self._wakeup.poll_interval(lane), [reopens] if reopens else [])
-        return claimed.was_limited
+        elif claimed.claims:
+            # That was all, and a look right now would only keep the GIL from the handlers.
+            lane.look_again()
+            lane.rest(longest)
+        else:
+            reopens = permits.next_expiry(lane.store) if claimed.was_limited else None
+            lane.rest(longest, [reopens] if reopens else [])
+            return claimed.was_limited
+        return True
 
     def _start(self, lane: Lane, claims: list[Claim], asked_at: float, *, ahead: bool) -> None:
-        jobs, has_company = lane.jobs_of(claims, asked_at), len(self._settler.leases) > 0
+        jobs = lane.jobs_of(claims, asked_at)
         self._settler.leases.add(jobs)
-        self._is_isolating = lane.expects_suspect
-        if lane.expects_suspect and has_company:
-            # If it kills the process, nothing else must be in it. It keeps its turn until then.
-            self._settler.finish(jobs[0].give_back())
-            return
-        lane.turn = asked_at
         if self.allowance is not None:
             self.allowance -= len(claims)
         lane.pool.low_water = len(jobs) if ahead else 0

@@ -5,6 +5,7 @@ import contextvars
 import threading
 import time
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -19,6 +20,8 @@ from .pool import Pool
 class EventLoop(Pool[Job]):
     """The handlers' ORM calls all go to asgiref's one thread, so they share one connection."""
 
+    shares_a_thread = True
+
     def __init__(
         self, width: int, on_done: Callable[[Job], None], ring: Callable[[], None]
     ) -> None:
@@ -31,7 +34,7 @@ class EventLoop(Pool[Job]):
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
             threading.Thread(
-                target=self._loop.run_forever, name="delayqueue-loop", daemon=True
+                target=_keep_running, args=[self._loop], name="delayqueue-loop", daemon=True
             ).start()
         self.waiting.extend(work)
         self._loop.call_soon_threadsafe(self._start_waiting)
@@ -43,11 +46,11 @@ class EventLoop(Pool[Job]):
 
     def close(self) -> None:
         if self._loop is not None:
-            closing = asyncio.run_coroutine_threadsafe(self._close_connections(), self._loop)
+            closing = asyncio.run_coroutine_threadsafe(self._end_threads(), self._loop)
             try:
                 closing.result(1)
             except TimeoutError:
-                logger.debug("The event loop is blocked, and ends with the process.")
+                self.is_stuck = True
             self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _start_waiting(self) -> None:
@@ -79,5 +82,13 @@ class EventLoop(Pool[Job]):
         self._finished(job)
         self._start_waiting()
 
-    async def _close_connections(self) -> None:
+    async def _end_threads(self) -> None:
         await sync_to_async(connections.close_all)()
+        await asyncio.get_running_loop().shutdown_default_executor()
+
+
+def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # asyncio lets these out of the loop, as well as passing them to whoever awaits the task.
+        with suppress(SystemExit, KeyboardInterrupt):
+            return loop.run_forever()

@@ -7,11 +7,12 @@ from contextlib import suppress
 
 from django.db import Error, transaction
 
-from .. import dialects
+from .. import clock, dialects
 from ..operations import endings, running, settling
 from ..operations.announcing import announce
 from ..operations.claim import Claim
 from ..operations.store import Store
+from ..operations.transactions import backoff
 from ..retry import Fail
 from .acking import store_endings
 from .jobs import Job
@@ -52,6 +53,10 @@ class AtMostOnce(Runner):
         return [message for message in messages if message._claim.id in deleted]
 
 
+_CLOSED_CONNECTION = (
+    "The handler closed its database connection, as close_old_connections() does, "
+    "so its exactly-once transaction was rolled back."
+)
 _CHANGED_OWN_ROW = (
     "The handler deleted or changed its own message where the queue cannot see it, as in raw SQL, "
     "so its transaction was rolled back. Call message.ack() before doing that."
@@ -75,6 +80,8 @@ class ExactlyOnce(Runner):
                 table.connection.on_commit(lambda: committed.append(True))
                 job.began, in_handler = time.monotonic(), True
                 super()._call(job, messages)
+                if table.connection.closed_in_transaction:
+                    raise transaction.TransactionManagementError(_CLOSED_CONNECTION)
                 in_handler = False
                 acks = store_endings(self.store, claims, wait=True)
                 if acks.lost:
@@ -88,7 +95,8 @@ class ExactlyOnce(Runner):
                 raise
             else:  # our own statements failed, which is no fault of the message
                 logger.warning("Could not commit %r, so it will run again: %s", claims, error)
-                self._end(claims, endings.GIVEN_BACK)
+                pause_ms = round(1000 * backoff(claims[0].attempt))
+                self._end(claims, endings.Postponed(clock.after(pause_ms)))
                 return
         job.attempting = []
         announce(acks.stored)

@@ -57,16 +57,18 @@ class Job:
             claim.ending = endings.GIVEN_BACK
         return self
 
-    def abandoned(self) -> "Job":
+    def abandoned(self, *, may_be_victim: bool) -> "Job":
         """What to store for a job whose thread will not be waited for, and may yet wake."""
         claims = []
         for original in self.claims:
             claim = copy.copy(original)
             if self.timed_out is not None and original in self.attempting:
                 # In a batch there is no telling which message hung, until each runs alone.
-                alone = len(self.attempting) == 1 or not self.lane.runner.may_repeat
-                failure = self.lane.runner.failure
-                claim.ending = failure(claim, self.timed_out) if alone else endings.SUSPECTED
+                runner, is_unclear = self.lane.runner, may_be_victim or len(self.attempting) > 1
+                if is_unclear and runner.may_repeat:
+                    claim.ending = endings.SUSPECTED
+                else:
+                    claim.ending = runner.failure(claim, self.timed_out)
             elif original in self.attempting and not self.lane.runner.may_repeat:
                 claim.ending = endings.fatal(
                     Fail("The worker stopped before the handler had ended.")

@@ -10,6 +10,11 @@ W = TypeVar("W")
 class Pool(Generic[W]):
     """Runs up to `width` pieces of work at once, in the order that they were submitted."""
 
+    shares_a_thread = False
+    """Whether one piece that hangs can make the others hang too."""
+    is_stuck = False
+    """Whether `close` has left a thread that would keep the process from exiting."""
+
     def __init__(self, width: int, on_done: Callable[[W], None], ring: Callable[[], None]) -> None:
         self.width = width
         self.waiting: deque[W] = deque()

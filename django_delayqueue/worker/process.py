@@ -98,6 +98,7 @@ class Worker:
             self._watchdog.close()
             for pool in self._pools:
                 pool.close()
+                self.left_threads_behind |= pool.is_stuck
             self._announcer.close()
             self._wakeup.close()
             self._timekeeper.close()
@@ -134,10 +135,8 @@ class Worker:
             self._wakeup.wait(min(pause, 1.0))
 
     def _take_a_round(self) -> float:
-        if (
-            sum(len(news.claims) for news in self._announcer.waiting.copy())
-            > conf.options().MAX_BATCH_SIZE
-        ):
+        unannounced = sum(len(news.claims) for news in self._announcer.waiting.copy())
+        if unannounced > conf.options().MAX_BATCH_SIZE:
             return 1.0  # the receivers have to catch up first
         quiet = self._is_quiet()
         if quiet and self._dispatcher.allowance == 0:
@@ -158,13 +157,14 @@ class Worker:
         for pool in self._pools:
             for job in pool.take_back():
                 self._settler.finish(job.give_back())
-        while time.monotonic() < self._deadline and len(self._settler.leases) > self._hung():
+        while time.monotonic() < self._deadline and self._has_work_to_wait_for():
             self._wakeup.wait(0.05)
         for pool in self._pools:
-            for job in list(pool.running.copy()):
+            may_be_victim = pool.shares_a_thread and _hung(pool) > 1
+            for job in pool.running.copy():
                 if job.timed_out is None:
                     logger.warning("Not waiting for the handler of %r.", job.claims)
-                self._settler.finish(job.abandoned())
+                self._settler.finish(job.abandoned(may_be_victim=may_be_victim))
                 pool.abandon(job)
                 self.left_threads_behind = True
         ends = time.monotonic() + LAST_ACKS
@@ -175,5 +175,9 @@ class Worker:
             logger.error("Could not store the last acks. Those messages will be delivered again.")
         return stored
 
-    def _hung(self) -> int:
-        return sum(job.timed_out is not None for pool in self._pools for job in pool.running.copy())
+    def _has_work_to_wait_for(self) -> bool:
+        return len(self._settler.leases) > sum(map(_hung, self._pools))
+
+
+def _hung(pool: Pool[Job]) -> int:
+    return sum(job.timed_out is not None for job in pool.running.copy())

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -61,7 +61,7 @@ class Runner:
         messages = []
         for claim in claims:
             try:
-                if claim.expires_at is not None and claim.expires_at <= clock.now_ms():
+                if claim.has_expired():
                     claim.ending = endings.EXPIRED
                 elif message := claim.open():
                     messages.append(message)
@@ -72,10 +72,10 @@ class Runner:
                 claim.ending = endings.GIVEN_BACK
         return messages
 
-    def _singly(self, job: Job, messages: Messages) -> Messages:
+    def _singly(self, job: Job, messages: Messages) -> Iterator[Envelope[Any]]:
         """The messages of a failed batch, to run one by one so that the bad one fails alone."""
         if len(messages) == 1 or not self.may_repeat:
-            return []
+            return
         again = []
         for message in messages:
             claim = message._claim
@@ -85,7 +85,11 @@ class Runner:
             if running.own_change(claim) is None:
                 claim.ending = endings.SUSPECTED if job.timed_out else None
                 again.append(message)
-        return [] if job.timed_out else again
+        for message in [] if job.timed_out else again:
+            if message._claim.has_expired():
+                message._claim.ending = endings.EXPIRED
+            else:
+                yield message
 
     def _attempt(self, job: Job, messages: Messages) -> bool:
         claims = self._begin(job, messages)
@@ -122,6 +126,8 @@ class Runner:
         except BaseException as error:
             if limit.expired():
                 error = HandlerTimeout(job.timeout_ms).with_traceback(error.__traceback__)
+                # Cancelling does not end a query. If the ORM's thread is stuck, the watchdog acts.
+                await sync_to_async(lambda: None)()
             return self._failed(claims, error)
         finally:
             running.current.reset(token)

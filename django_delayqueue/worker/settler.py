@@ -35,9 +35,9 @@ class Settler:
 
     def start(self, lanes: Sequence[Lane]) -> None:
         self._tick = min([lane.lease_ms / 8000 for lane in lanes] + [1.0])
-        self._renew_at = dict.fromkeys([lane.store.using for lane in lanes], 0.0)
+        self._renewed_at = dict.fromkeys([lane.store.using for lane in lanes], time.monotonic())
         self._outages = {
-            using: Outage(f"store acks and renew leases in {using!r}") for using in self._renew_at
+            using: Outage(f"store acks and renew leases in {using!r}") for using in self._renewed_at
         }
         self._thread.start()
 
@@ -45,6 +45,11 @@ class Settler:
         self._done.append(job)
         if not self._news.is_set():
             self._news.set()
+
+    def is_behind(self, lane: Lane) -> bool:
+        """Whether an outage or a lock has held up renewals for so long that leases may lapse."""
+        waited = time.monotonic() - self._renewed_at[lane.store.using]
+        return waited > lane.lease_ms / 2000 and self.leases.any(lambda job: job.lane is lane)
 
     def close(self, patience: Callable[[], bool]) -> bool:
         """Store what has finished, for as long as `patience` lasts. True if that was all of it."""
@@ -80,10 +85,10 @@ class Settler:
         self._unstored += [self._done.popleft() for _ in range(len(self._done))]
 
     def _renew(self, using: str) -> None:
-        if time.monotonic() >= self._renew_at[using]:
+        if (now := time.monotonic()) >= self._renewed_at[using] + self._tick:
             self.leases.renew(using)
             self.leases.send_progress(using)
-            self._renew_at[using] = time.monotonic() + self._tick
+            self._renewed_at[using] = now
 
     def _store_all(self, using: str) -> None:
         groups = by_lane(self._unstored)

@@ -7,12 +7,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 from .options import Exit
 
 # After a second signal, running work gets this long to be given back.
 HURRY = 2.0
+
+_replaced: dict[signal.Signals, Any] = {}
 
 
 class Stoppable(Protocol):
@@ -27,12 +29,20 @@ def on_signals(react: Callable[[], None]) -> Iterator[None]:
         yield
         return
     names = (signal.SIGTERM, signal.SIGINT)
-    before = {name: signal.signal(name, lambda *_: react()) for name in names}
+    _replaced.update({name: signal.signal(name, lambda *_: react()) for name in names})
     try:
         yield
     finally:
-        for name, handler in before.items():
-            signal.signal(name, handler)
+        _restore()
+
+
+def _restore() -> None:
+    while _replaced:
+        signal.signal(*_replaced.popitem())
+
+
+if hasattr(os, "register_at_fork"):  # or a process that a handler forks would ignore SIGTERM
+    os.register_at_fork(after_in_child=_restore)
 
 
 def gently_then_at_once(target: Stoppable) -> Callable[[], None]:

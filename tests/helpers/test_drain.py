@@ -11,7 +11,7 @@ from django.test import TestCase
 from django.utils import timezone
 from django.utils.timezone import now
 
-from django_delayqueue import Backoff, HandlerTimeout, InvalidArgument, Queue, Retry, clock
+from django_delayqueue import Backoff, HandlerTimeout, InvalidArgument, Offer, Queue, Retry, clock
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from django_delayqueue.testing import adrain, drain
 
@@ -285,3 +285,21 @@ def test_a_hook_whose_query_fails_leaves_the_transaction_usable():
     queue.offer(0)
     assert drain() == 1
     assert groups() == []
+
+
+def test_a_message_that_expires_in_a_failed_batch_is_not_run_alone():
+    queue, calls = Queue("jobs", keep=None), []
+
+    with time_machine.travel(timezone.now(), tick=False) as traveller:
+
+        @queue.handler(batch=10)
+        def handle(batch):
+            calls.append([message.key for message in batch])
+            traveller.shift(10)
+            assert len(batch) == 1
+
+        queue.offer_batch([Offer(0, key="brief", expires=5), Offer(0, key="lasting")])
+        drain(queue)
+
+    assert calls == [["brief", "lasting"], ["lasting"]]
+    assert queue.history.values_list("outcome", "attemptCount").get(pKey="brief") == ("expired", 1)

@@ -1,9 +1,11 @@
 """Crashes, freezes and slow handlers."""
 
 import signal
+from datetime import timedelta
 
 import pytest
-from django.db import OperationalError
+from django.db import OperationalError, transaction
+from django.utils import timezone
 
 from django_delayqueue import Offer
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
@@ -189,3 +191,30 @@ def test_waking(project, declare, settings, worker_polls, producer_notifies):
         messages.offer("jobs", 1)
         assert project.wait_for_records(count)
         wait_until(lambda: not messages.exists())
+
+
+@pytest.mark.only_on("sqlite")
+def test_a_worker_whose_renewals_were_held_up_does_not_take_over_its_own_work(
+    project, declare, open_gate
+):
+    declare("""
+        @Queue("jobs", lease=1, keep=None).handler
+        def handle(message):
+            note(message)
+            if message.key == "long":
+                gate()
+    """)
+    messages.offer("jobs", 0, key="long")
+    project.worker()
+    project.wait_for_records(key="long")
+
+    for number in range(3):
+        with transaction.atomic():
+            messages.offer("jobs", 0, key=f"after {number}")  # takes the only write lock
+            lease_end = messages.read("jobs", "long").scheduledAt
+            wait_until(lambda end=lease_end: timezone.now() > end + timedelta(seconds=0.3))
+        project.wait_for_records(key=f"after {number}")
+
+    open_gate()
+    wait_until(lambda: not messages.exists())
+    assert len(project.records(key="long")) == 1

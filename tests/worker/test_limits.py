@@ -2,6 +2,9 @@
 
 import signal
 
+import pytest
+from django.db import transaction
+
 from django_delayqueue import Offer
 from django_delayqueue.models import ArchivedMessage, DelayedMessage, Permit
 from tests.support.waiting import wait_until
@@ -75,11 +78,39 @@ def test_a_paused_queue_waits_while_the_others_go_on(project, declare):
     assert project.wait_for_records(key="paused")
 
 
-def test_a_burst_ends_though_a_limited_queue_has_messages_for_somebody_else(project, declare):
+@pytest.mark.once
+def test_a_suspect_keeps_its_share_of_the_rate_while_it_waits_to_be_alone(
+    project, declare, open_gate
+):
     declare("""
+        Queue("rare", rate="1/h").handler(note)
+
+        @Queue("busy").handler
+        def handle(message):
+            note(message)
+            gate()
+    """)
+    messages.offer("busy", 0, key="company")
+    project.worker()
+    project.wait_for_records(key="company")
+    with transaction.atomic():
+        messages.offer("rare", 0, key="suspect")
+        messages.in_queue("rare").update(lapseCount=2)
+
+    wait_until(messages.in_queue("rare").filter(lastAttemptAt__isnull=False, lockUuid=None).exists)
+    assert not project.records(key="suspect")
+    open_gate()
+    assert project.wait_for_records(key="suspect")
+
+
+@pytest.mark.parametrize("limit", ["concurrency=2", "rate='1/h'"])
+def test_a_burst_ends_though_a_limited_queue_has_messages_for_somebody_else(
+    project, declare, limit
+):
+    declare(f"""
         from django.db.models import Q
 
-        Queue("jobs", concurrency=2).handler(where=Q(pKey="mine"))(note)
+        Queue("jobs", {limit}).handler(where=Q(pKey="mine"))(note)
     """)
     messages.offer_batch("jobs", [Offer(0, key="mine"), Offer(0, key="theirs")])
 

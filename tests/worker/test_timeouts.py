@@ -91,6 +91,34 @@ def test_a_coroutine_is_cancelled_unless_it_blocks_the_loop(project, declare):
 
 
 @pytest.mark.once
+def test_a_coroutine_that_hangs_the_orms_thread_costs_the_others_no_failure(project, declare):
+    declare("""
+        from asgiref.sync import sync_to_async
+
+        @Queue("jobs", timeout=1, retry=Backoff(1), keep=None).handler
+        async def handle(message):
+            await sync_to_async(gate if message.key == "hung" else Effect.objects.count)()
+    """)
+    messages.offer_batch("jobs", [Offer(0, key="hung"), Offer(0, key="victim")])
+
+    assert project.worker("--burst").wait(120) == 0
+    assert endings() == {"hung": ("failed", 2, 1), "victim": ("succeeded", 2, 0)}
+
+
+@pytest.mark.once
+def test_a_thread_that_a_cancelled_coroutine_leaves_does_not_keep_the_process(project, declare):
+    declare("""
+        @Queue("jobs", timeout=0.3, retry=Backoff(1)).handler
+        async def handle(message):
+            await asyncio.to_thread(gate)
+    """)
+    messages.offer("jobs", 0, key="hung")
+
+    assert project.worker("--burst").wait() == 0
+    assert endings() == {"hung": ("failed", 1, 1)}
+
+
+@pytest.mark.once
 def test_a_handler_that_hangs_holding_the_gil_is_ended_too(project, declare):
     declare("""
         import re
