@@ -13,6 +13,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import DateType
 
 from ..dialects.mutex import mutex
+from ..operations.store import app_model
 from . import columns
 from .errors import PipelineError
 from .project import queue_databases
@@ -48,6 +49,16 @@ class History:
             nulls = [F.lit(None).cast(field.dataType).alias(field.name) for field in schema]
             return self.spark.range(0).select(nulls).limit(0)
         return rows
+
+    def require_earlier_exports(self) -> None:
+        """In a second folder, history would be split and its statistics counted from a part."""
+        exported = app_model("ArchivedMessage").objects.filter(exportedAt__isnull=False)
+        has_exported = any(exported.using(database).exists() for database in queue_databases())
+        if has_exported and self.stored().select("id").isEmpty():
+            raise PipelineError(
+                f"History has been exported, but {self.folder} holds none. "
+                "Name the folder that `export` was given, or move its files here."
+            )
 
     def identities(self, days: Sequence[date]) -> DataFrame:
         return self.stored().where(F.col("day").isin(list(days))).select(IDENTITY)

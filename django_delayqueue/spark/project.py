@@ -48,6 +48,8 @@ class Project:
     databases: dict[str, dict[str, Any]] = field(repr=False)
     default_database: str
     queues: dict[str, Declaration] = field(repr=False)
+    task_queues: set[str]
+    """The names that only django.tasks has declared."""
 
     @classmethod
     def capture(cls) -> Self:
@@ -60,6 +62,7 @@ class Project:
             {alias: _database(alias) for alias in queue_databases()},
             queue_databases()[0],
             {store.queue.name: _declaration(store) for store in stores},
+            {queue.name for queue in registry.kinds.values()} - registry.declared.keys(),
         )
 
     def store(self, name: str) -> Store:
@@ -79,6 +82,15 @@ class Project:
                 f"The queue {name!r} has a serializer or a table of the project's own, so the "
                 f"project must be importable on every Spark node: {error}"
             ) from error
+
+    def require_plain(self, name: str) -> str:
+        """Or a write or a stream would use a JSON queue of that name, which nobody serves."""
+        if name in self.task_queues:
+            raise InvalidArgument(
+                f"{name!r} is a queue of django.tasks, which Spark can only read. "
+                "To use the name for messages too, declare it with Queue()."
+            )
+        return name
 
     def alias(self, database: str | None = None) -> str:
         """In one of Spark's processes: the alias under which one of the driver's is reached."""

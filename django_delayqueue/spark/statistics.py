@@ -16,7 +16,6 @@ from ..kinds import kind_of
 from ..models import ArchivedMessage, HourlyStatistic
 from ..operations import bulk, transactions
 from ..queues import Queue
-from .errors import PipelineError
 from .history import DAY_MS, IDENTITY, History, alone, kept
 from .project import queue_databases
 
@@ -32,6 +31,7 @@ def summarise(spark: SparkSession, folder: str, report: Callable[[str], None]) -
     """Bring the statistics up to date, and return how many rows were computed."""
     history, now = History(spark, folder), clock.now_ms()
     with alone(), ExitStack() as stack:
+        history.require_earlier_exports()
         report("Looking for hours that have changed")
         rows = _whole(history, stack)
         changed = list(_changed(rows))
@@ -46,14 +46,7 @@ def summarise(spark: SparkSession, folder: str, report: Callable[[str], None]) -
 
 def _whole(history: History, stack: ExitStack) -> DataFrame:
     rows = history.stored().select(*_NEEDED, "day")
-    has_files = not rows.isEmpty()
     for database in queue_databases():
-        exported = ArchivedMessage.objects.using(database).filter(exportedAt__isnull=False)
-        if not has_files and exported.exists():
-            raise PipelineError(
-                f"History has been exported, but {history.folder} holds none. "
-                "Name the folder that `export` was given."
-            )
         recent = stack.enter_context(kept(history.unexported(database, _NEEDED)))
         # An export that was killed may have copied some of them already.
         if days := [day for (day,) in recent.select("day").distinct().collect()]:

@@ -13,7 +13,7 @@ from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
-from django.db.models import Q
+from django.db.models import F, Q
 from pyspark.sql.datasource import DataSourceStreamReader, InputPartition
 from pyspark.sql.streaming.datasource import ReadLimit, SupportsTriggerAvailableNow
 
@@ -41,7 +41,8 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
 
     def __init__(self, project: Project, given: Mapping[str, str], columns: list[Column]) -> None:
         options = Options(given, "queue", "limit", "lease", "columns", "partitions")
-        self.project, self.columns, self.queue = project, columns, options.queue()
+        self.project, self.columns = project, columns
+        self.queue = project.require_plain(options.queue())
         queue = project.store(self.queue).queue
         if queue.delivery != "at-least-once":
             raise ConfigurationError(
@@ -83,6 +84,8 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         return {"token": token, "ids": pack(claim.id for claim in claims), "taken": now}
 
     def partitions(self, start: Offset, end: Offset) -> Sequence[InputPartition]:
+        if self.latest[0] != end["token"]:
+            self.latest = end["token"], self._replay(self._claims(end), end["taken"])
         ids = sorted(claim.id for claim in self._claims(end))
         count = self.partition_count or math.ceil(len(ids) / ROWS_PER_PARTITION)
         parts = chunks(ids, math.ceil(len(ids) / count)) if ids else [[]]
@@ -97,7 +100,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         while True:
             claimed = self.store.run(self._claim)
             if claimed.claims or not (claimed.discarded or (claimed.was_limited and self.cut_off)):
-                self.met_suspect = any(map(claiming.is_suspect, claimed.claims[:1]))
+                self.met_suspect = claimed.met_suspect
                 return claimed.claims
             if not claimed.discarded:  # an empty answer would end `availableNow` with work left
                 time.sleep(conf.options().POLL_INTERVAL)
@@ -124,6 +127,20 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         if self.latest[0] != offset["token"]:
             self.latest = offset["token"], self.store.run(partial(self._recover, offset))
         return self.latest[1]
+
+    def _replay(self, claims: list[Claim], taken: int) -> list[Claim]:
+        """A batch that has to run again has lapsed. Suspects go back, to be claimed one by one."""
+        store = self.store
+        goes_back = any(claim.lapses + 1 >= store.queue.suspect_lapses for claim in claims)
+        counted = ["lapseCount"] if goes_back else ["lapseCount", "attemptCount"]
+        changes = {name: F(name) + 1 for name in counted}
+        store.run(lambda: store.table.update(store.kind, claims, changes))
+        if goes_back:
+            consuming.end(claims, lambda _: endings.Postponed(taken))
+            return []
+        for claim in claims:
+            claim.attempt += 1
+        return claims
 
     def _recover(self, offset: Offset) -> list[Claim]:
         """After a restart, take up again whatever no other consumer has claimed since."""

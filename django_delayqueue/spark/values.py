@@ -10,11 +10,14 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
+from ..exceptions import InvalidPayload
+
 Convert = Callable[[Any], Any]
 
 
 def plain(array: pa.Array, *, naive_is_utc: bool = False) -> list[Any]:
     if types.is_struct(array.type) and array.type.num_fields:
+        _refuse_variant(array.type)
         # A column at a time is several times faster than a row at a time.
         names = array.type.names
         fields = [plain(field, naive_is_utc=naive_is_utc) for field in array.flatten()]
@@ -36,11 +39,12 @@ def _apply(convert: Convert | None, value: Any) -> Any:
 
 def _converter(kind: pa.DataType, naive_is_utc: bool) -> Convert | None:
     if types.is_struct(kind):
+        _refuse_variant(kind)
         fields = {field.name: _converter(field.type, naive_is_utc) for field in kind}
         return lambda row: {name: _apply(fields[name], value) for name, value in row.items()}
     if types.is_map(kind):
         key, item = (_converter(part, naive_is_utc) for part in (kind.key_type, kind.item_type))
-        return lambda pairs: {str(_apply(key, k)): _apply(item, v) for k, v in pairs}
+        return lambda pairs: {_key(_apply(key, k)): _apply(item, v) for k, v in pairs}
     if types.is_nested(kind) and hasattr(kind, "value_type"):
         item = _converter(kind.value_type, naive_is_utc)
         return item and (lambda items: [_apply(item, value) for value in items])
@@ -55,6 +59,16 @@ def _converter(kind: pa.DataType, naive_is_utc: bool) -> Convert | None:
     if types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
         return lambda data: b64encode(data).decode()
     return None
+
+
+def _refuse_variant(struct: pa.StructType) -> None:
+    """Arrow has no such type, so it arrives as Spark's own encoding, which no consumer can read."""
+    if {"metadata", "value"} <= {field.name for field in struct if types.is_binary(field.type)}:
+        raise InvalidPayload("A VARIANT cannot be part of a payload. Convert it with to_json().")
+
+
+def _key(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _timestamp(moment: datetime, naive_is_utc: bool) -> str:

@@ -47,7 +47,7 @@ class Writer:
         if overwrite:
             raise InvalidArgument('A queue cannot be overwritten: use the mode "append".')
         options = Options(given, "queue", "can_update")
-        self.project, self.queue = project, options.queue()
+        self.project, self.queue = project, project.require_plain(options.queue())
         self.can_update = options.flag("can_update") is not False
         _check(schema, project.store(self.queue))
         # Fixed here, so that a retried task offers just what it did before, and changes nothing.

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from django_delayqueue import Queue, Text, clock
+from django_delayqueue import InvalidArgument, Queue, Text, clock
 from django_delayqueue.spark.errors import PipelineError
 from django_delayqueue.spark.files import source, times
 from django_delayqueue.spark.files.layout import BadFile, Layout
@@ -64,7 +64,8 @@ SPELLINGS = {
     "header": CLEAN.replace("key,at,full_name", " KEY , At,Full Name "),
     "empty rows": CLEAN.replace("\n", "\n\n,,,\n  \n"),
     "title": 'Spring "25, all shops\nKey,Value\n\n' + CLEAN,
-    "title as wide as the header": "Key,Spring,2031,all shops\n" + CLEAN,
+    "title wider than the header": "Key,Spring,2031,all,the,shops\n" + CLEAN,
+    "the key's name as the title": "Key\n" + separated(";"),
     "line break in a name": CLEAN.replace("full_name", '"Full\nName"'),
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "decomposed accents": CLEAN.replace("ë", "e\u0308"),
@@ -97,12 +98,32 @@ def test_tasks_share_a_large_file_whose_first_accent_comes_late(read, monkeypatc
     assert json.loads(rows[-1]["payload"]) == {"text": "é"}
 
 
-def test_a_title_that_could_be_the_header_is_refused_until_a_flag_settles_it(read):
-    text = "Customer,ACME Ltd\n\ncustomer,send\n007,2031-03-14\n"
-    with pytest.raises(PipelineError, match="line 1 or line 3 may be the header"):
+@pytest.mark.parametrize("title", ["Customer,ACME Ltd", "Sorted by,Customer"])
+def test_a_title_that_could_be_the_header_is_refused_until_a_flag_settles_it(read, title):
+    text = f"{title}\n\ncustomer,send\n007,2031-03-14\n"
+    with pytest.raises(PipelineError, match=r"line 1 or line 3 may be the header.*--header-line"):
         read(text, key="customer")
-    assert messages(read(text, key="customer", at="send")) == [("007", "2031-03-13 23:00", {})]
-    assert read("customer,sort\n007,customer\n", key="customer")[0]["key"] == "007"
+    for flag in ({"at": "send"}, {"header_line": 3}):
+        assert [row["key"] for row in read(text, key="customer", **flag)] == ["007"]
+
+
+@pytest.mark.parametrize(
+    "rest", ["vip|key|eu|b2b,x", "key,AT", '"wallet\nkey, phone",x', "wallet; key; phone; pen,x"]
+)
+def test_a_row_that_names_the_key_is_not_taken_for_the_header(read, rest):
+    rows = read(f"key,sort,country\n1,a,DE\n2,{rest}\n3,a,DE\n")
+    assert [(row["key"], row["problem"]) for row in rows] == [(key, None) for key in "123"]
+
+
+def test_a_null_partition_is_null_and_a_variant_is_refused(read, tmp_path):
+    (folder := tmp_path / "rows" / "country=__HIVE_DEFAULT_PARTITION__").mkdir(parents=True)
+    pq.write_table(pa.table({"key": ["a"]}), folder / "part")
+    assert json.loads(read(None, "rows")[0]["payload"]) == {"country": None}
+
+    variants = [[{"metadata": b"\1", "value": b"\0"}]]
+    pq.write_table(pa.table({"key": ["a"], "details": variants}), folder / "part")
+    with pytest.raises(InvalidArgument, match="VARIANT"):
+        read(None, "rows")
 
 
 def test_flags_say_what_columns_hold(read):

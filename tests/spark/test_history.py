@@ -115,3 +115,7 @@ def test_late_rows_are_counted_once_and_only_their_hours_again(
     assert len(ids) == 301
     with pytest.raises(CommandError, match="holds none"):
         pipeline("stats", tmp_path / "elsewhere")
+    archive(1, seed=9)
+    with pytest.raises(CommandError, match="holds none"):
+        pipeline("run", tmp_path / "misspelt")
+    assert not (tmp_path / "misspelt").exists()

@@ -81,6 +81,15 @@ def test_a_stream_does_not_weaken_a_queues_guarantee(source):
         source(queue="payments").streamReader(None)
 
 
+def test_a_queue_of_tasks_is_not_mistaken_for_a_json_queue(source, settings):
+    backend = "django_delayqueue.task_backend.DelayQueueBackend"
+    settings.TASKS = {"default": {"BACKEND": backend, "QUEUES": ["emails"]}}
+    with pytest.raises(DelayQueueError, match="can only read"):
+        source(queue="emails").streamReader(None)
+    with pytest.raises(DelayQueueError, match="can only read"):
+        source(queue="emails").writer(schema(MESSAGE), False)
+
+
 def test_an_offset_holds_runs_of_ids():
     assert pack([7, 1, 3, 2, 9, 10]) == "1-3,7,9-10"
     assert unpack("1-3,7,9-10") == [1, 2, 3, 7, 9, 10]

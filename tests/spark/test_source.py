@@ -5,6 +5,7 @@ from itertools import islice
 
 import pytest
 from pyspark import TaskContext
+from pyspark.errors import StreamingQueryException
 
 from django_delayqueue import JSON, Bytes, Offer, Queue, Text
 from django_delayqueue.models import DelayedMessage
@@ -140,6 +141,28 @@ def test_a_stream_takes_what_is_due_in_order_beside_another_consumer(spark, tmp_
     left = DelayedMessage.objects.values_list("pKey", flat=True)
     assert sorted(left) == ["late0", "late1", "later", "taken"]
     assert theirs.ack()
+
+
+@pytest.mark.once
+def test_a_message_that_keeps_killing_a_checkpointed_stream_fails_alone(spark, tmp_path):
+    jobs = Queue("jobs", keep=None, max_lapses=2)
+    jobs.offer_batch(Offer(0, key=key) for key in ("good", "poison"))
+    register(spark)
+
+    def take(rows, number):
+        assert "poison" not in [row.key for row in rows.collect()]
+
+    def run():
+        writer = spark.readStream.format("delayqueue").load(queue="jobs").writeStream
+        writer = writer.foreachBatch(take).trigger(availableNow=True)
+        writer.start(checkpointLocation=str(tmp_path)).awaitTermination()
+
+    for _ in range(2):
+        with pytest.raises(StreamingQueryException):
+            run()
+    run()
+
+    assert [jobs.result(key).outcome for key in ("good", "poison")] == ["succeeded", "failed"]
 
 
 @pytest.mark.once

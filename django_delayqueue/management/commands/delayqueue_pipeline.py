@@ -74,6 +74,7 @@ class Command(BaseCommand):
             type=_known(codecs.lookup, "an encoding like cp1251"),
             help="default: UTF-8, UTF-16 or Windows-1252, by the contents",
         )
+        add("--header-line", type=positive_int, metavar="N", help="default: by the contents")
         add("--rejects", metavar="PATH", help="list bad rows in this CSV file, and import the rest")
         add("--no-update", action="store_true", help="leave keys that are in the queue as they are")
         add("--connections", type=positive_int, default=4, metavar="N", help="at most (default: 4)")
@@ -111,6 +112,7 @@ class Command(BaseCommand):
         same = ("key", "at", "priority", "payload", "date_order", "format", "encoding")
         layout = Layout(
             tz=options["tz"] or settings.TIME_ZONE,
+            header_line=options["header_line"],
             json_columns=tuple(names(options["json_columns"])),
             **{name: options[name] for name in same},
         )
@@ -134,9 +136,12 @@ class Command(BaseCommand):
 
     def _history(self, step: str, folder: str) -> None:
         from ...spark.export import export
+        from ...spark.history import History
         from ...spark.statistics import summarise
 
         spark = self._session()
+        if step == "run":  # before the export fills a folder that was named by mistake
+            History(spark, folder).require_earlier_exports()
         if step != "stats":
             exported, pruned = export(spark, folder, self._progress)
             self.stdout.write(f"Exported {exported:,} messages to {folder}, and pruned {pruned:,}.")

@@ -9,7 +9,7 @@ from typing import Any
 
 from ... import conf
 from .formats import Format, parse_json
-from .header import DELIMITERS, find_header, row_reader
+from .header import DELIMITERS, find_header, has_width, row_reader
 from .layout import BadFile, Layout, Record, plain_name
 from .storage import File, require_decoded
 
@@ -50,7 +50,7 @@ class Delimited(Format):
     def values(self, raw: list[str]) -> dict[str, Any]:
         require_decoded("".join(raw))
         width = len(self.names)
-        if len(raw) < width or "".join(raw[width:]).strip():
+        if not has_width(raw, width):
             raise ValueError(f"The row has {len(raw)} cells, and the header has {width}.")
         values = {}
         for name, cell in zip(self.names, raw, strict=False):

@@ -2,16 +2,19 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-from .layout import TIME_COLUMNS, BadFile, Layout, plain_name
+from .layout import BadFile, Layout, plain_name
 from .storage import BLOCK, File
 
 DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 HEADER_WITHIN = 50
+
+_is_value = re.compile(r"^\W?\d|@").search
 
 
 class Header(NamedTuple):
@@ -19,6 +22,10 @@ class Header(NamedTuple):
     last_line: int
     delimiter: str
     names: list[str]
+    support: int
+    """How many more of the rows below have its width than do not."""
+    continued: set[int]
+    """The lines below that go on with a quoted cell, and so start no row."""
 
 
 def row_reader(lines: Iterable[str], delimiter: str) -> Any:
@@ -26,45 +33,64 @@ def row_reader(lines: Iterable[str], delimiter: str) -> Any:
 
 
 def find_header(file: File, layout: Layout, encoding: str) -> Header:
-    """Of the first rows that name the key's column, the one that names most of the others."""
+    above = (layout.header_line or 1) - 1
     with file.text(encoding) as text:
-        lines = list(islice(io.StringIO(text.read(BLOCK), newline=""), HEADER_WITHIN))
+        lines = list(islice(io.StringIO(text.read(BLOCK), newline=""), above + HEADER_WITHIN))
+    starts = range(above, above + 1 if layout.header_line else len(lines))
+    readings = [list(_readings(lines, start)) for start in starts]
     key = plain_name(layout.key)
-    flagged = (layout.at, layout.priority, layout.payload, *layout.json_columns)
-    others = {*TIME_COLUMNS, *[plain_name(name) for name in flagged if name]}
-
-    def fit(row: Header) -> tuple[bool, int]:
-        return key in row.names, len(others.intersection(row.names))
-
-    rows = list(_readings(lines))
-    best = max(rows, key=lambda row: (fit(row), len(row.names)), default=None)
-    if best is None or key not in best.names:
-        found = f" Line {best.line} has {best.names!r:.300}." if best else ""
+    keyed = [[row for row in line if key in row.names] for line in readings]
+    if not any(keyed):
+        widest = _widest([row for line in readings for row in line]) if any(readings) else None
+        found = f" Line {widest.line} has {widest.names!r:.300}." if widest else ""
         raise BadFile(f"No header has a column {key!r}.{found} Name the keys' with --key.")
-    # A row of data may hold the column's name too, and more cells than it should.
-    first, *later = [
-        row
-        for row in rows
-        if (fit(row), row.delimiter) == (fit(best), best.delimiter)
-        and len(row.names) >= min(len(best.names), 3)
-    ]
+    candidates = [_widest(line) for line in keyed if line]
+    flagged = {plain_name(name) for name in (layout.at, layout.priority, layout.payload) if name}
+    return _choose([row for row in candidates if flagged <= set(row.names)] or candidates)
+
+
+def _choose(candidates: list[Header]) -> Header:
+    """The first, unless it is plainly a title. A title and a row of data may name the key too."""
+    chosen, *later = candidates
     for row in later:
-        # As a row of data, its key would be the very name of the column.
-        if row.names.index(key) == first.names.index(key) and row.names != first.names:
-            raise BadFile(
-                f"Either line {first.line} or line {row.line} may be the header. "
-                "Name another of its columns, as with --at, or remove the title."
-            )
-    return first
+        is_other_row = row.line not in chosen.continued and row.names != chosen.names
+        if is_other_row and row.support > 0 and not any(map(_is_value, row.names)):
+            if chosen.support >= 0 and len(row.names) <= len(chosen.names):
+                raise BadFile(
+                    f"Either line {chosen.line} or line {row.line} may be the header. "
+                    "Say which with --header-line."
+                )
+            chosen = row
+    return chosen
 
 
-def _readings(lines: list[str]) -> Iterator[Header]:
-    """The row that starts on each line, by each delimiter. A quoted name may hold a line break."""
-    for index in range(len(lines)):
-        for delimiter in DELIMITERS:
-            with suppress(csv.Error):
-                rows = row_reader(lines[index:], delimiter)
-                names = [plain_name(cell) for cell in next(rows)]
-                while names and not names[-1]:
-                    names.pop()
-                yield Header(index + 1, index + rows.line_num, delimiter, names)
+def _widest(rows: list[Header]) -> Header:
+    return max(rows, key=lambda row: len(row.names))
+
+
+def _readings(lines: list[str], start: int) -> Iterator[Header]:
+    """The row that starts on a line, by each delimiter. A quoted name may hold a line break."""
+    for delimiter in DELIMITERS:
+        rows = row_reader(lines[start:], delimiter)
+        with suppress(csv.Error, StopIteration):
+            names = [plain_name(cell) for cell in next(rows)]
+            while names and not names[-1]:
+                names.pop()
+            last_line = start + rows.line_num
+            yield Header(start + 1, last_line, delimiter, names, *_below(rows, start, len(names)))
+
+
+def _below(rows: Any, above: int, width: int) -> tuple[int, set[int]]:
+    support, continued, end = 0, set[int](), above + rows.line_num
+    with suppress(csv.Error):
+        for cells in rows:
+            first, end = end + 1, above + rows.line_num
+            continued.update(range(first + 1, end + 1))
+            if "".join(cells).strip():
+                support += 1 if has_width(cells, width) else -1
+    return support, continued
+
+
+def has_width(cells: list[str], width: int) -> bool:
+    """Empty cells beyond it do not count, since spreadsheets add them."""
+    return len(cells) >= width and not "".join(cells[width:]).strip()

@@ -28,6 +28,7 @@ class Layout:
     date_order: str | None = None
     format: str | None = None
     encoding: str | None = None
+    header_line: int | None = None
 
 
 class Record(NamedTuple):

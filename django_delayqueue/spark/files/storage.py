@@ -13,6 +13,7 @@ from .layout import BadFile
 
 BLOCK = 1 << 20
 
+_NULL = "__HIVE_DEFAULT_PARTITION__"
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -26,7 +27,7 @@ class File(NamedTuple):
     system: Any
     path: str
     size: int
-    partition: dict[str, str]
+    partition: dict[str, str | None]
     """The columns in folder names such as `country=de`, below the folder that was named."""
 
     def head(self, size: int) -> bytes:
@@ -83,7 +84,9 @@ def find(path: str) -> list[File]:
         parts = info.path.removeprefix(root).strip("/").split("/")
         if info.is_file and info.size and not any(part.startswith(("_", ".")) for part in parts):
             pairs = [part.split("=", 1) for part in parts[:-1] if "=" in part]
-            partition = {unquote(name): unquote(value) for name, value in pairs}
+            partition = {
+                unquote(name): None if text == _NULL else unquote(text) for name, text in pairs
+            }
             files.append(File(system, info.path, info.size, partition))
     if not files:
         raise BadFile("The folder holds no files.")
