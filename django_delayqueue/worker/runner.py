@@ -3,10 +3,12 @@
 import asyncio
 import inspect
 import time
+import traceback
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
-from asgiref.sync import sync_to_async
+from asgiref.sync import SyncToAsync, sync_to_async
 from django.db import Error
 
 from .. import clock, signals
@@ -21,6 +23,8 @@ from .jobs import Job
 from .log import logger
 
 Messages = list[Envelope[Any]]
+
+_SYNC_CALL = SyncToAsync.__call__.__code__
 
 
 class Runner:
@@ -125,9 +129,8 @@ class Runner:
             self._returned(job, result)
         except BaseException as error:
             if limit.expired():
+                await _outwait_its_query(error)
                 error = HandlerTimeout(job.timeout_ms).with_traceback(error.__traceback__)
-                # Cancelling does not end a query. If the ORM's thread is stuck, the watchdog acts.
-                await sync_to_async(lambda: None)()
             return self._failed(claims, error)
         finally:
             running.current.reset(token)
@@ -187,3 +190,13 @@ class Runner:
         for claim in claims:
             claim.ending = self.failure(claim, error)
         return False
+
+
+async def _outwait_its_query(error: BaseException | None) -> None:
+    """Cancelling ends no call on the ORM's one thread. If that call hangs, the watchdog acts."""
+    while error is not None:
+        if any(frame.f_code is _SYNC_CALL for frame, _ in traceback.walk_tb(error.__traceback__)):
+            with suppress(asyncio.CancelledError):
+                await sync_to_async(lambda: None)()
+            return
+        error = error.__context__

@@ -3,6 +3,7 @@ import pytest
 from django_delayqueue import Offer
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from tests.support.processes import is_alive
+from tests.support.waiting import wait_until
 from tests.testapp.models import Effect
 
 messages, archive = DelayedMessage.objects, ArchivedMessage.objects
@@ -103,6 +104,28 @@ def test_a_coroutine_that_hangs_the_orms_thread_costs_the_others_no_failure(proj
 
     assert project.worker("--burst").wait(120) == 0
     assert endings() == {"hung": ("failed", 2, 1), "victim": ("succeeded", 2, 0)}
+
+
+@pytest.mark.once
+def test_a_cancelled_coroutine_is_not_blamed_for_anothers_query(project, declare):
+    declare("""
+        from asgiref.sync import sync_to_async
+
+        @Queue("timed", timeout=0.3, retry=Backoff(1)).handler
+        async def sleep(message):
+            await asyncio.sleep(3600)
+
+        @Queue("slow").handler
+        async def query(message):
+            await sync_to_async(lambda: (note(message), gate()))()
+    """)
+    messages.offer("slow", 0)
+    worker = project.worker()
+    project.wait_for_records(1)
+    messages.offer("timed", 0)
+
+    wait_until(archive.failed().exists)
+    assert "will be replaced" not in worker.log
 
 
 @pytest.mark.once
