@@ -21,6 +21,7 @@ STATUSES = {
     "active": _("active"),
     "paused": _("paused"),
     "pending": _("waits for a worker"),
+    "failing": _("failing"),
     "undeclared": _("not in this code"),
     "invalid": _("invalid"),
 }

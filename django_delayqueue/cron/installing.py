@@ -52,10 +52,12 @@ def install(store: Store, installs: Sequence[Install]) -> int:
         if _is_change(each):
             going.update(tick for tick in there if _is_replaced(tick, each.store, cut))
             _adopt(each, cut)
+        awaited = [due for _, due in each.state.offered if due == each.state.nextRunAt]
         _forget(each.state, going)
         staying = [tick for tick in there if tick not in going]
         added = _advance(each, {tick.at for tick in staying})
-        _note_runs(each, [t.due for t in staying if not t.is_started], added)
+        waiting = [tick.due for tick in staying if not tick.is_started]
+        _note_runs(each, waiting if each.downtime else waiting + awaited, added)
         doomed += going
         rows += added
     ticks.delete(store, doomed)
@@ -144,11 +146,9 @@ def _advance(install: Install, taken: set[int]) -> list[NewRow]:
     return added
 
 
-def _note_runs(install: Install, waiting: list[int], added: list[NewRow]) -> None:
+def _note_runs(install: Install, installed: list[int], added: list[NewRow]) -> None:
     state = install.state
-    runs = [*waiting, *[row.scheduledAt for row in added]]
-    if state.nextRunAt and not install.downtime:
-        runs.append(state.nextRunAt)
+    runs = [*installed, *[row.scheduledAt for row in added]]
     if past := [at for at in runs if at <= install.now]:
         state.lastRunAt = max(*past, state.lastRunAt or 0)
     state.nextRunAt, state.visitedAt = install.next_run, install.now

@@ -14,7 +14,7 @@ from . import ticks
 from .states import State
 from .ticks import Installed
 
-Status = Literal["active", "paused", "pending", "undeclared", "invalid"]
+Status = Literal["active", "paused", "pending", "failing", "undeclared", "invalid"]
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,8 @@ def _info(
         runs_as_declared = status == "pending" or (status == "active" and not coming)
         if runs_as_declared and isinstance(schedule.rule, Recurrence):
             coming = schedule.rule.coming(now)
+    if state and status == "failing":
+        description += f". {state.error}"
     last_run = state.lastRunAt if state and state.declared else None
     return ScheduleInfo(
         *key,
@@ -113,6 +115,8 @@ def _status(schedule: Schedule | None, state: State | None) -> Status:
         return "invalid"
     if state is not None and state.paused:
         return "paused"
+    if schedule is not None and state is not None and state.error:
+        return "failing"
     if schedule is None:
         return "undeclared" if state is not None and state.declared else "active"
     return "active" if state is not None and state.configHash == schedule.config_hash else "pending"

@@ -11,6 +11,7 @@ from typing import Any
 from .. import clock, registry
 from ..dialects.rows import chunks
 from ..exceptions import ConfigurationError
+from ..operations import endings
 from ..operations.store import Store, by_table
 from ..queues import Queue
 from ..schedules import Schedule, declaring
@@ -100,10 +101,12 @@ def _plan(visits: Sequence[Visit]) -> dict[Visit, Install]:
             plan = Plan(each.store, each.schedule, state, clock.now_ms())
         except Exception as error:
             each.error = error
-            continue
-        if install := plan.install():
-            installs[each] = install
-        each.next_run, each.error = plan.next_run, plan.error
+        else:
+            if install := plan.install():
+                installs[each] = install
+            each.next_run, each.error = plan.next_run, plan.error
+        if (summary := endings.fatal(each.error).summary if each.error else "") != state.error:
+            store.run(partial(states.table(store).filter(pk=state.pk).update, error=summary))
     return installs
 
 

@@ -443,6 +443,7 @@ class Migration(migrations.Migration):
                 ("declared", models.BooleanField(default=True)),
                 ("paused", models.BooleanField(default=False, verbose_name="paused")),
                 ("description", django_delayqueue.models.fields.UnicodeTextField(default="")),
+                ("error", django_delayqueue.models.fields.UnicodeTextField(default="")),
                 (
                     "configHash",
                     django_delayqueue.models.fields.ExactCharField(default="", max_length=200),

@@ -22,6 +22,8 @@ class ScheduleState(models.Model):
     """False if it comes from `install_tick`, and so is no worker's to remove."""
     paused = models.BooleanField(_("paused"), default=False)
     description = UnicodeTextField(default="")
+    error = UnicodeTextField(default="")
+    """Why the latest look at it could not install every tick."""
     configHash = ExactCharField(max_length=validation.MAX_KEY_LENGTH, default="")
     """Empty before the first install, and once the schedule has been removed."""
     history = models.JSONField(default=list)

@@ -44,7 +44,7 @@ def _function_parts(function: Any) -> Iterator[Any]:
     function = inspect.unwrap(function)
     if isinstance(function, partial):
         yield function.func
-        yield _constants([*function.args, *function.keywords.values()])
+        yield _constants([*function.args, *function.keywords.items()])
     elif isinstance(function, MethodType):
         yield function.__func__
     elif isinstance(function, FunctionType):
@@ -55,10 +55,15 @@ def _function_parts(function: Any) -> Iterator[Any]:
                 yield _constants([cell.cell_contents])
     else:
         yield getattr(function, "__qualname__", type(function).__qualname__)
+        if isinstance(call := inspect.getattr_static(function, "__call__", None), FunctionType):
+            yield call
 
 
 def _code_parts(code: CodeType, scope: Mapping[str, Any]) -> Iterator[Any]:
-    yield code.co_code, code.co_names, _constants([scope.get(name) for name in code.co_names])
+    named = [scope.get(name) for name in code.co_names]
+    yield code.co_code, code.co_names, _constants(named)
+    for owner in filter(inspect.isclass, named):
+        yield _constants([inspect.getattr_static(owner, name, None) for name in code.co_names])
     yield _constants(list(code.co_consts))
     for inner in filter(inspect.iscode, code.co_consts):
         yield from _code_parts(inner, scope)
@@ -68,7 +73,9 @@ def _constants(values: list[Any]) -> list[Any]:
     return list(filter(_is_constant, values))
 
 
-def _is_constant(value: Any) -> bool:
-    if isinstance(value, tuple | frozenset):
-        return all(map(_is_constant, value))
+def _is_constant(value: Any, within: tuple[int, ...] = ()) -> bool:
+    if isinstance(value, tuple | list | dict | set | frozenset):
+        items = value.items() if isinstance(value, dict) else value
+        inside = (*within, id(value))
+        return id(value) not in within and all(_is_constant(item, inside) for item in items)
     return isinstance(value, _CONSTANT)

@@ -1,6 +1,8 @@
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from asgiref.sync import iscoroutinefunction
@@ -69,6 +71,11 @@ class Schedule:
             raise InvalidArgument(f"generate must be a function, not {type(self.source).__name__}.")
         if iscoroutinefunction(self.source):
             raise InvalidArgument("Its function is async, and has to be a plain one.")
+        if isinstance(self.source, FunctionType):
+            try:
+                inspect.signature(self.source, follow_wrapped=False).bind(clock.now())
+            except TypeError as error:
+                raise InvalidArgument(f"Its function is called with a time: {error}.") from None
         self.config_hash  # noqa: B018, which tries the payload and the config
 
     def filled(self, tick: Tick) -> Tick:

@@ -30,6 +30,7 @@ def complaints():
         ("cron", [None], {}, "expression must be a string"),
         ("cron", ["1," * 1000], {}, "too long"),
         ("cron", ["@daily"], {"tz": "Europe"}, "'Europe' is unknown"),
+        ("cron", ["@midnight"], {"payload": lambda: 1}, "is called with a time"),
         ("cron", ["@daily"], {"tz": ""}, "'' is unknown"),
         ("every", [0], {}, "period must be above zero"),
         ("every", [0.5], {}, "one second or more"),
@@ -101,6 +102,10 @@ def test_whatever_changes_the_ticks_changes_the_hash():
 
     payloads = [1, "1", lambda at: at.day, lambda at: at.hour, lambda at: 1, lambda at: 2]
     payloads += [closure(1), closure(2), partial(format, "a"), partial(format, "b")]
+    payloads += [closure({"to": ["old"]}), closure({"to": ["new"]})]
+    payloads += [partial(dict, a=1), partial(dict, b=1)]
+    payloads += [eval("lambda at: C.X", {"C": type("C", (), {"X": x})}) for x in (1, 2)]
+    payloads += [type("C", (), {"__call__": call})() for call in (lambda *_: 1, lambda *_: 2)]
     changed = [hash_of(payload=payload) for payload in payloads]
     changed += [hash_of(), hash_of("0 3 * * *"), hash_of(tz="Europe/Berlin"), hash_of(config=2)]
     assert len(set(changed)) == len(changed)

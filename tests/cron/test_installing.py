@@ -139,9 +139,25 @@ def test_a_payload_that_raises_harms_no_other_schedule_and_is_tried_again(queue,
     with pytest.raises(RuntimeError, match="no data"):
         cron.refresh([queue])
     assert [len(each.next_runs) for each in cron.schedules(queue)] == [2, 5]
+    fragile, sound = cron.schedules(queue)
+    assert (fragile.status, sound.status) == ("failing", "active")
+    assert fragile.description == "every 0:10:00. RuntimeError: no data"
     broken.clear()
     cron.refresh([queue])
+    assert cron.schedules(queue)[0].status == "active"
     assert cron.schedules(queue)[0].next_runs == [timeline.at(m) for m in (10, 20, 30, 40, 50)]
+
+
+def test_a_tick_that_was_never_installed_is_not_listed_as_run_or_coming(queue, timeline):
+    queue.every("a", 600, payload=lambda at: 1 / (timeline.minutes(at) - 20), missed="all")
+    for minutes in (0, 10, 20):
+        timeline.go(minutes)
+        with pytest.raises(ZeroDivisionError):
+            cron.refresh([queue])
+        timeline.handle(queue)
+
+    [listed] = cron.schedules(queue)
+    assert (listed.last_run, listed.next_runs) == (timeline.at(10), [])
 
 
 def test_a_generated_tick_has_a_nominal_time_and_a_due_time(queue, timeline):
