@@ -95,8 +95,9 @@ def apply(rows: QuerySet[Any], terms: Sequence[Term]) -> QuerySet[Any]:
                 rows = rows.filter(lastError__icontains=value)
             case "text":
                 # Under a key's binary collation, `icontains` would heed case on MySQL.
-                in_key = Contains(Lower("pKey"), value.lower())
-                rows = rows.filter(Q(in_key) | Q(lastError__icontains=value))
+                # And some databases put only ASCII in lower case.
+                in_key = Q(Contains(Lower("pKey"), value.lower())) | Q(pKey__contains=value)
+                rows = rows.filter(in_key | Q(lastError__icontains=value))
             case _:
                 rows = _with_field(rows, f"delayqueue_field{index}", path, value)
     return rows

@@ -63,7 +63,9 @@ def assert_offered(
     found = [
         message
         for message in waiting
-        if all(value == getattr(message, name) for name, value in expected.items())
+        if all(
+            _as_stored(expected[name]) == _as_stored(getattr(message, name)) for name in expected
+        )
     ]
     _expect(found, count, f"in {Queue.named(queue).name!r} to match {expected}", waiting)
     return found

@@ -148,3 +148,8 @@ def test_a_list_makes_no_query_per_row_and_loads_no_payload(boss, queue, url):
     few, many = queries(1), queries(60)
     assert len(few) == len(many)
     assert not any(connection.ops.quote_name("payload") in sql for sql in many)
+
+
+def test_text_outside_ascii_is_found_as_it_is_written(boss, queue):
+    queue.offer(1, key="der Ärger")
+    assert keys(boss.get(MESSAGES, {"q": "text:Ärger"})) == ["der Ärger"]

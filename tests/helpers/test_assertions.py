@@ -27,6 +27,11 @@ def test_offered_lists_decoded_messages_without_claiming_them():
     assert queue.poll().attempt == 1
 
 
+def test_a_tuple_matches_the_list_that_it_was_stored_as():
+    Queue("jobs").offer({"ids": (1, 2)})
+    assert_offered("jobs", {"ids": (1, 2)}, count=1)
+
+
 def test_a_match_is_returned():
     queue, at = Queue("jobs"), timezone.now() + timedelta(hours=1)
     queue.offer({"order": 1, "token": "x"}, key="k", at=at, priority=3, headers={"a": 1})
