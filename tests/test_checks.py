@@ -82,8 +82,9 @@ def test_an_own_table_that_a_router_parts_from_the_apps(settings):
 
 
 @pytest.mark.once
-def test_a_table_that_has_lost_its_indexes(monkeypatch):
-    monkeypatch.setattr(OwnMessage._meta, "indexes", [])
+@pytest.mark.parametrize(("part", "lost"), [("indexes", []), ("auto_field", None)])
+def test_a_table_that_has_lost_its_indexes_or_its_id(monkeypatch, part, lost):
+    monkeypatch.setattr(OwnMessage._meta, part, lost)
 
     assert list(found()) == ["E006"]
 

@@ -74,9 +74,9 @@ def _check_queue(queue: Queue[Any]) -> Iterator[CheckMessage]:
 def check_tables(**kwargs: Any) -> list[CheckMessage]:
     return [
         Error(
-            "This table of messages lacks its unique key or its poll index.",
-            hint="Declare `class Meta(AbstractDelayedMessage.Meta)`, and add to its `indexes` and "
-            "`constraints` instead of replacing them.",
+            "This table of messages lacks its automatic id, its unique key or its poll index.",
+            hint="Leave `id` as it is. Declare `class Meta(AbstractDelayedMessage.Meta)`, and add "
+            "to its `indexes` and `constraints` instead of replacing them.",
             obj=model,
             id="delayqueue.E006",
         )
@@ -88,6 +88,8 @@ def check_tables(**kwargs: Any) -> list[CheckMessage]:
 def _is_indexed(model: type[AbstractDelayedMessage]) -> bool:
     meta = (model._meta.concrete_model or model)._meta
     poll_index = DelayedMessage._meta.indexes[0].fields
-    return any(isinstance(each, KeyConstraint) for each in meta.constraints) and any(
-        index.fields == poll_index for index in meta.indexes
+    return (
+        meta.pk is meta.auto_field
+        and any(isinstance(each, KeyConstraint) for each in meta.constraints)
+        and any(index.fields == poll_index for index in meta.indexes)
     )

@@ -20,9 +20,12 @@ class ArchiveQuerySet(KindQuerySet["ArchivedMessage"]):
         return self.filter(outcome=ArchivedMessage.Outcome.FAILED)
 
     @queryset_action
-    def requeue(self) -> int:
-        """Offer each key's newest row again, unless that key is live, and return how many."""
-        return requeuing.requeue(self)
+    def requeue(self, *, force: bool = False) -> int:
+        """Offer each key's newest row again, unless that key is live, and return how many.
+
+        Without `force`, a row that did not succeed has to be its key's newest in the whole archive.
+        """
+        return requeuing.requeue(self, force=force)
 
     arequeue = async_twin(requeue)
 

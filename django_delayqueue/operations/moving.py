@@ -44,6 +44,7 @@ def _move(claim: Claim, target: Store, changes: Mapping[str, Any]) -> bool:
         return False
     row = source.rows.get(pk=claim.id)
     new = _new_row(source, row, target, changes)
+    source.table.delete(source.kind, [claim])  # first, or it would clash in its own unique columns
     if offering.write(target, [new]) != [Outcome.CREATED]:
         raise KeyTaken(f"{target.queue} already has a message with the key {new.pKey!r}.")
     target.rows.filter(pKey=new.pKey).update(
@@ -51,7 +52,7 @@ def _move(claim: Claim, target: Store, changes: Mapping[str, Any]) -> bool:
             row.trail, "moved", owner=claim.owner, source=source.queue.name, to=target.queue.name
         )
     )
-    return bool(source.table.delete(source.kind, [claim]))
+    return True
 
 
 def _new_row(source: Store, row: Any, target: Store, changes: Mapping[str, Any]) -> NewRow:

@@ -132,7 +132,13 @@ def _worth_sending(
 
 
 def _same(one: NewRow, other: NewRow) -> bool:
-    return all(getattr(one, name) == getattr(other, name) for name in (*COMPARED, "own_columns"))
+    return _compared(one) == _compared(other)
+
+
+def _compared(row: NewRow) -> list[Any]:
+    # psycopg's wrappers of JSON and bytes keep their value in `obj`, and compare by identity.
+    own = [repr(getattr(value, "obj", value)) for value in (row.own_columns or {}).values()]
+    return [*[getattr(row, name) for name in COMPARED], list(row.own_columns or ()), own]
 
 
 def drop(store: Store, key: str) -> bool:

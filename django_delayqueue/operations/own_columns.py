@@ -38,7 +38,7 @@ def add(store: Store, row: NewRow, given: Mapping[str, Any]) -> NewRow:
             was_given = field.name in given or field.attname in given
             # A value that is made up anew for each offer must not make two offers differ.
             generated = callable(field.default) or not field.editable
-            value = _prepared(store, field, field.pre_save(instance, True))
+            value = _prepared(store, field, field.pre_save(instance, add=not was_given))
             (defaults if generated and not was_given else columns)[field.name] = value
     except (TypeError, ValueError, ValidationError) as error:
         raise InvalidArgument(f"The fields do not fit {store.model.__name__}: {error}") from error

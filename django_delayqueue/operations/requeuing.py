@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from django.apps import apps
-from django.db import connections, transaction
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db import IntegrityError, connections, transaction
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.db.models.functions import Length
 
 from .. import clock, dialects
@@ -19,15 +19,18 @@ from . import bulk, offering, own_columns, trail, transactions
 from .store import Store, app_model
 
 
-def requeue(archived: QuerySet[Any]) -> int:
+def requeue(archived: QuerySet[Any], *, force: bool) -> int:
     if archived.query.is_sliced:
         raise InvalidArgument("An action cannot be used on a slice: filter by pk instead.")
     using = archived.db
-    newer = archived.filter(pKind=OuterRef("pKind"), pKey=OuterRef("pKey"), pk__gt=OuterRef("pk"))
+    whole = archived.model._base_manager.using(using)
+    newer = Q(pKind=OuterRef("pKind"), pKey=OuterRef("pKey"), pk__gt=OuterRef("pk"))
     # Oldest first: a key's newest row leaves the archive only once its older ones are behind us.
-    newest = archived.filter(~Exists(newer)).annotate(size=Length("payload"))
+    newest = archived.filter(~Exists(archived.filter(newer))).annotate(size=Length("payload"))
+    if not force:  # a later message of that key has had the last word
+        newest = newest.filter(Q(outcome="succeeded") | ~Exists(whole.filter(newer)))
     # What fails again while this runs is not retried a second time.
-    last = archived.model._base_manager.using(using).order_by("-pk").values_list("pk").first()
+    last = whole.order_by("-pk").values_list("pk").first()
     count = 0
     for chunk in bulk.walk(newest.filter(pk__lte=last[0] if last else 0), "size"):
         for part in chunks(chunk, bulk.CHUNK, lambda row: row[1]):
@@ -51,8 +54,7 @@ def _restore(using: str, ids: Sequence[int]) -> int:
         for (kind, model), rows in groups.items():
             store = Store.of_kind(kind, model, using)
             rows = _whose_parents_exist(store, rows)
-            outcomes = offering.write(store, [_new_row(store, row) for row in rows])
-            created = [r for r, o in zip(rows, outcomes, strict=True) if o is Outcome.CREATED]
+            created = _offer_again(store, rows)
             # Among other things, this tells a schedule that the tick is no longer its to remove.
             keys = [row.pKey for row in created]
             store.rows.filter(pKey__in=keys).update(trail=trail.extended(None, "requeued"))
@@ -60,6 +62,16 @@ def _restore(using: str, ids: Sequence[int]) -> int:
         # A success stays in the history. Anything else has been undone.
         archive.filter(pk__in=[row.pk for row in restored if row.outcome != "succeeded"]).delete()
     return len(restored)
+
+
+def _offer_again(store: Store, rows: list[Any]) -> list[Any]:
+    """Return those that are live again. A row that a constraint refuses now stays archived."""
+    try:
+        with transaction.atomic(store.using):
+            outcomes = offering.write(store, [_new_row(store, row) for row in rows])
+    except IntegrityError:
+        return [] if len(rows) == 1 else [row for row in rows if _offer_again(store, [row])]
+    return [row for row, outcome in zip(rows, outcomes, strict=True) if outcome is Outcome.CREATED]
 
 
 def _whose_parents_exist(store: Store, rows: list[Any]) -> list[Any]:

@@ -120,6 +120,18 @@ def test_requeue_takes_the_newest_and_overwrites_nothing(make_queue):
     assert keys(archive) == ["live", "succeeded", "twice"]
 
 
+def test_a_dead_letter_does_not_follow_a_newer_success_unless_forced(make_queue):
+    queue = make_queue(keep=None)
+    queue.offer("old", key="k")
+    queue.poll().fail(Fail("x"))
+    queue.offer("new", key="k")
+    queue.poll().ack()
+
+    assert archive.failed().requeue() == 0
+    assert archive.failed().requeue(force=True) == 1
+    assert queue.poll().payload == "old"
+
+
 def test_payload_search_survives_every_payload(queue, make_queue, model):
     deep = 1
     for _ in range(60):

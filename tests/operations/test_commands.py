@@ -104,11 +104,19 @@ def test_retry(jobs):
         run("retry", "jobs", "--key=a", "--key=z")
     assert keys(DelayedMessage) == []
     run("retry", "jobs", "--error=%")
+    run("retry", "jobs", "--error=NO")
     run("retry", "jobs", "--key=a")
     assert keys(DelayedMessage) == ["a", "b"]
     jobs.offer("newer", key="c")
     assert "retried 1 dead letter. Left 1 " in run("retry", "jobs")
     assert (keys(ArchivedMessage), jobs.read("c").payload) == (["c", "succeeded"], b'"newer"')
+
+
+def test_retry_leaves_a_superseded_dead_letter_unless_forced(jobs):
+    finish(jobs, "k", "no")
+    finish(jobs, "k")
+    assert "retried 0 dead letters. Left 1 " in run("retry", "jobs")
+    assert "retried 1 dead letter." in run("retry", "jobs", "--force")
 
 
 def test_prune_follows_keep_and_spares_dead_letters(jobs, time_stands_still):

@@ -1,3 +1,4 @@
+from datetime import UTC, datetime
 from decimal import Decimal
 from uuid import uuid4
 
@@ -69,6 +70,33 @@ def test_a_unique_column_never_makes_an_offer_replace_another_key(queue, effect,
 
     assert [(row.pKey, row.decoded_payload) for row in queue.messages] == [("a", "first")]
     assert queue.offer("third", key="a", fields=taken).outcome == "updated"
+
+
+def test_a_move_within_the_table_keeps_unique_and_first_values(queue, effect):
+    review, first = Queue("review", model=Delivery), datetime(2020, 1, 1, tzinfo=UTC)
+    queue.offer(1, key="a", fields={"effect": effect, "token": (token := uuid4())})
+    queue.messages.update(made=first)
+
+    assert queue.poll().move(review)
+    assert (review.read("a").token, review.read("a").made) == (token, first)
+
+
+def test_a_requeue_passes_over_a_row_whose_unique_value_is_taken(queue, effect):
+    taken = {"effect": effect, "token": uuid4()}
+    queue.offer_batch(
+        [Offer(1, key="a", fields=taken), Offer(1, key="c", fields={"effect": effect})]
+    )
+    queue.fail(queue.poll_many(2), Fail("x"))
+    queue.offer(1, key="b", fields=taken)
+
+    assert queue.history.requeue() == 1
+    assert (queue.history.get().pKey, queue.has("c")) == ("a", True)
+
+
+def test_a_repeated_offer_with_json_and_bytes_of_its_own_is_ignored(queue, effect):
+    offer = Offer(1, key="a", fields={"effect": effect, "notes": {"a": 1}, "scan": b"x"})
+
+    assert [each.outcome for each in queue.offer_batch([offer, offer])] == ["created", "ignored"]
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ class Delivery(AbstractDelayedMessage):
     notes = models.JSONField(null=True)
     label = models.CharField(max_length=5, db_default="plain")
     token = models.UUIDField(default=uuid.uuid4, unique=True)
+    made = models.DateTimeField(auto_now_add=True)
     changed = models.DateTimeField(auto_now=True)
     stamped = models.DateTimeField(db_default=Now())
 

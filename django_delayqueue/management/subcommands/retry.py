@@ -2,6 +2,9 @@ from argparse import ArgumentParser
 from typing import Any
 
 from django.core.management import CommandError
+from django.db.models import Value
+from django.db.models.functions import StrIndex
+from django.db.models.lookups import GreaterThan
 
 from ... import validation
 from ...models import ArchivedMessage
@@ -19,6 +22,7 @@ class Command(Subcommand):
         add("queues", nargs="+", metavar="QUEUE")
         add("--key", dest="keys", action="append", metavar="KEY", help="Only this key. Repeatable.")
         add("--error", metavar="TEXT", help="Only if the error's summary has this text.")
+        add("--force", action="store_true", help="Even if the key has finished again since.")
         add("--dry-run", action="store_true", help="Count them, and change nothing.")
 
     def handle(self, **options: Any) -> None:
@@ -29,7 +33,8 @@ class Command(Subcommand):
             letters = letters.filter(pKey__in=keys)
         if options["error"] is not None:
             text = validation.text(options["error"], "error text", 1000)
-            letters = letters.filter(errorSummary__contains=text)
+            # `contains` would ignore case on SQLite alone.
+            letters = letters.filter(GreaterThan(StrIndex("errorSummary", Value(text)), 0))
         chosen = [
             (name, letters.using(home.using).in_queue(name))
             for name in dict.fromkeys(options["queues"])
@@ -43,8 +48,10 @@ class Command(Subcommand):
             if options["dry_run"]:
                 self.stdout.write(f"{printable(name)}: found {counted(found, 'dead letter')}.")
                 continue
-            retried = rows.requeue()
+            retried = rows.requeue(force=options["force"])
             report = f"{printable(name)}: retried {counted(retried, 'dead letter')}."
             if found > retried:
-                report += f" Left {found - retried:,} whose key is live or has failed again since."
+                report += (
+                    f" Left {found - retried:,} whose key is live or has finished again since."
+                )
             self.stdout.write(report)

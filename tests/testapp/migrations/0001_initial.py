@@ -212,6 +212,7 @@ class Migration(migrations.Migration):
                 ("notes", models.JSONField(null=True)),
                 ("label", models.CharField(db_default="plain", max_length=5)),
                 ("token", models.UUIDField(default=uuid.uuid4, unique=True)),
+                ("made", models.DateTimeField(auto_now_add=True)),
                 ("changed", models.DateTimeField(auto_now=True)),
                 (
                     "stamped",
