@@ -170,7 +170,7 @@ def test_dumpdata_and_loaddata(make_queue, model, format, result):
 
 def test_times_are_compared_with_datetimes_and_each_other(queue, clock, now):
     queue.offer_batch([Offer(1, key="now"), Offer(1, key="later", delay=5)])
-    rows = queue.messages.filter(scheduledAt__range=(now, F("createdAt") + 1000))
+    rows = queue.messages.filter(scheduledAt__gte=now, scheduledAt__lt=F("createdAt") + 1000)
 
     assert keys(rows) == keys(pickle.loads(pickle.dumps(rows))) == ["now"]
     assert keys(queue.messages.filter(scheduledAt__gt=F("createdAt"))) == ["later"]
