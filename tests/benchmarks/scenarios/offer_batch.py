@@ -15,6 +15,7 @@ def run(bench):
         count = bench.size(30_000 if contender in (OURS, KEYED, PGQUEUER) else 5000)
         return offer_rate(bench, contender, producers.offer_in_batches, count)
 
-    samples = bench.interleave(measure, [OURS, KEYED, PGQUEUER, PROCRASTINATE, DJ_QUEUE])
+    # As for single offers: right beside PgQueuer, and in more rounds than usual.
+    samples = bench.interleave(measure, [KEYED, OURS, PGQUEUER, PROCRASTINATE, DJ_QUEUE], rounds=9)
     yield (rates := Figures("Offers in batches", "messages/s", samples))
     yield Target("Times PgQueuer", rates.ratio(OURS, PGQUEUER), at_least=1.3)

@@ -39,7 +39,7 @@ def run(bench):
             trial.wait_until_done(worker, PRODUCERS * each)
             return round(PRODUCERS * each / (max(ends) - min(starts)))
 
-    yield (
-        rates := Figures("Eight producers", "offers/s", bench.interleave(measure, [OURS, SILENT]))
-    )
+    # The noise of one round is larger than the target.
+    samples = bench.interleave(measure, [OURS, SILENT], rounds=9)
+    yield (rates := Figures("Eight producers", "offers/s", samples))
     yield Target("Cost of waking, in percent", 100 * (1 - rates.ratio(OURS, SILENT)), at_most=10)
