@@ -1,0 +1,70 @@
+"""What a MySQL or MariaDB server can do, and how it fails."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.core.checks import CheckMessage, Warning
+
+from ... import conf
+from .. import base
+from ..rows import STATEMENT_BYTES
+
+_LOCK_ERRORS = (1020, 1205, 1213)
+_CONNECTION_ERRORS = (1040, 1053, 1158, 1159, 1160, 1161, 1927, 2002, 2003, 2006, 2013, 2026, 4031)
+_ISOLATION_HARM = "claims lock the gaps between rows and deadlock with offers"
+_ISOLATION_HINT = 'Put "isolation_level": "read committed", the default, in its OPTIONS.'
+
+
+def is_mariadb(connection: Any) -> bool:
+    return bool(connection.mysql_is_mariadb)
+
+
+class Server(base.Server):
+    # For IS NULL alone it would read and sort every match. The second half is never true.
+    null_in_index = f"({{0}} IS NULL OR {{0}} < {1 - 2**63})"
+    # UTC_TIMESTAMP, because UNIX_TIMESTAMP(NOW()) is ambiguous when the clocks go back.
+    now_ms_sql = "SELECT TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000"
+
+    @property
+    def json_of_bytes(self) -> str:  # type: ignore[override]
+        if is_mariadb(self.connection):
+            return "CONVERT({} USING utf8mb4) COLLATE utf8mb4_bin"
+        return "CAST(CONVERT({} USING utf8mb4) AS JSON)"
+
+    def exact_collation(self) -> str:
+        # utf8mb4_bin would still ignore trailing spaces.
+        return "utf8mb4_nopad_bin" if is_mariadb(self.connection) else "utf8mb4_0900_bin"
+
+    def unicode_collation(self) -> str:
+        return "utf8mb4_general_ci"
+
+    def cluster_sql(self, table: str, name: str, pk: str, *, undo: bool = False) -> str:
+        if undo:
+            return f"ALTER TABLE {table} DROP PRIMARY KEY, ADD PRIMARY KEY ({pk}), DROP KEY {name}"
+        return (
+            f"ALTER TABLE {table} DROP PRIMARY KEY, ADD PRIMARY KEY (`pKind`, `pKey`), "
+            f"ADD KEY {name} ({pk})"
+        )
+
+    def _is_transient(self, cause: BaseException) -> bool:
+        return bool(cause.args) and cause.args[0] in _LOCK_ERRORS + _CONNECTION_ERRORS
+
+    def check_settings(self) -> Iterator[CheckMessage]:
+        level = self.connection.settings_dict["OPTIONS"].get("isolation_level", "read committed")
+        if level and level.lower() != "read committed":
+            yield self._isolation_warning(level.upper(), _ISOLATION_HARM, _ISOLATION_HINT)
+
+    def check_server(self) -> Iterator[CheckMessage]:
+        yield from super().check_server()
+        if not self.connection.settings_dict["OPTIONS"].get("isolation_level", True):
+            name = "tx_isolation" if is_mariadb(self.connection) else "transaction_isolation"
+            level = self._scalar(f"SELECT @@{name}").replace("-", " ")
+            if level != "READ COMMITTED":
+                yield self._isolation_warning(level, _ISOLATION_HARM, _ISOLATION_HINT)
+        needed = 2 * max(conf.options().MAX_PAYLOAD_BYTES, STATEMENT_BYTES) + 2**20
+        if self._scalar("SELECT @@max_allowed_packet") < needed:
+            yield Warning(
+                f"Large offers would cut the connection to {self.connection.alias!r}.",
+                hint=f"Raise the server's max_allowed_packet to {needed} or more.",
+                id="delayqueue.W003",
+            )

@@ -1,0 +1,50 @@
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from django.db.models import Field
+
+from .. import base
+from ..base.sql import Sql, marks
+from ..rows import Target
+from .server import Server
+
+
+class Table(base.Table):
+    def addressed(self) -> str:
+        # Or MariaDB scans a small table, and waits for rows that are none of our business.
+        return f"{self.name} FORCE INDEX (PRIMARY)"
+
+    def address(self, kind: str, targets: Sequence[Target]) -> Sql:
+        if not self.keyed:
+            return super().address(kind, targets)
+        keys = [target.key for target in targets]
+        return self.sql(f"{{pKind}} = %s AND {{pKey}} IN ({marks(keys)})"), [kind, *keys]
+
+    def mark(self, field: "Field[Any, Any]") -> str:
+        return "_binary %s" if field.get_internal_type() == "BinaryField" else "%s"
+
+    def constant(self, field: "Field[Any, Any]", value: Any) -> Sql:
+        return ("NULL", []) if value is None else super().constant(field, value)
+
+    def _delete(self, part: Sequence[Target]) -> Sql:
+        # Only this form of DELETE takes an index hint, and even so it would scan a short queue
+        # and wait for other people's rows. A join from the keys leaves it no such choice.
+        if not self.keyed:
+            return f"DELETE {self.name} FROM {self.addressed()}", []
+        key = self.fields["pKey"].db_type(self.connection)
+        key = f"{key} CHARACTER SET utf8mb4 COLLATE {Server(self.connection).exact_collation()}"
+        keys = f"JSON_TABLE(%s, '$[*]' COLUMNS (listed {key} PATH '$'))"
+        return (
+            f"DELETE {self.name} FROM {keys} doomed "
+            f"STRAIGHT_JOIN {self.addressed()} ON {self.column['pKey']} = doomed.listed"
+        ), [json.dumps([target.key for target in part], ensure_ascii=False)]
+
+    @cached_property
+    def polled(self) -> str:
+        """The table, as a statement names it when it must follow the poll index."""
+        for index in self.model._meta.indexes:
+            if "scheduledAt" in index.fields and "priority" in index.fields:
+                return f"{self.name} FORCE INDEX ({self.quote(index.name)})"
+        return self.name

@@ -1,0 +1,13 @@
+"""PostgreSQL does each operation in one statement, so a frozen process holds no row locks.
+
+A queue's statistics are always stale, so the statements leave the planner no choice: they have
+no joins, and they hide array sizes and limits in subqueries, which makes an index look best.
+"""
+
+from .claimer import Claimer
+from .scout import Scout
+from .server import Server
+from .table import Table
+from .upsert import Upsert
+
+__all__ = ["Claimer", "Scout", "Server", "Table", "Upsert"]

@@ -1,0 +1,24 @@
+from collections.abc import Sequence
+from typing import Any
+
+from .. import base
+from ..base.table import Changes
+from ..rows import Wanted
+
+
+class Claimer(base.Claimer):
+    limit_sql = "LIMIT (SELECT %s::bigint)"
+    byte_length = "octet_length"
+
+    def claim(self, wanted: Wanted, stamp: Changes) -> Sequence[Any]:
+        due, params = self._due(wanted)
+        changes, more = self._stamp(stamp)
+        table, pk = self.table.name, self.table.pk
+        # Without MATERIALIZED the subquery may run again for each row, and pass its limit.
+        rows = self.table.fetch(
+            f"WITH due AS MATERIALIZED ({due}), stamped AS (UPDATE {table} SET {changes} "
+            f"WHERE {pk} = ANY(ARRAY(SELECT {pk} FROM due))) SELECT * FROM due",
+            params + more,
+        )
+        # A filter that joins can give a row more than once.
+        return rows if wanted.where is None else list({row[0]: row for row in rows}.values())

@@ -1,0 +1,110 @@
+"""What a PostgreSQL server can do, and how it fails."""
+
+from collections.abc import Iterator, Sequence
+
+from django.core.checks import CheckMessage
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from .. import base
+
+CHANNEL = "delayqueue"
+# Serialization failure, deadlock, too many connections, and the server stopping or starting.
+_TRANSIENT_STATES = ("40001", "40P01", "53300", "57P01", "57P02", "57P03", "57P05", "08")
+_ISOLATION_HARM = "claims and exactly-once handlers fail whenever their rows have changed"
+
+
+class Listener:
+    """Outside Django's connections and its pool, since it is held for as long as a worker runs."""
+
+    def __init__(self, django: BaseDatabaseWrapper) -> None:
+        self.errors = django.wrap_database_errors
+        with self.errors:
+            driver = django.Database  # type: ignore[attr-defined]
+            self.line = driver.connect(**django.get_connection_params(), autocommit=True)
+
+    def start(self) -> bool:
+        with self.errors:
+            # A pooler makes up the pid that it reports, and would pass our hints to other clients.
+            (pid,) = self.line.execute("SELECT pg_backend_pid()").fetchone()
+            if pid == self.line.info.backend_pid:
+                self.line.execute(f"LISTEN {CHANNEL}")
+                return True
+        return False
+
+    def fileno(self) -> int:
+        return int(self.line.fileno())
+
+    def heard(self) -> set[str]:
+        with self.errors:
+            return {notice.payload for notice in self.line.notifies(timeout=0)}
+
+    def close(self) -> None:
+        self.line.close()
+
+
+class Server(base.Server):
+    can_notify = True
+    # Once a vacuum has found the table empty, every index looks as cheap as the primary key. The
+    # planner would look for ids in the poll index, and read the whole of it for each.
+    mistakes_indexes = True
+    # jsonb refuses \u0000. Escaped backslashes go first, so that they cannot pass for one.
+    json_of_bytes = (
+        "replace(replace(convert_from({}, 'UTF8'), E'\\\\\\\\', E'\\\\u005c'), "
+        "E'\\\\u0000', E'\\\\ufffd')::jsonb"
+    )
+    now_ms_sql = "SELECT extract(epoch FROM clock_timestamp()) * 1000"
+
+    def exact_collation(self) -> str:
+        return "C"
+
+    def tuning_sql(self, table: str, unique_indexes: Sequence[str]) -> list[str]:
+        return [
+            # The default waits until a fifth of the table is dead, and every claim walks the dead.
+            f"ALTER TABLE {table} SET (autovacuum_vacuum_scale_factor = 0.01, "
+            "autovacuum_vacuum_threshold = 1000, autovacuum_vacuum_cost_limit = 2000)",
+            # From a sample of one row it would take kinds for unique, and claim by the key's index.
+            f'ALTER TABLE {table} ALTER "pKind" SET (n_distinct = 1)',
+            # A claim adds a second entry beside each row's first, and would split every full page.
+            *[f"ALTER INDEX {index} SET (fillfactor = 48)" for index in unique_indexes],
+        ]
+
+    def _is_transient(self, cause: BaseException) -> bool:
+        state = getattr(cause, "sqlstate", None)
+        return state is None or str(state).startswith(_TRANSIENT_STATES)
+
+    @property
+    def is_pooled(self) -> bool:
+        return bool(self.connection.settings_dict["OPTIONS"].get("pool"))
+
+    def notify(self, kind: str) -> None:
+        # A hint and no query of the application's, so it goes past Django's query log.
+        if self.connection.connection is not None:
+            with self.connection.wrap_database_errors, self.connection.connection.cursor() as line:
+                line.execute("SELECT pg_notify(%s, %s)", [CHANNEL, kind])
+
+    def listen(self) -> Listener | None:
+        if self.connection.Database.__name__ != "psycopg":  # type: ignore[attr-defined]
+            return None
+        listener, started = Listener(self.connection), False
+        try:
+            started = listener.start()
+        finally:
+            if not started:
+                listener.close()
+        return listener if started else None
+
+    def check_settings(self) -> Iterator[CheckMessage]:
+        level = self.connection.settings_dict["OPTIONS"].get("isolation_level")
+        if isinstance(level, int) and level > 2:  # psycopg's IsolationLevel.READ_COMMITTED
+            yield self._isolation_warning(
+                "REPEATABLE READ" if level == 3 else "SERIALIZABLE",
+                _ISOLATION_HARM,
+                'Remove "isolation_level" from its OPTIONS, or give queues an alias without it.',
+            )
+
+    def check_server(self) -> Iterator[CheckMessage]:
+        yield from super().check_server()
+        level = self._scalar("SHOW default_transaction_isolation").upper()
+        if not level.startswith("READ"):
+            hint = "Set default_transaction_isolation to 'read committed' for this role."
+            yield self._isolation_warning(level, _ISOLATION_HARM, hint)

@@ -1,0 +1,92 @@
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from django.db.models import Field
+
+from .. import base
+from ..base.sql import Sql
+from ..base.table import Statement
+from ..rows import Target
+
+_FEW_ROWS, _MANY_ROWS = 1000, 10_000
+
+
+def array_literal(values: Sequence[Any]) -> str | list[Any]:
+    """The commonest arrays as text, which is several times faster than leaving it to the driver."""
+    types = set(map(type, values))
+    if types == {int}:
+        return "{" + ",".join(map(str, values)) + "}"
+    if types == {bytes}:
+        return r"{\\x" + r",\\x".join(map(bytes.hex, values)) + "}"
+    if types == {str}:
+        escaped = "\0".join(values).replace("\\", "\\\\").replace('"', '\\"')  # no value has a NUL
+        return '{"' + escaped.replace("\0", '","') + '"}'
+    return list(values)
+
+
+class Table(base.Table):
+    rows_per_write = 1000
+    json_as_text = "{}::text"
+
+    def array(self, field: "Field[Any, Any]", values: Sequence[Any]) -> Sql:
+        return f"%s::{self._type(field)}[]", [array_literal(values)]
+
+    def among(self, ids: Sequence[Any]) -> Sql:
+        array, params = self.array(self.model._meta.pk, ids)
+        return f"{self.pk} = ANY({array})", params
+
+    def address(self, kind: str, targets: Sequence[Target]) -> Sql:
+        if len(targets) == 1:
+            return f"{self.pk} = %s", [targets[0].id]
+        array, params = self.array(self.model._meta.pk, [target.id for target in targets])
+        return f"{self.pk} = ANY(ARRAY(SELECT unnest({array})))", params
+
+    def constant(self, field: "Field[Any, Any]", value: Any) -> Sql:
+        return f"%s::{self._type(field)}", [value]
+
+    def analyse_if_underestimated(self) -> bool:
+        # Without pages, or before the first analysis, the planner goes by the table's size.
+        ((is_wrong,),) = self.fetch(
+            f"SELECT CASE WHEN relpages > 0 AND reltuples BETWEEN 0 AND {_FEW_ROWS} "
+            f"AND pg_has_role(relowner, 'USAGE') "
+            f"THEN EXISTS (SELECT FROM {self.name} OFFSET {_MANY_ROWS}) END "
+            "FROM pg_class WHERE oid = %s::text::regclass",
+            [self.name],
+        )
+        if is_wrong:
+            self.execute(f"ANALYZE (SKIP_LOCKED) {self.name}")
+        return bool(is_wrong)
+
+    def _type(self, field: "Field[Any, Any]") -> str:
+        # Without its length, since a cast would cut a longer value short where a column refuses it.
+        return re.sub(r"^varchar\(\d+\)", "varchar", str(field.cast_db_type(self.connection)))
+
+    def _locking(self, lock: str | None) -> str:
+        order = self.column["pKey"] if self.keyed else self.pk
+        return (f" ORDER BY {order}" if lock == "wait" else "") + super()._locking(lock)
+
+    def _locked(self, kind: str, part: Sequence[Target], wait: bool) -> Sql:
+        fenced, params = self.fenced(kind, part)
+        if wait and len(part) == 1:
+            return fenced, params
+        locking = self._locking("wait" if wait else "skip")
+        rows = f"SELECT {self.pk} FROM {self.name} WHERE {fenced}{locking}"
+        return f"{self.pk} = ANY(ARRAY({rows}))", params
+
+    def _write(
+        self, kind: str, part: Sequence[Target], statement: Statement, wait: bool
+    ) -> set[Any]:
+        (sql, params), (locked, more) = statement(part), self._locked(kind, part, wait)
+        return {
+            id for (id,) in self.fetch(f"{sql} WHERE {locked} RETURNING {self.pk}", params + more)
+        }
+
+    def _move(self, kind: str, part: Sequence[Target], copy: Statement, wait: bool) -> set[Any]:
+        (locked, params), (sql, more) = self._locked(kind, part, wait), copy(part)
+        moved = self.fetch(
+            f"WITH gone AS (DELETE FROM {self.name} WHERE {locked} RETURNING *), "
+            f"copied AS ({sql} FROM gone) SELECT {self.pk} FROM gone",
+            params + more,
+        )
+        return {id for (id,) in moved}
