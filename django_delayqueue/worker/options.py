@@ -14,6 +14,8 @@ class WorkerOptions:
     cron: bool = True
     follow_database_clock: bool = True
     verbosity: int = 1
+    liveness_file: str | None = None
+    """An absolute path, since a handler may change the working directory."""
 
 
 class Exit(IntEnum):

@@ -1,6 +1,8 @@
 import os
 import sys
 from argparse import ArgumentParser
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from django.core.management import BaseCommand, CommandError
@@ -52,6 +54,11 @@ class Command(BaseCommand):
         add("--max-messages", type=positive_int, help="Replace a process after this many messages.")
         add("--reload", action="store_true", help="Restart when code changes. For development.")
         add("--no-cron", dest="cron", action="store_false", help="Do not install schedules.")
+        add(
+            "--liveness-file",
+            metavar="PATH",
+            help="Touch this file every second while the worker's loops are running.",
+        )
 
     def execute(self, *args: Any, **given: Any) -> Any:
         if child.STARTED_AT in os.environ:  # its supervisor has made every check
@@ -66,6 +73,7 @@ class Command(BaseCommand):
             # A test that calls a burst from its own process may have moved the time on purpose.
             follow_database_clock=from_shell or not given["burst"],
             verbosity=given["verbosity"],
+            liveness_file=_liveness_file(given["liveness_file"]),
             **{name: given[name] for name in passed_on},
         )
         try:
@@ -98,6 +106,18 @@ class Command(BaseCommand):
         if from_shell and worker.left_threads_behind:
             stopping.leave(exit)
         return exit
+
+
+def _liveness_file(given: str | None) -> str | None:
+    """Tried without touching it, or a worker that never gets going would look alive."""
+    if given is None:
+        return None
+    path = Path(given).absolute()
+    try:
+        with path.open("r+b") if path.exists() else TemporaryFile(dir=path.parent):
+            return str(path)
+    except OSError as error:
+        raise CommandError(f"Cannot write the liveness file {path}: {error.strerror}.") from error
 
 
 def _queue_names(asked: list[str]) -> list[str]:
