@@ -30,6 +30,7 @@ class WorkerAdmin(ReportAdmin):
                 worker |= {
                     "is_alive": record.name in alive or worker.get("is_alive", False),
                     "queues": sorted({*worker["queues"], *record.queues}),
+                    "stalls": sorted({*worker.get("stalls", ()), *(record.stalls or {}).values()}),
                     "started": display.when(record.startedAt),
                     "heartbeat": display.when(record.heartbeatAt),
                     "count": display.number(Count(len(holds), is_partial)),

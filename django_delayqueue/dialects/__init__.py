@@ -6,16 +6,30 @@
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model
 
 from ..exceptions import ConfigurationError
-from .base import Claimer, Listener, Scout, Server, Table, Upsert
+from .base import Activity, Claimer, Listener, Scout, Server, Session, Table, Upsert
+from .base.sql import in_transaction
 from .rows import Each, Head, NewRow, Survey, Target, Wanted
 
-__all__ = ["Dialect", "Each", "Head", "Listener", "NewRow", "Survey", "Table", "Target", "Wanted"]
+__all__ = [
+    "Activity",
+    "Dialect",
+    "Each",
+    "Head",
+    "Listener",
+    "NewRow",
+    "Session",
+    "Survey",
+    "Table",
+    "Target",
+    "Wanted",
+    "in_transaction",
+]
 
 VENDORS = ("postgresql", "mysql", "sqlite")
 
@@ -29,16 +43,16 @@ class Dialect(NamedTuple):
     claimer: Claimer
 
 
-def of(connection: BaseDatabaseWrapper, model: type[Model]) -> Dialect:
+def of(connection: BaseDatabaseWrapper, model: type[Model], lease_ms: int | None = None) -> Dialect:
     # Kept on the connection, so that each statement is built once and goes with its thread.
-    known: dict[type[Model], Dialect] = vars(connection).setdefault("delayqueue_dialects", {})
-    if model not in known:
+    known: dict[Any, Dialect] = vars(connection).setdefault("delayqueue_dialects", {})
+    if (key := (model, lease_ms)) not in known:
         vendor = _vendor(connection)
-        table = vendor.Table(connection, model)
-        known[model] = Dialect(
+        table = vendor.Table(vendor.Server(connection), model, lease_ms)
+        known[key] = Dialect(
             table, vendor.Upsert(table), vendor.Scout(table), vendor.Claimer(table)
         )
-    return known[model]
+    return known[key]
 
 
 def server(connection: BaseDatabaseWrapper) -> Server:

@@ -49,6 +49,8 @@ class Wanted(NamedTuple):
     limit: int
     where: Q | None
     payloads: bool
+    lapsed_before: int
+    """A row whose lease ended later than this is left to its holder."""
 
 
 class NewRow(NamedTuple):

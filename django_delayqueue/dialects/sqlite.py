@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from django.core.checks import CheckMessage, Error, Warning
+from django.db import DatabaseError
 
 from . import base
 from .base import Claimer
@@ -24,8 +25,8 @@ class Server(base.Server):
     def number_check(self, column: str) -> str:
         return f"typeof({self.connection.ops.quote_name(column)}) NOT IN ('text', 'blob')"
 
-    def _is_transient(self, cause: BaseException) -> bool:
-        code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
+    def _is_transient(self, error: DatabaseError) -> bool:
+        code = getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF
         return code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
 
     def abandon(self) -> None:
@@ -60,10 +61,10 @@ class Server(base.Server):
 
 class Table(base.Table):
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        with super().transaction():
+    def transaction(self, *, savepoint: bool = False, idle_ms: int | None = None) -> Iterator[None]:
+        with super().transaction(savepoint=savepoint):
             # A transaction that has read cannot wait for the write lock, so ask for it first.
-            self.execute(self.sql("UPDATE {table} SET {priority} = 0 WHERE 0"))
+            self.write_nothing()
             yield
 
 

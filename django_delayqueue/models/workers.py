@@ -27,6 +27,8 @@ class WorkerRecord(models.Model):
     kinds = models.JSONField(_("kinds served"), default=list)
     schedules = models.JSONField(_("schedules declared"), default=dict)
     """The configuration hash of each, by its queue's name and then by its own."""
+    stalls = models.JSONField(_("stalls"), null=True, blank=True)
+    """Why work does not move, for each kind whose claims, acks or renewals keep failing."""
     startedAt = EpochField(_("started"))
     heartbeatAt = EpochField(_("last heartbeat"))
 

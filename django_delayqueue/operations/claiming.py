@@ -24,6 +24,8 @@ class Claimed:
     """Whether a suspect was first in line. It is the only claim, or else has been given back."""
     was_limited: bool = False
     """Whether `concurrency` or `rate` may have held some back."""
+    was_locked_out: bool = False
+    """Whether another consumer had the lock on the queue's limits."""
 
 
 def heads(store: Store) -> list[Head]:
@@ -43,11 +45,13 @@ def claim(
     wait: bool = True,
     payloads: bool = True,
     alone: bool = True,
+    lapsed_before: int = clock.LATEST,
 ) -> Claimed:
     """Claim up to `limit` due messages.
 
     Without `wait`, never queue up for a limited queue. Without `alone`, the consumer has other
-    work, which a suspect must not take down with it.
+    work, which a suspect must not take down with it. A lease that ended after `lapsed_before` is
+    left to its holder.
     """
     now = clock.now_ms()
     due = [head for head in heads if head.due_at <= now]
@@ -65,7 +69,9 @@ def claim(
         claims: list[Claim] = []
         for head in due:
             if len(claims) < most:
-                wanted = Wanted(store.kind, *head, now, most - len(claims), where, payloads)
+                # The time is read anew, or a key that is offered over and over is never due.
+                until, left = clock.now_ms(), most - len(claims)
+                wanted = Wanted(store.kind, *head, until, left, where, payloads, lapsed_before)
                 claims += [Claim(store, token, owner, row) for row in claimer.claim(wanted, stamp)]
         return claims
 
@@ -73,8 +79,10 @@ def claim(
         with store.table.together(len(due)):
             claims = take(limit)
         return _sort_out(store, claims, alone)
-    with store.table.transaction():
-        allowed = permits.available(store, limit, wait=wait)
+    with store.table.transaction(idle_ms=min(lease_ms, store.table.idle_ms)):
+        allowed = permits.available(store, limit, wait=wait, lapsed_before=lapsed_before)
+        if allowed is None:
+            return Claimed([], [], was_limited=True, was_locked_out=True)
         claimed = _sort_out(store, claims := take(allowed), alone)
         permits.take(store, claimed.claims, clock.after(lease_ms))
     claimed.was_limited = len(claims) == allowed < limit and (

@@ -85,4 +85,4 @@ def _settle(store: Store, claims: list[Claim]) -> list[Claim]:
 def _extend(store: Store, claims: list[Claim], lease_ms: int) -> int:
     until = clock.after(lease_ms)
     permits.extend(store, claims, until)
-    return len(settling.extend(store, claims, until))
+    return len(settling.extend(store, claims, until)) + sum(map(running.has_left_its_queue, claims))

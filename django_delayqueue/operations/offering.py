@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from django.db import transaction
+
 from .. import signals
 from ..dialects import Dialect, NewRow
 from ..dialects.rows import COMPARED
@@ -144,7 +146,8 @@ def _compared(row: NewRow) -> list[Any]:
 def drop(store: Store, key: str) -> bool:
     def delete() -> bool:
         running.before_change(store, [(store.kind, key)])
-        with store.table.transaction():
+        # Begun by Django, with no idle limit, since the project's delete signals may be slow.
+        with transaction.atomic(store.using, savepoint=False), store.table.transaction():
             deleted, _ = store.rows.filter(pKey=key).delete()
         return bool(deleted)
 

@@ -19,15 +19,19 @@ def is_limited(store: Store) -> bool:
     return store.queue.concurrency is not None or store.queue.rate is not None
 
 
-def available(store: Store, wanted: int, *, wait: bool) -> int:
-    """How many may be claimed. Others cannot count until this transaction ends."""
+def available(store: Store, wanted: int, *, wait: bool, lapsed_before: int) -> int | None:
+    """How many may be claimed, or None if another consumer is counting and we did not `wait`.
+
+    Others cannot count until this transaction ends.
+    """
     state = store.beside("QueueState").filter(name=store.queue.name)
     if not state.exists():
         ensure_state(store)
     if not state.select_for_update(skip_locked=not wait):
-        return 0
+        return None
     permits = _permits(store)
-    permits.filter(expiresAt__lte=clock.now_ms()).delete()
+    ended = Q(holder=_STARTS) | Q(expiresAt__lte=lapsed_before)
+    permits.filter(ended, expiresAt__lte=clock.now_ms()).delete()
     used = permits.aggregate(
         starts=Sum("amount", filter=Q(holder=_STARTS), default=0),
         places=Sum("amount", filter=~Q(holder=_STARTS), default=0),

@@ -58,6 +58,8 @@ def report(claims: Sequence[Claim], done: float, total: float | None) -> bool:
 
 def _report(claim: Claim, stored: str) -> bool:
     store = claim.store.require_keys()
+    if running.has_left_its_queue(claim):
+        return True
     in_handler = store.queue.delivery == "exactly-once" and claim in running.current.get()
     if in_handler and not dialects.server(store.connection).single_writer:
         # In the handler's transaction nobody would see it, and its row lock would block producers.

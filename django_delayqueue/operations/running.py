@@ -76,9 +76,15 @@ def after_ending(claims: Iterable[Claim]) -> None:
         OwnChange(claim, settled=True)
 
 
+def has_left_its_queue(claim: Claim) -> bool:
+    """An at-most-once message has no row while its handler runs, so nobody can take it over."""
+    change = claim.own_change
+    return claim.store.queue.delivery == "at-most-once" and bool(change and not change.settled)
+
+
 def require_row(claims: Iterable[Claim], call: str) -> None:
-    for claim in set(claims).intersection(current.get()):
-        if claim.store.queue.delivery == "at-most-once":
+    for claim in claims:
+        if has_left_its_queue(claim) and claim in current.get():
             raise InvalidArgument(
                 f"Message {claim!r} is at-most-once, so it left its queue as its handler started. "
                 f"Instead of {call}(), raise an exception or offer a new message."

@@ -79,7 +79,7 @@ class Store(NamedTuple):
 
     @property
     def dialect(self) -> dialects.Dialect:
-        return dialects.of(self.connection, self.model)
+        return dialects.of(self.connection, self.model, self.queue.lease_ms)
 
     @property
     def table(self) -> dialects.Table:

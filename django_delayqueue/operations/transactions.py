@@ -11,6 +11,7 @@ from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from .. import conf, dialects
+from ..dialects import in_transaction
 
 logger = logging.getLogger("django_delayqueue")
 
@@ -37,11 +38,13 @@ def run(
                 # An InnoDB deadlock has rolled back all the caller's work, savepoints or not.
                 connection.needs_rollback = connection.in_atomic_block
                 raise
+            server, failures = dialects.server(connection), failures + 1
             close_if_broken(connection)
-            failures += 1
             in_doubt = line is not None and connection.connection is not line
+            if server.is_read_only(error):
+                discard(connection)
             may_retry = failures <= conf.options().DB_RETRIES and (may_repeat or not in_doubt)
-            if not (may_retry and dialects.server(connection).is_transient(error)):
+            if not (may_retry and server.is_transient(error)):
                 raise
             logger.debug("Trying again on %r after: %s", connection.alias, error)
         time.sleep(backoff(failures))
@@ -53,14 +56,14 @@ def backoff(failures: int) -> float:
     return min(delay, options.DB_RETRY_MAX_DELAY) * random.uniform(0.5, 1)
 
 
-def in_transaction(connection: BaseDatabaseWrapper) -> bool:
-    if connection.connection is None:
-        return connection.in_atomic_block or not connection.settings_dict["AUTOCOMMIT"]
-    return not connection.autocommit
-
-
 def close_if_broken(connection: BaseDatabaseWrapper) -> None:
-    """Django opens a new one at the next query."""
     if connection.connection is not None and not connection.is_usable():
-        with suppress(Error):
-            connection.close()
+        discard(connection)
+
+
+def discard(connection: BaseDatabaseWrapper) -> None:
+    """Close it for good, even if it is pooled. Django opens a new one at the next query."""
+    if connection.connection is not None and dialects.server(connection).is_pooled:
+        connection.connection.close()
+    with suppress(Error):
+        connection.close()

@@ -10,9 +10,10 @@ from asgiref.sync import sync_to_async
 from django.db import Error
 
 from .. import clock, conf, dialects, validation
+from ..dialects import in_transaction
 from ..exceptions import WaitInTransaction
 from .store import Store
-from .transactions import in_transaction, logger
+from .transactions import logger
 
 R = TypeVar("R")
 

@@ -8,7 +8,7 @@ from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from .. import clock, conf, dialects
-from .transactions import in_transaction
+from ..dialects import in_transaction
 
 logger = logging.getLogger("django_delayqueue")
 

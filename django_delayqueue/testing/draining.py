@@ -1,5 +1,6 @@
 """The worker's claim, run and ack, one handler call at a time and in the caller's thread."""
 
+import contextvars
 import math
 import time
 from collections.abc import Sequence
@@ -110,7 +111,8 @@ class _Drain:
             _announce(claimed.discarded)
             if claimed.claims:
                 job = Job(lane, claimed.claims, math.inf, math.inf)
-                (async_to_sync(job.arun) if handler.is_async else job.run)(time.monotonic())
+                run = async_to_sync(job.arun) if handler.is_async else job.run
+                contextvars.copy_context().run(run, time.monotonic())
                 permits.hand_back(store, claimed.claims)
                 _announce(store_endings(store, claimed.claims, wait=True).stored)
         for claim in claimed.discarded + claimed.claims:

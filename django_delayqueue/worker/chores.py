@@ -5,19 +5,27 @@ import time
 from collections.abc import Callable, Mapping
 
 from .connections import ThreadConnections
+from .deadlines import Deadlines
 from .outage import Outage
 
 Chore = Callable[[], float]
 """Does a little work, and returns the seconds until it wants to run again: 0 if there is more."""
 
+CLOSE_TIMEOUT = 3.0
+
 
 class Chores:
-    def __init__(self, chores: Mapping[str, Chore]) -> None:
-        """Each is named by what it does, for the log."""
+    def __init__(
+        self, chores: Mapping[str, Chore], last: Callable[[], None], deadlines: Deadlines
+    ) -> None:
+        """Each is named by what it does, for the log. `last` runs as the thread ends."""
         self._chores = chores
+        self._last = last
+        self._deadlines = deadlines
         self._due = dict.fromkeys(chores, 0.0)
         self._outages = {name: Outage(name) for name in chores}
         self._closing = threading.Event()
+        self._finishes = False
         self._thread = threading.Thread(target=self._run, name="delayqueue-chores", daemon=True)
 
     def start(self) -> None:
@@ -27,20 +35,26 @@ class Chores:
         self._thread.start()
 
     def close(self, *, finish: bool) -> None:
+        """With `finish`, the chores that are due get done first, however long that takes."""
+        self._finishes = finish
         self._closing.set()
-        self._thread.join(5)
-        for name in self._chores if finish and not self._thread.is_alive() else ():
-            while self._due[name] <= time.monotonic() and self._do(name) == 0:
-                pass
+        if self._thread.is_alive():
+            self._thread.join(None if finish else CLOSE_TIMEOUT)
 
     def _run(self) -> None:
-        connections = ThreadConnections()
+        connections = ThreadConnections(self._deadlines)
         while True:
             name = min(self._due, key=self._due.__getitem__)
-            if self._closing.wait(self._due[name] - time.monotonic()):
+            is_closing = self._closing.wait(self._due[name] - time.monotonic())
+            connections.after_queries()  # a connection may have gone stale during the wait
+            if is_closing:
                 break
             self._do(name)
             connections.after_queries()
+        for name in self._chores if self._finishes else ():
+            while self._due[name] <= time.monotonic() and self._do(name) == 0:
+                pass
+        self._last()
         connections.close()
 
     def _do(self, name: str) -> float:

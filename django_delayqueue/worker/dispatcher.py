@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
-from .. import conf
+from .. import clock, conf
+from ..grouping import grouped
 from ..operations import claiming, permits
 from ..operations.claim import Claim
 from ..operations.store import Place
@@ -17,6 +18,8 @@ from .settler import Settler
 from .ticking import DowntimeCheck
 from .wakeup import Wakeup
 from .watchdog import Watchdog
+
+TAKEOVER_CHECK_MS = 100
 
 
 class Dispatcher:
@@ -40,10 +43,10 @@ class Dispatcher:
         self._wakeup = wakeup
         self._announce = announce
         self._watchdog = watchdog
-        self._outages = {
-            place: Outage(f"claim messages from {place}")
-            for place in {lane.store.place for lane in lanes}
-        }
+        self.is_stopping = False
+        for first, *others in grouped(lanes, lambda lane: lane.store.place).values():
+            for lane in others:
+                lane.table_outage, lane.takeover = first.table_outage, first.takeover
         self._is_isolating = False
         """Nothing more is claimed until all has ended, so that a suspect runs alone."""
 
@@ -57,12 +60,13 @@ class Dispatcher:
             return True
         due: list[Lane] = []
         found = False
-        for place, lanes in self._worth_a_look(everywhere).items():
+        for lanes in self._worth_a_look(everywhere).values():
             try:
-                due += self._survey(lanes, everywhere)
-                self._outages[place].ended()
+                with lanes[0].takeover.attempt():
+                    due += self._survey(lanes, everywhere)
+                lanes[0].table_outage.ended()
             except Exception as error:
-                found = _put_off(lanes, self._outages[place], error)
+                found = _put_off(lanes, lanes[0].table_outage, error)
         due.sort(key=attrgetter("turn"))
         for position, lane in enumerate(due):
             rivals = sum(other.pool is lane.pool for other in due[position:])
@@ -93,7 +97,7 @@ class Dispatcher:
         held = len(self._settler.leases)
         self._is_isolating &= held > 0
         most = 3 * conf.options().MAX_BATCH_SIZE + sum(pool.width for pool in self.pools)
-        return not self._is_isolating and held < most and self.allowance != 0
+        return not (self._is_isolating or self.is_stopping) and held < most and self.allowance != 0
 
     def _give_back_stale(self) -> None:
         for pool in self.pools:
@@ -126,6 +130,7 @@ class Dispatcher:
                 if lane.is_due():
                     due.append(lane)
                 else:
+                    lane.locked_out_since = None
                     lane.rest(self._wakeup.poll_interval(lane))
         return due
 
@@ -139,18 +144,25 @@ class Dispatcher:
             return True
         limit = (ahead or math.ceil(pool.idle / rivals)) * lane.job_size
         limit = 1 if lane.expects_suspect else min(limit, self.allowance or limit)
-        self._downtime.before_claim(lane.store, lane.heads)
+        with lane.takeover.attempt():
+            self._downtime.before_claim(lane.store, lane.heads)
         asked_at = time.monotonic()
-        claimed = claiming.claim(
-            lane.store,
-            lane.heads,
-            limit,
-            lease_ms=lane.lease_ms,
-            owner=self._owner,
-            where=lane.runner.handler.where,
-            wait=False,
-            alone=not self._settler.leases,
-        )
+        with lane.takeover.attempt():
+            claimed = claiming.claim(
+                lane.store,
+                lane.heads,
+                limit,
+                lease_ms=lane.lease_ms,
+                owner=self._owner,
+                where=lane.runner.handler.where,
+                wait=False,
+                alone=not self._settler.leases,
+                lapsed_before=lane.takeover.lapsed_before(lane.lease_ms),
+            )
+        if claimed.claims or claimed.discarded:
+            lane.takeover.wrote()
+        locked_out_since = lane.locked_out_since or asked_at
+        lane.locked_out_since = locked_out_since if claimed.was_locked_out else None
         lane.claimed(claimed.claims, is_streaming=bool(ahead) and len(claimed.claims) == limit)
         if claimed.discarded:
             self._announce(claimed.discarded)
@@ -170,10 +182,15 @@ class Dispatcher:
             # That was all, and a look right now would only keep the GIL from the handlers.
             lane.look_again()
             lane.rest(longest)
+        elif abs(clock.now_ms() - lane.takeover.wrote_at) > TAKEOVER_CHECK_MS:
+            # What is due may be a lapsed lease, which is ours to take once a write has worked.
+            with lane.takeover.attempt():
+                lane.store.table.write_nothing()
+            lane.takeover.wrote()
         else:
             reopens = permits.next_expiry(lane.store) if claimed.was_limited else None
             lane.rest(longest, [reopens] if reopens else [])
-            return claimed.was_limited
+            return claimed.was_limited or lane.takeover.is_in_grace
         return True
 
     def _start(self, lane: Lane, claims: list[Claim], asked_at: float, *, ahead: bool) -> None:
@@ -183,7 +200,11 @@ class Dispatcher:
             self.allowance -= len(claims)
         lane.pool.low_water = len(jobs) if ahead else 0
         self._watchdog.before_start(lane.store.queue)
-        lane.pool.submit(jobs)
+        if self.is_stopping:
+            for job in jobs:
+                self._settler.finish(job.give_back())
+        else:
+            lane.pool.submit(jobs)
 
 
 def _put_off(lanes: list[Lane], outage: Outage, error: Exception) -> bool:

@@ -12,6 +12,7 @@ from asgiref.sync import sync_to_async
 from django.db import Error, connections
 
 from .connections import CHECK_EVERY, ThreadConnections
+from .deadlines import Deadlines
 from .jobs import Job
 from .log import logger
 from .pool import Pool
@@ -23,12 +24,18 @@ class EventLoop(Pool[Job]):
     shares_a_thread = True
 
     def __init__(
-        self, width: int, on_done: Callable[[Job], None], ring: Callable[[], None]
+        self,
+        width: int,
+        on_done: Callable[[Job], None],
+        ring: Callable[[], None],
+        deadlines: Deadlines,
     ) -> None:
         super().__init__(width, on_done, ring)
+        self._deadlines = deadlines
+        self._connections: ThreadConnections | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._check_at = 0.0
+        self._checked_at = -CHECK_EVERY
 
     def submit(self, work: Sequence[Job]) -> None:
         if self._loop is None:
@@ -54,16 +61,29 @@ class EventLoop(Pool[Job]):
             self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _start_waiting(self) -> None:
-        if self.waiting and time.monotonic() >= self._check_at:
-            # First in line for the ORM's thread, and so ahead of the handlers' queries.
-            self._check_at = time.monotonic() + CHECK_EVERY
-            self._spawn(sync_to_async(lambda: ThreadConnections().check())())
+        # These are first in line for the ORM's thread, and so ahead of the handlers' queries.
+        now = time.monotonic()
+        is_old = now >= self._checked_at + CHECK_EVERY
+        if self.waiting and (is_old or self._deadlines.last_failure > self._checked_at):
+            self._checked_at = now
+            self._spawn(sync_to_async(self._check_connections)())
+        if (
+            self.waiting
+            and not self.running
+            and self._connections
+            and self._connections.has_schemas
+        ):
+            self._spawn(sync_to_async(self._connections.reset_schemas)())
         while len(self.running) < self.width:
             try:
                 job = self.waiting.popleft()
             except IndexError:
                 return
             self.running[job] = self._spawn(self._run(job))
+
+    def _check_connections(self) -> None:
+        self._connections = self._connections or ThreadConnections(self._deadlines)
+        self._connections.check()
 
     def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         # A context of its own, so that nothing that one handler sets reaches the next.
@@ -78,7 +98,7 @@ class EventLoop(Pool[Job]):
         except BaseException:
             logger.exception("Unexpected error in the worker. Its messages will be run again.")
         if isinstance(getattr(job.claims[0].ending, "error", None), Error):
-            self._check_at = 0
+            self._checked_at = -CHECK_EVERY
         self._finished(job)
         self._start_waiting()
 

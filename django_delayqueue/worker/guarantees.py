@@ -76,7 +76,7 @@ class ExactlyOnce(Runner):
         committed: list[bool] = []
         job.began, in_handler = math.inf, False  # waiting for SQLite's write lock is not its time
         try:
-            with transaction.atomic(self.store.using), table.transaction():
+            with job.lane.transaction():
                 table.connection.on_commit(lambda: committed.append(True))
                 job.began, in_handler = time.monotonic(), True
                 super()._call(job, messages)

@@ -3,7 +3,7 @@
 import os
 import secrets
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 
@@ -32,12 +32,14 @@ class Heartbeat:
             kinds = self._kinds.setdefault(store.using, [])
             kinds += [store.kind] if store.queue.handlers else []
 
-    def beat(self) -> float:
+    def beat(self, stalls: Mapping[str, str] | None = None) -> float:
+        """`stalls` says why work does not move, by kind."""
         now = clock.now_ms()
         self._started_at = self._started_at or now
         for alias, kinds in self._kinds.items():
             records = WorkerRecord.objects.using(alias)
-            if not records.filter(name=self.name).update(heartbeatAt=now):
+            stalled = {kind: why for kind, why in (stalls or {}).items() if kind in kinds} or None
+            if not records.filter(name=self.name).update(heartbeatAt=now, stalls=stalled):
                 records.filter(heartbeatAt__lt=now - FORGET_WORKERS_MS).delete()
                 records.create(
                     name=self.name,
@@ -47,6 +49,7 @@ class Heartbeat:
                     schedules=self._schedules(alias),
                     startedAt=self._started_at,
                     heartbeatAt=now,
+                    stalls=stalled,
                 )
         return HEARTBEAT_SECONDS
 

@@ -18,6 +18,7 @@ class Job:
         "attempting",
         "began",
         "claims",
+        "is_abandoned",
         "lane",
         "renew_at",
         "stale_at",
@@ -36,6 +37,7 @@ class Job:
         self.began = 0.0
         self.timeout_ms = lane.store.queue.timeout_ms
         self.timed_out: HandlerTimeout | None = None
+        self.is_abandoned = False
 
     def run(self, now: float) -> None:
         if now > self.stale_at:
@@ -59,7 +61,7 @@ class Job:
 
     def abandoned(self, *, may_be_victim: bool) -> "Job":
         """What to store for a job whose thread will not be waited for, and may yet wake."""
-        claims = []
+        self.is_abandoned, claims = True, []
         for original in self.claims:
             claim = copy.copy(original)
             if self.timed_out is not None and original in self.attempting:

@@ -2,7 +2,10 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from django.db import transaction
 
 from .. import clock, conf
 from ..dialects import Head
@@ -11,8 +14,10 @@ from ..operations.claim import Claim
 from ..operations.store import Store
 from .guarantees import runner_for
 from .jobs import Job
+from .keepalive import KeepAlive
 from .outage import Outage
 from .pool import Pool
+from .takeover import Takeover
 
 DEFAULT_LEASE_MS = 30_000
 # A turn is this many seconds of the pool's time, or one message for each idle thread if longer.
@@ -27,8 +32,11 @@ RESUME_FACTOR = 4
 
 
 class Lane:
-    def __init__(self, store: Store, threads: Pool[Job], loop: Pool[Job]) -> None:
+    def __init__(
+        self, store: Store, threads: Pool[Job], loop: Pool[Job], keepalive: KeepAlive | None = None
+    ) -> None:
         self.store = store
+        self._keepalive = keepalive
         self.runner = runner_for(store)
         self.pool = loop if self.runner.handler.is_async else threads
         self.job_size = self.runner.handler.batch or 1
@@ -42,6 +50,13 @@ class Lane:
         """Set by any thread that has reason to think that something is due."""
         self.expects_suspect = False
         self.outage = Outage(f"claim messages of {store.queue.name!r}")
+        self.ack_outage = Outage(f"store the acks of {store.queue.name!r}")
+        self.renewal_outage = Outage(f"renew the leases of {store.queue.name!r}")
+        self.table_outage = Outage(f"claim messages from {store.place}")
+        self.database_outage = Outage(f"store acks and renew leases in {store.using!r}")
+        self.takeover = Takeover()
+        self.locked_out_since: float | None = None
+        """Since when each claim has found the queue's limits locked."""
         self._pause = FIRST_PAUSE
         self._pace = math.inf
         self._surveyed_at, self._survey_took, self._is_streaming = 0.0, 0.0, False
@@ -51,6 +66,16 @@ class Lane:
     def is_urgent(self) -> bool:
         """Whether the next claim is waiting for the last ack."""
         return self.is_limited or self.expects_suspect
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """For an exactly-once handler."""
+        if self._keepalive is None:
+            with transaction.atomic(self.store.using), self.store.table.transaction():
+                yield
+        else:
+            with self._keepalive.transaction(self.store, self.lease_ms):
+                yield
 
     # How much to take
 

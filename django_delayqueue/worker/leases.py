@@ -8,6 +8,7 @@ from operator import attrgetter
 from .. import clock
 from ..grouping import grouped
 from ..operations import permits, results, settling
+from ..operations.claim import Claim
 from .jobs import Job
 from .lanes import Lane
 
@@ -34,27 +35,36 @@ class Leases:
         with self._lock:
             self._jobs.difference_update(jobs)
 
+    def among(self, jobs: Iterable[Job]) -> list[Job]:
+        with self._lock:
+            return [job for job in jobs if job in self._jobs]
+
     def any(self, matches: Callable[[Job], bool]) -> bool:
         with self._lock:
             return any(map(matches, self._jobs))
 
-    def renew(self, using: str) -> None:
-        """Renew those that are a third gone. One whose row is locked is tried at the next call."""
+    def needing_renewal(self) -> list[Job]:
+        """Those whose lease is a third gone, or that have progress to report."""
         now = time.monotonic()
         with self._lock:
-            ageing = [job for job in self._jobs if job.renew_at <= now]
-        for lane, jobs in by_lane(job for job in ageing if job.lane.store.using == using).items():
-            claims = [claim for job in jobs for claim in job.claims]
-            until = clock.after(lane.lease_ms)
-            permits.extend(lane.store, claims, until)
-            renewed = settling.renew(lane.store, claims, until)
-            for job in jobs:
-                if all(claim.id in renewed for claim in job.claims):
-                    job.renew_at = now + lane.lease_ms / 3000
+            return [job for job in self._jobs if job.renew_at <= now or _unsent(job)]
 
-    def send_progress(self, using: str) -> None:
-        with self._lock:
-            claims = [claim for job in self._jobs for claim in job.attempting]
-        for claim in claims:
-            if claim.unsent_progress is not None and claim.store.using == using:
-                results.send_progress(claim)
+
+def renew(lane: Lane, jobs: list[Job]) -> None:
+    """A job whose row is locked stays in need of renewal."""
+    now = time.monotonic()
+    if ageing := [job for job in jobs if job.renew_at <= now]:
+        claims = [claim for job in ageing for claim in job.claims]
+        until = clock.after(lane.lease_ms)
+        permits.extend(lane.store, claims, until)
+        renewed = settling.renew(lane.store, claims, until)
+        for job in ageing:
+            if all(claim.id in renewed for claim in job.claims):
+                job.renew_at = now + lane.lease_ms / 3000
+    for job in jobs:
+        for claim in _unsent(job):
+            results.send_progress(claim)
+
+
+def _unsent(job: Job) -> list[Claim]:
+    return [claim for claim in job.attempting if claim.unsent_progress is not None]

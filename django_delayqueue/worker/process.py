@@ -1,20 +1,28 @@
 """One worker process, from its start to its exit."""
 
+import contextvars
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+
+from django.db import connections
 
 from .. import conf, registry
 from ..operations import announcing
 from ..operations.claim import Claim
 from ..operations.store import Store
-from . import housekeeping, statistics, ticking
-from .chores import Chores
+from . import housekeeping, locks, statistics, ticking
+from .chores import Chore, Chores
 from .connections import ThreadConnections
+from .deadlines import Deadlines
 from .dispatcher import Dispatcher
 from .event_loop import EventLoop
+from .health import Health
 from .jobs import Job
-from .lanes import Lane
+from .keepalive import KeepAlive
+from .lanes import DEFAULT_LEASE_MS, Lane
 from .log import logger
 from .options import Exit, WorkerOptions
 from .outage import Outage
@@ -27,6 +35,8 @@ from .watchdog import Watchdog
 
 # How long the last acks may take, once the grace period is over.
 LAST_ACKS = 5.0
+# How long a claim that is under way may keep a stopping worker waiting.
+LAST_CLAIM = 0.5
 
 
 @dataclass(eq=False)
@@ -34,9 +44,12 @@ class _Announcement:
     """Logs and signals run on a thread of their own, so a slow receiver costs no lease."""
 
     claims: Sequence[Claim]
+    on_progress: Callable[[], None]
 
     def run(self, now: float) -> None:
-        announcing.announce(self.claims)
+        for claim in self.claims:
+            contextvars.Context().run(announcing.announce, [claim])
+            self.on_progress()
 
 
 def stores_named(names: Sequence[str]) -> list[Store]:
@@ -50,16 +63,31 @@ class Worker:
         self.left_threads_behind = False
         self._exit: Exit | None = None
         self._deadline = 0.0
-        self._wakeup = wakeup = Wakeup()
-        self._announcer = ThreadPool[_Announcement](1, lambda _: wakeup.ring(), wakeup.ring)
-        self._settler = settler = Settler(self._announce, wakeup.ring)
-        threads = ThreadPool[Job](options.threads, settler.finish, wakeup.ring)
-        loop = EventLoop(options.coroutines, settler.finish, wakeup.ring)
-        self._pools: list[Pool[Job]] = [threads, loop]
+        self._is_drained = self._waits_for_receivers = False
+        self._failure: BaseException | None = None
+        self.thread = threading.Thread(target=self._serve, name="delayqueue-claims", daemon=True)
+        self.turned_at = time.monotonic()
         stores = stores_named(options.queues)
-        self._lanes = [Lane(store, threads, loop) for store in stores if store.queue.handlers]
+        replace_me = partial(self.stop, Exit.REPLACE_ME)
+        shortest_lease = min(store.queue.lease_ms or DEFAULT_LEASE_MS for store in stores)
+        self._deadlines = deadlines = Deadlines(
+            {s.using for s in stores}, shortest_lease, replace_me
+        )
+        self._keepalive = KeepAlive()
+        self._wakeup = wakeup = Wakeup(deadlines)
+        self._announcer = ThreadPool[_Announcement](
+            1, lambda _: wakeup.ring(), wakeup.ring, deadlines
+        )
+        self._settler = settler = Settler(self._announce, wakeup.ring, deadlines)
+        threads = ThreadPool[Job](options.threads, settler.finish, wakeup.ring, deadlines)
+        loop = EventLoop(options.coroutines, settler.finish, wakeup.ring, deadlines)
+        self._pools: list[Pool[Job]] = [threads, loop]
+        self._lanes = [
+            Lane(store, threads, loop, self._keepalive) for store in stores if store.queue.handlers
+        ]
+        self._health = health = Health(self._lanes, self, settler, deadlines, options.liveness_file)
         self._heartbeat = heartbeat = housekeeping.Heartbeat(stores)
-        self._watchdog = Watchdog(self._pools, settler.leases, lambda: self.stop(Exit.REPLACE_ME))
+        self._watchdog = Watchdog(self._pools, settler.leases, replace_me)
         self._dispatcher = Dispatcher(
             self._lanes,
             heartbeat.name,
@@ -69,9 +97,11 @@ class Worker:
             self._announce,
             options.max_messages,
         )
-        chores = {"send a heartbeat": heartbeat.beat, **housekeeping.chores(stores)}
-        chores |= statistics.chores(self._lanes)
-        self._chores = Chores(chores | (ticking.chores(stores) if options.cron else {}))
+        chores: dict[str, Chore] = {"send a heartbeat": lambda: heartbeat.beat(health.stalls())}
+        chores |= housekeeping.chores(stores)
+        chores |= statistics.chores(self._lanes) | locks.chores(self._lanes)
+        chores |= ticking.chores(stores) if options.cron else {}
+        self._chores = Chores(chores, heartbeat.close, deadlines)
         self._timekeeper = Timekeeper(stores[0].using, enabled=options.follow_database_clock)
 
     def stop(self, exit: Exit = Exit.DONE) -> None:
@@ -87,14 +117,24 @@ class Worker:
         self._wakeup.ring()
 
     def run(self) -> Exit:
-        connections = ThreadConnections()
+        """The calling thread never waits for a database, so it always hears a signal."""
+        for connection in connections.all(initialized_only=True):
+            if not connection.in_atomic_block:
+                connection.close()
+        self._deadlines.start()
         try:
-            self._start()
-            self._serve(connections)
+            self.thread.start()
+            while self._exit is None and self.thread.is_alive():
+                self._health.show_alive()
+                self.thread.join(1.0)
+            if self._failure is not None:
+                raise self._failure
+            self._stop_claiming()
             stored = self._wind_down()
-            self._chores.close(finish=self.options.burst and self._exit is Exit.DONE)
-            self._heartbeat.close()
+            self._chores.close(finish=self._is_drained)
         finally:
+            self._deadlines.close()
+            self._keepalive.close()
             self._watchdog.close()
             for pool in self._pools:
                 pool.close()
@@ -106,12 +146,19 @@ class Worker:
         return self._exit if stored and self._exit is not None else Exit.UNFINISHED
 
     def _announce(self, claims: list[Claim]) -> None:
-        self._announcer.submit([_Announcement(claims)])
+        self._announcer.submit([_Announcement(claims, self._announced)])
+
+    def _announced(self) -> None:
+        if self._waits_for_receivers:  # they are slow, but not stuck
+            self.turned_at = time.monotonic()
 
     def _start(self) -> None:
         self._timekeeper.keep_time()
         self._chores.start()
         self._settler.start(self._lanes)
+        self._keepalive.start(
+            [lane.lease_ms for lane in self._lanes if lane.store.queue.delivery == "exactly-once"]
+        )
         queues = [lane.store.queue for lane in self._lanes]
         self._watchdog.start(queues, is_supervised=self._is_supervised)
         if not self.options.burst:
@@ -121,29 +168,46 @@ class Worker:
             "Worker %s started on %s.", self._heartbeat.name, ", ".join(self.options.queues)
         )
 
-    def _serve(self, connections: ThreadConnections) -> None:
+    def _serve(self) -> None:
+        connections = ThreadConnections(self._deadlines)
         outage = Outage("claim messages")
-        while self._exit is None:
-            try:
-                self._wakeup.listen()
-                self._timekeeper.keep_time()
-                pause = self._take_a_round()
-                outage.ended()
-            except Exception as error:
-                pause = outage.failed(error)
-            connections.after_queries()
-            self._wakeup.wait(min(pause, 1.0))
+        try:
+            self._start()
+            while self._exit is None:
+                try:
+                    self._wakeup.listen()
+                    self._timekeeper.keep_time()
+                    pause = self._take_a_round()
+                    outage.ended()
+                except Exception as error:
+                    self.turned_at, pause = time.monotonic(), outage.failed(error)
+                connections.after_queries()
+                self._wakeup.wait(min(pause, 1.0))
+        except BaseException as error:
+            self._failure = error
+        finally:
+            connections.close()
+
+    def _stop_claiming(self) -> None:
+        self._dispatcher.is_stopping = True
+        self.thread.join(LAST_CLAIM)
+        if self.thread.is_alive():
+            self._deadlines.cut(self.thread)
+            self.thread.join(LAST_CLAIM)
 
     def _take_a_round(self) -> float:
         unannounced = sum(len(news.claims) for news in self._announcer.waiting.copy())
-        if unannounced > conf.options().MAX_BATCH_SIZE:
+        self._waits_for_receivers = unannounced > conf.options().MAX_BATCH_SIZE
+        if self._waits_for_receivers:
             return 1.0  # the receivers have to catch up first
+        self.turned_at = time.monotonic()
         quiet = self._is_quiet()
         if quiet and self._dispatcher.allowance == 0:
             self.stop(Exit.REPLACE_ME)
         # Only a look that follows the last ack can tell that nothing is due.
         last_look = quiet and self.options.burst
         if not self._dispatcher.dispatch(everywhere=last_look) and last_look:
+            self._is_drained = True
             self.stop()
         return self._dispatcher.sleep_time()
 
@@ -158,7 +222,8 @@ class Worker:
             for job in pool.take_back():
                 self._settler.finish(job.give_back())
         while time.monotonic() < self._deadline and self._has_work_to_wait_for():
-            self._wakeup.wait(0.05)
+            self._health.show_alive(is_stopping=True)
+            time.sleep(0.01)
         for pool in self._pools:
             may_be_victim = pool.shares_a_thread and _hung(pool) > 1
             for job in pool.running.copy():
@@ -170,7 +235,7 @@ class Worker:
         ends = time.monotonic() + LAST_ACKS
         stored = self._settler.close(lambda: time.monotonic() < ends)
         while not self._announcer.is_empty and time.monotonic() < max(ends, self._deadline):
-            self._wakeup.wait(0.05)
+            time.sleep(0.01)
         if not stored:
             logger.error("Could not store the last acks. Those messages will be delivered again.")
         return stored

@@ -1,6 +1,7 @@
 """Calling a handler, and telling what its run amounts to."""
 
 import asyncio
+import contextvars
 import inspect
 import time
 import traceback
@@ -45,18 +46,20 @@ class Runner:
 
     def run(self, job: Job) -> None:
         messages = self._open(job.claims)
+        clean = contextvars.copy_context()
         if messages and not self._attempt(job, messages):
             for message in self._singly(job, messages):
-                self._attempt(job, [message])
+                clean.copy().run(self._attempt, job, [message])
 
     async def arun(self, job: Job) -> None:
         if self.may_repeat and all(claim.data is not None for claim in job.claims):
             messages = self._open(job.claims)
         else:  # it needs the database
             messages = await sync_to_async(self._open)(job.claims)
+        clean = contextvars.copy_context()
         if messages and not await self._aattempt(job, messages):
             for message in self._singly(job, messages):
-                await self._aattempt(job, [message])
+                await asyncio.create_task(self._aattempt(job, [message]), context=clean.copy())
 
     def failure(self, claim: Claim, error: BaseException) -> endings.Ending:
         return endings.raised(claim, error)
@@ -89,7 +92,9 @@ class Runner:
             if running.own_change(claim) is None:
                 claim.ending = endings.SUSPECTED if job.timed_out else None
                 again.append(message)
-        for message in [] if job.timed_out else again:
+        for message in again:
+            if job.timed_out or job.is_abandoned:  # the worker gives the rest back
+                return
             if message._claim.has_expired():
                 message._claim.ending = endings.EXPIRED
             else:

@@ -1,19 +1,24 @@
 """The thread that acks in batches and renews leases. It runs no code of the project's."""
 
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from .. import conf, dialects
+from ..grouping import grouped
 from ..operations import announcing, permits
 from ..operations.claim import Claim
 from ..operations.endings import GIVEN_BACK, Succeeded
+from ..operations.transactions import close_if_broken
 from .acking import store_endings
 from .connections import ThreadConnections
+from .deadlines import Deadlines
 from .jobs import Job
 from .lanes import Lane
-from .leases import Leases, by_lane
+from .leases import Leases, by_lane, renew
 from .log import logger
 from .outage import Outage
 
@@ -23,23 +28,32 @@ LOCKED_RETRY = 0.05
 
 
 class Settler:
-    def __init__(self, announce: Callable[[list[Claim]], None], ring: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        announce: Callable[[list[Claim]], None],
+        ring: Callable[[], None],
+        deadlines: Deadlines,
+    ) -> None:
         self.leases = Leases()
+        self.thread = threading.Thread(target=self._run, name="delayqueue-settler", daemon=True)
+        self.turned_at = time.monotonic()
+        """When the last round of renewals began."""
         self._announce = announce
         self._ring = ring
+        self._deadlines = deadlines
         self._done: deque[Job] = deque()
         self._unstored: list[Job] = []
         self._news = threading.Event()
         self._closing = False
-        self._thread = threading.Thread(target=self._run, name="delayqueue-settler", daemon=True)
+        self._unreachable: set[str] = set()
+        """The databases whose connection has been lost in this round."""
 
     def start(self, lanes: Sequence[Lane]) -> None:
         self._tick = min([lane.lease_ms / 8000 for lane in lanes] + [1.0])
-        self._renewed_at = dict.fromkeys([lane.store.using for lane in lanes], time.monotonic())
-        self._outages = {
-            using: Outage(f"store acks and renew leases in {using!r}") for using in self._renewed_at
-        }
-        self._thread.start()
+        for first, *others in grouped(lanes, lambda lane: lane.store.using).values():
+            for lane in others:
+                lane.database_outage = first.database_outage
+        self.thread.start()
 
     def finish(self, job: Job) -> None:
         self._done.append(job)
@@ -48,73 +62,91 @@ class Settler:
 
     def is_behind(self, lane: Lane) -> bool:
         """Whether an outage or a lock has held up renewals for so long that leases may lapse."""
-        waited = time.monotonic() - self._renewed_at[lane.store.using]
+        outages = (lane.renewal_outage, lane.database_outage)
+        waited = time.monotonic() - min(self.turned_at, *[o.began_at or math.inf for o in outages])
         return waited > lane.lease_ms / 2000 and self.leases.any(lambda job: job.lane is lane)
 
     def close(self, patience: Callable[[], bool]) -> bool:
         """Store what has finished, for as long as `patience` lasts. True if that was all of it."""
         self._closing = True
         self._news.set()
-        while self._thread.is_alive() and patience():
-            self._thread.join(0.05)
-        return not self._thread.is_alive()
+        while self.thread.is_alive() and patience():
+            self.thread.join(0.05)
+        return not self.thread.is_alive()
 
     def _run(self) -> None:
-        connections = ThreadConnections()
+        connections = ThreadConnections(self._deadlines)
         while not self._closing or self._done or self._unstored:
             self._gather()
-            # Each database by itself, so that one that is down costs no lease in another.
-            for using, outage in self._outages.items():
-                if time.monotonic() >= outage.retry_at:
-                    try:
-                        self._renew(using)
-                        self._store_all(using)
-                        outage.ended()
-                    except Exception as error:
-                        outage.failed(error)
             # With a pool it keeps its connection, so that busy handlers cannot starve the leases.
             connections.after_queries(keep_pooled=True)
+            self._unreachable.clear()
+            if time.monotonic() >= self.turned_at + self._tick:
+                self._renew_all()
+            self._store_all()
         connections.close()
 
     def _gather(self) -> None:
-        self._news.wait(min(LOCKED_RETRY, self._tick) if self._unstored else self._tick)
+        until_renewal = self.turned_at + self._tick - time.monotonic()
+        self._news.wait(min(LOCKED_RETRY, until_renewal) if self._unstored else until_renewal)
         few = 0 < len(self._done) < conf.options().MAX_BATCH_SIZE // 2
         if few and not self._closing and not self._done[0].lane.is_urgent:
             time.sleep(LINGER)
         self._news.clear()
         self._unstored += [self._done.popleft() for _ in range(len(self._done))]
 
-    def _renew(self, using: str) -> None:
-        if (now := time.monotonic()) >= self._renewed_at[using] + self._tick:
-            self.leases.renew(using)
-            self.leases.send_progress(using)
-            self._renewed_at[using] = now
+    def _renew_all(self) -> None:
+        # With no backoff, since other workers wait only briefly for renewals after an outage.
+        began = time.monotonic()
+        for lane, jobs in by_lane(self.leases.needing_renewal()).items():
+            if self._try(lane, lane.renewal_outage, partial(renew, lane, jobs)):
+                lane.renewal_outage.ended()
+        self.turned_at = began
 
-    def _store_all(self, using: str) -> None:
+    def _store_all(self) -> None:
         groups = by_lane(self._unstored)
-        try:
-            for lane, jobs in groups.items():
-                if lane.store.using == using:
-                    groups[lane] = self._store_or_drop(lane, jobs)
-        finally:
-            self._unstored = [job for jobs in groups.values() for job in jobs]
-            if groups:
-                self._ring()
+        for lane, jobs in groups.items():
+            if time.monotonic() >= max(lane.ack_outage.retry_at, lane.database_outage.retry_at):
+                self._try(lane, lane.ack_outage, partial(self._store_or_drop, lane, jobs))
+        self._unstored = self.leases.among(self._unstored)
+        if groups:
+            self._ring()
 
-    def _store_or_drop(self, lane: Lane, jobs: list[Job]) -> list[Job]:
+    def _try(self, lane: Lane, outage: Outage, work: Callable[[], None]) -> bool:
+        """A failure holds up nothing else, except on a connection that has been lost."""
+        store = lane.store
+        if store.using in self._unreachable:
+            return False
         try:
-            return self._store(lane, jobs)
+            with lane.takeover.attempt():
+                work()
+        except Exception as error:
+            close_if_broken(store.connection)
+            if store.connection.connection is None:
+                self._unreachable.add(store.using)
+                outage = lane.database_outage
+            outage.failed(error)
+            return False
+        lane.database_outage.ended()
+        return True
+
+    def _store_or_drop(self, lane: Lane, jobs: list[Job]) -> None:
+        try:
+            self._store(lane, jobs)
+            lane.ack_outage.ended()
         except Exception as error:
             if dialects.server(lane.store.connection).is_transient(error):
                 raise
             if len(jobs) > 1:  # so that one that cannot be stored does not hold up the rest
-                return [left for job in jobs for left in self._store_or_drop(lane, [job])]
+                for job in jobs:
+                    self._store_or_drop(lane, [job])
+                return
             logger.exception("Could not store the end of %r. It will run again.", jobs[0].claims)
+            lane.ack_outage.failed(error)
             self.leases.remove(jobs)
-            return []
 
-    def _store(self, lane: Lane, jobs: list[Job]) -> list[Job]:
-        """Return the jobs that have to be tried again."""
+    def _store(self, lane: Lane, jobs: list[Job]) -> None:
+        """A job keeps its lease if it has to be tried again."""
         claims = [claim for job in jobs for claim in job.claims]
         permits.hand_back(lane.store, claims)
         acks = store_endings(lane.store, claims, wait=False)
@@ -129,4 +161,3 @@ class Settler:
                 job.claims = [claim for claim in job.claims if claim in locked]
             left = [job for job in jobs if job.claims]
         self.leases.remove(set(jobs).difference(left))
-        return left

@@ -1,5 +1,6 @@
 """Threads that come with a backlog and go, with their connections, when there is none."""
 
+import contextvars
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -7,6 +8,7 @@ from typing import Protocol, TypeVar
 
 from .. import dialects
 from .connections import ThreadConnections
+from .deadlines import Deadlines
 from .log import logger
 from .pool import Pool
 
@@ -34,8 +36,15 @@ class _Thread(threading.Thread):
 
 
 class ThreadPool(Pool[W]):
-    def __init__(self, width: int, on_done: Callable[[W], None], ring: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        width: int,
+        on_done: Callable[[W], None],
+        ring: Callable[[], None],
+        deadlines: Deadlines,
+    ) -> None:
         super().__init__(width, on_done, ring)
+        self._deadlines = deadlines
         self._lock = threading.Lock()
         self._threads: set[_Thread] = set()
         self._resting: list[_Thread] = []
@@ -70,7 +79,7 @@ class ThreadPool(Pool[W]):
             thread.join(1)
 
     def _work(self, thread: _Thread) -> None:
-        thread.connections = ThreadConnections()
+        thread.connections = ThreadConnections(self._deadlines)
         try:
             while True:
                 self._run_waiting(thread)
@@ -89,7 +98,8 @@ class ThreadPool(Pool[W]):
             self.running[work] = self._last_taker = thread
             try:
                 connections.before_work(time.monotonic())
-                work.run(now := time.monotonic())
+                # A context of its own, so that its language, time zone and variables end with it.
+                contextvars.Context().run(work.run, now := time.monotonic())
                 connections.after_work()
             except BaseException:
                 logger.exception("Unexpected error in the worker. Its messages will be run again.")

@@ -9,6 +9,7 @@ from contextlib import suppress
 from django.db import Error, connections
 
 from .. import conf, dialects
+from .deadlines import Deadlines
 from .lanes import Lane
 from .log import logger
 
@@ -18,7 +19,9 @@ LISTEN_RETRY = 2.0
 class Wakeup:
     """Woken by a timeout, by `ring` from any thread or signal handler, or by a NOTIFY."""
 
-    def __init__(self) -> None:
+    def __init__(self, deadlines: Deadlines) -> None:
+        self._deadlines = deadlines
+        self._listening_since: dict[str, float] = {}
         self._bell, self._rope = socket.socketpair()
         self._rope.setblocking(False)
         self._selector = selectors.DefaultSelector()
@@ -47,9 +50,13 @@ class Wakeup:
             if key.data is None:
                 self._bell.recv(4096)
             else:
-                self._hear(key.data, key.fd)
+                self._hear(key.data)
 
     def listen(self) -> None:
+        for alias in list(self._listeners):
+            # A listener sends nothing, so it cannot find out for itself that it hears nothing.
+            if self._listening_since[alias] < self._deadlines.failed_at(alias):
+                self._stop_listening(alias)
         for alias, due in list(self._listen_at.items()):
             if due > time.monotonic():
                 continue
@@ -62,6 +69,7 @@ class Wakeup:
             del self._listen_at[alias]
             if listener is not None:
                 self._listeners[alias] = listener
+                self._listening_since[alias] = time.monotonic()
                 self._selector.register(listener.fileno(), selectors.EVENT_READ, alias)
 
     def close(self) -> None:
@@ -71,14 +79,20 @@ class Wakeup:
         for listener in self._listeners.values():
             listener.close()
 
-    def _hear(self, alias: str, fd: int) -> None:
+    def _hear(self, alias: str) -> None:
         lanes = self._lanes[alias]
         try:
             kinds = self._listeners[alias].heard()
         except Error as error:
             logger.debug("Stopped listening on %r: %s", alias, error)
-            self._selector.unregister(fd)
-            self._listeners.pop(alias).close()
-            self._listen_at[alias], kinds = 0.0, set(lanes)
+            self._stop_listening(alias)
+            kinds = set(lanes)
         for kind in kinds & lanes.keys():
             lanes[kind].woken = True
+
+    def _stop_listening(self, alias: str) -> None:
+        # By its number, since a connection that has been lost no longer tells it.
+        (fd,) = [key.fd for key in self._selector.get_map().values() if key.data == alias]
+        self._selector.unregister(fd)
+        self._listeners.pop(alias).close()
+        self._listen_at[alias] = 0.0

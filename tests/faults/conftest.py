@@ -1,5 +1,10 @@
 import pytest
 
+from tests.support.proxy import Proxy
+from tests.worker.conftest import declare, open_gate
+
+__all__ = ["declare", "open_gate"]
+
 # As docs/deployment.md advises. Unlike the other tests' settings, it keeps commits durable.
 SQLITE = {
     "OPTIONS": {
@@ -14,3 +19,10 @@ SQLITE = {
 def advised(database):
     """For `project.write(database=...)`."""
     return SQLITE if database == "sqlite" else {}
+
+
+@pytest.fixture
+def proxy(project):
+    """Pass `env={"DATABASE_URL": proxy.url}` to put a process behind it."""
+    with Proxy(project.url) as proxy:
+        yield proxy

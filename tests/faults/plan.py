@@ -15,7 +15,10 @@ GUARANTEES = {
     "atomic": "exactly-once",
     "batched": "exactly-once",
     "once": "at-most-once",
+    "limited": "at-least-once",
+    "metered": "exactly-once",
 }
+LIMITS = {"limited": {"concurrency": 6}, "metered": {"rate": "500/s"}}
 _NAMES = list(GUARANTEES)
 
 

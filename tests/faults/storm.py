@@ -4,10 +4,12 @@ import random
 import signal
 import time
 from collections import Counter
+from contextlib import ExitStack
 
 from tests.benchmarks.handled import Handled
 from tests.faults import connections
 from tests.faults.plan import ALLOWANCE_FILE, LEASE, THREADS, WORKERS
+from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
 QUEUES = "import tests.faults.workload"
@@ -25,14 +27,22 @@ class Storm:
         self.random = random.Random(seed)
         self.handled = Handled(project.folder)
         self.inflicted = Counter()
+        self.longest_recovery = 0
         self.workers = []
+        self.proxies = []
 
     def run(self, messages, faults):
         """Each fault has its share of the messages, and strikes while that is being handled."""
+        with ExitStack() as stack:
+            if self.server:
+                self.proxies = [stack.enter_context(Proxy(self.server.url)) for _ in range(WORKERS)]
+            self._run(messages, faults)
+
+    def _run(self, messages, faults):
         self.handled.clear()
         self._allow(0)
         self.producer = self.project.start_script(PRODUCER)
-        self.workers = [self._start_worker() for _ in range(WORKERS)]
+        self.workers = [self._start_worker(number) for number in range(WORKERS)]
         for worker in self.workers:
             worker.wait_until_started()
         share = messages / len(faults)
@@ -42,6 +52,7 @@ class Storm:
             self._wait(lambda goal=goal: len(self.handled) >= goal, "the workers to get going")
             getattr(self, fault)()
             self.inflicted[fault] += 1
+            self._expect_progress(fault)
         self._wait(lambda: self.project.records(offered=messages), "the last offer", pause=0.2)
         self.producer.kill_all()
         self.producer = None
@@ -55,7 +66,27 @@ class Storm:
     def kill(self):
         victim = self.random.randrange(WORKERS)
         self.workers[victim].kill_all()
-        self.workers[victim] = self._start_worker().wait_until_started()
+        self.workers[victim] = self._start_worker(victim).wait_until_started()
+
+    def vanish(self):
+        """The server is never told, and so keeps the victim's sessions open."""
+        victim = self.random.randrange(WORKERS)
+        self.proxies[victim].silence()
+        self.workers[victim].kill_all()
+        self.workers[victim] = self._start_worker(victim).wait_until_started()
+
+    def silence(self):
+        """For every worker, so that none can make up for another that stays stuck."""
+        for proxy in self.proxies:
+            proxy.silence()
+
+    def read_only(self):
+        with connections.new_sessions_read_only(self.project.url):
+            time.sleep(LEASE * self.random.uniform(1.2, 2.5))
+
+    def lock(self):
+        with connections.table_locked(self.project.url, readable=self.random.random() < 0.5):
+            time.sleep(LEASE * self.random.uniform(1.2, 2.5))
 
     def freeze(self):
         victim = self.random.choice(self.workers)
@@ -75,11 +106,23 @@ class Storm:
 
     def most_lost(self):
         """An at-most-once message may be lost only by a thread that a fault has struck."""
-        everywhere = self.inflicted["rounds of cuts"] + self.inflicted["crash"]
-        return THREADS * (self.inflicted["kill"] + WORKERS * everywhere)
+        count = self.inflicted
+        everywhere = (
+            count["rounds of cuts"] + count["crash"] + count["silence"] + count["read_only"]
+        )
+        return THREADS * (count["kill"] + count["vanish"] + WORKERS * everywhere)
 
-    def _start_worker(self):
-        return self.project.worker("--threads", THREADS)
+    def _expect_progress(self, fault):
+        """Every message that is in a queue as a fault ends has to finish, with no help from us."""
+        began = time.monotonic()
+        [(last,)] = self.project.query("SELECT COALESCE(MAX(id), 0) FROM delayed_queue")
+        left = f"SELECT 1 FROM delayed_queue WHERE id <= {last} LIMIT 1"
+        self._wait(lambda: not self.project.query(left), f"work to resume after {fault}", pause=0.2)
+        self.longest_recovery = max(self.longest_recovery, round(time.monotonic() - began, 1))
+
+    def _start_worker(self, number):
+        env = {"DATABASE_URL": self.proxies[number].url} if self.proxies else {}
+        return self.project.worker("--threads", THREADS, env=env)
 
     def _allow(self, count):
         self.project.add_file("allowance.new", str(count)).replace(

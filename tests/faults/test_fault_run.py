@@ -29,6 +29,7 @@ def weather(storm, database, faults):
     storm.run(messages, faults)
     audit = Audit.of(storm.project)
     print(f"{database}, seed {SEED}: {dict(storm.inflicted)}\n{audit.figures()}")
+    print(f"longest recovery: {storm.longest_recovery} s")
     assert len(audit.committed) >= messages
     assert audit.violations(storm.most_lost()) == {}
 
@@ -36,13 +37,14 @@ def weather(storm, database, faults):
 @pytest.mark.only_on("postgresql", "mariadb", "mysql")
 def test_guarantees_hold_on_a_server(database, server, make_project):
     project = make_project(server.url).write(QUEUES).migrate()
-    weather(Storm(project, SEED, server), database, ["kill", "freeze", "cut", "crash"])
+    faults = ["kill", "freeze", "cut", "crash", "vanish", "silence", "read_only", "lock"]
+    weather(Storm(project, SEED, server), database, faults)
 
 
 @pytest.mark.only_on("sqlite")
 def test_guarantees_hold_on_sqlite(database, advised, make_project, tmp_path):
     project = make_project(f"sqlite:///{tmp_path}/db.sqlite3").write(QUEUES, database=advised)
-    weather(Storm(project.migrate(), SEED), database, ["kill", "freeze", "kill"])
+    weather(Storm(project.migrate(), SEED), database, ["kill", "freeze", "kill", "lock"])
 
 
 @pytest.mark.parametrize(

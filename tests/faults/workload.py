@@ -11,7 +11,15 @@ from django.db import Error, connection, transaction
 from django_delayqueue import Offer, Queue
 from django_delayqueue.models import DelayedMessage
 from tests.benchmarks.handled import note
-from tests.faults.plan import ALLOWANCE_FILE, BATCH, GUARANTEES, LEASE, SECOND_VERSION, queue_of
+from tests.faults.plan import (
+    ALLOWANCE_FILE,
+    BATCH,
+    GUARANTEES,
+    LEASE,
+    LIMITS,
+    SECOND_VERSION,
+    queue_of,
+)
 from tests.support.records import record
 from tests.testapp.models import Effect
 
@@ -23,6 +31,7 @@ QUEUES = {
         max_lapses=1000,
         retry=lambda failures, exception: 0.1,
         keep=None if name == "batched" else 0,
+        **LIMITS.get(name, {}),
     )
     for name, delivery in GUARANTEES.items()
 }
@@ -46,9 +55,8 @@ def work(*messages):
         raise Planned
 
 
-QUEUES["plain"].handler(work)
-QUEUES["atomic"].handler(work)
-QUEUES["once"].handler(work)
+for name in ("plain", "atomic", "once", "limited", "metered"):
+    QUEUES[name].handler(work)
 QUEUES["batched"].handler(batch=10)(lambda messages: work(*messages))
 
 

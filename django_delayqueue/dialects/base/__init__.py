@@ -3,7 +3,8 @@
 from .claimer import Claimer
 from .scout import Scout
 from .server import Listener, Server
+from .session import Activity, Session
 from .table import Table
 from .upsert import Upsert
 
-__all__ = ["Claimer", "Listener", "Scout", "Server", "Table", "Upsert"]
+__all__ = ["Activity", "Claimer", "Listener", "Scout", "Server", "Session", "Table", "Upsert"]

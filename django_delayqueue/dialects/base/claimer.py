@@ -86,6 +86,7 @@ class Claimer:
         rows = QuerySet[Any](self.table.model, using=self.table.connection.alias).filter(
             wanted.where or Q(),
             Q(pKind=wanted.kind) if self.table.keyed else Q(),
+            Q(lockUuid__isnull=True) | Q(scheduledAt__lte=wanted.lapsed_before),
             priority=wanted.priority,
             scheduledAt__range=(wanted.since, wanted.now),
         )
@@ -103,7 +104,7 @@ class Claimer:
 
     def _compile(self, wanted: Wanted) -> Sql:
         blanks: dict[str, Any] = {
-            name: Blank(name) for name in ("kind", "priority", "since", "now")
+            name: Blank(name) for name in ("kind", "priority", "since", "now", "lapsed_before")
         }
         only = ("self",) if self.table.connection.features.has_select_for_update_of else ()
         rows = self._due_rows(wanted._replace(**blanks)).select_for_update(

@@ -1,11 +1,14 @@
 """How a database behaves, apart from the statements on a queue's table."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from django.core.checks import CheckMessage, Error, Warning
-from django.db import InterfaceError, OperationalError
+from django.db import DatabaseError, InterfaceError, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
+
+from .session import Session
 
 
 class Listener(Protocol):
@@ -20,6 +23,7 @@ class Listener(Protocol):
 
 
 class Server:
+    session_class: type[Session] | None = None
     can_notify = False
     single_writer = False
     mistakes_indexes = False
@@ -57,18 +61,38 @@ class Server:
     def now_ms(self) -> int:
         return int(self._scalar(self.now_ms_sql))
 
+    def transaction(self, idle_ms: int) -> AbstractContextManager[None]:
+        """Begin a transaction that the server ends if we say nothing for `idle_ms`.
+
+        Or a client that froze or vanished in it would keep its locks for hours.
+        """
+        return transaction.atomic(self.connection.alias)
+
     def is_transient(self, error: BaseException) -> bool:
         """Whether the same transaction may succeed if it is simply run again."""
-        if isinstance(error, OperationalError):
-            return self._is_transient(error.__cause__ or error)
+        if isinstance(error, DatabaseError):
+            return self._is_transient(error) or self.is_read_only(error)
         return isinstance(error, InterfaceError)
 
-    def _is_transient(self, cause: BaseException) -> bool:
+    def _is_transient(self, error: DatabaseError) -> bool:
         return False
+
+    def is_read_only(self, error: BaseException) -> bool:
+        """Whether the session takes no writes. After a failover, only a new connection helps."""
+        return False
+
+    def session(self) -> Session | None:
+        """None if there is no server, or no open connection to it."""
+        if self.session_class is None or self.connection.connection is None:
+            return None
+        return self.session_class(self.connection)
 
     @property
     def is_pooled(self) -> bool:
         return False
+
+    def reset_pool(self) -> None:
+        """Close all the connections of the pool, if there is one."""
 
     def notify(self, kind: str) -> None:
         """Tell the listeners that this kind has new work."""
@@ -91,14 +115,17 @@ class Server:
     def check_server(self) -> Iterator[CheckMessage]:
         """What only a connection can tell."""
         if not self.connection.features.has_select_for_update_skip_locked:
-            yield Error(
-                f"The database {self.connection.alias!r} has no SELECT ... SKIP LOCKED.",
-                hint="Upgrade to MariaDB 10.6 or MySQL 8.0.19, or later.",
-                id="delayqueue.E003",
-            )
+            yield self._too_old("SELECT ... SKIP LOCKED")
 
     def check_deployment(self) -> Iterator[CheckMessage]:
         yield from ()
+
+    def _too_old(self, lacks: str) -> CheckMessage:
+        return Error(
+            f"The database {self.connection.alias!r} has no {lacks}.",
+            hint="Upgrade to MariaDB 10.6 or MySQL 8.0.19, or later.",
+            id="delayqueue.E003",
+        )
 
     def _isolation_warning(self, level: str, harm: str, hint: str) -> CheckMessage:
         return Warning(
@@ -106,6 +133,13 @@ class Server:
             hint=hint,
             id="delayqueue.W001",
         )
+
+    def _execute_unlogged(self, sql: str, params: Sequence[Any] | None = None) -> None:
+        """For statements that are no query of the application's, and stay out of its query log."""
+        with self.connection.wrap_database_errors:
+            cursor = self.connection.connection.cursor()
+        with self.connection.make_cursor(cursor) as unlogged:
+            unlogged.execute(sql, params)
 
     def _scalar(self, sql: str) -> Any:
         with self.connection.cursor() as cursor:

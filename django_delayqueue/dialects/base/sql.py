@@ -1,8 +1,8 @@
 """The pieces that every statement on a queue's table is made of."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from django.core.exceptions import EmptyResultSet
@@ -12,17 +12,29 @@ from django.db.models import Field, Model, QuerySet
 from django.db.models.sql import Query
 
 from ..rows import Each, Target
+from .server import Server
 
 Sql = tuple[str, list[Any]]
+
+# A transaction of ours may sit idle for as long as its queue's lease, within these bounds.
+SHORTEST_IDLE_MS, LONGEST_IDLE_MS = 1000, 30_000
 
 
 def marks(values: Sequence[Any], mark: str = "%s") -> str:
     return ", ".join([mark] * len(values))
 
 
+def in_transaction(connection: BaseDatabaseWrapper) -> bool:
+    if connection.connection is None:
+        return connection.in_atomic_block or not connection.settings_dict["AUTOCOMMIT"]
+    return not connection.autocommit
+
+
 class SqlWriter:
-    def __init__(self, connection: BaseDatabaseWrapper, model: type[Model]) -> None:
-        self.connection = connection
+    def __init__(self, server: Server, model: type[Model], lease_ms: int | None) -> None:
+        self.server = server
+        self.connection = connection = server.connection
+        self.idle_ms = min(max(lease_ms or LONGEST_IDLE_MS, SHORTEST_IDLE_MS), LONGEST_IDLE_MS)
         self.model = model
         self.quote = connection.ops.quote_name
         self.name = self.quote(model._meta.db_table)
@@ -48,11 +60,17 @@ class SqlWriter:
         with self.connection.cursor() as cursor:
             cursor.execute(sql, params)
 
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
+    def write_nothing(self) -> None:
+        """Wait for what a write would wait for, and fail as it would."""
+        self.execute(self.sql("UPDATE {table} SET {priority} = 0 WHERE 1 = 0"))
+
+    def transaction(
+        self, *, savepoint: bool = False, idle_ms: int | None = None
+    ) -> AbstractContextManager[None]:
         """Join the caller's transaction or start one, ready to read rows and then write them."""
-        with transaction.atomic(self.connection.alias, savepoint=False):
-            yield
+        if in_transaction(self.connection):
+            return transaction.atomic(self.connection.alias, savepoint=savepoint)
+        return self.server.transaction(max(idle_ms or self.idle_ms, SHORTEST_IDLE_MS))
 
     def together(self, parts: int) -> AbstractContextManager[None]:
         """Make an operation of so many parts atomic. One part sees to that itself."""

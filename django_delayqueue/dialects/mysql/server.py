@@ -1,15 +1,22 @@
 """What a MySQL or MariaDB server can do, and how it fails."""
 
+import math
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from django.core.checks import CheckMessage, Warning
+from django.db import DatabaseError, Error, transaction
 
 from ... import conf
 from .. import base
 from ..rows import STATEMENT_BYTES
+from .session import Session
 
-_LOCK_ERRORS = (1020, 1205, 1213)
+# The last three are how Galera and Group Replication refuse a commit that conflicts.
+_LOCK_ERRORS = (1020, 1205, 1213, 1180, 3100, 3101)
+# The last is a Galera node that has lost its cluster.
+_READ_ONLY_ERRORS = (1290, 1792, 1836, 1047)
 _CONNECTION_ERRORS = (1040, 1053, 1158, 1159, 1160, 1161, 1927, 2002, 2003, 2006, 2013, 2026, 4031)
 _ISOLATION_HARM = "claims lock the gaps between rows and deadlock with offers"
 _ISOLATION_HINT = 'Put "isolation_level": "read committed", the default, in its OPTIONS.'
@@ -19,7 +26,12 @@ def is_mariadb(connection: Any) -> bool:
     return bool(connection.mysql_is_mariadb)
 
 
+def _code(error: BaseException) -> Any:
+    return error.args[0] if error.args else None
+
+
 class Server(base.Server):
+    session_class = Session
     # For IS NULL alone it would read and sort every match. The second half is never true.
     null_in_index = f"({{0}} IS NULL OR {{0}} < {1 - 2**63})"
     # UTC_TIMESTAMP, because UNIX_TIMESTAMP(NOW()) is ambiguous when the clocks go back.
@@ -46,8 +58,40 @@ class Server(base.Server):
             f"ADD KEY {name} ({pk})"
         )
 
-    def _is_transient(self, cause: BaseException) -> bool:
-        return bool(cause.args) and cause.args[0] in _LOCK_ERRORS + _CONNECTION_ERRORS
+    @contextmanager
+    def transaction(self, idle_ms: int) -> Iterator[None]:
+        # These can be set only for a session, so they are put back afterwards. The second is for
+        # a client that stops reading while the server sends it rows.
+        seconds, is_set = math.ceil(idle_ms / 1000), True
+        self.connection.ensure_connection()
+        self._execute_unlogged(
+            "SET @delayqueue_wait = @@wait_timeout, @delayqueue_write = @@net_write_timeout, "
+            f"SESSION wait_timeout = {seconds}, SESSION net_write_timeout = {seconds}"
+        )
+        driver = self.connection.connection
+
+        def put_back() -> None:
+            nonlocal is_set
+            if is_set and self.connection.connection is driver:
+                is_set = False
+                with suppress(Error):  # the session is gone, and its settings with it
+                    self._execute_unlogged(
+                        "SET SESSION wait_timeout = @delayqueue_wait, "
+                        "SESSION net_write_timeout = @delayqueue_write"
+                    )
+
+        try:
+            with transaction.atomic(self.connection.alias):
+                self.connection.on_commit(put_back)  # ahead of other callbacks, which may be slow
+                yield
+        finally:
+            put_back()
+
+    def _is_transient(self, error: DatabaseError) -> bool:
+        return _code(error) in _LOCK_ERRORS + _CONNECTION_ERRORS
+
+    def is_read_only(self, error: BaseException) -> bool:
+        return _code(error) in _READ_ONLY_ERRORS
 
     def check_settings(self) -> Iterator[CheckMessage]:
         level = self.connection.settings_dict["OPTIONS"].get("isolation_level", "read committed")
@@ -56,6 +100,8 @@ class Server(base.Server):
 
     def check_server(self) -> Iterator[CheckMessage]:
         yield from super().check_server()
+        if not is_mariadb(self.connection) and self.connection.get_database_version() < (8, 0, 19):
+            yield self._too_old("row aliases in INSERT")
         if not self.connection.settings_dict["OPTIONS"].get("isolation_level", True):
             name = "tx_isolation" if is_mariadb(self.connection) else "transaction_isolation"
             level = self._scalar(f"SELECT @@{name}").replace("-", " ")

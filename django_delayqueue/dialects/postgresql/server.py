@@ -1,15 +1,22 @@
 """What a PostgreSQL server can do, and how it fails."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from django.core.checks import CheckMessage
+from django.db import DatabaseError, OperationalError, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from .. import base
+from .session import Session, is_behind_pooler
 
 CHANNEL = "delayqueue"
-# Serialization failure, deadlock, too many connections, and the server stopping or starting.
-_TRANSIENT_STATES = ("40001", "40P01", "53300", "57P01", "57P02", "57P03", "57P05", "08")
+_TRANSIENT_STATES = (
+    *("40001", "40P01"),  # a serialization failure or a deadlock
+    *("08", "25P03", "57P05"),  # the connection was lost, or was closed for being idle
+    *("53300", "57P01", "57P02", "57P03"),  # the server is full, stopping or starting
+)
+_READ_ONLY = "25006"
 _ISOLATION_HARM = "claims and exactly-once handlers fail whenever their rows have changed"
 
 
@@ -24,12 +31,10 @@ class Listener:
 
     def start(self) -> bool:
         with self.errors:
-            # A pooler makes up the pid that it reports, and would pass our hints to other clients.
-            (pid,) = self.line.execute("SELECT pg_backend_pid()").fetchone()
-            if pid == self.line.info.backend_pid:
-                self.line.execute(f"LISTEN {CHANNEL}")
-                return True
-        return False
+            if is_behind_pooler(self.line):  # which would pass our hints to other clients
+                return False
+            self.line.execute(f"LISTEN {CHANNEL}")
+        return True
 
     def fileno(self) -> int:
         return int(self.line.fileno())
@@ -43,6 +48,7 @@ class Listener:
 
 
 class Server(base.Server):
+    session_class = Session
     can_notify = True
     # Once a vacuum has found the table empty, every index looks as cheap as the primary key. The
     # planner would look for ids in the poll index, and read the whole of it for each.
@@ -68,19 +74,37 @@ class Server(base.Server):
             *[f"ALTER INDEX {index} SET (fillfactor = 48)" for index in unique_indexes],
         ]
 
-    def _is_transient(self, cause: BaseException) -> bool:
-        state = getattr(cause, "sqlstate", None)
-        return state is None or str(state).startswith(_TRANSIENT_STATES)
+    @contextmanager
+    def transaction(self, idle_ms: int) -> Iterator[None]:
+        with transaction.atomic(self.connection.alias):
+            # LOCAL, so that it works through PgBouncer and leaves the session as it was. The
+            # second setting is for a client that stops reading while the server sends it rows.
+            self._execute_unlogged(
+                f"SET LOCAL idle_in_transaction_session_timeout = {idle_ms}; "
+                f"SET LOCAL tcp_user_timeout = {idle_ms}"
+            )
+            yield
+
+    def _is_transient(self, error: DatabaseError) -> bool:
+        if state := _sqlstate(error):
+            return state.startswith(_TRANSIENT_STATES)
+        # The server did not answer at all. psycopg2 may report that as a bare DatabaseError.
+        return type(error) in (OperationalError, DatabaseError)
+
+    def is_read_only(self, error: BaseException) -> bool:
+        return _sqlstate(error) == _READ_ONLY
 
     @property
     def is_pooled(self) -> bool:
         return bool(self.connection.settings_dict["OPTIONS"].get("pool"))
 
+    def reset_pool(self) -> None:
+        with suppress(KeyError):  # another thread has just done so
+            self.connection.close_pool()  # type: ignore[attr-defined]
+
     def notify(self, kind: str) -> None:
-        # A hint and no query of the application's, so it goes past Django's query log.
         if self.connection.connection is not None:
-            with self.connection.wrap_database_errors, self.connection.connection.cursor() as line:
-                line.execute("SELECT pg_notify(%s, %s)", [CHANNEL, kind])
+            self._execute_unlogged("SELECT pg_notify(%s, %s)", [CHANNEL, kind])
 
     def listen(self) -> Listener | None:
         if self.connection.Database.__name__ != "psycopg":  # type: ignore[attr-defined]
@@ -108,3 +132,8 @@ class Server(base.Server):
         if not level.startswith("READ"):
             hint = "Set default_transaction_isolation to 'read committed' for this role."
             yield self._isolation_warning(level, _ISOLATION_HARM, hint)
+
+
+def _sqlstate(error: BaseException) -> str | None:
+    cause = error.__cause__
+    return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)  # or psycopg2's

@@ -1,11 +1,12 @@
 import socket
 from argparse import ArgumentParser
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from django.core.management import CommandError
 
 from ... import registry
+from ...kinds import queue_name_of
 from ...models import WorkerRecord
 from ...status import Overview, QueueStatus, inventory
 from ..arguments import seconds
@@ -14,7 +15,7 @@ from . import Subcommand, require_known
 
 
 class Command(Subcommand):
-    help = "Fails if no live worker serves a queue, or its oldest due message is too old."
+    help = "Fails if a queue has no live worker, a stalled one, or a message that is long overdue."
 
     @staticmethod
     def add_arguments(parser: ArgumentParser) -> None:
@@ -30,34 +31,43 @@ class Command(Subcommand):
         add("--local", action="store_true", help="Count only the workers on this host.")
 
     def handle(self, **options: Any) -> None:
-        overview = Overview()
-        require_known(options["queues"], overview.names)
         handled = sorted({queue.name for queue in registry.served() if queue.handlers})
         names = dict.fromkeys(options["queues"] or handled)
         if not names:
             raise CommandError("No queue has a handler, so name the queues to check.")
-        problems = [
-            f"{printable(name)}: {problem}"
-            for name in names
-            for problem in _problems(overview.of(name, cap=1), options["max_age"], options["local"])
-        ]
-        if problems:
-            raise CommandError("\n".join(["Not healthy.", *problems]))
+        # The workers first, since reading the messages would hang on the lock that stalls them.
+        declared = {store.queue.name for store in inventory.declared_stores()}
+        if not names.keys() <= declared:
+            require_known(names, Overview().names)
+        _require_none({name: _worker_problems(name, options["local"]) for name in names})
+        overview, max_age = Overview(), options["max_age"]
+        _require_none(
+            {name: _backlog_problems(overview.of(name, cap=1), max_age) for name in names}
+        )
         self.stdout.write(f"Healthy: {counted(len(names), 'queue')}.")
 
 
-def _problems(queue: QueueStatus, max_age: float, local: bool) -> Iterator[str]:
-    if not queue.workers:
-        yield "no live worker serves it."
-    elif local and not _is_served_here(queue.name):
-        yield "no live worker on this host serves it."
+def _require_none(problems: Mapping[str, Iterable[str]]) -> None:
+    lines = [printable(f"{name}: {text}") for name, texts in problems.items() for text in texts]
+    if lines:
+        raise CommandError("\n".join(["Not healthy.", *lines]))
+
+
+def _worker_problems(name: str, local: bool) -> Iterator[str]:
+    databases = [home.using for home in inventory.homes(name)]
+    alive = [worker for using in databases for worker in WorkerRecord.objects.using(using).alive()]
+    serving = [worker for worker in alive if name in worker.queues]
+    counting = [worker for worker in serving if not local or worker.host == socket.gethostname()]
+    if not counting:
+        yield f"no live worker {'on this host ' if serving else ''}serves it."
+    for worker in counting:
+        stalls = (worker.stalls or {}).items()
+        for why in dict.fromkeys(why for kind, why in stalls if queue_name_of(kind) == name):
+            yield f"the worker {worker.name} {why}."
+
+
+def _backlog_problems(queue: QueueStatus, max_age: float) -> Iterator[str]:
     age = queue.oldest_due_age.total_seconds() if queue.oldest_due_age else 0
     # A paused queue waits on purpose, and restarting its workers would not help.
     if 0 < max_age < age and not queue.paused:
         yield f"a message has been due for {age:,.0f} s, and the limit is {max_age:g} s."
-
-
-def _is_served_here(name: str) -> bool:
-    here = WorkerRecord.objects.alive().filter(host=socket.gethostname())
-    homes = inventory.homes(name)
-    return any(name in worker.queues for home in homes for worker in here.using(home.using))
