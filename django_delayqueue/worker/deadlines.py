@@ -54,6 +54,7 @@ class WatchedConnection:
         self.thread = threading.current_thread()
         self.opened_at = 0.0
         self.call: _Call | None = None
+        self.session: dialects.Session | None = None
         # Django gives each thread its own connection, so none of this reaches the site's.
         connection.execute_wrappers.insert(0, self._execute)
         for name in _WAITING_METHODS:
@@ -77,7 +78,9 @@ class WatchedConnection:
     ) -> Any:
         now, outer = time.monotonic(), self.call
         if self.connection.connection is None:
-            self.opened_at = now
+            self.opened_at, self.session = now, None
+        elif self.session is None or self.session.driver is not self.connection.connection:
+            self.session = dialects.server(self.connection).session()
         self.call = _Call(now, is_handlers, now)
         try:
             return method(*args, **kwargs)
@@ -137,7 +140,7 @@ class Deadlines:
     def cut(self, thread: threading.Thread) -> None:
         """End this thread's wait for a database server."""
         for watched, _ in self._calls():
-            if watched.thread is thread and (session := _session(watched)):
+            if watched.thread is thread and (session := watched.session):
                 session.cut()
 
     def _calls(self) -> list[tuple[WatchedConnection, _Call]]:
@@ -150,7 +153,7 @@ class Deadlines:
                 self._inspect(watched, call)
 
     def _inspect(self, watched: WatchedConnection, call: _Call) -> None:
-        now, session = time.monotonic(), _session(watched)
+        now, session = time.monotonic(), watched.session
         is_trusted = call.is_handlers and not watched.is_stale
         if now < call.checked_at + (HANDLERS_DEADLINE if is_trusted else self._deadline):
             return
@@ -177,10 +180,6 @@ class Deadlines:
                 call.was_reported = True
                 text = "A statement has been running in %r for %.0f s. Is a table or row locked?"
                 logger.warning(text, alias, waited)
-
-
-def _session(watched: WatchedConnection) -> dialects.Session | None:
-    return dialects.server(watched.connection).session()
 
 
 def _in_background(work: Callable[[], None]) -> None:

@@ -85,7 +85,10 @@ class Server:
         """None if there is no server, or no open connection to it."""
         if self.session_class is None or self.connection.connection is None:
             return None
-        return self.session_class(self.connection)
+        try:
+            return self.session_class(self.connection)
+        except (AttributeError, self.connection.Database.Error):  # type: ignore[attr-defined]
+            return None  # it has been lost, or is of a driver that does not show its socket
 
     @property
     def is_pooled(self) -> bool:

@@ -20,9 +20,15 @@ class Activity(Enum):
 
 class Session:
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
+        """Call this in the connection's own thread. A driver may answer no other while it waits."""
         self.connection = connection
         self.driver: Any = connection.connection
+        self._socket, self._id = self._identify()
         self._module: Any = connection.Database  # type: ignore[attr-defined]
+
+    def _identify(self) -> tuple[int, int]:
+        """The socket's file descriptor, and the server's id of the session."""
+        raise NotImplementedError
 
     def activity(self, waited: float) -> Activity:
         """Ask, on a new connection, what became of a statement sent `waited` seconds ago."""
@@ -39,14 +45,8 @@ class Session:
 
     def cut(self) -> None:
         """Shut the socket down, so that the call that is waiting on it raises."""
-        with (
-            suppress(OSError, self._module.Error),
-            socket.fromfd(self._fileno(), socket.AF_INET, socket.SOCK_STREAM) as duplicate,
-        ):
-            duplicate.shutdown(socket.SHUT_RDWR)
-
-    def _fileno(self) -> int:
-        return int(self.driver.fileno())
+        with suppress(OSError), socket.fromfd(self._socket, socket.AF_INET, socket.SOCK_STREAM) as dup:
+            dup.shutdown(socket.SHUT_RDWR)
 
     def allow_pings(self) -> None:
         """Call this in the connection's own thread, before another thread uses `ping`."""

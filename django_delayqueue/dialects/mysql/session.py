@@ -1,4 +1,6 @@
 import threading
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -11,33 +13,30 @@ _HAS_OTHER_PRIMARIES = """SHOW VARIABLES WHERE (variable_name, value) IN
     (('wsrep_on', 'ON'), ('group_replication_single_primary_mode', 'OFF'))"""
 
 
-class _LockingCursor:
-    """These drivers are not safe for threads, so each statement takes its connection's lock."""
-
-    connection: Any
-
-    def execute(self, *args: Any, **kwargs: Any) -> Any:
-        with self.connection.delayqueue_lock:
-            return super().execute(*args, **kwargs)  # type: ignore[misc]
-
-    def executemany(self, *args: Any, **kwargs: Any) -> Any:
-        with self.connection.delayqueue_lock:
-            return super().executemany(*args, **kwargs)  # type: ignore[misc]
-
-    def callproc(self, *args: Any, **kwargs: Any) -> Any:
-        with self.connection.delayqueue_lock:
-            return super().callproc(*args, **kwargs)  # type: ignore[misc]
-
-
 @cache
 def _locking(cursor_class: type) -> type:
-    return type(cursor_class.__name__, (_LockingCursor, cursor_class), {})
+    """These drivers are not safe for threads, so a cursor takes its connection's lock."""
+
+    def locked(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(cursor: Any, *args: Any, **kwargs: Any) -> Any:
+            with getattr(cursor.connection, "delayqueue_lock", nullcontext()):  # unless it is closed
+                return method(cursor, *args, **kwargs)
+
+        return call
+
+    names = ("execute", "executemany", "callproc", "mogrify", "nextset", "close")
+    methods = {name: locked(getattr(cursor_class, name)) for name in names}
+    return type(cursor_class.__name__, (cursor_class,), methods)
 
 
 class Session(base.Session):
+    def _identify(self) -> tuple[int, int]:
+        has_fileno = getattr(self.driver, "_sock", self.driver)  # PyMySQL shows only its socket
+        return has_fileno.fileno(), self.driver.thread_id()
+
     def _activity(self, other: Any, waited: float) -> Activity:
         with other.cursor() as cursor:
-            cursor.execute(_OF_ONE_SESSION, [self.driver.thread_id()])
+            cursor.execute(_OF_ONE_SESSION, [self._id])
             own_id, is_busy, seconds = cursor.fetchone()
             if is_busy:
                 return Activity.BUSY
@@ -45,9 +44,6 @@ class Session(base.Session):
             if own_id != other.thread_id() or cursor.execute(_HAS_OTHER_PRIMARIES):
                 return Activity.UNKNOWN
         return Activity.IDLE if seconds is None or seconds >= waited // 2 else Activity.UNKNOWN
-
-    def _fileno(self) -> int:
-        return int((getattr(self.driver, "_sock", None) or self.driver).fileno())  # or PyMySQL's
 
     def allow_pings(self) -> None:
         if not hasattr(self.driver, "delayqueue_lock"):

@@ -24,13 +24,16 @@ def is_behind_pooler(driver: Any) -> bool:
 
 
 class Session(base.Session):
+    def _identify(self) -> tuple[int, int]:
+        return self.driver.fileno(), self.driver.info.backend_pid
+
     def _activity(self, other: Any, waited: float) -> Activity:
         with other.cursor() as cursor:
             if is_behind_pooler(other):
                 # There is no telling which session is ours, so any that began as late may be.
                 cursor.execute(_ANY_LONG_STATEMENT, [waited + 1])
                 return Activity.BUSY if cursor.fetchone() else Activity.UNKNOWN
-            cursor.execute(_OF_ONE_SESSION, [waited / 2, self.driver.info.backend_pid])
+            cursor.execute(_OF_ONE_SESSION, [waited / 2, self._id])
             is_busy, is_idle = cursor.fetchone() or (False, True)
         return Activity.BUSY if is_busy else Activity.IDLE if is_idle else Activity.UNKNOWN
 
