@@ -11,4 +11,5 @@ def show_on_stderr(verbosity: int) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s [%(process)d] %(message)s"))
     ours.addHandler(handler)
-    ours.setLevel({0: logging.WARNING, 1: logging.INFO}.get(verbosity, logging.DEBUG))
+    if ours.level == logging.NOTSET and logging.getLogger().level == logging.WARNING:  # as shipped
+        ours.setLevel({0: logging.WARNING, 1: logging.INFO}.get(verbosity, logging.DEBUG))
