@@ -17,23 +17,23 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
     found: list[CheckMessage] = [
         Error(problem, hint=hint, id="delayqueue.E001") for problem, hint in conf.problems()
     ]
-    return found + [message for server in _servers() for message in server.check_settings()]
+    return found + [message for server in servers() for message in server.check_settings()]
 
 
 @register(Tags.database)
 def check_servers(databases: Sequence[str] | None = None, **kwargs: Any) -> list[CheckMessage]:
     if any(conf.problems()):
         return []
-    asked = [server for server in _servers() if server.connection.alias in (databases or ())]
+    asked = [server for server in servers() if server.connection.alias in (databases or ())]
     return [message for server in asked for message in server.check_server()]
 
 
 @register(deploy=True)
 def check_deployment(**kwargs: Any) -> list[CheckMessage]:
-    return [message for server in _servers() for message in server.check_deployment()]
+    return [message for server in servers() for message in server.check_deployment()]
 
 
-def _servers() -> list[Server]:
+def servers() -> list[Server]:
     aliases = {database_of(None, DelayedMessage)}
     aliases |= {queue.using for queue in registry.kinds.values() if queue.using}
     known = [connections[alias] for alias in sorted(aliases) if alias in connections.settings]
