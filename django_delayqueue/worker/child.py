@@ -2,16 +2,18 @@
 
 import json
 import os
+import select
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING
 
 import django
 from django.apps import apps
 from django.utils.autoreload import StatReloader
 
-from . import stopping
+from . import stopping, subprocesses
 from .log import logger, show_on_stderr
 from .options import Exit, WorkerOptions
 
@@ -33,9 +35,13 @@ def main() -> None:
     started_at = float(os.environ.pop(STARTED_AT))
     if not apps.ready:
         django.setup()
+    from . import surroundings
     from .process import Worker
 
     show_on_stderr(options.verbosity)
+    surroundings.fit_to_gevent(options.queues)
+    # A supervisor of the release before, still running during an upgrade, sets no mark.
+    subprocesses.take_charge(os.environ.get(subprocesses.MARK) or subprocesses.new_mark())
     worker = Worker(options, is_supervised=True)
     threading.Thread(target=_obey, args=[orders, worker], daemon=True).start()
     if options.reload:
@@ -49,12 +55,22 @@ def main() -> None:
 
 
 def _obey(orders: IO[bytes], worker: "Worker") -> None:
-    for order in orders:
+    for order in _lines(orders):
         if order.strip() == STOP_NOW:
             stopping.hurry(worker)
         else:
             worker.stop()
     worker.stop()  # the supervisor has died
+
+
+def _lines(pipe: IO[bytes]) -> Iterator[bytes]:
+    while True:
+        if sys.platform != "win32":  # where select takes only sockets
+            # Under gevent a read that waits would stop every other thread, and select does not.
+            select.select([pipe], [], [])
+        if not (line := pipe.readline()):
+            return
+        yield line
 
 
 def _watch_code(worker: "Worker", started_at: float) -> None:

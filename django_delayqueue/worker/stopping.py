@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, Protocol
 
+from . import subprocesses
 from .options import Exit
 
 # After a second signal, running work gets this long to be given back.
@@ -61,7 +62,7 @@ def gently_then_at_once(target: Stoppable) -> Callable[[], None]:
 
 def hurry(target: Stoppable) -> None:
     target.stop_now()
-    timer = threading.Timer(HURRY, os._exit, [Exit.UNFINISHED])
+    timer = threading.Timer(HURRY, _exit, [Exit.UNFINISHED])
     timer.daemon = True
     timer.start()
 
@@ -69,13 +70,19 @@ def hurry(target: Stoppable) -> None:
 def leave(exit: Exit) -> NoReturn:
     """Exit without waiting for threads, such as the one in which asgiref runs a hung query."""
     _flush()
-    os._exit(exit)
+    _exit(exit)
 
 
 def start_over() -> NoReturn:
     """Become a fresh run of the same command, under the same process id."""
     _flush()
+    subprocesses.kill_before_exit()
     os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def _exit(exit: Exit) -> NoReturn:
+    subprocesses.kill_before_exit()
+    os._exit(exit)
 
 
 def _flush() -> None:

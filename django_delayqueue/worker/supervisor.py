@@ -8,7 +8,7 @@ import sys
 import time
 from contextlib import suppress
 
-from . import child
+from . import child, subprocesses
 from .log import logger
 from .options import Exit, WorkerOptions
 from .stopping import HURRY
@@ -29,6 +29,7 @@ class _Place:
     started_at: float = 0.0
     start_at: float = 0.0
     crashes: int = 0
+    mark: str = ""
 
     def tell(self, line: bytes) -> None:
         if self.process is not None and self.process.stdin is not None:
@@ -39,8 +40,9 @@ class _Place:
 class Supervisor:
     """Children are fresh interpreters, which take orders on stdin and stop when it closes."""
 
-    def __init__(self, options: WorkerOptions, processes: int) -> None:
+    def __init__(self, options: WorkerOptions, processes: int, *, is_init: bool = False) -> None:
         self.options = options
+        self._is_init = is_init
         self._places = [_Place() for _ in range(processes)]
         self._kill_at: float | None = None
         self._exit = Exit.DONE
@@ -55,6 +57,8 @@ class Supervisor:
     def run(self) -> Exit:
         while self._places:
             self._places = [place for place in self._places if self._tend(place)]
+            if self._is_init:
+                subprocesses.reap_orphans(but=[p.process.pid for p in self._places if p.process])
             time.sleep(TICK)
         return self._exit
 
@@ -74,11 +78,14 @@ class Supervisor:
         if code is None:
             if self._kill_at is not None and now >= self._kill_at:
                 logger.error("Killing worker process %d, which did not stop.", place.process.pid)
+                subprocesses.kill_marked(place.mark, place.process.pid)
                 place.process.kill()
                 self._exit = Exit.UNFINISHED
             return True
         process, place.process = place.process, None
         process.communicate()
+        if code not in (Exit.DONE, Exit.REPLACE_ME):  # it had no chance to see to them itself
+            subprocesses.kill_marked(place.mark)
         if self._kill_at is not None:
             self._exit = Exit.UNFINISHED if code == Exit.UNFINISHED else self._exit
             return False
@@ -102,7 +109,8 @@ class Supervisor:
         return True
 
     def _start(self, place: _Place) -> None:
-        env = os.environ | {child.STARTED_AT: str(time.time())}
+        place.mark = subprocesses.new_mark()
+        env = os.environ | {child.STARTED_AT: str(time.time()), subprocesses.MARK: place.mark}
         place.process = subprocess.Popen(_command(), stdin=subprocess.PIPE, bufsize=0, env=env)
         place.started_at = time.monotonic()
         place.tell(json.dumps(dataclasses.asdict(self.options)).encode())

@@ -10,7 +10,7 @@ from django.db import OperationalError, connections
 
 from ... import registry
 from ...exceptions import DelayQueueError
-from ...worker import child, stopping
+from ...worker import child, stopping, subprocesses, surroundings
 from ...worker.log import show_on_stderr
 from ...worker.options import Exit, WorkerOptions
 from ...worker.process import Worker, stores_named
@@ -91,13 +91,21 @@ class Command(BaseCommand):
         if not skip_checks:
             self.check(tags=["database"], databases=list({store.using for store in stores}))
         show_on_stderr(options.verbosity)
+        surroundings.report_platform()
+        surroundings.fit_to_gevent(options.queues)
         # The only way to end a thread that has timed out is to replace its process.
         has_timeout = any(store.queue.timeout_ms for store in stores)
-        if processes or options.max_messages or options.reload or (has_timeout and from_shell):
+        # A container's first process inherits every orphan. Only one that runs no handlers can
+        # reap them all without taking an exit status that a handler is waiting for.
+        is_init = from_shell and os.getpid() == 1
+        is_replaced = options.max_messages or options.reload or (has_timeout and from_shell)
+        if processes or is_replaced or is_init:
             connections.close_all()
-            supervisor = Supervisor(options, processes or 1)
+            supervisor = Supervisor(options, processes or 1, is_init=is_init)
             with stopping.on_signals(stopping.gently_then_at_once(supervisor)):
                 return supervisor.run()
+        if from_shell:
+            subprocesses.take_charge(subprocesses.new_mark())
         worker = Worker(options)
         with stopping.on_signals(stopping.gently_then_at_once(worker)):
             exit = worker.run()
