@@ -99,6 +99,13 @@ def test_a_harmful_isolation_level_and_a_server_without_skip_locked(monkeypatch,
     assert "E003" in found(databases=["default"])
 
 
+@pytest.mark.only_on("mysql")
+def test_a_mysql_that_has_skip_locked_but_no_row_aliases(monkeypatch):
+    monkeypatch.setattr(connection, "mysql_version", (8, 0, 18))
+
+    assert "row aliases" in found(databases=["default"])["E003"]
+
+
 @pytest.mark.only_on("mariadb", "mysql")
 def test_a_packet_too_small_for_the_largest_payload(settings):
     settings.DELAYQUEUE = {"MAX_PAYLOAD_BYTES": 2**30}

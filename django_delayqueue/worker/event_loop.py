@@ -11,6 +11,7 @@ from typing import Any
 from asgiref.sync import sync_to_async
 from django.db import Error, connections
 
+from . import async_subprocesses
 from .connections import CHECK_EVERY, ThreadConnections
 from .deadlines import Deadlines
 from .jobs import Job
@@ -40,6 +41,7 @@ class EventLoop(Pool[Job]):
     def submit(self, work: Sequence[Job]) -> None:
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
+            async_subprocesses.track(self._loop)
             threading.Thread(
                 target=_keep_running, args=[self._loop], name="delayqueue-loop", daemon=True
             ).start()

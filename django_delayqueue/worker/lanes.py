@@ -70,7 +70,7 @@ class Lane:
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """For an exactly-once handler."""
-        if self._keepalive is None:
+        if self._keepalive is None or self.store.table.server.session_class is None:
             with transaction.atomic(self.store.using), self.store.table.transaction():
                 yield
         else:

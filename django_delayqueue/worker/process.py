@@ -13,7 +13,7 @@ from .. import conf, registry
 from ..operations import announcing
 from ..operations.claim import Claim
 from ..operations.store import Store
-from . import housekeeping, locks, statistics, ticking
+from . import housekeeping, locks, statistics, subprocesses, ticking
 from .chores import Chore, Chores
 from .connections import ThreadConnections
 from .deadlines import Deadlines
@@ -224,6 +224,9 @@ class Worker:
         while time.monotonic() < self._deadline and self._has_work_to_wait_for():
             self._health.show_alive(is_stopping=True)
             time.sleep(0.01)
+        if any(pool.running for pool in self._pools):
+            self.left_threads_behind = True
+            subprocesses.freeze()
         for pool in self._pools:
             may_be_victim = pool.shares_a_thread and _hung(pool) > 1
             for job in pool.running.copy():

@@ -20,6 +20,7 @@ from ..operations.claim import Claim
 from ..operations.store import Store, app_model
 from ..retry import Fail
 from ..validation import duration_ms
+from .async_subprocesses import KilledIfCancelled
 from .jobs import Job
 from .log import logger
 
@@ -130,7 +131,8 @@ class Runner:
                     self._choose_timeout(job, messages)
                 if job.timeout_ms:
                     limit.reschedule(asyncio.get_running_loop().time() + job.timeout_ms / 1000)
-                result = await self.handler.function(self._argument(messages))
+                with KilledIfCancelled():
+                    result = await self.handler.function(self._argument(messages))
             self._returned(job, result)
         except BaseException as error:
             if limit.expired():

@@ -112,6 +112,12 @@ def test_workers_and_what_they_hold(boss, staff, queue, clock):
     assert "order/7" not in text(staff("view_workerrecord").get(WORKERS))
 
 
+def test_a_stalled_worker_says_why(boss):
+    start_worker("w1", "jobs|json")
+    WorkerRecord.objects.update(stalls={"jobs|json": "cannot claim <b>"})
+    assert "w1 stalled Cannot claim <b>" in text(boss.get(WORKERS))
+
+
 def test_schedules(boss, queue):
     queue.cron("nightly", "0 2 * * *", tz="UTC", payload={"report": "sales"})
     page, which = boss.get(SCHEDULES), {"queue": "jobs", "name": "nightly"}

@@ -88,7 +88,7 @@ class Server:
         try:
             return self.session_class(self.connection)
         except (AttributeError, self.connection.Database.Error):  # type: ignore[attr-defined]
-            return None  # it has been lost, or is of a driver that does not show its socket
+            return None  # it has been lost
 
     @property
     def is_pooled(self) -> bool:

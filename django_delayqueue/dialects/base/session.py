@@ -45,7 +45,10 @@ class Session:
 
     def cut(self) -> None:
         """Shut the socket down, so that the call that is waiting on it raises."""
-        with suppress(OSError), socket.fromfd(self._socket, socket.AF_INET, socket.SOCK_STREAM) as dup:
+        with (
+            suppress(OSError),
+            socket.fromfd(self._socket, socket.AF_INET, socket.SOCK_STREAM) as dup,
+        ):
             dup.shutdown(socket.SHUT_RDWR)
 
     def allow_pings(self) -> None:

@@ -31,7 +31,6 @@ def _code(error: BaseException) -> Any:
 
 
 class Server(base.Server):
-    session_class = Session
     # For IS NULL alone it would read and sort every match. The second half is never true.
     null_in_index = f"({{0}} IS NULL OR {{0}} < {1 - 2**63})"
     # UTC_TIMESTAMP, because UNIX_TIMESTAMP(NOW()) is ambiguous when the clocks go back.
@@ -42,6 +41,11 @@ class Server(base.Server):
         if is_mariadb(self.connection):
             return "CONVERT({} USING utf8mb4) COLLATE utf8mb4_bin"
         return "CAST(CONVERT({} USING utf8mb4) AS JSON)"
+
+    @property
+    def session_class(self) -> type[Session] | None:  # type: ignore[override]
+        driver = self.connection.Database.__name__  # type: ignore[attr-defined]
+        return Session if driver in ("MySQLdb", "pymysql") else None  # others hide their sockets
 
     def exact_collation(self) -> str:
         # utf8mb4_bin would still ignore trailing spaces.

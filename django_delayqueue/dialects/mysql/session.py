@@ -19,7 +19,9 @@ def _locking(cursor_class: type) -> type:
 
     def locked(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(cursor: Any, *args: Any, **kwargs: Any) -> Any:
-            with getattr(cursor.connection, "delayqueue_lock", nullcontext()):  # unless it is closed
+            with getattr(
+                cursor.connection, "delayqueue_lock", nullcontext()
+            ):  # unless it is closed
                 return method(cursor, *args, **kwargs)
 
         return call
