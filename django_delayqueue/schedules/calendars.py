@@ -4,7 +4,7 @@ import reprlib
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator
-from datetime import datetime, time, timedelta, tzinfo
+from datetime import UTC, datetime, time, timedelta, tzinfo
 from itertools import count
 from zoneinfo import ZoneInfo
 
@@ -25,6 +25,7 @@ NICKNAMES = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
 }
+_DAY_MS = 86_400_000
 
 Zone = str | tzinfo | None
 
@@ -68,13 +69,22 @@ class Calendar(Recurrence):
 
     def _readings(self, wall: datetime) -> tuple[int, int]:
         """By the offsets before and after a change: rising if repeated, falling if skipped."""
-        first, second = (wall.replace(tzinfo=self.zone, fold=fold) for fold in (0, 1))
-        return clock.to_ms(first), clock.to_ms(second)
+        # Zones agree on what the clock shows at a moment, but not on what a skipped time means.
+        as_utc = clock.to_ms(wall.replace(tzinfo=UTC))
+        first, second = (as_utc - self._offset(as_utc + away) for away in (-_DAY_MS, _DAY_MS))
+        if first == second:
+            return first, second
+        shown = [at for at in (first, second) if at + self._offset(at) == as_utc]
+        return (shown[0], shown[-1]) if shown else (first, second)
 
     def _jump_between(self, early: int, late: int) -> int:
-        before, seconds = self._local(early).utcoffset(), range(early, late + 1, 1000)
-        jump = bisect_left(seconds, True, key=lambda at: self._local(at).utcoffset() != before)
+        before, seconds = self._offset(early), range(early, late + 1, 1000)
+        jump = bisect_left(seconds, True, key=lambda at: self._offset(at) != before)
         return seconds[jump]
+
+    def _offset(self, moment: int) -> int:
+        offset = self._local(min(moment, clock.LATEST)).utcoffset() or timedelta()
+        return offset // clock.MILLISECOND
 
     def _local(self, moment: int) -> datetime:
         return (clock.EPOCH + moment * clock.MILLISECOND).astimezone(self.zone)

@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 import time_machine
+from dateutil import tz
 
 from django_delayqueue import clock, cron
 from django_delayqueue.schedules.calendars import Cron, Daily
@@ -74,9 +75,17 @@ def test_a_year_agrees_with_the_walk_from_wherever_it_is_joined(expression, zone
 
 @pytest.mark.once
 @pytest.mark.parametrize("zone", ZONES + ODD_ZONES)
-def test_daily_agrees_with_the_walk(zone):
+@pytest.mark.parametrize("library", [ZoneInfo, tz.gettz], ids=["zoneinfo", "dateutil"])
+def test_daily_agrees_with_the_walk(library, zone):
     times = [time(2, 15), time(0), time(1, 45), time(2), time(23, 30)]
-    assert year_of(Daily(times, zone)) == walk(zone, lambda wall: wall.time() in times)
+    assert year_of(Daily(times, library(zone))) == walk(zone, lambda wall: wall.time() in times)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("expression", ["30 2 * * *", "30 * * * *"])
+def test_a_dateutil_zone_gives_the_same_ticks(expression):
+    zone = "Europe/Berlin"
+    assert year_of(Cron(expression, tz.gettz(zone))) == year_of(Cron(expression, zone))
 
 
 @pytest.mark.once
