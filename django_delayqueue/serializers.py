@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, Generic, Protocol, TypeVar, overload
 
-from . import conf, schemas, strict_json
+from . import conf, repeats, schemas, strict_json
 from .exceptions import InvalidArgument, InvalidPayload
 
 T = TypeVar("T")
@@ -42,6 +42,7 @@ class JSON(Generic[T]):
             return strict_json.dumps(payload)
         if not isinstance(payload, self.schema | dict):
             raise _wrong_type(self.schema, payload)
+        repeats.refuse_huge(payload, "payload")
         data = strict_json.dumps(schemas.flatten(payload))
         self.loads(data)  # refuse now what the consumer would refuse later
         return data

@@ -6,12 +6,14 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
+from . import repeats
 from .exceptions import InvalidPayload
 
 MAX_DEPTH = 100
 MAX_SEARCHABLE_DEPTH = 31  # MariaDB's parser goes no deeper
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_encode_sorted = json.JSONEncoder(ensure_ascii=False, sort_keys=True, separators=(",", ":")).encode
 # How json writes a key that was a number, a boolean or None. Only a match is worth a walk.
 _maybe_coerced_key = re.compile(r'[{,]"(?:-?\d[\d.e+-]*|true|false|null)":').search
 _maybe_beyond_a_double = re.compile(rb"[:,\[]-?\d{300}|^-?\d{300}").search
@@ -20,6 +22,7 @@ _all_but_brackets = bytes(set(range(256)) - set(b"[]{}"))
 
 
 def dumps(value: Any, what: str = "payload") -> bytes:
+    repeats.refuse_huge(value, what)
     data = _write(value, what)
     if _deeper_than(data, MAX_DEPTH):
         raise _too_deep(what)
@@ -28,6 +31,8 @@ def dumps(value: Any, what: str = "payload") -> bytes:
 
 def dumps_each(values: Sequence[Any], what: str = "payload") -> list[bytes]:
     """What `dumps` gives for each. Setting json's encoder up costs more than a small value does."""
+    for value in values:
+        repeats.refuse_huge(value, what)
     seam = secrets.token_hex(8)
     joined: list[Any] = [seam] * (2 * len(values) + 1)
     joined[1::2] = values
@@ -70,6 +75,11 @@ def column_text(value: Any, what: str, max_bytes: int) -> str:
             f"The {what} is nested over {MAX_SEARCHABLE_DEPTH} levels deep or holds a huge number."
         )
     return data.decode()
+
+
+def sorted_text(value: Any) -> str:
+    """One spelling for a value that is known to be JSON, in whatever order its keys came."""
+    return _encode_sorted(value).encode(errors="backslashreplace").decode()
 
 
 def is_searchable(data: bytes) -> bool:

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from django.core.exceptions import ValidationError
-from django.db.models import Field, Model
+from django.db.models import Field, JSONField, Model
 from django.db.models.expressions import DatabaseDefault
 
+from .. import repeats
 from ..dialects import NewRow
 from ..exceptions import InvalidArgument
 from .store import Store, app_model
@@ -54,6 +55,8 @@ def _prepared(store: Store, field: "Field[Any, Any]", value: Any) -> Any:
         raise ValueError(f"{field.name} needs a value.")
     if isinstance(value, str) and "\0" in value:
         raise ValueError(f"{field.name} contains a NUL character.")
+    if isinstance(field, JSONField):
+        repeats.refuse_huge(value, f"field {field.name}")
     try:
         field.run_validators(field.to_python(value))
     except ValidationError as error:

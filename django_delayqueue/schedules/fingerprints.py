@@ -14,12 +14,14 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 from uuid import UUID
 
+from .. import repeats
 from ..exceptions import InvalidArgument
 
 _CONSTANT = (str, bytes, int, float, type(None), date, time, timedelta, Decimal, Enum, UUID)
 
 
 def fingerprint(*parts: Any) -> str:
+    repeats.refuse_huge(parts, "schedule's payload or config")
     return hashlib.sha256(_text(parts).encode(errors="backslashreplace")).hexdigest()[:12]
 
 

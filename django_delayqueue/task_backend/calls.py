@@ -6,7 +6,7 @@ from typing import Any
 
 from django.utils.module_loading import import_string
 
-from .. import strict_json
+from .. import repeats, strict_json
 from ..exceptions import DelayQueueError, InvalidPayload
 from ..retry import Backoff
 from ..serializers import JSON
@@ -36,6 +36,7 @@ class Call:
 
     @classmethod
     def of(cls, task: DelayQueueTask, args: Any, kwargs: Any) -> "Call":
+        repeats.refuse_huge([args, kwargs], "payload")
         arguments: Any = normalize_json([args, kwargs])
         call = cls(task.module_path, *arguments)
         declared = call.declared_or_none()

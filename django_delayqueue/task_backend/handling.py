@@ -6,7 +6,7 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 
-from .. import clock
+from .. import clock, repeats
 from ..envelope import Envelope
 from ..operations import endings, trail
 from ..retry import Fail
@@ -109,6 +109,7 @@ def _arguments(message: Message, task: AnyTask) -> list[Any]:
 def _checked_value(call: Call, value: Any) -> Any:
     """Raises for a value that cannot be stored, which a queue's own handler would only log."""
     call.has_returned = True
+    repeats.refuse_huge(value, "result")
     return None if value is None else endings.returned(normalize_json(value)).result
 
 

@@ -74,5 +74,14 @@ def not_yet(context):
     return context.attempt
 
 
+@task_options()
+@task
+def doubled(times):
+    value = 0
+    for _ in range(times):
+        value = [value, value]
+    return value
+
+
 def not_a_task():
     calls.append("not a task")

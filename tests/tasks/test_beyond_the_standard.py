@@ -208,3 +208,14 @@ def test_the_assertions_see_tasks_as_they_were_enqueued(tasks):
     assert assert_enqueued(tasks.add, (1,), (2,))
     with pytest.raises(AssertionError):
         assert_not_offered("default")
+
+
+def test_a_value_that_repeats_its_parts_is_refused_before_it_is_written_out(tasks):
+    with pytest.raises(InvalidPayload, match="too large"):
+        tasks.add.enqueue(1, b=tasks.doubled.func(30))
+
+    result = tasks.doubled.enqueue(30)
+    drain(raise_errors=False)
+    result.refresh()
+    assert result.status == "FAILED"
+    assert "too large" in result.errors[0].traceback
