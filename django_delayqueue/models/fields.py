@@ -9,7 +9,7 @@ from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from .. import clock, dialects
-from . import lookups
+from . import lookups, payload_lookups
 
 if TYPE_CHECKING:
     _EpochBase = models.Field[Any, Any]
@@ -89,7 +89,7 @@ class ResultField(UnicodeTextField):
 
 
 class PayloadField(_BinaryBase):
-    class_lookups = {"json": lookups.PayloadAsJSON}
+    class_lookups = {"json": payload_lookups.PayloadAsJSON}
 
     def from_db_value(self, value: Any, *args: Any) -> bytes | None:
         if isinstance(value, str):  # SQLite keeps text that another program has inserted as text

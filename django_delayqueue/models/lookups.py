@@ -1,4 +1,4 @@
-"""How queries may use the time and payload columns."""
+"""How queries may use the time columns."""
 
 from typing import Any
 
@@ -62,18 +62,3 @@ class IsHeld(lookups.IsNull):
 
 
 OF_TIMES = (Exact, GreaterThan, GreaterThanOrEqual, LessThan, LessThanOrEqual, Range, IsHeld)
-
-
-class PayloadAsJSON(models.Transform):
-    """`payload__json`: null for rows that do not say that they hold JSON."""
-
-    lookup_name = "json"
-    output_field = models.JSONField()
-
-    def as_sql(self, compiler: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
-        column: Any = self.lhs
-        flag_field = column.target.model._meta.get_field("payloadIsJson")
-        flag, flag_params = compiler.compile(flag_field.get_col(column.alias))
-        payload, params = compiler.compile(column)
-        parsed = dialects.server(connection).json_of_bytes.format(payload)
-        return f"(CASE WHEN {flag} THEN {parsed} END)", [*flag_params, *params]

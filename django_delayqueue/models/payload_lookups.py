@@ -1,0 +1,203 @@
+"""`payload__json`: the lookups of a JSONField, made to go by value on every database."""
+
+import copy
+import json
+from functools import partial
+from typing import Any
+
+from django.db import NotSupportedError, models
+from django.db.models import lookups
+from django.db.models.fields import json as standard
+
+from .. import dialects
+from ..dialects import json_values
+from ..dialects.json_values import Path, Sql
+
+
+def _located(value: Any, compiler: Any, connection: Any) -> tuple[Sql, Path]:
+    """The document that an expression is a part of, and the way to that part."""
+    if isinstance(value, standard.KeyTransform):
+        sql, params, keys = value.preprocess_lhs(compiler, connection)
+    else:
+        (sql, params), keys = compiler.compile(value), []
+    return (sql, list(params)), [_step(key) for key in keys]
+
+
+def _step(key: str) -> str | int:
+    try:
+        return int(key)
+    except ValueError:
+        return key
+
+
+def _text(value: Any) -> str | None:
+    """The JSON of a constant, or None for an expression that only the database can work out."""
+    if isinstance(value, models.Value):
+        is_json = isinstance(value._output_field_or_none, models.JSONField)  # type: ignore[attr-defined]
+        return json.dumps(value.value) if is_json else None
+    return None if hasattr(value, "resolve_expression") else json.dumps(value)
+
+
+class _ByValue:
+    lhs: Any
+    rhs: Any
+
+    def as_sql(self, compiler: Any, connection: Any) -> Any:
+        vendor = json_values.of(connection)
+        if compared := self._compare(vendor, *_located(self.lhs, compiler, connection)):
+            return compared[0], tuple(compared[1])
+        if vendor.is_text and isinstance(self.lhs, PayloadAsJSON) and self._has_expressions():
+            raise NotSupportedError(
+                f"{connection.display_name} cannot compare a whole payload with an expression. "
+                "Compare it with a value, or compare one of its fields."
+            )
+        return super().as_sql(compiler, connection)  # type: ignore[misc]
+
+    def _compare(self, vendor: json_values.JsonValues, document: Sql, path: Path) -> Sql | None:
+        text = _text(self.rhs)
+        return None if text is None else vendor.equals(document, path, text)
+
+    def _has_expressions(self) -> bool:
+        return True
+
+
+class _AmongValues(_ByValue):
+    def _compare(self, vendor: json_values.JsonValues, document: Sql, path: Path) -> Sql | None:
+        texts = [text for text in self._texts() if text is not None]
+        return None if self._has_expressions() or not texts else vendor.among(document, path, texts)
+
+    def _has_expressions(self) -> bool:
+        return None in self._texts()
+
+    def _texts(self) -> list[str | None]:
+        values = self.rhs
+        if isinstance(values, models.expressions.ExpressionList):
+            values = values.get_source_expressions()
+        if hasattr(values, "resolve_expression"):
+            return [None]
+        return [_text(value) for value in values if value is not None]  # as Django drops None
+
+
+class Exact(_ByValue, standard.JSONExact): ...
+
+
+class In(_AmongValues, lookups.In): ...
+
+
+class KeyExact(_ByValue, standard.KeyTransformExact): ...
+
+
+class KeyIn(_AmongValues, standard.KeyTransformIn): ...
+
+
+class _HasKeys:
+    def as_mysql(self: Any, compiler: Any, connection: Any) -> Any:
+        if template := json_values.of(connection).has_key:
+            return self.as_sql(compiler, connection, template=template)
+        return super().as_mysql(compiler, connection)  # type: ignore[misc]
+
+
+class HasKey(_HasKeys, standard.HasKey): ...
+
+
+class HasKeys(_HasKeys, standard.HasKeys): ...
+
+
+class HasAnyKeys(_HasKeys, standard.HasAnyKeys): ...
+
+
+class _Containment:
+    def as_mysql(self: Any, compiler: Any, connection: Any) -> Any:
+        if (text := _text(self.rhs)) is None:
+            return self.as_sql(compiler, connection)
+        tests = []
+        for spelling in json_values.of(connection).spellings(text):
+            lookup = copy.copy(self)
+            lookup.rhs = models.Value(spelling)
+            tests.append(lookup.as_sql(compiler, connection))
+        either = " OR ".join([sql for sql, _ in tests])
+        return f"({either})", tuple(param for _, params in tests for param in params)
+
+
+class Contains(_Containment, standard.DataContains): ...
+
+
+class ContainedBy(_Containment, standard.ContainedBy): ...
+
+
+class KeyText(standard.KeyTextTransform):
+    def as_mysql(self, compiler: Any, connection: Any) -> Any:
+        if found := json_values.of(connection).extract(*_located(self, compiler, connection)):
+            return f"JSON_UNQUOTE({found[0]})", tuple(found[1])
+        return super().as_mysql(compiler, connection)
+
+
+class _OfText:
+    def __init__(self, key: Any, *args: Any) -> None:
+        super().__init__(key, *args)  # type: ignore[call-arg]
+        self.lhs: Any = KeyText(key.key_name, key.lhs)
+
+
+class IExact(_OfText, standard.KeyTransformIExact): ...  # type: ignore[misc]
+
+
+class IContains(_OfText, standard.KeyTransformIContains): ...  # type: ignore[misc]
+
+
+class StartsWith(_OfText, standard.KeyTransformStartsWith): ...
+
+
+class IStartsWith(_OfText, standard.KeyTransformIStartsWith): ...  # type: ignore[misc]
+
+
+class EndsWith(_OfText, standard.KeyTransformEndsWith): ...
+
+
+class IEndsWith(_OfText, standard.KeyTransformIEndsWith): ...  # type: ignore[misc]
+
+
+class Regex(_OfText, standard.KeyTransformRegex): ...
+
+
+class IRegex(_OfText, standard.KeyTransformIRegex): ...  # type: ignore[misc]
+
+
+def _by_name(*classes: Any) -> dict[str, Any]:
+    return {each.lookup_name: each for each in classes}
+
+
+class Key(standard.KeyTransform):
+    """A field of a payload, or a place in one of its lists."""
+
+    class_lookups = _by_name(
+        KeyExact, KeyIn, IExact, IContains, StartsWith, IStartsWith, EndsWith, IEndsWith
+    ) | _by_name(Regex, IRegex)
+
+    def as_mysql(self, compiler: Any, connection: Any) -> Any:
+        if found := json_values.of(connection).extract(*_located(self, compiler, connection)):
+            return found[0], tuple(found[1])
+        return super().as_mysql(compiler, connection)
+
+
+class _ParsedPayload(models.JSONField):
+    class_lookups = _by_name(Exact, In, HasKey, HasKeys, HasAnyKeys, Contains, ContainedBy)
+
+    def get_transform(self, name: str) -> Any:
+        found = super().get_transform(name)
+        return partial(Key, name) if isinstance(found, standard.KeyTransformFactory) else found
+
+
+class PayloadAsJSON(models.Transform):
+    """`payload__json`: null for rows that do not say that they hold JSON."""
+
+    lookup_name = "json"
+    output_field = _ParsedPayload()
+
+    def as_sql(self, compiler: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
+        column: Any = self.lhs
+        flag_field = column.target.model._meta.get_field("payloadIsJson")
+        flag, flag_params = compiler.compile(flag_field.get_col(column.alias))
+        payload, params = compiler.compile(column)
+        parsed = dialects.server(connection).json_of_bytes.format(payload)
+        parsed = json_values.of(connection).searchable(parsed)
+        return f"(CASE WHEN {flag} THEN {parsed} END)", [*flag_params, *params]
