@@ -10,6 +10,8 @@ T = TypeVar("T")
 
 # Escaping can double it, and MariaDB drops a connection that sends more than 16 MiB at once.
 STATEMENT_BYTES = 4 * 1024 * 1024
+# SQLite's default limit. PostgreSQL's, under `server_side_binding`, is twice as high.
+STATEMENT_PARAMETERS = 32_766
 
 
 @dataclass(slots=True, eq=False)

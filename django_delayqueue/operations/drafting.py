@@ -105,9 +105,12 @@ def _key_start() -> str:
 def _headers(headers: Mapping[str, Any]) -> str | None:
     if not isinstance(headers, Mapping):
         raise InvalidArgument(f"headers must be a dict, not {type(headers).__name__}.")
-    # Sorted, because some databases compare the text to tell whether an offer is the same.
+    # Sorted, because the text may be compared to tell whether an offer is the same.
     ordered = dict(sorted(headers.items(), key=lambda item: str(item[0])))
-    return strict_json.column_text(ordered, "headers dict", MAX_HEADERS_BYTES) if ordered else None
+    if not ordered:
+        return None
+    text = strict_json.column_text(ordered, "headers dict", MAX_HEADERS_BYTES)
+    return strict_json.sorted_text(ordered) if text.count("{") > 1 else text
 
 
 def _expiry(expires: clock.Duration, now: int) -> int:

@@ -1,6 +1,5 @@
 """Bringing archived messages back to life."""
 
-import json
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ from django.db import IntegrityError, connections, transaction
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.db.models.functions import Length
 
-from .. import clock, dialects
+from .. import clock, dialects, strict_json
 from ..dialects import NewRow
 from ..dialects.rows import chunks
 from ..exceptions import InvalidArgument
@@ -101,7 +100,7 @@ def _new_row(store: Store, row: Any) -> NewRow:
         scheduledAtInitially=clock.to_ms(row.scheduledAtInitially),
         createdAt=now,
         priority=row.priority,
-        headers=None if row.headers is None else json.dumps(row.headers),
+        headers=strict_json.sorted_text(row.headers) if row.headers else None,
         expiresAt=None,
         replyTo=row.replyTo,
         can_update=False,

@@ -5,7 +5,7 @@ from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
 from django_delayqueue import Bytes, Offer, Outcome, Text, signals
-from django_delayqueue.models import DelayedMessage
+from django_delayqueue.models import ArchivedMessage, DelayedMessage
 
 CREATED, UPDATED, IGNORED = Outcome.CREATED, Outcome.UPDATED, Outcome.IGNORED
 
@@ -220,3 +220,28 @@ def test_any_program_can_insert_six_columns(queue, model):
 
     assert queue.read("k").payload == b'{"a": 1}'
     assert queue.poll().payload == {"a": 1}
+
+
+@pytest.mark.parametrize("route", ["direct", "requeue", "move", "another spelling"])
+def test_an_identical_offer_is_ignored_however_its_headers_came(
+    queue, offer, make_queue, model, clock, now, route
+):
+    name = "Zoe" if route == "another spelling" else "Zoë"
+    headers = {"to": {"name": name, "age": 7}, "cc": [{"b": 1, "a": 2}]}
+    first = make_queue("first") if route == "move" else queue
+    first.offer(1, key="k", at=now, headers=headers)
+    if route == "requeue":
+        queue.messages.cancel()
+        ArchivedMessage.objects.all().requeue()
+    elif route == "move":
+        first.poll().move(queue)
+    elif route == "another spelling":  # with spaces, as 0.1.0 wrote them in a requeue
+        model.objects.update(headers=headers)
+    running = queue.poll()
+    reordered = {"cc": [{"a": 2, "b": 1}], "to": {"age": 7, "name": name}}
+
+    assert offer(1, key="k", at=now, headers=headers).outcome == IGNORED
+    assert offer(1, key="k", at=now, headers=reordered).outcome == IGNORED
+    assert running.extend(60)
+    assert offer(1, key="k", at=now, headers=headers | {"cc": []}).outcome == UPDATED
+    assert offer(1, key="k", at=now).outcome == UPDATED

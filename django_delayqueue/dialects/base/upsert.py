@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, cached_property
 from operator import attrgetter
 from typing import Any
 
 from ...offers import Outcome
-from ..rows import CLEARED, COMPARED, OFFERED, ZEROED, NewRow, chunks
+from .. import json_values
+from ..rows import CLEARED, COMPARED, OFFERED, STATEMENT_PARAMETERS, ZEROED, NewRow, chunks
 from .sql import Sql, marks
 from .table import Table
 
@@ -45,7 +46,7 @@ class Upsert:
 
     def insert(self, rows: Sequence[NewRow]) -> None:
         """Store rows whose keys are new, which spares the database all the work of an upsert."""
-        parts = chunks(rows, self.rows_per_statement, _weight) if len(rows) > 1 else [rows]
+        parts = self._parts(rows) if len(rows) > 1 else [rows]
         with self.table.together(len(parts)):
             for part in parts:
                 columns, _ = self._offered_columns(part)
@@ -59,7 +60,19 @@ class Upsert:
         # Overlapping batches would deadlock if they did not all lock their keys in one order.
         ordered = sorted(rows, key=attrgetter("pKey"))
         ordered.sort(key=attrgetter("pKind"))
-        return chunks(ordered, self.rows_per_statement, _weight)
+        return self._parts(ordered)
+
+    def _parts(self, rows: Sequence[NewRow]) -> list[Sequence[NewRow]]:
+        most = self.rows_per_statement
+        if rows and rows[0].own_columns is not None:
+            most = min(most, STATEMENT_PARAMETERS // self._parameters_per_row)
+        return chunks(rows, most, _weight)
+
+    @cached_property
+    def _parameters_per_row(self) -> int:
+        """At most: one for each column, or as many as its `db_default` has, and two for `_kept`."""
+        defaults = [self.table.value(f, f.db_default, ()) for f in self.table.fields.values()]
+        return sum([max(len(params), 1) for _, params in defaults]) + 2
 
     def _statement(self, rows: Sequence[NewRow]) -> Sql:
         columns, compared = self._offered_columns(rows)
@@ -85,11 +98,21 @@ class Upsert:
         column = self.table.column
         changes = [f"{column[name]} = excluded.{column[name]}" for name in columns[2:]]
         changes += [f"{column[name]} = {value}" for name, value in RESETS]
-        old, new = (self._listed(compared, f"{side}.") for side in ("old_row", "excluded"))
+        differences = []
+        for name in compared:
+            old, new = f"old_row.{column[name]}", f"excluded.{column[name]}"
+            same = self._same_json(name, old, new)
+            differences.append(f"{old} {self.differs} {new}" + (f" AND NOT {same}" if same else ""))
         return (
             f"ON CONFLICT ({self._listed(columns[:2])}) DO UPDATE SET {', '.join(changes)} "
-            f"WHERE ({old}) {self.differs} ({new})"
+            f"WHERE ({' OR '.join(differences)})"
         )
+
+    def _same_json(self, name: str, old: str, new: str) -> str | None:
+        """For a JSON column that is kept as text, which may have been spelled another way."""
+        if self.table.fields[name].get_internal_type() != "JSONField":
+            return None
+        return json_values.of(self.table.connection).same(old, new)
 
     def _listed(self, names: Sequence[str], prefix: str = "") -> str:
         return ", ".join([prefix + self.table.column[name] for name in names])
@@ -112,8 +135,8 @@ class Upsert:
         for row in rows:
             params += row[: len(OFFERED)]
             values = [self._marks(OFFERED)]
+            own = {**(row.own_defaults or {}), **(row.own_columns or {})}
             for name in columns[len(OFFERED) :]:
-                own = {**(row.own_defaults or {}), **(row.own_columns or {})}
                 sql, more = self.table.value(fields[name], own[name], ())
                 values.append(sql)
                 params += more

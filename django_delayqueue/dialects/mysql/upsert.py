@@ -1,22 +1,23 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 from django.db import IntegrityError
 
 from ...offers import Outcome
 from .. import base
-from ..base.sql import Sql, marks
 from ..base.upsert import RESETS, Names, Outcomes
 from ..rows import NewRow, Target
 from .server import is_mariadb
 
 _DUPLICATE, _OVERFLOW = 1062, 1690
+# The notes of a batch. An ignored row's is `_IGNORED` minus its lapseCount.
+_UPDATED, _INSERT_ONLY, _IGNORED = -1, -2, -3
 _TAKEN = "Duplicate entry: another message has the same value in a unique column of %s"
 
 
 class Upsert(base.Upsert):
-    # The columns are assigned from left to right, and each assignment sees those before it.
+    # The columns are assigned from left to right, and each assignment sees those before it. Under
+    # MariaDB's SIMULTANEOUS_ASSIGNMENT each sees the old row. Every statement here suits both.
 
     rows_per_statement = 1000
 
@@ -32,29 +33,42 @@ class Upsert(base.Upsert):
     def _upsert_one(self, row: NewRow) -> Outcomes:
         columns, compared = self._offered_columns([row])
         same = self._same(compared) if row.can_update else "TRUE"
-        changes = [*RESETS, *[(name, self._new(name)) for name in columns[2:]]]
+        changes = self._changes(columns)
         # Compared columns go last. Once they match what was offered, there is nothing left to do.
         changes.sort(key=lambda change: change[0] in compared)
         sets = [self._unless(same, name, value) for name, value in changes]
-        count, new_id = self._insert([row], columns, sets, [])
+        count, new_id = self._insert([row], columns, sets)
         if count == 1 and not new_id:
             return {}
         return {(row.pKind, row.pKey): Outcome.CREATED if count == 1 else Outcome.UPDATED}
 
     def _upsert(self, rows: Sequence[NewRow]) -> Outcomes:
         # There is no RETURNING, so each row that was there already notes its outcome in a negative
-        # lapseCount: -1 if updated, else -2 minus the count. It is put right before the commit.
+        # lapseCount. It is put right before the commit.
         columns, compared = self._offered_columns(rows)
-        kept, params = self._kept(rows)
+        changes = self._changes(columns)
         note = self._old("lapseCount")
-        changes = [*RESETS, *[(name, self._new(name)) for name in columns[2:]]]
-        sets = [f"{note} = IF({kept} OR {self._same(compared)}, -2 - {note}, -1)"]
-        sets += [self._unless(f"{note} < -1", *each) for each in changes if each[0] != "lapseCount"]
-        count, _ = self._insert(rows, columns, sets, params)
+        ignored = self._same(compared) if any(row.can_update for row in rows) else "TRUE"
+        is_mixed = len({row.can_update for row in rows}) > 1
+        if is_mixed:
+            # Each row says whether it may update. A list of keys would be repeated for each column.
+            rows, columns = [_with_note(row) for row in rows], (*columns, "lapseCount")
+            ignored = f"{self._new('lapseCount')} = {_INSERT_ONLY} OR {ignored}"
+        sets = [f"{note} = IF({ignored}, {_IGNORED} - {note}, {_UPDATED})"]
+        # An assignment that sees the note goes by it. One that does not still sees the old row.
+        ignored = f"IF({note} < 0, {note} <= {_IGNORED}, {ignored})"
+        sets += [self._unless(ignored, *each) for each in changes if each[0] != "lapseCount"]
+        count, _ = self._insert(rows, columns, sets)
         outcomes = {(row.pKind, row.pKey): Outcome.CREATED for row in rows}
-        if count > len(rows):
+        if count > len(rows) or is_mixed:
             self._collect_notes(outcomes)
         return outcomes
+
+    def _changes(self, columns: Names) -> list[tuple[str, str]]:
+        # Headers may be the same in another spelling. They go last, because MariaDB garbles
+        # VALUES() of a text column once it has assigned other text to that column.
+        names = sorted(columns[2:], key=lambda name: name == "headers")
+        return [*RESETS, *[(name, self._new(name)) for name in names]]
 
     def _collect_notes(self, outcomes: Outcomes) -> None:
         by_kind: dict[str, list[Target]] = {}
@@ -66,15 +80,14 @@ class Upsert(base.Upsert):
         noted = f"WHERE ({' OR '.join(sql for sql, _ in addresses)}) AND {note} < 0"
         columns = self._listed(("pKind", "pKey", "lapseCount"))
         for kind, key, value in self.table.fetch(f"SELECT {columns} FROM {table} {noted}", params):
-            if value == -1:
+            if value == _UPDATED:
                 outcomes[kind, key] = Outcome.UPDATED
-            else:
+            elif value <= _IGNORED:
                 del outcomes[kind, key]
-        self.table.execute(f"UPDATE {table} SET {note} = GREATEST(-2 - {note}, 0) {noted}", params)
+        count = f"GREATEST({_IGNORED} - {note}, 0)"
+        self.table.execute(f"UPDATE {table} SET {note} = {count} {noted}", params)
 
-    def _insert(
-        self, rows: Sequence[NewRow], columns: Names, sets: list[str], params: list[Any]
-    ) -> tuple[int, int]:
+    def _insert(self, rows: Sequence[NewRow], columns: Names, sets: list[str]) -> tuple[int, int]:
         """Return the row count, in which a changed row counts twice, and the first new id."""
         source, values = self._source(rows, columns)
         alias = "" if is_mariadb(self.table.connection) else "AS new_row "
@@ -83,7 +96,7 @@ class Upsert(base.Upsert):
         sql = f"{self._into(columns)} {source} {alias}ON DUPLICATE KEY UPDATE {', '.join(sets)}"
         with self.table.connection.cursor() as cursor:
             try:
-                cursor.execute(sql, values + params)
+                cursor.execute(sql, values)
             except IntegrityError as error:
                 if error.args[0] == _OVERFLOW:
                     raise IntegrityError(_DUPLICATE, _TAKEN % self.table.name) from None
@@ -92,9 +105,9 @@ class Upsert(base.Upsert):
 
     def _refuse_other_keys(self) -> str:
         # Any unique column may cause the conflict, and then the row is another message's. Overflow
-        # is the one error that an expression can raise in every SQL mode.
-        count = self._old("attemptCount")
-        return f"{count} = IF({self._same(('pKind', 'pKey'))}, {count}, ~0 + {self._old('id')})"
+        # is the one error that an expression can raise in every SQL mode. It is assigned to a
+        # column that nothing else sets, since MariaDB may keep only the first of two assignments.
+        return self._unless(self._same(("pKind", "pKey")), "pKind", f"~0 + {self._old('id')}")
 
     def _old(self, name: str) -> str:
         return f"{self.table.name}.{self.table.column[name]}"
@@ -105,12 +118,18 @@ class Upsert(base.Upsert):
 
     def _same(self, compared: Sequence[str]) -> str:
         # BINARY, or a column of the project's own would be compared without regard to case.
-        pairs = [(self._old(name), self._new(name)) for name in compared]
-        return " AND ".join([f"CAST({a} AS BINARY) <=> CAST({b} AS BINARY)" for a, b in pairs])
+        tests = []
+        for name in compared:
+            old, new = self._old(name), self._new(name)
+            test = f"CAST({old} AS BINARY) <=> CAST({new} AS BINARY)"
+            same_json = self._same_json(name, old, new) if name == "headers" else None
+            tests.append(f"({test} OR {same_json})" if same_json else test)
+        return " AND ".join(tests)
 
     def _unless(self, condition: str, name: str, value: str) -> str:
         return f"{self._old(name)} = IF({condition}, {self._old(name)}, {value})"
 
-    def _key_among(self, keys: Sequence[tuple[str, str]]) -> Sql:
-        pair = f"({self._old('pKind')}, {self._old('pKey')})"
-        return f"{pair} IN ({marks(keys, '(%s, %s)')})", [part for key in keys for part in key]
+
+def _with_note(row: NewRow) -> NewRow:
+    note = 0 if row.can_update else _INSERT_ONLY
+    return row._replace(own_defaults={**(row.own_defaults or {}), "lapseCount": note})

@@ -8,7 +8,7 @@ from .table import Table
 
 class Upsert(base.Upsert):
     table: Table
-    rows_per_statement = 2500  # with a table's own columns, still under 65,535 parameters
+    rows_per_statement = 2500
 
     def _source(self, rows: Sequence[NewRow], columns: Sequence[str]) -> Sql:
         if len(rows) == 1 or len(columns) > len(OFFERED):  # a column of arrays cannot be unnested
