@@ -21,14 +21,16 @@ from tests.support.environments import (
     suite_environment,
 )
 
-# Python, Django and the arguments of tests/run. The newest pair runs everything. The oldest runs
-# the contract on every database, since Django writes much of that SQL, and the rest on one.
+# Python, Django and the arguments of tests/run. The newest pair runs everything, on Debian's
+# PostgreSQL. The lowest versions run the contract on every database, since Django and the drivers
+# write much of that SQL, and the rest on one. Their PostgreSQL is the newest.
+NEW_POSTGRESQL = "18"
 SLIM = "--without spark,browser"
 SLOW = "--ignore tests/faults --ignore tests/benchmarks --ignore tests/test_packaging.py"
 NEWEST = ("3.13", "6.1", "--durations 10")
 OLDER = [
-    ("3.11", "5.2", f"{SLIM} tests/contract"),
-    ("3.11", "5.2", f"{SLIM} --databases postgresql --ignore tests/contract {SLOW}"),
+    ("3.11", "lowest", f"{SLIM} tests/contract"),
+    ("3.11", "lowest", f"{SLIM} --databases postgresql --ignore tests/contract {SLOW}"),
     ("3.12", "6.0", f"{SLIM} --databases sqlite tests/contract tests/tasks"),
 ]
 
@@ -61,11 +63,20 @@ def install_debian_packages():
         subprocess.run([*apt, "install", "--no-install-recommends", *absent], check=True)
 
 
-def step(title, command, log=sys.stdout):
+def new_postgresql():
+    """The folder of its programs."""
+    name = f"postgresql{NEW_POSTGRESQL}"
+    folder = tools.CACHE / name / "bin"
+    if (folder / "postgres").exists():
+        return folder
+    return from_conda_forge(name, f"postgresql={NEW_POSTGRESQL}")
+
+
+def step(title, command, log=sys.stdout, env=None):
     """Run a command, and return whether it passed with a line that says so."""
     print(f"\n### {title}", file=log, flush=True)
     start = time.monotonic()
-    passed = subprocess.call(command, stdout=log, stderr=log) == 0
+    passed = subprocess.call(command, stdout=log, stderr=log, env=env) == 0
     return passed, f"{'ok' if passed else 'FAILED':<7}{time.monotonic() - start:4.0f} s  {title}"
 
 
@@ -78,15 +89,17 @@ def checks():
         yield step(check, [environment.python.with_name(program), *arguments])
 
 
-def run_suite(python, django, arguments, log=sys.stdout):
+def run_suite(python, django, arguments, log=sys.stdout, env=None):
     command = [find_python(python), "tests/run", "--complete", "--django", django]
-    return step(f"Python {python}, Django {django}: {arguments}", command + arguments.split(), log)
+    title = f"Python {python}, Django {django}: {arguments}"
+    return step(title, command + arguments.split(), log, env)
 
 
 def tests():
     """The older versions run beside the newest, since much of their time goes on waiting."""
+    env = os.environ | {"POSTGRESQL_BIN": str(new_postgresql())}
     with tempfile.TemporaryFile("w+", errors="replace") as log, ThreadPoolExecutor(1) as lane:
-        older = [lane.submit(run_suite, *each, log) for each in OLDER]
+        older = [lane.submit(run_suite, *each, log, env) for each in OLDER]
         results = [run_suite(*NEWEST), *[each.result() for each in older]]
         log.seek(0)
         print(log.read())

@@ -1,6 +1,7 @@
 """The package as a user gets it: built, installed, and added to a new project."""
 
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -8,6 +9,7 @@ import zipfile
 import pytest
 
 from tests.support.checkout import copy_checkout
+from tests.support.environments import DEPENDENCIES, EXTRAS, lowest
 
 pytestmark = pytest.mark.once
 
@@ -60,6 +62,11 @@ def test_the_wheel_holds_every_file_of_the_package_and_nothing_else(checkout, wh
         shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert shipped == source
     assert {"django_delayqueue/py.typed", "django_delayqueue/migrations/0001_initial.py"} <= shipped
+
+
+def test_every_requirement_has_a_lowest_version_to_be_tested_at():
+    declared = [*DEPENDENCIES, *[each for extra in EXTRAS.values() for each in extra]]
+    assert [each for each in declared if not re.fullmatch(r"[^<>=]+==[\d.]+", lowest(each))] == []
 
 
 @pytest.mark.parametrize("source", ["wheel", "git_url"])

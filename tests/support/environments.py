@@ -1,6 +1,7 @@
 """Pythons and virtual environments, made on demand. Needs only the standard library."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -39,8 +40,14 @@ def find_python(version):
     return working or from_conda_forge(name, f"python={version}") / name
 
 
+def lowest(requirement):
+    """`Django>=5.2,<6.2` becomes `Django==5.2`, which is 5.2.0."""
+    return re.sub(r">=([^,]+).*", r"==\1", requirement)
+
+
 class Environment:
-    def __init__(self, name, base_python=sys.executable):
+    def __init__(self, name, base_python=sys.executable, *, at_lowest=False):
+        self.at_lowest = at_lowest
         self.folder = ROOT / ".venvs" / name
         self.python = self.folder / "bin" / "python"
         self._installed = self.folder / "installed.txt"
@@ -50,6 +57,8 @@ class Environment:
 
     def install(self, requirements, *, optional=False):
         """Install what was not installed before. A failure is fatal unless `optional`."""
+        if self.at_lowest:
+            requirements = [lowest(each) for each in requirements]
         if set(requirements) <= set(self._installed.read_text().splitlines()):
             return
         print(f"Installing into {self.folder.relative_to(ROOT)}:", *requirements, flush=True)
@@ -65,9 +74,15 @@ class Environment:
 
 
 def suite_environment(python_version, django, base_python=sys.executable):
-    """An environment with all that the test suite cannot do without."""
-    environment = Environment(f"python{python_version}-django{django}", base_python)
-    backport = EXTRAS["tasks"] if django == "5.2" else []
+    """An environment with all that the test suite cannot do without.
+
+    `django` is a release series, or "lowest" for the lower bound of everything in pyproject.toml.
+    """
+    at_lowest = django == "lowest"
+    name = f"python{python_version}-{django if at_lowest else f'django{django}'}"
+    environment = Environment(name, base_python, at_lowest=at_lowest)
+    series = [] if at_lowest else [f"Django=={django}.*"]
+    backport = EXTRAS["tasks"] if django in ("5.2", "lowest") else []
     extras = [*EXTRAS["postgres"], *EXTRAS["prometheus"], *backport]
-    environment.install([f"Django=={django}.*", *DEPENDENCIES, *extras, *GROUPS["test"]])
+    environment.install([*series, *DEPENDENCIES, *extras, *GROUPS["test"]])
     return environment

@@ -8,8 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-# Programs from conda-forge, shared by all checkouts.
-CACHE = Path.home() / ".cache" / "django-delayqueue"
+# Programs from conda-forge, shared by all checkouts. Under root PostgreSQL runs as `nobody`, who
+# cannot read root's home.
+CACHE = (Path("/var/cache") if os.geteuid() == 0 else Path.home() / ".cache") / "django-delayqueue"
 
 
 def candidates(program, variable, *folders):
