@@ -74,9 +74,9 @@ def parameters(function):
     found = {}
     for position, each in enumerate(inspect.signature(function).parameters.values()):
         annotation = each.annotation
-        if each.kind is each.VAR_KEYWORD and "Unpack[" in str(annotation):
-            if isinstance(annotation, str):
-                annotation = eval(annotation, inspect.unwrap(function).__globals__)
+        if isinstance(annotation, str) and annotation.startswith("Unpack["):
+            annotation = eval(annotation, inspect.unwrap(function).__globals__)
+        if each.kind is each.VAR_KEYWORD and typing.get_origin(annotation) is typing.Unpack:
             [keywords] = typing.get_args(annotation)
             for name in keywords.__annotations__:
                 default = None if name in keywords.__required_keys__ else UNSTATED
