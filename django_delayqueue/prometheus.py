@@ -1,7 +1,11 @@
 """Metrics for Prometheus. Nothing is served until a project routes a URL to `metrics`."""
 
+import asyncio
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
+from django.db import connections
 from django.http import HttpRequest, HttpResponse
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
@@ -48,9 +52,17 @@ class QueueCollector(Collector):
         return iter(_families().values())
 
     def collect(self) -> Iterator[Metric]:
-        families, overview = _families(), status.Overview()
-        for name in overview.names if self._undeclared else overview.declared:
-            _add(families, overview.of(name, cap=self._cap))
+        if not _in_event_loop():
+            return self._read()
+        # `make_asgi_app` collects on the event loop's thread, where Django refuses to query.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(self._read).result()
+
+    def _read(self) -> Iterator[Metric]:
+        with _closing_new_connections():
+            families, overview = _families(), status.Overview()
+            for name in overview.names if self._undeclared else overview.declared:
+                _add(families, overview.of(name, cap=self._cap))
         return iter(families.values())
 
 
@@ -64,6 +76,26 @@ def metrics(
     collectors.register(QueueCollector(cap=cap, undeclared=undeclared))
     encode, content_type = choose_encoder(request.headers.get("Accept", ""))
     return HttpResponse(encode(collectors), content_type=content_type)
+
+
+def _in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+@contextmanager
+def _closing_new_connections() -> Iterator[None]:
+    """Outside a request nothing else would close them. Those already open are the caller's."""
+    theirs = [c for c in connections.all(initialized_only=True) if c.connection is not None]
+    try:
+        yield
+    finally:
+        for connection in connections.all(initialized_only=True):
+            if connection not in theirs:
+                connection.close()
 
 
 def _families() -> dict[str, GaugeMetricFamily]:

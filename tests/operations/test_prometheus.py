@@ -1,4 +1,5 @@
 import pytest
+from django.db import connection, transaction
 from django.urls import path
 from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
@@ -72,6 +73,59 @@ def test_the_collector_joins_a_registry_without_a_query(django_assert_num_querie
     with django_assert_num_queries(0):
         registry.register(QueueCollector())
     assert registry.get_sample_value("delayqueue_messages", {"queue": "jobs", "state": "due"}) == 1
+
+
+def test_the_collector_leaves_its_callers_connection_and_transaction_open():
+    line = connection.connection
+    with transaction.atomic():
+        Queue("jobs").offer(1)
+        list(QueueCollector().collect())
+        assert DelayedMessage.objects.count() == 1
+    assert connection.connection is line
+
+
+SERVED = """
+import asyncio, sys, urllib.request
+from asgiref.testing import ApplicationCommunicator
+from django.db import connection
+from django.db.backends.signals import connection_created
+from prometheus_client import REGISTRY, make_asgi_app, start_http_server
+from django_delayqueue import Queue
+from django_delayqueue.prometheus import QueueCollector
+
+Queue("jobs").offer(1)
+connection.close()
+if connection.vendor == "postgresql":
+    connection.settings_dict["OPTIONS"]["pool"] = {"min_size": 1, "max_size": 1, "timeout": 20}
+opened = []
+connection_created.connect(lambda connection, **_: opened.append(connection), weak=False)
+REGISTRY.register(QueueCollector())
+server, _ = start_http_server(0, "127.0.0.1")
+
+def http():
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return direct.open(f"http://127.0.0.1:{server.server_port}").read()
+
+async def asgi():
+    app = ApplicationCommunicator(make_asgi_app(), {"type": "http", "headers": []})
+    await app.send_input({"type": "http.request"})
+    await app.receive_output(60)
+    return (await app.receive_output(60))["body"]
+
+for _ in range(3):
+    body = http() if sys.argv[1] == "http" else asyncio.run(asgi())
+    record(
+        counted=b'delayqueue_messages{queue="jobs",state="due"} 1.0' in body,
+        open=sum(each.connection is not None for each in opened),
+    )
+"""
+
+
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.parametrize("way", ["http", "asgi"])
+def test_the_clients_own_servers_leave_no_connection_open(project, way):
+    project.script(SERVED, way)
+    assert project.records() == [{"counted": True, "open": 0}] * 3
 
 
 @pytest.mark.once
