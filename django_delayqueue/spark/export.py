@@ -31,8 +31,8 @@ class Exported(NamedTuple):
 def export(spark: SparkSession, folder: str, report: Callable[[str], None]) -> Exported:
     history = History(spark, folder)
     install(spark, MarkSource)
-    with alone():
-        exported = sum(_export(history, database, report) for database in queue_databases())
+    with alone() as require_lock:
+        exported = sum(_export(history, alias, report, require_lock) for alias in queue_databases())
     stores = [Store.of(queue) for queue in registry.kinds.values()]
     pruned = sum(pruning.prune_history(stores, only_exported=True))
     if any(store.queue.keep_ms for store in stores) and not conf.options().PRUNE_ONLY_EXPORTED:
@@ -43,7 +43,9 @@ def export(spark: SparkSession, folder: str, report: Callable[[str], None]) -> E
     return Exported(exported, pruned)
 
 
-def _export(history: History, database: str, report: Callable[[str], None]) -> int:
+def _export(
+    history: History, database: str, report: Callable[[str], None], require_lock: Callable[[], None]
+) -> int:
     report(f"Reading the archive of {database!r}")
     with kept(history.unexported(database)) as rows:
         counts = {row["day"]: row["count"] for row in rows.groupBy("day").count().collect()}
@@ -51,6 +53,7 @@ def _export(history: History, database: str, report: Callable[[str], None]) -> i
             return 0
         days, total = list(counts), sum(counts.values())
         report(f"Writing {total:,} messages, finished from {min(days)} to {max(days)}")
+        require_lock()
         history.append(history.missing(rows, days))
         report("Checking the files, and marking what is in them")
         found = rows.select(IDENTITY).join(history.identities(days), IDENTITY, "left_semi")
@@ -60,6 +63,7 @@ def _export(history: History, database: str, report: Callable[[str], None]) -> i
                     f"Only {count:,} of {total:,} messages can be read back from {history.folder}, "
                     "so none was marked. Does every Spark node see the same folder there?"
                 )
+            require_lock()
             marking = ids.coalesce(MOST_PARTITIONS).write.format(MarkSource.name())
             marking.save(mode="append", database=database)
     return total

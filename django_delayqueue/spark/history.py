@@ -1,7 +1,7 @@
 """Finished messages, in Parquet and in the archive. `export` and `stats` both build on this."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date
 
@@ -95,9 +95,21 @@ def kept(rows: DataFrame) -> Iterator[DataFrame]:
 
 
 @contextmanager
-def alone() -> Iterator[None]:
-    """Two exports would copy the same rows, and statistics would miss those on their way."""
-    with mutex(connections[queue_databases()[0]], "pipeline") as is_free:
-        if not is_free:
+def alone() -> Iterator[Callable[[], None]]:
+    """Two exports would copy the same rows, and statistics would miss those on their way.
+
+    Yields a check that the lock is still held, to call before each write.
+    """
+    with mutex(connections[queue_databases()[0]], "pipeline") as lock:
+        if lock is None:
             raise PipelineError("Another export or stats is running on this database.")
-        yield
+
+        def require_lock() -> None:
+            if not lock.is_held():
+                raise PipelineError(
+                    "The lock that keeps out a second export or stats was lost, because its "
+                    "connection was closed or its file was removed. Run this step again."
+                )
+
+        yield require_lock
+        require_lock()

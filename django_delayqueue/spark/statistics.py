@@ -30,14 +30,14 @@ _NEEDED = [*IDENTITY, "outcome", "attempts", "scheduled_at", "created_at", "star
 def summarise(spark: SparkSession, folder: str, report: Callable[[str], None]) -> int:
     """Bring the statistics up to date, and return how many rows were computed."""
     history, now = History(spark, folder), clock.now_ms()
-    with alone(), ExitStack() as stack:
+    with alone() as require_lock, ExitStack() as stack:
         history.require_earlier_exports()
         report("Looking for hours that have changed")
         rows = _whole(history, stack)
         changed = list(_changed(rows))
         if changed:
             report(f"Computing {len(changed):,} hours")
-            _save(_figures(_within(rows, changed)).toLocalIterator(), now)
+            _save(_figures(_within(rows, changed)).toLocalIterator(), now, require_lock)
         # So that the admin can tell a quiet queue from a pipeline that has stopped.
         newest = HourlyStatistic.objects.aggregate(hour=Max("hour"))["hour"]
         HourlyStatistic.objects.filter(hour=newest).update(computedAt=now)
@@ -123,7 +123,7 @@ def _errors(rows: DataFrame) -> DataFrame:
     return top.groupBy(_GROUP).agg(listed.alias("errors"))
 
 
-def _save(figures: Iterator[Any], now: int) -> None:
+def _save(figures: Iterator[Any], now: int, require_lock: Callable[[], None]) -> None:
     statistics = HourlyStatistic.objects.all()
     connection = connections[statistics.db]
     upsert = partial(
@@ -137,6 +137,7 @@ def _save(figures: Iterator[Any], now: int) -> None:
         unique_fields=_GROUP if connection.features.supports_update_conflicts_with_target else None,
     )
     while part := [_statistic(row.asDict(), now) for row in islice(figures, bulk.CHUNK)]:
+        require_lock()
         transactions.run(connection, partial(upsert, part))
 
 

@@ -1,9 +1,11 @@
 import math
 from collections import Counter, defaultdict
 from datetime import UTC
+from pathlib import Path
 
 import pytest
 from django.core.management import CommandError
+from django.db import connection
 
 from django_delayqueue import Queue, clock
 from django_delayqueue.models import ArchivedMessage, HourlyStatistic
@@ -80,6 +82,21 @@ def test_history_goes_to_parquet_and_into_statistics(spark, pipeline, tmp_path):
     assert_statistics_of(messages)
     with alone(), pytest.raises(CommandError, match="Another export or stats is running"):
         pipeline("export", folder)
+
+
+@pytest.mark.only_on("sqlite")
+@pytest.mark.parametrize("step", ["export", "stats"])
+def test_a_step_that_has_lost_its_lock_writes_nothing(spark, pipeline, tmp_path, monkeypatch, step):
+    def lose_the_lock(*arguments, unexported=History.unexported):
+        Path(f"{connection.settings_dict['NAME']}-pipeline").unlink()
+        return unexported(*arguments)
+
+    archive(5)
+    monkeypatch.setattr(History, "unexported", lose_the_lock)
+    with pytest.raises(CommandError, match=r"The lock .* was lost"):
+        pipeline(step, tmp_path / "history")
+    assert not (tmp_path / "history").exists()
+    assert not HourlyStatistic.objects.exists()
 
 
 @pytest.mark.once
