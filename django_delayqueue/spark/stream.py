@@ -24,7 +24,9 @@ from ..operations import claiming, consuming, endings, permits, settling
 from ..operations.claim import Claim
 from ..operations.polling import DEFAULT_LEASE_MS
 from ..operations.store import Store
+from . import unread
 from .columns import Column, batches
+from .errors import PipelineError
 from .options import Options
 from .project import Project, closing_connections
 
@@ -70,8 +72,9 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         self.cut_off = self.store.run(dialects.server(self.store.connection).now_ms)
 
     def latestOffset(self, start: Offset, limit: ReadLimit) -> Offset:
-        consuming.end(self._claims(start), lambda _: endings.SUCCEEDED)
+        finished = self._claims(start)
         self.latest = start["token"], []
+        self._ack(finished)
         claims = self._take()
         if not claims:
             if self.cut_off is None:  # or Spark would ask 50 times a second
@@ -92,9 +95,34 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         return [InputPartition((end["token"], part)) for part in parts]
 
     def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
+        store, (token, ids) = self.project.store(self.queue), partition.value
+        columns = [
+            c._replace(field="plain_owner") if c.name == "owner" else c for c in self.columns
+        ]
         with closing_connections():
-            for rows in _held(self.project.store(self.queue), *partition.value):
-                yield from batches(rows, self.columns)
+            parts = _held(store, token, ids)
+            for rows in parts:
+                yield from batches(rows.annotate(plain_owner=unread.PLAIN_OWNER), columns)
+            # Last, so that a task which stops part of the way leaves its partition unread.
+            for rows in parts:
+                unread.mark_read(store, token, rows)
+
+    def _ack(self, claims: list[Claim]) -> None:
+        """Spark also moves on from a batch that its sink has skipped."""
+        missed = unread.count(self.store, claims)
+        if not missed:
+            consuming.end(claims, lambda _: endings.SUCCEEDED)
+            return
+        for claim in claims:
+            claim.started_at = None  # so that no attempt is counted
+        consuming.end(claims, lambda _: endings.GIVEN_BACK)
+        raise PipelineError(
+            f"The sink finished a batch without reading {missed:,} of its {len(claims):,} "
+            f"messages, so none was acked, and all are due again in {self.queue!r}. A file sink "
+            "skips the batch numbers that its folder has seen, so a new checkpoint needs a new "
+            "output folder. A foreachBatch function must read every row, which show(), take() "
+            "and isEmpty() do not."
+        )
 
     def _take(self) -> list[Claim]:
         while True:
@@ -112,7 +140,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
             where = Q(scheduledAt__lte=self.cut_off)
         # Suspects come in runs and go alone, so a full claim would be given back again and again.
         limit = 1 if self.met_suspect else self.limit
-        owner = f"spark@{socket.gethostname()[:150]}:{os.getpid()}"
+        owner = f"spark@{socket.gethostname()[:150]}:{os.getpid()}{unread.SUFFIX}"
         return claiming.claim(
             self.store,
             heads,
@@ -152,7 +180,8 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
             for row in store.table.fetch(*store.table.compile(rows, columns))
         ]
         for claim in claims:
-            claim.started_at = offset["taken"]
+            # The row's own due time is the end of the lease, too late to give it back for.
+            claim.started_at = claim.due_at = offset["taken"]
         if claims:
             permits.extend(store, claims, clock.after(self.lease_ms))
             settling.extend(store, claims, clock.after(self.lease_ms))

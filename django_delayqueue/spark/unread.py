@@ -1,0 +1,34 @@
+"""Which of a stream's claimed messages Spark has not read yet.
+
+A stream claims under an owner that ends in " (unread)", and the executor that has read a partition
+takes that ending off. Kept in the rows, this reaches the driver and outlasts a restart, and the
+next claim replaces it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from django.db.models import QuerySet, Value
+from django.db.models.functions import Replace
+
+from ..dialects import Target
+from ..operations.store import Store
+
+SUFFIX = " (unread)"
+PLAIN_OWNER = Replace("lockOwner", Value(SUFFIX))
+
+
+def mark_read(store: Store, token: str, rows: QuerySet[Any]) -> None:
+    def mark() -> None:
+        # A frame that is read a second time finds none, and so waits for no lock.
+        found = store.table.targets(rows.filter(lockOwner__endswith=SUFFIX))
+        held = [Target(target.id, target.key, token) for target in found]
+        store.table.update(store.kind, held, {"lockOwner": PLAIN_OWNER})
+
+    store.run(mark)
+
+
+def count(store: Store, claims: Sequence[Target]) -> int:
+    """Only of those still held: one that was replaced or taken over cannot be acked anyway."""
+    owners = store.run(lambda: store.table.read(store.kind, claims, "lockOwner"))
+    return sum(owner.endswith(SUFFIX) for owner in owners.values())
