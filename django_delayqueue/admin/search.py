@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from django.core.exceptions import ValidationError
 from django.db.models import F, Q, QuerySet
-from django.db.models.fields.json import KeyTransform
 from django.db.models.functions import Lower
 from django.db.models.lookups import Contains
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
+from ..models.payload_lookups import Key
 from . import lanes
 
 HELP = _(
@@ -118,7 +118,7 @@ def _with_field(rows: QuerySet[Any], alias: str, path: str, value: str) -> Query
     # Built by hand, or a field called "contains" or "in" would be taken for a lookup.
     field: Any = F("payload__json")
     for name in path.split("."):
-        field = KeyTransform(name, field)
+        field = Key(name, field)
     matches = Q((alias, value))
     if _LITERAL.fullmatch(value):  # nobody remembers whether the id was 3345 or "3345"
         matches |= Q((alias, json.loads(value)))

@@ -26,6 +26,7 @@ class Contender:
     # Without this, some peers would connect again for every message.
     database: dict = field(default_factory=lambda: {"CONN_MAX_AGE": None})
     install: tuple[str, ...] = ("manage.py", "migrate", "--run-syncdb")
+    is_release: bool = False  # Whether it runs the released package in place of this checkout's.
 
     def __str__(self):
         return self.name

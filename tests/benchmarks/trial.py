@@ -6,6 +6,7 @@ import time
 from tests.benchmarks import producers
 from tests.benchmarks.handled import Handled
 from tests.support.project import Project
+from tests.support.release import unpack_release
 
 # What Django's documentation advises for SQLite with more than one process. Commits stay durable.
 SQLITE = {"transaction_mode": "IMMEDIATE", "init_command": "PRAGMA journal_mode = WAL"}
@@ -26,6 +27,8 @@ class Trial(Project):
 
     def install(self):
         contender = self.contender
+        if contender.is_release:
+            unpack_release(self.folder)  # which comes first on the project's path
         options = {"OPTIONS": SQLITE} if self.url.startswith("sqlite") else {}
         settings = {
             "INSTALLED_APPS": [*contender.apps, "tests.benchmarks", "app"],

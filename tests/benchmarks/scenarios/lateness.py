@@ -49,22 +49,24 @@ def offer_delayed(count):
 KINDS = {"Offer to handler": offer_now, "Delayed message": offer_delayed}
 
 
-def run(bench):
-    count = bench.size(150)
+def percentiles(bench, *where):
+    count, sample = bench.size(150), {}
+    with bench.trial(*where) as trial:
+        worker = trial.start_idle_worker()
+        for kind, produce in KINDS.items():
+            trial.handled.clear()
+            due = trial.call(produce, count)
+            handled, _ = trial.wait_until_done(worker, count)
+            late = [1000 * (at - due_at) for at, due_at in zip(handled, due, strict=True)]
+            cuts = quantiles(late, n=100, method="inclusive")
+            sample |= {f"{kind}, p{p}": round(cuts[p - 1], 2) for p in (50, 99)}
+    return sample
 
+
+def run(bench):
     def measure(contender):
         where = (OURS, ELSEWHERE[contender]) if isinstance(contender, str) else (contender,)
-        sample = {}
-        with bench.trial(*where) as trial:
-            worker = trial.start_idle_worker()
-            for kind, produce in KINDS.items():
-                trial.handled.clear()
-                due = trial.call(produce, count)
-                handled, _ = trial.wait_until_done(worker, count)
-                late = [1000 * (at - due_at) for at, due_at in zip(handled, due, strict=True)]
-                cuts = quantiles(late, n=100, method="inclusive")
-                sample |= {f"{kind}, p{p}": round(cuts[p - 1], 2) for p in (50, 99)}
-        return sample
+        return percentiles(bench, *where)
 
     samples = bench.interleave(measure, [OURS, *PEERS, *ELSEWHERE])
     for kind in KINDS:
