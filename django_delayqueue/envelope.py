@@ -2,15 +2,15 @@ import json
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack
 
-from . import clock
-from .clock import Duration
-from .decorators import alters_data, async_twin
+from .core import clock
+from .core.clock import Duration
+from .core.decorators import alters_data, async_twin
 from .exceptions import InvalidArgument
 from .offers import OfferOptions, OfferResult
 
 if TYPE_CHECKING:
+    from .lifecycle.lease import Lease
     from .models import MessageManager
-    from .operations.claim import Claim
     from .queues import Queue
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ class Envelope(Generic[T]):
 
     __slots__ = ("_claim", "payload")
 
-    def __init__(self, claim: "Claim", payload: T) -> None:
+    def __init__(self, claim: "Lease", payload: T) -> None:
         self._claim = claim
         self.payload = payload
 

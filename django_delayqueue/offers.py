@@ -6,7 +6,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypedDict, TypeVar
 
-from .clock import Duration
+from .core.clock import Duration
 
 if TYPE_CHECKING:
     from .queues import Queue

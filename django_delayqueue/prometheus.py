@@ -10,7 +10,8 @@ from django.http import HttpRequest, HttpResponse
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
 
-from . import status, validation
+from . import status
+from .core import validation
 from .exceptions import ConfigurationError
 
 try:

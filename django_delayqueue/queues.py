@@ -21,14 +21,15 @@ from django.apps import apps
 from django.db.models import Model, Q
 from django.dispatch import Signal
 
-from . import registry, signals, validation
-from .clock import Duration
-from .decorators import alters_data, async_twin
+from . import signals
+from .core import registry, validation
+from .core.clock import Duration
+from .core.decorators import alters_data, async_twin
+from .core.handlers import Handler
+from .core.kinds import queue_name_of, serializer_name_of
+from .core.rates import Rate
 from .envelope import Envelope
 from .exceptions import ConfigurationError, InvalidArgument
-from .handlers import Handler
-from .kinds import queue_name_of, serializer_name_of
-from .limits import Rate
 from .offers import Offer, OfferOptions, OfferResult
 from .results import Progress, Result
 from .retry import Backoff, RetryPolicy

@@ -5,8 +5,8 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from . import validation
-from .clock import Duration
+from .core import validation
+from .core.clock import Duration
 from .exceptions import InvalidArgument
 
 RetryPolicy = Callable[[int, BaseException], Duration | None]

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, Generic, Protocol, TypeVar, overload
 
-from . import conf, repeats, schemas, strict_json
+from .core import conf, repeats, schemas, strict_json
 from .exceptions import InvalidArgument, InvalidPayload
 
 T = TypeVar("T")

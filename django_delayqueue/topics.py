@@ -5,13 +5,13 @@ from typing import Any, Generic, TypeVar, Unpack
 
 from django.apps import apps
 
-from . import registry, validation
-from .decorators import alters_data, async_twin
+from .core import registry, validation
+from .core.decorators import alters_data, async_twin
 from .exceptions import ConfigurationError, InvalidArgument
+from .lifecycle.offer import offer_to_all
 from .offers import Offer, OfferOptions, OfferResult
-from .operations import offering
-from .operations.store import Store
 from .queues import Queue
+from .storage.store import Store
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class Topic(Generic[T]):
             for store, where in zip(stores, filters, strict=True)
             if where is None or where(payload)
         ]
-        results = offering.offer_to_all(matching, Offer(payload, **options))
+        results = offer_to_all(matching, Offer(payload, **options))
         return {store.queue.name: result for store, result in results.items()}
 
     apublish = async_twin(publish)

@@ -5,10 +5,10 @@ from django.contrib import admin
 from ..models import ArchivedMessage, DelayedMessage, QueueState, ScheduleState, WorkerRecord
 from .archive import ArchiveAdmin
 from .messages import MessageAdmin
-from .overview import OverviewAdmin
 from .queued import QueuedAdminMixin
-from .schedules import ScheduleAdmin
-from .workers import WorkerAdmin
+from .reports.overview import OverviewAdmin
+from .reports.schedules import ScheduleAdmin
+from .reports.workers import WorkerAdmin
 
 __all__ = ["ArchiveAdmin", "MessageAdmin", "QueuedAdminMixin", "register"]
 

@@ -10,13 +10,16 @@ from django.urls import URLPattern
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from .. import clock
+from ..core import clock
 from ..models import ArchivedMessage, DelayedMessage
-from ..operations.store import database_of
 from ..queues import Queue
 from ..status import inventory
-from . import actions, dead_letters, display, facts, filters, lanes
+from ..storage.store import database_of
+from . import actions, display
 from .base import db_parameter, require
+from .detail import facts
+from .lists import filters, index_ranges
+from .reports import dead_letters
 from .stored import StoredMessageAdmin
 
 
@@ -44,7 +47,9 @@ class ArchiveAdmin(StoredMessageAdmin):
 
     def get_lanes(self, rows: QuerySet[Any], params: Mapping[str, Any]) -> list[Q]:
         outcomes = [params["outcome"]] if params.get("outcome") else ArchivedMessage.Outcome.values
-        return lanes.of_archive(rows, lanes.kinds(rows, params.get("queue") or None), outcomes)
+        return index_ranges.of_archive(
+            rows, index_ranges.kinds(rows, params.get("queue") or None), outcomes
+        )
 
     def for_list(self, rows: QuerySet[Any]) -> QuerySet[Any]:
         return super().for_list(rows).defer("result", "source")

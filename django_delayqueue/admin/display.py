@@ -10,7 +10,7 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext, ngettext_lazy
 from django.utils.translation import gettext_lazy as _
 
-from .. import clock
+from ..core import clock
 from ..status import Count
 
 STATES = {

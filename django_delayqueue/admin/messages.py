@@ -11,11 +11,13 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..models import ArchivedMessage, DelayedMessage
-from ..operations import own_columns
 from ..status import inventory
-from . import actions, display, facts, filters, lanes
+from ..storage import own_columns
+from . import actions, display
+from .detail import facts
+from .editing.pages import WritingPages
+from .lists import filters, index_ranges
 from .stored import StoredMessageAdmin
-from .writing import WritingPages
 
 
 class MessageAdmin(WritingPages, StoredMessageAdmin):
@@ -47,7 +49,7 @@ class MessageAdmin(WritingPages, StoredMessageAdmin):
         return (queue.model or DelayedMessage)._meta.concrete_model is self.opts.concrete_model
 
     def get_lanes(self, rows: QuerySet[Any], params: Mapping[str, Any]) -> list[Q]:
-        return lanes.of_messages(rows, lanes.kinds(rows, params.get("queue") or None))
+        return index_ranges.of_messages(rows, index_ranges.kinds(rows, params.get("queue") or None))
 
     def for_list(self, rows: QuerySet[Any]) -> QuerySet[Any]:
         ends: QuerySet[Any] = rows.annotate(delayqueue_error=Right("lastError", 1000))

@@ -17,13 +17,14 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from .. import clock, registry
-from ..kinds import queue_name_of
-from ..operations.store import database_of
-from . import lanes, payloads, search
+from ..core import clock, registry
+from ..core.kinds import queue_name_of
+from ..storage.store import database_of
 from .base import TEMPLATES, db_parameter, require
-from .changelist import BoundedChangeList
-from .detail import DetailPages
+from .detail import payloads
+from .detail.page import DetailPages
+from .lists import index_ranges, search
+from .lists.changelist import BoundedChangeList
 
 BULKY = ("payload", "headers", "lastError", "trail")
 CALL_BYTES = 500
@@ -77,7 +78,7 @@ class StoredMessageAdmin(DetailPages):
     def queue_names(self, request: HttpRequest) -> list[str]:
         """The declared queues of this table first, and then any others that have rows in it."""
         declared = [queue.name for queue in registry.kinds.values() if self.holds(queue)]
-        found = map(queue_name_of, lanes.kinds(self.get_queryset(request)))
+        found = map(queue_name_of, index_ranges.kinds(self.get_queryset(request)))
         return list(dict.fromkeys([*declared, *found]))
 
     def holds(self, queue: Any) -> bool:

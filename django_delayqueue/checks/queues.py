@@ -7,13 +7,13 @@ from django.apps import apps
 from django.core.checks import CheckMessage, Error, Tags, Warning, register
 from django.db import DEFAULT_DB_ALIAS, router
 
-from .. import registry
+from ..core import registry
 from ..exceptions import DelayQueueError
 from ..models import AbstractDelayedMessage, DelayedMessage
 from ..models.columns import Claimable
 from ..models.indexes import KeyConstraint
-from ..operations.store import Store
 from ..queues import Queue
+from ..storage.store import Store
 
 
 @register()

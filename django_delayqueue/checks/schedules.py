@@ -5,7 +5,7 @@ from typing import Any
 
 from django.core.checks import CheckMessage, Error, register
 
-from .. import registry
+from ..core import registry
 from ..models import AbstractDelayedMessage
 from ..schedules import Schedule, declaring
 

@@ -6,10 +6,11 @@ from typing import Any
 from django.core.checks import CheckMessage, Error, Tags, register
 from django.db import connections
 
-from .. import conf, dialects, registry
+from .. import dialects
+from ..core import conf, registry
 from ..dialects.base import Server
 from ..models import DelayedMessage
-from ..operations.store import database_of
+from ..storage.store import database_of
 
 
 @register()

@@ -5,16 +5,16 @@ import secrets
 from functools import partial
 from typing import Any
 
-from .. import clock
+from ..core import clock
 from ..exceptions import ConfigurationError, InvalidArgument
+from ..lifecycle.offer import offer_batch
 from ..offers import Offer, OfferResult
-from ..operations import offering
-from ..operations.store import Store
 from ..queues import Queue
 from ..schedules import Schedule
 from ..schedules.generated import Generated
 from ..schedules.rules import Tick
 from ..schedules.schedule import checked_name
+from ..storage.store import Store
 from . import installing, refreshing, states
 from .listing import declared
 from .states import State
@@ -66,7 +66,7 @@ def run_now(queue: Queue[Any] | str, name: str) -> OfferResult:
         tick = next((each for each in known if each.due > now), known[-1])
     key = f"{name}/now/{now}-{secrets.token_hex(4)}"
     offer = Offer(schedule.filled(tick).payload, key=key, priority=schedule.priority)
-    (result,) = offering.offer(store, [offer])
+    (result,) = offer_batch(store, [offer])
     states.change(store, name, lambda state: setattr(state, "lastRunAt", now))
     return result
 

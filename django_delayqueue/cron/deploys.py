@@ -7,9 +7,9 @@ from typing import Any
 
 from django.db.models import Q
 
-from .. import clock
-from ..operations.store import Store
+from ..core import clock
 from ..schedules import Schedule
+from ..storage.store import Store
 from . import installing, states
 from .states import State
 
@@ -27,7 +27,7 @@ class Colleagues:
 
     @cached_property
     def _declared(self) -> list[dict[str, dict[str, str]]]:
-        records: Any = self._store.beside("WorkerRecord")
+        records: Any = self._store.related_table("WorkerRecord")
         return list(records.alive().values_list("schedules", flat=True))
 
     def hashes_of(self, queue: str, name: str) -> set[str]:

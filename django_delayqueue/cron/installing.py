@@ -4,10 +4,10 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from .. import clock, registry
+from ..core import clock, registry
 from ..dialects import NewRow
-from ..operations import offering
-from ..operations.store import Store
+from ..lifecycle.offer import write_rows
+from ..storage.store import Store
 from . import ticks
 from .downtime import Downtime
 from .states import State
@@ -61,7 +61,7 @@ def install(store: Store, installs: Sequence[Install]) -> int:
         doomed += going
         rows += added
     ticks.delete(store, doomed)
-    offering.write(store, rows)
+    write_rows(store, rows)
     return len(rows)
 
 

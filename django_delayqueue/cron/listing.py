@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
-from .. import clock, registry
-from ..operations.store import Store, app_model, by_table, database_of
+from ..core import clock, registry
 from ..queues import Queue
 from ..schedules import Schedule
 from ..schedules.rules import LOOK_AHEAD, Recurrence
+from ..storage.store import Store, app_model, by_table, database_of
 from . import ticks
 from .states import State
 from .ticks import Installed

@@ -1,10 +1,10 @@
 """What a declared schedule needs now. The project's own code runs here, with nothing locked."""
 
 from ..dialects import NewRow
-from ..operations.store import Store
 from ..schedules import Schedule
 from ..schedules.generated import Generated
 from ..schedules.rules import Tick
+from ..storage.store import Store
 from . import downtime, ticks
 from .downtime import Downtime
 from .installing import Install, is_new

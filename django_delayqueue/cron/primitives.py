@@ -6,12 +6,12 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 
-from .. import clock, validation
+from ..core import clock, validation
 from ..exceptions import InvalidArgument
-from ..operations.store import Store
 from ..queues import Queue
 from ..schedules.generated import CronMessage, ticks_of
 from ..schedules.schedule import checked_name
+from ..storage.store import Store
 from . import installing, states, ticks
 from .installing import Install
 from .states import State

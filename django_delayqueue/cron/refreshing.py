@@ -8,14 +8,14 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from .. import clock, registry
+from ..core import clock, registry
 from ..dialects.rows import chunks
 from ..exceptions import ConfigurationError
-from ..operations import endings
-from ..operations.store import Store, by_table
+from ..lifecycle import attempts
 from ..queues import Queue
 from ..schedules import Schedule, declaring
 from ..schedules.generated import Generated
+from ..storage.store import Store, by_table
 from . import installing, states, ticks
 from .deploys import Colleagues
 from .downtime import LEAST_GRACE_MS
@@ -105,7 +105,7 @@ def _plan(visits: Sequence[Visit]) -> dict[Visit, Install]:
             if install := plan.install():
                 installs[each] = install
             each.next_run, each.error = plan.next_run, plan.error
-        if (summary := endings.fatal(each.error).summary if each.error else "") != state.error:
+        if (summary := attempts.fatal(each.error).summary if each.error else "") != state.error:
             store.run(partial(states.table(store).filter(pk=state.pk).update, error=summary))
     return installs
 

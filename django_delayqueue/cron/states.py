@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from django.db.models import QuerySet
 
-from ..operations.store import Store
+from ..storage.store import Store
 
 if TYPE_CHECKING:
     from ..models import ScheduleState
@@ -20,7 +20,7 @@ Named = tuple[Store, str]
 
 
 def table(store: Store) -> QuerySet[State]:
-    return store.beside("ScheduleState")
+    return store.related_table("ScheduleState")
 
 
 def read(named: Sequence[Named], *, declared: bool = True) -> list[State]:

@@ -8,21 +8,21 @@ from operator import or_
 
 from django.db.models import Q
 
-from .. import clock
-from ..dialects import NewRow, Target
+from ..core import clock
+from ..core.iterables import grouped
+from ..dialects import NewRow, RowRef
 from ..dialects.rows import chunks
-from ..grouping import grouped
+from ..lifecycle.rows import build_rows
 from ..offers import Offer
-from ..operations import drafting
-from ..operations.store import Store
 from ..schedules.rules import Tick
+from ..storage.store import Store
 from .states import State
 
 RANGES_PER_QUERY = 100
 
 
 @dataclass(slots=True, eq=False)
-class Installed(Target):
+class Installed(RowRef):
     kind: str
     config_hash: str
     at: int
@@ -36,7 +36,7 @@ class Installed(Target):
 def draft(store: Store, name: str, config_hash: str, tick: Tick, priority: int = 0) -> NewRow:
     key = f"{name}/{config_hash}/{tick.at}"
     offer = Offer(tick.payload, key=key, priority=priority, can_update=False)
-    (row,) = drafting.draft(store, [offer])
+    (row,) = build_rows(store, [offer])
     return row._replace(scheduledAt=tick.due, scheduledAtInitially=tick.at)
 
 

@@ -12,22 +12,22 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model
 
 from ..exceptions import ConfigurationError
-from .base import Activity, Claimer, Listener, Scout, Server, Session, Table, Upsert
+from .base import Activity, Claimer, DueIndex, Listener, Server, Session, Table, Upsert
 from .base.sql import in_transaction
-from .rows import Each, Head, NewRow, Survey, Target, Wanted
+from .rows import ClaimQuery, NewRow, NextDue, Peek, PerRow, RowRef
 
 __all__ = [
     "Activity",
+    "ClaimQuery",
     "Dialect",
-    "Each",
-    "Head",
     "Listener",
     "NewRow",
+    "NextDue",
+    "Peek",
+    "PerRow",
+    "RowRef",
     "Session",
-    "Survey",
     "Table",
-    "Target",
-    "Wanted",
     "in_transaction",
 ]
 
@@ -39,7 +39,7 @@ class Dialect(NamedTuple):
 
     table: Table
     upsert: Upsert
-    scout: Scout
+    due_index: DueIndex
     claimer: Claimer
 
 
@@ -50,7 +50,7 @@ def of(connection: BaseDatabaseWrapper, model: type[Model], lease_ms: int | None
         vendor = _vendor(connection)
         table = vendor.Table(vendor.Server(connection), model, lease_ms)
         known[key] = Dialect(
-            table, vendor.Upsert(table), vendor.Scout(table), vendor.Claimer(table)
+            table, vendor.Upsert(table), vendor.DueIndex(table), vendor.Claimer(table)
         )
     return known[key]
 

@@ -135,9 +135,9 @@ class _SQLite(JsonValues):
         return f"delayqueue_json_escaped({document})"
 
     def among(self, document: Sql, path: Path, texts: Sequence[str]) -> Sql:
-        wanted = _given([_canonical(_parse(text)) for text in texts])
+        query = _given([_canonical(_parse(text)) for text in texts])
         test = "delayqueue_json_value({}, {}) IN ({})"
-        return _fill(test, document, _given([json.dumps(path)]), wanted)
+        return _fill(test, document, _given([json.dumps(path)]), query)
 
     def same(self, one: str, other: str) -> str:
         return f"delayqueue_json_value({one}, '[]') IS delayqueue_json_value({other}, '[]')"

@@ -15,7 +15,7 @@ STATEMENT_PARAMETERS = 32_766
 
 
 @dataclass(slots=True, eq=False)
-class Target:
+class RowRef:
     """A row to write to. With a token, the write happens only while the row carries that token."""
 
     id: Any
@@ -23,25 +23,25 @@ class Target:
     token: str | None
 
 
-class Each(dict[Any, Any]):
+class PerRow(dict[Any, Any]):
     """A column's new value for each target, by id."""
 
 
-class Head(NamedTuple):
+class NextDue(NamedTuple):
     """The front of one priority of one kind."""
 
     priority: int
     due_at: int
 
 
-class Survey(NamedTuple):
-    heads: dict[str, list[Head]]
+class Peek(NamedTuple):
+    next_due: dict[str, list[NextDue]]
     """By kind, highest priority first."""
     paused: set[str]
     """The names of the paused queues."""
 
 
-class Wanted(NamedTuple):
+class ClaimQuery(NamedTuple):
     """What one claim is after: rows of a kind and priority that fell due from `since` to `now`."""
 
     kind: str

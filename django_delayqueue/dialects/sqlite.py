@@ -11,10 +11,10 @@ from django.db import DatabaseError
 
 from . import base
 from .base import Claimer
-from .base.scout import ABOVE_EVERY_PRIORITY, PAUSED
+from .base.due_index import ABOVE_EVERY_PRIORITY, PAUSED
 from .base.sql import marks
 
-__all__ = ["Claimer", "Scout", "Server", "Table", "Upsert"]
+__all__ = ["Claimer", "DueIndex", "Server", "Table", "Upsert"]
 
 
 class Server(base.Server):
@@ -79,7 +79,7 @@ class Upsert(base.Upsert):
         return f"{self.table.pk} > {int(highest or 0)}"
 
 
-class Scout(base.Scout):
+class DueIndex(base.DueIndex):
     def _fronts(self, kinds: Sequence[str]) -> Sequence[Any]:
         listed = f"kinds (kind) AS (VALUES {marks(kinds, '(%s)')})"
         return self.table.fetch(f"WITH RECURSIVE {listed}, {self._fronts_sql}", kinds)

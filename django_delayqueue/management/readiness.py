@@ -6,7 +6,7 @@ from django.core.management import CommandError
 from django.db import DEFAULT_DB_ALIAS, Error, connections
 from django.db.migrations.executor import MigrationExecutor
 
-from ..operations.store import Store
+from ..storage.store import Store
 
 
 def require_migrated(stores: Iterable[Store]) -> None:

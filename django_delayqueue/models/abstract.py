@@ -2,9 +2,9 @@ from typing import ClassVar, Self
 
 from django.db import models
 
-from ..dialects import Target
-from ..operations.claim import sign_receipt
-from ..operations.store import Store
+from ..dialects import RowRef
+from ..lifecycle.lease import sign_receipt
+from ..storage.store import Store
 from .columns import Claimable, Content
 from .indexes import KeyConstraint, PollIndex, SparseIndex
 from .manager import MessageManager
@@ -32,4 +32,4 @@ class AbstractDelayedMessage(Claimable, Content):
         if self.lockUuid is None:
             return None
         store = Store.of_kind(self.pKind, type(self), str(self._state.db))
-        return sign_receipt(store, Target(self.id, self.pKey, self.lockUuid), self.lockOwner)
+        return sign_receipt(store, RowRef(self.id, self.pKey, self.lockUuid), self.lockOwner)

@@ -3,9 +3,9 @@ from typing import Self
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from ..decorators import async_twin, queryset_action
-from ..operations import requeuing
-from ..operations.endings import MAX_SUMMARY_LENGTH
+from ..core.decorators import async_twin, queryset_action
+from ..lifecycle.attempts import MAX_SUMMARY_LENGTH
+from ..maintenance.requeue import requeue
 from .columns import Attempted, Content
 from .fields import EpochField, ExactCharField, ResultField
 from .routing import KindQuerySet
@@ -25,7 +25,7 @@ class ArchiveQuerySet(KindQuerySet["ArchivedMessage"]):
 
         Without `force`, a row that did not succeed has to be its key's newest in the whole archive.
         """
-        return requeuing.requeue(self, force=force)
+        return requeue(self, force=force)
 
     arequeue = async_twin(requeue)
 

@@ -5,8 +5,9 @@ from typing import Any
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from .. import clock, serializers, validation
-from ..kinds import queue_name_of
+from .. import serializers
+from ..core import clock, validation
+from ..core.kinds import queue_name_of
 from ..queues import Queue
 from .fields import EpochField, ExactCharField, PayloadField, UnicodeTextField
 

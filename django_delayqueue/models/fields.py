@@ -8,7 +8,8 @@ from django import forms
 from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from .. import clock, dialects
+from .. import dialects
+from ..core import clock
 from . import lookups, payload_lookups
 
 if TYPE_CHECKING:

@@ -6,15 +6,19 @@ from typing import Any, TypeVar, Unpack
 
 from django.db import models
 
-from .. import clock, validation
-from ..clock import Duration
-from ..decorators import alters_data, async_twin
+from ..core import clock, validation
+from ..core.clock import Duration
+from ..core.decorators import alters_data, async_twin
 from ..envelope import Envelope
+from ..lifecycle import consume, lookup
+from ..lifecycle.move import move
+from ..lifecycle.offer import drop, offer_batch
+from ..lifecycle.poll import Poll
+from ..maintenance.pause import is_paused, set_paused
 from ..offers import Offer, OfferOptions, OfferResult
-from ..operations import consuming, moving, offering, pausing, polling, results
-from ..operations.store import Store
 from ..queues import Envelopes, PollOptions, Queue
 from ..results import Progress, Result
+from ..storage.store import Store
 from .querysets import MessageQuerySet
 from .queued import QueuedQuerySet
 
@@ -33,12 +37,12 @@ class MessageManager(_QuerySetMethods[M]):
     @alters_data
     def offer(self, queue: QueueRef, payload: Any, **options: Unpack[OfferOptions]) -> OfferResult:
         """Store a message, in the caller's transaction if there is one. See `Offer`."""
-        return offering.offer(self._store(queue), [Offer(payload, **options)])[0]
+        return offer_batch(self._store(queue), [Offer(payload, **options)])[0]
 
     @alters_data
     def offer_batch(self, queue: QueueRef, offers: Iterable[Offer[Any]]) -> list[OfferResult]:
         """Store all of these messages or none, and return their results in the same order."""
-        return offering.offer(self._store(queue), offers)
+        return offer_batch(self._store(queue), offers)
 
     @alters_data
     def poll(self, queue: QueueRef, **options: Unpack[PollOptions]) -> Envelope[Any] | None:
@@ -53,13 +57,13 @@ class MessageManager(_QuerySetMethods[M]):
     def poll_many(
         self, queue: QueueRef, limit: int, **options: Unpack[PollOptions]
     ) -> list[Envelope[Any]]:
-        return polling.Poll(self._store(queue), limit, **options).run()
+        return Poll(self._store(queue), limit, **options).run()
 
     @alters_data
     async def apoll_many(
         self, queue: QueueRef, limit: int, **options: Unpack[PollOptions]
     ) -> list[Envelope[Any]]:
-        return await polling.Poll(self._store(queue), limit, **options).arun()
+        return await Poll(self._store(queue), limit, **options).arun()
 
     @alters_data
     def claim(
@@ -72,7 +76,7 @@ class MessageManager(_QuerySetMethods[M]):
     @alters_data
     def ack(self, envelopes: Envelopes, *, result: Any = None) -> int:
         """Finish messages. Here and below, the count is of those that were still held."""
-        return consuming.ack(envelopes, result)
+        return consume.ack(envelopes, result)
 
     @alters_data
     def reject(
@@ -81,22 +85,22 @@ class MessageManager(_QuerySetMethods[M]):
         """Give messages back, due after `delay` or `at` a time. It is not a failure."""
         now = clock.now_ms()
         due_at = validation.due_ms(at, None if at is not None and delay == 0 else delay, now)
-        return consuming.reject(envelopes, due_at)
+        return consume.reject(envelopes, due_at)
 
     @alters_data
     def move(self, envelopes: Envelopes, to: QueueRef, **options: Unpack[OfferOptions]) -> int:
         """Pass messages on to another queue, all or none. Options override what they carry."""
-        return moving.move(consuming.claims_of(envelopes), self._store(to), options)
+        return move(consume.claims_of(envelopes), self._store(to), options)
 
     @alters_data
     def fail(self, envelopes: Envelopes, error: BaseException | str) -> int:
         """Store the error, and then retry or dead-letter by the queue's policy."""
-        return consuming.fail(envelopes, error)
+        return consume.fail(envelopes, error)
 
     @alters_data
     def extend(self, envelopes: Envelopes, lease: Duration) -> int:
         """Hold messages until `lease` from now."""
-        return consuming.extend(envelopes, validation.duration_ms(lease, "lease", positive=True))
+        return consume.extend(envelopes, validation.duration_ms(lease, "lease", positive=True))
 
     def messages_of(self, queue: QueueRef) -> Any:
         """`in_queue`, on whichever table holds the queue."""
@@ -112,22 +116,22 @@ class MessageManager(_QuerySetMethods[M]):
 
     def result(self, queue: QueueRef, key: str, *, wait: Duration | None = 0) -> Result | None:
         """Wait while the key is live, and give its newest outcome. None if it is not there yet."""
-        return results.ResultWait(self._store(queue), key, wait).run()
+        return lookup.ResultWait(self._store(queue), key, wait).run()
 
     async def aresult(
         self, queue: QueueRef, key: str, *, wait: Duration | None = 0
     ) -> Result | None:
-        return await results.ResultWait(self._store(queue), key, wait).arun()
+        return await lookup.ResultWait(self._store(queue), key, wait).arun()
 
     def progress(self, queue: QueueRef, key: str) -> Progress | None:
         """What the consumer of a live message last reported."""
-        return results.progress(self._store(queue).require_keys(), validation.key(key))
+        return lookup.progress(self._store(queue).require_keys(), validation.key(key))
 
     @alters_data
     def report_progress(
         self, envelope: Envelope[Any] | str, done: float, total: float | None = None
     ) -> bool:
-        return results.report(consuming.claims_of(envelope), done, total)
+        return lookup.report(consume.claims_of(envelope), done, total)
 
     def has(self, queue: QueueRef, key: str) -> bool:
         store = self._store(queue).require_keys()
@@ -136,19 +140,19 @@ class MessageManager(_QuerySetMethods[M]):
     @alters_data
     def drop(self, queue: QueueRef, key: str) -> bool:
         """Delete a message, even a running one, and say whether there was one."""
-        return offering.drop(self._store(queue).require_keys(), validation.key(key))
+        return drop(self._store(queue).require_keys(), validation.key(key))
 
     @alters_data
     def pause(self, queue: QueueRef) -> None:
         """Stop every consumer from claiming. Offers go on, and running messages finish."""
-        pausing.set_paused(self._store(queue), True)
+        set_paused(self._store(queue), True)
 
     @alters_data
     def resume(self, queue: QueueRef) -> None:
-        pausing.set_paused(self._store(queue), False)
+        set_paused(self._store(queue), False)
 
     def is_paused(self, queue: QueueRef) -> bool:
-        return pausing.is_paused(self._store(queue))
+        return is_paused(self._store(queue))
 
     aoffer = async_twin(offer)
     aoffer_batch = async_twin(offer_batch)

@@ -7,12 +7,12 @@ from django.db import models
 from django.db.models import Q
 from django.db.models.functions import Greatest, Least
 
-from .. import clock, validation
-from ..clock import Duration
-from ..decorators import async_twin, queryset_action
+from ..core import clock, validation
+from ..core.clock import Duration
+from ..core.decorators import async_twin, queryset_action
 from ..exceptions import InvalidArgument
-from ..operations import bulk
-from ..operations.states import bigint, states_at
+from ..maintenance import bulk
+from ..storage.states import bigint, states_at
 from .routing import KindQuerySet, PrimaryQuerySet
 
 M = TypeVar("M", bound=models.Model)

@@ -8,11 +8,11 @@ from django.db.models.signals import class_prepared
 from django.dispatch import receiver
 from django.utils.translation import gettext_lazy as _
 
-from .. import clock, registry, validation
-from ..clock import Duration
-from ..decorators import alters_data, async_twin, queryset_action
+from ..core import clock, registry, validation
+from ..core.clock import Duration
+from ..core.decorators import alters_data, async_twin, queryset_action
 from ..exceptions import InvalidArgument
-from ..operations import bulk
+from ..maintenance import bulk
 from .columns import Claimable
 from .querysets import ClaimableQuerySet
 

@@ -4,9 +4,9 @@ from typing import Any, Self, TypeVar
 
 from django.db import models
 
-from ..kinds import bounds_of
-from ..operations.store import database_of
+from ..core.kinds import bounds_of
 from ..queues import Queue
+from ..storage.store import database_of
 
 M = TypeVar("M", bound=models.Model)
 

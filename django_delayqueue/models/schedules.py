@@ -1,7 +1,7 @@
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from .. import validation
+from ..core import validation
 from ..schedules.schedule import MAX_NAME_LENGTH
 from .fields import ExactCharField, UnicodeTextField
 from .routing import PrimaryQuerySet

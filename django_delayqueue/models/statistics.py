@@ -3,7 +3,7 @@ from typing import Any
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from .. import validation
+from ..core import validation
 from .fields import EpochField, ExactCharField
 from .routing import PrimaryQuerySet
 

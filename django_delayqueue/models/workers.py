@@ -3,8 +3,8 @@ from typing import Self
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from .. import clock, validation
-from ..kinds import queue_name_of
+from ..core import clock, validation
+from ..core.kinds import queue_name_of
 from .fields import EpochField, ExactCharField
 from .routing import PrimaryQuerySet
 

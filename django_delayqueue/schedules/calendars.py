@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim, CronSimError
 from django.conf import settings
 
-from .. import clock, validation
+from ..core import clock, validation
 from ..exceptions import InvalidArgument
 from .rules import Recurrence
 

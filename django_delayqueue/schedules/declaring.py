@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast
 
 from django.apps import apps
 
-from ..clock import Duration
+from ..core.clock import Duration
 from .calendars import Cron, Daily, Zone
 from .generated import Generate, Generated
 from .rules import Every, Rule

@@ -14,7 +14,7 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 from uuid import UUID
 
-from .. import repeats
+from ..core import repeats
 from ..exceptions import InvalidArgument
 
 _CONSTANT = (str, bytes, int, float, type(None), date, time, timedelta, Decimal, Enum, UUID)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Generic, TypeVar
 
-from .. import clock, validation
+from ..core import clock, validation
 from ..exceptions import InvalidArgument
 from .rules import Rule, Tick, period_ms
 

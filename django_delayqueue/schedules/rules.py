@@ -6,7 +6,7 @@ from datetime import timedelta
 from itertools import count, islice, pairwise, takewhile
 from typing import Any, NamedTuple
 
-from .. import clock, validation
+from ..core import clock, validation
 from ..exceptions import InvalidArgument
 
 # One more than the four that are promised, so that four are left when the first falls due.

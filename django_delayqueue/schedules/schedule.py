@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from asgiref.sync import iscoroutinefunction
 
-from .. import clock, serializers, validation
+from .. import serializers
+from ..core import clock, validation
 from ..exceptions import InvalidArgument
 from .fingerprints import fingerprint
 from .generated import Generated

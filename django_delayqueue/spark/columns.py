@@ -10,11 +10,11 @@ from django.db.models import QuerySet
 from django.db.models.functions import Coalesce, Length
 from pyspark.sql import types
 
-from .. import clock
+from ..core import clock
+from ..core.kinds import queue_name_of, serializer_name_of
 from ..dialects.rows import chunks
 from ..exceptions import InvalidArgument
-from ..kinds import queue_name_of, serializer_name_of
-from ..operations import transactions
+from ..storage import transactions
 
 BATCH_ROWS = 10_000
 

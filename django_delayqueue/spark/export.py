@@ -10,10 +10,11 @@ from pyspark.sql import SparkSession
 from pyspark.sql.datasource import DataSource, DataSourceArrowWriter, WriterCommitMessage
 from pyspark.sql.types import StructType
 
-from .. import clock, conf, registry
+from ..core import clock, conf, registry
 from ..dialects.rows import chunks
-from ..operations import pruning, transactions
-from ..operations.store import Store, app_model
+from ..maintenance.prune import prune_history
+from ..storage import transactions
+from ..storage.store import Store, app_model
 from .errors import PipelineError
 from .history import IDENTITY, History, alone, kept
 from .project import Project, closing_connections, queue_databases
@@ -34,7 +35,7 @@ def export(spark: SparkSession, folder: str, report: Callable[[str], None]) -> E
     with alone() as require_lock:
         exported = sum(_export(history, alias, report, require_lock) for alias in queue_databases())
     stores = [Store.of(queue) for queue in registry.kinds.values()]
-    pruned = sum(pruning.prune_history(stores, only_exported=True))
+    pruned = sum(prune_history(stores, only_exported=True))
     if any(store.queue.keep_ms for store in stores) and not conf.options().PRUNE_ONLY_EXPORTED:
         report(
             "Workers may prune successes before they are exported. "

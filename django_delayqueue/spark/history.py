@@ -13,7 +13,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import DateType
 
 from ..dialects.mutex import mutex
-from ..operations.store import app_model
+from ..storage.store import app_model
 from . import columns
 from .errors import PipelineError
 from .project import queue_databases

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from pyspark.sql import DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
-from .. import dialects, validation
-from ..operations.store import Store
+from .. import dialects
+from ..core import validation
+from ..storage.store import Store
 from .errors import PipelineError
 from .files import storage
 from .files.formats import Format

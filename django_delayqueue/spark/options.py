@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from .. import clock, validation
+from ..core import clock, validation
 from ..exceptions import InvalidArgument
 
 _SPARKS_OWN = {"checkpointlocation", "queryname"}

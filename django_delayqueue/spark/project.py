@@ -18,10 +18,10 @@ from django.conf import settings
 from django.db import connections
 from pyspark import cloudpickle
 
-from .. import conf, registry
+from ..core import conf, registry
 from ..exceptions import ConfigurationError, InvalidArgument
-from ..operations.store import Store, app_model, database_of
 from ..queues import Queue
+from ..storage.store import Store, app_model, database_of
 
 _SETTINGS = ("DELAYQUEUE", "TIME_ZONE", "USE_TZ")
 _QUEUE_OPTIONS = (

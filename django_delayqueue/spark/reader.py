@@ -9,7 +9,7 @@ from django.db.models import Count, Max, Min, QuerySet
 from pyspark.sql.datasource import DataSourceReader, InputPartition
 
 from ..exceptions import InvalidArgument
-from ..operations.store import app_model
+from ..storage.store import app_model
 from .columns import BATCH_ROWS, Column, batches
 from .options import Options
 from .project import Project, closing_connections

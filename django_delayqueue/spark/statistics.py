@@ -11,11 +11,12 @@ from django.db.models import Max
 from pyspark.sql import DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
-from .. import clock
-from ..kinds import kind_of
+from ..core import clock
+from ..core.kinds import kind_of
+from ..maintenance import bulk
 from ..models import ArchivedMessage, HourlyStatistic
-from ..operations import bulk, transactions
 from ..queues import Queue
+from ..storage import transactions
 from .history import DAY_MS, IDENTITY, History, alone, kept
 from .project import queue_databases
 

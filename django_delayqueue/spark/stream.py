@@ -17,13 +17,16 @@ from django.db.models import F, Q
 from pyspark.sql.datasource import DataSourceStreamReader, InputPartition
 from pyspark.sql.streaming.datasource import ReadLimit, SupportsTriggerAvailableNow
 
-from .. import clock, conf, dialects
+from .. import dialects
+from ..core import clock, conf
 from ..dialects.rows import chunks
 from ..exceptions import ConfigurationError
-from ..operations import claiming, consuming, endings, permits, settling
-from ..operations.claim import Claim
-from ..operations.polling import DEFAULT_LEASE_MS
-from ..operations.store import Store
+from ..lifecycle import attempts, consume, limits
+from ..lifecycle.claim import Claimed, claim_due, next_due
+from ..lifecycle.finish import extend_leases
+from ..lifecycle.lease import Lease
+from ..lifecycle.poll import DEFAULT_LEASE_MS
+from ..storage.store import Store
 from . import unread
 from .columns import Column, batches
 from .errors import PipelineError
@@ -54,7 +57,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         self.lease_ms = options.duration_ms("lease") or queue.lease_ms or DEFAULT_LEASE_MS
         self.partition_count = options.count("partitions")
         self.cut_off: int | None = None
-        self.latest: tuple[str, list[Claim]] = ("", [])
+        self.latest: tuple[str, list[Lease]] = ("", [])
         self.met_suspect = False
 
     @cached_property
@@ -107,15 +110,15 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
             for rows in parts:
                 unread.mark_read(store, token, rows)
 
-    def _ack(self, claims: list[Claim]) -> None:
+    def _ack(self, claims: list[Lease]) -> None:
         """Spark also moves on from a batch that its sink has skipped."""
         missed = unread.count(self.store, claims)
         if not missed:
-            consuming.end(claims, lambda _: endings.SUCCEEDED)
+            consume.end(claims, lambda _: attempts.SUCCEEDED)
             return
         for claim in claims:
             claim.started_at = None  # so that no attempt is counted
-        consuming.end(claims, lambda _: endings.GIVEN_BACK)
+        consume.end(claims, lambda _: attempts.RELEASED)
         raise PipelineError(
             f"The sink finished a batch without reading {missed:,} of its {len(claims):,} "
             f"messages, so none was acked, and all are due again in {self.queue!r}. A file sink "
@@ -124,7 +127,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
             "and isEmpty() do not."
         )
 
-    def _take(self) -> list[Claim]:
+    def _take(self) -> list[Lease]:
         while True:
             claimed = self.store.run(self._claim)
             if claimed.claims or not (claimed.discarded or (claimed.was_limited and self.cut_off)):
@@ -133,15 +136,15 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
             if not claimed.discarded:  # an empty answer would end `availableNow` with work left
                 time.sleep(conf.options().POLL_INTERVAL)
 
-    def _claim(self) -> claiming.Claimed:
-        heads, where = claiming.heads(self.store), None
+    def _claim(self) -> Claimed:
+        heads, where = next_due(self.store), None
         if self.cut_off is not None:
             heads = [head for head in heads if head.due_at <= self.cut_off]
             where = Q(scheduledAt__lte=self.cut_off)
         # Suspects come in runs and go alone, so a full claim would be given back again and again.
         limit = 1 if self.met_suspect else self.limit
         owner = f"spark@{socket.gethostname()[:150]}:{os.getpid()}{unread.SUFFIX}"
-        return claiming.claim(
+        return claim_due(
             self.store,
             heads,
             limit,
@@ -151,12 +154,12 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
             payloads=False,
         )
 
-    def _claims(self, offset: Offset) -> list[Claim]:
+    def _claims(self, offset: Offset) -> list[Lease]:
         if self.latest[0] != offset["token"]:
             self.latest = offset["token"], self.store.run(partial(self._recover, offset))
         return self.latest[1]
 
-    def _replay(self, claims: list[Claim], taken: int) -> list[Claim]:
+    def _replay(self, claims: list[Lease], taken: int) -> list[Lease]:
         """A batch that has to run again has lapsed. Suspects go back, to be claimed one by one."""
         store = self.store
         goes_back = any(claim.lapses + 1 >= store.queue.suspect_lapses for claim in claims)
@@ -164,18 +167,18 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         changes = {name: F(name) + 1 for name in counted}
         store.run(lambda: store.table.update(store.kind, claims, changes))
         if goes_back:
-            consuming.end(claims, lambda _: endings.Postponed(taken))
+            consume.end(claims, lambda _: attempts.Snoozed(taken))
             return []
         for claim in claims:
             claim.attempt += 1
         return claims
 
-    def _recover(self, offset: Offset) -> list[Claim]:
+    def _recover(self, offset: Offset) -> list[Lease]:
         """After a restart, take up again whatever no other consumer has claimed since."""
         store, token = self.store, offset["token"]
         columns = store.dialect.claimer.claimed_columns(stamped=True, payloads=False)
         claims = [
-            Claim(store, token, None, row)
+            Lease(store, token, None, row)
             for rows in _held(store, token, unpack(offset["ids"]))
             for row in store.table.fetch(*store.table.compile(rows, columns))
         ]
@@ -183,8 +186,8 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
             # The row's own due time is the end of the lease, too late to give it back for.
             claim.started_at = claim.due_at = offset["taken"]
         if claims:
-            permits.extend(store, claims, clock.after(self.lease_ms))
-            settling.extend(store, claims, clock.after(self.lease_ms))
+            limits.extend(store, claims, clock.after(self.lease_ms))
+            extend_leases(store, claims, clock.after(self.lease_ms))
         return claims
 
 

@@ -11,8 +11,8 @@ from typing import Any
 from django.db.models import QuerySet, Value
 from django.db.models.functions import Replace
 
-from ..dialects import Target
-from ..operations.store import Store
+from ..dialects import RowRef
+from ..storage.store import Store
 
 SUFFIX = " (unread)"
 PLAIN_OWNER = Replace("lockOwner", Value(SUFFIX))
@@ -21,14 +21,14 @@ PLAIN_OWNER = Replace("lockOwner", Value(SUFFIX))
 def mark_read(store: Store, token: str, rows: QuerySet[Any]) -> None:
     def mark() -> None:
         # A frame that is read a second time finds none, and so waits for no lock.
-        found = store.table.targets(rows.filter(lockOwner__endswith=SUFFIX))
-        held = [Target(target.id, target.key, token) for target in found]
+        found = store.table.refs(rows.filter(lockOwner__endswith=SUFFIX))
+        held = [RowRef(target.id, target.key, token) for target in found]
         store.table.update(store.kind, held, {"lockOwner": PLAIN_OWNER})
 
     store.run(mark)
 
 
-def count(store: Store, claims: Sequence[Target]) -> int:
+def count(store: Store, claims: Sequence[RowRef]) -> int:
     """Only of those still held: one that was replaced or taken over cannot be acked anyway."""
     owners = store.run(lambda: store.table.read(store.kind, claims, "lockOwner"))
     return sum(owner.endswith(SUFFIX) for owner in owners.values())

@@ -12,11 +12,14 @@ from pyspark.sql.datasource import (
     WriterCommitMessage,
 )
 
-from .. import clock, serializers
+from .. import serializers
+from ..core import clock
 from ..dialects import NewRow
 from ..exceptions import InvalidArgument, InvalidPayload
-from ..operations import drafting, offering, own_columns
-from ..operations.store import Store
+from ..lifecycle.offer import load_rows
+from ..lifecycle.rows import draft_columns
+from ..storage import own_columns
+from ..storage.store import Store
 from .options import Options
 from .project import Project, closing_connections
 from .values import plain
@@ -57,7 +60,7 @@ class Writer:
         store = self.project.store(self.queue)
         with closing_connections():
             for batch in filter(len, iterator):
-                offering.load(store, self._draft(store, batch))
+                load_rows(store, self._draft(store, batch))
         return WriterCommitMessage()
 
     def _draft(self, store: Store, batch: pa.RecordBatch) -> list[NewRow]:
@@ -81,7 +84,7 @@ class Writer:
             return batch[name] if name in names else pa.nulls(len(batch))
 
         micros = column("scheduled_at").cast(pa.int64()).fill_null(self.now_ms * 1000)
-        rows = drafting.draft_columns(
+        rows = draft_columns(
             store,
             batch["key"].cast(pa.string()).to_pylist(),
             _payloads(store, batch["payload"]),

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 
-from .. import clock, registry, validation
-from ..operations.store import Store
+from ..core import clock, registry, validation
+from ..storage.store import Store
 from . import inventory
 from .counting import LIVE_STATES, STATES, Count, Tally, count_dead, count_live
 

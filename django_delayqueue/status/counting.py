@@ -8,9 +8,9 @@ from typing import Any
 from django.db import models
 from django.db.models import Min, Q, QuerySet
 
-from .. import clock
-from ..operations.states import states_at
-from ..operations.store import Store
+from ..core import clock
+from ..storage.states import states_at
+from ..storage.store import Store
 
 LIVE_STATES = ("due", "scheduled", "running", "retrying", "held")
 STATES = (*LIVE_STATES, "dead")
@@ -49,7 +49,7 @@ def count_live(store: Store, now: int, cap: int | None) -> Tally:
     states = _states(store, now)
     if cap is None or (store.table.keyed and _holds_at_most(store.rows, cap)):
         return _tally(store.rows, states)
-    levels = store.dialect.scout.levels(store.kind)
+    levels = store.dialect.due_index.levels(store.kind)
     overdue = [at for at in levels.values() if at is not None and at <= now]
     total = Tally(oldest_due_at=min(overdue, default=None))
     for level in [store.rows.filter(priority=priority) for priority in levels]:

@@ -8,8 +8,9 @@ from django.apps import apps
 from django.db import connections
 from django.db.models import QuerySet
 
-from .. import dialects, registry
-from ..kinds import queue_name_of
+from .. import dialects
+from ..core import registry
+from ..core.kinds import queue_name_of
 from ..models import (
     AbstractDelayedMessage,
     ArchivedMessage,
@@ -17,7 +18,7 @@ from ..models import (
     QueueState,
     WorkerRecord,
 )
-from ..operations.store import Store, database_of
+from ..storage.store import Store, database_of
 from .counting import distinct
 
 
@@ -68,7 +69,7 @@ def take() -> dict[str, Whereabouts]:
         found[store.queue.name].add(store)
         found[store.queue.name].declared = True
     for model, using in tables():
-        for kind in dialects.of(connections[using], model).scout.kinds():
+        for kind in dialects.of(connections[using], model).due_index.kinds():
             found[queue_name_of(kind)].add(Store.of_kind(kind, model, using))
     for using in databases():
         dead = ArchivedMessage.objects.using(using).failed()

@@ -3,11 +3,11 @@ from typing import Any
 
 from django.apps import apps
 
-from ..decorators import async_twin
+from ..core.decorators import async_twin
 from ..exceptions import ConfigurationError
-from ..operations.store import Store
 from ..queues import Queue
 from ..results import Progress
+from ..storage.store import Store
 from . import enqueuing, queues, results
 from .calls import Call
 from .definitions import DelayQueueTask

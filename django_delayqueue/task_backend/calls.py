@@ -6,7 +6,7 @@ from typing import Any
 
 from django.utils.module_loading import import_string
 
-from .. import repeats, strict_json
+from ..core import repeats, strict_json
 from ..exceptions import DelayQueueError, InvalidPayload
 from ..retry import Backoff
 from ..serializers import JSON

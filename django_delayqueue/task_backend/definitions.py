@@ -8,8 +8,8 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack, get_args
 
 from asgiref.sync import iscoroutinefunction
 
-from .. import validation
-from ..clock import Duration
+from ..core import validation
+from ..core.clock import Duration
 from ..exceptions import InvalidArgument
 from ..queues import Delivery
 from ..retry import RetryPolicy

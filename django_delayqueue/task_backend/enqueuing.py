@@ -6,13 +6,13 @@ from typing import Any
 
 from django.db import transaction
 
-from .. import clock
+from ..core import clock
+from ..core.iterables import grouped
 from ..exceptions import DelayQueueError
-from ..grouping import grouped
+from ..lifecycle.offer import offer_batch
 from ..offers import Offer, Outcome
-from ..operations import offering
-from ..operations.store import Store
 from ..queues import Queue
+from ..storage.store import Store
 from . import results
 from .calls import Call
 from .definitions import DelayQueueTask
@@ -47,7 +47,7 @@ def enqueue(sender: type, entries: Sequence[Entry]) -> list[AnyResult]:
 
 def _offer(store: Store, entries: list[Entry]) -> None:
     for _ in range(MERGE_TRIES):
-        outcomes, now = offering.offer(store, [entry.offer for entry in entries]), clock.now()
+        outcomes, now = offer_batch(store, [entry.offer for entry in entries]), clock.now()
         missed = []
         for entry, (key, outcome) in zip(entries, outcomes, strict=True):
             if outcome is Outcome.CREATED:

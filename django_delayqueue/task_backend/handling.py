@@ -6,9 +6,9 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 
-from .. import clock, repeats
+from ..core import clock, repeats
 from ..envelope import Envelope
-from ..operations import endings, trail
+from ..lifecycle import attempts, trail
 from ..retry import Fail
 from . import audience, results
 from .calls import Call
@@ -110,7 +110,7 @@ def _checked_value(call: Call, value: Any) -> Any:
     """Raises for a value that cannot be stored, which a queue's own handler would only log."""
     call.has_returned = True
     repeats.refuse_huge(value, "result")
-    return None if value is None else endings.returned(normalize_json(value)).result
+    return None if value is None else attempts.returned(normalize_json(value)).result
 
 
 def _mark_started(message: Message) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 
 from asgiref.sync import iscoroutinefunction
 
-from .. import registry, validation
-from ..clock import Duration
+from ..core import registry, validation
+from ..core.clock import Duration
+from ..core.handlers import Handler
+from ..core.kinds import kind_of
 from ..exceptions import ConfigurationError, InvalidArgument
-from ..handlers import Handler
-from ..kinds import kind_of
 from ..queues import Queue
 from ..retry import RetryPolicy
 from .calls import CallSerializer

@@ -10,9 +10,10 @@ from typing import Any
 
 from django.db.models import Q
 
-from .. import clock, serializers, validation
+from .. import serializers
+from ..core import clock, validation
 from ..exceptions import InvalidArgument, InvalidPayload
-from ..operations.store import Store
+from ..storage.store import Store
 from .calls import Call, CallSerializer, TaskCancelled, TaskNotFound
 from .definitions import DelayQueueTask
 from .framework import AnyResult, AnyTask, TaskError, TaskResult
@@ -51,7 +52,7 @@ def find(stores: Sequence[Store], which: Q) -> Any:
     store, kinds = stores[0], [each.kind for each in stores]
     # In this order, so that a task that finishes in between is not missed.
     for table in ("DelayedMessage", "ArchivedMessage"):
-        rows = store.beside(table).filter(which, pKind__in=kinds)
+        rows = store.related_table(table).filter(which, pKind__in=kinds)
         # Not ordered in SQL, or a planner may walk the primary key in search of the first match.
         found: list[Any] = store.run(partial(list, rows))
         if found:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import tzinfo
 from typing import Any
 
-from ..clock import Duration
+from ..core.clock import Duration
 from ..exceptions import InvalidArgument
 from ..schedules.schedule import Missed
 from .backend import DelayQueueBackend

@@ -5,10 +5,11 @@ from datetime import datetime
 from typing import Any
 from unittest.mock import ANY
 
-from .. import registry, serializers
+from .. import serializers
+from ..core import registry
 from ..exceptions import InvalidArgument
-from ..operations.store import Store
 from ..queues import Queue
+from ..storage.store import Store
 
 __unittest = __tracebackhide__ = True  # both runners then report a failure at the test's own line
 

@@ -7,8 +7,8 @@ from typing import Any
 from asgiref.sync import sync_to_async
 from django.db import Error, connections, transaction
 
+from ..execution.executor import Messages, Runner
 from ..worker.jobs import Job
-from ..worker.runner import Messages, Runner
 
 
 class _Guard(Runner):

@@ -10,19 +10,21 @@ from typing import Any
 from asgiref.sync import async_to_sync
 from django.db.models import Min, Q
 
-from .. import clock, cron, registry, validation
-from ..decorators import async_twin
+from .. import cron
+from ..core import clock, registry, validation
+from ..core.decorators import async_twin
 from ..exceptions import InvalidArgument
-from ..operations import claiming, permits
-from ..operations.announcing import announce
-from ..operations.claim import Claim
-from ..operations.endings import Failed
-from ..operations.store import Store
+from ..execution.completion import store_endings
+from ..lifecycle import limits
+from ..lifecycle.attempts import Failed
+from ..lifecycle.claim import claim_due, next_due
+from ..lifecycle.events import announce
+from ..lifecycle.lease import Lease
 from ..queues import Queue
-from ..worker.acking import store_endings
+from ..storage.store import Store
 from ..worker.jobs import Job
-from ..worker.lanes import Lane
-from ..worker.pool import Pool
+from ..worker.poller import QueuePoller
+from ..worker.pools.base import Pool
 from . import commits, travel
 
 OWNER = "drain"
@@ -74,7 +76,9 @@ class _Drain:
         self._raise_errors = raise_errors
         self._most = most
         self._queues = queues
-        self._lanes = [Lane(Store.of(each), _NO_POOL, _NO_POOL) for each in queues if each.handlers]
+        self._lanes = [
+            QueuePoller(Store.of(each), _NO_POOL, _NO_POOL) for each in queues if each.handlers
+        ]
         for lane in self._lanes:
             lane.runner = commits.guarded(lane.runner)
 
@@ -97,11 +101,11 @@ class _Drain:
                     return
                 move_to(min(upcoming))
 
-    def _take_turn(self, lane: Lane) -> bool:
+    def _take_turn(self, lane: QueuePoller) -> bool:
         store, handler = lane.store, lane.runner.handler
-        claimed = claiming.claim(
+        claimed = claim_due(
             store,
-            claiming.heads(store),
+            next_due(store),
             lane.job_size,
             lease_ms=lane.lease_ms,
             owner=OWNER,
@@ -113,13 +117,13 @@ class _Drain:
                 job = Job(lane, claimed.claims, math.inf, math.inf)
                 run = async_to_sync(job.arun) if handler.is_async else job.run
                 contextvars.copy_context().run(run, time.monotonic())
-                permits.hand_back(store, claimed.claims)
+                limits.hand_back(store, claimed.claims)
                 _announce(store_endings(store, claimed.claims, wait=True).stored)
         for claim in claimed.discarded + claimed.claims:
             self._review(claim)
         return bool(claimed.claims or claimed.discarded)
 
-    def _review(self, claim: Claim) -> None:
+    def _review(self, claim: Lease) -> None:
         if isinstance(claim.ending, Failed):
             error = claim.ending.error
             # Ctrl-C and the test runner's own failures are never the handler's to keep.
@@ -133,15 +137,15 @@ class _Drain:
             )
 
 
-def _announce(claims: list[Claim]) -> None:
+def _announce(claims: list[Lease]) -> None:
     for claim in claims:
         with commits.savepoints():
             announce([claim])
 
 
-def _chances(lane: Lane, after: int) -> list[int | None]:
+def _chances(lane: QueuePoller, after: int) -> list[int | None]:
     """The next times at which a claim may find something."""
     later = lane.store.rows.filter(lane.runner.handler.where or Q(), scheduledAt__gt=after)
     due = later.aggregate(first=Min("scheduledAt"))["first"]
-    reopens = permits.next_expiry(lane.store) if lane.is_limited else None
+    reopens = limits.next_expiry(lane.store) if lane.is_limited else None
     return [due and clock.to_ms(due), reopens]

@@ -8,7 +8,7 @@ from unittest import mock
 
 from django.utils import timezone
 
-from .. import clock
+from ..core import clock
 
 
 class _MovedDatetime:

@@ -5,19 +5,20 @@ import time
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
-from .. import clock, conf
-from ..grouping import grouped
-from ..operations import claiming, permits
-from ..operations.claim import Claim
-from ..operations.store import Place
+from ..core import clock, conf
+from ..core.iterables import grouped
+from ..lifecycle import limits
+from ..lifecycle.claim import Claimed, claim_due
+from ..lifecycle.lease import Lease
+from ..storage.store import Place
+from .backoff import ErrorBackoff
+from .completer import Completer
 from .jobs import Job
-from .lanes import Lane
-from .outage import Outage
-from .pool import Pool
-from .settler import Settler
-from .ticking import DowntimeCheck
+from .periodic.schedules import DowntimeCheck
+from .poller import QueuePoller
+from .pools.base import Pool
+from .supervision.watchdog import Watchdog
 from .wakeup import Wakeup
-from .watchdog import Watchdog
 
 TAKEOVER_CHECK_MS = 100
 
@@ -25,28 +26,28 @@ TAKEOVER_CHECK_MS = 100
 class Dispatcher:
     def __init__(
         self,
-        lanes: Sequence[Lane],
+        pollers: Sequence[QueuePoller],
         owner: str,
-        settler: Settler,
+        completer: Completer,
         wakeup: Wakeup,
         watchdog: Watchdog,
-        announce: Callable[[list[Claim]], None],
+        announce: Callable[[list[Lease]], None],
         allowance: int | None,
     ) -> None:
-        self.lanes = lanes
-        self.pools = list({lane.pool: None for lane in lanes})
+        self.pollers = pollers
+        self.pools = list({poller.pool: None for poller in pollers})
         self.allowance = allowance
         """How many more messages this process may claim."""
-        self._downtime = DowntimeCheck([lane.store for lane in lanes])
+        self._downtime = DowntimeCheck([poller.store for poller in pollers])
         self._owner = owner
-        self._settler = settler
+        self._completer = completer
         self._wakeup = wakeup
         self._announce = announce
         self._watchdog = watchdog
         self.is_stopping = False
-        for first, *others in grouped(lanes, lambda lane: lane.store.place).values():
-            for lane in others:
-                lane.table_outage, lane.takeover = first.table_outage, first.takeover
+        for first, *others in grouped(pollers, lambda poller: poller.store.place).values():
+            for poller in others:
+                poller.table_outage, poller.takeover = first.table_outage, first.takeover
         self._is_isolating = False
         """Nothing more is claimed until all has ended, so that a suspect runs alone."""
 
@@ -58,24 +59,24 @@ class Dispatcher:
         self._give_back_stale()
         if not self._may_claim():
             return True
-        due: list[Lane] = []
+        due: list[QueuePoller] = []
         found = False
-        for lanes in self._worth_a_look(everywhere).values():
+        for pollers in self._worth_a_look(everywhere).values():
             try:
-                with lanes[0].takeover.attempt():
-                    due += self._survey(lanes, everywhere)
-                lanes[0].table_outage.ended()
+                with pollers[0].takeover.attempt():
+                    due += self._peek(pollers, everywhere)
+                pollers[0].table_outage.ended()
             except Exception as error:
-                found = _put_off(lanes, lanes[0].table_outage, error)
+                found = _put_off(pollers, pollers[0].table_outage, error)
         due.sort(key=attrgetter("turn"))
-        for position, lane in enumerate(due):
-            rivals = sum(other.pool is lane.pool for other in due[position:])
-            if self._may_claim() and lane.pool.is_hungry:
+        for position, poller in enumerate(due):
+            rivals = sum(other.pool is poller.pool for other in due[position:])
+            if self._may_claim() and poller.pool.is_hungry:
                 try:
-                    found |= self._take_turn(lane, rivals)
-                    lane.outage.ended()
+                    found |= self._take_turn(poller, rivals)
+                    poller.backoff.ended()
                 except Exception as error:
-                    found = _put_off([lane], lane.outage, error)
+                    found = _put_off([poller], poller.backoff, error)
         return found
 
     def sleep_time(self) -> float:
@@ -88,13 +89,15 @@ class Dispatcher:
         if self._may_claim():
             hungry = [pool for pool in self.pools if not pool.awaited]
             looks = [
-                0 if lane.woken else lane.look_at for lane in self.lanes if lane.pool in hungry
+                0 if poller.woken else poller.look_at
+                for poller in self.pollers
+                if poller.pool in hungry
             ]
             wake_at = min([wake_at, *looks])
         return wake_at - time.monotonic()
 
     def _may_claim(self) -> bool:
-        held = len(self._settler.leases)
+        held = len(self._completer.leases)
         self._is_isolating &= held > 0
         most = 3 * conf.options().MAX_BATCH_SIZE + sum(pool.width for pool in self.pools)
         return not (self._is_isolating or self.is_stopping) and held < most and self.allowance != 0
@@ -103,115 +106,119 @@ class Dispatcher:
         for pool in self.pools:
             if _stale_at(pool) <= time.monotonic():
                 for job in pool.take_back():
-                    self._settler.finish(job.give_back())
+                    self._completer.finish(job.give_back())
 
-    def _worth_a_look(self, everywhere: bool) -> dict[Place, list[Lane]]:
+    def _worth_a_look(self, everywhere: bool) -> dict[Place, list[QueuePoller]]:
         """The lanes whose time has come, by table."""
         now = time.monotonic()
-        tables: dict[Place, list[Lane]] = {}
-        for lane in self.lanes:
-            if (everywhere or lane.woken or lane.look_at <= now) and lane.pool.is_hungry:
-                if lane.woken:
-                    lane.woken = False
-                    lane.look_again()
-                tables.setdefault(lane.store.place, []).append(lane)
+        tables: dict[Place, list[QueuePoller]] = {}
+        for poller in self.pollers:
+            if (everywhere or poller.woken or poller.look_at <= now) and poller.pool.is_hungry:
+                if poller.woken:
+                    poller.woken = False
+                    poller.look_again()
+                tables.setdefault(poller.store.place, []).append(poller)
         return tables
 
-    def _survey(self, lanes: list[Lane], afresh: bool) -> list[Lane]:
+    def _peek(self, pollers: list[QueuePoller], afresh: bool) -> list[QueuePoller]:
         """Which of one table's lanes are due. It takes at most one query."""
         began = time.monotonic()
-        due = [] if afresh else [lane for lane in lanes if lane.may_resume(began)]
-        if unknown := [lane for lane in lanes if lane not in due]:
-            survey = lanes[0].store.dialect.scout.survey([lane.store.kind for lane in unknown])
+        due = [] if afresh else [poller for poller in pollers if poller.may_resume(began)]
+        if unknown := [poller for poller in pollers if poller not in due]:
+            peek = pollers[0].store.dialect.due_index.peek(
+                [poller.store.kind for poller in unknown]
+            )
             took = time.monotonic() - began
-            for lane in unknown:
-                paused = lane.store.queue.name in survey.paused
-                lane.surveyed([] if paused else survey.heads[lane.store.kind], took)
-                if lane.is_due():
-                    due.append(lane)
+            for poller in unknown:
+                paused = poller.store.queue.name in peek.paused
+                poller.peeked([] if paused else peek.next_due[poller.store.kind], took)
+                if poller.is_due():
+                    due.append(poller)
                 else:
-                    lane.locked_out_since = None
-                    lane.rest(self._wakeup.poll_interval(lane))
+                    poller.locked_out_since = None
+                    poller.rest(self._wakeup.poll_interval(poller))
         return due
 
-    def _take_turn(self, lane: Lane, rivals: int) -> bool:
-        pool, ahead = lane.pool, lane.jobs_ahead()
+    def _take_turn(self, poller: QueuePoller, rivals: int) -> bool:
+        pool, ahead = poller.pool, poller.jobs_ahead()
         if not ahead and pool.idle <= 0:
             pool.low_water = 0  # it keeps its turn, and quicker lanes wait with it for a thread
             return True
-        if self._settler.is_behind(lane):
-            lane.rest(conf.options().POLL_INTERVAL)  # or it would take over its own running work
+        if self._completer.is_behind(poller):
+            poller.rest(conf.options().POLL_INTERVAL)  # or it would take over its own running work
             return True
-        limit = (ahead or math.ceil(pool.idle / rivals)) * lane.job_size
-        limit = 1 if lane.expects_suspect else min(limit, self.allowance or limit)
-        with lane.takeover.attempt():
-            self._downtime.before_claim(lane.store, lane.heads)
+        limit = (ahead or math.ceil(pool.idle / rivals)) * poller.job_size
+        limit = 1 if poller.expects_suspect else min(limit, self.allowance or limit)
+        with poller.takeover.attempt():
+            self._downtime.before_claim(poller.store, poller.next_due)
         asked_at = time.monotonic()
-        with lane.takeover.attempt():
-            claimed = claiming.claim(
-                lane.store,
-                lane.heads,
+        with poller.takeover.attempt():
+            claimed = claim_due(
+                poller.store,
+                poller.next_due,
                 limit,
-                lease_ms=lane.lease_ms,
+                lease_ms=poller.lease_ms,
                 owner=self._owner,
-                where=lane.runner.handler.where,
+                where=poller.runner.handler.where,
                 wait=False,
-                alone=not self._settler.leases,
-                lapsed_before=lane.takeover.lapsed_before(lane.lease_ms),
+                alone=not self._completer.leases,
+                lapsed_before=poller.takeover.lapsed_before(poller.lease_ms),
             )
         if claimed.claims or claimed.discarded:
-            lane.takeover.wrote()
-        locked_out_since = lane.locked_out_since or asked_at
-        lane.locked_out_since = locked_out_since if claimed.was_locked_out else None
-        lane.claimed(claimed.claims, is_streaming=bool(ahead) and len(claimed.claims) == limit)
+            poller.takeover.wrote()
+        locked_out_since = poller.locked_out_since or asked_at
+        poller.locked_out_since = locked_out_since if claimed.was_locked_out else None
+        poller.claimed(claimed.claims, is_streaming=bool(ahead) and len(claimed.claims) == limit)
         if claimed.discarded:
             self._announce(claimed.discarded)
-        lane.expects_suspect = self._is_isolating = claimed.met_suspect
+        poller.expects_suspect = self._is_isolating = claimed.met_suspect
         if claimed.claims:
-            self._start(lane, claimed.claims, asked_at, ahead=bool(ahead))
+            self._start(poller, claimed.claims, asked_at, ahead=bool(ahead))
         if claimed.claims or not claimed.met_suspect:  # one that waits to be alone keeps its turn
-            lane.turn = asked_at
-        return self._plan_next_look(lane, claimed, limit)
+            poller.turn = asked_at
+        return self._plan_next_look(poller, claimed, limit)
 
-    def _plan_next_look(self, lane: Lane, claimed: claiming.Claimed, limit: int) -> bool:
+    def _plan_next_look(self, poller: QueuePoller, claimed: Claimed, limit: int) -> bool:
         """False if the lane has nothing due."""
-        longest = self._wakeup.poll_interval(lane)
+        longest = self._wakeup.poll_interval(poller)
         if claimed.discarded or claimed.met_suspect or len(claimed.claims) == limit:
-            lane.look_again()
+            poller.look_again()
         elif claimed.claims:
             # That was all, and a look right now would only keep the GIL from the handlers.
-            lane.look_again()
-            lane.rest(longest)
-        elif abs(clock.now_ms() - lane.takeover.wrote_at) > TAKEOVER_CHECK_MS:
+            poller.look_again()
+            poller.rest(longest)
+        elif abs(clock.now_ms() - poller.takeover.wrote_at) > TAKEOVER_CHECK_MS:
             # What is due may be a lapsed lease, which is ours to take once a write has worked.
-            with lane.takeover.attempt():
-                lane.store.table.write_nothing()
-            lane.takeover.wrote()
+            with poller.takeover.attempt():
+                poller.store.table.write_nothing()
+            poller.takeover.wrote()
         else:
-            reopens = permits.next_expiry(lane.store) if claimed.was_limited else None
-            lane.rest(longest, [reopens] if reopens else [])
-            return claimed.was_limited or lane.takeover.is_in_grace
+            reopens = limits.next_expiry(poller.store) if claimed.was_limited else None
+            poller.rest(longest, [reopens] if reopens else [])
+            return claimed.was_limited or poller.takeover.is_in_grace
         return True
 
-    def _start(self, lane: Lane, claims: list[Claim], asked_at: float, *, ahead: bool) -> None:
-        jobs = lane.jobs_of(claims, asked_at)
-        self._settler.leases.add(jobs)
+    def _start(
+        self, poller: QueuePoller, claims: list[Lease], asked_at: float, *, ahead: bool
+    ) -> None:
+        jobs = poller.jobs_of(claims, asked_at)
+        self._completer.leases.add(jobs)
         if self.allowance is not None:
             self.allowance -= len(claims)
-        lane.pool.low_water = len(jobs) if ahead else 0
-        self._watchdog.before_start(lane.store.queue)
+        poller.pool.low_water = len(jobs) if ahead else 0
+        self._watchdog.before_start(poller.store.queue)
         if self.is_stopping:
             for job in jobs:
-                self._settler.finish(job.give_back())
+                self._completer.finish(job.give_back())
         else:
-            lane.pool.submit(jobs)
+            poller.pool.submit(jobs)
 
 
-def _put_off(lanes: list[Lane], outage: Outage, error: Exception) -> bool:
+def _put_off(pollers: list[QueuePoller], backoff: ErrorBackoff, error: Exception) -> bool:
     """Returns True, since they may have something due."""
-    outage.failed(error)
-    for lane in lanes:
-        lane.look_at = outage.retry_at
+    backoff.failed(error)
+    for poller in pollers:
+        poller.look_at = backoff.retry_at
     return True
 
 

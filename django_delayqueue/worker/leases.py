@@ -5,19 +5,20 @@ import time
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 
-from .. import clock
-from ..grouping import grouped
-from ..operations import permits, results, settling
-from ..operations.claim import Claim
+from ..core import clock
+from ..core.iterables import grouped
+from ..lifecycle import limits, lookup
+from ..lifecycle.finish import renew_leases
+from ..lifecycle.lease import Lease
 from .jobs import Job
-from .lanes import Lane
+from .poller import QueuePoller
 
 
-def by_lane(jobs: Iterable[Job]) -> dict[Lane, list[Job]]:
+def by_poller(jobs: Iterable[Job]) -> dict[QueuePoller, list[Job]]:
     return grouped(jobs, attrgetter("lane"))
 
 
-class Leases:
+class LeasedJobs:
     """Every job from its claim until its ending is stored."""
 
     def __init__(self) -> None:
@@ -50,21 +51,21 @@ class Leases:
             return [job for job in self._jobs if job.renew_at <= now or _unsent(job)]
 
 
-def renew(lane: Lane, jobs: list[Job]) -> None:
+def renew(poller: QueuePoller, jobs: list[Job]) -> None:
     """A job whose row is locked stays in need of renewal."""
     now = time.monotonic()
     if ageing := [job for job in jobs if job.renew_at <= now]:
         claims = [claim for job in ageing for claim in job.claims]
-        until = clock.after(lane.lease_ms)
-        permits.extend(lane.store, claims, until)
-        renewed = settling.renew(lane.store, claims, until)
+        until = clock.after(poller.lease_ms)
+        limits.extend(poller.store, claims, until)
+        renewed = renew_leases(poller.store, claims, until)
         for job in ageing:
             if all(claim.id in renewed for claim in job.claims):
-                job.renew_at = now + lane.lease_ms / 3000
+                job.renew_at = now + poller.lease_ms / 3000
     for job in jobs:
         for claim in _unsent(job):
-            results.send_progress(claim)
+            lookup.send_progress(claim)
 
 
-def _unsent(job: Job) -> list[Claim]:
+def _unsent(job: Job) -> list[Lease]:
     return [claim for claim in job.attempting if claim.unsent_progress is not None]

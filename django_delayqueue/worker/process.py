@@ -9,29 +9,30 @@ from functools import partial
 
 from django.db import connections
 
-from .. import conf, registry
-from ..operations import announcing
-from ..operations.claim import Claim
-from ..operations.store import Store
-from . import housekeeping, locks, statistics, subprocesses, ticking
-from .chores import Chore, Chores
-from .connections import ThreadConnections
-from .deadlines import Deadlines
+from ..core import conf, registry
+from ..lifecycle.events import announce
+from ..lifecycle.lease import Lease
+from ..storage.store import Store
+from ..storage.timekeeper import Timekeeper
+from .backoff import ErrorBackoff
+from .completer import Completer
+from .connections.deadlines import Deadlines
+from .connections.keepalive import KeepAlive
+from .connections.upkeep import ThreadConnections
 from .dispatcher import Dispatcher
-from .event_loop import EventLoop
-from .health import Health
 from .jobs import Job
-from .keepalive import KeepAlive
-from .lanes import DEFAULT_LEASE_MS, Lane
 from .log import logger
 from .options import Exit, WorkerOptions
-from .outage import Outage
-from .pool import Pool
-from .settler import Settler
-from .threads import ThreadPool
-from .timekeeper import Timekeeper
+from .periodic import housekeeping, locks, schedules, statistics
+from .periodic.runner import PeriodicRunner, PeriodicTask
+from .poller import DEFAULT_LEASE_MS, QueuePoller
+from .pools.base import Pool
+from .pools.event_loop import EventLoop
+from .pools.threads import ThreadPool
+from .supervision import subprocesses
+from .supervision.health import Health
+from .supervision.watchdog import Watchdog
 from .wakeup import Wakeup
-from .watchdog import Watchdog
 
 # How long the last acks may take, once the grace period is over.
 LAST_ACKS = 5.0
@@ -43,12 +44,12 @@ LAST_CLAIM = 0.5
 class _Announcement:
     """Logs and signals run on a thread of their own, so a slow receiver costs no lease."""
 
-    claims: Sequence[Claim]
+    claims: Sequence[Lease]
     on_progress: Callable[[], None]
 
     def run(self, now: float) -> None:
         for claim in self.claims:
-            contextvars.Context().run(announcing.announce, [claim])
+            contextvars.Context().run(announce, [claim])
             self.on_progress()
 
 
@@ -78,30 +79,36 @@ class Worker:
         self._announcer = ThreadPool[_Announcement](
             1, lambda _: wakeup.ring(), wakeup.ring, deadlines
         )
-        self._settler = settler = Settler(self._announce, wakeup.ring, deadlines)
-        threads = ThreadPool[Job](options.threads, settler.finish, wakeup.ring, deadlines)
-        loop = EventLoop(options.coroutines, settler.finish, wakeup.ring, deadlines)
+        self._completer = completer = Completer(self._announce, wakeup.ring, deadlines)
+        threads = ThreadPool[Job](options.threads, completer.finish, wakeup.ring, deadlines)
+        loop = EventLoop(options.coroutines, completer.finish, wakeup.ring, deadlines)
         self._pools: list[Pool[Job]] = [threads, loop]
-        self._lanes = [
-            Lane(store, threads, loop, self._keepalive) for store in stores if store.queue.handlers
+        self._pollers = [
+            QueuePoller(store, threads, loop, self._keepalive)
+            for store in stores
+            if store.queue.handlers
         ]
-        self._health = health = Health(self._lanes, self, settler, deadlines, options.liveness_file)
+        self._health = health = Health(
+            self._pollers, self, completer, deadlines, options.liveness_file
+        )
         self._heartbeat = heartbeat = housekeeping.Heartbeat(stores)
-        self._watchdog = Watchdog(self._pools, settler.leases, replace_me)
+        self._watchdog = Watchdog(self._pools, completer.leases, replace_me)
         self._dispatcher = Dispatcher(
-            self._lanes,
+            self._pollers,
             heartbeat.name,
-            settler,
+            completer,
             wakeup,
             self._watchdog,
             self._announce,
             options.max_messages,
         )
-        chores: dict[str, Chore] = {"send a heartbeat": lambda: heartbeat.beat(health.stalls())}
-        chores |= housekeeping.chores(stores)
-        chores |= statistics.chores(self._lanes) | locks.chores(self._lanes)
-        chores |= ticking.chores(stores) if options.cron else {}
-        self._chores = Chores(chores, heartbeat.close, deadlines)
+        tasks: dict[str, PeriodicTask] = {
+            "send a heartbeat": lambda: heartbeat.beat(health.stalls())
+        }
+        tasks |= housekeeping.tasks(stores)
+        tasks |= statistics.tasks(self._pollers) | locks.tasks(self._pollers)
+        tasks |= schedules.tasks(stores) if options.cron else {}
+        self._periodic = PeriodicRunner(tasks, heartbeat.close, deadlines)
         self._timekeeper = Timekeeper(stores[0].using, enabled=options.follow_database_clock)
 
     def stop(self, exit: Exit = Exit.DONE) -> None:
@@ -131,7 +138,7 @@ class Worker:
                 raise self._failure
             self._stop_claiming()
             stored = self._wind_down()
-            self._chores.close(finish=self._is_drained)
+            self._periodic.close(finish=self._is_drained)
         finally:
             self._deadlines.close()
             self._keepalive.close()
@@ -145,7 +152,7 @@ class Worker:
         logger.info("Worker %s stopped.", self._heartbeat.name)
         return self._exit if stored and self._exit is not None else Exit.UNFINISHED
 
-    def _announce(self, claims: list[Claim]) -> None:
+    def _announce(self, claims: list[Lease]) -> None:
         self._announcer.submit([_Announcement(claims, self._announced)])
 
     def _announced(self) -> None:
@@ -154,15 +161,19 @@ class Worker:
 
     def _start(self) -> None:
         self._timekeeper.keep_time()
-        self._chores.start()
-        self._settler.start(self._lanes)
+        self._periodic.start()
+        self._completer.start(self._pollers)
         self._keepalive.start(
-            [lane.lease_ms for lane in self._lanes if lane.store.queue.delivery == "exactly-once"]
+            [
+                poller.lease_ms
+                for poller in self._pollers
+                if poller.store.queue.delivery == "exactly-once"
+            ]
         )
-        queues = [lane.store.queue for lane in self._lanes]
+        queues = [poller.store.queue for poller in self._pollers]
         self._watchdog.start(queues, is_supervised=self._is_supervised)
         if not self.options.burst:
-            self._wakeup.watch(self._lanes)
+            self._wakeup.watch(self._pollers)
         self._wakeup.listen()
         logger.info(
             "Worker %s started on %s.", self._heartbeat.name, ", ".join(self.options.queues)
@@ -170,7 +181,7 @@ class Worker:
 
     def _serve(self) -> None:
         connections = ThreadConnections(self._deadlines)
-        outage = Outage("claim messages")
+        backoff = ErrorBackoff("claim messages")
         try:
             self._start()
             while self._exit is None:
@@ -178,9 +189,9 @@ class Worker:
                     self._wakeup.listen()
                     self._timekeeper.keep_time()
                     pause = self._take_a_round()
-                    outage.ended()
+                    backoff.ended()
                 except Exception as error:
-                    self.turned_at, pause = time.monotonic(), outage.failed(error)
+                    self.turned_at, pause = time.monotonic(), backoff.failed(error)
                 connections.after_queries()
                 self._wakeup.wait(min(pause, 1.0))
         except BaseException as error:
@@ -212,7 +223,7 @@ class Worker:
         return self._dispatcher.sleep_time()
 
     def _is_quiet(self) -> bool:
-        return not len(self._settler.leases) and self._announcer.is_empty
+        return not len(self._completer.leases) and self._announcer.is_empty
 
     def _wind_down(self) -> bool:
         """False if some endings could not be stored. Those messages will be delivered again."""
@@ -220,7 +231,7 @@ class Worker:
             logger.info("Worker %s is stopping.", self._heartbeat.name)
         for pool in self._pools:
             for job in pool.take_back():
-                self._settler.finish(job.give_back())
+                self._completer.finish(job.give_back())
         while time.monotonic() < self._deadline and self._has_work_to_wait_for():
             self._health.show_alive(is_stopping=True)
             time.sleep(0.01)
@@ -232,11 +243,11 @@ class Worker:
             for job in pool.running.copy():
                 if job.timed_out is None:
                     logger.warning("Not waiting for the handler of %r.", job.claims)
-                self._settler.finish(job.abandoned(may_be_victim=may_be_victim))
+                self._completer.finish(job.abandoned(may_be_victim=may_be_victim))
                 pool.abandon(job)
                 self.left_threads_behind = True
         ends = time.monotonic() + LAST_ACKS
-        stored = self._settler.close(lambda: time.monotonic() < ends)
+        stored = self._completer.close(lambda: time.monotonic() < ends)
         while not self._announcer.is_empty and time.monotonic() < max(ends, self._deadline):
             time.sleep(0.01)
         if not stored:
@@ -244,7 +255,7 @@ class Worker:
         return stored
 
     def _has_work_to_wait_for(self) -> bool:
-        return len(self._settler.leases) > sum(map(_hung, self._pools))
+        return len(self._completer.leases) > sum(map(_hung, self._pools))
 
 
 def _hung(pool: Pool[Job]) -> int:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .. import clock, conf
+from ..core import clock, conf
 
 # A statement that takes longer than this many seconds was probably waiting for a lock.
 HELD_UP = 0.25

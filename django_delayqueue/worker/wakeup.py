@@ -8,10 +8,11 @@ from contextlib import suppress
 
 from django.db import Error, connections
 
-from .. import conf, dialects
-from .deadlines import Deadlines
-from .lanes import Lane
+from .. import dialects
+from ..core import conf
+from .connections.deadlines import Deadlines
 from .log import logger
+from .poller import QueuePoller
 
 LISTEN_RETRY = 2.0
 
@@ -26,19 +27,21 @@ class Wakeup:
         self._rope.setblocking(False)
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._bell, selectors.EVENT_READ)
-        self._lanes: dict[str, dict[str, Lane]] = {}
+        self._pollers: dict[str, dict[str, QueuePoller]] = {}
         self._listeners: dict[str, dialects.Listener] = {}
         self._listen_at: dict[str, float] = {}
 
-    def watch(self, lanes: Sequence[Lane]) -> None:
-        for lane in lanes:
-            self._lanes.setdefault(lane.store.using, {})[lane.store.kind] = lane
+    def watch(self, pollers: Sequence[QueuePoller]) -> None:
+        for poller in pollers:
+            self._pollers.setdefault(poller.store.using, {})[poller.store.kind] = poller
         if conf.options().NOTIFY:
-            self._listen_at = dict.fromkeys(self._lanes, 0.0)
+            self._listen_at = dict.fromkeys(self._pollers, 0.0)
 
-    def poll_interval(self, lane: Lane) -> float:
+    def poll_interval(self, poller: QueuePoller) -> float:
         # Nothing tells us when another worker frees a place in a limited queue.
-        notified = lane.store.using in self._listeners and not (lane.is_limited and lane.is_due())
+        notified = poller.store.using in self._listeners and not (
+            poller.is_limited and poller.is_due()
+        )
         return conf.options().NOTIFIED_POLL_INTERVAL if notified else conf.options().POLL_INTERVAL
 
     def ring(self) -> None:
@@ -80,15 +83,15 @@ class Wakeup:
             listener.close()
 
     def _hear(self, alias: str) -> None:
-        lanes = self._lanes[alias]
+        pollers = self._pollers[alias]
         try:
             kinds = self._listeners[alias].heard()
         except Error as error:
             logger.debug("Stopped listening on %r: %s", alias, error)
             self._stop_listening(alias)
-            kinds = set(lanes)
-        for kind in kinds & lanes.keys():
-            lanes[kind].woken = True
+            kinds = set(pollers)
+        for kind in kinds & pollers.keys():
+            pollers[kind].woken = True
 
     def _stop_listening(self, alias: str) -> None:
         # By its number, since a connection that has been lost no longer tells it.

@@ -4,8 +4,8 @@ import pytest
 from django.db import connection
 
 from django_delayqueue import Offer
+from django_delayqueue.maintenance import bulk
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
-from django_delayqueue.operations import bulk
 from tests.admin.pages import (
     ARCHIVE,
     ERRORS,

@@ -6,7 +6,8 @@ from datetime import timedelta
 import pytest
 from django.contrib.auth.models import Permission, User
 
-from django_delayqueue import Offer, clock
+from django_delayqueue import Offer
+from django_delayqueue.core import clock
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from tests.admin.pages import MESSAGES, OVERVIEW, kill
 from tests.support import tools

@@ -7,7 +7,7 @@ from django.test.utils import CaptureQueriesContext
 from hypothesis import given, strategies
 
 from django_delayqueue import Offer, Queue
-from django_delayqueue.admin import changelist, lanes
+from django_delayqueue.admin.lists import changelist, index_ranges
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from tests.admin.pages import ARCHIVE, MESSAGES, keys, kill, notices, text
 
@@ -104,7 +104,7 @@ def test_no_search_is_an_error(boss, queue):
 
 @pytest.mark.parametrize("most_lanes", [200, 2])
 def test_pages_follow_due_time_across_queues_and_priorities(boss, monkeypatch, most_lanes):
-    monkeypatch.setattr(lanes, "MAX_LANES", most_lanes)
+    monkeypatch.setattr(index_ranges, "MAX_LANES", most_lanes)
     monkeypatch.setattr(changelist, "COUNT_LIMIT", 120)
     draw = random.Random(1).randrange
     for name in "ab":
@@ -124,7 +124,7 @@ def test_pages_follow_due_time_across_queues_and_priorities(boss, monkeypatch, m
 
 
 def test_a_list_says_when_it_has_not_looked_far_ahead(boss, queue, monkeypatch):
-    monkeypatch.setattr(lanes, "LOOKAHEAD", 5)
+    monkeypatch.setattr(index_ranges, "LOOKAHEAD", 5)
     for key, lease in [("short", 30), ("long", 9000)]:
         queue.offer(1, key=key)
         queue.poll(lease=lease)

@@ -3,8 +3,8 @@
 from datetime import timedelta
 
 from django_delayqueue import Offer, Queue
-from django_delayqueue import clock as queue_clock
-from django_delayqueue.admin import dead_letters, overview
+from django_delayqueue.admin.reports import dead_letters, overview
+from django_delayqueue.core import clock as queue_clock
 from django_delayqueue.models import DelayedMessage, HourlyStatistic, WorkerRecord
 from tests.admin.pages import (
     ERRORS,

@@ -3,9 +3,9 @@ from datetime import timedelta
 import pytest
 
 from django_delayqueue import Backoff, Fail, Offer, Retry, signals
+from django_delayqueue.maintenance import prune
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
-from django_delayqueue.operations import pruning
-from django_delayqueue.operations.store import Store
+from django_delayqueue.storage.store import Store
 
 archive = ArchivedMessage.objects
 
@@ -146,13 +146,13 @@ def test_pruning_takes_only_old_successes(make_queue, clock, settings):
         queue.poll().fail(Fail("dead"))
         queue.ack(queue.poll_many(600))
     clock.shift(59)
-    assert list(pruning.prune_history(stores)) == []
+    assert list(prune.prune_history(stores)) == []
     clock.shift(1)
     settings.DELAYQUEUE = {"PRUNE_ONLY_EXPORTED": True}
-    assert list(pruning.prune_history(stores)) == []
+    assert list(prune.prune_history(stores)) == []
     settings.DELAYQUEUE = {}
 
-    assert list(pruning.prune_history(stores)) == [500, 100]
+    assert list(prune.prune_history(stores)) == [500, 100]
     assert (archive.in_queue(brief).count(), archive.in_queue(for_ever).count()) == (1, 601)
 
 

@@ -9,7 +9,8 @@ import pytest
 import time_machine
 from dateutil import tz
 
-from django_delayqueue import clock, cron
+from django_delayqueue import cron
+from django_delayqueue.core import clock
 from django_delayqueue.schedules.calendars import Cron, Daily
 
 STEP = timedelta(minutes=15)

@@ -5,7 +5,7 @@ import pytest
 from django_delayqueue import cron
 from django_delayqueue.cron import CronMessage, refreshing
 from django_delayqueue.models import DelayedMessage
-from django_delayqueue.operations.store import Store
+from django_delayqueue.storage.store import Store
 
 
 def declare(queue, how, missed):

@@ -11,7 +11,7 @@ from django.db import connections, transaction
 from django_delayqueue import DelayQueueError, cron
 from django_delayqueue.cron import CronMessage, deploys
 from django_delayqueue.models import DelayedMessage
-from django_delayqueue.operations.store import Store
+from django_delayqueue.storage.store import Store
 
 
 @pytest.fixture

@@ -13,10 +13,10 @@ MESSAGES_FOR_A_LONG_FAULT = 1500
 
 WITHOUT_THE_FENCE = """
 from django_delayqueue.dialects.base.sql import SqlWriter
-SqlWriter.fenced = lambda self, kind, targets: self.address(kind, targets)
+SqlWriter.fenced = lambda self, kind, refs: self.address(kind, refs)
 """
 WITHOUT_THE_TRANSACTION = """
-from django_delayqueue.worker.guarantees import ExactlyOnce, Runner
+from django_delayqueue.execution.guarantees import ExactlyOnce, Runner
 ExactlyOnce._call = Runner._call
 """
 

@@ -74,7 +74,7 @@ Queue("atomic", retry=Backoff(max_attempts=1), delivery="exactly-once").handler(
 """
 ALL_DUE_TOGETHER = """
 from django.db import transaction
-from django_delayqueue import clock
+from django_delayqueue.core import clock
 
 at = clock.now()
 for start in range(0, 600, 20):

@@ -39,7 +39,8 @@ EVERY_KIND = """
 """
 NAMES = ("plain", "atomic", "limited", "async")
 QUICK_HEARTBEAT = """
-    from django_delayqueue.worker import health, housekeeping
+    from django_delayqueue.worker.periodic import housekeeping
+    from django_delayqueue.worker.supervision import health
     housekeeping.HEARTBEAT_SECONDS = 0.2
     health.SHORTEST_STALL = 1
 """
@@ -112,7 +113,7 @@ def test_a_signal_stops_a_worker_whose_network_is_silent(project, declare, proxy
 def test_a_slow_query_is_not_taken_for_silence(project, declare):
     declare("""
         from django.db import connection
-        from django_delayqueue.worker import deadlines
+        from django_delayqueue.worker.connections import deadlines
         deadlines.HANDLERS_DEADLINE = 1
 
         @Queue("jobs", keep=None).handler

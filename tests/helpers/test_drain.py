@@ -11,7 +11,8 @@ from django.test import TestCase
 from django.utils import timezone
 from django.utils.timezone import now
 
-from django_delayqueue import Backoff, HandlerTimeout, InvalidArgument, Offer, Queue, Retry, clock
+from django_delayqueue import Backoff, HandlerTimeout, InvalidArgument, Offer, Queue, Retry
+from django_delayqueue.core import clock
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from django_delayqueue.testing import adrain, drain
 

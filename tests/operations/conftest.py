@@ -1,7 +1,7 @@
 import pytest
 import time_machine
 
-from django_delayqueue import clock
+from django_delayqueue.core import clock
 from django_delayqueue.models import WorkerRecord
 
 

@@ -5,7 +5,8 @@ from io import StringIO
 import pytest
 from django.core.management import CommandError, call_command
 
-from django_delayqueue import Backoff, Offer, Queue, clock
+from django_delayqueue import Backoff, Offer, Queue
+from django_delayqueue.core import clock
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("time_stands_still")]

@@ -3,7 +3,8 @@ from datetime import timedelta
 
 import pytest
 
-from django_delayqueue import Backoff, Offer, Queue, Text, clock, status
+from django_delayqueue import Backoff, Offer, Queue, Text, status
+from django_delayqueue.core import clock
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from django_delayqueue.status import Count
 from tests.testapp.models import OwnMessage

@@ -11,8 +11,8 @@ from django.db import connection, transaction
 from django.utils import timezone
 
 from django_delayqueue import JSON, InvalidArgument, InvalidPayload, KeyTaken, Offer, Queue, Text
+from django_delayqueue.maintenance import prune
 from django_delayqueue.models import DelayedMessage
-from django_delayqueue.operations import pruning
 
 pytestmark = pytest.mark.django_db
 
@@ -141,8 +141,8 @@ def test_replies_reach_a_queue_made_on_demand_and_vanish_if_abandoned():
     assert (reply.payload, reply.headers) == (42, {"in_reply_to": "wanted"})
     with pytest.raises(InvalidArgument, match="without reply_to"):
         reply.reply("thanks")
-    assert list(pruning.clear_expired(DelayedMessage, "default")) == []
+    assert list(prune.clear_expired(DelayedMessage, "default")) == []
     with time_machine.travel(timezone.now() + timedelta(seconds=61)):
-        assert list(pruning.clear_expired(DelayedMessage, "default")) == [1]
+        assert list(prune.clear_expired(DelayedMessage, "default")) == [1]
     assert reply.ack()
     assert not messages.exists()

@@ -2,16 +2,8 @@ import pytest
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from django_delayqueue import (
-    ConfigurationError,
-    Fail,
-    InvalidPayload,
-    Outcome,
-    Queue,
-    Text,
-    Topic,
-    registry,
-)
+from django_delayqueue import ConfigurationError, Fail, InvalidPayload, Outcome, Queue, Text, Topic
+from django_delayqueue.core import registry
 from django_delayqueue.models import DelayedMessage
 from tests.testapp.models import OwnMessage
 

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 
 import pyarrow.dataset
 
-from django_delayqueue import clock
+from django_delayqueue.core import clock
 from django_delayqueue.models import ArchivedMessage
 
 # Half an hour off UTC, so that a day or an hour taken in the wrong zone shows.

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from django_delayqueue import InvalidArgument, Queue, Text, clock
+from django_delayqueue import InvalidArgument, Queue, Text
+from django_delayqueue.core import clock
 from django_delayqueue.spark.errors import PipelineError
 from django_delayqueue.spark.files import source, times
 from django_delayqueue.spark.files.layout import BadFile, Layout

@@ -7,7 +7,8 @@ import pytest
 from django.core.management import CommandError
 from django.db import connection
 
-from django_delayqueue import Queue, clock
+from django_delayqueue import Queue
+from django_delayqueue.core import clock
 from django_delayqueue.models import ArchivedMessage, HourlyStatistic
 from django_delayqueue.spark.history import History, alone
 from tests.spark.support import HOUR, archive, in_files

@@ -2,7 +2,7 @@
 
 import pytest
 
-from django_delayqueue import registry
+from django_delayqueue.core import registry
 
 
 @pytest.fixture(autouse=True)

@@ -11,11 +11,11 @@ from django_delayqueue import (
     HandlerTimeout,
     InvalidArgument,
     InvalidPayload,
-    registry,
 )
+from django_delayqueue.core import registry
+from django_delayqueue.maintenance.prune import prune_history
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
-from django_delayqueue.operations.pruning import prune_history
-from django_delayqueue.operations.store import Store
+from django_delayqueue.storage.store import Store
 from django_delayqueue.task_backend import DelayQueueBackend, schedule, task_options
 from django_delayqueue.testing import assert_enqueued, assert_not_offered, drain, enqueued
 from tests.tasks.framework import IMMEDIATE, InvalidTask, backend, default_task_backend

@@ -83,7 +83,7 @@ def test_a_suspect_that_has_gone_holds_up_nothing(project, declare):
 def test_one_queues_timeout_does_not_bind_another(project, declare):
     declare("""
         import ctypes
-        from django_delayqueue.worker import watchdog
+        from django_delayqueue.worker.supervision import watchdog
         watchdog.FROZEN_PATIENCE = 1.5
 
         Queue("brief", timeout=0.1).handler(note)

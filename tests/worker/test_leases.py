@@ -9,7 +9,7 @@ from django.utils import timezone
 
 from django_delayqueue import Offer
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
-from django_delayqueue.operations import waking
+from django_delayqueue.storage import notify
 from tests.support.waiting import wait_until
 
 messages, archive = DelayedMessage.objects, ArchivedMessage.objects
@@ -177,8 +177,8 @@ def test_a_fast_clock_neither_delivers_early_nor_steals(project, declare, flags)
 def test_waking(project, declare, settings, worker_polls, producer_notifies):
     declare(
         """
-        from django_delayqueue.worker import lanes
-        lanes.FIRST_PAUSE = 10**6  # or its short pauses after starting would find the message
+        from django_delayqueue.worker import poller
+        poller.FIRST_PAUSE = 10**6  # or its short pauses after starting would find the message
         Queue("jobs").handler(note)
         """,
         DELAYQUEUE={"NOTIFIED_POLL_INTERVAL": worker_polls},
@@ -187,7 +187,7 @@ def test_waking(project, declare, settings, worker_polls, producer_notifies):
     project.worker().wait_until_started()
 
     for count in (1, 2, 3):
-        waking._paid_off_at.clear()
+        notify._paid_off_at.clear()
         messages.offer("jobs", 1)
         assert project.wait_for_records(count)
         wait_until(lambda: not messages.exists())

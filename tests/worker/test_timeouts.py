@@ -145,7 +145,7 @@ def test_a_thread_that_a_cancelled_coroutine_leaves_does_not_keep_the_process(pr
 def test_a_handler_that_hangs_holding_the_gil_is_ended_too(project, declare):
     declare("""
         import re
-        from django_delayqueue.worker import watchdog
+        from django_delayqueue.worker.supervision import watchdog
         watchdog.FROZEN_PATIENCE = 2
 
         @Queue("jobs", timeout=0.5, lease=1, max_lapses=1).handler

@@ -1,10 +1,10 @@
 """What the databases share."""
 
 from .claimer import Claimer
-from .scout import Scout
+from .due_index import DueIndex
 from .server import Listener, Server
 from .session import Activity, Session
 from .table import Table
 from .upsert import Upsert
 
-__all__ = ["Activity", "Claimer", "Listener", "Scout", "Server", "Session", "Table", "Upsert"]
+__all__ = ["Activity", "Claimer", "DueIndex", "Listener", "Server", "Session", "Table", "Upsert"]

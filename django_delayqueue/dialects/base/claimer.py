@@ -7,7 +7,7 @@ from typing import Any
 from django.db import transaction
 from django.db.models import Expression, Q, QuerySet
 
-from ..rows import Target, Wanted, chunks
+from ..rows import ClaimQuery, RowRef, chunks
 from .sql import Sql
 from .table import Changes, Table
 
@@ -34,17 +34,17 @@ class Claimer:
         self.table = table
         self._compiled: dict[bool, Sql] = {}
 
-    def claim(self, wanted: Wanted, stamp: Changes) -> Sequence[Any]:
+    def claim(self, query: ClaimQuery, stamp: Changes) -> Sequence[Any]:
         """Stamp the wanted rows, and return their `claimed_columns`."""
         with self.table.transaction():
-            if wanted.where is None:
-                rows = self.table.fetch(*self._due(wanted))
+            if query.where is None:
+                rows = self.table.fetch(*self._due(query))
             else:
-                rows = self._lock_matching(wanted)
-            targets = [Target(row[0], row[1], None) for row in rows]
-            for part in chunks(targets, self.table.rows_per_write):
+                rows = self._lock_matching(query)
+            refs = [RowRef(row[0], row[1], None) for row in rows]
+            for part in chunks(refs, self.table.rows_per_write):
                 changes, params = self._stamp(stamp)
-                address, address_params = self.table.address(wanted.kind, part)
+                address, address_params = self.table.address(query.kind, part)
                 sql = f"UPDATE {self.table.addressed()} SET {changes} WHERE {address}"
                 self.table.execute(sql, params + address_params)
         return rows
@@ -64,7 +64,7 @@ class Claimer:
         )
 
     def claimed_columns(self, *, stamped: bool, payloads: bool = True) -> str:
-        """The columns of a `Claim`, as they are once the row is stamped."""
+        """The columns of a `Lease`, as they are once the row is stamped."""
         own = {name: f"{self.table.name}.{column}" for name, column in self.table.column.items()}
         if self.table.keyed:
             small = f"{self.byte_length}({own['payload']}) <= {INLINE_BYTES}"
@@ -82,53 +82,51 @@ class Claimer:
         )
         return ", ".join([f"{self.table.name}.{self.table.pk}", *[own[name] for name in names]])
 
-    def _due_rows(self, wanted: Wanted) -> QuerySet[Any]:
+    def _due_rows(self, query: ClaimQuery) -> QuerySet[Any]:
         rows = QuerySet[Any](self.table.model, using=self.table.connection.alias).filter(
-            wanted.where or Q(),
-            Q(pKind=wanted.kind) if self.table.keyed else Q(),
-            Q(lockUuid__isnull=True) | Q(scheduledAt__lte=wanted.lapsed_before),
-            priority=wanted.priority,
-            scheduledAt__range=(wanted.since, wanted.now),
+            query.where or Q(),
+            Q(pKind=query.kind) if self.table.keyed else Q(),
+            Q(lockUuid__isnull=True) | Q(scheduledAt__lte=query.lapsed_before),
+            priority=query.priority,
+            scheduledAt__range=(query.since, query.now),
         )
         return rows.order_by("scheduledAt", *(["pk"] if self.table.keyed else []))
 
-    def _due(self, wanted: Wanted) -> Sql:
+    def _due(self, query: ClaimQuery) -> Sql:
         """Select and lock the next due rows."""
-        if wanted.where is None and wanted.payloads not in self._compiled:
-            self._compiled[wanted.payloads] = self._compile(wanted)
+        if query.where is None and query.payloads not in self._compiled:
+            self._compiled[query.payloads] = self._compile(query)
         sql, params = (
-            self._compiled[wanted.payloads] if wanted.where is None else self._compile(wanted)
+            self._compiled[query.payloads] if query.where is None else self._compile(query)
         )
-        filled = [getattr(wanted, p.name) if isinstance(p, Blank) else p for p in params]
-        return sql, [*filled, wanted.limit]
+        filled = [getattr(query, p.name) if isinstance(p, Blank) else p for p in params]
+        return sql, [*filled, query.limit]
 
-    def _compile(self, wanted: Wanted) -> Sql:
+    def _compile(self, query: ClaimQuery) -> Sql:
         blanks: dict[str, Any] = {
             name: Blank(name) for name in ("kind", "priority", "since", "now", "lapsed_before")
         }
         only = ("self",) if self.table.connection.features.has_select_for_update_of else ()
-        rows = self._due_rows(wanted._replace(**blanks)).select_for_update(
-            skip_locked=True, of=only
-        )
-        columns = self.claimed_columns(stamped=False, payloads=wanted.payloads)
+        rows = self._due_rows(query._replace(**blanks)).select_for_update(skip_locked=True, of=only)
+        columns = self.claimed_columns(stamped=False, payloads=query.payloads)
         # Django compiles FOR UPDATE only inside a transaction.
         with transaction.atomic(self.table.connection.alias, savepoint=False):
             sql, params = self.table.compile(rows[:1], columns)
         before, _, after = sql.rpartition("LIMIT 1")
         return before + self.limit_sql + after, params
 
-    def _lock_matching(self, wanted: Wanted) -> list[Any]:
+    def _lock_matching(self, query: ClaimQuery) -> list[Any]:
         # InnoDB would lock every row that a filter passes over. So look first, then lock.
-        table, matching = self.table, self._due_rows(wanted)
-        columns = self.claimed_columns(stamped=False, payloads=wanted.payloads)
+        table, matching = self.table, self._due_rows(query)
+        columns = self.claimed_columns(stamped=False, payloads=query.payloads)
         rows: list[Any] = []
         tried: list[Any] = []
-        while len(rows) < wanted.limit:
-            most = min(wanted.limit - len(rows), table.rows_per_write)
-            seen = table.targets(matching.exclude(pk__in=tried)[:most])
+        while len(rows) < query.limit:
+            most = min(query.limit - len(rows), table.rows_per_write)
+            seen = table.refs(matching.exclude(pk__in=tried)[:most])
             if not seen:
                 break
-            tried += [target.id for target in seen]
-            locked = {row[0]: row for row in table.select(wanted.kind, seen, columns, lock="skip")}
-            rows += [locked[target.id] for target in table.targets(matching.filter(pk__in=locked))]
+            tried += [ref.id for ref in seen]
+            locked = {row[0]: row for row in table.select(query.kind, seen, columns, lock="skip")}
+            rows += [locked[ref.id] for ref in table.refs(matching.filter(pk__in=locked))]
         return rows

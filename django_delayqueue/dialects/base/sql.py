@@ -11,7 +11,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Field, Model, QuerySet
 from django.db.models.sql import Query
 
-from ..rows import Each, Target
+from ..rows import PerRow, RowRef
 from .server import Server
 
 Sql = tuple[str, list[Any]]
@@ -72,27 +72,27 @@ class SqlWriter:
             return transaction.atomic(self.connection.alias, savepoint=savepoint)
         return self.server.transaction(max(idle_ms or self.idle_ms, SHORTEST_IDLE_MS))
 
-    def together(self, parts: int) -> AbstractContextManager[None]:
-        """Make an operation of so many parts atomic. One part sees to that itself."""
-        return self.transaction() if parts > 1 else nullcontext()
+    def atomic_if(self, needed: bool) -> AbstractContextManager[None]:
+        """Open a transaction only if it is `needed`: a single statement is already atomic."""
+        return self.transaction() if needed else nullcontext()
 
     def addressed(self) -> str:
         """The table, as a statement names it when it picks rows by `address`."""
         return self.name
 
-    def address(self, kind: str, targets: Sequence[Target]) -> Sql:
-        return self.among([target.id for target in targets])
+    def address(self, kind: str, refs: Sequence[RowRef]) -> Sql:
+        return self.among([ref.id for ref in refs])
 
     def among(self, ids: Sequence[Any]) -> Sql:
         return f"{self.pk} IN ({marks(ids)})", list(ids)
 
-    def fenced(self, kind: str, targets: Sequence[Target]) -> Sql:
+    def fenced(self, kind: str, refs: Sequence[RowRef]) -> Sql:
         """Match each target's row, if it still carries that target's token."""
-        sql, params = self.address(kind, targets)
-        if targets[0].token is None:
+        sql, params = self.address(kind, refs)
+        if refs[0].token is None:
             return sql, params
-        tokens = Each({target.id: target.token for target in targets})
-        token, more = self.value(self.fields["lockUuid"], tokens, targets)
+        tokens = PerRow({ref.id: ref.token for ref in refs})
+        token, more = self.value(self.fields["lockUuid"], tokens, refs)
         return f"{sql} AND {self.column['lockUuid']} = {token}", params + more
 
     def mark(self, field: "Field[Any, Any]") -> str:
@@ -101,10 +101,10 @@ class SqlWriter:
     def constant(self, field: "Field[Any, Any]", value: Any) -> Sql:
         return self.mark(field), [value]
 
-    def value(self, field: "Field[Any, Any]", value: Any, targets: Sequence[Target]) -> Sql:
-        """SQL for a constant, an `Each`, or one of Django's expressions."""
-        if isinstance(value, Each):
-            return self._each(field, value, targets)
+    def value(self, field: "Field[Any, Any]", value: Any, refs: Sequence[RowRef]) -> Sql:
+        """SQL for a constant, an `PerRow`, or one of Django's expressions."""
+        if isinstance(value, PerRow):
+            return self._each(field, value, refs)
         if not hasattr(value, "resolve_expression"):
             return self.constant(field, value)
         query = Query(self.model, alias_cols=False)
@@ -112,10 +112,10 @@ class SqlWriter:
         sql, params = query.get_compiler(connection=self.connection).compile(resolved)
         return sql, list(params)
 
-    def _each(self, field: "Field[Any, Any]", each: Each, targets: Sequence[Target]) -> Sql:
+    def _each(self, field: "Field[Any, Any]", each: PerRow, refs: Sequence[RowRef]) -> Sql:
         sharing: defaultdict[Any, list[Any]] = defaultdict(list)
-        for target in targets:
-            sharing[each[target.id]].append(target.id)
+        for ref in refs:
+            sharing[each[ref.id]].append(ref.id)
         last, last_params = self.constant(field, sharing.popitem()[0])
         cases, params = "", []
         for value, ids in sharing.items():

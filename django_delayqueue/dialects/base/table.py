@@ -6,11 +6,11 @@ from typing import Any
 
 from django.db.models import Model, QuerySet
 
-from ..rows import CLEARED, OFFERED, ZEROED, Each, Target, chunks
+from ..rows import CLEARED, OFFERED, ZEROED, PerRow, RowRef, chunks
 from .sql import Sql, SqlWriter
 
 Changes = Mapping[str, Any]
-Statement = Callable[[Sequence[Target]], Sql]
+Statement = Callable[[Sequence[RowRef]], Sql]
 
 _MESSAGE_COLUMNS = {*OFFERED, *ZEROED, *CLEARED}
 
@@ -19,71 +19,69 @@ class Table(SqlWriter):
     rows_per_write = 500
     json_as_text = "{}"
 
-    def targets(self, rows: QuerySet[Any]) -> list[Target]:
+    def refs(self, rows: QuerySet[Any]) -> list[RowRef]:
         """The rows of a queryset, in its order, whoever holds them."""
         key = f"{self.name}.{self.column['pKey']}" if self.keyed else "NULL"
         found = dict(self.fetch(*self.compile(rows, f"{self.name}.{self.pk}, {key}")))
-        return [Target(id, key or self.key_of(id), None) for id, key in found.items()]
+        return [RowRef(id, key or self.key_of(id), None) for id, key in found.items()]
 
     def key_of(self, id: Any) -> str:
         """What stands in for the key in a table that has none."""
         return str(self.model._meta.pk.to_python(id))
 
     def select(
-        self, kind: str, targets: Sequence[Target], columns: str, *, lock: str | None = None
+        self, kind: str, refs: Sequence[RowRef], columns: str, *, lock: str | None = None
     ) -> list[Any]:
         """Read the targets that are still held. `lock` is None, "wait" or "skip"."""
         rows: list[Any] = []
-        for part in chunks(self._in_lock_order(targets), self.rows_per_write):
+        for part in chunks(self._in_lock_order(refs), self.rows_per_write):
             fenced, params = self.fenced(kind, part)
             sql = f"SELECT {columns} FROM {self.addressed()} WHERE {fenced}{self._locking(lock)}"
             rows += self.fetch(sql, params)
         return rows
 
-    def read(self, kind: str, targets: Sequence[Target], name: str) -> dict[Any, Any]:
+    def read(self, kind: str, refs: Sequence[RowRef], name: str) -> dict[Any, Any]:
         """One column of the targets that are still held, by id. JSON comes as text."""
         column = self.column[name]
         if self.fields[name].get_internal_type() == "JSONField":
             column = self.json_as_text.format(column)
-        return dict(self.select(kind, targets, f"{self.pk}, {column}"))
+        return dict(self.select(kind, refs, f"{self.pk}, {column}"))
 
-    def lock(self, kind: str, targets: Sequence[Target], *, wait: bool = True) -> set[Any]:
+    def lock(self, kind: str, refs: Sequence[RowRef], *, wait: bool = True) -> set[Any]:
         """Lock the targets that are still held, and return their ids."""
         lock = "wait" if wait else "skip"
-        return {id for (id,) in self.select(kind, targets, self.pk, lock=lock)}
+        return {id for (id,) in self.select(kind, refs, self.pk, lock=lock)}
 
     def _locking(self, lock: str | None) -> str:
         if lock is None or not self.connection.features.has_select_for_update:
             return ""
         return " FOR UPDATE SKIP LOCKED" if lock == "skip" else " FOR UPDATE"
 
-    def _in_lock_order(self, targets: Sequence[Target]) -> Sequence[Target]:
-        return sorted(targets, key=attrgetter("key" if self.keyed else "id"))
+    def _in_lock_order(self, refs: Sequence[RowRef]) -> Sequence[RowRef]:
+        return sorted(refs, key=attrgetter("key" if self.keyed else "id"))
 
     def update(
-        self, kind: str, targets: Sequence[Target], changes: Changes, *, wait: bool = True
+        self, kind: str, refs: Sequence[RowRef], changes: Changes, *, wait: bool = True
     ) -> set[Any]:
         """Change the targets that are still held, and return their ids.
 
         Here and below, without `wait` a row that another transaction has locked is passed over.
         """
 
-        def statement(part: Sequence[Target]) -> Sql:
+        def statement(part: Sequence[RowRef]) -> Sql:
             values, params = self._values(self.model, changes, part)
             sets = [f"{self.column[name]} = {value}" for name, value in values.items()]
             return f"UPDATE {self.addressed()} SET {', '.join(sets)}", params
 
-        return self._in_parts(
-            targets, changes, wait, lambda p: self._write(kind, p, statement, wait)
-        )
+        return self._in_parts(refs, changes, wait, lambda p: self._write(kind, p, statement, wait))
 
-    def delete(self, kind: str, targets: Sequence[Target], *, wait: bool = True) -> set[Any]:
-        return self._in_parts(targets, {}, wait, lambda p: self._write(kind, p, self._delete, wait))
+    def delete(self, kind: str, refs: Sequence[RowRef], *, wait: bool = True) -> set[Any]:
+        return self._in_parts(refs, {}, wait, lambda p: self._write(kind, p, self._delete, wait))
 
     def archive(
         self,
         kind: str,
-        targets: Sequence[Target],
+        refs: Sequence[RowRef],
         archive: type[Model],
         changes: Changes,
         *,
@@ -91,7 +89,7 @@ class Table(SqlWriter):
     ) -> set[Any]:
         """Move the targets that are still held to the `archive` table, with `changes`."""
 
-        def copy(part: Sequence[Target]) -> Sql:
+        def copy(part: Sequence[RowRef]) -> Sql:
             changed, params = self._values(archive, changes, part)
             shared = [
                 field.name for field in archive._meta.concrete_fields if not field.primary_key
@@ -103,17 +101,17 @@ class Table(SqlWriter):
                 f"({', '.join(map(self.quote, values))}) SELECT {', '.join(values.values())}"
             ), params
 
-        return self._in_parts(targets, changes, wait, lambda p: self._move(kind, p, copy, wait))
+        return self._in_parts(refs, changes, wait, lambda p: self._move(kind, p, copy, wait))
 
     def analyse_if_underestimated(self) -> bool:
         """For a database whose statements cannot be told which index to use."""
         return False
 
-    def _delete(self, part: Sequence[Target]) -> Sql:
+    def _delete(self, part: Sequence[RowRef]) -> Sql:
         return f"DELETE FROM {self.name}", []
 
     def _values(
-        self, model: type[Model], changes: Changes, part: Sequence[Target]
+        self, model: type[Model], changes: Changes, part: Sequence[RowRef]
     ) -> tuple[dict[str, str], list[Any]]:
         values, params = {}, []
         for name, change in changes.items():
@@ -124,25 +122,25 @@ class Table(SqlWriter):
 
     def _in_parts(
         self,
-        targets: Sequence[Target],
+        refs: Sequence[RowRef],
         changes: Changes,
         wait: bool,
-        write: Callable[[Sequence[Target]], set[Any]],
+        write: Callable[[Sequence[RowRef]], set[Any]],
     ) -> set[Any]:
-        columns = [each for each in changes.values() if isinstance(each, Each)]
+        columns = [each for each in changes.values() if isinstance(each, PerRow)]
 
-        def weight(target: Target) -> int:
-            return sum([4 * len(v) for each in columns if isinstance(v := each[target.id], str)])
+        def weight(ref: RowRef) -> int:
+            return sum([4 * len(v) for each in columns if isinstance(v := each[ref.id], str)])
 
-        ordered = self._in_lock_order(targets) if wait else targets
+        ordered = self._in_lock_order(refs) if wait else refs
         parts = chunks(ordered, self.rows_per_write, weight if columns else None)
-        with self.together(len(parts)):
+        with self.atomic_if(len(parts) > 1):
             return {id for part in parts for id in write(part)}
 
     def _write(
         self,
         kind: str,
-        part: Sequence[Target],
+        part: Sequence[RowRef],
         statement: Statement,
         wait: bool,
     ) -> set[Any]:
@@ -150,21 +148,21 @@ class Table(SqlWriter):
             held = self._held(kind, part, wait)
             if held:
                 self._on(kind, held, *statement(held))
-        return {target.id for target in held}
+        return {ref.id for ref in held}
 
-    def _move(self, kind: str, part: Sequence[Target], copy: Statement, wait: bool) -> set[Any]:
+    def _move(self, kind: str, part: Sequence[RowRef], copy: Statement, wait: bool) -> set[Any]:
         with self.transaction():
             held = self._held(kind, part, wait)
             if held:
                 sql, params = copy(held)
                 self._on(kind, held, f"{sql} FROM {self.addressed()}", params)
                 self._on(kind, held, *self._delete(held))
-        return {target.id for target in held}
+        return {ref.id for ref in held}
 
-    def _held(self, kind: str, part: Sequence[Target], wait: bool) -> list[Target]:
+    def _held(self, kind: str, part: Sequence[RowRef], wait: bool) -> list[RowRef]:
         locked = self.lock(kind, part, wait=wait)
-        return [target for target in part if target.id in locked]
+        return [ref for ref in part if ref.id in locked]
 
-    def _on(self, kind: str, held: Sequence[Target], sql: str, params: list[Any]) -> None:
+    def _on(self, kind: str, held: Sequence[RowRef], sql: str, params: list[Any]) -> None:
         address, address_params = self.address(kind, held)
         self.execute(f"{sql} WHERE {address}", params + address_params)

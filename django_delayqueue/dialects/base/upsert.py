@@ -47,14 +47,14 @@ class Upsert:
     def insert(self, rows: Sequence[NewRow]) -> None:
         """Store rows whose keys are new, which spares the database all the work of an upsert."""
         parts = self._parts(rows) if len(rows) > 1 else [rows]
-        with self.table.together(len(parts)):
+        with self.table.atomic_if(len(parts) > 1):
             for part in parts:
                 columns, _ = self._offered_columns(part)
                 source, params = self._source(part, columns)
                 self.table.execute(f"{self._into(columns)} {source}", params)
 
     def _atomically(self, parts: int) -> AbstractContextManager[None]:
-        return self.table.together(parts)
+        return self.table.atomic_if(parts > 1)
 
     def _in_lock_order(self, rows: Sequence[NewRow]) -> list[Sequence[NewRow]]:
         # Overlapping batches would deadlock if they did not all lock their keys in one order.

@@ -5,9 +5,9 @@ are addressed by that key, and each locking statement is told which index to use
 """
 
 from .claimer import Claimer
-from .scout import Scout
+from .due_index import DueIndex
 from .server import Server
 from .table import Table
 from .upsert import Upsert
 
-__all__ = ["Claimer", "Scout", "Server", "Table", "Upsert"]
+__all__ = ["Claimer", "DueIndex", "Server", "Table", "Upsert"]

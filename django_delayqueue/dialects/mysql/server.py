@@ -8,7 +8,7 @@ from typing import Any
 from django.core.checks import CheckMessage, Warning
 from django.db import DatabaseError, Error, transaction
 
-from ... import conf
+from ...core import conf
 from .. import base
 from ..rows import STATEMENT_BYTES
 from .session import Session

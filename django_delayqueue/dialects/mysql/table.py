@@ -7,7 +7,7 @@ from django.db.models import Field
 
 from .. import base
 from ..base.sql import Sql, marks
-from ..rows import Target
+from ..rows import RowRef
 from .server import Server
 
 
@@ -16,10 +16,10 @@ class Table(base.Table):
         # Or MariaDB scans a small table, and waits for rows that are none of our business.
         return f"{self.name} FORCE INDEX (PRIMARY)"
 
-    def address(self, kind: str, targets: Sequence[Target]) -> Sql:
+    def address(self, kind: str, refs: Sequence[RowRef]) -> Sql:
         if not self.keyed:
-            return super().address(kind, targets)
-        keys = [target.key for target in targets]
+            return super().address(kind, refs)
+        keys = [ref.key for ref in refs]
         return self.sql(f"{{pKind}} = %s AND {{pKey}} IN ({marks(keys)})"), [kind, *keys]
 
     def mark(self, field: "Field[Any, Any]") -> str:
@@ -28,7 +28,7 @@ class Table(base.Table):
     def constant(self, field: "Field[Any, Any]", value: Any) -> Sql:
         return ("NULL", []) if value is None else super().constant(field, value)
 
-    def _delete(self, part: Sequence[Target]) -> Sql:
+    def _delete(self, part: Sequence[RowRef]) -> Sql:
         # Only this form of DELETE takes an index hint, and even so it would scan a short queue
         # and wait for other people's rows. A join from the keys leaves it no such choice.
         if not self.keyed:
@@ -39,7 +39,7 @@ class Table(base.Table):
         return (
             f"DELETE {self.name} FROM {keys} doomed "
             f"STRAIGHT_JOIN {self.addressed()} ON {self.column['pKey']} = doomed.listed"
-        ), [json.dumps([target.key for target in part], ensure_ascii=False)]
+        ), [json.dumps([ref.key for ref in part], ensure_ascii=False)]
 
     @cached_property
     def polled(self) -> str:

@@ -6,7 +6,7 @@ from django.db import IntegrityError
 from ...offers import Outcome
 from .. import base
 from ..base.upsert import RESETS, Names, Outcomes
-from ..rows import NewRow, Target
+from ..rows import NewRow, RowRef
 from .server import is_mariadb
 
 _DUPLICATE, _OVERFLOW = 1062, 1690
@@ -71,10 +71,10 @@ class Upsert(base.Upsert):
         return [*RESETS, *[(name, self._new(name)) for name in names]]
 
     def _collect_notes(self, outcomes: Outcomes) -> None:
-        by_kind: dict[str, list[Target]] = {}
+        by_kind: dict[str, list[RowRef]] = {}
         for kind, key in outcomes:
-            by_kind.setdefault(kind, []).append(Target(None, key, None))
-        addresses = [self.table.address(kind, targets) for kind, targets in by_kind.items()]
+            by_kind.setdefault(kind, []).append(RowRef(None, key, None))
+        addresses = [self.table.address(kind, refs) for kind, refs in by_kind.items()]
         params = [param for _, more in addresses for param in more]
         note, table = self._old("lapseCount"), self.table.addressed()
         noted = f"WHERE ({' OR '.join(sql for sql, _ in addresses)}) AND {note} < 0"

@@ -5,9 +5,9 @@ no joins, and they hide array sizes and limits in subqueries, which makes an ind
 """
 
 from .claimer import Claimer
-from .scout import Scout
+from .due_index import DueIndex
 from .server import Server
 from .table import Table
 from .upsert import Upsert
 
-__all__ = ["Claimer", "Scout", "Server", "Table", "Upsert"]
+__all__ = ["Claimer", "DueIndex", "Server", "Table", "Upsert"]

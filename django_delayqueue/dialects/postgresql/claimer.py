@@ -4,15 +4,15 @@ from typing import Any
 from .. import base
 from ..base.sql import in_transaction
 from ..base.table import Changes
-from ..rows import Wanted
+from ..rows import ClaimQuery
 
 
 class Claimer(base.Claimer):
     limit_sql = "LIMIT (SELECT %s::bigint)"
     byte_length = "octet_length"
 
-    def claim(self, wanted: Wanted, stamp: Changes) -> Sequence[Any]:
-        due, params = self._due(wanted)
+    def claim(self, query: ClaimQuery, stamp: Changes) -> Sequence[Any]:
+        due, params = self._due(query)
         changes, more = self._stamp(stamp)
         table, pk = self.table.name, self.table.pk
         # Without MATERIALIZED the subquery may run again for each row, and pass its limit.
@@ -23,7 +23,7 @@ class Claimer(base.Claimer):
             params + more,
         )
         # A filter that joins can give a row more than once.
-        return rows if wanted.where is None else list({row[0]: row for row in rows}.values())
+        return rows if query.where is None else list({row[0]: row for row in rows}.values())
 
     def _while_client_reads(self) -> str:
         """The rows stay locked until all are sent, which a client that has frozen would prevent."""

@@ -7,7 +7,7 @@ from django.db.models import Field
 from .. import base
 from ..base.sql import Sql
 from ..base.table import Statement
-from ..rows import Target
+from ..rows import RowRef
 
 _FEW_ROWS, _MANY_ROWS = 1000, 10_000
 
@@ -36,10 +36,10 @@ class Table(base.Table):
         array, params = self.array(self.model._meta.pk, ids)
         return f"{self.pk} = ANY({array})", params
 
-    def address(self, kind: str, targets: Sequence[Target]) -> Sql:
-        if len(targets) == 1:
-            return f"{self.pk} = %s", [targets[0].id]
-        array, params = self.array(self.model._meta.pk, [target.id for target in targets])
+    def address(self, kind: str, refs: Sequence[RowRef]) -> Sql:
+        if len(refs) == 1:
+            return f"{self.pk} = %s", [refs[0].id]
+        array, params = self.array(self.model._meta.pk, [ref.id for ref in refs])
         return f"{self.pk} = ANY(ARRAY(SELECT unnest({array})))", params
 
     def constant(self, field: "Field[Any, Any]", value: Any) -> Sql:
@@ -66,7 +66,7 @@ class Table(base.Table):
         order = self.column["pKey"] if self.keyed else self.pk
         return (f" ORDER BY {order}" if lock == "wait" else "") + super()._locking(lock)
 
-    def _locked(self, kind: str, part: Sequence[Target], wait: bool) -> Sql:
+    def _locked(self, kind: str, part: Sequence[RowRef], wait: bool) -> Sql:
         fenced, params = self.fenced(kind, part)
         if wait and len(part) == 1:
             return fenced, params
@@ -75,14 +75,14 @@ class Table(base.Table):
         return f"{self.pk} = ANY(ARRAY({rows}))", params
 
     def _write(
-        self, kind: str, part: Sequence[Target], statement: Statement, wait: bool
+        self, kind: str, part: Sequence[RowRef], statement: Statement, wait: bool
     ) -> set[Any]:
         (sql, params), (locked, more) = statement(part), self._locked(kind, part, wait)
         return {
             id for (id,) in self.fetch(f"{sql} WHERE {locked} RETURNING {self.pk}", params + more)
         }
 
-    def _move(self, kind: str, part: Sequence[Target], copy: Statement, wait: bool) -> set[Any]:
+    def _move(self, kind: str, part: Sequence[RowRef], copy: Statement, wait: bool) -> set[Any]:
         (locked, params), (sql, more) = self._locked(kind, part, wait), copy(part)
         moved = self.fetch(
             f"WITH gone AS (DELETE FROM {self.name} WHERE {locked} RETURNING *), "

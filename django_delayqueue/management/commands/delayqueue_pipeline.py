@@ -10,10 +10,10 @@ from zoneinfo import ZoneInfo
 from django.conf import settings
 from django.core.management import BaseCommand, CommandError
 
-from ... import clock, registry
+from ...core import clock, registry
 from ...exceptions import DelayQueueError
 from ...models import HourlyStatistic
-from ...operations.store import Store
+from ...storage.store import Store
 from ..arguments import names, positive_int
 from ..output import table
 from ..readiness import require_migrated

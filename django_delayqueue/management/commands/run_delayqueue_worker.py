@@ -8,13 +8,13 @@ from typing import Any
 from django.core.management import BaseCommand, CommandError
 from django.db import OperationalError, connections
 
-from ... import registry
+from ...core import registry
 from ...exceptions import DelayQueueError
-from ...worker import child, stopping, subprocesses, surroundings
 from ...worker.log import show_on_stderr
 from ...worker.options import Exit, WorkerOptions
 from ...worker.process import Worker, stores_named
-from ...worker.supervisor import Supervisor
+from ...worker.supervision import child, stopping, subprocesses, surroundings
+from ...worker.supervision.supervisor import Supervisor
 from ..arguments import names, positive_int, seconds
 from ..readiness import require_migrated
 

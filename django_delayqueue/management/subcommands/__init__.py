@@ -7,8 +7,8 @@ from typing import Any
 
 from django.core.management import BaseCommand, CommandError
 
-from ...operations.store import Store
 from ...status import inventory
+from ...storage.store import Store
 from ..readiness import require_migrated
 
 

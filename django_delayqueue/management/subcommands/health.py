@@ -5,8 +5,8 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from ... import registry
-from ...kinds import queue_name_of
+from ...core import registry
+from ...core.kinds import queue_name_of
 from ...models import WorkerRecord
 from ...status import Overview, QueueStatus, inventory
 from ..arguments import seconds

@@ -1,7 +1,7 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from ...operations import pausing
+from ...maintenance.pause import set_paused
 from ...status import Overview, inventory
 from ..output import printable
 from . import Subcommand, require_known
@@ -19,5 +19,5 @@ class Command(Subcommand):
         require_known(options["queues"], Overview().names)
         for name in dict.fromkeys(options["queues"]):
             for store in inventory.homes(name):
-                pausing.set_paused(store, self.paused)
+                set_paused(store, self.paused)
             self.stdout.write(f"{self.done} {printable(name)}.")

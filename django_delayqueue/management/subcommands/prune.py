@@ -1,9 +1,9 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from ... import clock, conf, validation
+from ...core import clock, conf, validation
+from ...maintenance.prune import clear_expired, delete_in_chunks, prune_history
 from ...models import ArchivedMessage
-from ...operations import pruning
 from ...status import Overview, inventory
 from ..arguments import seconds
 from ..output import counted
@@ -39,14 +39,14 @@ class Command(Subcommand):
         forgotten = [name for name in names if any(h.in_queue(name).exists() for h in histories)]
         require_known(names, [*Overview().names, *forgotten])
         stores = [s for s in inventory.declared_stores() if not names or s.queue.name in names]
-        count = sum(pruning.prune_history(stores, only_exported=only_exported))
+        count = sum(prune_history(stores, only_exported=only_exported))
         for history in histories:
             history = history.filter(exportedAt__isnull=False) if only_exported else history
             for rows in [history.in_queue(name) for name in names] or [history]:
                 for outcome, age in ages.items():
                     old = rows.filter(outcome=outcome, finishedAt__lte=clock.now_ms() - age)
-                    count += sum(pruning.delete_in_chunks(old))
+                    count += sum(delete_in_chunks(old))
         self.stdout.write(f"Deleted {counted(count, 'finished message')}.")
         if not names:
-            expired = sum(sum(pruning.clear_expired(*place)) for place in inventory.tables())
+            expired = sum(sum(clear_expired(*place)) for place in inventory.tables())
             self.stdout.write(f"Cleared {counted(expired, 'expired message')}.")

@@ -6,7 +6,7 @@ from django.db.models import Value
 from django.db.models.functions import StrIndex
 from django.db.models.lookups import GreaterThan
 
-from ... import validation
+from ...core import validation
 from ...models import ArchivedMessage
 from ...status import Overview, inventory
 from ..output import counted, printable

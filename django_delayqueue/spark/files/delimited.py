@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from ... import conf
+from ...core import conf
 from .formats import Format, parse_json
 from .header import DELIMITERS, find_header, has_width, row_reader
 from .layout import BadFile, Layout, Record, plain_name

@@ -10,9 +10,9 @@ import pyarrow as pa
 from pyspark.sql.datasource import DataSource, DataSourceReader, InputPartition
 
 from ...dialects.rows import STATEMENT_BYTES
-from ...operations import drafting
-from ...operations.endings import storable
-from ...operations.store import Store
+from ...lifecycle.attempts import storable
+from ...lifecycle.rows import build_rows
+from ...storage.store import Store
 from ..project import Project
 from .delimited import Delimited
 from .formats import BLOCK_ROWS, Format, JSONLines, Parquet
@@ -103,7 +103,7 @@ class FileReader(DataSourceReader):
         try:
             values = table.file.partition | table.values(record.raw)
             offer = to_offer(values, self.layout, store.queue)
-            [row] = drafting.draft(store, [offer])
+            [row] = build_rows(store, [offer])
         except ValueError as error:
             return *_problem(error), isinstance(error, BadFile), shown
         due_ms = row.scheduledAt if offer.at else None

@@ -17,8 +17,8 @@ PAUSE = 0.01
 def time_steps(count):
     from django.db import connection
 
-    from django_delayqueue.operations import claiming
-    from django_delayqueue.operations.store import Store
+    from django_delayqueue.lifecycle.claim import claim_due, next_due
+    from django_delayqueue.storage.store import Store
 
     store, times = Store.of("jobs"), {}
     connection.ensure_connection()
@@ -34,8 +34,8 @@ def time_steps(count):
         insert = "INSERT INTO benchmarks_effect (number) VALUES (1)"
         timed("a bare commit", connection.connection.execute, insert)
         timed("the offer, with its NOTIFY", store.queue.offer, {"number": 1})
-        heads = timed("the worker's survey", claiming.heads, store)
-        claimed = timed("the worker's claim", claiming.claim, store, heads, 4, lease_ms=30_000)
+        heads = timed("the worker's look at the index", next_due, store)
+        claimed = timed("the worker's claim", claim_due, store, heads, 4, lease_ms=30_000)
         assert claimed.claims[0].open().ack()
     return {name: [median(each)] for name, each in times.items()}
 

@@ -1,0 +1,146 @@
+"""What an operator can do to messages. Each is one call of the queryset API."""
+
+from datetime import datetime
+from typing import Any
+
+from django.utils.text import format_lazy
+from django.utils.translation import gettext_lazy as _
+from django.utils.translation import ngettext_lazy
+
+from ...core import clock
+from ...maintenance import bulk
+from ...models import ArchiveQuerySet, MessageQuerySet, QueuedQuerySet
+from ...storage.states import states_at
+from ..editing.forms import PriorityForm, RescheduleForm
+from .running import action
+
+Messages = MessageQuerySet[Any]
+
+_BUSY = _("That happens to one that is running, or was offered again since the page was loaded.")
+
+
+@action(
+    _("Run now"),
+    ngettext_lazy("%d message is due now.", "%d messages are due now."),
+    passes_over=format_lazy(
+        "{} {}", _BUSY, _("One that is due already keeps its place: raise its priority instead.")
+    ),
+)
+def run_now(rows: Messages, force: bool = False) -> int:
+    return rows.exclude(states_at(clock.now_ms())["due"]).reschedule(force=force)
+
+
+@action(
+    _("Reschedule"),
+    ngettext_lazy("%d message was rescheduled.", "%d messages were rescheduled."),
+    form=RescheduleForm,
+    passes_over=format_lazy("{} {}", _BUSY, _("A held message has no time for an offset to move.")),
+)
+def reschedule(rows: Messages, at: datetime | None, offset: float, force: bool = False) -> int:
+    return rows.reschedule(at=at, force=force) if at else rows.shift(offset, force=force)
+
+
+@action(
+    _("Change priority"),
+    ngettext_lazy("%d message has the new priority.", "%d messages have the new priority."),
+    form=PriorityForm,
+    passes_over=_BUSY,
+)
+def prioritize(rows: Messages, priority: int, force: bool = False) -> int:
+    return rows.prioritize(priority, force=force)
+
+
+@action(
+    _("Hold"),
+    ngettext_lazy("%d message was put on hold.", "%d messages were put on hold."),
+    suits=lambda row: row.scheduledAt is not None,
+    passes_over=_(
+        "That happens to one that is held already, is running, or was offered again since the "
+        "page was loaded."
+    ),
+)
+def hold(rows: Messages, force: bool = False) -> int:
+    return rows.hold(force=force)
+
+
+@action(
+    _("Unhold"),
+    ngettext_lazy("%d message was taken off hold.", "%d messages were taken off hold."),
+    suits=lambda row: row.scheduledAt is None,
+    passes_over=_("That happens to one that is not held."),
+    can_force=False,
+)
+def unhold(rows: Messages) -> int:
+    return rows.unhold()
+
+
+@action(
+    _("Cancel"),
+    ngettext_lazy("%d message was cancelled.", "%d messages were cancelled."),
+    warning=_("A cancelled message moves to the finished messages, where it can be retried."),
+    permission="delete",
+    passes_over=_BUSY,
+)
+def cancel(rows: Messages, force: bool = False) -> int:
+    return rows.cancel(force=force)
+
+
+@action(
+    _("Send now"),
+    ngettext_lazy("%d message is due now.", "%d messages are due now."),
+    warning=_("Attempts start afresh, and what has succeeded once will be done a second time."),
+    passes_over=_("That happens to one that is running."),
+)
+def send_now(rows: QueuedQuerySet[Any], force: bool = False) -> int:
+    return rows.schedule(force=force)
+
+
+@action(
+    _("Stop"),
+    ngettext_lazy("%d message was stopped.", "%d messages were stopped."),
+    passes_over=_("That happens to one that is running, or has no next attempt."),
+)
+def stop(rows: QueuedQuerySet[Any], force: bool = False) -> int:
+    return rows.unschedule(force=force)
+
+
+@action(
+    _("Retry"),
+    ngettext_lazy("%d message is back in its queue.", "%d messages are back in their queues."),
+    suits=lambda row: row.outcome != "succeeded",
+    passes_over=_(
+        "That happens to one that succeeded, is not its key's newest, or whose key is in its "
+        "queue already."
+    ),
+    can_force=False,
+)
+def retry(rows: ArchiveQuerySet) -> int:
+    return rows.exclude(outcome="succeeded").requeue()
+
+
+@action(
+    _("Send again"),
+    ngettext_lazy("%d message was sent again.", "%d messages were sent again."),
+    warning=_("What has succeeded once will be done a second time."),
+    suits=lambda row: row.outcome == "succeeded",
+    passes_over=_(
+        "That happens to one that did not succeed, is not its key's newest, or whose key is in "
+        "its queue already."
+    ),
+    can_force=False,
+)
+def send_again(rows: ArchiveQuerySet) -> int:
+    return rows.succeeded().requeue()
+
+
+@action(
+    _("Discard"),
+    ngettext_lazy("%d message was discarded.", "%d messages were discarded."),
+    warning=_("A discarded message is deleted for good."),
+    permission="delete",
+    passes_over=_("That happens to one that has been removed in the meantime."),
+    can_force=False,
+)
+def discard(rows: ArchiveQuerySet) -> int:
+    table = rows.model.objects.using(rows.db).only("pk")
+    return sum(table.filter(pk__in=[pk for (pk,) in ids]).delete()[0] for ids in bulk.walk(rows))

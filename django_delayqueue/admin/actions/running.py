@@ -1,0 +1,163 @@
+"""How an action runs, be it on one row, on a selection or on all that match."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
+from django.contrib.admin.models import CHANGE, DELETION
+from django.db import IntegrityError
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.utils.translation import gettext, ngettext
+
+from ...core import clock
+from ...core.iterables import grouped
+from ...exceptions import DelayQueueError
+from ...status.counting import count_up_to
+from ...storage.states import states_at
+from .. import display
+from ..base import COUNT_LIMIT
+
+NAMED = 10
+_CARRIED = (ACTION_CHECKBOX_NAME, "select_across", "q", "seen")
+
+
+@dataclass(frozen=True)
+class Action:
+    """An admin action that asks for what it needs, and logs what it has done."""
+
+    apply: Callable[..., int]
+    """Takes the rows and the form's values, and returns how many it has changed."""
+    short_description: Any
+    done: Any
+    """A plural message that takes the count."""
+    form: type[forms.Form] = forms.Form
+    warning: Any = None
+    """If there is one, the action always asks first."""
+    permission: str = "change"
+    suits: Callable[[Any], bool] = lambda row: True
+    """Whether a row's own page has a button for it."""
+    passes_over: Any = None
+    """Why it may leave a row alone."""
+    can_force: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.apply.__name__
+
+    __name__ = name
+    do_not_call_in_templates = True
+
+    @property
+    def allowed_permissions(self) -> list[str]:
+        return [self.permission]
+
+    def __call__(
+        self, model_admin: Any, request: HttpRequest, rows: QuerySet[Any]
+    ) -> HttpResponse | None:
+        return _Run(self, model_admin, request, rows).respond()
+
+
+def action(label: Any, done: Any, **options: Any) -> Callable[[Callable[..., int]], Action]:
+    return lambda apply: Action(apply, label, done, **options)
+
+
+class _Run:
+    def __init__(
+        self, action: Action, model_admin: Any, request: HttpRequest, rows: QuerySet[Any]
+    ) -> None:
+        self.action, self.admin, self.request = action, model_admin, request
+        self.rows = rows.order_by()
+        self.on_all = forms.BooleanField().to_python(request.POST.get("select_across"))
+
+    def respond(self) -> HttpResponse | None:
+        confirmed = "confirmed" in self.request.POST
+        form = self.action.form(self.request.POST if confirmed else None)
+        if self.action.can_force and (self.on_all or self._any_running()):
+            form.fields["force"] = forms.BooleanField(
+                label=gettext("Include running messages"),
+                required=False,
+                help_text=gettext(
+                    "Their handlers run on, but their outcome is ignored, so the work may be "
+                    "done twice. Otherwise, running messages are left alone."
+                ),
+            )
+        must_ask = form.fields or self.action.warning or self.on_all
+        if must_ask and not form.is_valid():
+            return self._ask(form)
+        try:
+            self._carry_out(form)
+        except (DelayQueueError, IntegrityError) as error:
+            problem = gettext("The action stopped, perhaps part of the way through: %s") % error
+            self.admin.message_user(self.request, problem, messages.ERROR)
+        return None
+
+    def _any_running(self) -> bool:
+        return self.rows.filter(states_at(clock.now_ms())["running"]).exists()
+
+    def _ask(self, form: forms.Form) -> HttpResponse:
+        count = count_up_to(self.rows, "pk", COUNT_LIMIT)
+        lead = ngettext("This applies to %s message:", "This applies to %s messages:", count.value)
+        carried = [(name, value) for name in _CARRIED for value in self.request.POST.getlist(name)]
+        response: HttpResponse = self.admin.render_form(
+            self.request,
+            form,
+            title=self.action.short_description,
+            original=self.action.short_description,
+            submit=self.action.short_description,
+            is_dangerous=self.action.permission == "delete",
+            warning=self.action.warning,
+            lead=lead % display.number(count),
+            named=[str(row) for row in self.admin.for_list(self.rows)[:NAMED]],
+            has_more=count.value > NAMED,
+            hidden=[*carried, ("action", self.action.name), ("index", 0), ("confirmed", 1)],
+            back=self.request.get_full_path(),
+        )
+        return response
+
+    def _carry_out(self, form: forms.Form) -> None:
+        values = getattr(form, "cleaned_data", {})
+        given = [f"{form[name].label}: {form[name].value()}" for name in values if form[name].data]
+        text = ". ".join([str(self.action.short_description), *given]) + "."
+        rows = self.admin.to_act_on(self.request, self.rows)
+        changed, passed_over = (self._on_all if self.on_all else self._on_each)(rows, values, text)
+        if changed or not passed_over:
+            self.admin.message_user(self.request, self.action.done % changed, messages.SUCCESS)
+        if passed_over:
+            note = ngettext(
+                "%d message was left alone.", "%d messages were left alone.", passed_over
+            )
+            note = f"{note % passed_over} {self.action.passes_over}"
+            self.admin.message_user(self.request, note, messages.WARNING)
+
+    def _on_all(self, rows: QuerySet[Any], values: dict[str, Any], text: str) -> tuple[int, int]:
+        """One entry in the log stands for all, and is written even if the action is cut short."""
+        query = "&".join(f"{name}={value}" for name, value in self.request.GET.items())
+        subject = gettext("All that match ?%s") % query if query else gettext("All")
+        entry = self.admin.write_log(self.request, subject, text, flag=self._flag)
+        matching = self.rows.count()
+        changed = self.action.apply(rows, **values)
+        entry.change_message = f"{text} {self.action.done % changed}"
+        entry.save(update_fields=["change_message"])
+        return changed, max(matching - changed, 0)
+
+    def _on_each(self, rows: QuerySet[Any], values: dict[str, Any], text: str) -> tuple[int, int]:
+        """One key at a time, so that the log names only those that did change."""
+        selected = list(self.admin.for_list(self.rows))
+        changed = 0
+        for same in grouped(selected, self.admin.identity).values():
+            if count := self.action.apply(rows.filter(pk__in=[row.pk for row in same]), **values):
+                newest = max(same, key=lambda row: row.pk)
+                object_id = self.admin.object_id(newest)
+                self.admin.write_log(
+                    self.request, newest, text, object_id=object_id, flag=self._flag
+                )
+                changed += count
+        return changed, len(selected) - changed
+
+    @property
+    def _flag(self) -> int:
+        return DELETION if self.action.permission == "delete" else CHANGE

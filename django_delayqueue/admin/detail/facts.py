@@ -1,0 +1,81 @@
+"""What the page of a message says about it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.contrib.admin.utils import display_for_field
+from django.utils.html import format_html
+from django.utils.text import capfirst
+from django.utils.translation import gettext
+
+from ...core import clock
+from ...models import QueueState, WorkerRecord
+from ...models.fields import EpochField
+from .. import display
+from . import payloads
+
+Fact = tuple[str, Any]
+
+
+def of_fields(row: Any, *names: str) -> Iterator[Fact]:
+    """The label and the value of each of these fields that has one."""
+    for name in names:
+        field, value = row._meta.get_field(name), getattr(row, name)
+        if value is not None:
+            is_time = isinstance(field, EpochField)
+            shown = display.when_exactly(value) if is_time else display_for_field(value, field, "")
+            yield capfirst(field.verbose_name), shown
+
+
+def attempts(row: Any) -> Iterator[Fact]:
+    counts = [name for name in ("failureCount", "lapseCount") if getattr(row, name)]
+    yield from of_fields(row, "attemptCount", *counts, "lastAttemptAt", "lockOwner")
+    progress = row.progress if isinstance(row.progress, dict) else {}
+    done, total = progress.get("done"), progress.get("total")
+    if total:
+        bar = '<progress value="{0}" max="{1}"></progress> {0} / {1}'
+        yield gettext("Progress"), format_html(bar, done, total)
+    elif done is not None:
+        yield gettext("Progress"), done
+
+
+def blocks(row: Any) -> Iterator[tuple[str, payloads.Shown]]:
+    """The longer texts, other than the payload."""
+    if row.lastError:
+        yield gettext("Last error"), payloads.Shown(row.lastError)
+    if getattr(row, "result", None) is not None:
+        yield gettext("Result"), payloads.of_value(row.result)
+    if row.headers:
+        yield gettext("Headers"), payloads.of_value(row.headers)
+    if getattr(row, "source", None):
+        yield gettext("Its own table"), payloads.of_value(row.source)
+
+
+def trail(row: Any) -> Iterator[dict[str, Any]]:
+    """Newest first. Another program may have written anything here."""
+    entries = row.trail if isinstance(row.trail, list) else []
+    for entry in reversed([dict(entry) for entry in entries if isinstance(entry, dict)]):
+        at = entry.pop("at", None)
+        yield {
+            "event": entry.pop("event", ""),
+            "at": display.when_exactly(clock.to_datetime(at)) if isinstance(at, int) else "",
+            "traceback": entry.pop("traceback", None),
+            "details": ", ".join(f"{name}: {value}" for name, value in entry.items() if value),
+        }
+
+
+def obstacles(row: Any) -> Iterator[str]:
+    """Why a live message has not been handled, or will not be."""
+    state, using = display.state_of(row), row._state.db
+    if state == "held":
+        yield gettext("It is held: it will not run until somebody unholds or reschedules it.")
+    if state == "due" and row.lockUuid:
+        yield gettext("Its last holder went silent, so it is due to be delivered again.")
+    is_waiting = state not in ("held", "running")
+    if is_waiting and row.expiresAt and row.expiresAt <= max(row.scheduledAt, clock.now()):
+        yield gettext("It expires before it can run.")
+    if QueueState.objects.using(using).filter(name=row.queue_name, paused=True).exists():
+        yield gettext("Its queue is paused.")
+    served = WorkerRecord.objects.using(using).alive().values_list("kinds", flat=True)
+    if state != "running" and not any(row.pKind in kinds for kinds in served):
+        yield gettext("No live worker serves its queue.")

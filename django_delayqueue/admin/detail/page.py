@@ -1,0 +1,133 @@
+"""The page of one message, live or finished."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.contrib import messages
+from django.contrib.admin.templatetags.admin_urls import add_preserved_filters
+from django.contrib.admin.utils import quote, unquote
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.urls import URLPattern
+from django.utils.translation import gettext
+
+from ...core import clock
+from ...queues import Queue
+from ..actions.running import Action
+from ..base import Pages, require, without_request_transaction
+from . import facts, payloads
+
+_DATABASE_MARK = "-in-"
+
+
+class DetailPages(Pages):
+    def databases(self) -> list[str]:
+        """The aliases that have this table in use, the usual one first."""
+        raise NotImplementedError
+
+    def describe(self, request: HttpRequest, row: Any) -> dict[str, Any]:
+        """The `facts`, `notes` and `links` of a row's page."""
+        raise NotImplementedError
+
+    def get_urls(self) -> list[URLPattern]:
+        own = [self.page_path("<path:object_id>/payload/", self.payload_view, "payload")]
+        return list(without_request_transaction([*own, *super().get_urls()]))
+
+    def object_id(self, row: Any) -> str:
+        """Ids repeat from one database to the next, so all but the usual one are named."""
+        alias = row._state.db
+        return str(row.pk) if alias == self.databases()[0] else f"{row.pk}{_DATABASE_MARK}{alias}"
+
+    def row_url(self, row: Any, page: str = "change") -> str:
+        return str(self.page_url(page, quote(self.object_id(row))))
+
+    def _matching(self, request: HttpRequest, object_id: str) -> QuerySet[Any]:
+        pk, _, alias = object_id.partition(_DATABASE_MARK)
+        rows, aliases = self.get_queryset(request), self.databases()
+        if not (pk.isdecimal() and len(pk) < 20 and alias in ("", *aliases)):
+            return rows.none()
+        return rows.using(alias or aliases[0]).filter(pk=int(pk))
+
+    def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
+        return self._matching(request, object_id).order_by().first()
+
+    def viewable(self, request: HttpRequest, object_id: str) -> Any:
+        row = self.get_object(request, unquote(object_id))
+        require(self.has_view_or_change_permission(request, row))
+        return row
+
+    def keeping_filters(self, request: HttpRequest, url: str | None) -> str:
+        context = {"preserved_filters": self.get_preserved_filters(request), "opts": self.opts}
+        return add_preserved_filters(context, str(url))  # type: ignore[arg-type]
+
+    def to_list(self, request: HttpRequest) -> HttpResponse:
+        return HttpResponseRedirect(self.keeping_filters(request, self.page_url("changelist")))
+
+    def gone(self, request: HttpRequest) -> HttpResponse:
+        note = gettext("That message is no longer here. It may have finished, or been removed.")
+        self.message_user(request, note, messages.WARNING)
+        return self.to_list(request)
+
+    def change_view(
+        self,
+        request: HttpRequest,
+        object_id: str,
+        form_url: str = "",
+        extra_context: dict[str, Any] | None = None,
+    ) -> HttpResponse:
+        seen = str(clock.now_ms())
+        if (row := self.viewable(request, object_id)) is None:
+            return self.gone(request)
+        if request.method == "POST":
+            return self._act(request, row)
+        queue = Queue.of_kind(row.pKind)
+        context = {
+            "title": row.pKey,
+            "original": row,
+            "seen": seen,
+            "buttons": [action for action in self._actions(request, row) if action.suits(row)],
+            "payload": payloads.of_message(queue, row.payload),
+            "download_url": self.row_url(row, "payload"),
+            "history_url": self.row_url(row, "history"),
+            "call": payloads.as_call(row.pKind, row.payload),
+            "blocks": list(facts.blocks(row)),
+            "trail": list(facts.trail(row)),
+        }
+        context |= self.describe(request, row) | (extra_context or {})
+        return self.render_page(request, "detail", **context)
+
+    def _actions(self, request: HttpRequest, row: Any) -> Iterator[Action]:
+        offered = self.get_actions(request)
+        listed: Any = self.actions
+        for action in listed or ():
+            is_ours = isinstance(action, Action) and action.name in offered
+            if is_ours and getattr(self, f"has_{action.permission}_permission")(request, row):
+                yield action
+
+    def _act(self, request: HttpRequest, row: Any) -> HttpResponse:
+        allowed = {action.name: action for action in self._actions(request, row)}
+        require(request.POST.get("action") in allowed)
+        rows = self._matching(request, self.object_id(row))
+        question = allowed[request.POST["action"]](self, request, rows)
+        if question is not None:
+            return question
+        if rows.exists():
+            return HttpResponseRedirect(request.get_full_path())
+        return self.to_list(request)
+
+    def delete_view(
+        self, request: HttpRequest, object_id: str, extra_context: dict[str, Any] | None = None
+    ) -> HttpResponse:
+        """A row's page has the action that removes it with care."""
+        require(self.has_delete_permission(request))
+        return HttpResponseRedirect(str(self.page_url("change", object_id)))
+
+    def payload_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        if (row := self.viewable(request, object_id)) is None:
+            return self.gone(request)
+        name = f"payload-{row.pk}.{'json' if row.payloadIsJson else 'bin'}"
+        headers = {
+            "Content-Disposition": f'attachment; filename="{name}"',
+            "X-Content-Type-Options": "nosniff",
+        }
+        return HttpResponse(row.payload, "application/octet-stream", headers=headers)

@@ -1,0 +1,1 @@
+"""Forms, and the pages that add or edit a message."""

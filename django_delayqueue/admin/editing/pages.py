@@ -1,0 +1,149 @@
+"""Adding a message, and editing a payload."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from django.contrib import messages
+from django.contrib.admin.models import ADDITION
+from django.db import IntegrityError
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.urls import URLPattern
+from django.utils.translation import gettext
+
+from ... import serializers
+from ...core import clock, registry
+from ...dialects import RowRef
+from ...exceptions import InvalidArgument
+from ...lifecycle.finish import UNLOCKED
+from ...maintenance import bulk
+from ...offers import Outcome
+from ...queues import Queue
+from ...storage import own_columns
+from ...storage.store import Store
+from .. import display
+from ..base import require
+from ..detail import payloads
+from ..lists import index_ranges
+from ..stored import StoredMessageAdmin
+from .forms import AddForm, EditForm
+
+
+class WritingPages(StoredMessageAdmin):
+    def get_urls(self) -> list[URLPattern]:
+        edit = self.page_path("<path:object_id>/edit/", self.edit_view, "edit")
+        return [edit, *super().get_urls()]
+
+    def add_view(
+        self, request: HttpRequest, form_url: str = "", extra_context: dict[str, Any] | None = None
+    ) -> HttpResponse:
+        require(self.has_add_permission(request))
+        own_fields = {
+            field.name: form_field
+            for field in own_columns.fields_of(self.model)
+            if field.editable and (form_field := self.formfield_for_dbfield(field, request))
+        }
+        data = request.POST if request.method == "POST" else None
+        form = AddForm(self._offerable(request), own_fields, data)
+        if form.is_valid() and (response := self._offer(request, form)):
+            return response
+        title = gettext("Add %s") % self.opts.verbose_name
+        context = {"title": title, "add": True, "submit": gettext("Save"), **(extra_context or {})}
+        return self.render_form(request, form, **context)
+
+    def _offerable(self, request: HttpRequest) -> dict[str, Queue[Any]]:
+        """By name, or by kind where a name has several serializers."""
+        kinds = sorted({*registry.kinds, *index_ranges.kinds(self.get_queryset(request))})
+        queues = [
+            queue
+            for queue in map(Queue.of_kind, kinds)
+            if payloads.is_readable(queue)
+            and (self.holds(queue) or queue.name not in registry.declared)
+        ]
+        names = [queue.name for queue in queues]
+        return {q.name if names.count(q.name) == 1 else q.kind: q for q in queues}
+
+    def _offer(self, request: HttpRequest, form: AddForm) -> HttpResponse | None:
+        queue, manager = form.get_queue(), self.model._default_manager
+        try:
+            payload, options = form.cleaned_data["payload"], form.offer_options()
+            key, outcome = manager.offer(queue, payload, can_update=False, **options)
+        except (InvalidArgument, IntegrityError) as error:
+            form.add_error(None, str(error))
+            return None
+        if outcome is not Outcome.CREATED:
+            form.add_error("key", gettext("This queue has a message with this key already."))
+            return None
+        row = manager.read(queue, key)  # None if a worker has been quick
+        subject = f"{form.cleaned_data['queue']}: {key}"
+        object_id = row and self.object_id(row)
+        self.write_log(request, subject, gettext("Added."), object_id=object_id, flag=ADDITION)
+        self.message_user(request, gettext("“%s” was added.") % subject, messages.SUCCESS)
+        if self.has_view_or_change_permission(request):
+            return self.to_list(request)
+        return HttpResponseRedirect(request.path)
+
+    def edit_url(self, request: HttpRequest, row: Any) -> str | None:
+        if _why_not_editable(row) or not self.has_change_permission(request, row):
+            return None
+        return self.keeping_filters(request, self.row_url(row, "edit"))
+
+    def edit_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        row = self.viewable(request, object_id)
+        require(self.has_change_permission(request, row))
+        if row is None:
+            return self.gone(request)
+        queue, back = Queue.of_kind(row.pKind), self.keeping_filters(request, self.row_url(row))
+        if request.method == "POST":
+            form = EditForm(queue, request.POST)
+        elif reason := _why_not_editable(row):
+            self.message_user(request, reason, messages.WARNING)
+            return HttpResponseRedirect(back)
+        else:
+            text, is_base64 = payloads.for_editing(queue, row.payload)
+            initial = {"payload": text, "is_base64": is_base64, "version": _version(row)}
+            form = EditForm(queue, initial=initial)
+        if form.is_valid():
+            if _replace(row, form.cleaned_data["version"], form.cleaned_data["payload"]):
+                done = gettext("The payload was changed.")
+                self.write_log(request, row, done, object_id=self.object_id(row))
+                self.message_user(request, done, messages.SUCCESS)
+                return HttpResponseRedirect(back)
+            stale = gettext(
+                "Nothing was saved: the message has changed since this form was opened. "
+                "Go back to see it as it is now."
+            )
+            form.add_error(None, _why_not_editable(row) or stale)
+        title, submit = gettext("Edit payload"), gettext("Save")
+        return self.render_form(
+            request, form, title=title, subtitle=str(row), original=row, submit=submit, back=back
+        )
+
+
+def _why_not_editable(row: Any) -> str | None:
+    if display.state_of(row) == "running":
+        return gettext("A running message cannot be edited. Hold it first.")
+    if len(row.payload) > payloads.MAX_EDITED_BYTES:
+        return gettext("This payload is too large to edit in a form.")
+    if not payloads.is_readable(Queue.of_kind(row.pKind)):
+        return gettext("This project declares no serializer for %s.") % str(row.pKind)
+    return None
+
+
+def _version(row: Any) -> str:
+    """Changes with the payload, and with every offer that replaces the message."""
+    return f"{clock.to_ms(row.createdAt)}-{hashlib.sha256(row.payload).hexdigest()}"
+
+
+def _replace(row: Any, version: str, payload: Any) -> bool:
+    data, is_json = serializers.encode(Queue.of_kind(row.pKind).serializer, payload)
+    rows = type(row)._base_manager.using(row._state.db).filter(pk=row.pk)
+
+    def write(store: Store, locked: Sequence[RowRef]) -> set[Any]:
+        current = rows.get()
+        if _version(current) != version or _why_not_editable(current):
+            return set()
+        changes = {"payload": data, "payloadIsJson": is_json, **UNLOCKED}
+        return store.table.update(store.kind, locked, changes)
+
+    return bool(bulk.act(rows, write))

@@ -1,0 +1,1 @@
+"""Lists that stay quick in a table of any size."""

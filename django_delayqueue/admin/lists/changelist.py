@@ -1,0 +1,100 @@
+"""A list that costs the same in a table of any size."""
+
+from datetime import datetime
+from typing import Any
+
+from django.contrib import messages
+from django.contrib.admin.views.main import ALL_VAR, ORDER_VAR, SEARCH_VAR, ChangeList
+from django.core.exceptions import ValidationError
+from django.core.paginator import Paginator
+from django.db.models import QuerySet
+from django.http import HttpRequest
+from django.utils.translation import gettext
+
+from ...exceptions import InvalidArgument
+from ...status import Count
+from .. import display
+from ..base import COUNT_LIMIT
+from . import index_ranges, search
+
+MAX_PAGE = 1000
+
+
+class BoundedChangeList(ChangeList):
+    model_admin: Any
+    horizon: datetime | None = None
+    """If set, the list has passed over the rows that are due from then on."""
+    settled_query = ""
+    terms: list[search.Term] = []
+
+    def get_queryset(self, request: HttpRequest, *args: Any, **kwargs: Any) -> QuerySet[Any]:
+        try:
+            rows: QuerySet[Any] = super().get_queryset(request, *args, **kwargs)
+            # An action must mean by the search what the page that it came from meant.
+            settled = request.POST.get(SEARCH_VAR)
+            self.settled_query = search.settle(rows, settled or self.query)
+            self.terms = search.parse(self.settled_query)
+            return search.apply(rows, self.terms)
+        except (ValidationError, InvalidArgument) as error:
+            problem = error.messages[0] if isinstance(error, ValidationError) else str(error)
+            self.model_admin.message_user(request, problem, messages.ERROR)
+            self.clear_all_filters_qs = "?"
+            return self.root_queryset.none()
+
+    def get_results(self, request: HttpRequest) -> None:
+        size = self.list_per_page
+        self.page_num = min(max(self.page_num, 1), MAX_PAGE)
+        stop = self.page_num * size
+        limit = stop - size + max(COUNT_LIMIT, size)
+        ids = index_ranges.front(self.queryset, self._lanes(), stop, limit + 1)
+
+        self.counted = Count(min(len(ids), limit), capped=len(ids) > limit or bool(self.horizon))
+        self.result_count = self.counted.value
+        self.paginator = Paginator(ids[:limit], size)
+        # An action may have emptied the page that it was taken on.
+        page = self.paginator.get_page(self.page_num)
+        self.page_num = page.number
+        rows = self.model_admin.for_list(self.apply_select_related(self.root_queryset))
+        found = rows.in_bulk(page.object_list)
+        self.result_list = [found[pk] for pk in page.object_list if pk in found]
+        self.multi_page = self.paginator.num_pages > 1
+        self.show_admin_actions = bool(ids)
+        self.can_show_all = self.show_full_result_count = False
+        # Django offers to show all whenever the two counts differ.
+        self.full_result_count = None if self.params else self.result_count
+
+    def _lanes(self) -> list[Any]:
+        in_index_order = tuple(self.queryset.query.order_by[:2]) == self.model_admin.lane_ordering
+        # A search that reads every row is quickest done in one pass.
+        if ORDER_VAR in self.params or not in_index_order or not search.is_indexed(self.terms):
+            return index_ranges.EVERYTHING
+        found: list[Any] = self.model_admin.get_lanes(self.queryset, self.params)
+        thorough = self.show_all or self.terms
+        if self.params.get("state") in ("running", "retrying") and not thorough:
+            found, self.horizon = index_ranges.near_future(self.queryset, found)
+        return found
+
+    def url_for_result(self, result: Any) -> str:
+        return str(self.model_admin.page_url("change", self.model_admin.object_id(result)))
+
+    @property
+    def page_numbers(self) -> Any:
+        return self.paginator.get_elided_page_range(self.page_num)
+
+    @property
+    def total(self) -> str:
+        return display.number(self.counted)
+
+    @property
+    def hints(self) -> list[tuple[str, str, str]]:
+        """What the list has left out, each with the text and address of a link that adds it."""
+        hints = []
+        if self.horizon:
+            note = gettext("Only messages due before %s were looked at.")
+            link = self.get_query_string({ALL_VAR: "1"})
+            hints.append((note % display.exact(self.horizon), gettext("Look at all"), link))
+        if self.settled_query not in ("", self.query.strip()):
+            note = gettext("These keys begin with “%s”.") % self.query.strip()
+            link = self.get_query_string({SEARCH_VAR: search.term("text", self.query.strip())})
+            hints.append((note, gettext("Search inside keys and errors"), link))
+        return hints

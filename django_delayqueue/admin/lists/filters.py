@@ -1,0 +1,217 @@
+"""The filters beside the lists. A value that makes no sense raises ValidationError."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.contrib import admin
+from django.contrib.admin.options import IncorrectLookupParameters
+from django.core.exceptions import ValidationError
+from django.db.models import QuerySet
+from django.http import HttpRequest
+from django.utils.text import Truncator, capfirst
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+
+from ...core import clock, registry
+from ...models import ArchivedMessage, Queued
+from .. import display
+from ..base import TEMPLATES
+from ..editing.fields import MomentField
+
+HOUR = 3_600_000
+MAX_CHOICES = 50
+
+
+class Filter(admin.SimpleListFilter):
+    """Takes only its own choices."""
+
+    options: dict[str, Any] = {}
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        return [(value, capfirst(label)) for value, label in self.options.items()]
+
+    def has_output(self) -> bool:
+        # Django does not apply a filter that it does not show.
+        return len(self.lookup_choices) > 1 or self.value() is not None
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        value = self.value()
+        if not value:
+            return queryset
+        if value not in dict(self.lookup_choices):
+            raise ValidationError(
+                gettext("The filter by %(title)s has no choice “%(value)s”.")
+                % {"title": self.title, "value": Truncator(value).chars(50)}
+            )
+        narrowed: QuerySet[Any] = self.narrow(queryset, value)
+        return narrowed
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        raise NotImplementedError
+
+
+class DatabaseFilter(Filter):
+    title = _("database")
+    parameter_name = "db"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        return [(alias, alias) for alias in model_admin.databases()]
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        return rows.using(value)
+
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        """A list reads one database, so there is no "All"."""
+        for alias, label in self.lookup_choices:
+            yield {
+                "selected": alias == changelist.root_queryset.db,
+                "query_string": changelist.get_query_string({"db": alias}, remove=["queue"]),
+                "display": label,
+            }
+
+
+class QueueFilter(Filter):
+    title = _("queue")
+    parameter_name = "queue"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        # Any name will do: a queue that has just been emptied is not a mistake.
+        names = {*model_admin.queue_names(request)[:MAX_CHOICES], self.value() or ""} - {""}
+        return [(name, name) for name in sorted(names)]
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        return rows.in_queue(value)
+
+
+class StateFilter(Filter):
+    title = _("state")
+    parameter_name = "state"
+    options = display.STATES
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        return getattr(rows, value)()
+
+
+class QueuedFilter(admin.SimpleListFilter):
+    """For a `Queued` model, whose manager has none of these methods."""
+
+    title = _("queue state")
+    parameter_name = "queue_state"
+    options = {
+        **{state: label for state, label in display.STATES.items() if state != "held"},
+        **dict(Queued.LastOutcome.choices),
+    }
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        return [(value, capfirst(label)) for value, label in self.options.items()]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        if not (state := self.value()):
+            return queryset
+        if state not in self.options:
+            raise IncorrectLookupParameters  # which an ordinary changelist knows how to answer
+        return queryset.filter(pk__in=getattr(registry.queue_on(queryset.model).messages, state)())
+
+
+class OutcomeFilter(Filter):
+    title = _("outcome")
+    parameter_name = "outcome"
+    options = {**dict(ArchivedMessage.Outcome.choices), "failed": _("failed (dead letters)")}
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        return rows.filter(outcome=value)
+
+
+class ErrorFilter(Filter):
+    """Shown only once a group of dead letters has been chosen."""
+
+    title = _("error")
+    parameter_name = "error"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        value = self.value()
+        return [(value, Truncator(value).chars(60))] if value else []
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        return rows.filter(errorSummary=value)
+
+
+class TimeFilter(Filter):
+    """Some spans around now, and a form for any other."""
+
+    template = f"{TEMPLATES}/time_filter.html"
+    column: str
+    spans: dict[str, tuple[int, int]]
+    """For each option, its first and last hour, counted from now."""
+    bounds = {"after": (_("From"), "gte"), "before": (_("Before"), "lt")}
+
+    def __init__(self, request: HttpRequest, params: dict[str, Any], *args: Any) -> None:
+        self.given = {name: params.pop(name, [""])[-1] for name in self.bounds}
+        self.inputs = [(name, self.bounds[name][0], text) for name, text in self.given.items()]
+        self.other_parameters = [
+            (name, value) for name, value in request.GET.items() if name not in (*self.bounds, "p")
+        ]
+        super().__init__(request, params, *args)
+
+    def expected_parameters(self) -> list[str | None]:
+        return [self.parameter_name, *self.bounds]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        for name, text in self.given.items():
+            if moment := MomentField(required=False).clean(text):
+                queryset = queryset.filter(**{f"{self.column}__{self.bounds[name][1]}": moment})
+        return super().queryset(request, queryset)
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        span = [clock.now_ms() + hours * HOUR for hours in self.spans[value]]
+        return rows.filter(**{f"{self.column}__range": span})
+
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        for value, label in [(None, gettext("All")), *self.lookup_choices]:
+            query = dict.fromkeys(self.bounds) | {self.parameter_name: value}
+            yield {
+                "selected": value == self.value() and not any(self.given.values()),
+                "query_string": changelist.get_query_string(query),
+                "display": label,
+            }
+
+
+_EVER = clock.LATEST // HOUR
+
+
+class DueFilter(TimeFilter):
+    title = _("due time")
+    parameter_name = "due"
+    column = "scheduledAt"
+    options = {
+        "late": _("over an hour ago"),
+        "hour": _("in the next hour"),
+        "day": _("in the next 24 hours"),
+        "week": _("in the next 7 days"),
+        "later": _("later"),
+    }
+    spans = {
+        "late": (-_EVER, -1),
+        "hour": (0, 1),
+        "day": (0, 24),
+        "week": (0, 7 * 24),
+        "later": (7 * 24, _EVER),
+    }
+
+
+class FinishedFilter(TimeFilter):
+    title = _("finishing time")
+    parameter_name = "finished"
+    column = "finishedAt"
+    options = {
+        "hour": _("in the past hour"),
+        "day": _("in the past 24 hours"),
+        "week": _("in the past 7 days"),
+        "earlier": _("earlier"),
+    }
+    spans = {
+        "hour": (-1, _EVER),
+        "day": (-24, _EVER),
+        "week": (-7 * 24, _EVER),
+        "earlier": (-_EVER, -7 * 24),
+    }

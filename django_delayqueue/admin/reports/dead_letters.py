@@ -1,0 +1,58 @@
+"""Grouping dead letters by their error."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from django.db import models
+from django.db.models import Max, Min, QuerySet
+
+from ...core.kinds import queue_name_of
+from ...status import Count
+from ...status.counting import distinct
+from .. import display
+from ..base import COUNT_LIMIT
+from ..lists import index_ranges
+
+MAX_GROUPS = 100
+
+
+@dataclass(frozen=True)
+class Group:
+    using: str
+    queue: str
+    error: str | None
+    count: Count
+    first: datetime
+    last: datetime
+
+    def __add__(self, other: "Group") -> "Group":
+        first, last = min(self.first, other.first), max(self.last, other.last)
+        return Group(self.using, self.queue, self.error, self.count + other.count, first, last)
+
+    @property
+    def cells(self) -> list[Any]:
+        return [display.number(self.count), display.when(self.first), display.when(self.last)]
+
+
+def by_error(archives: Iterable[QuerySet[Any]], queue: str | None, is_exact: bool) -> list[Group]:
+    """Largest first. Unless exact, of about the newest `COUNT_LIMIT` dead letters of each kind."""
+    merged: dict[tuple[str, str, str | None], Group] = {}
+    for archive in archives:
+        dead = archive.filter(outcome="failed")
+        for kind in distinct(index_ranges.whole_table(dead).filter(outcome="failed"), "pKind"):
+            if queue in (None, queue_name_of(kind)):
+                for group in _of_kind(dead.filter(pKind=kind), kind, is_exact):
+                    same = (group.using, group.queue, group.error)
+                    merged[same] = merged[same] + group if same in merged else group
+    return sorted(merged.values(), key=lambda group: (-group.count.value, group.queue))
+
+
+def _of_kind(dead: QuerySet[Any], kind: str, is_exact: bool) -> Iterator[Group]:
+    times = dead.order_by("-finishedAt").values_list("finishedAt", flat=True)
+    cut = None if is_exact else next(iter(times[COUNT_LIMIT : COUNT_LIMIT + 1]), None)
+    recent = dead.filter(finishedAt__gte=cut) if cut else dead
+    totals = models.Count("pk"), Min("finishedAt"), Max("finishedAt")
+    for error, count, *span in recent.order_by().values_list("errorSummary").annotate(*totals):
+        yield Group(dead.db, queue_name_of(kind), error, Count(count, bool(cut)), *span)

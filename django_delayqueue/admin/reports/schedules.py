@@ -1,0 +1,67 @@
+"""The schedules that the code declares or the database holds."""
+
+import logging
+from typing import Any
+
+from django.contrib import messages
+from django.core.paginator import Paginator
+from django.http import HttpRequest, HttpResponse
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+
+from ... import cron
+from ...exceptions import DelayQueueError
+from ...storage.store import Store
+from .. import display
+from ..base import ReportAdmin
+from ..lists import search
+
+logger = logging.getLogger("django_delayqueue")
+
+STATUSES = {
+    "active": _("active"),
+    "paused": _("paused"),
+    "pending": _("waits for a worker"),
+    "failing": _("failing"),
+    "undeclared": _("not in this code"),
+    "invalid": _("invalid"),
+}
+ACTIONS = {
+    "pause": (cron.pause, _("“%s” is paused.")),
+    "resume": (cron.resume, _("“%s” was resumed.")),
+    "run_now": (cron.run_now, _("“%s” has an extra message, which is due now.")),
+}
+
+
+class ScheduleAdmin(ReportAdmin):
+    def report(self, request: HttpRequest, context: dict[str, Any]) -> HttpResponse:
+        page = Paginator(cron.schedules(), self.list_per_page).get_page(request.GET.get("p"))
+        rows = [self._row(request, schedule) for schedule in page]
+        return self.render_page(request, "schedules", rows=rows, page=page, **context)
+
+    def _row(self, request: HttpRequest, schedule: cron.ScheduleInfo) -> dict[str, Any]:
+        ticks = {"queue": schedule.queue, "q": search.term("prefix", f"{schedule.name}/")}
+        return {
+            "schedule": schedule,
+            "url": self.list_url(request, Store.of(schedule.queue).model, **ticks),
+            "status": display.badge(schedule.status, STATUSES[schedule.status]),
+            "next": display.when(schedule.next_run),
+            "last": display.when(schedule.last_run),
+        }
+
+    def act(self, request: HttpRequest, action: str) -> None:
+        queue, name = request.POST.get("queue", ""), request.POST.get("name", "")
+        if action not in ACTIONS:
+            self.message_user(request, gettext("There is no such action."), messages.ERROR)
+            return
+        carry_out, done = ACTIONS[action]
+        try:
+            carry_out(queue, name)
+        except DelayQueueError as error:
+            self.message_user(request, str(error), messages.ERROR)
+        except Exception as error:  # the project's own payload function may raise anything
+            logger.exception("Could not %s the schedule %r of %r.", action, name, queue)
+            self.message_user(request, repr(error), messages.ERROR)
+        else:
+            self.write_log(request, f"{queue}: {name}", done % name)
+            self.message_user(request, done % name, messages.SUCCESS)

@@ -1,0 +1,71 @@
+"""The workers, as their heartbeats tell of them."""
+
+from collections import defaultdict
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+
+from ...models import WorkerRecord
+from ...status import Count, inventory
+from .. import display
+from ..base import COUNT_LIMIT, ReportAdmin
+from ..lists import index_ranges
+
+NAMED = 5
+
+
+class WorkerAdmin(ReportAdmin):
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def report(self, request: HttpRequest, context: dict[str, Any]) -> HttpResponse:
+        held, is_partial = self._held(request)
+        workers: dict[str, dict[str, Any]] = {}
+        # A worker has a record in each database that it serves.
+        for using in inventory.databases():
+            records = WorkerRecord.objects.using(using)
+            alive = set(records.alive().values_list("pk", flat=True))
+            for record in records.order_by("-heartbeatAt")[:COUNT_LIMIT]:
+                holds = held[record.name]
+                worker = workers.setdefault(record.name, {"record": record, "queues": []})
+                worker |= {
+                    "is_alive": record.name in alive or worker.get("is_alive", False),
+                    "queues": sorted({*worker["queues"], *record.queues}),
+                    "stalls": sorted({*worker.get("stalls", ()), *(record.stalls or {}).values()}),
+                    "started": display.when(record.startedAt),
+                    "heartbeat": display.when(record.heartbeatAt),
+                    "count": display.number(Count(len(holds), is_partial)),
+                    "named": [message for message in holds if message][:NAMED],
+                }
+        in_order = sorted(workers.values(), key=lambda w: (not w["is_alive"], w["record"].name))
+        return self.render_page(request, "workers", workers=in_order, **context)
+
+    def _held(self, request: HttpRequest) -> tuple[dict[str, list[Any]], bool]:
+        """By holder, each running message's name and address, or None if it may not be seen."""
+        held: dict[str, list[Any]] = defaultdict(list)
+        is_partial = False
+        for model, using in inventory.tables():
+            rows = model._default_manager.using(using)
+            near, horizon = index_ranges.near_future(
+                rows, index_ranges.of_messages(rows, index_ranges.kinds(rows))
+            )
+            is_partial |= bool(horizon)
+            running = rows.running().order_by("scheduledAt").only("pKind", "pKey", "lockOwner")
+            found = [row for lane in near for row in running.filter(lane)]
+            visible = self._visible(request, model, using, [row.pk for row in found])
+            for row in found:
+                url = visible.get(row.pk)
+                held[row.lockOwner].append(url and (f"{row.queue_name}: {row.pKey}", url))
+        return held, is_partial
+
+    def _visible(
+        self, request: HttpRequest, model: Any, using: str, ids: list[int]
+    ) -> dict[int, str]:
+        """The addresses of those rows that the table's own admin would show to this user."""
+        if not (ids and self.may_view(request, model)):
+            return {}
+        owner: Any = self.admin_site.get_model_admin(model)
+        if not hasattr(owner, "row_url"):
+            return {}
+        rows = owner.get_queryset(request).using(using).select_related(None).only("pk")
+        return {pk: owner.row_url(row) for pk, row in rows.in_bulk(ids).items()}

@@ -1,0 +1,1 @@
+"""Plain values and declarations. Nothing here touches a database."""

@@ -1,0 +1,88 @@
+"""The DELAYQUEUE setting."""
+
+import difflib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+from django.conf import settings
+from django.core.signals import setting_changed
+from django.dispatch import receiver
+
+from ..exceptions import ConfigurationError
+
+
+def _option(default: Any, expected: str, accepts: Callable[[Any], bool]) -> Any:
+    return field(default=default, metadata={"expected": expected, "accepts": accepts})
+
+
+def _flag(default: bool) -> Any:
+    return _option(default, "True or False", lambda value: isinstance(value, bool))
+
+
+def _count(default: int, least: int) -> Any:
+    expected = f"a whole number, {least} or more"
+    return _option(default, expected, lambda value: type(value) is int and value >= least)
+
+
+def _seconds(default: float) -> Any:
+    return _option(
+        default,
+        "a timedelta or a number of seconds, above zero",
+        lambda value: type(value) in (int, float) and 0 < value < math.inf,
+    )
+
+
+@dataclass(frozen=True)
+class Options:
+    MAX_PAYLOAD_BYTES: int = _count(4 * 1024 * 1024, least=1)
+    MAX_BATCH_SIZE: int = _count(2000, least=1)
+    NOTIFY: bool = _flag(True)
+    POLL_INTERVAL: float = _seconds(0.2)
+    NOTIFIED_POLL_INTERVAL: float = _seconds(1.0)
+    DB_RETRIES: int = _count(6, least=0)
+    DB_RETRY_DELAY: float = _seconds(0.05)
+    DB_RETRY_MAX_DELAY: float = _seconds(2.0)
+    PRUNE_ONLY_EXPORTED: bool = _flag(False)
+
+
+def _given() -> Any:
+    given = getattr(settings, "DELAYQUEUE", {})
+    if not isinstance(given, dict):
+        return given
+    return {
+        name: value.total_seconds() if isinstance(value, timedelta) else value
+        for name, value in given.items()
+    }
+
+
+def problems() -> Iterator[tuple[str, str]]:
+    """Yield what is wrong with the setting, each with a hint."""
+    given = _given()
+    if not isinstance(given, dict):
+        yield "DELAYQUEUE is not a dict.", 'Write it like DELAYQUEUE = {"POLL_INTERVAL": 0.5}.'
+        return
+    known = {option.name: option.metadata for option in fields(Options)}
+    for name, value in given.items():
+        if name not in known:
+            close = difflib.get_close_matches(str(name).upper(), known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Use one of {', '.join(known)}."
+            yield f"DELAYQUEUE has no option {name!r}.", hint
+        elif not known[name]["accepts"](value):
+            yield f"DELAYQUEUE[{name!r}] cannot be {value!r}.", f"Use {known[name]['expected']}."
+
+
+@cache
+def options() -> Options:
+    for problem, hint in problems():
+        raise ConfigurationError(f"{problem} {hint}")
+    return Options(**_given())
+
+
+@receiver(setting_changed)
+def _forget_options(setting: str, **kwargs: Any) -> None:
+    if setting == "DELAYQUEUE":
+        options.cache_clear()

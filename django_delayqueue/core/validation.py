@@ -1,0 +1,116 @@
+"""Checks on arguments. They run before any SQL, so a refusal leaves a transaction usable."""
+
+import math
+import reprlib
+from datetime import datetime, timedelta
+
+from django.conf import settings
+
+from ..exceptions import InvalidArgument
+from . import clock, kinds
+
+MAX_KEY_LENGTH = 200
+MAX_KIND_LENGTH = 100
+MAX_OWNER_LENGTH = 200
+PRIORITIES = range(-100, 101)
+
+
+def text(value: object, what: str, max_length: int) -> str:
+    if not isinstance(value, str):
+        raise InvalidArgument(f"The {what} must be a string, not {type(value).__name__}.")
+    if not value:
+        raise InvalidArgument(f"The {what} is empty.")
+    if len(value) > max_length:
+        raise InvalidArgument(
+            f"The {what} is too long: {len(value)} characters, and the limit is {max_length}."
+        )
+    if "\0" in value:
+        raise InvalidArgument(f"The {what} {value!r} contains a NUL character.")
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise InvalidArgument(f"The {what} {value!r} contains a lone surrogate.") from None
+    # Drivers write subclasses, such as the members of TextChoices, each in their own way.
+    return str.__str__(value)
+
+
+def key(value: object) -> str:
+    return text(value, "key", MAX_KEY_LENGTH)
+
+
+def owner(value: object) -> str:
+    return text(value, "owner", MAX_OWNER_LENGTH)
+
+
+def name(value: object, what: str = "queue name") -> str:
+    checked = text(value, what, MAX_KIND_LENGTH - 2)
+    if kinds.SEPARATOR in checked:
+        raise InvalidArgument(f"The {what} {checked!r} contains {kinds.SEPARATOR!r}.")
+    return checked
+
+
+def kind(queue_name: str, serializer_name: object) -> str:
+    joined = kinds.kind_of(queue_name, name(serializer_name, "serializer name"))
+    return text(joined, "queue name with its serializer's name", MAX_KIND_LENGTH)
+
+
+def priority(value: object) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or int(value) not in PRIORITIES:
+        raise InvalidArgument(
+            f"The priority must be a whole number from -100 to 100, not {reprlib.repr(value)}."
+        )
+    return int(value)
+
+
+def count(value: object, what: str) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or not 0 < value < 2**31:
+        raise InvalidArgument(
+            f"{what} must be a whole number from 1 to {2**31 - 1}, not {reprlib.repr(value)}."
+        )
+    return int(value)
+
+
+def duration_ms(value: object, what: str, *, positive: bool = False) -> int:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if not isinstance(seconds, int | float) or isinstance(seconds, bool):
+        raise InvalidArgument(
+            f"{what} must be a timedelta or a number of seconds, not {type(value).__name__}."
+        )
+    if seconds < 0 or (positive and seconds == 0):
+        least = "above zero" if positive else "zero or more"
+        raise InvalidArgument(f"{what} must be {least}, not {seconds} seconds.")
+    if not seconds * 1000 < clock.LATEST:  # also true of NaN
+        raise InvalidArgument(f"{what} is out of range: {reprlib.repr(seconds)} seconds.")
+    return math.ceil(round(seconds * 1000, 3))
+
+
+def offset_ms(value: object, what: str) -> int:
+    """A duration that may be negative."""
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(seconds, int | float) and seconds < 0:
+        return -duration_ms(-seconds, what)
+    return duration_ms(value, what)
+
+
+def moment_ms(value: object, what: str = "at") -> int:
+    if not isinstance(value, datetime):
+        raise InvalidArgument(f"{what} must be a datetime, not {type(value).__name__}.")
+    if value.utcoffset() is None and settings.USE_TZ:
+        raise InvalidArgument(f"{what} is a naive datetime ({value}): give it a time zone.")
+    return in_range(clock.to_ms(value), what)
+
+
+def due_ms(at: object, delay: object, now: int) -> int:
+    """When a message is due, given at most one of `at` and `delay`."""
+    if at is None:
+        return now if delay is None else in_range(now + duration_ms(delay, "delay"), "delay")
+    if delay is not None:
+        raise InvalidArgument("Give either at or delay, not both.")
+    return moment_ms(at)
+
+
+def in_range(ms: int, what: str) -> int:
+    if not 0 <= ms <= clock.LATEST:
+        raise InvalidArgument(f"{what} is out of range: times run from 1970 to 9999-12-30 UTC.")
+    return ms

@@ -1,0 +1,1 @@
+"""Runs one handler and returns its results. The worker and `testing.drain` share it."""

@@ -1,0 +1,158 @@
+"""The producer's side: putting messages in, and taking them back."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from django.db import transaction
+
+from .. import signals
+from ..core.iterables import grouped
+from ..dialects import Dialect, NewRow
+from ..dialects.rows import COMPARED
+from ..offers import Offer, OfferResult, Outcome
+from ..storage import transactions
+from ..storage.notify import wake_workers
+from ..storage.store import Store
+from . import handler_context
+from .rows import build_rows
+
+R = TypeVar("R")
+
+
+def offer_batch(store: Store, offers: Iterable[Offer[Any]]) -> list[OfferResult]:
+    rows = build_rows(store, offers)
+    return _results(store, rows, write_rows(store, rows))
+
+
+def offer_to_all(stores: Sequence[Store], offer: Offer[Any]) -> dict[Store, OfferResult]:
+    """One copy, under one key, for each of these queues in one database. One write a table."""
+    if not stores:
+        return {}
+    rows: dict[Store, NewRow] = {}
+    for store in stores:
+        (rows[store],) = build_rows(store, [offer])
+        rows[store] = rows[store]._replace(key_is_new=False)  # `write_all` may be run again
+        offer = replace(offer, key=rows[store].pKey)
+    tables = grouped(stores, lambda store: store.model._meta.db_table)
+
+    def write_all() -> dict[Store, Outcome]:
+        outcomes: dict[Store, Outcome] = {}
+        with stores[0].table.atomic_if(len(tables) > 1):
+            for _, sharing in sorted(tables.items()):
+                outcomes |= zip(
+                    sharing, write_rows(sharing[0], [rows[s] for s in sharing]), strict=True
+                )
+        return outcomes
+
+    may_repeat = all(store.queue.delivery == "at-least-once" for store in stores)
+    outcomes = transactions.run(stores[0].connection, write_all, may_repeat=may_repeat)
+    return {store: _results(store, [rows[store]], [outcomes[store]])[0] for store in stores}
+
+
+def _results(
+    store: Store, rows: Sequence[NewRow], outcomes: Sequence[Outcome]
+) -> list[OfferResult]:
+    if signals.message_offered.receivers:
+        for row, outcome in zip(rows, outcomes, strict=True):
+            signals.message_offered.send_robust(store.queue, key=row.pKey, outcome=outcome)
+    return [OfferResult(row.pKey, outcome) for row, outcome in zip(rows, outcomes, strict=True)]
+
+
+def write_rows(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:
+    """Store rows, of any kinds in this store's table, as if one after the other."""
+    if not rows:
+        return []
+    dialect = store.dialect
+    keys_are_new = all(row.key_is_new for row in rows)
+
+    def attempt() -> list[Outcome]:
+        nonlocal keys_are_new
+        if not keys_are_new:
+            return _upsert(store, dialect, rows)
+        keys_are_new = False  # to a second attempt, since this one may commit unseen
+        dialect.upsert.insert(rows)
+        return [Outcome.CREATED] * len(rows)
+
+    return _commit(store, rows, attempt)
+
+
+def load_rows(store: Store, rows: Sequence[NewRow]) -> None:
+    """Store rows of one kind, with no outcomes asked for. Of those that share a key, one wins."""
+    distinct = list({row.pKey: row for row in rows}.values())
+    _commit(store, distinct, lambda: store.dialect.upsert.load(distinct))
+
+
+def _commit(store: Store, rows: Sequence[NewRow], attempt: Callable[[], R]) -> R:
+    # If the commit's answer is lost, a worker may finish the message before it is offered again.
+    connection, may_repeat = store.connection, store.queue.delivery == "at-least-once"
+    result = transactions.run(connection, attempt, may_repeat=may_repeat)
+    for kind in {row.pKind for row in rows}:
+        wake_workers(connection, kind, min([row.scheduledAt for row in rows if row.pKind == kind]))
+    return result
+
+
+def _upsert(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> list[Outcome]:
+    rounds, outcomes = _plan(rows)
+    handler_context.before_change(store, ((row.pKind, row.pKey) for row in rows))
+    with dialect.table.atomic_if(len(rounds) > 1):
+        for indexes in rounds:
+            written = dialect.upsert.offer([rows[index] for index in indexes])
+            for index in indexes:
+                outcomes.setdefault(index, written.get(rows[index][:2], Outcome.IGNORED))
+    return [outcomes[index] for index in range(len(rows))]
+
+
+def _plan(rows: Sequence[NewRow]) -> tuple[list[Sequence[int]], dict[int, Outcome]]:
+    """Split rows into at most four rounds without repeated keys, and foresee what can be."""
+    if len({(row.pKind, row.pKey) for row in rows}) == len(rows):
+        return [range(len(rows))], {}
+    by_key = grouped(range(len(rows)), lambda index: rows[index][:2])
+    rounds: list[list[int]] = [[], [], [], []]
+    foreseen: dict[int, Outcome] = {}
+    for indexes in by_key.values():
+        for round_, index in zip(rounds, _worth_sending(rows, indexes, foreseen), strict=False):
+            round_.append(index)
+    return [round_ for round_ in rounds if round_], foreseen
+
+
+def _worth_sending(
+    rows: Sequence[NewRow], indexes: list[int], foreseen: dict[int, Outcome]
+) -> list[int]:
+    """Of one key's offers, only the first, and the first that may update, depend on the table."""
+    asked, changes = indexes[:1], []
+    stored = rows[indexes[0]] if rows[indexes[0]].can_update else None
+    for index in indexes[1:]:
+        row = rows[index]
+        if not row.can_update or (stored is not None and _same(stored, row)):
+            foreseen[index] = Outcome.IGNORED
+            continue
+        if stored is None:
+            asked.append(index)
+        else:
+            foreseen[index] = Outcome.UPDATED
+            changes.append(index)
+        stored = row
+    # The last change alone might match the stored row again, and then would not void its lease.
+    return asked + changes[-2:]
+
+
+def _same(one: NewRow, other: NewRow) -> bool:
+    return _compared(one) == _compared(other)
+
+
+def _compared(row: NewRow) -> list[Any]:
+    # psycopg's wrappers of JSON and bytes keep their value in `obj`, and compare by identity.
+    own = [repr(getattr(value, "obj", value)) for value in (row.own_columns or {}).values()]
+    return [*[getattr(row, name) for name in COMPARED], list(row.own_columns or ()), own]
+
+
+def drop(store: Store, key: str) -> bool:
+    def delete() -> bool:
+        handler_context.before_change(store, [(store.kind, key)])
+        # Begun by Django, with no idle limit, since the project's delete signals may be slow.
+        with transaction.atomic(store.using, savepoint=False), store.table.transaction():
+            deleted, _ = store.rows.filter(pKey=key).delete()
+        return bool(deleted)
+
+    return store.run(delete)

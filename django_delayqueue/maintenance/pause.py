@@ -1,0 +1,25 @@
+from ..core import clock
+from ..storage.notify import wake_workers
+from ..storage.store import Store
+
+
+def set_paused(store: Store, paused: bool) -> None:
+    states = store.related_table("QueueState")
+
+    def write() -> None:
+        ensure_state(store)
+        states.filter(name=store.queue.name).update(paused=paused)
+
+    store.run(write)
+    wake_workers(store.connection, store.kind, clock.now_ms())
+
+
+def is_paused(store: Store) -> bool:
+    return store.run(
+        store.related_table("QueueState").filter(name=store.queue.name, paused=True).exists
+    )
+
+
+def ensure_state(store: Store) -> None:
+    states = store.related_table("QueueState")
+    states.bulk_create([states.model(name=store.queue.name)], ignore_conflicts=True)

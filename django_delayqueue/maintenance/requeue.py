@@ -1,0 +1,114 @@
+"""Bringing archived messages back to life."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from django.apps import apps
+from django.db import IntegrityError, connections, transaction
+from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models.functions import Length
+
+from .. import dialects
+from ..core import clock, strict_json
+from ..dialects import NewRow
+from ..dialects.rows import chunks
+from ..exceptions import InvalidArgument
+from ..lifecycle import trail
+from ..lifecycle.offer import write_rows
+from ..offers import Outcome
+from ..storage import own_columns, transactions
+from ..storage.store import Store, app_model
+from . import bulk
+
+
+def requeue(archived: QuerySet[Any], *, force: bool) -> int:
+    if archived.query.is_sliced:
+        raise InvalidArgument("An action cannot be used on a slice: filter by pk instead.")
+    using = archived.db
+    whole = archived.model._base_manager.using(using)
+    newer = Q(pKind=OuterRef("pKind"), pKey=OuterRef("pKey"), pk__gt=OuterRef("pk"))
+    # Oldest first: a key's newest row leaves the archive only once its older ones are behind us.
+    newest = archived.filter(~Exists(archived.filter(newer))).annotate(size=Length("payload"))
+    if not force:  # a later message of that key has had the last word
+        newest = newest.filter(Q(outcome="succeeded") | ~Exists(whole.filter(newer)))
+    # What fails again while this runs is not retried a second time.
+    last = whole.order_by("-pk").values_list("pk").first()
+    count = 0
+    for chunk in bulk.walk(newest.filter(pk__lte=last[0] if last else 0), "size"):
+        for part in chunks(chunk, bulk.CHUNK, lambda row: row[1]):
+            ids = [pk for pk, _ in part]
+            count += transactions.run(connections[using], partial(_restore, using, ids))
+    return count
+
+
+def _restore(using: str, ids: Sequence[int]) -> int:
+    archive, standard = (
+        app_model("ArchivedMessage").objects.using(using),
+        app_model("DelayedMessage"),
+    )
+    with transaction.atomic(using), dialects.of(connections[using], standard).table.transaction():
+        groups: dict[tuple[str, Any], list[Any]] = {}
+        # Locked, so that of two operators who retry a dead letter only one succeeds.
+        for row in archive.filter(pk__in=ids).order_by("pk").select_for_update():
+            model = apps.get_model(row.source["model"]) if row.source else standard
+            groups.setdefault((row.pKind, model), []).append(row)
+        restored = []
+        for (kind, model), rows in groups.items():
+            store = Store.of_kind(kind, model, using)
+            rows = _whose_parents_exist(store, rows)
+            created = _offer_again(store, rows)
+            # Among other things, this tells a schedule that the tick is no longer its to remove.
+            keys = [row.pKey for row in created]
+            store.rows.filter(pKey__in=keys).update(trail=trail.extended(None, "requeued"))
+            restored += created
+        # A success stays in the history. Anything else has been undone.
+        archive.filter(pk__in=[row.pk for row in restored if row.outcome != "succeeded"]).delete()
+    return len(restored)
+
+
+def _offer_again(store: Store, rows: list[Any]) -> list[Any]:
+    """Return those that are live again. A row that a constraint refuses now stays archived."""
+    try:
+        with transaction.atomic(store.using):
+            outcomes = write_rows(store, [_new_row(store, row) for row in rows])
+    except IntegrityError:
+        return [] if len(rows) == 1 else [row for row in rows if _offer_again(store, [row])]
+    return [row for row, outcome in zip(rows, outcomes, strict=True) if outcome is Outcome.CREATED]
+
+
+def _whose_parents_exist(store: Store, rows: list[Any]) -> list[Any]:
+    """The archive has no foreign keys, so what a row pointed to may have been deleted since."""
+    field: Any
+    for field in own_columns.fields_of(store.model):
+        if field.is_relation:
+            wanted = {row: field.to_python(row.source["fields"].get(field.attname)) for row in rows}
+            column = field.target_field.attname
+            parents = field.related_model._base_manager.using(store.using)
+            found = parents.filter(**{f"{column}__in": wanted.values()}).values_list(
+                column, flat=True
+            )
+            existing = {None, *found}
+            rows = [row for row in rows if wanted[row] in existing]
+    return rows
+
+
+def _new_row(store: Store, row: Any) -> NewRow:
+    now = clock.now_ms()
+    new = NewRow(
+        pKind=row.pKind,
+        pKey=row.pKey,
+        payload=row.payload,
+        payloadIsJson=row.payloadIsJson,
+        scheduledAt=now,
+        scheduledAtInitially=clock.to_ms(row.scheduledAtInitially),
+        createdAt=now,
+        priority=row.priority,
+        headers=strict_json.sorted_text(row.headers) if row.headers else None,
+        expiresAt=None,
+        replyTo=row.replyTo,
+        can_update=False,
+    )
+    if row.source is None:
+        return new
+    return own_columns.add(store, new, own_columns.load(store.model, row.source["fields"]))

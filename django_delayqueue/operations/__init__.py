@@ -1,1 +1,0 @@
-"""What can be done to messages. The manager, the worker and the pipeline all come through here."""

@@ -1,0 +1,1 @@
+"""Where a queue's rows are, and how to reach them safely."""

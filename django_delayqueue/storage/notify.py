@@ -1,0 +1,52 @@
+"""Telling workers that there is new work. It is only a hint: they also poll."""
+
+import logging
+import time
+from functools import partial
+
+from django.db import Error
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from .. import dialects
+from ..core import clock, conf
+from ..dialects import in_transaction
+
+logger = logging.getLogger("django_delayqueue")
+
+# Each hint is paid off in this many times as long as it took, so that hints cost a producer about
+# 3% at most. Workers poll closely after one, and find what was offered without a hint.
+PRICE_FACTOR = 30
+HIGHEST_PRICE = 0.05
+# While no more than this many seconds are owed, every offer sends a hint.
+CREDIT = 0.25
+
+_paid_off_at: dict[tuple[str, str], float] = {}
+
+
+def wake_workers(connection: BaseDatabaseWrapper, kind: str, due_at: int) -> None:
+    options = conf.options()
+    if not (options.NOTIFY and dialects.server(connection).can_notify):
+        return
+    hint = partial(_hint, connection, kind, due_at)
+    if connection.in_atomic_block:
+        # NOTIFY inside a transaction takes a server-wide lock, and so queues up the site's commits.
+        connection.on_commit(hint)
+    elif not in_transaction(connection):
+        hint()
+
+
+def _hint(connection: BaseDatabaseWrapper, kind: str, due_at: int) -> None:
+    if due_at > clock.now_ms() + 2000 * conf.options().NOTIFIED_POLL_INTERVAL:
+        return  # a routine poll will see it in good time
+    started = time.monotonic()
+    owed = max(_paid_off_at.get((connection.alias, kind), 0) - started, 0)
+    if CREDIT < owed <= CREDIT + HIGHEST_PRICE:  # any more, and a test has moved the clock
+        return
+    try:
+        dialects.server(connection).notify(kind)
+    except Error as error:
+        logger.debug("Could not wake the workers of %r: %s", kind, error)
+    if len(_paid_off_at) > 1000:
+        _paid_off_at.clear()
+    price = min((time.monotonic() - started) * PRICE_FACTOR, HIGHEST_PRICE)
+    _paid_off_at[connection.alias, kind] = started + min(owed, CREDIT) + price

@@ -1,0 +1,70 @@
+"""Trying again after a deadlock or a lost connection, but only in a transaction of our own."""
+
+import logging
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from django.db import Error
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from .. import dialects
+from ..core import conf
+from ..dialects import in_transaction
+
+logger = logging.getLogger("django_delayqueue")
+
+R = TypeVar("R")
+
+
+def run(
+    connection: BaseDatabaseWrapper, operation: Callable[[], R], *, may_repeat: bool = True
+) -> R:
+    """Run an operation that is atomic in itself.
+
+    Without `may_repeat`, it is not run again once it may have committed.
+    """
+    failures = 0
+    while True:
+        ours, line = not in_transaction(connection), connection.connection
+        try:
+            if line is None:
+                connection.ensure_connection()
+                line = connection.connection
+            return operation()
+        except Error as error:
+            if not ours:
+                # An InnoDB deadlock has rolled back all the caller's work, savepoints or not.
+                connection.needs_rollback = connection.in_atomic_block
+                raise
+            server, failures = dialects.server(connection), failures + 1
+            close_if_broken(connection)
+            in_doubt = line is not None and connection.connection is not line
+            if server.is_read_only(error):
+                discard(connection)
+            may_retry = failures <= conf.options().DB_RETRIES and (may_repeat or not in_doubt)
+            if not (may_retry and server.is_transient(error)):
+                raise
+            logger.debug("Trying again on %r after: %s", connection.alias, error)
+        time.sleep(backoff(failures))
+
+
+def backoff(failures: int) -> float:
+    options = conf.options()
+    delay = options.DB_RETRY_DELAY * 2.0 ** min(failures - 1, 64)
+    return min(delay, options.DB_RETRY_MAX_DELAY) * random.uniform(0.5, 1)
+
+
+def close_if_broken(connection: BaseDatabaseWrapper) -> None:
+    if connection.connection is not None and not connection.is_usable():
+        discard(connection)
+
+
+def discard(connection: BaseDatabaseWrapper) -> None:
+    """Close it for good, even if it is pooled. Django opens a new one at the next query."""
+    if connection.connection is not None and dialects.server(connection).is_pooled:
+        connection.connection.close()
+    with suppress(Error):
+        connection.close()

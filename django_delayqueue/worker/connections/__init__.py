@@ -1,0 +1,1 @@
+"""Keeping a worker's database connections usable."""

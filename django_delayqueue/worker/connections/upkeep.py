@@ -1,0 +1,88 @@
+"""Looking after one thread's database connections, as the end of a request would."""
+
+import time
+from contextlib import suppress
+
+from django.db import Error, connections
+
+from ... import dialects
+from ...storage.transactions import close_if_broken, discard
+from ..log import logger
+from .deadlines import Deadlines
+
+CHECK_EVERY = 1.0
+
+
+class ThreadConnections:
+    """Connections stay open between messages, even under CONN_MAX_AGE=0, unless they are pooled."""
+
+    def __init__(self, deadlines: Deadlines) -> None:
+        self.all = connections.all()
+        self._deadlines = deadlines
+        self._watched = [watched for each in self.all if (watched := deadlines.watch(each))]
+        self._pooled = [each for each in self.all if dialects.server(each).is_pooled]
+        # django-tenants keeps the active schema on the connection.
+        self._schema_resets = [
+            reset for each in self.all if (reset := getattr(each, "set_schema_to_public", None))
+        ]
+        self.has_schemas = bool(self._schema_resets)
+        self._checked_at = -CHECK_EVERY
+
+    def before_work(self, now: float) -> None:
+        if now >= self._checked_at + CHECK_EVERY or self._deadlines.last_failure > self._checked_at:
+            self.check()
+            self._checked_at = now
+
+    def after_work(self) -> None:
+        for each in self.all:
+            if each.connection is None:
+                continue
+            if each.autocommit != each.settings_dict["AUTOCOMMIT"]:
+                # Or the writes of every later handler would go into it, and never be committed.
+                logger.error("Rolled back a transaction that a handler left open.")
+                each.in_atomic_block = False
+                self._close(each.alias)
+            elif each.errors_occurred:
+                self._checked_at = -CHECK_EVERY
+        for each in self._pooled:
+            self._close(each.alias)
+        if self.has_schemas:
+            self.reset_schemas()
+
+    def reset_schemas(self) -> None:
+        for reset in self._schema_resets:
+            reset()
+
+    def check(self) -> None:
+        self._discard_stale()
+        for each in self.all:
+            each.queries_log.clear()  # it grows under DEBUG
+            too_old = each.close_at is not None and time.monotonic() >= each.close_at
+            if too_old and each.settings_dict["CONN_MAX_AGE"]:
+                self._close(each.alias)
+            close_if_broken(each)
+            each.errors_occurred = False
+
+    def after_queries(self, *, keep_pooled: bool = False) -> None:
+        """For the worker's own threads, which find a broken connection by using it."""
+        self._discard_stale()
+        for each in self.all:
+            each.queries_log.clear()
+            if each.errors_occurred:
+                close_if_broken(each)
+                each.errors_occurred = False
+        for each in [] if keep_pooled else self._pooled:
+            self._close(each.alias)
+
+    def close(self) -> None:
+        for each in self.all:
+            self._close(each.alias)
+
+    def _discard_stale(self) -> None:
+        for watched in self._watched:
+            if watched.connection.connection is not None and watched.is_stale:
+                discard(watched.connection)
+
+    def _close(self, alias: str) -> None:
+        with suppress(Error):
+            connections[alias].close()

@@ -1,0 +1,102 @@
+"""The chores of every worker."""
+
+import os
+import secrets
+import socket
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
+
+from django.db import Error
+
+from ...core import clock
+from ...core.kinds import queue_name_of
+from ...maintenance.prune import clear_expired, prune_history
+from ...models import DelayedMessage, WorkerRecord
+from ...models.workers import HEARTBEAT_SECONDS
+from ...storage.store import Store, by_table
+from ..log import logger
+from .runner import PeriodicTask
+
+FORGET_WORKERS_MS = 3_600_000
+
+
+class Heartbeat:
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self._host = socket.gethostname()[:150]
+        self.name = f"{self._host}:{os.getpid()}:{secrets.token_hex(3)}"
+        self._started_at: int | None = None
+        self._stores = stores
+        self._kinds: dict[str, list[str]] = {}
+        for store in stores:
+            kinds = self._kinds.setdefault(store.using, [])
+            kinds += [store.kind] if store.queue.handlers else []
+
+    def beat(self, stalls: Mapping[str, str] | None = None) -> float:
+        """`stalls` says why work does not move, by kind."""
+        now = clock.now_ms()
+        self._started_at = self._started_at or now
+        for alias, kinds in self._kinds.items():
+            records = WorkerRecord.objects.using(alias)
+            stalled = {kind: why for kind, why in (stalls or {}).items() if kind in kinds} or None
+            if not records.filter(name=self.name).update(heartbeatAt=now, stalls=stalled):
+                records.filter(heartbeatAt__lt=now - FORGET_WORKERS_MS).delete()
+                records.create(
+                    name=self.name,
+                    host=self._host,
+                    pid=os.getpid(),
+                    kinds=kinds,
+                    schedules=self._schedules(alias),
+                    startedAt=self._started_at,
+                    heartbeatAt=now,
+                    stalls=stalled,
+                )
+        return HEARTBEAT_SECONDS
+
+    def _schedules(self, alias: str) -> dict[str, dict[str, str]]:
+        declared: dict[str, dict[str, str]] = {}
+        for store in self._stores:
+            for schedule in store.queue.schedules if store.using == alias else ():
+                declared.setdefault(store.queue.name, {})[schedule.name] = schedule.config_hash
+        return declared
+
+    def close(self) -> None:
+        for alias in self._kinds:
+            with suppress(Error):  # it will be seen to have gone silent
+                WorkerRecord.objects.using(alias).filter(name=self.name).delete()
+
+
+def tasks(stores: Sequence[Store]) -> dict[str, PeriodicTask]:
+    keeps = [store.queue.keep_ms / 1000 for store in stores if store.queue.keep_ms]
+    tables = {store.place for store in stores} | {(DelayedMessage, store.using) for store in stores}
+    return {
+        "prune history": _in_steps(lambda: prune_history(stores), every=max(min([*keeps, 60]), 2)),
+        "clear expired messages": _in_steps(
+            lambda: chain.from_iterable(clear_expired(*table) for table in tables), every=5
+        ),
+        "look for unreadable messages": lambda: _report_unreadable(stores),
+    }
+
+
+def _in_steps(start: Callable[[], Iterator[int]], every: float) -> PeriodicTask:
+    """One chunk a run, so that a large backlog does not keep the other chores waiting."""
+    steps: Iterator[int] | None = None
+
+    def step() -> float:
+        nonlocal steps
+        current, steps = steps or start(), None
+        if next(current, None) is None:
+            return every
+        steps = current
+        return 0
+
+    return step
+
+
+def _report_unreadable(stores: Sequence[Store]) -> float:
+    for served in by_table(store for store in stores if store.is_keyed and store.queue.handlers):
+        names, kinds = {store.queue.name for store in served}, {store.kind for store in served}
+        for kind in served[0].dialect.due_index.kinds():
+            if kind not in kinds and queue_name_of(kind) in names:
+                logger.warning("Leaving messages of kind %r alone: no handler here reads it.", kind)
+    return 300

@@ -1,0 +1,67 @@
+"""The thread for periodic work, which must never hold up a claim or a renewal."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+from ..backoff import ErrorBackoff
+from ..connections.deadlines import Deadlines
+from ..connections.upkeep import ThreadConnections
+
+PeriodicTask = Callable[[], float]
+"""Does a little work, and returns the seconds until it wants to run again: 0 if there is more."""
+
+CLOSE_TIMEOUT = 3.0
+
+
+class PeriodicRunner:
+    def __init__(
+        self, tasks: Mapping[str, PeriodicTask], last: Callable[[], None], deadlines: Deadlines
+    ) -> None:
+        """Each is named by what it does, for the log. `last` runs as the thread ends."""
+        self._periodic = tasks
+        self._last = last
+        self._deadlines = deadlines
+        self._due = dict.fromkeys(tasks, 0.0)
+        self._backoffs = {name: ErrorBackoff(name) for name in tasks}
+        self._closing = threading.Event()
+        self._finishes = False
+        self._thread = threading.Thread(target=self._run, name="delayqueue-chores", daemon=True)
+
+    def start(self) -> None:
+        """Each has had one run when this returns."""
+        for name in self._periodic:
+            self._do(name)
+        self._thread.start()
+
+    def close(self, *, finish: bool) -> None:
+        """With `finish`, the chores that are due get done first, however long that takes."""
+        self._finishes = finish
+        self._closing.set()
+        if self._thread.is_alive():
+            self._thread.join(None if finish else CLOSE_TIMEOUT)
+
+    def _run(self) -> None:
+        connections = ThreadConnections(self._deadlines)
+        while True:
+            name = min(self._due, key=self._due.__getitem__)
+            is_closing = self._closing.wait(self._due[name] - time.monotonic())
+            connections.after_queries()  # a connection may have gone stale during the wait
+            if is_closing:
+                break
+            self._do(name)
+            connections.after_queries()
+        for name in self._periodic if self._finishes else ():
+            while self._due[name] <= time.monotonic() and self._do(name) == 0:
+                pass
+        self._last()
+        connections.close()
+
+    def _do(self, name: str) -> float:
+        try:
+            pause = self._periodic[name]()
+            self._backoffs[name].ended()
+        except Exception as error:
+            pause = self._backoffs[name].failed(error)
+        self._due[name] = time.monotonic() + pause
+        return pause

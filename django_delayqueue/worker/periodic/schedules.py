@@ -1,0 +1,76 @@
+"""Keeping the declared schedules installed, and stale ticks away from the handlers."""
+
+from collections.abc import Sequence
+
+from ...core import clock
+from ...cron import deploys, refreshing
+from ...cron.downtime import LEAST_GRACE_MS
+from ...cron.refreshing import Visit
+from ...dialects import NextDue
+from ...schedules import Schedule
+from ...storage.store import Store, by_table
+from ..backoff import ErrorBackoff
+from .runner import PeriodicTask
+
+SWEEP_EVERY_MS = 10_000
+
+
+def tasks(stores: Sequence[Store]) -> dict[str, PeriodicTask]:
+    """One for each table, so that a database that is down holds up no other."""
+    return {
+        f"install schedules in {group[0].place}": Installer(group) for group in by_table(stores)
+    }
+
+
+class Installer:
+    """Visits each schedule when it wants that. In between it needs one query in ten seconds."""
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        refreshing.require_valid(stores)
+        self._stores = stores
+        self._store_of = {each: store for store in stores for each in store.queue.schedules}
+        self._visit_at = dict.fromkeys(self._store_of, 0)
+        self._backoffs: dict[Schedule, ErrorBackoff] = {}
+        self._swept_at = 0
+
+    def __call__(self) -> float:
+        now = clock.now_ms()
+        if abs(now - self._swept_at) >= SWEEP_EVERY_MS:
+            self._visit_at |= dict.fromkeys(deploys.sweep(self._stores), 0)
+            self._swept_at = now
+        due = [
+            Visit(self._store_of[each], each) for each, at in self._visit_at.items() if at <= now
+        ]
+        refreshing.visit(due)
+        for visit in due:
+            self._visit_at[visit.schedule] = self._next_visit(visit, now)
+        wake_at = min([self._swept_at + SWEEP_EVERY_MS, *self._visit_at.values()])
+        return max(wake_at - clock.now_ms(), 1) / 1000
+
+    def _next_visit(self, visit: Visit, now: int) -> int:
+        schedule = visit.schedule
+        if visit.error is None:
+            if backoff := self._backoffs.pop(schedule, None):
+                backoff.ended()
+            return visit.next_at(now)
+        backoff = self._backoffs.setdefault(schedule, ErrorBackoff(f"install the {schedule}"))
+        pause = backoff.failed(visit.error)
+        return min(clock.after(int(pause * 1000)), visit.next_at(now))
+
+
+class DowntimeCheck:
+    """Applies `missed` before a claim, which may come first after downtime, or with --no-cron."""
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        refreshing.require_valid(stores)
+        self._checked_at = {store.kind: 0 for store in stores if store.queue.schedules}
+
+    def before_claim(self, store: Store, next_due: Sequence[NextDue]) -> None:
+        """It costs a query only while messages are overdue, and then one a second."""
+        if store.kind not in self._checked_at:
+            return
+        now = clock.now_ms()
+        overdue = any(head.due_at < now - LEAST_GRACE_MS for head in next_due)
+        if overdue and abs(now - self._checked_at[store.kind]) >= 1000:
+            store.run(lambda: refreshing.drop_missed(store))
+            self._checked_at[store.kind] = now

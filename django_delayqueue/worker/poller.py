@@ -1,0 +1,153 @@
+"""One queue as a worker sees it: when to look at it next, and how much to take."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from django.db import transaction
+
+from ..core import clock, conf
+from ..dialects import NextDue
+from ..execution.guarantees import runner_for
+from ..lifecycle import limits
+from ..lifecycle.lease import Lease
+from ..maintenance.pause import is_paused
+from ..storage.store import Store
+from .backoff import ErrorBackoff
+from .connections.keepalive import KeepAlive
+from .jobs import Job
+from .pools.base import Pool
+from .takeover import Takeover
+
+DEFAULT_LEASE_MS = 30_000
+# A turn is this many seconds of the pool's time, or one message for each idle thread if longer.
+TURN = 0.05
+# Claimed work that has not started by then is given back.
+PATIENCE = 0.5
+FIRST_PAUSE = 0.002
+# While an old snapshot keeps dead rows from vacuum, a survey has to step over them all.
+SLOW_PEEK = 0.02
+# After a slow survey, claims go on from where they are for this many times as long as it took.
+RESUME_FACTOR = 4
+
+
+class QueuePoller:
+    def __init__(
+        self, store: Store, threads: Pool[Job], loop: Pool[Job], keepalive: KeepAlive | None = None
+    ) -> None:
+        self.store = store
+        self._keepalive = keepalive
+        self.runner = runner_for(store)
+        self.pool = loop if self.runner.handler.is_async else threads
+        self.job_size = self.runner.handler.batch or 1
+        self.lease_ms = store.queue.lease_ms or DEFAULT_LEASE_MS
+        self.is_limited = limits.is_limited(store)
+        self.next_due: list[NextDue] = []
+        self.turn = 0.0
+        """When it last claimed. The lane that has waited longest goes first."""
+        self.look_at = 0.0
+        self.woken = False
+        """Set by any thread that has reason to think that something is due."""
+        self.expects_suspect = False
+        self.backoff = ErrorBackoff(f"claim messages of {store.queue.name!r}")
+        self.ack_outage = ErrorBackoff(f"store the acks of {store.queue.name!r}")
+        self.renewal_outage = ErrorBackoff(f"renew the leases of {store.queue.name!r}")
+        self.table_outage = ErrorBackoff(f"claim messages from {store.place}")
+        self.database_outage = ErrorBackoff(f"store acks and renew leases in {store.using!r}")
+        self.takeover = Takeover()
+        self.locked_out_since: float | None = None
+        """Since when each claim has found the queue's limits locked."""
+        self._pause = FIRST_PAUSE
+        self._pace = math.inf
+        self._peeked_at, self._peek_took, self._is_streaming = 0.0, 0.0, False
+        self._busy, self._runs, self._last_jobs = 0.0, 0, 0
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether the next claim is waiting for the last ack."""
+        return self.is_limited or self.expects_suspect
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """For an exactly-once handler."""
+        if self._keepalive is None or self.store.table.server.session_class is None:
+            with transaction.atomic(self.store.using), self.store.table.transaction():
+                yield
+        else:
+            with self._keepalive.transaction(self.store, self.lease_ms):
+                yield
+
+    # How much to take
+
+    def ran(self, seconds: float) -> None:
+        self._busy += seconds
+        self._runs += 1
+
+    def forget_pace(self) -> None:
+        self._pace, self._busy, self._runs, self._last_jobs = math.inf, 0.0, 0, 0
+
+    def jobs_ahead(self) -> int:
+        """How many jobs are worth claiming before a thread is free, or 0 if they are too slow."""
+        busy, runs = self._busy, self._runs
+        if runs:
+            self._pace, self._busy, self._runs = max(busy / runs, 1e-6), 0.0, 0
+        width = self.pool.width
+        jobs = int(width * TURN / self._pace)
+        if jobs <= width or self.is_urgent:
+            return 0
+        most = max(conf.options().MAX_BATCH_SIZE // self.job_size, 1)
+        # Growing by steps, because a few quick messages say little about the next thousand.
+        return min(jobs, most, 4 * max(self._last_jobs, width))
+
+    def jobs_of(self, claims: list[Lease], asked_at: float) -> list[Job]:
+        lease, size = self.lease_ms / 1000, self.job_size
+        stale_at = min(time.monotonic() + PATIENCE, asked_at + max(lease, PATIENCE))
+        renew_at = asked_at + lease / 3
+        jobs = [
+            Job(self, claims[i : i + size], stale_at, renew_at) for i in range(0, len(claims), size)
+        ]
+        self._last_jobs = len(jobs)
+        return jobs
+
+    # Where to claim from
+
+    def peeked(self, next_due: list[NextDue], took: float) -> None:
+        self.next_due, self._peeked_at, self._peek_took = next_due, time.monotonic(), took
+
+    def claimed(self, claims: list[Lease], *, is_streaming: bool) -> None:
+        """Move the heads past these. It is streaming if it claims ahead, and got all it asked."""
+        reached = {claim.priority: claim.due_at for claim in claims}
+        self.next_due = [
+            NextDue(level, reached.get(level, due_at)) for level, due_at in self.next_due
+        ]
+        self._is_streaming = is_streaming
+
+    def may_resume(self, now: float) -> bool:
+        """Whether to do without a survey, and so without what has turned up ahead of the heads."""
+        if not self.is_due():
+            return False
+        if self._peek_took < SLOW_PEEK:
+            return self._is_streaming and now < self._peeked_at + 2 * TURN
+        is_recent = now < self._peeked_at + RESUME_FACTOR * self._peek_took
+        return is_recent and not is_paused(self.store)
+
+    # When to look
+
+    def is_due(self) -> bool:
+        now = clock.now_ms()
+        return any(head.due_at <= now for head in self.next_due)
+
+    def look_again(self) -> None:
+        self.look_at, self._pause = 0.0, FIRST_PAUSE
+
+    def rest(self, longest: float, also_at: Sequence[int] = ()) -> None:
+        """Nothing can be claimed: wait for the next due time, or a pause that keeps doubling."""
+        now, now_ms = time.monotonic(), clock.now_ms()
+        pause = min(self._pause, longest)
+        self._pause = pause * 2
+        # On a shared beat, so that one query serves all the idle lanes.
+        self.look_at = (now // pause + 1) * pause
+        for due_at in (*[head.due_at for head in self.next_due], *also_at):
+            if due_at > now_ms:
+                self.look_at = min(self.look_at, now + (due_at - now_ms) / 1000)

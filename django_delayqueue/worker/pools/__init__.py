@@ -1,0 +1,1 @@
+"""Where handlers run: on threads, or on an event loop."""

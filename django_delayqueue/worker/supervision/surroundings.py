@@ -1,0 +1,50 @@
+"""What the worker cannot do on some platforms, or under gevent."""
+
+import sys
+from collections.abc import Sequence
+
+from ...core import registry
+from ...exceptions import ConfigurationError
+from ...execution import process_tree
+from ..log import logger
+
+IS_WINDOWS = sys.platform == "win32"
+
+_NO_ASYNC = (
+    "gevent has patched threading, so an event loop would share its thread with the worker's "
+    "queries, which Django forbids."
+)
+
+
+def report_platform() -> None:
+    if IS_WINDOWS:
+        logger.warning(
+            "On Windows the worker is for development only. Without --processes, a worker that "
+            "replaces itself exits, and leaves its successor running under another process id."
+        )
+    if not process_tree.is_readable():
+        logger.warning(
+            "There is no Linux /proc for this process, so the subprocesses of a handler that "
+            "times out will be left running."
+        )
+
+
+def fit_to_gevent(names: Sequence[str]) -> None:
+    """Refuse async handlers, or set them aside where their queue has plain ones too.
+
+    Every queue of django.tasks has both, whether or not the project has an async task.
+    """
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey is None or not monkey.is_module_patched("threading"):
+        return
+    served = [queue for queue in registry.served() if queue.name in names]
+    awaited = [queue for queue in served if any(each.is_async for each in queue.handlers)]
+    plain = {queue.name for queue in served if queue not in awaited}
+    for queue in awaited:
+        if queue.name not in plain:
+            raise ConfigurationError(
+                f"The queue {queue.name!r} has an async handler. {_NO_ASYNC} Leave the queue out "
+                "with --queues, and serve it from a worker without gevent."
+            )
+        logger.warning("Async tasks in %r are left for other workers. %s", queue.name, _NO_ASYNC)
+        queue.handlers.clear()

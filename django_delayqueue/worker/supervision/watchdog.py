@@ -1,0 +1,96 @@
+"""Finding handlers that have run past their timeout, and that cannot be cancelled."""
+
+import faulthandler
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...exceptions import HandlerTimeout
+from ...queues import Queue
+from ..jobs import Job
+from ..leases import LeasedJobs
+from ..log import logger
+from ..pools.base import Pool
+
+TICK = 0.05
+# A coroutine is cancelled at its timeout. One that is still there after this ignores it, or blocks.
+CANCEL_PATIENCE = 2.0
+FROZEN_PATIENCE = 5.0
+
+
+class Watchdog:
+    def __init__(
+        self, pools: Sequence[Pool[Job]], leases: LeasedJobs, on_hang: Callable[[], None]
+    ) -> None:
+        self._pools = pools
+        self._leases = leases
+        self._on_hang = on_hang
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="delayqueue-watchdog", daemon=True)
+        self._frozen_after: float | None = None
+        self._timer_lock = threading.Lock()
+        self._timer_set_at: float | None = None
+
+    def start(self, queues: Sequence[Queue[Any]], *, is_supervised: bool) -> None:
+        timeouts = [queue.timeout_ms for queue in queues if queue.timeout_ms]
+        if timeouts and is_supervised:
+            self._frozen_after = max(timeouts) / 1000 + FROZEN_PATIENCE
+        if timeouts or any(queue.timeout_of for queue in queues):
+            self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def before_start(self, queue: Queue[Any]) -> None:
+        if queue.timeout_ms:
+            self._tend_timer()
+
+    def _run(self) -> None:
+        while not self._closing.wait(TICK):
+            if self._timer_set_at is not None:
+                self._tend_timer()
+            for pool in self._pools:
+                for job, runner in pool.running.copy().items():
+                    self._inspect(job, runner)
+        self._tend_timer()
+
+    def _tend_timer(self) -> None:
+        """C code that hangs with the GIL stops this thread too, but not faulthandler's timer.
+
+        It runs only while work with a timeout is held, since other handlers may take their time.
+        """
+        if self._frozen_after is None:
+            return
+        with self._timer_lock:
+            now = time.monotonic()
+            if self._closing.is_set() or not self._leases.any(_has_timeout):
+                faulthandler.cancel_dump_traceback_later()
+                self._timer_set_at = None
+            elif self._timer_set_at is None or now > self._timer_set_at + 1:
+                faulthandler.dump_traceback_later(self._frozen_after, exit=True, file=2)
+                self._timer_set_at = now
+
+    def _inspect(self, job: Job, runner: object) -> None:
+        timeout_ms = job.timeout_ms
+        if timeout_ms is None or job.timed_out or not job.attempting:
+            return
+        patience = CANCEL_PATIENCE if job.poller.runner.handler.is_async else 0
+        if time.monotonic() < job.began + timeout_ms / 1000 + patience:
+            return
+        error = HandlerTimeout(timeout_ms)
+        if frame := sys._current_frames().get(getattr(runner, "ident", 0)):
+            error.add_note("It was at:\n" + "".join(traceback.format_stack(frame)))
+        job.timed_out = error
+        logger.error(
+            "The handler of %r timed out, so this process will be replaced.", job.attempting
+        )
+        self._on_hang()
+
+
+def _has_timeout(job: Job) -> bool:
+    return job.poller.store.queue.timeout_ms is not None
