@@ -4,12 +4,10 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypedDict, TypeVar
+from typing import Any, Generic, NamedTuple, TypedDict, TypeVar
 
 from .core.clock import Duration
-
-if TYPE_CHECKING:
-    from .queues import Queue
+from .core.registry import QueueRef
 
 T = TypeVar("T")
 
@@ -38,7 +36,7 @@ class Offer(Generic[T]):
     can_update: bool = True
     headers: Mapping[str, Any] | None = None
     expires: Duration | None = None
-    reply_to: "Queue[Any] | str | None" = None
+    reply_to: QueueRef | None = None
     fields: Mapping[str, Any] | None = None
 
 
@@ -52,5 +50,5 @@ class OfferOptions(TypedDict, total=False):
     can_update: bool
     headers: Mapping[str, Any] | None
     expires: Duration | None
-    reply_to: "Queue[Any] | str | None"
+    reply_to: QueueRef | None
     fields: Mapping[str, Any] | None

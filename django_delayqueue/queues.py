@@ -1,23 +1,12 @@
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Generic,
-    Literal,
-    TypedDict,
-    TypeVar,
-    Unpack,
-    get_args,
-    overload,
-)
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, cast, overload
 
 from asgiref.sync import async_to_sync, iscoroutinefunction
-from django.apps import apps
 from django.db.models import Model, Q
 from django.dispatch import Signal
 
@@ -26,47 +15,59 @@ from .core import registry, validation
 from .core.clock import Duration
 from .core.decorators import alters_data, async_twin
 from .core.handlers import Handler
-from .core.kinds import queue_name_of, serializer_name_of
-from .core.rates import Rate
-from .envelope import Envelope
+from .core.registry import Declaration, QueueRef
+from .core.spec import DEFAULT_RETRY, DEFAULT_SERIALIZER, OPTIONS, Delivery, QueueSpec
+from .envelope import Envelope, Envelopes
 from .exceptions import ConfigurationError, InvalidArgument
+from .lifecycle import consume, lookup
+from .lifecycle.lease import Lease
+from .lifecycle.move import move
+from .lifecycle.offer import drop, offer_batch, offer_one
+from .lifecycle.poll import Poll, PollOptions, claim_key, first
+from .maintenance.pause import is_paused, set_paused
 from .offers import Offer, OfferOptions, OfferResult
 from .results import Progress, Result
-from .retry import Backoff, RetryPolicy
+from .retry import RetryPolicy
 from .schedules import Schedulable
-from .serializers import JSON, Bytes, Serializer, Text
+from .serializers import Serializer
+from .storage.store import Store
 
 if TYPE_CHECKING:
-    from .models import ArchiveQuerySet, MessageManager
+    from .models import ArchiveQuerySet
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-Delivery = Literal["at-least-once", "exactly-once", "at-most-once"]
-Envelopes = Envelope[Any] | str | Iterable[Envelope[Any] | str]
-"""One envelope or receipt, or many of either."""
 
-_JSON: Serializer[Any] = JSON()
-_BUILT_IN: dict[str, Serializer[Any]] = {"json": _JSON, "text": Text(), "bytes": Bytes()}
-_BACKOFF = Backoff()
+def _option(name: str, read_as: str | None = None) -> Any:
+    """An attribute that shows an option. Setting it, as a test may, gives the queue a new spec."""
 
+    def set_(queue: Declaration, value: Any) -> None:
+        vars(queue).setdefault(f"_declared_{name}", getattr(queue.spec, name))
+        registry.change(queue, name, value)
 
-class PollOptions(TypedDict, total=False):
-    wait: Duration | None
-    lease: Duration | None
-    where: Q | None
-    owner: str | None
+    def restore(queue: Declaration) -> None:  # `mock.patch.object` ends by deleting the attribute
+        registry.change(queue, name, vars(queue).pop(f"_declared_{name}"))
+
+    return property(attrgetter(f"spec.{read_as or name}"), set_, restore)
 
 
 class Queue(Schedulable, Generic[T]):
-    """A named queue: its options, its handler, and the manager's calls with the queue filled in."""
+    """A named queue: where its options and handler are declared, and its calls are made."""
+
+    _keywords: set[str]
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Self:
+        queue = super().__new__(cls)
+        queue._keywords = set(keywords)  # `__init__` cannot tell keep=0 from its default
+        return queue
 
     def __init__(
         self,
         name: str,
         *,
-        serializer: Serializer[T] = _JSON,
-        retry: RetryPolicy = _BACKOFF,
+        serializer: Serializer[T] = DEFAULT_SERIALIZER,
+        retry: RetryPolicy = DEFAULT_RETRY,
         lease: Duration | None = None,
         timeout: Duration | Callable[[Envelope[T]], Duration | None] | None = None,
         max_lapses: int = 5,
@@ -77,79 +78,48 @@ class Queue(Schedulable, Generic[T]):
         model: type[Model] | str | None = None,
         using: str | None = None,
     ) -> None:
-        if not all(hasattr(serializer, part) for part in ("name", "dumps", "loads")):
-            raise InvalidArgument("A serializer needs a name, and dumps and loads methods.")
-        if inspect.isclass(serializer) or inspect.isclass(retry) or not callable(retry):
-            raise InvalidArgument("serializer and retry take objects, like Text() and Backoff().")
-        if delivery not in get_args(Delivery):
-            raise InvalidArgument(f"delivery must be one of {get_args(Delivery)}: {delivery!r}.")
-        super().__init__()
-        self.name = validation.name(name)
-        self.kind = validation.kind(self.name, serializer.name)
-        self.serializer = serializer
-        self.retry = retry
-        self.lease_ms = _optional_ms(lease, "lease")
-        self.timeout_of = timeout if callable(timeout) else None
-        self.timeout_ms = None if callable(timeout) else _optional_ms(timeout, "timeout")
-        self.max_lapses = validation.count(max_lapses, "max_lapses")
-        # A crash lapses a whole batch. Running alone before the last lapse shows whose fault it is.
-        self.suspect_lapses = min(2, self.max_lapses - 1)
-        self.delivery = delivery
-        self.keep_ms = None if keep is None else validation.duration_ms(keep, "keep")
-        self.concurrency = (
-            None if concurrency is None else validation.count(concurrency, "concurrency")
-        )
-        self.rate = None if rate is None else Rate.parse(rate)
-        self.using = using
-        self.handlers: list[Handler] = []
-        self._receivers: list[Callable[..., None]] = []
-        self._model = model
+        options = {option: value for option, value in locals().items() if option in OPTIONS}
+        changed = {option for option, value in options.items() if value != OPTIONS[option]}
+        super().__init__(QueueSpec.of(name, **options), changed | (self._keywords & OPTIONS.keys()))
         self._declare()
 
     def _declare(self) -> None:
         registry.add(self)
 
+    serializer: Serializer[T] = _option("serializer")
+    retry: RetryPolicy = _option("retry")
+    max_lapses: int = _option("max_lapses")
+    delivery: Delivery = _option("delivery")
+    concurrency: int | None = _option("concurrency")
+    rate: tuple[int, int] | None = _option("rate", "rate_limit")
+    model: type[Model] | None = _option("model", "own_model")
+    using: str | None = _option("using")
+
     @staticmethod
-    def named(queue: Queue[Any] | str) -> Queue[Any]:
+    def named(queue: QueueRef) -> Queue[Any]:
         """The declared queue of this name, or else a JSON queue with the default options."""
-        if isinstance(queue, Queue):
-            return queue
-        return registry.declared.get(validation.name(queue)) or _UndeclaredQueue(queue)
+        return cast("Queue[Any]", registry.named(queue))
 
     @staticmethod
     def of_kind(kind: str) -> Queue[Any]:
-        """The queue for a stored pKind. If none here can read it, its payloads come as bytes."""
-        if kind in registry.kinds:
-            return registry.kinds[kind]
-        name = queue_name_of(kind)
-        queue = copy.copy(registry.declared.get(name) or _UndeclaredQueue("unknown"))
-        queue.name, queue.kind = name, kind
-        queue.serializer = _BUILT_IN.get(serializer_name_of(kind), _BUILT_IN["bytes"])
-        return queue
+        return cast("Queue[Any]", registry.of_kind(kind))
 
-    def __repr__(self) -> str:
-        return f"<Queue {self.name!r}>"
-
-    @property
-    def model(self) -> type[Model] | None:
-        """The table of the project's own that holds this queue, if any."""
-        return apps.get_model(self._model) if isinstance(self._model, str) else self._model
-
-    @property
-    def manager(self) -> MessageManager[Any]:
-        model: Any = apps.get_registered_model("django_delayqueue", "DelayedMessage")
-        return model.objects  # type: ignore[no-any-return]
+    def _envelope(self, lease: Lease) -> Envelope[T]:
+        return Envelope(lease)
 
     @property
     def messages(self) -> Any:
         """A queryset of its live messages."""
-        return self.manager.messages_of(self)
+        from .models.manager import messages_of  # queues are imported before models can be
+
+        return messages_of(Store.of(self))
 
     @property
     def history(self) -> ArchiveQuerySet:
         """A queryset of its finished messages and dead letters."""
-        archive: Any = apps.get_registered_model("django_delayqueue", "ArchivedMessage")
-        return archive.objects.in_queue(self)  # type: ignore[no-any-return]
+        from .models import ArchivedMessage
+
+        return ArchivedMessage.objects.in_queue(self)
 
     @overload
     def handler(self, function: F, /) -> F: ...
@@ -176,7 +146,6 @@ class Queue(Schedulable, Generic[T]):
                     f"{handler} is async, but {self.name!r} is exactly-once and Django has no "
                     "async transactions. Make the handler a plain function."
                 )
-            self.handlers.append(handler)
             registry.add_handler(self, handler)
             return function
 
@@ -200,93 +169,92 @@ class Queue(Schedulable, Generic[T]):
         def receiver(message: Envelope[T], **details: Any) -> None:
             call(message, details[detail])
 
-        self._receivers.append(receiver)  # signals hold them weakly, so they go with the queue
+        # Signals keep only weak references, so a receiver lasts as long as its queue.
+        vars(self).setdefault("_receivers", []).append(receiver)
         signal.connect(receiver, sender=self)
         return hook
 
     @alters_data
     def offer(self, payload: T, **options: Unpack[OfferOptions]) -> OfferResult:
-        return self.manager.offer(self, payload, **options)
+        return offer_one(Store.of(self), payload, options)
 
     @alters_data
     def offer_batch(self, offers: Iterable[Offer[T]]) -> list[OfferResult]:
-        return self.manager.offer_batch(self, offers)
+        return offer_batch(Store.of(self), offers)
 
     @alters_data
     def poll(self, **options: Unpack[PollOptions]) -> Envelope[T] | None:
-        return self.manager.poll(self, **options)
+        return first(Poll(Store.of(self), 1, **options).run())
 
     @alters_data
     async def apoll(self, **options: Unpack[PollOptions]) -> Envelope[T] | None:
-        return await self.manager.apoll(self, **options)
+        return first(await Poll(Store.of(self), 1, **options).arun())
 
     @alters_data
     def poll_many(self, limit: int, **options: Unpack[PollOptions]) -> list[Envelope[T]]:
-        return self.manager.poll_many(self, limit, **options)
+        return Poll(Store.of(self), limit, **options).run()
 
     @alters_data
     async def apoll_many(self, limit: int, **options: Unpack[PollOptions]) -> list[Envelope[T]]:
-        return await self.manager.apoll_many(self, limit, **options)
+        return await Poll(Store.of(self), limit, **options).arun()
 
     @alters_data
     def claim(
         self, key: str, *, owner: str | None = None, lease: Duration | None = None
     ) -> Envelope[T] | None:
-        return self.manager.claim(self, key, owner=owner, lease=lease)
+        return first(claim_key(Store.of(self), key, owner=owner, lease=lease))
 
     @alters_data
     def ack(self, envelopes: Envelopes, *, result: Any = None) -> int:
-        return self.manager.ack(envelopes, result=result)
+        return consume.ack(envelopes, result)
 
     @alters_data
     def reject(
         self, envelopes: Envelopes, *, delay: Duration = 0, at: datetime | None = None
     ) -> int:
-        return self.manager.reject(envelopes, delay=delay, at=at)
+        return consume.reject(envelopes, delay, at)
 
     @alters_data
-    def move(
-        self, envelopes: Envelopes, to: Queue[Any] | str, **options: Unpack[OfferOptions]
-    ) -> int:
-        return self.manager.move(envelopes, to, **options)
+    def move(self, envelopes: Envelopes, to: QueueRef, **options: Unpack[OfferOptions]) -> int:
+        return move(envelopes, Store.of(to), options)
 
     @alters_data
     def fail(self, envelopes: Envelopes, error: BaseException | str) -> int:
-        return self.manager.fail(envelopes, error)
+        return consume.fail(envelopes, error)
 
     @alters_data
     def extend(self, envelopes: Envelopes, lease: Duration) -> int:
-        return self.manager.extend(envelopes, lease)
+        return consume.extend(envelopes, lease)
 
     def read(self, key: str) -> Any:
-        return self.manager.read(self, key)
+        return lookup.read(Store.of(self), key)
 
     def result(self, key: str, *, wait: Duration | None = 0) -> Result | None:
-        return self.manager.result(self, key, wait=wait)
+        return lookup.ResultWait(Store.of(self), key, wait).run()
 
     async def aresult(self, key: str, *, wait: Duration | None = 0) -> Result | None:
-        return await self.manager.aresult(self, key, wait=wait)
+        return await lookup.ResultWait(Store.of(self), key, wait).arun()
 
     def progress(self, key: str) -> Progress | None:
-        return self.manager.progress(self, key)
+        return lookup.progress(Store.of(self), key)
 
     def has(self, key: str) -> bool:
-        return self.manager.has(self, key)
+        return lookup.has(Store.of(self), key)
 
     @alters_data
     def drop(self, key: str) -> bool:
-        return self.manager.drop(self, key)
+        return drop(Store.of(self), key)
 
     @alters_data
     def pause(self) -> None:
-        self.manager.pause(self)
+        set_paused(Store.of(self), True)
 
     @alters_data
     def resume(self) -> None:
-        self.manager.resume(self)
+        set_paused(Store.of(self), False)
 
     def is_paused(self) -> bool:
-        return self.manager.is_paused(self)
+        return is_paused(Store.of(self))
 
     aoffer = async_twin(offer)
     aoffer_batch = async_twin(offer_batch)
@@ -305,12 +273,4 @@ class Queue(Schedulable, Generic[T]):
     ais_paused = async_twin(is_paused)
 
 
-class _UndeclaredQueue(Queue[Any]):
-    """Made on demand for a name. There may be millions, so the registry does not keep them."""
-
-    def _declare(self) -> None:
-        pass
-
-
-def _optional_ms(duration: Duration | None, what: str) -> int | None:
-    return None if duration is None else validation.duration_ms(duration, what, positive=True)
+Declaration._public_class = Queue

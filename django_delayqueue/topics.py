@@ -1,16 +1,16 @@
 """Fan-out: one message to every queue that wants it."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar, Unpack
+from typing import Generic, TypeVar, Unpack
 
 from django.apps import apps
 
 from .core import registry, validation
 from .core.decorators import alters_data, async_twin
+from .core.registry import QueueRef
 from .exceptions import ConfigurationError, InvalidArgument
 from .lifecycle.offer import offer_to_all
 from .offers import Offer, OfferOptions, OfferResult
-from .queues import Queue
 from .storage.store import Store
 
 T = TypeVar("T")
@@ -26,11 +26,9 @@ class Topic(Generic[T]):
     def __repr__(self) -> str:
         return f"<Topic {self.name!r}>"
 
-    def subscribe(
-        self, queue: Queue[Any] | str, *, where: Callable[[T], object] | None = None
-    ) -> None:
+    def subscribe(self, queue: QueueRef, *, where: Callable[[T], object] | None = None) -> None:
         """Give `queue` a copy of each payload, or of those for which `where(payload)` is true."""
-        name = Queue.named(queue).name
+        name = registry.named(queue).name
         if where is not None and not callable(where):
             raise InvalidArgument("where must be a function of the payload.")
         if name in self._subscribers:

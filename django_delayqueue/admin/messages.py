@@ -10,9 +10,9 @@ from django.http import HttpRequest
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
+from ..dialects.shapes import shape_of
 from ..models import ArchivedMessage, DelayedMessage
 from ..status import inventory
-from ..storage import own_columns
 from . import actions, display
 from .detail import facts
 from .editing.pages import WritingPages
@@ -65,7 +65,7 @@ class MessageAdmin(WritingPages, StoredMessageAdmin):
     def describe(self, request: HttpRequest, row: Any) -> dict[str, Any]:
         is_running = display.state_of(row) == "running"
         due = gettext("Lease ends") if is_running else gettext("Due")
-        own = [field.name for field in own_columns.fields_of(self.model)]
+        own = [field.name for field in shape_of(self.model).own_fields]
         earlier = self.list_url(request, ArchivedMessage, **self.same_key(row))
         return {
             "notes": list(facts.obstacles(row)),

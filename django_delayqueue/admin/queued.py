@@ -9,7 +9,7 @@ from django.urls import URLPattern
 from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
-from ..core import registry
+from ..models.queued import queued_rows
 from . import actions, display
 from .base import Pages, without_request_transaction
 from .lists import filters
@@ -48,7 +48,7 @@ class QueuedAdminMixin(Pages):
 
     def to_act_on(self, request: HttpRequest, rows: QuerySet[Any]) -> Any:
         """The model's own manager has none of the queue's actions."""
-        return registry.queue_on(self.model).messages.filter(pk__in=rows.values("pk"))
+        return queued_rows(self.model).filter(pk__in=rows.values("pk"))
 
     @admin.display(description=_("queue state"), ordering="lastOutcome")
     def queue_state(self, row: Any) -> str:

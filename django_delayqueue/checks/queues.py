@@ -8,11 +8,11 @@ from django.core.checks import CheckMessage, Error, Tags, Warning, register
 from django.db import DEFAULT_DB_ALIAS, router
 
 from ..core import registry
+from ..core.registry import Declaration
 from ..exceptions import DelayQueueError
 from ..models import AbstractDelayedMessage, DelayedMessage
 from ..models.columns import Claimable
 from ..models.indexes import KeyConstraint
-from ..queues import Queue
 from ..storage.store import Store
 
 
@@ -31,14 +31,14 @@ def check_queues(**kwargs: Any) -> list[CheckMessage]:
     return found
 
 
-def _check_queue(queue: Queue[Any]) -> Iterator[CheckMessage]:
+def _check_queue(queue: Declaration) -> Iterator[CheckMessage]:
     try:
         store = Store.of(queue)
         if not issubclass(store.model, Claimable):
             raise LookupError(f"{store.model.__name__} is not a table of messages.")
-        if not store.is_keyed:
+        if not store.shape.has_keys:
             registry.queue_on(store.model)
-            if queue.delivery == "at-most-once" or queue.schedules:
+            if queue.spec.delivery == "at-most-once" or queue.schedules:
                 raise LookupError(
                     "A Queued model takes neither at-most-once delivery nor schedules."
                 )
@@ -81,11 +81,11 @@ def check_tables(**kwargs: Any) -> list[CheckMessage]:
             id="delayqueue.E006",
         )
         for model in apps.get_models()
-        if issubclass(model, AbstractDelayedMessage) and not _is_indexed(model)
+        if issubclass(model, AbstractDelayedMessage) and not _has_id_and_indexes(model)
     ]
 
 
-def _is_indexed(model: type[AbstractDelayedMessage]) -> bool:
+def _has_id_and_indexes(model: type[AbstractDelayedMessage]) -> bool:
     meta = (model._meta.concrete_model or model)._meta
     poll_index = DelayedMessage._meta.indexes[0].fields
     return (

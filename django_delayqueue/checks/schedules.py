@@ -6,7 +6,7 @@ from typing import Any
 from django.core.checks import CheckMessage, Error, register
 
 from ..core import registry
-from ..models import AbstractDelayedMessage
+from ..models import AbstractDelayedMessage, DelayedMessage
 from ..schedules import Schedule, declaring
 
 
@@ -32,7 +32,7 @@ def _check_place(schedule: Schedule) -> Iterator[CheckMessage]:
             id="delayqueue.E021",
         )
     try:
-        has_keys = queue.model is None or issubclass(queue.model, AbstractDelayedMessage)
+        has_keys = issubclass(queue.spec.own_model or DelayedMessage, AbstractDelayedMessage)
     except (LookupError, TypeError, ValueError):
         has_keys = False
     if not has_keys:

@@ -36,7 +36,7 @@ def check_deployment(**kwargs: Any) -> list[CheckMessage]:
 
 def servers() -> list[Server]:
     aliases = {database_of(None, DelayedMessage)}
-    aliases |= {queue.using for queue in registry.kinds.values() if queue.using}
+    aliases |= {using for queue in registry.kinds.values() if (using := queue.spec.using)}
     known = [connections[alias] for alias in sorted(aliases) if alias in connections.settings]
     # A project with no DATABASES, such as one that only builds its static files, has a dummy.
     return [dialects.server(each) for each in known if each.vendor != "unknown"]

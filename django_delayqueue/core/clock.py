@@ -18,6 +18,10 @@ correction = 0
 """Milliseconds that a worker adds when its machine's clock is not the database's."""
 
 
+class Milliseconds(int):
+    """A time since the epoch, for our own calls to functions that take a datetime."""
+
+
 def now_ms() -> int:
     return int(time.time() * 1000) + correction
 

@@ -15,6 +15,8 @@ class Handler:
     function: Callable[[Any], Any]
     batch: int | None = None
     where: Q | None = None
+    is_at_most_once: Callable[[Any], bool] | None = None
+    """Picks, by their payloads, the messages of an at-least-once queue that must not run twice."""
 
     @cached_property
     def is_async(self) -> bool:

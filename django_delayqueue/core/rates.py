@@ -17,6 +17,8 @@ class Rate(NamedTuple):
 
     @classmethod
     def parse(cls, rate: object) -> Self:
+        if isinstance(rate, cls):
+            return rate
         match = _RATE.fullmatch(rate) if isinstance(rate, str) else None
         if match is None:
             raise InvalidArgument(

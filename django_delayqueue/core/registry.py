@@ -1,62 +1,144 @@
-"""The queues that the project has declared."""
+"""The queues that the project has declared, and which declaration speaks for each kind."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from django.apps import apps
 from django.db.models import Model
 
 from ..exceptions import ConfigurationError
+from ..serializers import Bytes, Serializer, Text
+from . import validation
 from .handlers import Handler
+from .kinds import queue_name_of, serializer_name_of
+from .spec import DEFAULT_SERIALIZER, QueueSpec
 
 if TYPE_CHECKING:
-    from ..queues import Queue
+    from ..schedules.schedule import Schedule
 
-declared: "dict[str, Queue[Any]]" = {}
+_BUILT_IN: dict[str, Serializer[Any]] = {
+    each.name: each for each in (DEFAULT_SERIALIZER, Text(), Bytes())
+}
+
+
+class Declaration:
+    """What the layers below `Queue` know of one: its spec, its handlers and its schedules."""
+
+    _public_class: ClassVar[type["Declaration"]]
+    """`Queue`, for those that are made on demand, since signals pass them to the project."""
+
+    def __init__(self, spec: QueueSpec, given: Collection[str] = ()) -> None:
+        """`given` names the options that its author chose."""
+        self.name, self.kind = spec.name, spec.kind
+        self.handlers: list[Handler] = []
+        self.schedules: list[Schedule] = []
+        self._spec, self._given = spec, set(given) - {"serializer"}
+        self._merged = spec, spec
+
+    def __repr__(self) -> str:
+        return f"<Queue {self.name!r}>"
+
+    @property
+    def spec(self) -> QueueSpec:
+        """That of its kind. A second object for a kind changes only the options that it gives."""
+        first = kinds.get(self.kind, self)
+        if first is self or (self._given and not is_settled(self.kind)):
+            return self._spec
+        if self._merged[0] is not first._spec:
+            self._merged = first._spec, self._over(first)
+        return self._merged[1]
+
+    def _envelope(self, lease: Any) -> Any:
+        """What the project's code gets in place of a `Lease`."""
+        raise NotImplementedError
+
+    def _over(self, other: "Declaration") -> QueueSpec:
+        ours = {name: getattr(self._spec, name) for name in ("serializer", *self._given)}
+        return replace(other._spec, **ours)
+
+
+QueueRef = Declaration | str
+"""A queue or its name."""
+
+declared: dict[str, Declaration] = {}
 """By name."""
 
-kinds: "dict[str, Queue[Any]]" = {}
+kinds: dict[str, Declaration] = {}
 """By kind. A name has several if it is declared with several serializers."""
 
-subscribers: "dict[str, dict[str, tuple[Queue[Any] | str, Callable[[Any], object] | None]]]" = {}
+subscribers: dict[str, dict[str, tuple[QueueRef, Callable[[Any], object] | None]]] = {}
 """By topic and then by queue name: the queue, and its filter."""
 
 startup_handlers: dict[str, list[Handler]] = {}
 """Every handler declared while Django started, for the check that a kind has just one."""
 
-_from_startup: "set[Queue[Any]]" = set()
+_from_startup: set[Declaration] = set()
 
 
-def add(queue: "Queue[Any]") -> None:
+def add(queue: Declaration) -> None:
     """The latest declaration wins, but a view's own Queue("mail") displaces none in queues.py."""
     if not apps.ready:
         _from_startup.add(queue)
-    twin = kinds.get(queue.kind)
-    if twin is None or not (twin.handlers or _is_settled(twin)):
+    earlier = kinds.get(queue.kind)
+    if earlier is not None and not earlier.handlers and not queue._given:
+        queue._spec = queue._over(earlier)  # it may displace that one, now or with a handler
+    if not is_settled(queue.kind):
         kinds[queue.kind] = queue
-    if not _is_settled(declared.get(queue.name)):
+    if not (apps.ready and declared.get(queue.name) in _from_startup):
         declared[queue.name] = kinds[queue.kind]
 
 
-def add_handler(queue: "Queue[Any]", handler: Handler) -> None:
+def add_handler(queue: Declaration, handler: Handler) -> None:
+    queue.handlers.append(handler)
     declared[queue.name] = kinds[queue.kind] = queue
     if not apps.ready:
         startup_handlers.setdefault(queue.kind, []).append(handler)
 
 
-def home_of(queue: "Queue[Any]") -> "Queue[Any] | None":
-    """The declaration that tells consumers where to look for this queue's kind, if one does."""
-    twin = kinds.get(queue.kind)
-    return twin if twin is not None and (twin.handlers or _is_settled(twin)) else None
+def change(queue: Declaration, option: str, value: Any) -> None:
+    queue._spec = replace(queue.spec, **{option: value})
+    queue._given.add(option)
+    queue._merged = queue._spec, queue._spec
 
 
-def queue_on(model: type[Model]) -> "Queue[Any]":
+def is_settled(kind: str) -> bool:
+    """Whether the kind's declaration has a handler or dates from start-up, and so is the last."""
+    queue = kinds.get(kind)
+    return queue is not None and (bool(queue.handlers) or (apps.ready and queue in _from_startup))
+
+
+def named(queue: QueueRef) -> Declaration:
+    """The declared queue of this name, or else a JSON queue with the default options."""
+    if isinstance(queue, Declaration):
+        return queue
+    return declared.get(validation.name(queue)) or undeclared(QueueSpec.of(queue))
+
+
+def of_kind(kind: str) -> Declaration:
+    """The queue for a stored pKind. If none here can read it, its payloads come as bytes."""
+    if kind in kinds:
+        return kinds[kind]
+    name = queue_name_of(kind)
+    spec = declared[name].spec if name in declared else QueueSpec(name, kind)
+    serializer = _BUILT_IN.get(serializer_name_of(kind), _BUILT_IN["bytes"])
+    return undeclared(replace(spec, kind=kind, serializer=serializer))
+
+
+def undeclared(spec: QueueSpec, given: Collection[str] = ()) -> Declaration:
+    """A queue that the registry does not keep, since there may be millions."""
+    queue = object.__new__(Declaration._public_class)
+    Declaration.__init__(queue, spec, given)
+    return queue
+
+
+def queue_on(model: type[Model]) -> Declaration:
     """The one queue of a `Queued` model."""
     table = model._meta.get_field("scheduledAt").model
     found = [
         queue
         for queue in kinds.values()
-        if queue.model and queue.model._meta.concrete_model is table
+        if (own := queue.spec.own_model) and own._meta.concrete_model is table
     ]
     if len(found) != 1:
         raise ConfigurationError(
@@ -66,10 +148,6 @@ def queue_on(model: type[Model]) -> "Queue[Any]":
     return found[0]
 
 
-def served() -> "list[Queue[Any]]":
+def served() -> list[Declaration]:
     """The queues that give a worker something to do."""
     return [queue for queue in kinds.values() if queue.handlers or queue.schedules]
-
-
-def _is_settled(queue: "Queue[Any] | None") -> bool:
-    return apps.ready and queue in _from_startup

@@ -56,6 +56,8 @@ def kind(queue_name: str, serializer_name: object) -> str:
 
 
 def priority(value: object) -> int:
+    if type(value) is int and value in PRIORITIES:  # the common case, checked for every offer
+        return value
     if not isinstance(value, int) or isinstance(value, bool) or int(value) not in PRIORITIES:
         raise InvalidArgument(
             f"The priority must be a whole number from -100 to 100, not {reprlib.repr(value)}."
@@ -94,6 +96,8 @@ def offset_ms(value: object, what: str) -> int:
 
 
 def moment_ms(value: object, what: str = "at") -> int:
+    if type(value) is clock.Milliseconds:
+        return in_range(int(value), "scheduled_at")
     if not isinstance(value, datetime):
         raise InvalidArgument(f"{what} must be a datetime, not {type(value).__name__}.")
     if value.utcoffset() is None and settings.USE_TZ:

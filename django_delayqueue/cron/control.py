@@ -3,13 +3,12 @@
 import logging
 import secrets
 from functools import partial
-from typing import Any
 
 from ..core import clock
+from ..core.registry import QueueRef
 from ..exceptions import ConfigurationError, InvalidArgument
 from ..lifecycle.offer import offer_batch
 from ..offers import Offer, OfferResult
-from ..queues import Queue
 from ..schedules import Schedule
 from ..schedules.generated import Generated
 from ..schedules.rules import Tick
@@ -22,7 +21,7 @@ from .states import State
 logger = logging.getLogger("django_delayqueue")
 
 
-def pause(queue: Queue[Any] | str, name: str) -> None:
+def pause(queue: QueueRef, name: str) -> None:
     """Delete the ticks that have not started, and install no more until `resume`."""
     store, _ = _find(queue, name)
 
@@ -33,7 +32,7 @@ def pause(queue: Queue[Any] | str, name: str) -> None:
     states.change(store, name, change)
 
 
-def resume(queue: Queue[Any] | str, name: str) -> None:
+def resume(queue: QueueRef, name: str) -> None:
     """Go on with the next tick. Those of the pause are not made up for."""
     store, schedule = _find(queue, name)
 
@@ -52,7 +51,7 @@ def resume(queue: Queue[Any] | str, name: str) -> None:
             )
 
 
-def run_now(queue: Queue[Any] | str, name: str) -> OfferResult:
+def run_now(queue: QueueRef, name: str) -> OfferResult:
     """Offer one extra message, due now, even if the schedule is paused."""
     store, schedule = _find(queue, name)
     if schedule is None:
@@ -71,7 +70,7 @@ def run_now(queue: Queue[Any] | str, name: str) -> OfferResult:
     return result
 
 
-def remove(queue: Queue[Any] | str, name: str) -> int:
+def remove(queue: QueueRef, name: str) -> int:
     """Delete a schedule that is no longer declared, and return how many ticks it had left."""
     store, schedule = _find(queue, name)
     if schedule is not None:
@@ -79,7 +78,7 @@ def remove(queue: Queue[Any] | str, name: str) -> int:
     return states.change(store, name, partial(installing.uninstall, store))
 
 
-def _find(queue: Queue[Any] | str, name: str) -> tuple[Store, Schedule | None]:
+def _find(queue: QueueRef, name: str) -> tuple[Store, Schedule | None]:
     """The schedule is None if it is only stored."""
     store, name = Store.of(queue), checked_name(name)
     for schedule in declared([store.queue]):

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
+from typing import Literal
 
 from ..core import clock, registry
-from ..queues import Queue
+from ..core.registry import Declaration, QueueRef
 from ..schedules import Schedule
 from ..schedules.rules import LOOK_AHEAD, Recurrence
 from ..storage.store import Store, app_model, by_table, database_of
@@ -40,7 +40,7 @@ class ScheduleInfo:
         return self.next_runs[0] if self.next_runs else None
 
 
-def declared(queues: Iterable[Queue[Any]]) -> list[Schedule]:
+def declared(queues: Iterable[Declaration]) -> list[Schedule]:
     """Their schedules, with those of the same names under other serializers."""
     given = list(queues)
     names = {queue.name for queue in given}
@@ -48,9 +48,9 @@ def declared(queues: Iterable[Queue[Any]]) -> list[Schedule]:
     return [each for queue in dict.fromkeys([*given, *namesakes]) for each in queue.schedules]
 
 
-def schedules(queue: Queue[Any] | str | None = None) -> list[ScheduleInfo]:
+def schedules(queue: QueueRef | None = None) -> list[ScheduleInfo]:
     """Every schedule of one queue or of all, in order of queue and name."""
-    queues = list(registry.kinds.values()) if queue is None else [Queue.named(queue)]
+    queues = list(registry.kinds.values()) if queue is None else [registry.named(queue)]
     in_code = {(each.queue.name, str(each.name)): each for each in declared(queues)}
     stored = {(state.queue, state.name): state for state in _stored(queues, queue is None)}
     listed = sorted({*in_code, *[key for key, state in stored.items() if state.configHash]})
@@ -58,7 +58,7 @@ def schedules(queue: Queue[Any] | str | None = None) -> list[ScheduleInfo]:
     return [_info(key, in_code.get(key), stored.get(key), installed.get(key, [])) for key in listed]
 
 
-def _stored(queues: Sequence[Queue[Any]], everything: bool) -> list[State]:
+def _stored(queues: Sequence[Declaration], everything: bool) -> list[State]:
     model = app_model("ScheduleState")
     aliases = {Store.of(queue).using for queue in queues}
     rows = model.objects.all()

@@ -7,8 +7,8 @@ from typing import Any
 from asgiref.sync import sync_to_async
 
 from ..core import clock, validation
+from ..core.registry import QueueRef
 from ..exceptions import InvalidArgument
-from ..queues import Queue
 from ..schedules.generated import CronMessage, ticks_of
 from ..schedules.schedule import checked_name
 from ..storage.store import Store
@@ -20,7 +20,7 @@ MAX_HASH_LENGTH = 80
 
 
 def install_tick(
-    queue: Queue[Any] | str, name: str, config_hash: str, messages: Iterable[CronMessage[Any]]
+    queue: QueueRef, name: str, config_hash: str, messages: Iterable[CronMessage[Any]]
 ) -> int:
     """Replace the name's ticks of other configurations with these, and return how many are new."""
     store, name, config_hash = _checked(queue, name, config_hash)
@@ -41,7 +41,7 @@ def install_tick(
     return states.change(store, name, install, declared=False)
 
 
-def uninstall_tick(queue: Queue[Any] | str, name: str, config_hash: str) -> int:
+def uninstall_tick(queue: QueueRef, name: str, config_hash: str) -> int:
     """Delete this configuration's ticks that have not started, and return how many."""
     store, name, config_hash = _checked(queue, name, config_hash)
     if not store.run(states.table(store).filter(queue=store.queue.name, name=name).exists):
@@ -54,7 +54,7 @@ ainstall_tick = sync_to_async(install_tick)
 auninstall_tick = sync_to_async(uninstall_tick)
 
 
-def _checked(queue: Queue[Any] | str, name: str, config_hash: str) -> tuple[Store, str, str]:
+def _checked(queue: QueueRef, name: str, config_hash: str) -> tuple[Store, str, str]:
     store, name = Store.of(queue), checked_name(name)
     config_hash = validation.text(config_hash, "configuration hash", MAX_HASH_LENGTH)
     if "/" in config_hash:

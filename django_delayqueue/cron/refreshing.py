@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from itertools import chain
-from typing import Any
 
 from ..core import clock, registry
+from ..core.registry import Declaration, QueueRef
 from ..dialects.rows import chunks
 from ..exceptions import ConfigurationError
 from ..lifecycle import attempts
-from ..queues import Queue
 from ..schedules import Schedule, declaring
 from ..schedules.generated import Generated
 from ..storage.store import Store, by_table
@@ -48,13 +47,13 @@ class Visit:
         return min(now - now % beat + beat, self.next_run or clock.LATEST)
 
 
-def refresh(queues: Iterable[Queue[Any] | str] | None = None) -> datetime | None:
+def refresh(queues: Iterable[QueueRef] | None = None) -> datetime | None:
     """Install the schedules of these queues, or of all, as a worker would at this moment.
 
     Returns when to call it next so as to miss nothing. An error is raised once the other schedules
     are installed.
     """
-    if isinstance(queues, Queue | str):
+    if isinstance(queues, Declaration | str):
         queues = [queues]
     stores = [Store.of(queue) for queue in (registry.served() if queues is None else queues)]
     require_valid(stores)
@@ -105,7 +104,7 @@ def _plan(visits: Sequence[Visit]) -> dict[Visit, Install]:
             if install := plan.install():
                 installs[each] = install
             each.next_run, each.error = plan.next_run, plan.error
-        if (summary := attempts.fatal(each.error).summary if each.error else "") != state.error:
+        if (summary := attempts.summary_of(each.error) if each.error else "") != state.error:
             store.run(partial(states.table(store).filter(pk=state.pk).update, error=summary))
     return installs
 

@@ -12,6 +12,8 @@ from ..core import clock
 from ..core.iterables import grouped
 from ..dialects import NewRow, RowRef
 from ..dialects.rows import chunks
+from ..lifecycle.exits import Removal
+from ..lifecycle.finish import finish
 from ..lifecycle.rows import build_rows
 from ..offers import Offer
 from ..schedules.rules import Tick
@@ -92,7 +94,7 @@ def seize(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
 
 def delete(store: Store, seized: Iterable[Installed]) -> None:
     for kind, ticks in _by_kind(seized):
-        store.table.delete(kind, ticks)
+        finish(Store.of_kind(kind, *store.place), dict.fromkeys(ticks, Removal.DELETED))
 
 
 def _by_kind(ticks: Iterable[Installed]) -> list[tuple[str, list[Installed]]]:

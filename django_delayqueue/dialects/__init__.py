@@ -14,7 +14,8 @@ from django.db.models import Model
 from ..exceptions import ConfigurationError
 from .base import Activity, Claimer, DueIndex, Listener, Server, Session, Table, Upsert
 from .base.sql import in_transaction
-from .rows import ClaimQuery, NewRow, NextDue, Peek, PerRow, RowRef
+from .columns import NewRow
+from .rows import ClaimQuery, NextDue, Peek, PerRow, RowRef
 
 __all__ = [
     "Activity",

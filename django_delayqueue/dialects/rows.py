@@ -1,6 +1,6 @@
 """The values that go into and come out of a `Table`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -53,38 +53,6 @@ class ClaimQuery(NamedTuple):
     payloads: bool
     lapsed_before: int
     """A row whose lease ended later than this is left to its holder."""
-
-
-class NewRow(NamedTuple):
-    """A checked offer. The fields ahead of `can_update` are columns."""
-
-    pKind: str
-    pKey: str
-    payload: bytes
-    payloadIsJson: bool
-    scheduledAt: int
-    scheduledAtInitially: int
-    createdAt: int
-    priority: int
-    headers: str | None
-    expiresAt: int | None
-    replyTo: str | None
-    can_update: bool
-    key_is_new: bool = False
-    """Whether the key was made up for this offer, so that no stored row can have it."""
-    own_columns: Mapping[str, Any] | None = None
-    """For a table of the project's own: values by field name, ready for the database."""
-    own_defaults: Mapping[str, Any] | None = None
-    """The same for generated values, such as `auto_now`, which make no offer different."""
-
-
-OFFERED = NewRow._fields[: NewRow._fields.index("can_update")]
-COMPARED = (
-    *("payload", "payloadIsJson", "scheduledAtInitially"),
-    *("priority", "headers", "expiresAt", "replyTo"),
-)
-ZEROED = ("attemptCount", "lapseCount", "failureCount")
-CLEARED = ("lockUuid", "lockOwner", "lastAttemptAt", "lastError", "progress", "trail")
 
 
 def chunks(

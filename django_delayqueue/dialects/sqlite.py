@@ -86,7 +86,7 @@ class DueIndex(base.DueIndex):
 
     @cached_property
     def _fronts_sql(self) -> str:
-        rows = "{table} m WHERE " + ("m.{pKind} = levels.kind AND" if self.table.keyed else "")
+        rows = "{table} m WHERE " + self.table.shape.of_kind_sql("levels.kind")
         return self.table.sql(
             f"""levels (kind, level) AS (
                 SELECT kind, {ABOVE_EVERY_PRIORITY} FROM kinds

@@ -1,56 +1,82 @@
-"""Storing the endings of a worker's runs, and making sense of those that found no row."""
+"""Storing the results of runs, and making sense of those that found no row."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..lifecycle import handler_context
+from ..lifecycle import events, handler_context, renew
 from ..lifecycle.archive import archive_copy
-from ..lifecycle.attempts import Failed, Released, Succeeded
-from ..lifecycle.finish import settle, still_held
+from ..lifecycle.attempts import NO_RESULT, AttemptResult, Failed, Released, Results, Succeeded
+from ..lifecycle.exits import Exits
+from ..lifecycle.finish import finish, reactions_of
 from ..lifecycle.lease import Lease
 from ..storage.store import Store
-from ..worker.log import logger
+
+logger = logging.getLogger("django_delayqueue.worker")
 
 
 @dataclass
-class Acks:
-    stored: list[Lease]
-    """To be announced."""
+class Completed:
+    stored: Exits
     locked: list[Lease] = field(default_factory=list)
     """Still ours, but locked by an open transaction. To be tried again."""
     lost: list[Lease] = field(default_factory=list)
 
 
-def store_endings(store: Store, claims: Sequence[Lease], *, wait: bool) -> Acks:
-    claims = [claim for claim in claims if claim.ending is not None]
-    acks = Acks(settle(store, claims, wait=wait))
-    if len(acks.stored) == len(claims):
-        return acks
-    stored = set(acks.stored)
-    missed = [claim for claim in claims if claim not in stored]
-    if not wait:
-        acks.locked = still_held(store, missed)
-    for claim in missed:
-        if claim not in acks.locked:
-            _explain(claim, acks)
-    return acks
+def complete(
+    store: Store,
+    results: Results,
+    *,
+    wait: bool = True,
+    emit: Callable[[Exits], None] | None = events.emit,
+) -> Completed:
+    done = Completed(finish(store, results, wait=wait, emit=emit))
+    if len(done.stored) == len(results):
+        return done
+    missed = [
+        each for each in results if each not in done.stored and results[each] is not NO_RESULT
+    ]
+    if missed and not wait:
+        done.locked = renew.still_leased(store, missed)
+    rowless: dict[Lease, Succeeded | Failed] = {}
+    for lease in missed:
+        result, change = results[lease], handler_context.own_change(lease)
+        if lease in done.locked:
+            continue
+        if change is None:
+            done.lost.append(lease)
+            if not isinstance(result, Released):
+                _warn(
+                    "was replaced, removed or taken over while it ran: run not recorded",
+                    lease,
+                    result,
+                )
+        elif change.is_finished or not isinstance(result, Succeeded | Failed):
+            continue
+        elif isinstance(result, Failed) and store.spec.delivery != "at-most-once":
+            _warn("failed after its handler had replaced or removed it", lease, result)
+        else:
+            rowless[lease] = result
+    if rowless:
+        done.stored = {**done.stored, **_finish_from_copies(store, rowless, emit)}
+    return done
 
 
-def _explain(claim: Lease, acks: Acks) -> None:
-    change, queue = handler_context.own_change(claim), claim.store.queue
-    if change is None:
-        acks.lost.append(claim)
-        if not isinstance(claim.ending, Released):
-            text = "Message %r was replaced, removed or taken over while it ran: run not recorded."
-            logger.warning(text, claim, exc_info=getattr(claim.ending, "error", None))
-        return
-    failed = isinstance(claim.ending, Failed)
-    if change.settled or not (failed or isinstance(claim.ending, Succeeded)):
-        return
-    if failed and queue.delivery != "at-most-once":
-        text = "Message %r failed after its handler had replaced or removed it."
-        logger.warning(text, claim, exc_info=getattr(claim.ending, "error", None))
-        return
-    if change.row is not None and (failed or queue.keep_ms != 0):
-        archive_copy(claim, change.row)
-    acks.stored.append(claim)
+def _finish_from_copies(
+    store: Store, results: dict[Lease, Succeeded | Failed], emit: Callable[[Exits], None] | None
+) -> Exits:
+    """For messages whose rows left, or were replaced by their own handlers, while they ran."""
+    copies = [
+        (lease, result, lease.own_change.row)
+        for lease, result in results.items()
+        if lease.own_change and lease.own_change.row is not None
+        if isinstance(result, Failed) or store.spec.keep_ms != 0
+    ]
+    with store.table.atomic_if(len(copies) > 1 or bool(reactions_of(store))):
+        for copy in copies:
+            archive_copy(*copy)
+        return finish(store, results, written=True, emit=emit)
+
+
+def _warn(what: str, lease: Lease, result: AttemptResult) -> None:
+    logger.warning("Message %r %s.", lease, what, exc_info=getattr(result, "error", None))

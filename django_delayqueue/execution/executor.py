@@ -1,210 +1,228 @@
-"""Calling a handler, and telling what its run amounts to."""
+"""Calling a handler, and telling what became of each of its messages."""
 
 import asyncio
-import contextvars
 import inspect
+import logging
 import time
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from contextvars import copy_context
 from typing import Any
 
-from asgiref.sync import SyncToAsync, sync_to_async
+from asgiref.sync import async_to_sync, sync_to_async
 from django.db import Error
 
 from .. import signals
+from .._compat import was_awaiting_sync_call
 from ..core import clock
 from ..core.validation import duration_ms
-from ..envelope import Envelope
 from ..exceptions import ConfigurationError, HandlerTimeout, InvalidPayload
 from ..lifecycle import attempts, handler_context
+from ..lifecycle.attempts import NO_RESULT, RELEASED, SUSPECTED, AttemptResult, Results
 from ..lifecycle.lease import Lease
 from ..retry import Fail
 from ..storage.store import Store, app_model
-from ..worker.jobs import Job
-from ..worker.log import logger
 from .async_subprocesses import KilledIfCancelled
+from .at_most_once import AtMostOnce
+from .run import Run
 
-Messages = list[Envelope[Any]]
-
-_SYNC_CALL = SyncToAsync.__call__.__code__
+logger = logging.getLogger("django_delayqueue.worker")
 
 
-class Runner:
-    """At least once: run the handler, and leave an ending on each claim for the settler."""
-
-    may_repeat = True
+class Executor:
+    """Runs one queue's handler. It returns the results, and storing them is up to its caller."""
 
     def __init__(self, store: Store) -> None:
         if len(store.queue.handlers) != 1:
             count = len(store.queue.handlers) or "no"
             raise ConfigurationError(f"{store.queue} has {count} handlers, and needs just one.")
-        self.store = store
-        self.queue = store.queue
-        self._is_keyed = store.is_keyed
-        self.handler = store.queue.handlers[0]
+        self.store, self.spec, self.handler = store, store.spec, store.queue.handlers[0]
+        self._at_most_once = AtMostOnce(store, self.handler)
+        self._gives_envelopes = store.shape.has_keys
         if store.model is not app_model("DelayedMessage"):
             handler_context.watch_deletions(store.model)
 
-    def run(self, job: Job) -> None:
-        messages = self._open(job.claims)
-        clean = contextvars.copy_context()
-        if messages and not self._attempt(job, messages):
-            for message in self._singly(job, messages):
-                clean.copy().run(self._attempt, job, [message])
+    def run(
+        self, run: Run, around: Callable[[], AbstractContextManager[Any]] | None = None
+    ) -> Results:
+        """In this thread, whatever the handler. `around` is entered for each call of it."""
+        leases = self._open(run)
+        if self._at_most_once.applies_to_any(leases):
+            leases = self._at_most_once.start(run, leases)
+        call = async_to_sync(self._acall) if self.handler.is_async else self._call
+        for attempting in self._calls(run, leases):
+            with around() if around else _NOTHING:
+                # In a copy, so that a language, time zone or variable that it sets ends with it.
+                copy_context().run(call, run, attempting)
+        return run.results
 
-    async def arun(self, job: Job) -> None:
-        if self.may_repeat and all(claim.data is not None for claim in job.claims):
-            messages = self._open(job.claims)
-        else:  # it needs the database
-            messages = await sync_to_async(self._open)(job.claims)
-        clean = contextvars.copy_context()
-        if messages and not await self._aattempt(job, messages):
-            for message in self._singly(job, messages):
-                await asyncio.create_task(self._aattempt(job, [message]), context=clean.copy())
+    async def arun(self, run: Run) -> Results:
+        """For an async handler, in a task of its own."""
+        is_inline = all(lease.row.payload is not None for lease in run.leases)
+        leases = self._open(run) if is_inline else await sync_to_async(self._open)(run)
+        if self._at_most_once.applies_to_any(leases):
+            leases = await sync_to_async(self._at_most_once.start)(run, leases)
+        for attempting in self._calls(run, leases):
+            call = self._acall(run, attempting)
+            # A batch may take several calls, and a task gives each a context of its own.
+            await (asyncio.create_task(call) if len(leases) > 1 else call)
+        return run.results
 
-    def failure(self, claim: Lease, error: BaseException) -> attempts.AttemptResult:
-        return attempts.raised(claim, error)
+    def abandon(self, run: Run, *, may_be_victim: bool) -> Results:
+        """The results of a run that will not be waited for, and whose handler may yet return.
 
-    def _open(self, claims: Sequence[Lease]) -> Messages:
-        messages = []
-        for claim in claims:
-            try:
-                if claim.has_expired():
-                    claim.ending = attempts.EXPIRED
-                elif message := claim.open():
-                    messages.append(message)
-            except InvalidPayload as error:
-                claim.ending = attempts.fatal(error)
-            except Error as error:
-                logger.warning("Could not fetch the payload of %r: %s", claim, error)
-                claim.ending = attempts.RELEASED
-        return messages
-
-    def _singly(self, job: Job, messages: Messages) -> Iterator[Envelope[Any]]:
-        """The messages of a failed batch, to run one by one so that the bad one fails alone."""
-        if len(messages) == 1 or not self.may_repeat:
-            return
-        again = []
-        for message in messages:
-            claim = message._claim
-            # `Retry` asks for the whole batch later, and not for each of its messages now.
-            if claim.ending is None or isinstance(claim.ending, attempts.Snoozed):
-                continue
-            if handler_context.own_change(claim) is None:
-                claim.ending = attempts.SUSPECTED if job.timed_out else None
-                again.append(message)
-        for message in again:
-            if job.timed_out or job.is_abandoned:  # the worker gives the rest back
-                return
-            if message._claim.has_expired():
-                message._claim.ending = attempts.EXPIRED
+        It `may_be_victim` if another handler that hangs could be what is holding it up.
+        """
+        run.is_abandoned, attempting = True, run.attempting
+        results = {lease: RELEASED if r is NO_RESULT else r for lease, r in run.results.items()}
+        # In a batch there is no telling which message hung, until each runs alone.
+        is_unclear = may_be_victim or len(attempting) > 1
+        for lease in attempting:
+            if self._at_most_once.applies_to(lease):
+                stopped = Fail("The worker stopped before the handler had ended.")
+                results[lease] = attempts.fatal(run.timed_out or stopped)
+            elif run.timed_out is None:
+                results[lease] = RELEASED
             else:
-                yield message
+                results[lease] = SUSPECTED if is_unclear else self.failure(lease, run.timed_out)
+        return results
 
-    def _attempt(self, job: Job, messages: Messages) -> bool:
-        claims = self._begin(job, messages)
-        if signals.message_started.receivers:
-            for message in messages:
-                signals.message_started.send_robust(self.queue, message=message)
-        token = handler_context.current.set(claims)
-        try:
-            if self.queue.timeout_of:
-                self._choose_timeout(job, messages)
-            self._call(job, messages)
-        except BaseException as error:  # sys.exit() in a handler is a failure like any other
-            return self._failed(claims, error)
-        finally:
-            handler_context.current.reset(token)
-            job.attempting = []
-        return True
+    def failure(self, lease: Lease, error: BaseException) -> AttemptResult:
+        if self._at_most_once.applies_to(lease):
+            return attempts.fatal(error)
+        return attempts.raised(lease, error)
 
-    async def _aattempt(self, job: Job, messages: Messages) -> bool:
-        claims = self._begin(job, messages)
-        if signals.message_started.receivers:
-            for message in messages:
-                await signals.message_started.asend_robust(self.queue, message=message)
-        token = handler_context.current.set(claims)
-        limit = asyncio.timeout(None)
-        try:
-            async with limit:
-                if self.queue.timeout_of:
-                    self._choose_timeout(job, messages)
-                if job.timeout_ms:
-                    limit.reschedule(asyncio.get_running_loop().time() + job.timeout_ms / 1000)
-                with KilledIfCancelled():
-                    result = await self.handler.function(self._argument(messages))
-            self._returned(job, result)
-        except BaseException as error:
-            if limit.expired():
-                await _outwait_its_query(error)
-                error = HandlerTimeout(job.timeout_ms).with_traceback(error.__traceback__)
-            return self._failed(claims, error)
-        finally:
-            handler_context.current.reset(token)
-            job.attempting = []
-        return True
+    def _open(self, run: Run) -> list[Lease]:
+        """Return those that are fit to be handled."""
+        opened = []
+        for lease in run.leases:
+            try:
+                if lease.has_expired():
+                    run.results[lease] = attempts.EXPIRED
+                elif lease.open():
+                    opened.append(lease)
+            except InvalidPayload as error:
+                run.results[lease] = attempts.fatal(error)
+            except Error as error:
+                logger.warning("Could not fetch the payload of %r: %s", lease, error)
+                run.results[lease] = RELEASED
+        return opened
 
-    def _begin(self, job: Job, messages: Messages) -> list[Lease]:
-        claims, now = [message._claim for message in messages], clock.now_ms()
-        for claim in claims:
-            claim.attempt += claim.started_at is not None  # it is run again, out of its batch
-            claim.started_at = now
-        job.began, job.attempting = time.monotonic(), claims
-        return claims
+    def _calls(self, run: Run, leases: list[Lease]) -> Iterable[list[Lease]]:
+        """The messages for each call of the handler."""
+        if len(leases) > 1:
+            return self._batch_then_singly(run, leases)
+        return [leases] if leases else []
 
-    def _argument(self, messages: Messages) -> Any:
-        given = messages if self._is_keyed else [message.payload for message in messages]
+    def _batch_then_singly(self, run: Run, leases: list[Lease]) -> Iterator[list[Lease]]:
+        """A batch that fails is run again one by one, so that the bad message fails alone."""
+        yield leases
+        again = [
+            lease
+            for lease in leases
+            if isinstance(run.results[lease], attempts.Failed)
+            and not (self._at_most_once.applies_to(lease) or handler_context.own_change(lease))
+        ]
+        run.results |= dict.fromkeys(again, SUSPECTED if run.timed_out else RELEASED)
+        for lease in again:
+            if run.timed_out or run.is_abandoned:
+                return
+            if lease.has_expired():
+                run.results[lease] = attempts.EXPIRED
+            else:
+                yield [lease]
+
+    def _call(self, run: Run, leases: list[Lease]) -> None:
+        with _Attempt(self, run, leases) as attempt:
+            for message in attempt.messages if signals.message_started.receivers else ():
+                signals.message_started.send_robust(self.store.queue, message=message)
+            attempt.results = self._handle(run, self._prepare(run, attempt.messages))
+
+    async def _acall(self, run: Run, leases: list[Lease]) -> None:
+        with _Attempt(self, run, leases) as attempt:
+            for message in attempt.messages if signals.message_started.receivers else ():
+                await signals.message_started.asend_robust(self.store.queue, message=message)
+            attempt.results = await self._ahandle(run, self._prepare(run, attempt.messages))
+
+    def _prepare(self, run: Run, messages: list[Any]) -> Any:
+        """Set the timeout, and return the handler's argument."""
+        if not callable(timeout_of := self.spec.timeout):
+            run.timeout_ms = self.spec.timeout_ms
+        elif None in (chosen := [timeout_of(message) for message in messages]):
+            run.timeout_ms = None
+        else:
+            run.timeout_ms = max(duration_ms(each, "timeout", positive=True) for each in chosen)
+        given = messages if self._gives_envelopes else [message.payload for message in messages]
         return given if self.handler.batch else given[0]
 
-    def _choose_timeout(self, job: Job, messages: Messages) -> None:
-        assert self.queue.timeout_of is not None
-        chosen = [self.queue.timeout_of(message) for message in messages]
-        if None in chosen:
-            job.timeout_ms = None
-        else:
-            job.timeout_ms = max(duration_ms(each, "timeout", positive=True) for each in chosen)
+    def _handle(self, run: Run, argument: Any) -> Results:
+        return self._successes(run, self.handler.function(argument))
 
-    def _call(self, job: Job, messages: Messages) -> None:
-        self._returned(job, self.handler.function(self._argument(messages)))
-
-    def _returned(self, job: Job, result: Any) -> None:
-        claims = job.attempting
-        if job.timed_out is not None:
-            raise job.timed_out
-        if result is None:
-            for claim in claims:
-                claim.ending = attempts.SUCCEEDED
-            return
-        if inspect.isawaitable(result):
-            raise Fail(f"{self.handler} returned an awaitable. Declare it with `async def`.")
-        one_each = self.handler.batch and isinstance(result, list) and len(result) == len(claims)
-        for index, claim in enumerate(claims):
-            claim.ending = self._success(claim, result[index] if one_each else result)
-
-    def _success(self, claim: Lease, result: Any) -> attempts.Succeeded:
+    async def _ahandle(self, run: Run, argument: Any) -> Results:
+        limit = asyncio.timeout(run.timeout_ms and run.timeout_ms / 1000)
         try:
-            return (
-                attempts.returned(result)
-                if self.queue.keep_ms != 0 and self._is_keyed
-                else attempts.Succeeded(result)
-            )
-        except InvalidPayload as error:
-            # The work is done, and a retry would only do it again.
-            logger.error("Message %r succeeded, but its result is not kept. %s", claim, error)
-            return attempts.Succeeded(result)
+            async with limit:
+                with KilledIfCancelled():
+                    value = await self.handler.function(argument)
+        except BaseException as error:
+            if not limit.expired():
+                raise
+            if was_awaiting_sync_call(error):
+                # Cancelling ends no call on the ORM's one thread. If it hangs, the watchdog acts.
+                with suppress(asyncio.CancelledError):
+                    await sync_to_async(lambda: None)()
+            raise HandlerTimeout(run.timeout_ms).with_traceback(error.__traceback__) from None
+        return self._successes(run, value)
 
-    def _failed(self, claims: Sequence[Lease], error: BaseException) -> bool:
-        for claim in claims:
-            claim.ending = self.failure(claim, error)
-        return False
+    def _successes(self, run: Run, value: Any) -> Results:
+        leases = run.attempting
+        if run.timed_out is not None:
+            raise run.timed_out
+        if value is None:
+            return dict.fromkeys(leases, attempts.SUCCEEDED)
+        if inspect.isawaitable(value):
+            raise Fail(f"{self.handler} returned an awaitable. Declare it with `async def`.")
+        one_each = self.handler.batch and isinstance(value, list) and len(value) == len(leases)
+        values = value if one_each else [value] * len(leases)
+        return dict(zip(leases, map(self._success, leases, values), strict=True))
+
+    def _success(self, lease: Lease, value: Any) -> attempts.Succeeded:
+        if self.spec.keep_ms != 0 and self._gives_envelopes:
+            try:
+                return attempts.returned(value)
+            except InvalidPayload as error:
+                # The work is done, and a retry would only do it again.
+                logger.error("Message %r succeeded, but its result is not kept. %s", lease, error)
+        return attempts.Succeeded(value)
 
 
-async def _outwait_its_query(error: BaseException | None) -> None:
-    """Cancelling ends no call on the ORM's one thread. If that call hangs, the watchdog acts."""
-    while error is not None:
-        if any(frame.f_code is _SYNC_CALL for frame, _ in traceback.walk_tb(error.__traceback__)):
-            with suppress(asyncio.CancelledError):
-                await sync_to_async(lambda: None)()
-            return
-        error = error.__context__
+_NOTHING = nullcontext()
+
+
+class _Attempt:
+    """What surrounds one call of a handler, plain or async. It lets no exception out."""
+
+    __slots__ = ("_executor", "_leases", "_run", "_token", "messages", "results")
+
+    results: Results
+
+    def __init__(self, executor: Executor, run: Run, leases: list[Lease]) -> None:
+        self._executor, self._run, self._leases = executor, run, leases
+        self.messages = [lease.envelope() for lease in leases]
+
+    def __enter__(self) -> "_Attempt":
+        now = clock.now_ms()
+        for lease in self._leases:
+            lease.attempt += lease.started_at is not None  # it is run again, out of its batch
+            lease.started_at = now
+        self._run.began, self._run.attempting = time.monotonic(), self._leases
+        self._token = handler_context.current.set(self._leases)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if error is not None:  # sys.exit() in a handler is a failure like any other
+            self.results = {lease: self._executor.failure(lease, error) for lease in self._leases}
+        self._run.results.update(self.results)
+        self._run.attempting = []
+        handler_context.current.reset(self._token)
+        return True

@@ -1,4 +1,4 @@
-"""The ways that an attempt can end."""
+"""The results that an attempt can have."""
 
 import logging
 import traceback
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core import clock, conf, strict_json, validation
-from ..envelope import Envelope
 from ..exceptions import InvalidPayload
 from ..retry import Backoff, Fail, Retry
 from .lease import Lease
@@ -42,7 +41,7 @@ class Failed:
 
 @dataclass(frozen=True, slots=True)
 class Released:
-    """Back in its old place, with no failure counted."""
+    """Given back, to its old place in line, with no failure counted."""
 
     suspected: bool = False
     """Whether it has to run alone next time."""
@@ -53,8 +52,15 @@ class Expired:
     pass
 
 
-AttemptResult = Succeeded | Snoozed | Failed | Released | Expired
+@dataclass(frozen=True, slots=True)
+class NoResult:
+    """There is nothing to store: the lease was lost, or the result has been stored already."""
 
+
+AttemptResult = Succeeded | Snoozed | Failed | Released | Expired | NoResult
+Results = dict[Lease, AttemptResult]
+
+NO_RESULT = NoResult()
 SUCCEEDED = Succeeded()
 RELEASED = Released()
 SUSPECTED = Released(suspected=True)
@@ -73,32 +79,36 @@ def returned(result: Any) -> Succeeded:
     return Succeeded(result, data.decode())
 
 
-def raised(claim: Lease, error: BaseException) -> Snoozed | Failed:
+def raised(lease: Lease, error: BaseException) -> Snoozed | Failed:
     if isinstance(error, Retry):
         return Snoozed(clock.after(error.delay_ms), error)
     if isinstance(error, Fail):
         return fatal(error)
-    return _failed(error, _retry_delay_ms(claim, error))
+    return _failed(error, _retry_delay_ms(lease, error))
 
 
 def fatal(error: BaseException) -> Failed:
     return _failed(error, None)
 
 
-def _failed(error: BaseException, delay_ms: int | None) -> Failed:
+def summary_of(error: BaseException) -> str:
+    """Its type and first line."""
     try:
         reason = str(error)
     except Exception:
         reason = "(its message could not be shown)"
     name = type(error).__name__
     summary = name + ": " + reason.strip().partition("\n")[0] if reason.strip() else name
+    return storable(summary, MAX_SUMMARY_LENGTH)
+
+
+def _failed(error: BaseException, delay_ms: int | None) -> Failed:
+    summary = summary_of(error)
     try:
         text = "".join(traceback.format_exception(error))
     except Exception:
         text = summary
-    return Failed(
-        error, storable(text, MAX_ERROR_LENGTH), storable(summary, MAX_SUMMARY_LENGTH), delay_ms
-    )
+    return Failed(error, storable(text, MAX_ERROR_LENGTH), summary, delay_ms)
 
 
 def storable(text: str, most: int) -> str:
@@ -108,15 +118,15 @@ def storable(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[:half]} ... {text[-half:]}"
 
 
-def _retry_delay_ms(claim: Lease, error: BaseException) -> int | None:
-    failures = claim.failures + 1
+def _retry_delay_ms(lease: Lease, error: BaseException) -> int | None:
+    failures = lease.row.failureCount + 1
     try:
-        policy = claim.store.queue.retry
+        policy = lease.store.spec.retry
         if hasattr(policy, "for_message"):
-            policy = policy.for_message(Envelope(claim, claim.payload))
+            policy = policy.for_message(lease.envelope())
         delay = policy(failures, error)
         return None if delay is None else validation.duration_ms(delay, "A retry delay")
     except Exception:
-        logger.exception("The retry policy failed for %r, so the default one is used.", claim)
+        logger.exception("The retry policy failed for %r, so the default one is used.", lease)
         delay = Backoff()(failures)
         return None if delay is None else round(delay * 1000)

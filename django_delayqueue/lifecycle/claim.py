@@ -1,8 +1,8 @@
 """The one way that messages are taken."""
 
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from django.db.models import Q
 
@@ -10,21 +10,23 @@ from ..core import clock
 from ..dialects import ClaimQuery, NextDue
 from ..exceptions import TooManyLapses
 from ..storage.store import Store
-from . import attempts, limits
-from .finish import settle
+from . import attempts, events, limits
+from .attempts import Results
+from .exits import Exits
+from .finish import finish
 from .lease import Lease
 
 
 @dataclass
 class Claimed:
-    claims: list[Lease]
+    leases: list[Lease]
     """To be delivered, in order."""
-    discarded: list[Lease]
-    """Expired or dead-lettered on the way, and not announced yet."""
+    discarded: Exits = field(default_factory=dict)
+    """Expired or made dead letters on the way."""
     met_suspect: bool = False
-    """Whether a suspect was first in line. It is the only claim, or else has been given back."""
+    """Whether a suspect was first in line. It is the only lease, or else has been given back."""
     was_limited: bool = False
-    """Whether `concurrency` or `rate` may have held some back."""
+    """Whether `concurrency` or `rate` may have kept some back."""
     was_locked_out: bool = False
     """Whether another consumer had the lock on the queue's limits."""
 
@@ -37,7 +39,7 @@ def next_due(store: Store) -> list[NextDue]:
 
 def claim_due(
     store: Store,
-    heads: Sequence[NextDue],
+    fronts: Sequence[NextDue],
     limit: int,
     *,
     lease_ms: int,
@@ -47,17 +49,18 @@ def claim_due(
     payloads: bool = True,
     alone: bool = True,
     lapsed_before: int = clock.LATEST,
+    emit: Callable[[Exits], None] | None = events.emit,
 ) -> Claimed:
     """Claim up to `limit` due messages.
 
-    Without `wait`, never queue up for a limited queue. Without `alone`, the consumer has other
-    work, which a suspect must not take down with it. A lease that ended after `lapsed_before` is
-    left to its holder.
+    Without `wait`, do not wait for another consumer's claim on a limited queue. Without `alone`,
+    the consumer has other work, which a suspect must not crash along with it. A lease that ended
+    after `lapsed_before` is left to its holder.
     """
     now = clock.now_ms()
-    due = [head for head in heads if head.due_at <= now]
+    due = [front for front in fronts if front.due_at <= now]
     if not due:
-        return Claimed([], [])
+        return Claimed([])
 
     def take(most: int) -> list[Lease]:
         token, claimer = str(uuid.uuid4()), store.dialect.claimer
@@ -67,57 +70,56 @@ def claim_due(
             "lockOwner": owner,
             "lastAttemptAt": clock.now_ms(),
         }
-        claims: list[Lease] = []
-        for head in due:
-            if len(claims) < most:
+        leases: list[Lease] = []
+        for front in due:
+            if left := most - len(leases):
                 # The time is read anew, or a key that is offered over and over is never due.
-                until, left = clock.now_ms(), most - len(claims)
-                wanted = ClaimQuery(store.kind, *head, until, left, where, payloads, lapsed_before)
-                claims += [Lease(store, token, owner, row) for row in claimer.claim(wanted, stamp)]
-        return claims
+                until = clock.now_ms()
+                query = ClaimQuery(store.kind, *front, until, left, where, payloads, lapsed_before)
+                leases += [Lease(store, token, owner, row) for row in claimer.claim(query, stamp)]
+        return leases
 
-    if not limits.is_limited(store):
+    if not store.spec.is_limited:
         with store.table.atomic_if(len(due) > 1):
-            claims = take(limit)
-        return _sort_out(store, claims, alone)
+            leases = take(limit)
+        return _sort_out(store, leases, alone, emit)
     with store.table.transaction(idle_ms=min(lease_ms, store.table.idle_ms)):
         allowed = limits.available(store, limit, wait=wait, lapsed_before=lapsed_before)
         if allowed is None:
-            return Claimed([], [], was_limited=True, was_locked_out=True)
-        claimed = _sort_out(store, claims := take(allowed), alone)
-        limits.take(store, claimed.claims, clock.after(lease_ms))
-    claimed.was_limited = len(claims) == allowed < limit and (
+            return Claimed([], was_limited=True, was_locked_out=True)
+        claimed = _sort_out(store, leases := take(allowed), alone, emit)
+        limits.take(store, claimed.leases, clock.after(lease_ms))
+    claimed.was_limited = len(leases) == allowed < limit and (
         where is None or store.rows.filter(where, scheduledAt__lte=now).exists()
     )
     return claimed
 
 
-def _is_suspect(claim: Lease) -> bool:
-    """Whether it may be what kills its consumers, and so has to run alone."""
-    return claim.lapses >= claim.store.queue.suspect_lapses
-
-
-def _sort_out(store: Store, claims: list[Lease], alone: bool) -> Claimed:
-    """Finish what must not be delivered, and part a suspect from its neighbours."""
-    max_lapses = store.queue.max_lapses
-    if max_lapses > 1 and not any(claim.lapses or claim.expires_at is not None for claim in claims):
-        return Claimed(claims, [])
+def _sort_out(
+    store: Store, leases: list[Lease], alone: bool, emit: Callable[[Exits], None] | None
+) -> Claimed:
+    """Finish what must not be delivered, and separate a suspect from the other messages."""
+    spec = store.spec
+    rows = (lease.row for lease in leases)
+    if spec.max_lapses > 1 and not any(r.lapseCount or r.expiresAt is not None for r in rows):
+        return Claimed(leases)
     good: list[Lease] = []
+    results: Results = {}
     full = met_suspect = False
-    for claim in claims:
-        if claim.has_expired():
-            claim.ending = attempts.EXPIRED
-        elif claim.lapses >= max_lapses:
-            claim.attempt -= 1
-            claim.ending = attempts.fatal(TooManyLapses(claim.lapses))
+    for lease in leases:
+        if lease.has_expired():
+            results[lease] = attempts.EXPIRED
+        elif (lapses := lease.row.lapseCount) >= spec.max_lapses:
+            lease.attempt -= 1
+            results[lease] = attempts.fatal(TooManyLapses(lapses))
         else:
-            is_suspect = _is_suspect(claim)
+            is_suspect = spec.is_suspect(lapses)
             met_suspect |= is_suspect and not good
             if full or (is_suspect and (good or not alone)):
-                claim.ending = attempts.RELEASED
+                results[lease] = attempts.RELEASED
             else:
-                good.append(claim)
+                good.append(lease)
             full |= is_suspect
-    settled = settle(store, [claim for claim in claims if claim.ending is not None])
-    discarded = [claim for claim in settled if claim.ending is not attempts.RELEASED]
+    stored = finish(store, results, emit=emit).items()
+    discarded = {lease: result for lease, result in stored if result is not attempts.RELEASED}
     return Claimed(good, discarded, met_suspect)

@@ -1,91 +1,109 @@
-"""What a consumer does with the envelopes and receipts that it holds."""
+"""What a consumer does with its envelopes and receipts.
 
+Each call takes one or many of either, and counts those whose leases had not been lost.
+"""
+
+import json
 from collections.abc import Callable, Iterable
+from datetime import datetime
 from functools import partial
 from typing import Any
 
-from ..core import clock
-from ..envelope import Envelope
+from ..core import clock, validation
+from ..core.clock import Duration
 from ..exceptions import InvalidArgument, ReportedFailure
-from ..queues import Envelopes
 from ..storage.store import Store
-from . import attempts, handler_context, limits
+from . import attempts, handler_context, renew
 from .attempts import AttemptResult
-from .events import announce
-from .finish import extend_leases, settle
+from .finish import finish
 from .lease import Lease
 
 
-def ack(envelopes: Envelopes, result: Any) -> int:
-    ending = attempts.returned(result)
-    return end(claims_of(envelopes), lambda _: ending)
+def ack(envelopes: Any, result: Any) -> int:
+    succeeded = attempts.returned(result)
+    return end(leases_of(envelopes), lambda _: succeeded)
 
 
-def reject(envelopes: Envelopes, due_at: int) -> int:
-    handler_context.require_row(claims := claims_of(envelopes), "reject")
-    return end(claims, lambda _: attempts.Snoozed(due_at))
+def reject(envelopes: Any, delay: Duration, at: datetime | None) -> int:
+    due_at = validation.due_ms(at, None if at is not None and delay == 0 else delay, clock.now_ms())
+    handler_context.require_row(leases := leases_of(envelopes), "reject")
+    return end(leases, lambda _: attempts.Snoozed(due_at))
 
 
-def fail(envelopes: Envelopes, error: BaseException | str) -> int:
+def fail(envelopes: Any, error: BaseException | str) -> int:
     if not isinstance(error, BaseException | str):
         raise InvalidArgument(
             f"error must be an exception or a string, not {type(error).__name__}."
         )
     exception = ReportedFailure(error) if isinstance(error, str) else error
-    handler_context.require_row(claims := claims_of(envelopes), "fail")
-    return end(claims, lambda claim: attempts.raised(claim, exception))
+    handler_context.require_row(leases := leases_of(envelopes), "fail")
+    return end(leases, lambda lease: attempts.raised(lease, exception))
 
 
-def extend(envelopes: Envelopes, lease_ms: int) -> int:
-    groups = _by_store(claims_of(envelopes)).items()
-    return sum(store.run(partial(_extend, store, claims, lease_ms)) for store, claims in groups)
-
-
-def end(claims: Iterable[Lease], ending_of: Callable[[Lease], AttemptResult]) -> int:
+def end(leases: Iterable[Lease], result_of: Callable[[Lease], AttemptResult]) -> int:
     count = 0
-    for store, group in _by_store(claims).items():
-        for claim in group:
-            claim.ending = ending_of(claim)
-        settled = store.run(partial(_settle, store, group))
-        handler_context.after_ending(settled)
-        announce(settled)
-        count += len(settled)
+    for store, group in by_store(leases).items():
+        stored = store.run(partial(finish, store, {lease: result_of(lease) for lease in group}))
+        handler_context.after_finish(stored)
+        count += len(stored)
     return count
 
 
-def claims_of(envelopes: Envelopes) -> list[Lease]:
-    one = isinstance(envelopes, Envelope | str) or not isinstance(envelopes, Iterable)
-    given: list[Any] = [envelopes] if one else list(envelopes)  # type: ignore[arg-type]
+def extend(envelopes: Any, lease: Duration) -> int:
+    until, count = clock.after(validation.duration_ms(lease, "lease", positive=True)), 0
+    for store, leases in by_store(leases_of(envelopes)).items():
+        count += len(store.run(partial(renew.extend, store, leases, until)))
+        count += sum(map(handler_context.has_left_its_queue, leases))
+    return count
+
+
+def report_progress(envelope: Any, done: float, total: float | None) -> bool:
+    leases = leases_of(envelope)
+    for name, value in (("done", done), ("total", 0 if total is None else total)):
+        if type(value) not in (int, float) or not 0 <= value < 2**63:
+            raise InvalidArgument(f"{name} must be a number, zero or more, not {value!r}.")
+    progress = json.dumps({"done": done, "total": total})
+    return any(lease.store.run(partial(_report, lease, progress)) for lease in leases)
+
+
+def _report(lease: Lease, progress: str) -> bool:
+    store = lease.store.require_keys()
+    if handler_context.has_left_its_queue(lease):
+        return True
+    in_handler = store.spec.delivery == "exactly-once" and lease in handler_context.current.get()
+    if in_handler and not store.table.server.single_writer:
+        # In the handler's transaction nobody would see it, and its row lock would block producers.
+        lease.unsent_progress = progress
+        return bool(renew.still_leased(store, [lease]))
+    return bool(store.table.update(store.kind, [lease], {"progress": progress}))
+
+
+def send_progress(lease: Lease) -> None:
+    store, progress = lease.store, lease.unsent_progress
+    written = store.table.update(store.kind, [lease], {"progress": progress}, wait=False)
+    if written and lease.unsent_progress is progress:
+        lease.unsent_progress = None
+
+
+def leases_of(envelopes: Any) -> list[Lease]:
+    is_one = isinstance(envelopes, str) or not isinstance(envelopes, Iterable)
+    given = [envelopes] if is_one else list(envelopes)
     for each in given:
-        if not isinstance(each, Envelope | str):
+        if not (isinstance(each, str) or hasattr(each, "_lease")):
             raise InvalidArgument(f"Expected an envelope or a receipt, not {type(each).__name__}.")
-    claims = [Lease.from_receipt(each) if isinstance(each, str) else each._claim for each in given]
-    found = {(claim.token, claim.id): claim for claim in claims if claim}
-    # A handler's own receipt stands for the claim that the worker is about to ack.
-    own = {(claim.token, claim.id): claim for claim in handler_context.current.get()}
-    return [own.get(identity, claim) for identity, claim in found.items()]
+    leases = [Lease.from_receipt(each) if isinstance(each, str) else each._lease for each in given]
+    found = {(lease.token, lease.id): lease for lease in leases if lease}
+    # A handler's own receipt stands for the lease that the worker is about to ack.
+    own = {(lease.token, lease.id): lease for lease in handler_context.current.get()}
+    return [own.get(identity, lease) for identity, lease in found.items()]
 
 
-def _by_store(claims: Iterable[Lease]) -> dict[Store, list[Lease]]:
+def by_store(leases: Iterable[Lease]) -> dict[Store, list[Lease]]:
+    """In the order in which their rows have to be locked."""
     # Undeclared queues are made anew for each call, so they are told apart by kind.
     stores: dict[tuple[Any, ...], Store] = {}
     groups: dict[Store, list[Lease]] = {}
-    for claim in claims:
-        store = stores.setdefault((claim.store.kind, *claim.store.place), claim.store)
-        groups.setdefault(store, []).append(claim)
+    for lease in leases:
+        store = stores.setdefault((lease.store.kind, *lease.store.place), lease.store)
+        groups.setdefault(store, []).append(lease)
     return dict(sorted(groups.items(), key=lambda group: group[0].kind))
-
-
-def _settle(store: Store, claims: list[Lease]) -> list[Lease]:
-    with store.table.atomic_if(limits.is_limited(store)):
-        settled = settle(store, claims)
-        limits.hand_back(store, handler_context.not_running(claims))
-    return settled
-
-
-def _extend(store: Store, claims: list[Lease], lease_ms: int) -> int:
-    until = clock.after(lease_ms)
-    limits.extend(store, claims, until)
-    return len(extend_leases(store, claims, until)) + sum(
-        map(handler_context.has_left_its_queue, claims)
-    )

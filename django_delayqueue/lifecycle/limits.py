@@ -7,7 +7,6 @@ from django.db.models import F, Min, Q, QuerySet, Sum
 
 from ..core import clock
 from ..dialects import RowRef
-from ..maintenance.pause import ensure_state
 from ..storage.store import Store
 
 _STARTS = ""
@@ -15,8 +14,9 @@ _STARTS = ""
 _START_MARGIN_MS = 25
 
 
-def is_limited(store: Store) -> bool:
-    return store.queue.concurrency is not None or store.queue.rate is not None
+def ensure_state(store: Store) -> None:
+    states = store.related_table("QueueState")
+    states.bulk_create([states.model(name=store.queue.name)], ignore_conflicts=True)
 
 
 def available(store: Store, wanted: int, *, wait: bool, lapsed_before: int) -> int | None:
@@ -36,36 +36,36 @@ def available(store: Store, wanted: int, *, wait: bool, lapsed_before: int) -> i
         starts=Sum("amount", filter=Q(holder=_STARTS), default=0),
         places=Sum("amount", filter=~Q(holder=_STARTS), default=0),
     )
-    if store.queue.concurrency is not None:
-        wanted = min(wanted, store.queue.concurrency - used["places"])
-    if store.queue.rate is not None:
-        wanted = min(wanted, store.queue.rate.starts - used["starts"])
+    if store.spec.concurrency is not None:
+        wanted = min(wanted, store.spec.concurrency - used["places"])
+    if store.spec.rate_limit is not None:
+        wanted = min(wanted, store.spec.rate_limit.starts - used["starts"])
     return max(wanted, 0)
 
 
-def take(store: Store, claims: Sequence[RowRef], until: int) -> None:
-    permits, name, rate = _permits(store), store.queue.name, store.queue.rate
-    if store.queue.concurrency is not None:
+def take(store: Store, holders: Sequence[RowRef], until: int) -> None:
+    permits, name, rate = _permits(store), store.queue.name, store.spec.rate_limit
+    if store.spec.concurrency is not None:
         permits.bulk_create(
-            permits.model(queue=name, holder=_holder(claim), expiresAt=until) for claim in claims
+            permits.model(queue=name, holder=_holder(holder), expiresAt=until) for holder in holders
         )
-    if rate is not None and claims:
+    if rate is not None and holders:
         # Rounded up to a hundredth of the period, so that any rate needs at most 100 rows.
         step = rate.period_ms // 100
         ends = -(-clock.after(rate.period_ms + _START_MARGIN_MS) // step) * step
         starts = permits.filter(holder=_STARTS, expiresAt=ends)
-        if not starts.update(amount=F("amount") + len(claims)):
-            permits.create(queue=name, holder=_STARTS, amount=len(claims), expiresAt=ends)
+        if not starts.update(amount=F("amount") + len(holders)):
+            permits.create(queue=name, holder=_STARTS, amount=len(holders), expiresAt=ends)
 
 
-def extend(store: Store, claims: Sequence[RowRef], until: int) -> None:
-    if store.queue.concurrency is not None and claims:
-        _held_by(store, claims).update(expiresAt=until)
+def extend(store: Store, holders: Sequence[RowRef], until: int) -> None:
+    if store.spec.concurrency is not None and holders:
+        _held_by(store, holders).update(expiresAt=until)
 
 
-def hand_back(store: Store, claims: Sequence[RowRef]) -> None:
-    if store.queue.concurrency is not None and claims:
-        _held_by(store, claims).delete()
+def free(store: Store, holders: Sequence[RowRef]) -> None:
+    if store.spec.concurrency is not None and holders:
+        _held_by(store, holders).delete()
 
 
 def next_expiry(store: Store) -> int | None:
@@ -77,9 +77,9 @@ def _permits(store: Store) -> QuerySet[Any]:
     return store.related_table("Permit").filter(queue=store.queue.name)
 
 
-def _held_by(store: Store, claims: Sequence[RowRef]) -> QuerySet[Any]:
-    return _permits(store).filter(holder__in=[_holder(claim) for claim in claims])
+def _held_by(store: Store, holders: Sequence[RowRef]) -> QuerySet[Any]:
+    return _permits(store).filter(holder__in=[_holder(holder) for holder in holders])
 
 
-def _holder(claim: RowRef) -> str:
-    return f"{claim.token}/{claim.id}"
+def _holder(holder: RowRef) -> str:
+    return f"{holder.token}/{holder.id}"

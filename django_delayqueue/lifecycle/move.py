@@ -1,73 +1,68 @@
-"""Passing a held message on to another queue."""
+"""Passing a leased message on to another queue."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
-
-from django.db import transaction
 
 from .. import serializers
 from ..core import clock
 from ..dialects import NewRow
 from ..exceptions import InvalidArgument, KeyTaken
 from ..offers import Offer, Outcome
-from ..storage import own_columns
 from ..storage.store import Store
-from . import handler_context, limits, trail
+from . import handler_context, trail
+from .consume import by_store, leases_of
+from .exits import Removal
+from .finish import finish
 from .lease import Lease
 from .offer import write_rows
 from .rows import build_rows
 
 
-def move(claims: Sequence[Lease], target: Store, changes: Mapping[str, Any]) -> int:
+def move(envelopes: Any, target: Store, changes: Mapping[str, Any]) -> int:
     """`changes` are keywords of `Offer`. What they leave out is carried over."""
-    for claim in claims:
-        claim.store.require_keys()
-        if claim.store.using != target.using:
+    sources = by_store(leases := leases_of(envelopes))
+    for source in sources:
+        if source.require_keys().using != target.using:
             raise InvalidArgument(
-                f"{claim.store.queue} and {target.queue} are in different databases, "
+                f"{source.queue} and {target.queue} are in different databases, "
                 "so a move could not be atomic."
             )
-    handler_context.require_row(claims, "move")
-    moved = target.run(partial(_move_all, claims, target, changes))
-    handler_context.after_ending(moved)
+    handler_context.require_row(leases, "move")
+
+    def move_all() -> list[Lease]:
+        # With a savepoint, so that a refusal leaves the caller's transaction usable.
+        with target.table.transaction(savepoint=True):
+            return [lease for each in sources.items() for lease in _move(*each, target, changes)]
+
+    moved = target.run(move_all)
+    handler_context.after_finish(moved)
     return len(moved)
 
 
-def _move_all(claims: Sequence[Lease], target: Store, changes: Mapping[str, Any]) -> list[Lease]:
-    # With a savepoint, so that a refusal leaves the caller's transaction usable.
-    with transaction.atomic(target.using), target.table.transaction():
-        in_lock_order = sorted(claims, key=lambda claim: (claim.store.kind, claim.key))
-        return [claim for claim in in_lock_order if _move(claim, target, changes)]
-
-
-def _move(claim: Lease, target: Store, changes: Mapping[str, Any]) -> bool:
-    source = claim.store
-    limits.hand_back(source, handler_context.not_running([claim]))
-    if not source.table.lock(source.kind, [claim]):
-        return False
-    row = source.rows.get(pk=claim.id)
-    new = _new_row(source, row, target, changes)
-    source.table.delete(source.kind, [claim])  # first, or it would clash in its own unique columns
-    if write_rows(target, [new]) != [Outcome.CREATED]:
-        raise KeyTaken(f"{target.queue} already has a message with the key {new.pKey!r}.")
-    target.rows.filter(pKey=new.pKey).update(
-        trail=trail.extended(
-            row.trail, "moved", owner=claim.owner, source=source.queue.name, to=target.queue.name
-        )
-    )
-    return True
+def _move(
+    source: Store, leases: list[Lease], target: Store, changes: Mapping[str, Any]
+) -> list[Lease]:
+    rows = source.by_id(source.table.lock(source.kind, leases))
+    # First, or a row would clash with itself in the unique columns of a table of the project's.
+    moved = list(finish(source, dict.fromkeys(leases, Removal.MOVED)))
+    for lease in sorted(moved, key=lambda lease: lease.key):
+        row = rows[lease.id]
+        new = _new_row(source, row, target, changes)
+        if write_rows(target, [new]) != [Outcome.CREATED]:
+            raise KeyTaken(f"{target.queue} already has a message with the key {new.pKey!r}.")
+        names = {"source": source.queue.name, "to": target.queue.name}
+        extended = trail.extended(row.trail, "moved", owner=lease.owner, **names)
+        target.rows.filter(pKey=new.pKey).update(trail=extended)
+    return moved
 
 
 def _new_row(source: Store, row: Any, target: Store, changes: Mapping[str, Any]) -> NewRow:
-    reader, writer = source.queue.serializer, target.queue.serializer
+    reader, writer = source.spec.serializer, target.spec.serializer
     # Between serializers of one name, the target reads the bytes as its consumers will.
     same_format = reader.name == writer.name
     payload = serializers.decode(writer if same_format else reader, row.payload)
-    ours = {field.attname for field in own_columns.fields_of(source.model)}
-    shared = [
-        field.attname for field in own_columns.fields_of(target.model) if field.attname in ours
-    ]
+    ours = {field.attname for field in source.shape.own_fields}
+    shared = [field.attname for field in target.shape.own_fields if field.attname in ours]
     given = changes.get("fields") or {}
     kept = {name: getattr(row, name) for name in shared if name.removesuffix("_id") not in given}
     carried = {

@@ -9,15 +9,22 @@ from django.db import transaction
 from .. import signals
 from ..core.iterables import grouped
 from ..dialects import Dialect, NewRow
-from ..dialects.rows import COMPARED
-from ..offers import Offer, OfferResult, Outcome
+from ..dialects.columns import COMPARED
+from ..dialects.rows import chunks
+from ..offers import Offer, OfferOptions, OfferResult, Outcome
 from ..storage import transactions
 from ..storage.notify import wake_workers
 from ..storage.store import Store
 from . import handler_context
+from .exits import Removal
+from .finish import finish, reactions, reactions_of
 from .rows import build_rows
 
 R = TypeVar("R")
+
+
+def offer_one(store: Store, payload: Any, options: OfferOptions) -> OfferResult:
+    return offer_batch(store, [Offer(payload, **options)])[0]
 
 
 def offer_batch(store: Store, offers: Iterable[Offer[Any]]) -> list[OfferResult]:
@@ -45,7 +52,7 @@ def offer_to_all(stores: Sequence[Store], offer: Offer[Any]) -> dict[Store, Offe
                 )
         return outcomes
 
-    may_repeat = all(store.queue.delivery == "at-least-once" for store in stores)
+    may_repeat = all(store.spec.delivery == "at-least-once" for store in stores)
     outcomes = transactions.run(stores[0].connection, write_all, may_repeat=may_repeat)
     return {store: _results(store, [rows[store]], [outcomes[store]])[0] for store in stores}
 
@@ -80,12 +87,15 @@ def write_rows(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:
 def load_rows(store: Store, rows: Sequence[NewRow]) -> None:
     """Store rows of one kind, with no outcomes asked for. Of those that share a key, one wins."""
     distinct = list({row.pKey: row for row in rows}.values())
-    _commit(store, distinct, lambda: store.dialect.upsert.load(distinct))
+    if reactions_of(store):  # they have to hear what is replaced
+        write_rows(store, distinct)
+    else:
+        _commit(store, distinct, lambda: store.dialect.upsert.load(distinct))
 
 
 def _commit(store: Store, rows: Sequence[NewRow], attempt: Callable[[], R]) -> R:
     # If the commit's answer is lost, a worker may finish the message before it is offered again.
-    connection, may_repeat = store.connection, store.queue.delivery == "at-least-once"
+    connection, may_repeat = store.connection, store.spec.delivery == "at-least-once"
     result = transactions.run(connection, attempt, may_repeat=may_repeat)
     for kind in {row.pKind for row in rows}:
         wake_workers(connection, kind, min([row.scheduledAt for row in rows if row.pKind == kind]))
@@ -95,12 +105,29 @@ def _commit(store: Store, rows: Sequence[NewRow], attempt: Callable[[], R]) -> R
 def _upsert(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> list[Outcome]:
     rounds, outcomes = _plan(rows)
     handler_context.before_change(store, ((row.pKind, row.pKey) for row in rows))
-    with dialect.table.atomic_if(len(rounds) > 1):
+    reacting = _with_reactions(store, rows)
+    with dialect.table.atomic_if(len(rounds) > 1 or bool(reacting)):
         for indexes in rounds:
             written = dialect.upsert.offer([rows[index] for index in indexes])
             for index in indexes:
                 outcomes.setdefault(index, written.get(rows[index][:2], Outcome.IGNORED))
+        for each in reacting:
+            updated = [rows[i] for i, outcome in outcomes.items() if outcome is Outcome.UPDATED]
+            _finish_replaced(each, {row.pKey for row in updated if row.pKind == each.kind})
     return [outcomes[index] for index in range(len(rows))]
+
+
+def _with_reactions(store: Store, rows: Sequence[NewRow]) -> list[Store]:
+    """Nothing else in `finish` applies to a replacement, so the other queues need not go there."""
+    kinds = sorted({row.pKind for row in rows}) if reactions else []
+    stores = [store if kind == store.kind else Store.of_kind(kind, *store.place) for kind in kinds]
+    return [each for each in stores if reactions_of(each)]
+
+
+def _finish_replaced(store: Store, keys: set[str]) -> None:
+    parts = chunks(sorted(keys), store.table.rows_per_write)
+    replaced = [row for part in parts for row in store.table.refs(store.rows.filter(pKey__in=part))]
+    finish(store, dict.fromkeys(replaced, Removal.REPLACED), written=True)
 
 
 def _plan(rows: Sequence[NewRow]) -> tuple[list[Sequence[int]], dict[int, Outcome]]:
@@ -148,11 +175,13 @@ def _compared(row: NewRow) -> list[Any]:
 
 
 def drop(store: Store, key: str) -> bool:
+    rows = store.with_key(key)
+
     def delete() -> bool:
         handler_context.before_change(store, [(store.kind, key)])
-        # Begun by Django, with no idle limit, since the project's delete signals may be slow.
+        # Through the ORM, for the project's cascades and signals, and from there to `finish`. Those
+        # may be slow, so Django begins the transaction, and it has no idle limit.
         with transaction.atomic(store.using, savepoint=False), store.table.transaction():
-            deleted, _ = store.rows.filter(pKey=key).delete()
-        return bool(deleted)
+            return bool(rows.all().delete()[0])
 
     return store.run(delete)

@@ -1,25 +1,32 @@
-"""`poll` and `poll_many`."""
+"""`poll`, `poll_many` and `claim`, which give envelopes."""
 
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict, TypeVar
 
 from django.db.models import Q
 
 from ..core import clock, validation
 from ..core.clock import Duration
-from ..envelope import Envelope
 from ..exceptions import InvalidPayload
 from ..storage.store import Store
 from . import attempts, consume
 from .claim import Claimed, claim_due, next_due
-from .events import announce
 from .lease import Lease
 from .waiting import Wait
+
+T = TypeVar("T")
 
 DEFAULT_LEASE_MS = 5 * 60 * 1000
 
 
-class Poll(Wait[list[Envelope[Any]]]):
+class PollOptions(TypedDict, total=False):
+    wait: Duration | None
+    lease: Duration | None
+    where: Q | None
+    owner: str | None
+
+
+class Poll(Wait[list[Any]]):
     def __init__(
         self,
         store: Store,
@@ -33,39 +40,48 @@ class Poll(Wait[list[Envelope[Any]]]):
         super().__init__(store, wait)
         self.limit = validation.count(limit, "limit")
         self.lease_ms = (
-            store.queue.lease_ms or DEFAULT_LEASE_MS
+            store.spec.lease_ms or DEFAULT_LEASE_MS
             if lease is None
             else validation.duration_ms(lease, "lease", positive=True)
         )
         self.where = None if where is None else store.checked_filter(where)
         self.owner = None if owner is None else validation.owner(owner)
 
-    def look(self) -> list[Envelope[Any]]:
-        envelopes: list[Envelope[Any]] = []
+    def look(self) -> list[Any]:
+        envelopes: list[Any] = []
         while len(envelopes) < self.limit:
             claimed = self.store.run(partial(self._claim, self.limit - len(envelopes)))
-            announce(claimed.discarded)
-            opened = [envelope for claim in claimed.claims if (envelope := _open(claim))]
+            opened = [envelope for lease in claimed.leases if (envelope := _open(lease))]
             envelopes += opened
             # Only what could not be delivered leaves room that another claim might fill.
             suspect = claimed.met_suspect and opened
-            if suspect or not (claimed.discarded or len(opened) < len(claimed.claims)):
+            if suspect or not (claimed.discarded or len(opened) < len(claimed.leases)):
                 break
         return envelopes
 
     def _claim(self, limit: int) -> Claimed:
-        heads, now = next_due(self.store), clock.now_ms()
-        self.next_due = min((head.due_at for head in heads if head.due_at > now), default=None)
+        fronts, now = next_due(self.store), clock.now_ms()
+        self.next_due = min((front.due_at for front in fronts if front.due_at > now), default=None)
         return claim_due(
-            self.store, heads, limit, lease_ms=self.lease_ms, owner=self.owner, where=self.where
+            self.store, fronts, limit, lease_ms=self.lease_ms, owner=self.owner, where=self.where
         )
 
 
-def _open(claim: Lease) -> Envelope[Any] | None:
+def claim_key(store: Store, key: str, *, owner: str | None, lease: Duration | None) -> list[Any]:
+    """The envelope of a chosen message, if it is due."""
+    where = Q(pKey=validation.key(key))
+    return Poll(store.require_keys(), 1, where=where, owner=owner, lease=lease).run()
+
+
+def first(envelopes: list[T]) -> T | None:
+    return envelopes[0] if envelopes else None
+
+
+def _open(lease: Lease) -> Any | None:
     try:
-        claim.started_at = clock.now_ms()
-        return claim.open()
+        lease.started_at = clock.now_ms()
+        return lease.envelope() if lease.open() else None
     except InvalidPayload as error:
         dead = attempts.fatal(error)
-    consume.end([claim], lambda _: dead)
+    consume.end([lease], lambda _: dead)
     return None

@@ -3,16 +3,14 @@
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import repeat
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .. import serializers
-from ..core import clock, strict_json, validation
+from ..core import clock, registry, strict_json, validation
 from ..dialects import NewRow
 from ..exceptions import InvalidArgument
 from ..offers import Offer
-from ..queues import Queue
+from ..serializers import encode
 from ..storage import own_columns
 from ..storage.store import Store
 
@@ -22,12 +20,15 @@ _stamp_lock = threading.Lock()
 _last_stamp = 0
 
 
-def build_rows(store: Store, offers: Iterable[Offer[Any]]) -> list[NewRow]:
+def build_rows(
+    store: Store, offers: Iterable[Offer[Any]], *, encoded: bool = False
+) -> list[NewRow]:
+    """With `encoded`, each payload is already what `serializers.encode` would make of it."""
     if not isinstance(offers, Iterable):
         raise InvalidArgument(f"A batch is an iterable of Offer, not {type(offers).__name__}.")
     store.require_keys()
-    kind, serializer, now = store.kind, store.queue.serializer, clock.now_ms()
-    has_own_columns = bool(own_columns.fields_of(store.model))
+    kind, serializer, now = store.kind, store.spec.serializer, clock.now_ms()
+    has_own_columns = bool(store.shape.own_fields)
     key_start = _key_start()
     rows: list[NewRow] = []
     for index, offer in enumerate(offers):
@@ -36,19 +37,21 @@ def build_rows(store: Store, offers: Iterable[Offer[Any]]) -> list[NewRow]:
                 raise InvalidArgument(f"A batch holds Offer objects, not {type(offer).__name__}.")
             key = f"{key_start}{index:08x}" if offer.key is None else validation.key(offer.key)
             due_at = validation.due_ms(offer.at, offer.delay, now)
+            data, is_json = offer.payload if encoded else encode(serializer, offer.payload)
             row = NewRow(
-                kind,
-                key,
-                *serializers.encode(serializer, offer.payload),
-                due_at,
-                due_at,
-                now,
-                validation.priority(offer.priority),
-                None if offer.headers is None else _headers(offer.headers),
-                None if offer.expires is None else _expiry(offer.expires, now),
-                None if offer.reply_to is None else Queue.named(offer.reply_to).name,
-                bool(offer.can_update),
-                offer.key is None,
+                pKind=kind,
+                pKey=key,
+                payload=data,
+                payloadIsJson=is_json,
+                scheduledAt=due_at,
+                scheduledAtInitially=due_at,
+                createdAt=now,
+                priority=validation.priority(offer.priority),
+                headers=None if offer.headers is None else _headers(offer.headers),
+                expiresAt=None if offer.expires is None else _expiry(offer.expires, now),
+                replyTo=None if offer.reply_to is None else registry.named(offer.reply_to).name,
+                can_update=bool(offer.can_update),
+                key_is_new=offer.key is None,
             )
             if has_own_columns or offer.fields:
                 row = own_columns.add(store, row, offer.fields or {})
@@ -58,41 +61,6 @@ def build_rows(store: Store, offers: Iterable[Offer[Any]]) -> list[NewRow]:
             raise
         rows.append(row)
     return rows
-
-
-def draft_columns(
-    store: Store,
-    keys: Sequence[str],
-    payloads: Sequence[Any],
-    due_times: Sequence[int],
-    priorities: Sequence[int],
-    headers: Sequence[Mapping[str, Any] | None],
-    *,
-    can_update: bool,
-) -> list[NewRow]:
-    """The same checks for offers that come by the column, in a third of the time."""
-    store.require_keys()
-    for due_at in (min(due_times), max(due_times)):
-        validation.in_range(due_at, "scheduled_at")
-    for priority in set(priorities):
-        validation.priority(priority)
-    data, is_json = serializers.encode_each(store.queue.serializer, payloads)
-    columns: dict[str, Iterable[Any]] = {
-        **{name: repeat(value) for name, value in NewRow._field_defaults.items()},
-        "pKind": repeat(store.kind),
-        "pKey": map(validation.key, keys),
-        "payload": data,
-        "payloadIsJson": is_json,
-        "scheduledAt": due_times,
-        "scheduledAtInitially": due_times,
-        "createdAt": repeat(clock.now_ms()),
-        "priority": priorities,
-        "headers": [None if each is None else _headers(each) for each in headers],
-        "expiresAt": repeat(None),
-        "replyTo": repeat(None),
-        "can_update": repeat(can_update),
-    }
-    return list(map(NewRow._make, zip(*[columns[name] for name in NewRow._fields], strict=False)))
 
 
 def _key_start() -> str:

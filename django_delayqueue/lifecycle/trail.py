@@ -17,14 +17,13 @@ def extended(trail: Any, event: str, **details: Any) -> Trail:
     return [*earlier, {"event": event, "at": clock.now_ms(), **details}][-MAX_ENTRIES:]
 
 
-def failed(trail: Any, claim: Lease) -> Trail:
-    assert isinstance(claim.ending, Failed)
-    error_type = type(claim.ending.error)
+def failed(trail: Any, lease: Lease, result: Failed) -> Trail:
+    error_type = type(result.error)
     return extended(
         trail,
         "failed",
-        attempt=claim.attempt,
-        owner=claim.owner,
+        attempt=lease.attempt,
+        owner=lease.owner,
         error=storable(f"{error_type.__module__}.{error_type.__qualname__}", 200),
-        traceback=storable(claim.ending.text, MAX_TRACEBACK_LENGTH),
+        traceback=storable(result.text, MAX_TRACEBACK_LENGTH),
     )

@@ -7,77 +7,62 @@ from typing import Any
 from django.db import connections
 from django.db.models import QuerySet
 
-from ..core import clock, registry
 from ..dialects import RowRef
-from ..lifecycle import handler_context, limits
-from ..lifecycle.archive import archive
-from ..lifecycle.finish import UNLOCKED
+from ..dialects.shapes import shape_of
+from ..lifecycle import handler_context
+from ..lifecycle.exits import Changed, Exit, Exits
+from ..lifecycle.finish import finish
 from ..storage import transactions
-from ..storage.notify import wake_workers
-from ..storage.store import Store
+from ..storage.store import Store, locate
 
 CHUNK = 500
 
-Action = Callable[[Store, Sequence[RowRef]], set[Any]]
+Decide = Callable[[Store, Sequence[RowRef]], Exits]
+"""From locked rows to the exits that they are to take."""
 
 
 def change(rows: QuerySet[Any], **changes: Any) -> int:
     """Set columns, and void any lease."""
-    return act(rows, partial(_update, changes=changes))
+    return finish_all(rows, Changed(changes))
 
 
 def unassign(rows: QuerySet[Any], due_at: Any) -> int:
-    """Like `change`, but the holders' places under `concurrency` are freed too."""
+    """Like `change`, but with the holders' tokens, so that their places are freed too."""
 
-    def release(store: Store, targets: Sequence[RowRef]) -> set[Any]:
-        tokens = store.table.read(store.kind, targets, "lockUuid")
-        limits.hand_back(store, [RowRef(t.id, t.key, tokens[t.id]) for t in targets])
-        return _update(store, targets, {"scheduledAt": due_at})
+    def decide(store: Store, refs: Sequence[RowRef]) -> Exits:
+        tokens = store.table.read(store.kind, refs, "lockUuid")
+        holders = [RowRef(ref.id, ref.key, tokens[ref.id]) for ref in refs]
+        return dict.fromkeys(holders, Changed({"scheduledAt": due_at}))
 
-    return act(rows, release)
-
-
-def _update(store: Store, targets: Sequence[RowRef], changes: dict[str, Any]) -> set[Any]:
-    wake_workers(store.connection, store.kind, clock.now_ms())
-    return store.table.update(store.kind, targets, {**changes, **UNLOCKED})
+    return act(rows, decide)
 
 
-def cancel(rows: QuerySet[Any]) -> int:
-    return act(rows, lambda store, targets: archive(store, targets, "cancelled", {}))
+def finish_all(rows: QuerySet[Any], exit: Exit, *, wait: bool = True) -> int:
+    return act(rows, lambda _, refs: dict.fromkeys(refs, exit), wait=wait)
 
 
-def act(rows: QuerySet[Any], action: Action, *, wait: bool = True) -> int:
-    """Lock the matching rows and pass them to `action`. Each chunk is a transaction."""
+def act(rows: QuerySet[Any], decide: Decide, *, wait: bool = True) -> int:
+    """Lock the matching rows and finish them as `decide` says. Each chunk is a transaction."""
     count = 0
-    for store, targets in _chunks(rows):
-        count += store.run(partial(_act_on, store, targets, rows, action, wait))
+    for store, refs in _chunks(rows):
+        count += store.run(partial(_act_on, store, refs, rows, decide, wait))
     return count
 
 
 def _chunks(rows: QuerySet[Any]) -> Iterator[tuple[Store, list[RowRef]]]:
-    if not hasattr(rows.model, "pKind"):
-        store = Store(registry.queue_on(rows.model), rows.model, rows.db)
-        prepare = rows.model._meta.pk.get_db_prep_value
-        for chunk in walk(rows):
-            yield store, [RowRef(prepare(pk, store.connection), str(pk), None) for (pk,) in chunk]
-        return
-    for chunk in walk(rows, "pKind", "pKey"):
-        by_kind: dict[str, list[RowRef]] = {}
-        for id, kind, key in chunk:
-            by_kind.setdefault(kind, []).append(RowRef(id, key, None))
-        for kind, targets in sorted(by_kind.items()):
-            yield Store.of_kind(kind, rows.model, rows.db), targets
+    for chunk in walk(rows, *shape_of(rows.model).key_fields):
+        yield from locate(rows.model, rows.db, chunk)
 
 
 def _act_on(
-    store: Store, targets: list[RowRef], rows: QuerySet[Any], action: Action, wait: bool
+    store: Store, refs: list[RowRef], rows: QuerySet[Any], decide: Decide, wait: bool
 ) -> int:
     with store.table.transaction():
-        locked = store.table.lock(store.kind, targets, wait=wait)
+        locked = store.table.lock(store.kind, refs, wait=wait)
         # A row may have been claimed or replaced since it was listed.
-        targets = store.table.refs(rows.filter(pk__in=locked).order_by())
-        handler_context.before_change(store, [(store.kind, target.key) for target in targets])
-        return len(action(store, targets)) if targets else 0
+        refs = store.table.refs(rows.filter(pk__in=locked).order_by())
+        handler_context.before_change(store, [(store.kind, ref.key) for ref in refs])
+        return len(finish(store, decide(store, refs))) if refs else 0
 
 
 def walk(rows: QuerySet[Any], *columns: str, newest_first: bool = False) -> Iterator[list[Any]]:

@@ -1,4 +1,5 @@
 from ..core import clock
+from ..lifecycle.limits import ensure_state
 from ..storage.notify import wake_workers
 from ..storage.store import Store
 
@@ -18,8 +19,3 @@ def is_paused(store: Store) -> bool:
     return store.run(
         store.related_table("QueueState").filter(name=store.queue.name, paused=True).exists
     )
-
-
-def ensure_state(store: Store) -> None:
-    states = store.related_table("QueueState")
-    states.bulk_create([states.model(name=store.queue.name)], ignore_conflicts=True)

@@ -7,7 +7,8 @@ from django.db import connections
 from django.db.models import QuerySet
 
 from ..core import clock, conf
-from ..lifecycle.archive import expire
+from ..dialects.shapes import shape_of
+from ..lifecycle.attempts import EXPIRED
 from ..storage import transactions
 from ..storage.states import states_at
 from ..storage.store import Store, app_model
@@ -18,8 +19,8 @@ def prune_history(stores: Iterable[Store], *, only_exported: bool = False) -> It
     """Delete successes and expired messages that are past `keep`. Yields each chunk's count."""
     kinds: dict[tuple[str, int], list[str]] = {}
     for store in stores:
-        if store.queue.keep_ms is not None:
-            kinds.setdefault((store.using, store.queue.keep_ms), []).append(store.kind)
+        if store.spec.keep_ms is not None:
+            kinds.setdefault((store.using, store.spec.keep_ms), []).append(store.kind)
     for (using, keep_ms), alike in kinds.items():
         old = app_model("ArchivedMessage").objects.using(using)
         old = old.filter(outcome__in=["succeeded", "expired"], pKind__in=alike)
@@ -41,15 +42,11 @@ def delete_in_chunks(rows: QuerySet[Any]) -> Iterator[int]:
 
 def clear_expired(model: type[Any], using: str) -> Iterator[int]:
     """Remove the expired messages of a whole table, so that queues nobody polls vanish too."""
-    while hasattr(model, "expiresAt"):
+    while shape_of(model).has_keys:
         rows, now = model._base_manager.using(using), clock.now_ms()
         expired = rows.filter(expiresAt__lte=now).exclude(states_at(now)["running"])
         ids = list(expired.order_by("expiresAt").values_list("pk", flat=True)[: bulk.CHUNK])
-        count = bulk.act(
-            expired.filter(pk__in=ids),
-            lambda store, targets: expire(store, targets, {}),
-            wait=False,
-        )
+        count = bulk.finish_all(expired.filter(pk__in=ids), EXPIRED, wait=False)
         if not count:
             return
         yield count

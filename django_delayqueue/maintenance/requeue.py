@@ -12,6 +12,7 @@ from django.db.models.functions import Length
 from .. import dialects
 from ..core import clock, strict_json
 from ..dialects import NewRow
+from ..dialects.columns import OFFERED
 from ..dialects.rows import chunks
 from ..exceptions import InvalidArgument
 from ..lifecycle import trail
@@ -47,7 +48,7 @@ def _restore(using: str, ids: Sequence[int]) -> int:
         app_model("ArchivedMessage").objects.using(using),
         app_model("DelayedMessage"),
     )
-    with transaction.atomic(using), dialects.of(connections[using], standard).table.transaction():
+    with dialects.of(connections[using], standard).table.transaction(savepoint=True):
         groups: dict[tuple[str, Any], list[Any]] = {}
         # Locked, so that of two operators who retry a dead letter only one succeeds.
         for row in archive.filter(pk__in=ids).order_by("pk").select_for_update():
@@ -80,7 +81,7 @@ def _offer_again(store: Store, rows: list[Any]) -> list[Any]:
 def _whose_parents_exist(store: Store, rows: list[Any]) -> list[Any]:
     """The archive has no foreign keys, so what a row pointed to may have been deleted since."""
     field: Any
-    for field in own_columns.fields_of(store.model):
+    for field in store.shape.own_fields:
         if field.is_relation:
             wanted = {row: field.to_python(row.source["fields"].get(field.attname)) for row in rows}
             column = field.target_field.attname
@@ -95,19 +96,12 @@ def _whose_parents_exist(store: Store, rows: list[Any]) -> list[Any]:
 
 def _new_row(store: Store, row: Any) -> NewRow:
     now = clock.now_ms()
-    new = NewRow(
-        pKind=row.pKind,
-        pKey=row.pKey,
-        payload=row.payload,
-        payloadIsJson=row.payloadIsJson,
-        scheduledAt=now,
+    kept = {name: getattr(row, name) for name in OFFERED if name != "scheduledAt"}
+    new = NewRow(**kept, scheduledAt=now, can_update=False)._replace(
         scheduledAtInitially=clock.to_ms(row.scheduledAtInitially),
         createdAt=now,
-        priority=row.priority,
         headers=strict_json.sorted_text(row.headers) if row.headers else None,
         expiresAt=None,
-        replyTo=row.replyTo,
-        can_update=False,
     )
     if row.source is None:
         return new

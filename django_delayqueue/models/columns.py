@@ -6,9 +6,8 @@ from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from .. import serializers
-from ..core import clock, validation
+from ..core import clock, registry, validation
 from ..core.kinds import queue_name_of
-from ..queues import Queue
 from .fields import EpochField, ExactCharField, PayloadField, UnicodeTextField
 
 
@@ -78,4 +77,4 @@ class Content(models.Model):
 
     @property
     def decoded_payload(self) -> Any:
-        return serializers.decode(Queue.of_kind(self.pKind).serializer, self.payload)
+        return serializers.decode(registry.of_kind(self.pKind).spec.serializer, self.payload)

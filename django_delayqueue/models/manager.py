@@ -1,4 +1,4 @@
-"""The public calls. Each checks its arguments and hands over to `operations`."""
+"""The public calls. Each hands over to `lifecycle`, as those of `Queue` do."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -6,24 +6,22 @@ from typing import Any, TypeVar, Unpack
 
 from django.db import models
 
-from ..core import clock, validation
 from ..core.clock import Duration
 from ..core.decorators import alters_data, async_twin
-from ..envelope import Envelope
+from ..core.registry import QueueRef
+from ..envelope import Envelope, Envelopes
 from ..lifecycle import consume, lookup
 from ..lifecycle.move import move
-from ..lifecycle.offer import drop, offer_batch
-from ..lifecycle.poll import Poll
+from ..lifecycle.offer import drop, offer_batch, offer_one
+from ..lifecycle.poll import Poll, PollOptions, claim_key, first
 from ..maintenance.pause import is_paused, set_paused
 from ..offers import Offer, OfferOptions, OfferResult
-from ..queues import Envelopes, PollOptions, Queue
 from ..results import Progress, Result
 from ..storage.store import Store
 from .querysets import MessageQuerySet
 from .queued import QueuedQuerySet
 
 M = TypeVar("M", bound=models.Model)
-QueueRef = Queue[Any] | str
 
 _QuerySetMethods = models.Manager.from_queryset(MessageQuerySet)
 
@@ -37,7 +35,7 @@ class MessageManager(_QuerySetMethods[M]):
     @alters_data
     def offer(self, queue: QueueRef, payload: Any, **options: Unpack[OfferOptions]) -> OfferResult:
         """Store a message, in the caller's transaction if there is one. See `Offer`."""
-        return offer_batch(self._store(queue), [Offer(payload, **options)])[0]
+        return offer_one(self._store(queue), payload, options)
 
     @alters_data
     def offer_batch(self, queue: QueueRef, offers: Iterable[Offer[Any]]) -> list[OfferResult]:
@@ -47,11 +45,11 @@ class MessageManager(_QuerySetMethods[M]):
     @alters_data
     def poll(self, queue: QueueRef, **options: Unpack[PollOptions]) -> Envelope[Any] | None:
         """Claim the next due message, waiting up to `wait` for one."""
-        return next(iter(self.poll_many(queue, 1, **options)), None)
+        return first(self.poll_many(queue, 1, **options))
 
     @alters_data
     async def apoll(self, queue: QueueRef, **options: Unpack[PollOptions]) -> Envelope[Any] | None:
-        return next(iter(await self.apoll_many(queue, 1, **options)), None)
+        return first(await self.apoll_many(queue, 1, **options))
 
     @alters_data
     def poll_many(
@@ -70,12 +68,11 @@ class MessageManager(_QuerySetMethods[M]):
         self, queue: QueueRef, key: str, *, owner: str | None = None, lease: Duration | None = None
     ) -> Envelope[Any] | None:
         """Claim a chosen message, if it is due."""
-        self._store(queue).require_keys()
-        return self.poll(queue, where=models.Q(pKey=validation.key(key)), owner=owner, lease=lease)
+        return first(claim_key(self._store(queue), key, owner=owner, lease=lease))
 
     @alters_data
     def ack(self, envelopes: Envelopes, *, result: Any = None) -> int:
-        """Finish messages. Here and below, the count is of those that were still held."""
+        """Finish messages. Here and below, the count is of those whose leases were still good."""
         return consume.ack(envelopes, result)
 
     @alters_data
@@ -83,14 +80,12 @@ class MessageManager(_QuerySetMethods[M]):
         self, envelopes: Envelopes, *, delay: Duration = 0, at: datetime | None = None
     ) -> int:
         """Give messages back, due after `delay` or `at` a time. It is not a failure."""
-        now = clock.now_ms()
-        due_at = validation.due_ms(at, None if at is not None and delay == 0 else delay, now)
-        return consume.reject(envelopes, due_at)
+        return consume.reject(envelopes, delay, at)
 
     @alters_data
     def move(self, envelopes: Envelopes, to: QueueRef, **options: Unpack[OfferOptions]) -> int:
         """Pass messages on to another queue, all or none. Options override what they carry."""
-        return move(consume.claims_of(envelopes), self._store(to), options)
+        return move(envelopes, self._store(to), options)
 
     @alters_data
     def fail(self, envelopes: Envelopes, error: BaseException | str) -> int:
@@ -100,18 +95,10 @@ class MessageManager(_QuerySetMethods[M]):
     @alters_data
     def extend(self, envelopes: Envelopes, lease: Duration) -> int:
         """Hold messages until `lease` from now."""
-        return consume.extend(envelopes, validation.duration_ms(lease, "lease", positive=True))
-
-    def messages_of(self, queue: QueueRef) -> Any:
-        """`in_queue`, on whichever table holds the queue."""
-        store = self._store(queue)
-        if store.is_keyed:
-            return MessageQuerySet[Any](store.model, using=store.using).in_queue(store.queue)
-        return QueuedQuerySet[Any](store.model, using=store.using)
+        return consume.extend(envelopes, lease)
 
     def read(self, queue: QueueRef, key: str) -> M | None:
-        store = self._store(queue).require_keys()
-        row: M | None = store.run(store.rows.filter(pKey=validation.key(key)).first)
+        row: M | None = lookup.read(self._store(queue), key)
         return row
 
     def result(self, queue: QueueRef, key: str, *, wait: Duration | None = 0) -> Result | None:
@@ -125,22 +112,15 @@ class MessageManager(_QuerySetMethods[M]):
 
     def progress(self, queue: QueueRef, key: str) -> Progress | None:
         """What the consumer of a live message last reported."""
-        return lookup.progress(self._store(queue).require_keys(), validation.key(key))
-
-    @alters_data
-    def report_progress(
-        self, envelope: Envelope[Any] | str, done: float, total: float | None = None
-    ) -> bool:
-        return lookup.report(consume.claims_of(envelope), done, total)
+        return lookup.progress(self._store(queue), key)
 
     def has(self, queue: QueueRef, key: str) -> bool:
-        store = self._store(queue).require_keys()
-        return store.run(store.rows.filter(pKey=validation.key(key)).exists)
+        return lookup.has(self._store(queue), key)
 
     @alters_data
     def drop(self, queue: QueueRef, key: str) -> bool:
         """Delete a message, even a running one, and say whether there was one."""
-        return drop(self._store(queue).require_keys(), validation.key(key))
+        return drop(self._store(queue), key)
 
     @alters_data
     def pause(self, queue: QueueRef) -> None:
@@ -169,3 +149,10 @@ class MessageManager(_QuerySetMethods[M]):
     apause = async_twin(pause)
     aresume = async_twin(resume)
     ais_paused = async_twin(is_paused)
+
+
+def messages_of(store: Store) -> Any:
+    """`in_queue`, on whichever table holds the queue."""
+    if store.shape.has_keys:
+        return MessageQuerySet[Any](store.model, using=store.using).in_queue(store.queue)
+    return QueuedQuerySet[Any](store.model, using=store.using)

@@ -11,6 +11,7 @@ from ..core import clock, validation
 from ..core.clock import Duration
 from ..core.decorators import async_twin, queryset_action
 from ..exceptions import InvalidArgument
+from ..lifecycle.exits import Removal
 from ..maintenance import bulk
 from ..storage.states import bigint, states_at
 from .routing import KindQuerySet, PrimaryQuerySet
@@ -111,7 +112,7 @@ class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[ov
     @queryset_action
     def cancel(self, *, force: bool = False) -> int:
         """Move them to the archive, from where they can be requeued."""
-        return bulk.cancel(self._unless_running(force))
+        return bulk.finish_all(self._unless_running(force), Removal.CANCELLED)
 
     aunassign = async_twin(unassign)
     ahold = async_twin(hold)

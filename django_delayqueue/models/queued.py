@@ -13,6 +13,7 @@ from ..core.clock import Duration
 from ..core.decorators import alters_data, async_twin, queryset_action
 from ..exceptions import InvalidArgument
 from ..maintenance import bulk
+from ..storage.store import Store
 from .columns import Claimable
 from .querysets import ClaimableQuerySet
 
@@ -61,6 +62,12 @@ class QueuedQuerySet(ClaimableQuerySet[M]):
 
     aschedule = async_twin(schedule)
     aunschedule = async_twin(unschedule)
+
+
+def queued_rows(model: type[models.Model]) -> QueuedQuerySet[Any]:
+    """All the rows of a `Queued` model, in its queue's database."""
+    store = Store.of(registry.queue_on(model))
+    return QueuedQuerySet[Any](store.model, using=store.using)
 
 
 class Queued(Claimable):
@@ -119,7 +126,7 @@ class Queued(Claimable):
     def _own_row(self) -> QueuedQuerySet[Any]:
         if self._state.adding:
             raise InvalidArgument(f"Save this {self._meta.verbose_name} before scheduling it.")
-        return registry.queue_on(type(self)).messages.filter(pk=self.pk)  # type: ignore[no-any-return]
+        return queued_rows(type(self)).filter(pk=self.pk)
 
     def _refresh_queue_state(self) -> None:
         self.refresh_from_db(using=self._own_row().db, fields=list(_COLUMNS))

@@ -1,11 +1,12 @@
 """Querysets that know which database a queue lives in."""
 
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from django.db import models
 
+from ..core import registry
 from ..core.kinds import bounds_of
-from ..queues import Queue
+from ..core.registry import QueueRef
 from ..storage.store import database_of
 
 M = TypeVar("M", bound=models.Model)
@@ -22,9 +23,9 @@ class PrimaryQuerySet(models.QuerySet[M]):
 
 
 class KindQuerySet(PrimaryQuerySet[M]):
-    def in_queue(self, queue: Queue[Any] | str) -> Self:
+    def in_queue(self, queue: QueueRef) -> Self:
         """The messages of this name, whichever serializer wrote them."""
-        queue = Queue.named(queue)
+        queue = registry.named(queue)
         # A range, because `startswith` ignores case on SQLite.
         low, high = bounds_of(queue.name)
         rows = self.filter(pKind__gt=low, pKind__lt=high)

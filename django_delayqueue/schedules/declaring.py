@@ -1,18 +1,16 @@
 from collections.abc import Callable, Iterable, Iterator
 from datetime import time
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast
+from typing import Any, TypedDict, Unpack
 
 from django.apps import apps
 
 from ..core.clock import Duration
+from ..core.registry import Declaration
 from .calendars import Cron, Daily, Zone
 from .generated import Generate, Generated
 from .rules import Every, Rule
 from .schedule import Missed, Schedule
-
-if TYPE_CHECKING:
-    from ..queues import Queue
 
 from_startup: list[Schedule] = []
 """Every schedule declared while Django started, for the check that none is lost on the way."""
@@ -24,14 +22,11 @@ class ScheduleOptions(TypedDict, total=False):
     config: Any
 
 
-class Schedulable:
+class Schedulable(Declaration):
     """The part of `Queue` that declares schedules.
 
     A `payload` is a value, or a function of the tick's time that is called when it is installed.
     """
-
-    def __init__(self) -> None:
-        self.schedules: list[Schedule] = []
 
     def cron(
         self,
@@ -82,7 +77,7 @@ class Schedulable:
     def _add(
         self, name: str, make_rule: Callable[[], Rule], source: Any, options: ScheduleOptions
     ) -> Schedule:
-        schedule = Schedule(cast("Queue[Any]", self), name, make_rule, source, **options)
+        schedule = Schedule(self, name, make_rule, source, **options)
         self.schedules.append(schedule)
         if not apps.ready:
             from_startup.append(schedule)

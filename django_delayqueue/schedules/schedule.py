@@ -3,19 +3,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
 from asgiref.sync import iscoroutinefunction
 
 from .. import serializers
 from ..core import clock, validation
+from ..core.registry import Declaration
 from ..exceptions import InvalidArgument
 from .fingerprints import fingerprint
 from .generated import Generated
 from .rules import Recurrence, Rule, Tick
-
-if TYPE_CHECKING:
-    from ..queues import Queue
 
 MAX_NAME_LENGTH = 100
 
@@ -26,7 +24,7 @@ Missed = Literal["latest", "all", "skip"]
 class Schedule:
     """A declaration. Making one never raises, so that `check` can report every bad one."""
 
-    queue: "Queue[Any]"
+    queue: Declaration
     name: str
     make_rule: Callable[[], Rule]
     source: Any
@@ -44,12 +42,12 @@ class Schedule:
 
     @cached_property
     def config_hash(self) -> str:
-        queue, source = self.queue, self.source
+        spec, source = self.queue.spec, self.source
         if not callable(source):
-            source = serializers.encode(queue.serializer, source)[0]
-        table = queue.model._meta.db_table if queue.model else None
+            source = serializers.encode(spec.serializer, source)[0]
+        table = spec.own_model._meta.db_table if spec.own_model else None
         return fingerprint(
-            queue.kind, table, self.rule.description, source, self.priority, self.config
+            spec.kind, table, self.rule.description, source, self.priority, self.config
         )
 
     @cached_property

@@ -36,7 +36,7 @@ def export(spark: SparkSession, folder: str, report: Callable[[str], None]) -> E
         exported = sum(_export(history, alias, report, require_lock) for alias in queue_databases())
     stores = [Store.of(queue) for queue in registry.kinds.values()]
     pruned = sum(prune_history(stores, only_exported=True))
-    if any(store.queue.keep_ms for store in stores) and not conf.options().PRUNE_ONLY_EXPORTED:
+    if any(store.spec.keep_ms for store in stores) and not conf.options().PRUNE_ONLY_EXPORTED:
         report(
             "Workers may prune successes before they are exported. "
             'To stop that, set DELAYQUEUE["PRUNE_ONLY_EXPORTED"] = True.'

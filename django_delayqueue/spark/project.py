@@ -1,13 +1,12 @@
 """Taking the project along. No method of a data source runs in Django's own process."""
 
-import copy
 import hashlib
 import os
 import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -19,19 +18,15 @@ from django.db import connections
 from pyspark import cloudpickle
 
 from ..core import conf, registry
+from ..core.spec import OPTIONS, QueueSpec
 from ..exceptions import ConfigurationError, InvalidArgument
-from ..queues import Queue
 from ..storage.store import Store, app_model, database_of
 
 _SETTINGS = ("DELAYQUEUE", "TIME_ZONE", "USE_TZ")
-_QUEUE_OPTIONS = (
-    *("kind", "lease_ms", "max_lapses", "suspect_lapses"),
-    *("delivery", "keep_ms", "concurrency", "rate"),
-)
 
 
-class Declaration(NamedTuple):
-    options: dict[str, Any]
+class ShippedQueue(NamedTuple):
+    spec: QueueSpec
     serializer: bytes | None
     """Pickled apart, so that a class which executors lack troubles only its own queue."""
     model: str
@@ -47,7 +42,7 @@ class Project:
     settings: dict[str, Any] = field(repr=False)
     databases: dict[str, dict[str, Any]] = field(repr=False)
     default_database: str
-    queues: dict[str, Declaration] = field(repr=False)
+    queues: dict[str, ShippedQueue] = field(repr=False)
     task_queues: set[str]
     """The names that only django.tasks has declared."""
 
@@ -61,22 +56,21 @@ class Project:
             {name: getattr(settings, name, {}) for name in _SETTINGS},
             {alias: _database(alias) for alias in queue_databases()},
             queue_databases()[0],
-            {store.queue.name: _declaration(store) for store in stores},
+            {store.queue.name: _shipped(store) for store in stores},
             {queue.name for queue in registry.kinds.values()} - registry.declared.keys(),
         )
 
     def store(self, name: str) -> Store:
         """In one of Spark's processes: the queue as the driver knows it."""
         self.set_up()
-        queue = copy.copy(Queue.named(name))
         if name not in self.queues:
-            return Store.of(queue, using=self.alias())
-        options, serializer, model, using = self.queues[name]
-        vars(queue).update(options)
+            return Store.of(name, using=self.alias())
+        spec, pickled, model, using = self.queues[name]
         try:
-            if name not in registry.declared:
-                queue.serializer = pickle.loads(serializer or b"")
-            return Store(queue, apps.get_model(model), self.alias(using))
+            local = registry.declared.get(name)
+            serializer = local.spec.serializer if local else pickle.loads(pickled or b"")
+            queue = registry.undeclared(replace(spec, serializer=serializer), given=OPTIONS)
+            return Store.at(queue, apps.get_model(model), self.alias(using))
         except (ImportError, LookupError, EOFError) as error:
             raise ConfigurationError(
                 f"The queue {name!r} has a serializer or a table of the project's own, so the "
@@ -144,13 +138,12 @@ def _database(alias: str) -> dict[str, Any]:
     return {**config, "OPTIONS": options, "AUTOCOMMIT": True}
 
 
-def _declaration(store: Store) -> Declaration:
+def _shipped(store: Store) -> ShippedQueue:
     try:
-        serializer = cloudpickle.dumps(store.queue.serializer)  # type: ignore[no-untyped-call]
+        serializer = cloudpickle.dumps(store.spec.serializer)  # type: ignore[no-untyped-call]
     except (pickle.PicklingError, TypeError):
         serializer = None
-    options = {name: getattr(store.queue, name) for name in _QUEUE_OPTIONS}
-    return Declaration(options, serializer, store.model._meta.label, store.using)
+    return ShippedQueue(store.spec.without_code(), serializer, store.model._meta.label, store.using)
 
 
 def _folder_of(module: str | None) -> str | None:

@@ -11,11 +11,10 @@ from django.db.models import Max
 from pyspark.sql import DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
-from ..core import clock
+from ..core import clock, registry
 from ..core.kinds import kind_of
 from ..maintenance import bulk
 from ..models import ArchivedMessage, HourlyStatistic
-from ..queues import Queue
 from ..storage import transactions
 from .history import DAY_MS, IDENTITY, History, alone, kept
 from .project import queue_databases
@@ -144,7 +143,7 @@ def _save(figures: Iterator[Any], now: int, require_lock: Callable[[], None]) ->
 
 def _statistic(figures: dict[str, Any], now: int) -> HourlyStatistic:
     errors = [{"error": error, "count": count} for _, error, count in figures.pop("errors") or []]
-    queue = Queue.of_kind(kind_of(figures["queue"], "json"))
+    queue = registry.of_kind(kind_of(figures["queue"], "json"))
     return HourlyStatistic(
-        **figures, errors=errors, keepsSuccesses=queue.keep_ms != 0, computedAt=now
+        **figures, errors=errors, keepsSuccesses=queue.spec.keep_ms != 0, computedAt=now
     )

@@ -21,12 +21,12 @@ from .. import dialects
 from ..core import clock, conf
 from ..dialects.rows import chunks
 from ..exceptions import ConfigurationError
-from ..lifecycle import attempts, consume, limits
+from ..lifecycle import attempts, consume, renew
 from ..lifecycle.claim import Claimed, claim_due, next_due
-from ..lifecycle.finish import extend_leases
 from ..lifecycle.lease import Lease
 from ..lifecycle.poll import DEFAULT_LEASE_MS
 from ..storage.store import Store
+from ..storage.timekeeper import Timekeeper
 from . import unread
 from .columns import Column, batches
 from .errors import PipelineError
@@ -48,7 +48,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         options = Options(given, "queue", "limit", "lease", "columns", "partitions")
         self.project, self.columns = project, columns
         self.queue = project.require_plain(options.queue())
-        queue = project.store(self.queue).queue
+        queue = project.store(self.queue).spec
         if queue.delivery != "at-least-once":
             raise ConfigurationError(
                 f"A stream delivers at least once, but {queue.name!r} is {queue.delivery}."
@@ -64,8 +64,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
     def store(self) -> Store:
         store = self.project.store(self.queue)
         # As in the worker: a fast clock must not deliver early, or take others' leases.
-        drift = store.run(dialects.server(store.connection).now_ms) - int(time.time() * 1000)
-        clock.correction = drift if abs(drift) > 1000 else 0
+        store.run(Timekeeper(store.using, enabled=True).keep_time)
         return store
 
     def initialOffset(self) -> Offset:
@@ -75,24 +74,24 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         self.cut_off = self.store.run(dialects.server(self.store.connection).now_ms)
 
     def latestOffset(self, start: Offset, limit: ReadLimit) -> Offset:
-        finished = self._claims(start)
+        finished = self._leases(start)
         self.latest = start["token"], []
         self._ack(finished)
-        claims = self._take()
-        if not claims:
+        leases = self._take()
+        if not leases:
             if self.cut_off is None:  # or Spark would ask 50 times a second
                 time.sleep(conf.options().POLL_INTERVAL)
             return start
-        token, now = str(claims[0].token), clock.now_ms()
-        for claim in claims:
-            claim.started_at = now
-        self.latest = token, claims
-        return {"token": token, "ids": pack(claim.id for claim in claims), "taken": now}
+        token, now = str(leases[0].token), clock.now_ms()
+        for lease in leases:
+            lease.started_at = now
+        self.latest = token, leases
+        return {"token": token, "ids": pack(lease.id for lease in leases), "taken": now}
 
     def partitions(self, start: Offset, end: Offset) -> Sequence[InputPartition]:
         if self.latest[0] != end["token"]:
-            self.latest = end["token"], self._replay(self._claims(end), end["taken"])
-        ids = sorted(claim.id for claim in self._claims(end))
+            self.latest = end["token"], self._replay(self._leases(end), end["taken"])
+        ids = sorted(lease.id for lease in self._leases(end))
         count = self.partition_count or math.ceil(len(ids) / ROWS_PER_PARTITION)
         parts = chunks(ids, math.ceil(len(ids) / count)) if ids else [[]]
         return [InputPartition((end["token"], part)) for part in parts]
@@ -103,24 +102,24 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
             c._replace(field="plain_owner") if c.name == "owner" else c for c in self.columns
         ]
         with closing_connections():
-            parts = _held(store, token, ids)
+            parts = _leased(store, token, ids)
             for rows in parts:
                 yield from batches(rows.annotate(plain_owner=unread.PLAIN_OWNER), columns)
             # Last, so that a task which stops part of the way leaves its partition unread.
             for rows in parts:
                 unread.mark_read(store, token, rows)
 
-    def _ack(self, claims: list[Lease]) -> None:
+    def _ack(self, leases: list[Lease]) -> None:
         """Spark also moves on from a batch that its sink has skipped."""
-        missed = unread.count(self.store, claims)
+        missed = unread.count(self.store, leases)
         if not missed:
-            consume.end(claims, lambda _: attempts.SUCCEEDED)
+            consume.end(leases, lambda _: attempts.SUCCEEDED)
             return
-        for claim in claims:
-            claim.started_at = None  # so that no attempt is counted
-        consume.end(claims, lambda _: attempts.RELEASED)
+        for lease in leases:
+            lease.started_at = None  # so that no attempt is counted
+        consume.end(leases, lambda _: attempts.RELEASED)
         raise PipelineError(
-            f"The sink finished a batch without reading {missed:,} of its {len(claims):,} "
+            f"The sink finished a batch without reading {missed:,} of its {len(leases):,} "
             f"messages, so none was acked, and all are due again in {self.queue!r}. A file sink "
             "skips the batch numbers that its folder has seen, so a new checkpoint needs a new "
             "output folder. A foreachBatch function must read every row, which show(), take() "
@@ -130,23 +129,23 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
     def _take(self) -> list[Lease]:
         while True:
             claimed = self.store.run(self._claim)
-            if claimed.claims or not (claimed.discarded or (claimed.was_limited and self.cut_off)):
+            if claimed.leases or not (claimed.discarded or (claimed.was_limited and self.cut_off)):
                 self.met_suspect = claimed.met_suspect
-                return claimed.claims
+                return claimed.leases
             if not claimed.discarded:  # an empty answer would end `availableNow` with work left
                 time.sleep(conf.options().POLL_INTERVAL)
 
     def _claim(self) -> Claimed:
-        heads, where = next_due(self.store), None
+        fronts, where = next_due(self.store), None
         if self.cut_off is not None:
-            heads = [head for head in heads if head.due_at <= self.cut_off]
+            fronts = [front for front in fronts if front.due_at <= self.cut_off]
             where = Q(scheduledAt__lte=self.cut_off)
         # Suspects come in runs and go alone, so a full claim would be given back again and again.
         limit = 1 if self.met_suspect else self.limit
         owner = f"spark@{socket.gethostname()[:150]}:{os.getpid()}{unread.SUFFIX}"
         return claim_due(
             self.store,
-            heads,
+            fronts,
             limit,
             lease_ms=self.lease_ms,
             owner=owner,
@@ -154,44 +153,44 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
             payloads=False,
         )
 
-    def _claims(self, offset: Offset) -> list[Lease]:
+    def _leases(self, offset: Offset) -> list[Lease]:
         if self.latest[0] != offset["token"]:
             self.latest = offset["token"], self.store.run(partial(self._recover, offset))
         return self.latest[1]
 
-    def _replay(self, claims: list[Lease], taken: int) -> list[Lease]:
+    def _replay(self, leases: list[Lease], taken: int) -> list[Lease]:
         """A batch that has to run again has lapsed. Suspects go back, to be claimed one by one."""
         store = self.store
-        goes_back = any(claim.lapses + 1 >= store.queue.suspect_lapses for claim in claims)
+        goes_back = any(store.spec.is_suspect(lease.row.lapseCount + 1) for lease in leases)
         counted = ["lapseCount"] if goes_back else ["lapseCount", "attemptCount"]
         changes = {name: F(name) + 1 for name in counted}
-        store.run(lambda: store.table.update(store.kind, claims, changes))
+        store.run(lambda: store.table.update(store.kind, leases, changes))
         if goes_back:
-            consume.end(claims, lambda _: attempts.Snoozed(taken))
+            consume.end(leases, lambda _: attempts.Snoozed(taken))
             return []
-        for claim in claims:
-            claim.attempt += 1
-        return claims
+        for lease in leases:
+            lease.attempt += 1
+        return leases
 
     def _recover(self, offset: Offset) -> list[Lease]:
         """After a restart, take up again whatever no other consumer has claimed since."""
         store, token = self.store, offset["token"]
         columns = store.dialect.claimer.claimed_columns(stamped=True, payloads=False)
-        claims = [
+        leases = [
             Lease(store, token, None, row)
-            for rows in _held(store, token, unpack(offset["ids"]))
+            for rows in _leased(store, token, unpack(offset["ids"]))
             for row in store.table.fetch(*store.table.compile(rows, columns))
         ]
-        for claim in claims:
+        for lease in leases:
             # The row's own due time is the end of the lease, too late to give it back for.
-            claim.started_at = claim.due_at = offset["taken"]
-        if claims:
-            limits.extend(store, claims, clock.after(self.lease_ms))
-            extend_leases(store, claims, clock.after(self.lease_ms))
-        return claims
+            lease.row = lease.row._replace(scheduledAt=offset["taken"])
+            lease.started_at = offset["taken"]
+        if leases:
+            renew.extend(store, leases, clock.after(self.lease_ms))
+        return leases
 
 
-def _held(store: Store, token: str, ids: Sequence[int]) -> list[Any]:
+def _leased(store: Store, token: str, ids: Sequence[int]) -> list[Any]:
     rows = store.model._base_manager.using(store.using).filter(lockUuid=token)
     return [rows.filter(pk__in=part) for part in chunks(ids, IDS_PER_QUERY)]
 

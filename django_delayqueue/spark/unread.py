@@ -22,13 +22,13 @@ def mark_read(store: Store, token: str, rows: QuerySet[Any]) -> None:
     def mark() -> None:
         # A frame that is read a second time finds none, and so waits for no lock.
         found = store.table.refs(rows.filter(lockOwner__endswith=SUFFIX))
-        held = [RowRef(target.id, target.key, token) for target in found]
-        store.table.update(store.kind, held, {"lockOwner": PLAIN_OWNER})
+        leased = [RowRef(ref.id, ref.key, token) for ref in found]
+        store.table.update(store.kind, leased, {"lockOwner": PLAIN_OWNER})
 
     store.run(mark)
 
 
-def count(store: Store, claims: Sequence[RowRef]) -> int:
+def count(store: Store, leases: Sequence[RowRef]) -> int:
     """Only of those still held: one that was replaced or taken over cannot be acked anyway."""
-    owners = store.run(lambda: store.table.read(store.kind, claims, "lockOwner"))
+    owners = store.run(lambda: store.table.read(store.kind, leases, "lockOwner"))
     return sum(owner.endswith(SUFFIX) for owner in owners.values())

@@ -17,8 +17,8 @@ from ..core import clock
 from ..dialects import NewRow
 from ..exceptions import InvalidArgument, InvalidPayload
 from ..lifecycle.offer import load_rows
-from ..lifecycle.rows import draft_columns
-from ..storage import own_columns
+from ..lifecycle.rows import build_rows
+from ..offers import Offer
 from ..storage.store import Store
 from .options import Options
 from .project import Project, closing_connections
@@ -84,22 +84,29 @@ class Writer:
             return batch[name] if name in names else pa.nulls(len(batch))
 
         micros = column("scheduled_at").cast(pa.int64()).fill_null(self.now_ms * 1000)
-        rows = draft_columns(
-            store,
+        own = {name: batch[name].to_pylist() for name in names if name not in _COLUMNS}
+        payloads = _payloads(store, batch["payload"])
+        values = zip(
+            zip(*serializers.encode_each(store.spec.serializer, payloads), strict=True),
             batch["key"].cast(pa.string()).to_pylist(),
-            _payloads(store, batch["payload"]),
-            [each // 1000 for each in micros.to_pylist()],
+            micros.to_pylist(),
             column("priority").cast(pa.int64()).fill_null(0).to_pylist(),
             _headers(column("headers")),
-            can_update=self.can_update,
+            strict=True,
         )
-        if not own_columns.fields_of(store.model):
-            return rows
-        own = {name: batch[name].to_pylist() for name in names if name not in _COLUMNS}
-        return [
-            own_columns.add(store, row, {name: values[index] for name, values in own.items()})
-            for index, row in enumerate(rows)
-        ]
+        offers = (
+            Offer(
+                payload,
+                key=key,
+                at=clock.Milliseconds(at // 1000),  # type: ignore[arg-type]
+                priority=priority,
+                can_update=self.can_update,
+                headers=headers,
+                fields=own and {name: each[index] for name, each in own.items()},
+            )
+            for index, (payload, key, at, priority, headers) in enumerate(values)
+        )
+        return build_rows(store, offers, encoded=True)
 
 
 class BatchWriter(Writer, DataSourceArrowWriter):
@@ -111,7 +118,7 @@ class StreamWriter(Writer, DataSourceStreamArrowWriter):
 
 
 def _check(schema: types.StructType, store: Store) -> None:
-    own = [field.attname for field in own_columns.fields_of(store.model)]
+    own = [field.attname for field in store.shape.own_fields]
     for name in ("key", "payload"):
         if name not in schema.names:
             raise InvalidArgument(f"There is no column {name!r} among {schema.names}.")
@@ -135,7 +142,7 @@ def _payloads(store: Store, column: pa.Array) -> list[Any]:
     if pa.types.is_nested(column.type):
         return plain(column)
     # Text and bytes are the stored form, so the queue's consumers must be able to read them.
-    serializer = store.queue.serializer
+    serializer = store.spec.serializer
     return [serializers.decode(serializer, data) for data in column.cast(pa.binary()).to_pylist()]
 
 

@@ -9,10 +9,11 @@ from django.db import models
 from django.db.models import Min, Q, QuerySet
 
 from ..core import clock
+from ..dialects.shapes import Shape
 from ..storage.states import states_at
 from ..storage.store import Store
 
-LIVE_STATES = ("due", "scheduled", "running", "retrying", "held")
+LIVE_STATES = Shape.states
 STATES = (*LIVE_STATES, "dead")
 _AHEAD = ("scheduled", "running", "retrying")
 
@@ -47,7 +48,7 @@ class Tally:
 
 def count_live(store: Store, now: int, cap: int | None) -> Tally:
     states = _states(store, now)
-    if cap is None or (store.table.keyed and _holds_at_most(store.rows, cap)):
+    if cap is None or (store.shape.has_keys and _holds_at_most(store.rows, cap)):
         return _tally(store.rows, states)
     levels = store.dialect.due_index.levels(store.kind)
     overdue = [at for at in levels.values() if at is not None and at <= now]
@@ -94,10 +95,7 @@ def _holds_at_most(rows: QuerySet[Any], cap: int) -> bool:
 
 
 def _states(store: Store, now: int) -> dict[str, Q]:
-    states = states_at(now)
-    if not store.table.keyed:
-        del states["held"]  # there, a row without a due time is the project's own business
-    return states
+    return {name: state for name, state in states_at(now).items() if name in store.shape.states}
 
 
 def _capped(rows: QuerySet[Any], states: dict[str, Q], cap: int) -> Tally:

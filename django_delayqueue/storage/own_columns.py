@@ -1,6 +1,6 @@
 """The columns that a project adds by subclassing AbstractDelayedMessage."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -9,25 +9,15 @@ from django.db.models.expressions import DatabaseDefault
 
 from ..core import repeats
 from ..dialects import NewRow
+from ..dialects.shapes import shape_of
 from ..exceptions import InvalidArgument
 from .store import Store, app_model
-
-
-def fields_of(model: type[Model]) -> "Sequence[Field[Any, Any]]":
-    if model is app_model("DelayedMessage"):
-        return []
-    standard = {field.name for field in app_model("DelayedMessage")._meta.concrete_fields}
-    return [
-        field
-        for field in model._meta.concrete_fields
-        if field.name not in standard and not field.generated
-    ]
 
 
 def add(store: Store, row: NewRow, given: Mapping[str, Any]) -> NewRow:
     if not isinstance(given, Mapping):
         raise InvalidArgument(f"fields must be a dict, not {type(given).__name__}.")
-    fields = fields_of(store.model)
+    fields = store.shape.own_fields
     unknown = set(given) - {name for field in fields for name in (field.name, field.attname)}
     if unknown:
         raise InvalidArgument(f"{store.model.__name__} has no field {unknown.pop()!r} of its own.")
@@ -69,7 +59,7 @@ def dump(message: Model) -> dict[str, Any] | None:
     if type(message) is app_model("DelayedMessage"):
         return None
     values = {}
-    for field in fields_of(type(message)):
+    for field in shape_of(type(message)).own_fields:
         value = field.value_from_object(message)
         plain = value is None or isinstance(value, bool | int | float)
         values[field.attname] = value if plain else field.value_to_string(message)
@@ -79,6 +69,6 @@ def dump(message: Model) -> dict[str, Any] | None:
 def load(model: type[Model], dumped: Mapping[str, Any]) -> dict[str, Any]:
     return {
         field.attname: field.to_python(dumped[field.attname])
-        for field in fields_of(model)
+        for field in shape_of(model).own_fields
         if field.attname in dumped
     }

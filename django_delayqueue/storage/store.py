@@ -1,4 +1,5 @@
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 from django.apps import apps
@@ -8,28 +9,32 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model, Q, QuerySet
 
 from .. import dialects
-from ..core import registry
+from ..core import registry, validation
 from ..core.iterables import grouped
+from ..core.registry import Declaration, QueueRef
+from ..core.spec import QueueSpec
+from ..dialects import RowRef
+from ..dialects.shapes import Shape, shape_of
 from ..exceptions import ConfigurationError, InvalidArgument
-from ..queues import Queue
 from . import transactions
 
 R = TypeVar("R")
 
 
 def app_model(name: str) -> type[Any]:
-    """One of this app's models. They are built on these operations, so they are looked up late."""
+    """One of this app's models. They are in a higher layer, so they are looked up late."""
     return apps.get_registered_model("django_delayqueue", name)
 
 
-def database_of(queue: Queue[Any] | None, model: type[Model]) -> str:
+def database_of(queue: Declaration | None, model: type[Model]) -> str:
     """The alias for a queue's rows. Its history and state are always in the same database."""
-    if queue is not None and queue.using is not None:
-        if queue.using not in connections.settings:
-            raise ConfigurationError(f"{queue} uses {queue.using!r}, which is not in DATABASES.")
-        return queue.using
-    if queue is not None and queue.model is not None:
-        return router.db_for_write(queue.model)
+    spec = queue and queue.spec
+    if spec and spec.using is not None:
+        if spec.using not in connections.settings:
+            raise ConfigurationError(f"{queue} uses {spec.using!r}, which is not in DATABASES.")
+        return spec.using
+    if spec and (own_model := spec.own_model):
+        return router.db_for_write(own_model)
     ours = model._meta.app_label == "django_delayqueue"
     return router.db_for_write(app_model("DelayedMessage") if ours else model)
 
@@ -47,28 +52,38 @@ class Place(NamedTuple):
 class Store(NamedTuple):
     """A queue, with the table and the database that hold its messages."""
 
-    queue: Queue[Any]
+    queue: Declaration
+    spec: QueueSpec
     model: type[Any]
     using: str
 
     @classmethod
     def of(
-        cls, queue: Queue[Any] | str, model: type[Model] | None = None, using: str | None = None
+        cls, queue: QueueRef, model: type[Model] | None = None, using: str | None = None
     ) -> Self:
-        queue = Queue.named(queue)
-        # Another object of the same name, or another table's manager, must not strand a message.
-        home = queue if queue.model else registry.home_of(queue)
-        model = (home.model if home else model) or app_model("DelayedMessage")
-        return cls(queue, model, using or database_of(queue if queue.using else home, model))
+        """`model` is the table of the manager that was called, if one was."""
+        queue = registry.named(queue)
+        # Another table's manager must not strand a message where no worker looks for it.
+        table = queue.spec.own_model or (None if registry.is_settled(queue.kind) else model)
+        table = table or app_model("DelayedMessage")
+        return cls.at(queue, table, using or database_of(queue, table))
+
+    @classmethod
+    def at(cls, queue: Declaration, model: type[Model], using: str) -> Self:
+        return cls(queue, queue.spec, model, using)
 
     @classmethod
     def of_kind(cls, kind: str, model: type[Model], using: str) -> Self:
         """For rows found in a table, which any program may have written."""
-        return cls(Queue.of_kind(kind), model, using)
+        return cls.at(registry.of_kind(kind), model, using)
 
     @property
     def kind(self) -> str:
-        return self.queue.kind
+        return self.spec.kind
+
+    @property
+    def shape(self) -> Shape:
+        return shape_of(self.model)
 
     @property
     def place(self) -> Place:
@@ -80,7 +95,7 @@ class Store(NamedTuple):
 
     @property
     def dialect(self) -> dialects.Dialect:
-        return dialects.of(self.connection, self.model, self.queue.lease_ms)
+        return dialects.of(self.connection, self.model, self.spec.lease_ms)
 
     @property
     def table(self) -> dialects.Table:
@@ -89,7 +104,10 @@ class Store(NamedTuple):
     @property
     def rows(self) -> QuerySet[Any]:
         rows: QuerySet[Any] = self.model._base_manager.using(self.using)
-        return rows.filter(pKind=self.kind) if self.is_keyed else rows
+        return rows.filter(**self.shape.of_kind(self.kind))
+
+    def with_key(self, key: str) -> QuerySet[Any]:
+        return self.require_keys().rows.filter(pKey=validation.key(key))
 
     def by_id(self, ids: Iterable[Any], *columns: str) -> dict[Any, Any]:
         """Without naming the kind, which would let a planner look in the poll index."""
@@ -97,13 +115,8 @@ class Store(NamedTuple):
         found: dict[Any, Any] = (rows.only(*columns) if columns else rows).in_bulk(ids)
         return found
 
-    @property
-    def is_keyed(self) -> bool:
-        """False for `Queued`, whose rows have no key or payload, and stay when they finish."""
-        return hasattr(self.model, "pKind")
-
     def require_keys(self) -> Self:
-        if not self.is_keyed:
+        if not self.shape.has_keys:
             raise ConfigurationError(
                 f"The messages of {self.queue} are the rows of {self.model.__name__}, and have no "
                 "key or payload. Use their own methods, such as schedule()."
@@ -126,6 +139,27 @@ class Store(NamedTuple):
 
     def run(self, operation: Callable[[], R]) -> R:
         return transactions.run(self.connection, operation)
+
+
+def locate(
+    model: type[Model], using: str, rows: Iterable[Sequence[Any]]
+) -> list[tuple[Store, list[RowRef]]]:
+    """The stores of rows that the ORM has found, each given as its pk and its key fields."""
+    if shape_of(model).has_keys:
+        by_kind = sorted(grouped(rows, lambda row: row[1]).items())
+        return [
+            (Store.of_kind(kind, model, using), [RowRef(pk, key, None) for pk, _, key in same])
+            for kind, same in by_kind
+        ]
+    prepare = partial(model._meta.pk.get_db_prep_value, connection=connections[using])
+    refs = [RowRef(prepare(pk), str(pk), None) for (pk,) in rows]
+    return [(Store.at(registry.queue_on(model), model, using), refs)]
+
+
+def locate_instance(instance: Model, using: str) -> tuple[Store, RowRef]:
+    row = [getattr(instance, name) for name in ("pk", *shape_of(type(instance)).key_fields)]
+    [(store, [ref])] = locate(type(instance), using, [row])
+    return store, ref
 
 
 def by_table(stores: Iterable[Store]) -> list[list[Store]]:

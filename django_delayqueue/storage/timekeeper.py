@@ -1,12 +1,14 @@
 """Following the database's clock, so that a machine whose own is off steals no lease."""
 
+import logging
 import time
 
 from django.db import Error, connections
 
 from .. import dialects
 from ..core import clock
-from ..worker.log import logger
+
+logger = logging.getLogger("django_delayqueue.worker")
 
 ASK_EVERY = 30.0
 TOLERANCE_MS = 100

@@ -11,6 +11,7 @@ from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from .. import dialects
+from .._compat import is_test_block
 from ..core import conf
 from ..dialects import in_transaction
 
@@ -49,6 +50,14 @@ def run(
                 raise
             logger.debug("Trying again on %r after: %s", connection.alias, error)
         time.sleep(backoff(failures))
+
+
+def after_commit(connection: BaseDatabaseWrapper, callback: Callable[[], None]) -> None:
+    """Like `on_commit`, but at once under a test case's transaction, which never commits."""
+    if connection.in_atomic_block and not any(map(is_test_block, connection.atomic_blocks)):
+        connection.on_commit(callback)
+    else:
+        callback()
 
 
 def backoff(failures: int) -> float:

@@ -10,8 +10,8 @@ from asgiref.sync import iscoroutinefunction
 
 from ..core import validation
 from ..core.clock import Duration
+from ..core.spec import Delivery
 from ..exceptions import InvalidArgument
-from ..queues import Delivery
 from ..retry import RetryPolicy
 from .framework import AnyTask, InvalidTask, Task
 

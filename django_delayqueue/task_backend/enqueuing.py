@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
 
 from django.db import transaction
 
 from ..core import clock
 from ..core.iterables import grouped
+from ..core.registry import Declaration
 from ..exceptions import DelayQueueError
 from ..lifecycle.offer import offer_batch
 from ..offers import Offer, Outcome
-from ..queues import Queue
 from ..storage.store import Store
 from . import results
 from .calls import Call
@@ -24,7 +23,7 @@ MERGE_TRIES = 5
 class Entry:
     result: AnyResult
 
-    def __init__(self, task: DelayQueueTask, queue: Queue[Any], call: Call) -> None:
+    def __init__(self, task: DelayQueueTask, queue: Declaration, call: Call) -> None:
         self.task, self.queue, self.call = task, queue, call
         self.offer = Offer(call, at=task.run_after, priority=int(task.priority), can_update=False)
         self.is_new = False

@@ -1,6 +1,5 @@
 """Running the task that a message names, and telling the framework about it."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +7,7 @@ from asgiref.sync import sync_to_async
 
 from ..core import clock, repeats
 from ..envelope import Envelope
-from ..lifecycle import attempts, trail
-from ..retry import Fail
+from ..lifecycle import attempts
 from . import audience, results
 from .calls import Call
 from .framework import AnyContext, AnyResult, AnyTask, normalize_json, signals
@@ -39,7 +37,7 @@ class TaskHandler:
 
     async def arun(self, message: Message) -> Any:
         call = message.payload
-        if message.is_redelivery or call.is_at_most_once:  # it needs the database
+        if message.is_redelivery:  # it needs the database
             task = await sync_to_async(self._begin)(message)
         else:
             task = self._begin(message)
@@ -69,8 +67,6 @@ class TaskHandler:
     def _begin(self, message: Message) -> AnyTask:
         call = message.payload
         task = call.declared()
-        if call.is_at_most_once:
-            _mark_started(message)
         if task.takes_context or audience.is_listening():
             call.result = self._running(message, task)
         return task
@@ -89,11 +85,11 @@ class TaskHandler:
             started_at=earlier.started_at if earlier else now,
             last_attempted_at=now,
             errors=earlier.errors if earlier else [],
-            worker_ids=[*workers, message._claim.owner or results.UNKNOWN],
+            worker_ids=[*workers, message._lease.owner or results.UNKNOWN],
         )
 
     def _stored(self, message: Message) -> AnyResult | None:
-        store = message._claim.store
+        store = message._lease.store
         which = results.matching(results.id_of(message.key, message.headers))
         row = results.find([store], which)
         return None if row is None else results.of_row(row, self.alias)
@@ -111,17 +107,3 @@ def _checked_value(call: Call, value: Any) -> Any:
     call.has_returned = True
     repeats.refuse_huge(value, "result")
     return None if value is None else attempts.returned(normalize_json(value)).result
-
-
-def _mark_started(message: Message) -> None:
-    """An at-most-once queue deletes the row instead, but a task's result must stay readable."""
-    claim = message._claim
-    store = claim.store
-    stored = store.run(lambda: store.table.read(store.kind, [claim], "trail"))
-    events = json.loads(stored.get(claim.id) or "[]")
-    if any(entry["event"] == "started" for entry in events):
-        raise Fail("This at-most-once task was interrupted or raised Retry, and may not run again.")
-    events = trail.extended(events, "started", attempt=claim.attempt, owner=claim.owner)
-    changes = {"trail": json.dumps(events)}
-    if not store.run(lambda: store.table.update(store.kind, [claim], changes)):
-        raise Fail("Another worker has taken over this at-most-once task.")

@@ -3,14 +3,16 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction
 
-from ..core import registry, validation
+from ..core import registry, spec, validation
 from ..core.clock import Duration
 from ..core.handlers import Handler
 from ..core.kinds import kind_of
+from ..core.spec import QueueSpec
 from ..exceptions import ConfigurationError, InvalidArgument
 from ..queues import Queue
 from ..retry import RetryPolicy
@@ -20,7 +22,10 @@ from .handling import Message, TaskHandler
 
 PLAIN, ASYNC, EXACTLY_ONCE = "task", "task-async", "task-exactly-once"
 
-OPTIONS = ("keep", "retry", "timeout", "lease", "max_lapses", "concurrency", "rate")
+# The backend chooses the rest.
+OPTIONS = tuple(
+    name for name in spec.OPTIONS if name not in ("serializer", "delivery", "model", "using")
+)
 KEEP = timedelta(days=7)
 
 
@@ -58,18 +63,23 @@ class TaskQueue(Queue[Any]):
     ) -> None:
         if timeout is not None:
             validation.duration_ms(timeout, "timeout", positive=True)
+        QueueSpec.of(name, retry=retry)  # which checks it, before it is wrapped
         super().__init__(
             name,
             serializer=CallSerializer(name=_serializer_name(way, handler.alias)),
             delivery="exactly-once" if way == EXACTLY_ONCE else "at-least-once",
             keep=keep,
-            retry=retry,
+            retry=_EachTasksPolicy(retry),
             timeout=lambda message: message.payload.option("timeout") or timeout,
             **options,
         )
         self.alias = handler.alias
-        self.retry = _EachTasksPolicy(retry)
-        self.handlers.append(Handler(handler.arun if way == ASYNC else handler.run))
+        self.handlers.append(
+            Handler(
+                handler.arun if way == ASYNC else handler.run,
+                is_at_most_once=attrgetter("is_at_most_once"),
+            )
+        )
         self.on_success(handler.succeeded)
         self.on_failure(handler.failed)
 
@@ -104,7 +114,8 @@ def of_task(task: DelayQueueTask, name: str) -> Queue[Any] | None:
         way = EXACTLY_ONCE
     else:
         way = ASYNC if iscoroutinefunction(task.func) else PLAIN
-    return registry.kinds.get(kind_of(name, _serializer_name(way, task.backend)))
+    kind = kind_of(name, _serializer_name(way, task.backend))
+    return Queue.of_kind(kind) if kind in registry.kinds else None
 
 
 def _serializer_name(way: str, alias: str) -> str:

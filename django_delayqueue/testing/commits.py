@@ -4,30 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
-from asgiref.sync import sync_to_async
 from django.db import Error, connections, transaction
-
-from ..execution.executor import Messages, Runner
-from ..worker.jobs import Job
-
-
-class _Guard(Runner):
-    def _attempt(self, job: Job, messages: Messages) -> bool:
-        with savepoints():
-            return super()._attempt(job, messages)
-
-    async def _aattempt(self, job: Job, messages: Messages) -> bool:
-        opened = await sync_to_async(savepoints)()
-        try:
-            return await super()._aattempt(job, messages)
-        finally:
-            await sync_to_async(opened.close)()
-
-
-def guarded(runner: Runner) -> Runner:
-    """The same runner, but a query that fails in its handler leaves the transaction usable."""
-    with_guard: type[Runner] = type("Guarded", (_Guard, type(runner)), {})
-    return with_guard(runner.store)
 
 
 @contextmanager
@@ -48,6 +25,7 @@ def _in_test_transaction() -> list[Any]:
 
 
 def savepoints() -> ExitStack:
+    """A block after which the test's transaction is usable, even if a query in it has failed."""
     stack = ExitStack()
     for connection in _in_test_transaction():
         block: Any = transaction.atomic(connection.alias)

@@ -1,39 +1,34 @@
 """The worker's claim, run and ack, one handler call at a time and in the caller's thread."""
 
-import contextvars
-import math
-import time
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
+from functools import partial
 
-from asgiref.sync import async_to_sync
+from django.db import transaction
 from django.db.models import Min, Q
 
 from .. import cron
 from ..core import clock, registry, validation
 from ..core.decorators import async_twin
+from ..core.registry import Declaration, QueueRef
 from ..exceptions import InvalidArgument
-from ..execution.completion import store_endings
-from ..lifecycle import limits
+from ..execution.completion import complete
+from ..execution.exactly_once import executor_for
+from ..execution.executor import Executor
+from ..execution.run import Run
+from ..lifecycle import events, limits
 from ..lifecycle.attempts import Failed
 from ..lifecycle.claim import claim_due, next_due
-from ..lifecycle.events import announce
+from ..lifecycle.exits import Exit, Exits
 from ..lifecycle.lease import Lease
-from ..queues import Queue
 from ..storage.store import Store
-from ..worker.jobs import Job
-from ..worker.poller import QueuePoller
-from ..worker.pools.base import Pool
 from . import commits, travel
 
 OWNER = "drain"
 
-_NO_POOL = Pool[Job](1, lambda _: None, lambda: None)
-
 
 def drain(
-    *queues: Queue[Any] | str,
+    *queues: QueueRef,
     until: datetime | clock.Duration | None = None,
     raise_errors: bool = True,
     max_messages: int = 10_000,
@@ -56,11 +51,11 @@ def drain(
 adrain = async_twin(drain)
 
 
-def _served(asked: Sequence[Queue[Any] | str]) -> list[Queue[Any]]:
+def _served(asked: Sequence[QueueRef]) -> list[Declaration]:
     served = registry.served()
     chosen = []
     for each in asked:
-        if isinstance(each, Queue):
+        if isinstance(each, Declaration):
             found = [each] if each.handlers or each.schedules else []
         else:
             found = [queue for queue in served if queue.name == validation.name(each)]
@@ -71,22 +66,19 @@ def _served(asked: Sequence[Queue[Any] | str]) -> list[Queue[Any]]:
 
 
 class _Drain:
-    def __init__(self, queues: Sequence[Queue[Any]], raise_errors: bool, most: int) -> None:
+    def __init__(self, queues: Sequence[Declaration], raise_errors: bool, most: int) -> None:
         self.count = 0
         self._raise_errors = raise_errors
         self._most = most
         self._queues = queues
-        self._lanes = [
-            QueuePoller(Store.of(each), _NO_POOL, _NO_POOL) for each in queues if each.handlers
-        ]
-        for lane in self._lanes:
-            lane.runner = commits.guarded(lane.runner)
+        stores = [Store.of(queue) for queue in queues if queue.handlers]
+        self._executors = [executor_for(s, partial(transaction.atomic, s.using)) for s in stores]
 
     def while_due(self) -> int:
         """Return a time at which nothing more could be claimed."""
         while True:
             looked_at = clock.now_ms()
-            if not sum(self._take_turn(lane) for lane in self._lanes):
+            if not sum(self._take_turn(executor) for executor in self._executors):
                 return looked_at
 
     def until(self, end: int) -> None:
@@ -95,57 +87,56 @@ class _Drain:
                 next_tick = cron.refresh(self._queues)
                 looked_at = self.while_due()
                 times = [clock.to_ms(next_tick) if next_tick else None]
-                times += [at for lane in self._lanes for at in _chances(lane, looked_at)]
+                times += [
+                    at for executor in self._executors for at in _chances(executor, looked_at)
+                ]
                 upcoming = [at for at in times if at is not None and at > looked_at]
                 if not upcoming or min(upcoming) > end:
                     return
                 move_to(min(upcoming))
 
-    def _take_turn(self, lane: QueuePoller) -> bool:
-        store, handler = lane.store, lane.runner.handler
-        claimed = claim_due(
-            store,
-            next_due(store),
-            lane.job_size,
-            lease_ms=lane.lease_ms,
-            owner=OWNER,
-            where=handler.where,
-        )
+    def _take_turn(self, executor: Executor) -> bool:
+        store, handler = executor.store, executor.handler
         with commits.running_callbacks():
-            _announce(claimed.discarded)
-            if claimed.claims:
-                job = Job(lane, claimed.claims, math.inf, math.inf)
-                run = async_to_sync(job.arun) if handler.is_async else job.run
-                contextvars.copy_context().run(run, time.monotonic())
-                limits.hand_back(store, claimed.claims)
-                _announce(store_endings(store, claimed.claims, wait=True).stored)
-        for claim in claimed.discarded + claimed.claims:
-            self._review(claim)
-        return bool(claimed.claims or claimed.discarded)
+            claimed = claim_due(
+                store,
+                next_due(store),
+                handler.batch or 1,
+                lease_ms=store.spec.worker_lease_ms,
+                owner=OWNER,
+                where=handler.where,
+                emit=_emit,
+            )
+            results = executor.run(Run(claimed.leases), around=commits.savepoints)
+            complete(store, results, emit=_emit)
+        for lease, result in [*claimed.discarded.items(), *results.items()]:
+            self._review(lease, result)
+        return bool(claimed.leases or claimed.discarded)
 
-    def _review(self, claim: Lease) -> None:
-        if isinstance(claim.ending, Failed):
-            error = claim.ending.error
-            # Ctrl-C and the test runner's own failures are never the handler's to keep.
-            if self._raise_errors or not isinstance(error, Exception | SystemExit):
-                raise error
-        self.count += claim.started_at is not None
+    def _review(self, lease: Lease, result: Exit) -> None:
+        # Ctrl-C and the test runner's own failures are raised whatever `raise_errors` says.
+        if isinstance(result, Failed) and (
+            self._raise_errors or not isinstance(result.error, Exception | SystemExit)
+        ):
+            raise result.error
+        self.count += lease.started_at is not None
         if self.count > self._most:
             raise AssertionError(
-                f"More than {self._most} messages ran, and the last was {claim!r}. Unless a "
+                f"More than {self._most} messages ran, and the last was {lease!r}. Unless a "
                 "handler retries or offers for ever, pass a higher max_messages."
             )
 
 
-def _announce(claims: list[Lease]) -> None:
-    for claim in claims:
+def _emit(exits: Exits) -> None:
+    for lease, exit in events.of_interest(exits).items():
         with commits.savepoints():
-            announce([claim])
+            events.emit({lease: exit})
 
 
-def _chances(lane: QueuePoller, after: int) -> list[int | None]:
+def _chances(executor: Executor, after: int) -> list[int | None]:
     """The next times at which a claim may find something."""
-    later = lane.store.rows.filter(lane.runner.handler.where or Q(), scheduledAt__gt=after)
+    store = executor.store
+    later = store.rows.filter(executor.handler.where or Q(), scheduledAt__gt=after)
     due = later.aggregate(first=Min("scheduledAt"))["first"]
-    reopens = limits.next_expiry(lane.store) if lane.is_limited else None
+    reopens = limits.next_expiry(store) if store.spec.is_limited else None
     return [due and clock.to_ms(due), reopens]

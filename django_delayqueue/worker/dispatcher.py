@@ -1,4 +1,4 @@
-"""Claiming: which lane's turn it is, and how much it takes."""
+"""Claiming: which queue's turn it is, and how much it takes."""
 
 import math
 import time
@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 from ..core import clock, conf
-from ..core.iterables import grouped
 from ..lifecycle import limits
 from ..lifecycle.claim import Claimed, claim_due
+from ..lifecycle.exits import Exits
 from ..lifecycle.lease import Lease
 from ..storage.store import Place
 from .backoff import ErrorBackoff
 from .completer import Completer
-from .jobs import Job
+from .jobs import Job, jobs_of
 from .periodic.schedules import DowntimeCheck
 from .poller import QueuePoller
 from .pools.base import Pool
@@ -31,7 +31,7 @@ class Dispatcher:
         completer: Completer,
         wakeup: Wakeup,
         watchdog: Watchdog,
-        announce: Callable[[list[Lease]], None],
+        emit: Callable[[Exits], None],
         allowance: int | None,
     ) -> None:
         self.pollers = pollers
@@ -42,19 +42,16 @@ class Dispatcher:
         self._owner = owner
         self._completer = completer
         self._wakeup = wakeup
-        self._announce = announce
+        self._emit = emit
         self._watchdog = watchdog
         self.is_stopping = False
-        for first, *others in grouped(pollers, lambda poller: poller.store.place).values():
-            for poller in others:
-                poller.table_outage, poller.takeover = first.table_outage, first.takeover
         self._is_isolating = False
         """Nothing more is claimed until all has ended, so that a suspect runs alone."""
 
     def dispatch(self, *, everywhere: bool = False) -> bool:
-        """Give each lane that is worth a look one turn. False if none had anything to offer.
+        """Give each queue that is worth a look one turn. False if none had anything to offer.
 
-        A table that cannot be read, or a lane whose claim fails, holds up no other.
+        A table that cannot be read, or a queue whose claim fails, holds up no other.
         """
         self._give_back_stale()
         if not self._may_claim():
@@ -65,18 +62,18 @@ class Dispatcher:
             try:
                 with pollers[0].takeover.attempt():
                     due += self._peek(pollers, everywhere)
-                pollers[0].table_outage.ended()
+                pollers[0].table_errors.ended()
             except Exception as error:
-                found = _put_off(pollers, pollers[0].table_outage, error)
+                found = _put_off(pollers, pollers[0].table_errors, error)
         due.sort(key=attrgetter("turn"))
         for position, poller in enumerate(due):
             rivals = sum(other.pool is poller.pool for other in due[position:])
             if self._may_claim() and poller.pool.is_hungry:
                 try:
                     found |= self._take_turn(poller, rivals)
-                    poller.backoff.ended()
+                    poller.claim_errors.ended()
                 except Exception as error:
-                    found = _put_off([poller], poller.backoff, error)
+                    found = _put_off([poller], poller.claim_errors, error)
         return found
 
     def sleep_time(self) -> float:
@@ -97,19 +94,21 @@ class Dispatcher:
         return wake_at - time.monotonic()
 
     def _may_claim(self) -> bool:
-        held = len(self._completer.leases)
-        self._is_isolating &= held > 0
+        leased = len(self._completer.jobs)
+        self._is_isolating &= leased > 0
         most = 3 * conf.options().MAX_BATCH_SIZE + sum(pool.width for pool in self.pools)
-        return not (self._is_isolating or self.is_stopping) and held < most and self.allowance != 0
+        return (
+            not (self._is_isolating or self.is_stopping) and leased < most and self.allowance != 0
+        )
 
     def _give_back_stale(self) -> None:
         for pool in self.pools:
             if _stale_at(pool) <= time.monotonic():
                 for job in pool.take_back():
-                    self._completer.finish(job.give_back())
+                    self._completer.add(job, job.give_back())
 
     def _worth_a_look(self, everywhere: bool) -> dict[Place, list[QueuePoller]]:
-        """The lanes whose time has come, by table."""
+        """The queues whose time has come, by table."""
         now = time.monotonic()
         tables: dict[Place, list[QueuePoller]] = {}
         for poller in self.pollers:
@@ -121,7 +120,7 @@ class Dispatcher:
         return tables
 
     def _peek(self, pollers: list[QueuePoller], afresh: bool) -> list[QueuePoller]:
-        """Which of one table's lanes are due. It takes at most one query."""
+        """Which of one table's queues are due. It takes at most one query."""
         began = time.monotonic()
         due = [] if afresh else [poller for poller in pollers if poller.may_resume(began)]
         if unknown := [poller for poller in pollers if poller not in due]:
@@ -142,7 +141,7 @@ class Dispatcher:
     def _take_turn(self, poller: QueuePoller, rivals: int) -> bool:
         pool, ahead = poller.pool, poller.jobs_ahead()
         if not ahead and pool.idle <= 0:
-            pool.low_water = 0  # it keeps its turn, and quicker lanes wait with it for a thread
+            pool.low_water = 0  # it keeps its turn, and quicker queues wait with it for a thread
             return True
         if self._completer.is_behind(poller):
             poller.rest(conf.options().POLL_INTERVAL)  # or it would take over its own running work
@@ -159,39 +158,41 @@ class Dispatcher:
                 limit,
                 lease_ms=poller.lease_ms,
                 owner=self._owner,
-                where=poller.runner.handler.where,
+                where=poller.executor.handler.where,
                 wait=False,
-                alone=not self._completer.leases,
+                alone=not self._completer.jobs,
                 lapsed_before=poller.takeover.lapsed_before(poller.lease_ms),
+                emit=self._emit,
             )
-        if claimed.claims or claimed.discarded:
+        if claimed.leases or claimed.discarded:
             poller.takeover.wrote()
         locked_out_since = poller.locked_out_since or asked_at
         poller.locked_out_since = locked_out_since if claimed.was_locked_out else None
-        poller.claimed(claimed.claims, is_streaming=bool(ahead) and len(claimed.claims) == limit)
-        if claimed.discarded:
-            self._announce(claimed.discarded)
+        poller.claimed(claimed.leases, is_streaming=bool(ahead) and len(claimed.leases) == limit)
         poller.expects_suspect = self._is_isolating = claimed.met_suspect
-        if claimed.claims:
-            self._start(poller, claimed.claims, asked_at, ahead=bool(ahead))
-        if claimed.claims or not claimed.met_suspect:  # one that waits to be alone keeps its turn
+        if claimed.leases:
+            self._start(poller, claimed.leases, asked_at, ahead=bool(ahead))
+        if claimed.leases or not claimed.met_suspect:  # one that waits to be alone keeps its turn
             poller.turn = asked_at
         return self._plan_next_look(poller, claimed, limit)
 
     def _plan_next_look(self, poller: QueuePoller, claimed: Claimed, limit: int) -> bool:
-        """False if the lane has nothing due."""
+        """False if the queue has nothing due."""
         longest = self._wakeup.poll_interval(poller)
-        if claimed.discarded or claimed.met_suspect or len(claimed.claims) == limit:
+        is_second_look, poller.is_second_look = poller.is_second_look, False
+        has_just_written = abs(clock.now_ms() - poller.takeover.wrote_at) < TAKEOVER_CHECK_MS
+        if claimed.discarded or claimed.met_suspect or len(claimed.leases) == limit:
             poller.look_again()
-        elif claimed.claims:
+        elif claimed.leases:
             # That was all, and a look right now would only keep the GIL from the handlers.
             poller.look_again()
             poller.rest(longest)
-        elif abs(clock.now_ms() - poller.takeover.wrote_at) > TAKEOVER_CHECK_MS:
+        elif not (is_second_look or has_just_written):
             # What is due may be a lapsed lease, which is ours to take once a write has worked.
             with poller.takeover.attempt():
                 poller.store.table.write_nothing()
             poller.takeover.wrote()
+            poller.is_second_look = True
         else:
             reopens = limits.next_expiry(poller.store) if claimed.was_limited else None
             poller.rest(longest, [reopens] if reopens else [])
@@ -199,17 +200,17 @@ class Dispatcher:
         return True
 
     def _start(
-        self, poller: QueuePoller, claims: list[Lease], asked_at: float, *, ahead: bool
+        self, poller: QueuePoller, leases: list[Lease], asked_at: float, *, ahead: bool
     ) -> None:
-        jobs = poller.jobs_of(claims, asked_at)
-        self._completer.leases.add(jobs)
+        jobs = jobs_of(poller, leases, asked_at)
+        self._completer.jobs.add(jobs)
         if self.allowance is not None:
-            self.allowance -= len(claims)
+            self.allowance -= len(leases)
         poller.pool.low_water = len(jobs) if ahead else 0
-        self._watchdog.before_start(poller.store.queue)
+        self._watchdog.before_start(poller.store.spec)
         if self.is_stopping:
             for job in jobs:
-                self._completer.finish(job.give_back())
+                self._completer.add(job, job.give_back())
         else:
             poller.pool.submit(jobs)
 

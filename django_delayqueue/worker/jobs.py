@@ -1,83 +1,104 @@
-import copy
+"""A worker's runs, from their claim until their results are stored."""
+
+import threading
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
 
-from ..exceptions import HandlerTimeout
-from ..lifecycle import attempts
+from ..core import clock
+from ..execution.run import Run
+from ..lifecycle import consume, renew
+from ..lifecycle.attempts import RELEASED, Results
 from ..lifecycle.lease import Lease
-from ..retry import Fail
+from .poller import QueuePoller
 
-if TYPE_CHECKING:
-    from .poller import QueuePoller
+# Claimed work that has not started after this many seconds is given back.
+PATIENCE = 0.5
 
 
-class Job:
-    """The messages of one call of a handler: one, or a batch handler's list."""
-
-    __slots__ = (
-        "attempting",
-        "began",
-        "claims",
-        "is_abandoned",
-        "poller",
-        "renew_at",
-        "stale_at",
-        "timed_out",
-        "timeout_ms",
-    )
+class Job(Run):
+    __slots__ = ("poller", "renew_at", "stale_at")
 
     def __init__(
-        self, poller: "QueuePoller", claims: list[Lease], stale_at: float, renew_at: float
+        self, poller: QueuePoller, leases: list[Lease], stale_at: float, renew_at: float
     ) -> None:
+        Run.__init__(self, leases)
         self.poller = poller
-        self.claims = claims
         self.stale_at = stale_at
         """If it has not started by then, another worker should have the chance."""
         self.renew_at = renew_at
-        self.attempting: list[Lease] = []
-        """The claims that the handler has been given, since `began`."""
-        self.began = 0.0
-        self.timeout_ms = poller.store.queue.timeout_ms
-        self.timed_out: HandlerTimeout | None = None
-        self.is_abandoned = False
 
-    def run(self, now: float) -> None:
+    def run(self, now: float) -> Results:
         if now > self.stale_at:
-            self.give_back()
-        else:
-            self.poller.runner.run(self)
-            self.poller.ran(time.monotonic() - now)
+            return self.give_back()
+        results = self.poller.executor.run(self)
+        self.poller.ran(time.monotonic() - now)
+        return results
 
-    async def arun(self, now: float) -> None:
+    async def arun(self, now: float) -> Results:
         if now > self.stale_at:
-            self.give_back()
-        else:
-            await self.poller.runner.arun(self)
-            self.poller.ran(time.monotonic() - now)
+            return self.give_back()
+        results = await self.poller.executor.arun(self)
+        self.poller.ran(time.monotonic() - now)
+        return results
 
-    def give_back(self) -> "Job":
+    def give_back(self) -> Results:
         self.poller.forget_pace()
-        for claim in self.claims:
-            claim.ending = attempts.RELEASED
-        return self
+        return dict.fromkeys(self.leases, RELEASED)
 
-    def abandoned(self, *, may_be_victim: bool) -> "Job":
-        """What to store for a job whose thread will not be waited for, and may yet wake."""
-        self.is_abandoned, claims = True, []
-        for original in self.claims:
-            claim = copy.copy(original)
-            if self.timed_out is not None and original in self.attempting:
-                # In a batch there is no telling which message hung, until each runs alone.
-                runner, is_unclear = self.poller.runner, may_be_victim or len(self.attempting) > 1
-                if is_unclear and runner.may_repeat:
-                    claim.ending = attempts.SUSPECTED
-                else:
-                    claim.ending = runner.failure(claim, self.timed_out)
-            elif original in self.attempting and not self.poller.runner.may_repeat:
-                claim.ending = attempts.fatal(
-                    Fail("The worker stopped before the handler had ended.")
-                )
-            elif claim.ending is None or original in self.attempting:
-                claim.ending = attempts.RELEASED
-            claims.append(claim)
-        return Job(self.poller, claims, 0, self.renew_at)
+    def unsent_progress(self) -> list[Lease]:
+        return [lease for lease in self.attempting if lease.unsent_progress is not None]
+
+
+def jobs_of(poller: QueuePoller, leases: list[Lease], asked_at: float) -> list[Job]:
+    seconds, size = poller.lease_ms / 1000, poller.job_size
+    stale_at = min(time.monotonic() + PATIENCE, asked_at + max(seconds, PATIENCE))
+    renew_at = asked_at + seconds / 3
+    starts = range(0, len(leases), size)
+    return [Job(poller, leases[start : start + size], stale_at, renew_at) for start in starts]
+
+
+def renew_jobs(poller: QueuePoller, jobs: list[Job]) -> None:
+    """A job whose row is locked stays in need of renewal."""
+    now = time.monotonic()
+    if ageing := [job for job in jobs if job.renew_at <= now]:
+        leases = [lease for job in ageing for lease in job.leases]
+        renewed = renew.renew(poller.store, leases, clock.after(poller.lease_ms))
+        for job in ageing:
+            if all(lease.id in renewed for lease in job.leases):
+                job.renew_at = now + poller.lease_ms / 3000
+    for job in jobs:
+        for lease in job.unsent_progress():
+            consume.send_progress(lease)
+
+
+class LeasedJobs:
+    """Shared by the worker's threads."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._jobs: set[Job] = set()
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def add(self, jobs: Iterable[Job]) -> None:
+        with self._lock:
+            self._jobs.update(jobs)
+
+    def remove(self, jobs: Iterable[Job]) -> None:
+        with self._lock:
+            self._jobs.difference_update(jobs)
+
+    def any(self, matches: Callable[[Job], bool]) -> bool:
+        with self._lock:
+            return any(map(matches, self._jobs))
+
+    def needing_renewal(self) -> list[Job]:
+        """Those whose lease is a third gone, or that have progress to report."""
+        now = time.monotonic()
+        with self._lock:
+            return [
+                job
+                for job in self._jobs
+                if job.renew_at <= now or (job.attempting and job.unsent_progress())
+            ]

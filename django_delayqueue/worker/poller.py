@@ -2,62 +2,60 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-
-from django.db import transaction
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 from ..core import clock, conf
+from ..core.iterables import grouped
 from ..dialects import NextDue
-from ..execution.guarantees import runner_for
-from ..lifecycle import limits
+from ..execution.exactly_once import executor_for
 from ..lifecycle.lease import Lease
 from ..maintenance.pause import is_paused
 from ..storage.store import Store
 from .backoff import ErrorBackoff
 from .connections.keepalive import KeepAlive
-from .jobs import Job
 from .pools.base import Pool
 from .takeover import Takeover
 
-DEFAULT_LEASE_MS = 30_000
 # A turn is this many seconds of the pool's time, or one message for each idle thread if longer.
 TURN = 0.05
-# Claimed work that has not started by then is given back.
-PATIENCE = 0.5
 FIRST_PAUSE = 0.002
-# While an old snapshot keeps dead rows from vacuum, a survey has to step over them all.
+# While an old snapshot keeps dead rows from vacuum, a peek has to step over them all.
 SLOW_PEEK = 0.02
-# After a slow survey, claims go on from where they are for this many times as long as it took.
+# After a slow peek, claims go on from where they are for this many times as long as it took.
 RESUME_FACTOR = 4
 
 
 class QueuePoller:
     def __init__(
-        self, store: Store, threads: Pool[Job], loop: Pool[Job], keepalive: KeepAlive | None = None
+        self, store: Store, threads: Pool[Any], loop: Pool[Any], keepalive: KeepAlive
     ) -> None:
         self.store = store
-        self._keepalive = keepalive
-        self.runner = runner_for(store)
-        self.pool = loop if self.runner.handler.is_async else threads
-        self.job_size = self.runner.handler.batch or 1
-        self.lease_ms = store.queue.lease_ms or DEFAULT_LEASE_MS
-        self.is_limited = limits.is_limited(store)
+        self.executor = executor_for(store, partial(keepalive.transaction, store))
+        self.pool = loop if self.executor.handler.is_async else threads
+        self.job_size = self.executor.handler.batch or 1
+        self.lease_ms = store.spec.worker_lease_ms
+        self.is_limited = store.spec.is_limited
         self.next_due: list[NextDue] = []
         self.turn = 0.0
-        """When it last claimed. The lane that has waited longest goes first."""
+        """When it last claimed. The queue that has waited longest goes first."""
         self.look_at = 0.0
         self.woken = False
         """Set by any thread that has reason to think that something is due."""
         self.expects_suspect = False
-        self.backoff = ErrorBackoff(f"claim messages of {store.queue.name!r}")
-        self.ack_outage = ErrorBackoff(f"store the acks of {store.queue.name!r}")
-        self.renewal_outage = ErrorBackoff(f"renew the leases of {store.queue.name!r}")
-        self.table_outage = ErrorBackoff(f"claim messages from {store.place}")
-        self.database_outage = ErrorBackoff(f"store acks and renew leases in {store.using!r}")
-        self.takeover = Takeover()
+        self.is_second_look = False
+        """Whether this look follows a test write, and so may take over lapsed leases."""
         self.locked_out_since: float | None = None
         """Since when each claim has found the queue's limits locked."""
+        name = store.queue.name
+        self.claim_errors = ErrorBackoff(f"claim messages of {name!r}")
+        self.ack_errors = ErrorBackoff(f"store the acks of {name!r}")
+        self.renewal_errors = ErrorBackoff(f"renew the leases of {name!r}")
+        # `share_tables` makes these three the same objects for all the queues that they concern.
+        self.table_errors = ErrorBackoff(f"claim messages from {store.place}")
+        self.database_errors = ErrorBackoff(f"store acks and renew leases in {store.using!r}")
+        self.takeover = Takeover()
         self._pause = FIRST_PAUSE
         self._pace = math.inf
         self._peeked_at, self._peek_took, self._is_streaming = 0.0, 0.0, False
@@ -67,16 +65,6 @@ class QueuePoller:
     def is_urgent(self) -> bool:
         """Whether the next claim is waiting for the last ack."""
         return self.is_limited or self.expects_suspect
-
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """For an exactly-once handler."""
-        if self._keepalive is None or self.store.table.server.session_class is None:
-            with transaction.atomic(self.store.using), self.store.table.transaction():
-                yield
-        else:
-            with self._keepalive.transaction(self.store, self.lease_ms):
-                yield
 
     # How much to take
 
@@ -100,31 +88,22 @@ class QueuePoller:
         # Growing by steps, because a few quick messages say little about the next thousand.
         return min(jobs, most, 4 * max(self._last_jobs, width))
 
-    def jobs_of(self, claims: list[Lease], asked_at: float) -> list[Job]:
-        lease, size = self.lease_ms / 1000, self.job_size
-        stale_at = min(time.monotonic() + PATIENCE, asked_at + max(lease, PATIENCE))
-        renew_at = asked_at + lease / 3
-        jobs = [
-            Job(self, claims[i : i + size], stale_at, renew_at) for i in range(0, len(claims), size)
-        ]
-        self._last_jobs = len(jobs)
-        return jobs
-
     # Where to claim from
 
     def peeked(self, next_due: list[NextDue], took: float) -> None:
         self.next_due, self._peeked_at, self._peek_took = next_due, time.monotonic(), took
 
-    def claimed(self, claims: list[Lease], *, is_streaming: bool) -> None:
-        """Move the heads past these. It is streaming if it claims ahead, and got all it asked."""
-        reached = {claim.priority: claim.due_at for claim in claims}
+    def claimed(self, leases: list[Lease], *, is_streaming: bool) -> None:
+        """Move `next_due` past these. It is streaming if it claims ahead and gets a full batch."""
+        reached = {lease.row.priority: lease.row.scheduledAt for lease in leases}
         self.next_due = [
             NextDue(level, reached.get(level, due_at)) for level, due_at in self.next_due
         ]
         self._is_streaming = is_streaming
+        self._last_jobs = math.ceil(len(leases) / self.job_size) or self._last_jobs
 
     def may_resume(self, now: float) -> bool:
-        """Whether to do without a survey, and so without what has turned up ahead of the heads."""
+        """Whether to do without a peek, and so miss for now what has turned up further ahead."""
         if not self.is_due():
             return False
         if self._peek_took < SLOW_PEEK:
@@ -146,8 +125,17 @@ class QueuePoller:
         now, now_ms = time.monotonic(), clock.now_ms()
         pause = min(self._pause, longest)
         self._pause = pause * 2
-        # On a shared beat, so that one query serves all the idle lanes.
+        # On a shared beat, so that one query serves all the idle queues.
         self.look_at = (now // pause + 1) * pause
         for due_at in (*[head.due_at for head in self.next_due], *also_at):
             if due_at > now_ms:
                 self.look_at = min(self.look_at, now + (due_at - now_ms) / 1000)
+
+
+def share_tables(pollers: Sequence[QueuePoller]) -> None:
+    for first, *others in grouped(pollers, lambda poller: poller.store.place).values():
+        for poller in others:
+            poller.table_errors, poller.takeover = first.table_errors, first.takeover
+    for first, *others in grouped(pollers, lambda poller: poller.store.using).values():
+        for poller in others:
+            poller.database_errors = first.database_errors

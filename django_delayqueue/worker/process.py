@@ -1,19 +1,16 @@
 """One worker process, from its start to its exit."""
 
-import contextvars
 import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 
 from django.db import connections
 
-from ..core import conf, registry
-from ..lifecycle.events import announce
-from ..lifecycle.lease import Lease
+from ..core import registry
 from ..storage.store import Store
 from ..storage.timekeeper import Timekeeper
+from .announcer import Announcer
 from .backoff import ErrorBackoff
 from .completer import Completer
 from .connections.deadlines import Deadlines
@@ -25,7 +22,7 @@ from .log import logger
 from .options import Exit, WorkerOptions
 from .periodic import housekeeping, locks, schedules, statistics
 from .periodic.runner import PeriodicRunner, PeriodicTask
-from .poller import DEFAULT_LEASE_MS, QueuePoller
+from .poller import QueuePoller, share_tables
 from .pools.base import Pool
 from .pools.event_loop import EventLoop
 from .pools.threads import ThreadPool
@@ -40,19 +37,6 @@ LAST_ACKS = 5.0
 LAST_CLAIM = 0.5
 
 
-@dataclass(eq=False)
-class _Announcement:
-    """Logs and signals run on a thread of their own, so a slow receiver costs no lease."""
-
-    claims: Sequence[Lease]
-    on_progress: Callable[[], None]
-
-    def run(self, now: float) -> None:
-        for claim in self.claims:
-            contextvars.Context().run(announce, [claim])
-            self.on_progress()
-
-
 def stores_named(names: Sequence[str]) -> list[Store]:
     return [Store.of(queue) for queue in registry.served() if queue.name in names]
 
@@ -64,42 +48,41 @@ class Worker:
         self.left_threads_behind = False
         self._exit: Exit | None = None
         self._deadline = 0.0
-        self._is_drained = self._waits_for_receivers = False
+        self._is_drained = False
         self._failure: BaseException | None = None
         self.thread = threading.Thread(target=self._serve, name="delayqueue-claims", daemon=True)
         self.turned_at = time.monotonic()
         stores = stores_named(options.queues)
         replace_me = partial(self.stop, Exit.REPLACE_ME)
-        shortest_lease = min(store.queue.lease_ms or DEFAULT_LEASE_MS for store in stores)
+        shortest_lease = min(store.spec.worker_lease_ms for store in stores)
         self._deadlines = deadlines = Deadlines(
             {s.using for s in stores}, shortest_lease, replace_me
         )
         self._keepalive = KeepAlive()
         self._wakeup = wakeup = Wakeup(deadlines)
-        self._announcer = ThreadPool[_Announcement](
-            1, lambda _: wakeup.ring(), wakeup.ring, deadlines
-        )
-        self._completer = completer = Completer(self._announce, wakeup.ring, deadlines)
-        threads = ThreadPool[Job](options.threads, completer.finish, wakeup.ring, deadlines)
-        loop = EventLoop(options.coroutines, completer.finish, wakeup.ring, deadlines)
+        self._announcer = announcer = Announcer(wakeup.ring, deadlines)
+        self._completer = completer = Completer(announcer.emit, wakeup.ring, deadlines)
+        threads = ThreadPool[Job](options.threads, completer.add, wakeup.ring, deadlines)
+        loop = EventLoop(options.coroutines, completer.add, wakeup.ring, deadlines)
         self._pools: list[Pool[Job]] = [threads, loop]
         self._pollers = [
             QueuePoller(store, threads, loop, self._keepalive)
             for store in stores
             if store.queue.handlers
         ]
+        share_tables(self._pollers)
         self._health = health = Health(
             self._pollers, self, completer, deadlines, options.liveness_file
         )
         self._heartbeat = heartbeat = housekeeping.Heartbeat(stores)
-        self._watchdog = Watchdog(self._pools, completer.leases, replace_me)
+        self._watchdog = Watchdog(self._pools, completer.jobs, replace_me)
         self._dispatcher = Dispatcher(
             self._pollers,
             heartbeat.name,
             completer,
             wakeup,
             self._watchdog,
-            self._announce,
+            announcer.emit,
             options.max_messages,
         )
         tasks: dict[str, PeriodicTask] = {
@@ -152,26 +135,13 @@ class Worker:
         logger.info("Worker %s stopped.", self._heartbeat.name)
         return self._exit if stored and self._exit is not None else Exit.UNFINISHED
 
-    def _announce(self, claims: list[Lease]) -> None:
-        self._announcer.submit([_Announcement(claims, self._announced)])
-
-    def _announced(self) -> None:
-        if self._waits_for_receivers:  # they are slow, but not stuck
-            self.turned_at = time.monotonic()
-
     def _start(self) -> None:
         self._timekeeper.keep_time()
         self._periodic.start()
         self._completer.start(self._pollers)
-        self._keepalive.start(
-            [
-                poller.lease_ms
-                for poller in self._pollers
-                if poller.store.queue.delivery == "exactly-once"
-            ]
-        )
-        queues = [poller.store.queue for poller in self._pollers]
-        self._watchdog.start(queues, is_supervised=self._is_supervised)
+        specs = [poller.store.spec for poller in self._pollers]
+        self._keepalive.start(specs)
+        self._watchdog.start(specs, is_supervised=self._is_supervised)
         if not self.options.burst:
             self._wakeup.watch(self._pollers)
         self._wakeup.listen()
@@ -207,9 +177,8 @@ class Worker:
             self.thread.join(LAST_CLAIM)
 
     def _take_a_round(self) -> float:
-        unannounced = sum(len(news.claims) for news in self._announcer.waiting.copy())
-        self._waits_for_receivers = unannounced > conf.options().MAX_BATCH_SIZE
-        if self._waits_for_receivers:
+        if self._announcer.is_behind:
+            self.turned_at = max(self.turned_at, self._announcer.moved_at)  # slow is not stuck
             return 1.0  # the receivers have to catch up first
         self.turned_at = time.monotonic()
         quiet = self._is_quiet()
@@ -223,15 +192,15 @@ class Worker:
         return self._dispatcher.sleep_time()
 
     def _is_quiet(self) -> bool:
-        return not len(self._completer.leases) and self._announcer.is_empty
+        return not len(self._completer.jobs) and self._announcer.is_empty
 
     def _wind_down(self) -> bool:
-        """False if some endings could not be stored. Those messages will be delivered again."""
+        """False if some results could not be stored. Those messages will be delivered again."""
         if self._exit is not Exit.DONE or not self._is_quiet():
             logger.info("Worker %s is stopping.", self._heartbeat.name)
         for pool in self._pools:
             for job in pool.take_back():
-                self._completer.finish(job.give_back())
+                self._completer.add(job, job.give_back())
         while time.monotonic() < self._deadline and self._has_work_to_wait_for():
             self._health.show_alive(is_stopping=True)
             time.sleep(0.01)
@@ -242,8 +211,8 @@ class Worker:
             may_be_victim = pool.shares_a_thread and _hung(pool) > 1
             for job in pool.running.copy():
                 if job.timed_out is None:
-                    logger.warning("Not waiting for the handler of %r.", job.claims)
-                self._completer.finish(job.abandoned(may_be_victim=may_be_victim))
+                    logger.warning("Not waiting for the handler of %r.", job.leases)
+                self._completer.abandon(job, may_be_victim=may_be_victim)
                 pool.abandon(job)
                 self.left_threads_behind = True
         ends = time.monotonic() + LAST_ACKS
@@ -255,7 +224,7 @@ class Worker:
         return stored
 
     def _has_work_to_wait_for(self) -> bool:
-        return len(self._completer.leases) > sum(map(_hung, self._pools))
+        return len(self._completer.jobs) > sum(map(_hung, self._pools))
 
 
 def _hung(pool: Pool[Job]) -> int:

@@ -15,6 +15,7 @@ from hypothesis.stateful import (
 )
 
 from django_delayqueue import Offer, Outcome, Queue
+from django_delayqueue.core.spec import QueueSpec
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 
 START = 1_900_000_000
@@ -53,8 +54,8 @@ class Machine(RuleBasedStateMachine):
             retry=lambda failures, _: RETRY if failures < MAX_FAILURES else None,
             lease=LEASE,
             keep=None,
+            max_lapses=999,
         )
-        self.queue.suspect_lapses = self.queue.max_lapses = 999
         self.now, self.order = START, count()
         self.rows, self.envelopes, self.history = {}, [], []
 
@@ -135,5 +136,6 @@ class Machine(RuleBasedStateMachine):
         assert list(history) == self.history
 
 
-def test_the_queue_agrees_with_a_plain_model(db):
+def test_the_queue_agrees_with_a_plain_model(db, monkeypatch):
+    monkeypatch.setattr(QueueSpec, "suspect_lapses", 999)  # the model has no suspects
     run_state_machine_as_test(Machine)

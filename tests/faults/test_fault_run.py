@@ -16,8 +16,8 @@ from django_delayqueue.dialects.base.sql import SqlWriter
 SqlWriter.fenced = lambda self, kind, refs: self.address(kind, refs)
 """
 WITHOUT_THE_TRANSACTION = """
-from django_delayqueue.execution.guarantees import ExactlyOnce, Runner
-ExactlyOnce._call = Runner._call
+from django_delayqueue.execution.exactly_once import ExactlyOnce, Executor
+ExactlyOnce._handle = Executor._handle
 """
 
 

@@ -119,7 +119,10 @@ def test_a_child_that_is_killed_loses_its_own_and_its_sibling_none(project, decl
 
 def test_a_child_that_will_not_stop_is_killed_with_them(project, declare):
     messages.offer("jobs", 0)
-    patience = "\n    from django_delayqueue.worker.supervision import supervisor; supervisor.KILL_AFTER = 0"
+    patience = """
+    from django_delayqueue.worker.supervision import supervisor
+    supervisor.KILL_AFTER = 0
+    """
     supervisor = declare(family() + patience).worker("--processes", 1, "--grace", 0.1)
     [started] = project.wait_for_records(1)
     os.kill(started["worker"], signal.SIGSTOP)

@@ -14,12 +14,12 @@ from django.utils.translation import gettext
 from ... import serializers
 from ...core import clock, registry
 from ...dialects import RowRef
+from ...dialects.shapes import shape_of
 from ...exceptions import InvalidArgument
-from ...lifecycle.finish import UNLOCKED
+from ...lifecycle.exits import Changed, Exits
 from ...maintenance import bulk
 from ...offers import Outcome
 from ...queues import Queue
-from ...storage import own_columns
 from ...storage.store import Store
 from .. import display
 from ..base import require
@@ -40,7 +40,7 @@ class WritingPages(StoredMessageAdmin):
         require(self.has_add_permission(request))
         own_fields = {
             field.name: form_field
-            for field in own_columns.fields_of(self.model)
+            for field in shape_of(self.model).own_fields
             if field.editable and (form_field := self.formfield_for_dbfield(field, request))
         }
         data = request.POST if request.method == "POST" else None
@@ -139,11 +139,10 @@ def _replace(row: Any, version: str, payload: Any) -> bool:
     data, is_json = serializers.encode(Queue.of_kind(row.pKind).serializer, payload)
     rows = type(row)._base_manager.using(row._state.db).filter(pk=row.pk)
 
-    def write(store: Store, locked: Sequence[RowRef]) -> set[Any]:
+    def decide(store: Store, locked: Sequence[RowRef]) -> Exits:
         current = rows.get()
         if _version(current) != version or _why_not_editable(current):
-            return set()
-        changes = {"payload": data, "payloadIsJson": is_json, **UNLOCKED}
-        return store.table.update(store.kind, locked, changes)
+            return {}
+        return dict.fromkeys(locked, Changed({"payload": data, "payloadIsJson": is_json}))
 
-    return bool(bulk.act(rows, write))
+    return bool(bulk.act(rows, decide))

@@ -12,8 +12,9 @@ from django.utils.text import Truncator, capfirst
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ...core import clock, registry
+from ...core import clock
 from ...models import ArchivedMessage, Queued
+from ...models.queued import queued_rows
 from .. import display
 from ..base import TEMPLATES
 from ..editing.fields import MomentField
@@ -110,7 +111,7 @@ class QueuedFilter(admin.SimpleListFilter):
             return queryset
         if state not in self.options:
             raise IncorrectLookupParameters  # which an ordinary changelist knows how to answer
-        return queryset.filter(pk__in=getattr(registry.queue_on(queryset.model).messages, state)())
+        return queryset.filter(pk__in=getattr(queued_rows(queryset.model), state)())
 
 
 class OutcomeFilter(Filter):

@@ -84,7 +84,7 @@ def _waiting(stores: Sequence[Store], cap: int | None) -> Iterator[QuerySet[Any]
     """The rows, in parts whose conditions and order lead a query along the poll index."""
     for same in by_table(stores):
         model, using = same[0].place
-        kinds = [store.kind for store in same] if same[0].is_keyed else None
+        kinds = [store.kind for store in same] if same[0].shape.has_keys else None
         rows = model._base_manager.using(using).filter(Q(pKind__in=kinds) if kinds else Q())
         # The order keeps PostgreSQL from scanning the table in the hope of early matches.
         rows = rows.order_by(*(["pKind"] if kinds else []), "priority", "scheduledAt")

@@ -81,7 +81,7 @@ class OverviewAdmin(ReportAdmin):
         }
 
     def _messages_url(self, request: HttpRequest, store: Store, **query: Any) -> str | None:
-        if not store.is_keyed:
+        if not store.shape.has_keys:
             state = query.get("state")
             has_filter = state in filters.QueuedFilter.options
             return self.list_url(request, store.model, queue_state=state) if has_filter else None

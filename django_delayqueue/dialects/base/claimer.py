@@ -7,6 +7,7 @@ from typing import Any
 from django.db import transaction
 from django.db.models import Expression, Q, QuerySet
 
+from ..columns import CLAIMED
 from ..rows import ClaimQuery, RowRef, chunks
 from .sql import Sql
 from .table import Changes, Table
@@ -64,33 +65,32 @@ class Claimer:
         )
 
     def claimed_columns(self, *, stamped: bool, payloads: bool = True) -> str:
-        """The columns of a `Lease`, as they are once the row is stamped."""
-        own = {name: f"{self.table.name}.{column}" for name, column in self.table.column.items()}
-        if self.table.keyed:
-            small = f"{self.byte_length}({own['payload']}) <= {INLINE_BYTES}"
-            own["payload"] = f"CASE WHEN {small} THEN {own['payload']} END" if payloads else "NULL"
-            own["headers"] = self.table.json_as_text.format(own["headers"])
-        else:
-            own |= dict.fromkeys(("pKey", "payload", "headers", "expiresAt", "replyTo"), "NULL")
-            own |= dict.fromkeys(("scheduledAtInitially", "createdAt"), own["scheduledAt"])
+        """The columns of a `ClaimedRow`, with its counts as they are once the row is stamped."""
+        table = self.table
+        read = {
+            each.name: table.qualified(each.name if each.name in table.column else each.stand_in)
+            for each in CLAIMED
+        }
+        for name in read.keys() & table.column:
+            if table.fields[name].get_internal_type() == "JSONField":
+                read[name] = table.json_as_text.format(read[name])
+        small = f"{self.byte_length}({read['payload']}) <= {INLINE_BYTES}"
+        is_inline = payloads and "payload" in table.column
+        read["payload"] = f"CASE WHEN {small} THEN {read['payload']} END" if is_inline else "NULL"
         if not stamped:
-            own["attemptCount"] += " + 1"
-            own["lapseCount"] = self._lapses
-        names = (
-            *("pKey", "scheduledAt", "payload", "headers", "scheduledAtInitially", "createdAt"),
-            *("attemptCount", "lapseCount", "failureCount", "priority", "expiresAt", "replyTo"),
-        )
-        return ", ".join([f"{self.table.name}.{self.table.pk}", *[own[name] for name in names]])
+            read["attemptCount"] += " + 1"
+            read["lapseCount"] = self._lapses
+        return ", ".join([f"{table.name}.{table.pk}", *read.values()])
 
     def _due_rows(self, query: ClaimQuery) -> QuerySet[Any]:
         rows = QuerySet[Any](self.table.model, using=self.table.connection.alias).filter(
             query.where or Q(),
-            Q(pKind=query.kind) if self.table.keyed else Q(),
+            Q(**self.table.shape.of_kind(query.kind)),
             Q(lockUuid__isnull=True) | Q(scheduledAt__lte=query.lapsed_before),
             priority=query.priority,
             scheduledAt__range=(query.since, query.now),
         )
-        return rows.order_by("scheduledAt", *(["pk"] if self.table.keyed else []))
+        return rows.order_by(*self.table.shape.due_order)
 
     def _due(self, query: ClaimQuery) -> Sql:
         """Select and lock the next due rows."""

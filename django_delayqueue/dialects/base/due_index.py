@@ -29,7 +29,7 @@ class DueIndex:
     def levels(self, kind: str) -> dict[int, int | None]:
         """Each priority that a kind has, with its first due time, or None if all of it is held."""
         fronts = self._fronts([kind])
-        return {level: at for _, level, at in fronts if level not in (None, ABOVE_EVERY_PRIORITY)}
+        return {level: at for _, level, at in fronts if level is not None}
 
     def _fronts(self, kinds: Sequence[str]) -> Sequence[Any]:
         """Rows of kind, priority and first due time, and the name alone of each paused queue."""

@@ -12,6 +12,7 @@ from django.db.models import Field, Model, QuerySet
 from django.db.models.sql import Query
 
 from ..rows import PerRow, RowRef
+from ..shapes import shape_of
 from .server import Server
 
 Sql = tuple[str, list[Any]]
@@ -43,12 +44,15 @@ class SqlWriter:
         }
         self.column = {name: self.quote(str(field.column)) for name, field in self.fields.items()}
         self.pk = self.column[model._meta.pk.name]
-        # Queue state on a table of the project's own has one kind and no keys or payloads.
-        self.keyed = "pKind" in self.fields
+        self.shape = shape_of(model)
 
     def sql(self, template: str) -> str:
         """Fill in `{table}`, `{pk}` and field names."""
         return template.format_map({**self.column, "table": self.name, "pk": self.pk})
+
+    def qualified(self, name: str | None) -> str:
+        """A column with its table's name, or NULL if the table has no such column."""
+        return f"{self.name}.{self.column[name]}" if name in self.column else "NULL"
 
     def fetch(self, sql: str, params: Sequence[Any] = ()) -> Sequence[Any]:
         with self.connection.cursor() as cursor, self.connection.wrap_database_errors:

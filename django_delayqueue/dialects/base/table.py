@@ -6,13 +6,12 @@ from typing import Any
 
 from django.db.models import Model, QuerySet
 
-from ..rows import CLEARED, OFFERED, ZEROED, PerRow, RowRef, chunks
+from ..columns import NAMES
+from ..rows import PerRow, RowRef, chunks
 from .sql import Sql, SqlWriter
 
 Changes = Mapping[str, Any]
 Statement = Callable[[Sequence[RowRef]], Sql]
-
-_MESSAGE_COLUMNS = {*OFFERED, *ZEROED, *CLEARED}
 
 
 class Table(SqlWriter):
@@ -21,7 +20,7 @@ class Table(SqlWriter):
 
     def refs(self, rows: QuerySet[Any]) -> list[RowRef]:
         """The rows of a queryset, in its order, whoever holds them."""
-        key = f"{self.name}.{self.column['pKey']}" if self.keyed else "NULL"
+        key = self.qualified("pKey")
         found = dict(self.fetch(*self.compile(rows, f"{self.name}.{self.pk}, {key}")))
         return [RowRef(id, key or self.key_of(id), None) for id, key in found.items()]
 
@@ -58,7 +57,7 @@ class Table(SqlWriter):
         return " FOR UPDATE SKIP LOCKED" if lock == "skip" else " FOR UPDATE"
 
     def _in_lock_order(self, refs: Sequence[RowRef]) -> Sequence[RowRef]:
-        return sorted(refs, key=attrgetter("key" if self.keyed else "id"))
+        return sorted(refs, key=attrgetter("key" if self.shape.has_keys else "id"))
 
     def update(
         self, kind: str, refs: Sequence[RowRef], changes: Changes, *, wait: bool = True
@@ -94,7 +93,7 @@ class Table(SqlWriter):
             shared = [
                 field.name for field in archive._meta.concrete_fields if not field.primary_key
             ]
-            values = {name: self.column[name] for name in shared if name in _MESSAGE_COLUMNS}
+            values = {name: self.column[name] for name in shared if name in NAMES}
             values = {name: values[name] for name in values if name not in changed} | changed
             return (
                 f"INSERT INTO {self.quote(archive._meta.db_table)} "

@@ -8,14 +8,13 @@ from typing import Any
 
 from ...offers import Outcome
 from .. import json_values
-from ..rows import CLEARED, COMPARED, OFFERED, STATEMENT_PARAMETERS, ZEROED, NewRow, chunks
+from ..columns import COMPARED, OFFERED, RESETS, NewRow
+from ..rows import STATEMENT_PARAMETERS, chunks
 from .sql import Sql, marks
 from .table import Table
 
 Names = tuple[str, ...]
 Outcomes = dict[tuple[str, str], Outcome]
-
-RESETS = (*((name, "0") for name in ZEROED), *((name, "NULL") for name in CLEARED))
 
 
 class Upsert:

@@ -20,18 +20,18 @@ class DueIndex(base.DueIndex):
             steps = [self._step(kind, level) for kind, level in levels.items()] + also
             params = [param for _, more in steps for param in more]
             found = self.table.fetch(" UNION ALL ".join([sql for sql, _ in steps]), params)
-            fronts += [row[:3] for row in found]
+            fronts += [row[:3] for row in found if row[1] != ABOVE_EVERY_PRIORITY]
             levels, also = {row[0]: row[3] for row in found if row[3] is not None}, []
         return fronts
 
     def _step(self, kind: str, level: int) -> Sql:
         """One priority's first due time, and the next priority below it."""
-        of_kind = [kind] if self.table.keyed else []
+        of_kind = self.table.shape.of_kind(kind).values()
         return self._step_sql, [kind, level, *of_kind, level, *of_kind, level]
 
     @cached_property
     def _step_sql(self) -> str:
-        rows = f"{self.table.polled} WHERE " + ("{pKind} = %s AND" if self.table.keyed else "")
+        rows = f"{self.table.polled} WHERE {self.table.shape.of_kind_sql('%s')}"
         return self.table.sql(
             f"SELECT %s, %s, (SELECT MIN({{scheduledAt}}) FROM {rows} {{priority}} = %s), "
             f"(SELECT MAX({{priority}}) FROM {rows} {{priority}} < %s)"

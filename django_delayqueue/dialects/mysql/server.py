@@ -104,7 +104,8 @@ class Server(base.Server):
 
     def check_server(self) -> Iterator[CheckMessage]:
         yield from super().check_server()
-        if not is_mariadb(self.connection) and self.connection.get_database_version() < (8, 0, 19):
+        version = self.connection.mysql_version  # type: ignore[attr-defined]
+        if not is_mariadb(self.connection) and version < (8, 0, 19):
             yield self._too_old("row aliases in INSERT")
         if not self.connection.settings_dict["OPTIONS"].get("isolation_level", True):
             name = "tx_isolation" if is_mariadb(self.connection) else "transaction_isolation"

@@ -17,7 +17,7 @@ class Table(base.Table):
         return f"{self.name} FORCE INDEX (PRIMARY)"
 
     def address(self, kind: str, refs: Sequence[RowRef]) -> Sql:
-        if not self.keyed:
+        if not self.shape.has_keys:
             return super().address(kind, refs)
         keys = [ref.key for ref in refs]
         return self.sql(f"{{pKind}} = %s AND {{pKey}} IN ({marks(keys)})"), [kind, *keys]
@@ -31,7 +31,7 @@ class Table(base.Table):
     def _delete(self, part: Sequence[RowRef]) -> Sql:
         # Only this form of DELETE takes an index hint, and even so it would scan a short queue
         # and wait for other people's rows. A join from the keys leaves it no such choice.
-        if not self.keyed:
+        if not self.shape.has_keys:
             return f"DELETE {self.name} FROM {self.addressed()}", []
         key = self.fields["pKey"].db_type(self.connection)
         key = f"{key} CHARACTER SET utf8mb4 COLLATE {Server(self.connection).exact_collation()}"

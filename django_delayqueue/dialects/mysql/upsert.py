@@ -5,8 +5,9 @@ from django.db import IntegrityError
 
 from ...offers import Outcome
 from .. import base
-from ..base.upsert import RESETS, Names, Outcomes
-from ..rows import NewRow, RowRef
+from ..base.upsert import Names, Outcomes
+from ..columns import RESETS, NewRow
+from ..rows import RowRef
 from .server import is_mariadb
 
 _DUPLICATE, _OVERFLOW = 1062, 1690

@@ -18,7 +18,7 @@ class DueIndex(base.DueIndex):
         # Nulls sort last here, so one step upwards gives both a priority and its first due time.
         # The hidden count of kinds and the condition that always holds make the planner expect few
         # steps. Or, with many kinds or a once large index, the JIT would compile every survey.
-        of_kind = "m.{pKind} = fronts.kind AND" if self.table.keyed else ""
+        of_kind = self.table.shape.of_kind_sql("fronts.kind")
         return self.table.sql(
             f"""WITH RECURSIVE fronts (kind, level, due_at) AS (
                 SELECT unnest((SELECT %s::text[])) COLLATE "C", {_BELOW_EVERY_PRIORITY}, NULL::int8

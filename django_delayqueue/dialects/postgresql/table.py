@@ -63,7 +63,7 @@ class Table(base.Table):
         return re.sub(r"^varchar\(\d+\)", "varchar", str(field.cast_db_type(self.connection)))
 
     def _locking(self, lock: str | None) -> str:
-        order = self.column["pKey"] if self.keyed else self.pk
+        order = self.column[self.shape.lock_field]
         return (f" ORDER BY {order}" if lock == "wait" else "") + super()._locking(lock)
 
     def _locked(self, kind: str, part: Sequence[RowRef], wait: bool) -> Sql:

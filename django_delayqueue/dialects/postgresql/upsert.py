@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from .. import base
 from ..base.sql import Sql
-from ..rows import OFFERED, NewRow
+from ..columns import OFFERED, NewRow
 from .table import Table
 
 

@@ -165,6 +165,6 @@ class Command(BaseCommand):
         for queue, errors in {row.queue: row.errors for row in newest if row.errors}.items():
             error, count = errors[0]["error"], errors[0]["count"]
             self.stdout.write(f"Latest commonest error in {queue!r}: {error!r}, {count:,} times.")
-        silent = {queue.name for queue in registry.declared.values() if queue.keep_ms == 0}
+        silent = {queue.name for queue in registry.declared.values() if queue.spec.keep_ms == 0}
         for name in sorted(silent | {row.queue for row in newest if not row.keepsSuccesses}):
             self.stdout.write(f"{name!r} keeps no successes, so none is counted: give it a `keep`.")

@@ -94,7 +94,7 @@ class Command(BaseCommand):
         surroundings.report_platform()
         surroundings.fit_to_gevent(options.queues)
         # The only way to end a thread that has timed out is to replace its process.
-        has_timeout = any(store.queue.timeout_ms for store in stores)
+        has_timeout = any(store.spec.timeout_ms for store in stores)
         # A container's first process inherits every orphan. Only one that runs no handlers can
         # reap them all without taking an exit status that a handler is waiting for.
         is_init = from_shell and os.getpid() == 1

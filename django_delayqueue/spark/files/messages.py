@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from ... import serializers
+from ...core.registry import Declaration
 from ...offers import Offer
-from ...queues import Queue
 from . import times
 from .layout import TIME_COLUMNS, Layout, plain_name
 
@@ -20,7 +20,7 @@ def settle_columns(layout: Layout, names: Iterable[str]) -> tuple[str | None, st
     return at, layout.payload or ("payload" if is_alone else None)
 
 
-def to_offer(values: dict[str, Any], layout: Layout, queue: Queue[Any]) -> Offer[Any]:
+def to_offer(values: dict[str, Any], layout: Layout, queue: Declaration) -> Offer[Any]:
     """Raises ValueError for a bad row."""
     names = {plain_name(name): name for name in values}
 
@@ -68,10 +68,10 @@ def _priority(value: Any) -> Any:
     return 0 if value is None else value
 
 
-def _whole_payload(value: Any, queue: Queue[Any]) -> Any:
+def _whole_payload(value: Any, queue: Declaration) -> Any:
     if value is None:
         raise ValueError("The payload is empty.")
     if isinstance(value, str | bytes):
         data = value.encode() if isinstance(value, str) else value
-        return serializers.decode(queue.serializer, data)
+        return serializers.decode(queue.spec.serializer, data)
     return value

@@ -9,7 +9,10 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from django.db.transaction import atomic
+
 from ... import dialects
+from ...core.spec import QueueSpec
 from ...dialects.base.sql import SHORTEST_IDLE_MS
 from ...storage.store import Store
 
@@ -35,9 +38,8 @@ class KeepAlive:
         self._open: set[_Transaction] = set()
         self._closing = threading.Event()
 
-    def start(self, leases_ms: Sequence[int]) -> None:
-        """`leases_ms` are those of the exactly-once queues. Without any, it needs no thread."""
-        if leases_ms:
+    def start(self, specs: Sequence[QueueSpec]) -> None:
+        if leases_ms := [spec.worker_lease_ms for spec in specs if spec.delivery == "exactly-once"]:
             tick = min(max(min(leases_ms), SHORTEST_IDLE_MS) / 8000, 1.0)
             name = "delayqueue-keepalive"
             threading.Thread(target=self._run, args=[tick], name=name, daemon=True).start()
@@ -46,8 +48,10 @@ class KeepAlive:
         self._closing.set()
 
     @contextmanager
-    def transaction(self, store: Store, lease_ms: int) -> Iterator[None]:
-        with store.table.transaction(savepoint=True, idle_ms=lease_ms):
+    def transaction(self, store: Store) -> Iterator[None]:
+        lease_ms = store.spec.worker_lease_ms
+        can_ping = store.table.server.session_class is not None
+        with store.table.transaction(idle_ms=lease_ms) if can_ping else atomic(store.using):
             session = store.table.server.session()
             if session is None:
                 yield

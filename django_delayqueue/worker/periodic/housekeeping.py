@@ -1,4 +1,4 @@
-"""The chores of every worker."""
+"""The periodic tasks of every worker."""
 
 import os
 import secrets
@@ -67,7 +67,7 @@ class Heartbeat:
 
 
 def tasks(stores: Sequence[Store]) -> dict[str, PeriodicTask]:
-    keeps = [store.queue.keep_ms / 1000 for store in stores if store.queue.keep_ms]
+    keeps = [store.spec.keep_ms / 1000 for store in stores if store.spec.keep_ms]
     tables = {store.place for store in stores} | {(DelayedMessage, store.using) for store in stores}
     return {
         "prune history": _in_steps(lambda: prune_history(stores), every=max(min([*keeps, 60]), 2)),
@@ -79,7 +79,7 @@ def tasks(stores: Sequence[Store]) -> dict[str, PeriodicTask]:
 
 
 def _in_steps(start: Callable[[], Iterator[int]], every: float) -> PeriodicTask:
-    """One chunk a run, so that a large backlog does not keep the other chores waiting."""
+    """One chunk a run, so that a large backlog does not keep the other periodic tasks waiting."""
     steps: Iterator[int] | None = None
 
     def step() -> float:
@@ -94,7 +94,9 @@ def _in_steps(start: Callable[[], Iterator[int]], every: float) -> PeriodicTask:
 
 
 def _report_unreadable(stores: Sequence[Store]) -> float:
-    for served in by_table(store for store in stores if store.is_keyed and store.queue.handlers):
+    for served in by_table(
+        store for store in stores if store.shape.has_keys and store.queue.handlers
+    ):
         names, kinds = {store.queue.name for store in served}, {store.kind for store in served}
         for kind in served[0].dialect.due_index.kinds():
             if kind not in kinds and queue_name_of(kind) in names:

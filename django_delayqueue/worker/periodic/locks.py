@@ -39,7 +39,7 @@ class _LockCheck:
         if now > (poller.locked_out_since or now) + self._lease_ms / 1000:
             return f"the limits of {store.queue.name!r}"
         now_ms = clock.now_ms()
-        due = store.rows.filter(poller.runner.handler.where or Q(), scheduledAt__lte=now_ms)
+        due = store.rows.filter(poller.executor.handler.where or Q(), scheduledAt__lte=now_ms)
         firsts = [
             first
             for head in poller.next_due

@@ -26,7 +26,9 @@ class PeriodicRunner:
         self._backoffs = {name: ErrorBackoff(name) for name in tasks}
         self._closing = threading.Event()
         self._finishes = False
-        self._thread = threading.Thread(target=self._run, name="delayqueue-chores", daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, name="delayqueue-periodic tasks", daemon=True
+        )
 
     def start(self) -> None:
         """Each has had one run when this returns."""
@@ -35,7 +37,7 @@ class PeriodicRunner:
         self._thread.start()
 
     def close(self, *, finish: bool) -> None:
-        """With `finish`, the chores that are due get done first, however long that takes."""
+        """With `finish`, the tasks that are due get done first, however long that takes."""
         self._finishes = finish
         self._closing.set()
         if self._thread.is_alive():

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 W = TypeVar("W")
 
@@ -15,7 +15,9 @@ class Pool(Generic[W]):
     is_stuck = False
     """Whether `close` has left a thread that would keep the process from exiting."""
 
-    def __init__(self, width: int, on_done: Callable[[W], None], ring: Callable[[], None]) -> None:
+    def __init__(
+        self, width: int, on_done: Callable[[W, Any], None], ring: Callable[[], None]
+    ) -> None:
         self.width = width
         self.waiting: deque[W] = deque()
         self.running: dict[W, object] = {}
@@ -58,9 +60,9 @@ class Pool(Generic[W]):
     def close(self) -> None:
         raise NotImplementedError
 
-    def _finished(self, work: W) -> None:
+    def _finished(self, work: W, result: Any) -> None:
         del self.running[work]
-        self._on_done(work)
+        self._on_done(work, result)
         if self.awaited and self.is_hungry:
             self.awaited = False
             self._ring()

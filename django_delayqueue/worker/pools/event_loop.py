@@ -27,7 +27,7 @@ class EventLoop(Pool[Job]):
     def __init__(
         self,
         width: int,
-        on_done: Callable[[Job], None],
+        on_done: Callable[[Job, Any], None],
         ring: Callable[[], None],
         deadlines: Deadlines,
     ) -> None:
@@ -95,13 +95,14 @@ class EventLoop(Pool[Job]):
         return task
 
     async def _run(self, job: Job) -> None:
+        results = None
         try:
-            await job.arun(time.monotonic())
+            results = await job.arun(time.monotonic())
         except BaseException:
             logger.exception("Unexpected error in the worker. Its messages will be run again.")
-        if isinstance(getattr(job.claims[0].ending, "error", None), Error):
+        if isinstance(getattr(job.results[job.leases[0]], "error", None), Error):
             self._checked_at = -CHECK_EVERY
-        self._finished(job)
+        self._finished(job, results)
         self._start_waiting()
 
     async def _end_threads(self) -> None:

@@ -1,10 +1,9 @@
 """Threads that come with a backlog and go, with their connections, when there is none."""
 
-import contextvars
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ... import dialects
 from ..connections.deadlines import Deadlines
@@ -20,7 +19,7 @@ STAND_ASIDE = 0.02
 
 
 class Work(Protocol):
-    def run(self, now: float, /) -> None: ...
+    def run(self, now: float, /) -> Any: ...
 
 
 W = TypeVar("W", bound=Work)
@@ -39,7 +38,7 @@ class ThreadPool(Pool[W]):
     def __init__(
         self,
         width: int,
-        on_done: Callable[[W], None],
+        on_done: Callable[[W, Any], None],
         ring: Callable[[], None],
         deadlines: Deadlines,
     ) -> None:
@@ -96,15 +95,15 @@ class ThreadPool(Pool[W]):
             except IndexError:
                 return
             self.running[work] = self._last_taker = thread
+            result = None
             try:
                 connections.before_work(time.monotonic())
-                # A context of its own, so that its language, time zone and variables end with it.
-                contextvars.Context().run(work.run, now := time.monotonic())
+                result = work.run(now := time.monotonic())
                 connections.after_work()
             except BaseException:
                 logger.exception("Unexpected error in the worker. Its messages will be run again.")
                 now = 0
-            self._finished(work)
+            self._finished(work, result)
             if self._last_taker is not thread and waiting and time.monotonic() - now < QUICK:
                 time.sleep(STAND_ASIDE)
 

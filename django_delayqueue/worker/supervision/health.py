@@ -35,7 +35,7 @@ class Health:
     ) -> None:
         self._liveness_file = liveness_file
         self._touch_at = 0.0
-        self._touch_outage = ErrorBackoff("touch the liveness file")
+        self._touch_errors = ErrorBackoff("touch the liveness file")
         self._pollers = pollers
         self._loops = {"claimed": dispatcher, "acked or renewed": completer}
         self._deadlines = deadlines
@@ -61,9 +61,9 @@ class Health:
         ):
             try:
                 Path(self._liveness_file).touch()
-                self._touch_outage.ended()
+                self._touch_errors.ended()
             except OSError as error:
-                self._touch_outage.failed(error)
+                self._touch_errors.failed(error)
 
     def _stall(self, poller: QueuePoller) -> str | None:
         now, lease = time.monotonic(), poller.lease_ms / 1000
@@ -73,9 +73,9 @@ class Health:
                 return f"has not {done} anything for {now - loop.turned_at:.0f} s"
         if (poller.locked_out_since or now) < long_ago:
             return "cannot claim, because another transaction keeps the queue's limits locked"
-        claims = (poller.table_outage, poller.backoff)
-        for backoff in (*claims, poller.database_outage, poller.ack_outage, poller.renewal_outage):
+        claims = (poller.table_errors, poller.claim_errors)
+        for backoff in (*claims, poller.database_errors, poller.ack_errors, poller.renewal_errors):
             is_recent = backoff.failed_at > now - lease - FORGET_AFTER
             if (error := backoff.error) and is_recent and (backoff.began_at or now) < long_ago:
-                return f"cannot {backoff.activity}: {attempts.fatal(error).summary}"
+                return f"cannot {backoff.activity}: {attempts.summary_of(error)}"
         return None

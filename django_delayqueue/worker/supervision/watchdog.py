@@ -6,12 +6,10 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
 
+from ...core.spec import QueueSpec
 from ...exceptions import HandlerTimeout
-from ...queues import Queue
-from ..jobs import Job
-from ..leases import LeasedJobs
+from ..jobs import Job, LeasedJobs
 from ..log import logger
 from ..pools.base import Pool
 
@@ -23,10 +21,10 @@ FROZEN_PATIENCE = 5.0
 
 class Watchdog:
     def __init__(
-        self, pools: Sequence[Pool[Job]], leases: LeasedJobs, on_hang: Callable[[], None]
+        self, pools: Sequence[Pool[Job]], jobs: LeasedJobs, on_hang: Callable[[], None]
     ) -> None:
         self._pools = pools
-        self._leases = leases
+        self._jobs = jobs
         self._on_hang = on_hang
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="delayqueue-watchdog", daemon=True)
@@ -34,11 +32,11 @@ class Watchdog:
         self._timer_lock = threading.Lock()
         self._timer_set_at: float | None = None
 
-    def start(self, queues: Sequence[Queue[Any]], *, is_supervised: bool) -> None:
-        timeouts = [queue.timeout_ms for queue in queues if queue.timeout_ms]
+    def start(self, specs: Sequence[QueueSpec], *, is_supervised: bool) -> None:
+        timeouts = [spec.timeout_ms for spec in specs if spec.timeout_ms]
         if timeouts and is_supervised:
             self._frozen_after = max(timeouts) / 1000 + FROZEN_PATIENCE
-        if timeouts or any(queue.timeout_of for queue in queues):
+        if timeouts or any(callable(spec.timeout) for spec in specs):
             self._thread.start()
 
     def close(self) -> None:
@@ -46,8 +44,8 @@ class Watchdog:
         if self._thread.is_alive():
             self._thread.join()
 
-    def before_start(self, queue: Queue[Any]) -> None:
-        if queue.timeout_ms:
+    def before_start(self, spec: QueueSpec) -> None:
+        if spec.timeout_ms:
             self._tend_timer()
 
     def _run(self) -> None:
@@ -55,35 +53,35 @@ class Watchdog:
             if self._timer_set_at is not None:
                 self._tend_timer()
             for pool in self._pools:
-                for job, runner in pool.running.copy().items():
-                    self._inspect(job, runner)
+                for job, thread in pool.running.copy().items():
+                    self._inspect(job, thread)
         self._tend_timer()
 
     def _tend_timer(self) -> None:
         """C code that hangs with the GIL stops this thread too, but not faulthandler's timer.
 
-        It runs only while work with a timeout is held, since other handlers may take their time.
+        It runs only while work with a timeout is leased, since other handlers may take their time.
         """
         if self._frozen_after is None:
             return
         with self._timer_lock:
             now = time.monotonic()
-            if self._closing.is_set() or not self._leases.any(_has_timeout):
+            if self._closing.is_set() or not self._jobs.any(_has_timeout):
                 faulthandler.cancel_dump_traceback_later()
                 self._timer_set_at = None
             elif self._timer_set_at is None or now > self._timer_set_at + 1:
                 faulthandler.dump_traceback_later(self._frozen_after, exit=True, file=2)
                 self._timer_set_at = now
 
-    def _inspect(self, job: Job, runner: object) -> None:
+    def _inspect(self, job: Job, thread: object) -> None:
         timeout_ms = job.timeout_ms
         if timeout_ms is None or job.timed_out or not job.attempting:
             return
-        patience = CANCEL_PATIENCE if job.poller.runner.handler.is_async else 0
+        patience = CANCEL_PATIENCE if job.poller.executor.handler.is_async else 0
         if time.monotonic() < job.began + timeout_ms / 1000 + patience:
             return
         error = HandlerTimeout(timeout_ms)
-        if frame := sys._current_frames().get(getattr(runner, "ident", 0)):
+        if frame := sys._current_frames().get(getattr(thread, "ident", 0)):
             error.add_note("It was at:\n" + "".join(traceback.format_stack(frame)))
         job.timed_out = error
         logger.error(
@@ -93,4 +91,4 @@ class Watchdog:
 
 
 def _has_timeout(job: Job) -> bool:
-    return job.poller.store.queue.timeout_ms is not None
+    return job.poller.store.spec.timeout_ms is not None

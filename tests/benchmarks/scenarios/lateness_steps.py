@@ -36,7 +36,7 @@ def time_steps(count):
         timed("the offer, with its NOTIFY", store.queue.offer, {"number": 1})
         heads = timed("the worker's look at the index", next_due, store)
         claimed = timed("the worker's claim", claim_due, store, heads, 4, lease_ms=30_000)
-        assert claimed.claims[0].open().ack()
+        assert claimed.leases[0].envelope().ack()
     return {name: [median(each)] for name, each in times.items()}
 
 

@@ -1,0 +1,109 @@
+"""A queue's options, checked once and then frozen."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, Self, get_args
+
+from django.apps import apps
+from django.db.models import Model
+
+from ..exceptions import InvalidArgument
+from ..retry import Backoff, RetryPolicy
+from ..serializers import JSON, Serializer
+from . import validation
+from .clock import Duration
+from .rates import Rate
+
+Delivery = Literal["at-least-once", "exactly-once", "at-most-once"]
+
+DEFAULT_SERIALIZER: Serializer[Any] = JSON()
+DEFAULT_RETRY = Backoff()
+
+
+@dataclass(frozen=True, eq=False)
+class QueueSpec:
+    name: str
+    kind: str
+
+    # The options, under the names that `Queue` gives them.
+    serializer: Serializer[Any] = DEFAULT_SERIALIZER
+    retry: RetryPolicy = DEFAULT_RETRY
+    lease: Duration | None = None
+    timeout: Duration | Callable[[Any], Duration | None] | None = None
+    max_lapses: int = 5
+    delivery: Delivery = "at-least-once"
+    keep: Duration | None = 0
+    concurrency: int | None = None
+    rate: str | None = None
+    model: type[Model] | str | None = None
+    using: str | None = None
+
+    # Some of the same, in the form that the code uses.
+    lease_ms: int | None = field(init=False)
+    timeout_ms: int | None = field(init=False)
+    """None if there is no timeout, or if each message has its own."""
+    keep_ms: int | None = field(init=False)
+    rate_limit: Rate | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        if inspect.isclass(self.retry) or not callable(self.retry):
+            raise InvalidArgument("retry takes an object or a function, like Backoff().")
+        if self.delivery not in (choices := get_args(Delivery)):
+            raise InvalidArgument(f"delivery must be one of {choices}: {self.delivery!r}.")
+        validation.count(self.max_lapses, "max_lapses")
+        if self.concurrency is not None:
+            validation.count(self.concurrency, "concurrency")
+        vars(self).update(
+            lease_ms=_optional_ms(self.lease, "lease"),
+            timeout_ms=None if callable(self.timeout) else _optional_ms(self.timeout, "timeout"),
+            keep_ms=None if self.keep is None else validation.duration_ms(self.keep, "keep"),
+            rate_limit=None if self.rate is None else Rate.parse(self.rate),
+        )
+
+    @classmethod
+    def of(cls, name: str, serializer: Any = DEFAULT_SERIALIZER, **options: Any) -> Self:
+        if not all(hasattr(serializer, part) for part in ("name", "dumps", "loads")):
+            raise InvalidArgument("A serializer needs a name, and dumps and loads methods.")
+        if inspect.isclass(serializer):
+            raise InvalidArgument("serializer takes an object, like Text().")
+        name = validation.name(name)
+        return cls(name, validation.kind(name, serializer.name), serializer, **options)
+
+    @property
+    def own_model(self) -> type[Model] | None:
+        """The table of the project's own that holds this queue, if any."""
+        return apps.get_model(self.model) if isinstance(self.model, str) else self.model
+
+    @property
+    def worker_lease_ms(self) -> int:
+        """Short by default, since a worker renews it."""
+        return self.lease_ms or 30_000
+
+    @property
+    def is_limited(self) -> bool:
+        return self.concurrency is not None or self.rate is not None
+
+    @property
+    def suspect_lapses(self) -> int:
+        """After this many lapses, a message may be what kills its consumers, and has to run alone.
+
+        A crash lapses a whole batch. Running alone before the last lapse shows whose fault it is.
+        """
+        return min(2, self.max_lapses - 1)
+
+    def is_suspect(self, lapses: int) -> bool:
+        return lapses >= self.suspect_lapses
+
+    def without_code(self) -> Self:
+        """For another process, which may be unable to import the project."""
+        code = [name for name in OPTIONS if callable(getattr(self, name))]
+        return replace(self, **{name: OPTIONS[name] for name in ("serializer", *code)})
+
+
+OPTIONS: dict[str, Any] = {each.name: each.default for each in fields(QueueSpec)[2:] if each.init}
+"""Each option's name and default."""
+
+
+def _optional_ms(duration: Duration | None, what: str) -> int | None:
+    return None if duration is None else validation.duration_ms(duration, what, positive=True)

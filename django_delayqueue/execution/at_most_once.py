@@ -1,0 +1,69 @@
+"""At most once: that a message has started is stored before its handler is called."""
+
+import json
+import logging
+from collections.abc import Sequence
+from functools import partial
+
+from django.db import Error
+
+from ..core.handlers import Handler
+from ..lifecycle import attempts, handler_context, trail
+from ..lifecycle.attempts import Results
+from ..lifecycle.exits import Removal
+from ..lifecycle.finish import finish
+from ..lifecycle.lease import Lease
+from ..retry import Fail
+from ..storage.store import Store
+from .run import Run
+
+logger = logging.getLogger("django_delayqueue.worker")
+
+_HAS_STARTED = "This at-most-once task was interrupted or raised Retry, and may not run again."
+
+
+class AtMostOnce:
+    """An at-most-once queue deletes the row. Elsewhere it stays readable, and its trail says so."""
+
+    def __init__(self, store: Store, handler: Handler) -> None:
+        self._is_whole_queue = store.spec.delivery == "at-most-once"
+        self._store = store.require_keys() if self._is_whole_queue else store
+        self._picks = handler.is_at_most_once
+
+    def applies_to(self, lease: Lease) -> bool:
+        return self._is_whole_queue or (self._picks is not None and self._picks(lease.payload))
+
+    def applies_to_any(self, leases: Sequence[Lease]) -> bool:
+        return (self._is_whole_queue or bool(self._picks)) and any(map(self.applies_to, leases))
+
+    def start(self, run: Run, leases: list[Lease]) -> list[Lease]:
+        """Return those that may be handled. The others get their results."""
+        ours = list(filter(self.applies_to, leases))
+        try:
+            refused = self._delete(ours) if self._is_whole_queue else self._note(ours)
+        except Error as error:
+            logger.warning("Could not finish %r ahead of their handler: %s", ours, error)
+            refused = dict.fromkeys(ours, attempts.RELEASED)
+        run.results |= refused
+        return [lease for lease in leases if lease not in refused]
+
+    def _delete(self, leases: list[Lease]) -> Results:
+        store = self._store
+        rows = store.run(lambda: store.by_id([lease.id for lease in leases]))
+        deleted = store.run(lambda: finish(store, dict.fromkeys(leases, Removal.STARTED)))
+        for lease in deleted:
+            handler_context.OwnChange(lease, row=rows[lease.id])  # its history is written from this
+        return {lease: attempts.RELEASED for lease in leases if lease not in deleted}
+
+    def _note(self, leases: list[Lease]) -> Results:
+        store, refused = self._store, Results()
+        trails = store.run(lambda: store.table.read(store.kind, leases, "trail"))
+        for lease in leases:
+            events = json.loads(trails.get(lease.id) or "[]")
+            noted = trail.extended(events, "started", attempt=lease.attempt, owner=lease.owner)
+            note = partial(store.table.update, store.kind, [lease], {"trail": json.dumps(noted)})
+            if any(entry["event"] == "started" for entry in events):
+                refused[lease] = attempts.fatal(Fail(_HAS_STARTED))
+            elif not store.run(note):
+                refused[lease] = attempts.RELEASED
+        return refused

@@ -1,0 +1,92 @@
+"""Exactly once: the handler's writes and the fenced ack commit together, or neither does."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+from django.db import Error, transaction
+
+from ..core import clock
+from ..lifecycle import attempts, events, renew
+from ..lifecycle.attempts import NO_RESULT, Results
+from ..lifecycle.lease import Lease
+from ..retry import Fail
+from ..storage.store import Store
+from ..storage.transactions import backoff
+from .completion import complete
+from .executor import Executor
+from .run import Run
+
+logger = logging.getLogger("django_delayqueue.worker")
+
+Begin = Callable[[], AbstractContextManager[Any]]
+
+_CLOSED_CONNECTION = (
+    "The handler closed its database connection, as close_old_connections() does, "
+    "so its exactly-once transaction was rolled back."
+)
+_CHANGED_OWN_ROW = (
+    "The handler deleted or changed its own message where the queue cannot see it, as in raw SQL, "
+    "so its transaction was rolled back. Call message.ack() before doing that."
+)
+
+
+def executor_for(store: Store, begin: Begin) -> Executor:
+    """`begin` opens the transaction of an exactly-once handler."""
+    return ExactlyOnce(store, begin) if store.spec.delivery == "exactly-once" else Executor(store)
+
+
+class _LeaseLost(Exception):
+    def __init__(self, leases: list[Lease]) -> None:
+        self.leases = leases
+
+
+class ExactlyOnce(Executor):
+    """It stores successes itself, and returns NO_RESULT for them."""
+
+    def __init__(self, store: Store, begin: Begin) -> None:
+        super().__init__(store)
+        self._begin = begin
+
+    def _handle(self, run: Run, argument: Any) -> Results:
+        leases, table = run.attempting, self.store.table
+        committed: list[bool] = []
+        run.began, in_handler = math.inf, False  # waiting for SQLite's write lock is not its time
+        try:
+            with self._begin(), table.transaction():
+                table.connection.on_commit(lambda: committed.append(True))
+                run.began, in_handler = time.monotonic(), True
+                results = super()._handle(run, argument)
+                if table.connection.closed_in_transaction:
+                    raise transaction.TransactionManagementError(_CLOSED_CONNECTION)
+                in_handler = False
+                # Events are emitted below, even if an on_commit callback of the handler's raises.
+                completed = complete(self.store, results, emit=None)
+                if completed.lost:
+                    raise _LeaseLost(completed.lost)
+        except _LeaseLost as error:
+            return self._after_losing(leases, error.leases)
+        except Exception as error:
+            if committed:
+                logger.exception("An on_commit callback of %r raised.", leases)
+            elif in_handler or not table.server.is_transient(error):
+                raise
+            else:  # our own statements failed, which is no fault of the message
+                logger.warning("Could not commit %r, so it will run again: %s", leases, error)
+                pause_ms = round(1000 * backoff(leases[0].attempt))
+                return dict.fromkeys(leases, attempts.Snoozed(clock.after(pause_ms)))
+        run.attempting = []
+        events.emit(completed.stored)
+        return dict.fromkeys(leases, NO_RESULT)
+
+    def _after_losing(self, leases: list[Lease], lost: list[Lease]) -> Results:
+        results: Results = dict.fromkeys(leases, attempts.RELEASED)
+        results |= dict.fromkeys(lost, NO_RESULT)
+        with suppress(Error):
+            # Only the handler's own writes can have hidden these, and they would do so every time.
+            ours = renew.still_leased(self.store, lost)
+            results |= dict.fromkeys(ours, attempts.fatal(Fail(_CHANGED_OWN_ROW)))
+        return results

@@ -1,0 +1,32 @@
+"""Every way that a message can leave its place in a queue. Each goes through `finish`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from .attempts import AttemptResult
+
+
+class Removal(Enum):
+    CANCELLED = auto()
+    DELETED = auto()
+    """Dropped, deleted through the ORM, or removed by its schedule."""
+    MOVED = auto()
+    """To another queue, later in the same transaction."""
+    REPLACED = auto()
+    """By an offer of the same key."""
+    STARTED = auto()
+    """At most once: deleted ahead of its handler, whose result follows as a second exit."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Changed:
+    """Rescheduled, held, edited or the like, which voids any lease."""
+
+    columns: Mapping[str, Any]
+
+
+Exit = AttemptResult | Removal | Changed
+Exits = Mapping[Any, Exit]
+"""By `RowRef`. An attempt's result has a `Lease`, except that a prune also gives `Expired`."""

@@ -1,0 +1,165 @@
+"""What each exit does to its row. Only `finish` comes here."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from django.db.models import F
+
+from ..core import clock
+from ..core.iterables import grouped
+from ..dialects import PerRow
+from ..storage.notify import wake_workers
+from ..storage.store import Store
+from . import trail
+from .archive import archive
+from .attempts import Expired, Failed, NoResult, Released, Snoozed, Succeeded
+from .exits import Changed, Exits, Removal
+from .lease import Lease
+
+Ids = set[Any]
+Rows = Sequence[Any]
+Batches = dict[Any, list[Any]]
+
+_UNLOCKED = {"lockUuid": None, "lockOwner": None}
+
+
+def batches(exits: Exits) -> Batches:
+    """The rows that one statement can write, by their exit or by the type of their result."""
+    found: Batches = {}
+    for row, exit in exits.items():
+        batch = exit if type(exit) in (Removal, Changed) else type(exit)
+        found.setdefault(batch, []).append(row)
+    found.pop(NoResult, None)
+    return found
+
+
+def write(store: Store, exits: Exits, batches: Batches, *, wait: bool) -> Exits:
+    """Return the exits whose rows were found."""
+    writer = (_Writer if store.shape.has_keys else _QueuedWriter)(store, exits, wait)
+    stored = []
+    for batch, rows in batches.items():
+        ids = writer.write(batch, rows)
+        stored += rows if len(ids) == len(rows) else [row for row in rows if row.id in ids]
+    return exits if len(stored) == len(exits) else {row: exits[row] for row in stored}
+
+
+class _Writer:
+    """For a table of messages, which finished rows leave."""
+
+    def __init__(self, store: Store, exits: Any, wait: bool) -> None:
+        self.store, self.exits, self.wait = store, exits, wait
+
+    def write(self, batch: Any, rows: Rows) -> Ids:
+        if isinstance(batch, Changed):
+            wake_workers(self.store.connection, self.store.kind, clock.now_ms())
+            return self.update(rows, batch.columns)
+        if isinstance(batch, Removal):
+            is_kept = batch is Removal.CANCELLED
+            return self.archive(rows, "cancelled", {}) if is_kept else self.delete(rows)
+        writers = {
+            Succeeded: self.succeed,
+            Failed: self.fail,
+            Snoozed: self.snooze,
+            Released: self.release,
+            Expired: self.expire,
+        }
+        return writers[batch](rows)
+
+    def succeed(self, leases: Rows) -> Ids:
+        if self.store.spec.keep_ms == 0:
+            return self.delete(leases)
+        changes = {
+            "startedAt": _each(leases, lambda lease: lease.started_at),
+            "attemptCount": _each(leases, lambda lease: lease.attempt),
+            "result": _each(leases, lambda lease: self.exits[lease].result_json),
+        }
+        return self.archive(leases, "succeeded", changes)
+
+    def fail(self, leases: Rows) -> Ids:
+        changes = {
+            "attemptCount": _each(leases, lambda lease: lease.attempt),
+            "failureCount": F("failureCount") + 1,
+            "lastError": _each(leases, lambda lease: self.exits[lease].text),
+            **self.failure_notes(leases),
+        }
+        by_fate = grouped(leases, lambda lease: self.exits[lease].delay_ms is None)
+        ids = set()
+        with self.store.table.atomic_if(len(by_fate) > 1):
+            if retried := by_fate.get(False):
+                due = _each(retried, lambda lease: clock.after(self.exits[lease].delay_ms))
+                ids |= self.reschedule(retried, due, changes)
+            if dead := by_fate.get(True):
+                ids |= self.dead_letter(dead, changes)
+        return ids
+
+    def failure_notes(self, leases: Rows) -> dict[str, Any]:
+        stored = self.store.table.read(self.store.kind, leases, "trail")
+
+        def extended(lease: Lease) -> str:
+            before = json.loads(stored.get(lease.id) or "[]")
+            return json.dumps(trail.failed(before, lease, self.exits[lease]))
+
+        return {"trail": _each(leases, extended)}
+
+    def dead_letter(self, leases: Rows, changes: dict[str, Any]) -> Ids:
+        more = {
+            "startedAt": _each(leases, lambda lease: lease.started_at),
+            "errorSummary": _each(leases, lambda lease: self.exits[lease].summary),
+        }
+        return self.archive(leases, "failed", changes | more)
+
+    def snooze(self, leases: Rows) -> Ids:
+        return self.reschedule(leases, _each(leases, lambda lease: self.exits[lease].due_at), {})
+
+    def release(self, leases: Rows) -> Ids:
+        changes = {"attemptCount": _each(leases, _runs)}
+        if suspects := {lease for lease in leases if self.exits[lease].suspected}:
+            least = self.store.spec.suspect_lapses
+            changes["lapseCount"] = _each(
+                leases, lambda lease: max(lease.row.lapseCount, least if lease in suspects else 0)
+            )
+        return self.reschedule(leases, _each(leases, lambda lease: lease.row.scheduledAt), changes)
+
+    def expire(self, rows: Rows) -> Ids:
+        if self.store.spec.keep_ms == 0:
+            return self.delete(rows)
+        changes = {"attemptCount": _each(rows, _runs)} if isinstance(rows[0], Lease) else {}
+        return self.archive(rows, "expired", changes)
+
+    def reschedule(self, leases: Rows, due_times: PerRow, changes: dict[str, Any]) -> Ids:
+        if ids := self.update(leases, {**changes, "scheduledAt": due_times}):
+            wake_workers(self.store.connection, self.store.kind, min(due_times.values()))
+        return ids
+
+    def update(self, rows: Rows, changes: Any) -> Ids:
+        changes = {**changes, **_UNLOCKED}
+        return self.store.table.update(self.store.kind, rows, changes, wait=self.wait)
+
+    def delete(self, rows: Rows) -> Ids:
+        return self.store.table.delete(self.store.kind, rows, wait=self.wait)
+
+    def archive(self, rows: Rows, outcome: str, changes: dict[str, Any]) -> Ids:
+        return archive(self.store, rows, outcome, changes, wait=self.wait)
+
+
+class _QueuedWriter(_Writer):
+    """For a `Queued` model, whose finished rows stay, with no due time."""
+
+    def succeed(self, leases: Rows) -> Ids:
+        return self.update(leases, {"lastOutcome": "succeeded", "scheduledAt": None})
+
+    def failure_notes(self, leases: Rows) -> dict[str, Any]:
+        return {"lastOutcome": "failed"}
+
+    def dead_letter(self, leases: Rows, changes: dict[str, Any]) -> Ids:
+        return self.update(leases, {**changes, "scheduledAt": None})
+
+
+def _each(leases: Rows, value_of: Callable[[Lease], Any]) -> PerRow:
+    return PerRow({lease.id: value_of(lease) for lease in leases})
+
+
+def _runs(lease: Lease) -> int:
+    """An attempt that never started does not count. One that was cut off does."""
+    return lease.attempt - (lease.started_at is None)

@@ -1,0 +1,75 @@
+"""Several `Queue` objects for one kind share its options."""
+
+from unittest import mock
+
+import pytest
+
+from django_delayqueue import Backoff, Offer, Queue
+from django_delayqueue.models import ArchivedMessage, DelayedMessage
+
+pytestmark = pytest.mark.django_db(databases=["default", "other"])
+
+
+@pytest.fixture(params=["later", "later than its handler", "earlier"])
+def second(request):
+    """Declares "mail" with these options, and returns a second object that gives none."""
+
+    def declare(**options):
+        early = Queue("mail")
+        first = Queue("mail", **options)
+        if "handler" in request.param:
+            first.handler(print)
+        return early if request.param == "earlier" else Queue("mail")
+
+    return declare
+
+
+def test_its_ack_keeps_history(second):
+    mail = second(keep=60)
+    mail.offer(1, key="k")
+
+    assert mail.poll().ack(result=2)
+    assert mail.result("k").value == 2
+
+
+def test_its_claims_keep_to_the_limits(second):
+    mail = second(concurrency=2)
+    mail.offer_batch(map(Offer, range(5)))
+
+    assert len(mail.poll_many(5)) == 2
+
+
+def test_its_history_is_in_the_queues_database(second):
+    mail = second(using="other", keep=60)
+    mail.offer(1)
+    mail.poll().ack()
+
+    assert (mail.history.count(), ArchivedMessage.objects.using("other").count()) == (1, 1)
+
+
+def test_the_options_that_it_does_give_are_its_own():
+    Queue("mail", keep=60, concurrency=1).handler(print)
+    unlimited = Queue("mail", concurrency=None)
+    unlimited.offer_batch(map(Offer, range(3)))
+
+    assert DelayedMessage.objects.poll_many("mail", 3)[0].reject()
+    assert unlimited.ack(unlimited.poll_many(3)) == unlimited.history.count() == 3
+
+
+def test_a_declaration_with_a_handler_of_its_own_starts_afresh():
+    Queue("mail", keep=60, concurrency=1).handler(print)
+    again = Queue("mail", lease=5)
+    again.handler(print)
+
+    assert (again.concurrency, Queue.named("mail")) == (None, again)
+
+
+def test_an_option_can_be_patched():
+    mail = Queue("mail", rate="5/s")
+    mail.offer(1)
+
+    with mock.patch.object(mail, "retry", Backoff(max_attempts=1)):
+        mail.poll().fail("no")
+
+    assert mail.history.failed().count() == 1
+    assert mail.retry(1, None) > 0
