@@ -24,11 +24,11 @@ class RowRef:
 
 
 class PerRow(dict[Any, Any]):
-    """A column's new value for each target, by id."""
+    """A column's new value for each row, by id."""
 
 
 class NextDue(NamedTuple):
-    """The front of one priority of one kind."""
+    """The earliest due time within one priority of one kind."""
 
     priority: int
     due_at: int
@@ -42,7 +42,7 @@ class Peek(NamedTuple):
 
 
 class ClaimQuery(NamedTuple):
-    """What one claim is after: rows of a kind and priority that fell due from `since` to `now`."""
+    """What one claim asks for: rows of a kind and priority that fell due from `since` to `now`."""
 
     kind: str
     priority: int

@@ -53,7 +53,7 @@ class Poll(Wait[list[Any]]):
             claimed = self.store.run(partial(self._claim, self.limit - len(envelopes)))
             opened = [envelope for lease in claimed.leases if (envelope := _open(lease))]
             envelopes += opened
-            # Only what could not be delivered leaves room that another claim might fill.
+            # Claim again only if some of those claimed could not be delivered.
             suspect = claimed.met_suspect and opened
             if suspect or not (claimed.discarded or len(opened) < len(claimed.leases)):
                 break

@@ -13,11 +13,12 @@ from ..dialects import in_transaction
 
 logger = logging.getLogger("django_delayqueue")
 
-# Each hint is paid off in this many times as long as it took, so that hints cost a producer about
-# 3% at most. Workers poll closely after one, and find what was offered without a hint.
+# Notifications are rate-limited so that they take about 3% of a producer's time at most: each adds
+# this many times its own duration to a debt, which passing time pays off. Workers poll often after
+# a notification, and so find the offers that sent none.
 PRICE_FACTOR = 30
 HIGHEST_PRICE = 0.05
-# While no more than this many seconds are owed, every offer sends a hint.
+# Every offer notifies until the debt passes this many seconds.
 CREDIT = 0.25
 
 _paid_off_at: dict[tuple[str, str], float] = {}

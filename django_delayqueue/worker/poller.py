@@ -18,7 +18,7 @@ from .connections.keepalive import KeepAlive
 from .pools.base import Pool
 from .takeover import Takeover
 
-# A turn is this many seconds of the pool's time, or one message for each idle thread if longer.
+# One claim takes this many seconds of work for the pool, or else one message for each idle thread.
 TURN = 0.05
 FIRST_PAUSE = 0.002
 # While an old snapshot keeps dead rows from vacuum, a peek has to step over them all.
@@ -115,7 +115,7 @@ class QueuePoller:
 
     def is_due(self) -> bool:
         now = clock.now_ms()
-        return any(head.due_at <= now for head in self.next_due)
+        return any(front.due_at <= now for front in self.next_due)
 
     def look_again(self) -> None:
         self.look_at, self._pause = 0.0, FIRST_PAUSE
@@ -125,9 +125,9 @@ class QueuePoller:
         now, now_ms = time.monotonic(), clock.now_ms()
         pause = min(self._pause, longest)
         self._pause = pause * 2
-        # On a shared beat, so that one query serves all the idle queues.
+        # Rounded to a multiple of the pause, so that idle queues look together, in one query.
         self.look_at = (now // pause + 1) * pause
-        for due_at in (*[head.due_at for head in self.next_due], *also_at):
+        for due_at in (*[front.due_at for front in self.next_due], *also_at):
             if due_at > now_ms:
                 self.look_at = min(self.look_at, now + (due_at - now_ms) / 1000)
 

@@ -15,15 +15,15 @@ class DueIndex:
         self.table = table
 
     def peek(self, kinds: Sequence[str]) -> Peek:
-        """Find the front of every priority, by stepping through the index and not along it."""
+        """Find each priority's earliest due time, with one index lookup for each and no scan."""
         peek = Peek({kind: [] for kind in kinds}, set())
         for name, priority, due_at in self._fronts(kinds):
             if priority is None:
                 peek.paused.add(name)
             elif due_at is not None:  # or all of this priority are held
                 peek.next_due[name].append(NextDue(priority, due_at))
-        for heads in peek.next_due.values():
-            heads.sort(reverse=True)
+        for fronts in peek.next_due.values():
+            fronts.sort(reverse=True)
         return peek
 
     def levels(self, kind: str) -> dict[int, int | None]:

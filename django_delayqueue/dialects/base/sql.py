@@ -91,7 +91,7 @@ class SqlWriter:
         return f"{self.pk} IN ({marks(ids)})", list(ids)
 
     def fenced(self, kind: str, refs: Sequence[RowRef]) -> Sql:
-        """Match each target's row, if it still carries that target's token."""
+        """Match each row, if it still has the token of its `RowRef`."""
         sql, params = self.address(kind, refs)
         if refs[0].token is None:
             return sql, params

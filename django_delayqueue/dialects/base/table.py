@@ -1,4 +1,4 @@
-"""Reading and writing given rows, each only while its holder still holds it."""
+"""Reading and writing given rows. A row that no longer has its `RowRef`'s token is left out."""
 
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
@@ -19,7 +19,7 @@ class Table(SqlWriter):
     json_as_text = "{}"
 
     def refs(self, rows: QuerySet[Any]) -> list[RowRef]:
-        """The rows of a queryset, in its order, whoever holds them."""
+        """The rows of a queryset, in its order, with no tokens."""
         key = self.qualified("pKey")
         found = dict(self.fetch(*self.compile(rows, f"{self.name}.{self.pk}, {key}")))
         return [RowRef(id, key or self.key_of(id), None) for id, key in found.items()]
@@ -31,7 +31,7 @@ class Table(SqlWriter):
     def select(
         self, kind: str, refs: Sequence[RowRef], columns: str, *, lock: str | None = None
     ) -> list[Any]:
-        """Read the targets that are still held. `lock` is None, "wait" or "skip"."""
+        """`lock` is None, "wait" or "skip"."""
         rows: list[Any] = []
         for part in chunks(self._in_lock_order(refs), self.rows_per_write):
             fenced, params = self.fenced(kind, part)
@@ -40,14 +40,14 @@ class Table(SqlWriter):
         return rows
 
     def read(self, kind: str, refs: Sequence[RowRef], name: str) -> dict[Any, Any]:
-        """One column of the targets that are still held, by id. JSON comes as text."""
+        """One column, by id. JSON comes as text."""
         column = self.column[name]
         if self.fields[name].get_internal_type() == "JSONField":
             column = self.json_as_text.format(column)
         return dict(self.select(kind, refs, f"{self.pk}, {column}"))
 
     def lock(self, kind: str, refs: Sequence[RowRef], *, wait: bool = True) -> set[Any]:
-        """Lock the targets that are still held, and return their ids."""
+        """Return the ids of the rows that were locked."""
         lock = "wait" if wait else "skip"
         return {id for (id,) in self.select(kind, refs, self.pk, lock=lock)}
 
@@ -62,7 +62,7 @@ class Table(SqlWriter):
     def update(
         self, kind: str, refs: Sequence[RowRef], changes: Changes, *, wait: bool = True
     ) -> set[Any]:
-        """Change the targets that are still held, and return their ids.
+        """Return the ids of the rows that were changed.
 
         Here and below, without `wait` a row that another transaction has locked is passed over.
         """
@@ -86,7 +86,7 @@ class Table(SqlWriter):
         *,
         wait: bool = True,
     ) -> set[Any]:
-        """Move the targets that are still held to the `archive` table, with `changes`."""
+        """Move rows to the `archive` table, with `changes`."""
 
         def copy(part: Sequence[RowRef]) -> Sql:
             changed, params = self._values(archive, changes, part)
@@ -144,24 +144,24 @@ class Table(SqlWriter):
         wait: bool,
     ) -> set[Any]:
         with self.transaction():
-            held = self._held(kind, part, wait)
-            if held:
-                self._on(kind, held, *statement(held))
-        return {ref.id for ref in held}
+            locked = self._lock_part(kind, part, wait)
+            if locked:
+                self._on(kind, locked, *statement(locked))
+        return {ref.id for ref in locked}
 
     def _move(self, kind: str, part: Sequence[RowRef], copy: Statement, wait: bool) -> set[Any]:
         with self.transaction():
-            held = self._held(kind, part, wait)
-            if held:
-                sql, params = copy(held)
-                self._on(kind, held, f"{sql} FROM {self.addressed()}", params)
-                self._on(kind, held, *self._delete(held))
-        return {ref.id for ref in held}
+            locked = self._lock_part(kind, part, wait)
+            if locked:
+                sql, params = copy(locked)
+                self._on(kind, locked, f"{sql} FROM {self.addressed()}", params)
+                self._on(kind, locked, *self._delete(locked))
+        return {ref.id for ref in locked}
 
-    def _held(self, kind: str, part: Sequence[RowRef], wait: bool) -> list[RowRef]:
-        locked = self.lock(kind, part, wait=wait)
-        return [ref for ref in part if ref.id in locked]
+    def _lock_part(self, kind: str, part: Sequence[RowRef], wait: bool) -> list[RowRef]:
+        ids = self.lock(kind, part, wait=wait)
+        return [ref for ref in part if ref.id in ids]
 
-    def _on(self, kind: str, held: Sequence[RowRef], sql: str, params: list[Any]) -> None:
-        address, address_params = self.address(kind, held)
+    def _on(self, kind: str, locked: Sequence[RowRef], sql: str, params: list[Any]) -> None:
+        address, address_params = self.address(kind, locked)
         self.execute(f"{sql} WHERE {address}", params + address_params)

@@ -31,7 +31,7 @@ def _code(error: BaseException) -> Any:
 
 
 class Server(base.Server):
-    # For IS NULL alone it would read and sort every match. The second half is never true.
+    # With IS NULL alone, it reads and sorts every match. The added condition is never true.
     null_in_index = f"({{0}} IS NULL OR {{0}} < {1 - 2**63})"
     # UTC_TIMESTAMP, because UNIX_TIMESTAMP(NOW()) is ambiguous when the clocks go back.
     now_ms_sql = "SELECT TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000"

@@ -1,4 +1,4 @@
-"""PostgreSQL does each operation in one statement, so a frozen process holds no row locks.
+"""On PostgreSQL, a plain claim or ack is one statement, and needs no transaction around it.
 
 A queue's statistics are always stale, so the statements leave the planner no choice: they have
 no joins, and they hide array sizes and limits in subqueries, which makes an index look best.

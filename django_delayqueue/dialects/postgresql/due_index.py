@@ -16,8 +16,8 @@ class DueIndex(base.DueIndex):
     @cached_property
     def _fronts_sql(self) -> str:
         # Nulls sort last here, so one step upwards gives both a priority and its first due time.
-        # The hidden count of kinds and the condition that always holds make the planner expect few
-        # steps. Or, with many kinds or a once large index, the JIT would compile every survey.
+        # The kinds are hidden in a subquery, and a condition that is always true is added, so that
+        # the planner expects few steps. If it expected many, it would JIT-compile this every time.
         of_kind = self.table.shape.of_kind_sql("fronts.kind")
         return self.table.sql(
             f"""WITH RECURSIVE fronts (kind, level, due_at) AS (

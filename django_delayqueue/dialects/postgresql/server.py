@@ -65,10 +65,10 @@ class Server(base.Server):
 
     def tuning_sql(self, table: str, unique_indexes: Sequence[str]) -> list[str]:
         return [
-            # The default waits until a fifth of the table is dead, and every claim walks the dead.
+            # The default waits until a fifth of the table is dead, and claims scan dead rows.
             f"ALTER TABLE {table} SET (autovacuum_vacuum_scale_factor = 0.01, "
             "autovacuum_vacuum_threshold = 1000, autovacuum_vacuum_cost_limit = 2000)",
-            # From a sample of one row it would take kinds for unique, and claim by the key's index.
+            # After sampling one row, the planner would think kinds unique and use the wrong index.
             f'ALTER TABLE {table} ALTER "pKind" SET (n_distinct = 1)',
             # A claim adds a second entry beside each row's first, and would split every full page.
             *[f"ALTER INDEX {index} SET (fillfactor = 48)" for index in unique_indexes],

@@ -42,10 +42,10 @@ class _LockCheck:
         due = store.rows.filter(poller.executor.handler.where or Q(), scheduledAt__lte=now_ms)
         firsts = [
             first
-            for head in poller.next_due
-            if head.due_at <= now_ms
+            for front in poller.next_due
+            if front.due_at <= now_ms
             for first in store.table.refs(
-                due.filter(priority=head.priority).order_by("scheduledAt")[:1]
+                due.filter(priority=front.priority).order_by("scheduledAt")[:1]
             )
         ]
         stuck = [first for first in firsts if first.id in self._first_ids]

@@ -70,7 +70,7 @@ class DowntimeCheck:
         if store.kind not in self._checked_at:
             return
         now = clock.now_ms()
-        overdue = any(head.due_at < now - LEAST_GRACE_MS for head in next_due)
+        overdue = any(front.due_at < now - LEAST_GRACE_MS for front in next_due)
         if overdue and abs(now - self._checked_at[store.kind]) >= 1000:
             store.run(lambda: refreshing.drop_missed(store))
             self._checked_at[store.kind] = now

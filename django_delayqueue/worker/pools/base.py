@@ -2,11 +2,15 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
+
+from ..connections.deadlines import Deadlines
 
 W = TypeVar("W")
 
 
+@dataclass(eq=False)
 class Pool(Generic[W]):
     """Runs up to `width` pieces of work at once, in the order that they were submitted."""
 
@@ -15,10 +19,14 @@ class Pool(Generic[W]):
     is_stuck = False
     """Whether `close` has left a thread that would keep the process from exiting."""
 
-    def __init__(
-        self, width: int, on_done: Callable[[W, Any], None], ring: Callable[[], None]
-    ) -> None:
-        self.width = width
+    width: int
+    on_done: Callable[[W, Any], None]
+    """Gets each piece of work with what it returned."""
+    ring: Callable[[], None]
+    """Wakes the dispatcher."""
+    deadlines: Deadlines
+
+    def __post_init__(self) -> None:
         self.waiting: deque[W] = deque()
         self.running: dict[W, object] = {}
         """With the thread or task that runs each."""
@@ -26,8 +34,6 @@ class Pool(Generic[W]):
         """With fewer than this waiting, more is wanted even though nothing is idle."""
         self.awaited = False
         """Whether to ring as soon as more is wanted."""
-        self._on_done = on_done
-        self._ring = ring
 
     @property
     def idle(self) -> int:
@@ -62,7 +68,7 @@ class Pool(Generic[W]):
 
     def _finished(self, work: W, result: Any) -> None:
         del self.running[work]
-        self._on_done(work, result)
+        self.on_done(work, result)
         if self.awaited and self.is_hungry:
             self.awaited = False
-            self._ring()
+            self.ring()

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import threading
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,6 @@ from asgiref.sync import sync_to_async
 from django.db import Error, connections
 
 from ...execution import async_subprocesses
-from ..connections.deadlines import Deadlines
 from ..connections.upkeep import CHECK_EVERY, ThreadConnections
 from ..jobs import Job
 from ..log import logger
@@ -24,15 +23,8 @@ class EventLoop(Pool[Job]):
 
     shares_a_thread = True
 
-    def __init__(
-        self,
-        width: int,
-        on_done: Callable[[Job, Any], None],
-        ring: Callable[[], None],
-        deadlines: Deadlines,
-    ) -> None:
-        super().__init__(width, on_done, ring)
-        self._deadlines = deadlines
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._connections: ThreadConnections | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -66,16 +58,12 @@ class EventLoop(Pool[Job]):
         # These are first in line for the ORM's thread, and so ahead of the handlers' queries.
         now = time.monotonic()
         is_old = now >= self._checked_at + CHECK_EVERY
-        if self.waiting and (is_old or self._deadlines.last_failure > self._checked_at):
+        if self.waiting and (is_old or self.deadlines.last_failure > self._checked_at):
             self._checked_at = now
             self._spawn(sync_to_async(self._check_connections)())
-        if (
-            self.waiting
-            and not self.running
-            and self._connections
-            and self._connections.has_schemas
-        ):
-            self._spawn(sync_to_async(self._connections.reset_schemas)())
+        upkeep = self._connections
+        if upkeep and upkeep.has_schemas and self.waiting and not self.running:
+            self._spawn(sync_to_async(upkeep.reset_schemas)())
         while len(self.running) < self.width:
             try:
                 job = self.waiting.popleft()
@@ -84,7 +72,7 @@ class EventLoop(Pool[Job]):
             self.running[job] = self._spawn(self._run(job))
 
     def _check_connections(self) -> None:
-        self._connections = self._connections or ThreadConnections(self._deadlines)
+        self._connections = self._connections or ThreadConnections(self.deadlines)
         self._connections.check()
 
     def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

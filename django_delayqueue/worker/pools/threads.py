@@ -1,4 +1,4 @@
-"""Threads that come with a backlog and go, with their connections, when there is none."""
+"""A pool that starts threads for a backlog, and ends them and their connections when idle."""
 
 import threading
 import time
@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from ... import dialects
-from ..connections.deadlines import Deadlines
 from ..connections.upkeep import ThreadConnections
 from ..log import logger
 from .base import Pool
@@ -14,7 +13,7 @@ from .base import Pool
 IDLE_SECONDS = 5.0
 # Work this short gains nothing from more threads, and loses much to passing the GIL around.
 QUICK = 0.0002
-# How soon a thread that stood aside comes back, in case the one that carried on is stuck.
+# So other threads sleep for this long, and then look again in case the one that went on is stuck.
 STAND_ASIDE = 0.02
 
 
@@ -35,15 +34,8 @@ class _Thread(threading.Thread):
 
 
 class ThreadPool(Pool[W]):
-    def __init__(
-        self,
-        width: int,
-        on_done: Callable[[W, Any], None],
-        ring: Callable[[], None],
-        deadlines: Deadlines,
-    ) -> None:
-        super().__init__(width, on_done, ring)
-        self._deadlines = deadlines
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._lock = threading.Lock()
         self._threads: set[_Thread] = set()
         self._resting: list[_Thread] = []
@@ -78,7 +70,7 @@ class ThreadPool(Pool[W]):
             thread.join(1)
 
     def _work(self, thread: _Thread) -> None:
-        thread.connections = ThreadConnections(self._deadlines)
+        thread.connections = ThreadConnections(self.deadlines)
         try:
             while True:
                 self._run_waiting(thread)
