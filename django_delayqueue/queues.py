@@ -43,11 +43,11 @@ def _option(name: str, read_as: str | None = None) -> Any:
     """An attribute that shows an option. Setting it, as a test may, gives the queue a new spec."""
 
     def set_(queue: Declaration, value: Any) -> None:
-        vars(queue).setdefault(f"_declared_{name}", getattr(queue.spec, name))
+        vars(queue).setdefault(f"_earlier_{name}", []).append(getattr(queue.spec, name))
         registry.change(queue, name, value)
 
     def restore(queue: Declaration) -> None:  # `mock.patch.object` ends by deleting the attribute
-        registry.change(queue, name, vars(queue).pop(f"_declared_{name}"))
+        registry.change(queue, name, vars(queue)[f"_earlier_{name}"].pop())
 
     return property(attrgetter(f"spec.{read_as or name}"), set_, restore)
 
@@ -80,7 +80,9 @@ class Queue(Schedulable, Generic[T]):
     ) -> None:
         options = {option: value for option, value in locals().items() if option in OPTIONS}
         changed = {option for option, value in options.items() if value != OPTIONS[option]}
-        super().__init__(QueueSpec.of(name, **options), changed | (self._keywords & OPTIONS.keys()))
+        # None for these two means "wherever the queue is", or its messages would be stranded.
+        named = (self._keywords & OPTIONS.keys()) - {"model", "using"}
+        super().__init__(QueueSpec.of(name, **options), changed | named)
         self._declare()
 
     def _declare(self) -> None:
@@ -141,7 +143,7 @@ class Queue(Schedulable, Generic[T]):
             if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
                 raise InvalidArgument("A handler cannot be a generator: its body would never run.")
             handler = Handler(function, size, where)
-            if handler.is_async and self.delivery == "exactly-once":
+            if handler.is_async and self._spec.delivery == "exactly-once":
                 raise ConfigurationError(
                     f"{handler} is async, but {self.name!r} is exactly-once and Django has no "
                     "async transactions. Make the handler a plain function."

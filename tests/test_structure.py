@@ -8,8 +8,8 @@ import pytest
 
 from django_delayqueue import Queue
 from django_delayqueue.core.spec import OPTIONS
-from django_delayqueue.dialects.columns import NAMES
-from django_delayqueue.models import DelayedMessage
+from django_delayqueue.dialects.columns import COLUMNS, NAMES
+from django_delayqueue.models import DelayedMessage, Queued
 from tests.support.tools import ROOT
 
 pytestmark = pytest.mark.once
@@ -52,6 +52,12 @@ def test_no_ring_of_imports_has_more_than_ten_files():
 
 def test_the_list_of_columns_is_the_models():
     assert {"id", *NAMES} == {field.name for field in DelayedMessage._meta.concrete_fields}
+
+
+def test_so_is_the_part_that_queued_models_have():
+    shared = {field.name for field in Queued._meta.fields} - {"lastOutcome"}
+
+    assert shared == {column.name for column in COLUMNS if column.on_queued}
 
 
 def test_a_queue_takes_the_options_of_a_spec():

@@ -83,6 +83,8 @@ def add(queue: Declaration) -> None:
     earlier = kinds.get(queue.kind)
     if earlier is not None and not earlier.handlers and not queue._given:
         queue._spec = queue._over(earlier)  # it may displace that one, now or with a handler
+    elif earlier is not None and queue._given and not (earlier._given or apps.ready):
+        earlier._spec = earlier._over(queue)  # so that the order of imports does not matter
     if not is_settled(queue.kind):
         kinds[queue.kind] = queue
     if not (apps.ready and declared.get(queue.name) in _from_startup):

@@ -17,8 +17,10 @@ class Column(NamedTuple):
     """Whether an offer with another value here is a different offer."""
     claimed: bool = False
     """Whether a claim reads it, into `Lease.row`."""
-    stand_in: str | None = None
-    """The column that a claim reads instead, on a table that lacks this one. By default, NULL."""
+    on_queued: bool = False
+    """Whether `Queued` models have it too."""
+    stand_in: str = ""
+    """If they do not, the column that a claim reads in its place. By default, NULL."""
 
 
 COLUMNS = (
@@ -26,22 +28,22 @@ COLUMNS = (
     Column("pKey", offered=True, claimed=True),
     Column("payload", offered=True, compared=True, claimed=True),
     Column("payloadIsJson", offered=True, compared=True),
-    Column("scheduledAt", offered=True, claimed=True),
+    Column("scheduledAt", offered=True, claimed=True, on_queued=True),
     Column(
         "scheduledAtInitially", offered=True, compared=True, claimed=True, stand_in="scheduledAt"
     ),
     Column("createdAt", offered=True, claimed=True, stand_in="scheduledAt"),
-    Column("priority", offered=True, compared=True, claimed=True),
+    Column("priority", offered=True, compared=True, claimed=True, on_queued=True),
     Column("headers", offered=True, compared=True, claimed=True),
     Column("expiresAt", offered=True, compared=True, claimed=True),
     Column("replyTo", offered=True, compared=True, claimed=True),
-    Column("attemptCount", reset="0", claimed=True),
-    Column("lapseCount", reset="0", claimed=True),
-    Column("failureCount", reset="0", claimed=True),
-    Column("lockUuid"),
-    Column("lockOwner"),
-    Column("lastAttemptAt"),
-    Column("lastError"),
+    Column("attemptCount", reset="0", claimed=True, on_queued=True),
+    Column("lapseCount", reset="0", claimed=True, on_queued=True),
+    Column("failureCount", reset="0", claimed=True, on_queued=True),
+    Column("lockUuid", on_queued=True),
+    Column("lockOwner", on_queued=True),
+    Column("lastAttemptAt", on_queued=True),
+    Column("lastError", on_queued=True),
     Column("progress"),
     Column("trail"),
 )

@@ -16,12 +16,15 @@ class Shape:
     """The order of the poll index within one kind and priority."""
     states: tuple[str, ...] = ("due", "scheduled", "running", "retrying", "held")
 
+    column_names = columns.NAMES
+    """Those of a message's columns that it has. Any other field is the project's, by any name."""
+
     def __init__(self, model: type[Model]) -> None:
         self.model = model
         self.own_fields: list[Field[Any, Any]] = [
             field
             for field in model._meta.concrete_fields
-            if field.name not in {"id", *columns.NAMES} and not field.generated
+            if field.name not in {"id", *self.column_names} and not field.generated
         ]
         """Those that the project has added."""
 
@@ -46,6 +49,7 @@ class QueuedShape(Shape):
     key_fields = ()
     due_order = ("scheduledAt",)
     states = Shape.states[:-1]  # a row without a due time is the project's own business
+    column_names = frozenset(column.name for column in columns.COLUMNS if column.on_queued)
 
     @property
     def lock_field(self) -> str:

@@ -13,7 +13,7 @@ from ..lifecycle.attempts import Results
 from ..lifecycle.exits import Removal
 from ..lifecycle.finish import finish
 from ..lifecycle.lease import Lease
-from ..retry import Fail
+from ..retry import Fail, Retry
 from ..storage.store import Store
 from .run import Run
 
@@ -35,6 +35,10 @@ class AtMostOnce:
 
     def applies_to_any(self, leases: Sequence[Lease]) -> bool:
         return (self._is_whole_queue or bool(self._picks)) and any(map(self.applies_to, leases))
+
+    def failure(self, error: BaseException) -> attempts.Failed:
+        asks_again = isinstance(error, Retry) and not self._is_whole_queue
+        return attempts.fatal(Fail(_HAS_STARTED) if asks_again else error)
 
     def start(self, run: Run, leases: list[Lease]) -> list[Lease]:
         """Return those that may be handled. The others get their results."""

@@ -1,14 +1,13 @@
 """Storing the results of runs, and making sense of those that found no row."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..lifecycle import events, handler_context, renew
 from ..lifecycle.archive import archive_copy
 from ..lifecycle.attempts import NO_RESULT, AttemptResult, Failed, Released, Results, Succeeded
 from ..lifecycle.exits import Exits
-from ..lifecycle.finish import finish, reactions_of
+from ..lifecycle.finish import Emit, emit_on_commit, finish, reactions_of
 from ..lifecycle.lease import Lease
 from ..storage.store import Store
 
@@ -28,7 +27,7 @@ def complete(
     results: Results,
     *,
     wait: bool = True,
-    emit: Callable[[Exits], None] | None = events.emit,
+    emit: Emit = events.emit,
 ) -> Completed:
     done = Completed(finish(store, results, wait=wait, emit=emit))
     if len(done.stored) == len(results):
@@ -63,7 +62,7 @@ def complete(
 
 
 def _finish_from_copies(
-    store: Store, results: dict[Lease, Succeeded | Failed], emit: Callable[[Exits], None] | None
+    store: Store, results: dict[Lease, Succeeded | Failed], emit: Emit
 ) -> Exits:
     """For messages whose rows left, or were replaced by their own handlers, while they ran."""
     copies = [
@@ -75,7 +74,9 @@ def _finish_from_copies(
     with store.table.atomic_if(len(copies) > 1 or bool(reactions_of(store))):
         for copy in copies:
             archive_copy(*copy)
-        return finish(store, results, written=True, emit=emit)
+        stored = finish(store, results, written=True, emit=None)
+    emit_on_commit(store, stored, emit)
+    return stored
 
 
 def _warn(what: str, lease: Lease, result: AttemptResult) -> None:

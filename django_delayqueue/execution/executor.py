@@ -38,7 +38,7 @@ class Executor:
             raise ConfigurationError(f"{store.queue} has {count} handlers, and needs just one.")
         self.store, self.spec, self.handler = store, store.spec, store.queue.handlers[0]
         self._at_most_once = AtMostOnce(store, self.handler)
-        self._gives_envelopes = store.shape.has_keys
+        self.gives_envelopes = store.shape.has_keys
         if store.model is not app_model("DelayedMessage"):
             handler_context.watch_deletions(store.model)
 
@@ -89,7 +89,7 @@ class Executor:
 
     def failure(self, lease: Lease, error: BaseException) -> AttemptResult:
         if self._at_most_once.applies_to(lease):
-            return attempts.fatal(error)
+            return self._at_most_once.failure(error)
         return attempts.raised(lease, error)
 
     def _open(self, run: Run) -> list[Lease]:
@@ -120,7 +120,8 @@ class Executor:
         again = [
             lease
             for lease in leases
-            if isinstance(run.results[lease], attempts.Failed)
+            if run.has_raised
+            and isinstance(run.results[lease], attempts.Failed)
             and not (self._at_most_once.applies_to(lease) or handler_context.own_change(lease))
         ]
         run.results |= dict.fromkeys(again, SUSPECTED if run.timed_out else RELEASED)
@@ -136,24 +137,13 @@ class Executor:
         with _Attempt(self, run, leases) as attempt:
             for message in attempt.messages if signals.message_started.receivers else ():
                 signals.message_started.send_robust(self.store.queue, message=message)
-            attempt.results = self._handle(run, self._prepare(run, attempt.messages))
+            attempt.results = self._handle(run, attempt.argument())
 
     async def _acall(self, run: Run, leases: list[Lease]) -> None:
         with _Attempt(self, run, leases) as attempt:
             for message in attempt.messages if signals.message_started.receivers else ():
                 await signals.message_started.asend_robust(self.store.queue, message=message)
-            attempt.results = await self._ahandle(run, self._prepare(run, attempt.messages))
-
-    def _prepare(self, run: Run, messages: list[Any]) -> Any:
-        """Set the timeout, and return the handler's argument."""
-        if not callable(timeout_of := self.spec.timeout):
-            run.timeout_ms = self.spec.timeout_ms
-        elif None in (chosen := [timeout_of(message) for message in messages]):
-            run.timeout_ms = None
-        else:
-            run.timeout_ms = max(duration_ms(each, "timeout", positive=True) for each in chosen)
-        given = messages if self._gives_envelopes else [message.payload for message in messages]
-        return given if self.handler.batch else given[0]
+            attempt.results = await self._ahandle(run, attempt.argument())
 
     def _handle(self, run: Run, argument: Any) -> Results:
         return self._successes(run, self.handler.function(argument))
@@ -187,7 +177,7 @@ class Executor:
         return dict(zip(leases, map(self._success, leases, values), strict=True))
 
     def _success(self, lease: Lease, value: Any) -> attempts.Succeeded:
-        if self.spec.keep_ms != 0 and self._gives_envelopes:
+        if self.spec.keep_ms != 0 and self.gives_envelopes:
             try:
                 return attempts.returned(value)
             except InvalidPayload as error:
@@ -202,7 +192,7 @@ _NOTHING = nullcontext()
 class _Attempt:
     """What surrounds one call of a handler, plain or async. It lets no exception out."""
 
-    __slots__ = ("_executor", "_leases", "_run", "_token", "messages", "results")
+    __slots__ = ("_executor", "_leases", "_run", "messages", "results")
 
     results: Results
 
@@ -215,14 +205,26 @@ class _Attempt:
         for lease in self._leases:
             lease.attempt += lease.started_at is not None  # it is run again, out of its batch
             lease.started_at = now
-        self._run.began, self._run.attempting = time.monotonic(), self._leases
-        self._token = handler_context.current.set(self._leases)
+        run = self._run
+        run.timeout_ms = self._executor.spec.timeout_ms
+        run.began, run.attempting = time.monotonic(), self._leases
         return self
+
+    def argument(self) -> Any:
+        """What to call the handler with. From here on, the project's code runs as the handler."""
+        executor, messages = self._executor, self.messages
+        handler_context.current.set(self._leases)
+        if callable(timeout_of := executor.spec.timeout):
+            chosen = [timeout_of(message) for message in messages]
+            if None not in chosen:
+                self._run.timeout_ms = max(duration_ms(t, "timeout", positive=True) for t in chosen)
+        given = messages if executor.gives_envelopes else [each.payload for each in messages]
+        return given if executor.handler.batch else given[0]
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if error is not None:  # sys.exit() in a handler is a failure like any other
             self.results = {lease: self._executor.failure(lease, error) for lease in self._leases}
+            self._run.has_raised = True
         self._run.results.update(self.results)
         self._run.attempting = []
-        handler_context.current.reset(self._token)
         return True

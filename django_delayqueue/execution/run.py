@@ -11,6 +11,7 @@ class Run:
     __slots__ = (
         "attempting",
         "began",
+        "has_raised",
         "is_abandoned",
         "leases",
         "results",
@@ -26,4 +27,4 @@ class Run:
         self.began = 0.0
         self.timeout_ms: int | None = None
         self.timed_out: HandlerTimeout | None = None
-        self.is_abandoned = False
+        self.has_raised = self.is_abandoned = False

@@ -1,7 +1,7 @@
 """The one way that messages are taken."""
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from django.db.models import Q
@@ -13,7 +13,7 @@ from ..storage.store import Store
 from . import attempts, events, limits
 from .attempts import Results
 from .exits import Exits
-from .finish import finish
+from .finish import Emit, emit_on_commit, finish
 from .lease import Lease
 
 
@@ -49,7 +49,7 @@ def claim_due(
     payloads: bool = True,
     alone: bool = True,
     lapsed_before: int = clock.LATEST,
-    emit: Callable[[Exits], None] | None = events.emit,
+    emit: Emit = events.emit,
 ) -> Claimed:
     """Claim up to `limit` due messages.
 
@@ -87,17 +87,16 @@ def claim_due(
         allowed = limits.available(store, limit, wait=wait, lapsed_before=lapsed_before)
         if allowed is None:
             return Claimed([], was_limited=True, was_locked_out=True)
-        claimed = _sort_out(store, leases := take(allowed), alone, emit)
+        claimed = _sort_out(store, leases := take(allowed), alone, None)
         limits.take(store, claimed.leases, clock.after(lease_ms))
+    emit_on_commit(store, claimed.discarded, emit)
     claimed.was_limited = len(leases) == allowed < limit and (
         where is None or store.rows.filter(where, scheduledAt__lte=now).exists()
     )
     return claimed
 
 
-def _sort_out(
-    store: Store, leases: list[Lease], alone: bool, emit: Callable[[Exits], None] | None
-) -> Claimed:
+def _sort_out(store: Store, leases: list[Lease], alone: bool, emit: Emit) -> Claimed:
     """Finish what must not be delivered, and separate a suspect from the other messages."""
     spec = store.spec
     rows = (lease.row for lease in leases)

@@ -10,6 +10,8 @@ from ..storage.transactions import after_commit
 from . import events, handler_context, limits, writes
 from .exits import Exits, Removal
 
+Emit = Callable[[Exits], None] | None
+
 
 class Reaction(Protocol):
     """Work that has to commit together with a message's exit. See `reactions.register`."""
@@ -33,7 +35,7 @@ def finish(
     *,
     wait: bool = True,
     written: bool = False,
-    emit: Callable[[Exits], None] | None = events.emit,
+    emit: Emit = events.emit,
 ) -> Exits:
     """Write each row's exit, free its place under a limit, react, and emit events on commit.
 
@@ -51,9 +53,14 @@ def finish(
         limits.free(store, leaving)
         for reaction in interested if stored else ():
             reaction.react(store, stored)
+    emit_on_commit(store, stored, emit)
+    return stored
+
+
+def emit_on_commit(store: Store, stored: Exits, emit: Emit) -> None:
+    """For a caller that wraps `finish` in a transaction of its own, and passes it no `emit`."""
     if stored and emit is not None:
         after_commit(store.connection, partial(emit, stored))
-    return stored
 
 
 def _leaving(store: Store, exits: Exits) -> list[RowRef]:

@@ -6,6 +6,7 @@ from typing import Any
 from .. import serializers
 from ..core import clock
 from ..dialects import NewRow
+from ..dialects.base.sql import LONGEST_IDLE_MS
 from ..exceptions import InvalidArgument, KeyTaken
 from ..offers import Offer, Outcome
 from ..storage.store import Store
@@ -31,7 +32,8 @@ def move(envelopes: Any, target: Store, changes: Mapping[str, Any]) -> int:
 
     def move_all() -> list[Lease]:
         # With a savepoint, so that a refusal leaves the caller's transaction usable.
-        with target.table.transaction(savepoint=True):
+        # The project's serializers run in it, so a short lease is no limit for it.
+        with target.table.transaction(savepoint=True, idle_ms=LONGEST_IDLE_MS):
             return [lease for each in sources.items() for lease in _move(*each, target, changes)]
 
     moved = target.run(move_all)

@@ -3,9 +3,13 @@
 from unittest import mock
 
 import pytest
+from django.apps import apps
 
 from django_delayqueue import Backoff, Offer, Queue
+from django_delayqueue.core import registry
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
+from django_delayqueue.testing import drain
+from tests.testapp.models import OwnMessage
 
 pytestmark = pytest.mark.django_db(databases=["default", "other"])
 
@@ -64,11 +68,35 @@ def test_a_declaration_with_a_handler_of_its_own_starts_afresh():
     assert (again.concurrency, Queue.named("mail")) == (None, again)
 
 
+def test_none_does_not_take_it_out_of_the_queues_table_or_database():
+    Queue("mail", model=OwnMessage, using="other").handler(print)
+
+    Queue("mail", model=None, using=None).offer(1)
+
+    assert OwnMessage.objects.using("other").count() == 1
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_order_of_imports_does_not_matter(monkeypatch, order):
+    with monkeypatch.context() as starting:
+        starting.setattr(apps, "ready", False)
+        starting.setattr(registry, "startup_handlers", {})
+        for declare in [lambda: Queue("mail", keep=60), lambda: Queue("mail").handler(print)][
+            ::order
+        ]:
+            declare()
+    DelayedMessage.objects.offer("mail", 1)
+
+    assert drain() == ArchivedMessage.objects.count() == 1
+
+
 def test_an_option_can_be_patched():
     mail = Queue("mail", rate="5/s")
     mail.offer(1)
 
     with mock.patch.object(mail, "retry", Backoff(max_attempts=1)):
+        with mock.patch.object(mail, "retry", Backoff(first=1)):
+            assert mail.retry.first == 1
         mail.poll().fail("no")
 
     assert mail.history.failed().count() == 1

@@ -193,3 +193,16 @@ def test_a_queue_with_no_reaction_keeps_its_single_statements(reaction):
         DelayedMessage.objects.offer("bystander", 0, key="k")
 
     assert [query["sql"].split()[0] for query in queries] == ["DELETE", "INSERT"]
+
+
+@pytest.mark.parametrize("options", [{"concurrency": 5}, {"delivery": "at-most-once", "keep": 60}])
+def test_a_hook_whose_query_fails_does_not_spoil_a_test_case(db, clock, options):
+    queue, heard = Queue("jobs", max_lapses=2, **options), []
+    queue.handler(batch=2)(failing)
+    queue.on_failure(lambda message, error: (heard.append(1), Effect.objects.create(key=None)))
+    queue.offer_batch(map(Offer, range(2)))
+    queue.messages.update(lapseCount=2 * ("concurrency" in options))
+
+    drain(raise_errors=False)
+
+    assert len(heard) == queue.history.failed().count() == 2

@@ -1,8 +1,10 @@
 import pytest
 from django import forms
-from django.db import models
+from django.db import connection, models
+from django.test.utils import isolate_apps
 
 from django_delayqueue import Backoff, ConfigurationError, InvalidArgument, Queue, testing
+from django_delayqueue.models import Queued
 from tests.testapp.models import Effect, Invoice
 
 pytestmark = pytest.mark.django_db
@@ -123,3 +125,28 @@ def test_one_worker_serves_rows_and_filters(project, queue):
     assert list(desk.messages.values_list("region", "attemptCount")) == [("us", 0)] * 2
     assert Queue("done").poll().payload == "eu"
     assert "WARNING" not in worker.log
+
+
+@isolate_apps("tests.testapp")
+@pytest.mark.django_db(transaction=True)
+def test_its_own_fields_may_have_the_names_of_a_messages_columns():
+    class Voucher(Queued):
+        payload = models.TextField(default="its own")
+        expiresAt = models.BigIntegerField(default=1)
+        createdAt = models.DateTimeField(auto_now_add=True)
+
+        class Meta:
+            app_label = "testapp"
+
+    with connection.schema_editor() as editor:
+        editor.create_model(Voucher)
+    try:
+        queue, voucher = Queue("vouchers", model=Voucher), Voucher.objects.create()
+        voucher.schedule()
+        message = queue.poll()
+        assert (message.payload, message.created_at) == (voucher, voucher.scheduledAt)
+        assert message.ack()
+        assert Voucher.objects.get().lastOutcome == "succeeded"
+    finally:
+        with connection.schema_editor() as editor:
+            editor.delete_model(Voucher)

@@ -69,3 +69,23 @@ def test_an_at_most_once_handler_still_holds_its_message(project, declare):
     project.worker()
 
     assert wait_until(ArchivedMessage.objects.first).result == [True, True]
+
+
+@pytest.mark.once
+def test_what_a_serializer_sets_ends_with_its_message(project, declare):
+    declare("""
+        from contextvars import ContextVar
+
+        tenant = ContextVar("tenant", default=None)
+
+        class Tenanted(JSON):
+            def loads(self, data):
+                if name := super().loads(data):
+                    tenant.set(name)
+
+        Queue("jobs", serializer=Tenanted()).handler(lambda message: record(tenant=tenant.get()))
+    """)
+    messages.offer_batch("jobs", [Offer("first"), Offer(None)])
+
+    assert project.worker("--burst", "--threads", 1).wait() == 0
+    assert project.records() == [{"tenant": "first"}, {"tenant": None}]

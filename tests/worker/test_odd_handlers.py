@@ -64,3 +64,17 @@ def test_a_process_that_a_handler_forks_can_be_terminated(project, declare):
 
     assert project.worker("--burst").wait() == 0
     assert archive.get().result == -15
+
+
+@pytest.mark.once
+def test_the_timeout_covers_a_receiver_of_the_start(project, declare):
+    declare("""
+        from django_delayqueue.signals import message_started
+
+        message_started.connect(lambda **details: gate("never opens"), weak=False)
+        Queue("jobs", timeout=0.2, retry=Backoff(max_attempts=1)).handler(note)
+    """)
+    DelayedMessage.objects.offer("jobs", 0)
+
+    assert project.worker("--burst").wait() == 0
+    assert "HandlerTimeout" in ArchivedMessage.objects.failed().get().errorSummary

@@ -66,16 +66,15 @@ class Claimer:
 
     def claimed_columns(self, *, stamped: bool, payloads: bool = True) -> str:
         """The columns of a `ClaimedRow`, with its counts as they are once the row is stamped."""
-        table = self.table
+        table, present = self.table, self.table.shape.column_names
         read = {
-            each.name: table.qualified(each.name if each.name in table.column else each.stand_in)
-            for each in CLAIMED
+            c.name: table.qualified(c.name if c.name in present else c.stand_in) for c in CLAIMED
         }
-        for name in read.keys() & table.column:
+        for name in read.keys() & present:
             if table.fields[name].get_internal_type() == "JSONField":
                 read[name] = table.json_as_text.format(read[name])
         small = f"{self.byte_length}({read['payload']}) <= {INLINE_BYTES}"
-        is_inline = payloads and "payload" in table.column
+        is_inline = payloads and "payload" in present
         read["payload"] = f"CASE WHEN {small} THEN {read['payload']} END" if is_inline else "NULL"
         if not stamped:
             read["attemptCount"] += " + 1"

@@ -50,9 +50,9 @@ class SqlWriter:
         """Fill in `{table}`, `{pk}` and field names."""
         return template.format_map({**self.column, "table": self.name, "pk": self.pk})
 
-    def qualified(self, name: str | None) -> str:
-        """A column with its table's name, or NULL if the table has no such column."""
-        return f"{self.name}.{self.column[name]}" if name in self.column else "NULL"
+    def qualified(self, name: str) -> str:
+        """A message's column with its table's name, or NULL if this shape of table lacks it."""
+        return f"{self.name}.{self.column[name]}" if name in self.shape.column_names else "NULL"
 
     def fetch(self, sql: str, params: Sequence[Any] = ()) -> Sequence[Any]:
         with self.connection.cursor() as cursor, self.connection.wrap_database_errors:

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextvars import Context
 from typing import Any, Protocol, TypeVar
 
 from ... import dialects
@@ -90,7 +91,8 @@ class ThreadPool(Pool[W]):
             result = None
             try:
                 connections.before_work(time.monotonic())
-                result = work.run(now := time.monotonic())
+                # In a context of its own, so that nothing that a serializer sets outlasts it.
+                result = Context().run(work.run, now := time.monotonic())
                 connections.after_work()
             except BaseException:
                 logger.exception("Unexpected error in the worker. Its messages will be run again.")
