@@ -47,6 +47,7 @@ class Completer:
         """The databases whose connection has been lost in this round."""
 
     def start(self, pollers: Sequence[QueuePoller]) -> None:
+        self._pollers = pollers
         self._tick = min([poller.lease_ms / 8000 for poller in pollers] + [1.0])
         self.thread.start()
 
@@ -101,9 +102,11 @@ class Completer:
     def _renew_all(self) -> None:
         # With no backoff, since other workers wait only briefly for renewals after an outage.
         began = time.monotonic()
-        for poller, jobs in grouped(self.jobs.needing_renewal(), _poller_of).items():
-            if self._try(poller, poller.renewal_errors, partial(renew_jobs, poller, jobs)):
-                poller.renewal_errors.ended()
+        needing = grouped(self.jobs.needing_renewal(), _poller_of)
+        for poller in self._pollers:
+            jobs, errors = needing.get(poller), poller.renewal_errors
+            if not jobs or self._try(poller, errors, partial(renew_jobs, poller, jobs)):
+                errors.ended()
         self.turned_at = began
 
     def _store_all(self) -> None:

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
+from django.db.models import Q
+
 from ..core import clock, conf
 from ..lifecycle import limits
 from ..lifecycle.claim import Claimed, claim_due
@@ -70,7 +72,9 @@ class Dispatcher:
             rivals = sum(other.pool is poller.pool for other in due[position:])
             if self._may_claim() and poller.pool.is_hungry:
                 try:
-                    found |= self._take_turn(poller, rivals)
+                    found |= self._take_turn(poller, rivals) or (
+                        everywhere and _awaits_takeover(poller)
+                    )
                     poller.claim_errors.ended()
                 except Exception as error:
                     found = _put_off([poller], poller.claim_errors, error)
@@ -134,7 +138,7 @@ class Dispatcher:
                 if poller.is_due():
                     due.append(poller)
                 else:
-                    poller.locked_out_since = None
+                    poller.claim_errors.ended()
                     poller.rest(self._wakeup.poll_interval(poller))
         return due
 
@@ -166,8 +170,7 @@ class Dispatcher:
             )
         if claimed.leases or claimed.discarded:
             poller.takeover.wrote()
-        locked_out_since = poller.locked_out_since or asked_at
-        poller.locked_out_since = locked_out_since if claimed.was_locked_out else None
+        poller.locked_out(claimed.was_locked_out)
         poller.claimed(claimed.leases, is_streaming=bool(ahead) and len(claimed.leases) == limit)
         poller.expects_suspect = self._is_isolating = claimed.met_suspect
         if claimed.leases:
@@ -196,7 +199,7 @@ class Dispatcher:
         else:
             reopens = limits.next_expiry(poller.store) if claimed.was_limited else None
             poller.rest(longest, [reopens] if reopens else [])
-            return claimed.was_limited or poller.takeover.is_in_grace
+            return claimed.was_limited
         return True
 
     def _start(
@@ -213,6 +216,14 @@ class Dispatcher:
                 self._completer.add(job, job.give_back())
         else:
             poller.pool.submit(jobs)
+
+
+def _awaits_takeover(poller: QueuePoller) -> bool:
+    """Whether a lapsed lease is being left to its holder for now."""
+    lapsed = poller.store.rows.filter(scheduledAt__lte=clock.now_ms(), lockUuid__isnull=False)
+    return (
+        poller.takeover.is_in_grace and lapsed.filter(poller.executor.handler.where or Q()).exists()
+    )
 
 
 def _put_off(pollers: list[QueuePoller], backoff: ErrorBackoff, error: Exception) -> bool:

@@ -25,6 +25,8 @@ FIRST_PAUSE = 0.002
 SLOW_PEEK = 0.02
 # After a slow peek, claims go on from where they are for this many times as long as it took.
 RESUME_FACTOR = 4
+# A claim says nothing of whether a lock is still there this many seconds later.
+LOCK_MEMORY = 3.0
 
 
 class QueuePoller:
@@ -46,8 +48,7 @@ class QueuePoller:
         self.expects_suspect = False
         self.is_second_look = False
         """Whether this look follows a test write, and so may take over lapsed leases."""
-        self.locked_out_since: float | None = None
-        """Since when each claim has found the queue's limits locked."""
+        self._locked_out_since = self._locked_out_at = -math.inf
         name = store.queue.name
         self.claim_errors = ErrorBackoff(f"claim messages of {name!r}")
         self.ack_errors = ErrorBackoff(f"store the acks of {name!r}")
@@ -65,6 +66,19 @@ class QueuePoller:
     def is_urgent(self) -> bool:
         """Whether the next claim is waiting for the last ack."""
         return self.is_limited or self.expects_suspect
+
+    def locked_out(self, was_it: bool) -> None:
+        """Note whether a claim found the queue's limits locked by another consumer."""
+        now = time.monotonic()
+        if now > self._locked_out_at + LOCK_MEMORY:
+            self._locked_out_since = now
+        self._locked_out_at = now if was_it else -math.inf
+
+    @property
+    def locked_out_for(self) -> float:
+        """For how many seconds every claim has found that."""
+        is_recent = time.monotonic() < self._locked_out_at + LOCK_MEMORY
+        return self._locked_out_at - self._locked_out_since if is_recent else 0
 
     # How much to take
 

@@ -96,6 +96,7 @@ class Worker:
 
     def stop(self, exit: Exit = Exit.DONE) -> None:
         """Give back what has not started and finish what has. Safe in a signal handler."""
+        self._is_drained = False
         if self._exit is None:
             self._deadline = time.monotonic() + self.options.grace
         if self._exit is None or self._exit is Exit.REPLACE_ME:
@@ -121,7 +122,7 @@ class Worker:
                 raise self._failure
             self._stop_claiming()
             stored = self._wind_down()
-            self._periodic.close(finish=self._is_drained)
+            self._periodic.close(finish=lambda: self._is_drained)
         finally:
             self._deadlines.close()
             self._keepalive.close()
@@ -173,7 +174,7 @@ class Worker:
         self._dispatcher.is_stopping = True
         self.thread.join(LAST_CLAIM)
         if self.thread.is_alive():
-            self._deadlines.cut(self.thread)
+            self._deadlines.interrupt(self.thread, LAST_CLAIM)
             self.thread.join(LAST_CLAIM)
 
     def _take_a_round(self) -> float:
@@ -187,8 +188,8 @@ class Worker:
         # Only a look that follows the last ack can tell that nothing is due.
         last_look = quiet and self.options.burst
         if not self._dispatcher.dispatch(everywhere=last_look) and last_look:
-            self._is_drained = True
             self.stop()
+            self._is_drained = True
         return self._dispatcher.sleep_time()
 
     def _is_quiet(self) -> bool:

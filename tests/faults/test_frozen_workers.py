@@ -146,6 +146,45 @@ def test_a_slow_exactly_once_handler_is_not_cut_off(project, declare, waiting):
     assert (len(project.records()), Effect.objects.count()) == (1, 2)
 
 
+@pytest.mark.only_on("postgresql", "mariadb")
+def test_a_handler_that_reads_as_it_goes_gets_all_its_results(project, declare):
+    declare("""
+        from django.db import connection
+
+        @Queue("jobs", lease=1, keep=None, delivery="exactly-once", retry=Backoff(first=0)).handler
+        def handle(message):
+            cursor, seen = connection.cursor(), []
+            if connection.vendor == "postgresql":
+                with cursor.copy("COPY (SELECT generate_series(1, 3)) TO STDOUT") as copy:
+                    time.sleep(2)
+                    return [int(number) for (number,) in copy.rows()]
+            cursor.execute("BEGIN NOT ATOMIC SELECT 1; SELECT 2; SELECT 3; END")
+            time.sleep(2)
+            while cursor.description:
+                seen += cursor.fetchone()
+                cursor.nextset()
+            return seen
+    """)
+    messages.offer("jobs", 0)
+    worker = project.worker()
+
+    assert wait_until(ArchivedMessage.objects.first).result == [1, 2, 3]
+    assert "cannot be pinged" in worker.log
+
+
+@pytest.mark.only_on("postgresql")
+def test_a_long_lease_and_prepared_statements_suit_the_idle_limit(project, declare):
+    options = {"server_side_binding": True, "prepare_threshold": 0}
+    declare(
+        'Queue("jobs", lease=90 * 86400, keep=None, delivery="exactly-once").handler(note)',
+        database={"OPTIONS": options},
+    )
+    messages.offer("jobs", 0)
+
+    assert project.worker("--burst").wait() == 0
+    assert ArchivedMessage.objects.succeeded().exists()
+
+
 @pytest.mark.django_db(transaction=True)
 def test_the_sites_session_is_left_as_it_was(database):
     def timeouts():

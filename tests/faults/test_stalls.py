@@ -127,6 +127,79 @@ def test_a_slow_query_is_not_taken_for_silence(project, declare):
     assert archive.succeeded().get().attemptCount == 1
 
 
+@on_postgresql
+def test_silence_is_noticed_inside_an_iterator_and_under_a_default_role(
+    project, declare, open_gate, proxy
+):
+    declare(
+        """
+        @Queue("jobs", lease=3, retry=Backoff(first=0)).handler
+        def handle(message):
+            for effect in Effect.objects.iterator(chunk_size=1):
+                note(message)
+                gate()
+        """,
+        database={"OPTIONS": {"options": "-c role=pg_database_owner"}},
+    )
+    project.query("GRANT ALL ON ALL TABLES IN SCHEMA public TO pg_database_owner")
+    Effect.objects.bulk_create([Effect(), Effect()])
+    messages.offer("jobs", 0)
+    project.worker(env={"DATABASE_URL": proxy.url})
+    project.wait_for_records(1)
+
+    proxy.silence()
+    open_gate()
+
+    assert project.wait_for_records(2, attempt=2)
+
+
+@on_postgresql
+@pytest.mark.pgbouncer
+def test_a_full_pooler_costs_no_handler_its_query(project, declare):
+    declare("""
+        from django.db import connection
+
+        @Queue("jobs", lease=6, keep=None, max_lapses=9).handler
+        def handle(message):
+            if message.attempt == 1:
+                connection.cursor().execute("SELECT pg_sleep(14)")
+                record(finished=True)
+    """)
+    messages.offer("jobs", 0)
+    with PgBouncer(project.url, default_pool_size=1) as bouncer:
+        worker = project.worker(env={"DATABASE_URL": bouncer.url})
+        assert project.wait_for_records(finished=True)
+        assert "No answer" in worker.log  # to the worker's own statements, which had to queue
+
+
+@on_postgresql
+def test_a_claim_that_waits_for_a_lock_does_not_outlive_its_worker(project, declare):
+    worker = declare('Queue("jobs").handler(note)').worker().wait_until_started()
+    waiting = "SELECT 1 FROM pg_locks WHERE NOT granted AND relation = 'delayed_queue'::regclass"
+    messages.offer("jobs", 0, delay=1)
+
+    with connections.table_locked(project.url, readable=True):
+        wait_until(lambda: project.query(waiting))
+        assert worker.stop() == 0
+        wait_until(lambda: not project.query(waiting))
+
+    assert messages.get().attemptCount == 0
+
+
+@pytest.mark.once
+def test_a_burst_ends_even_if_its_empty_claims_are_slow(project, declare):
+    declare("""
+        from django.db.models import Q
+        from django_delayqueue.worker import takeover
+
+        takeover.HELD_UP = 0
+        Queue("jobs").handler(where=Q(priority=1))(note)
+    """)
+    messages.offer("jobs", 0)
+
+    assert project.worker("--burst").wait() == 0
+
+
 READ_ONLY_FOR_A_WHILE = """
     from django.db.backends.signals import connection_created
 
@@ -280,6 +353,23 @@ def test_a_renewal_that_keeps_failing_holds_up_no_ack(project, declare, open_gat
     wait_until(lambda: not messages.has("plain", project.wait_for_records(1)[0]["key"]))
 
 
+def test_a_renewal_that_failed_is_forgotten_with_its_job(project, declare, open_gate):
+    declare(
+        refusing("^UPDATE .delayed_queue_permit")
+        + """
+    @Queue("jobs", lease=3, concurrency=5).handler
+    def handle(message):
+        gate(message.key)
+    """
+    )
+    messages.offer("jobs", 0, key="first")
+    worker = project.worker().wait_for_log("Could not renew")
+
+    open_gate("first")
+
+    worker.wait_for_log("Can renew the leases of 'jobs' again")
+
+
 @pytest.mark.parametrize(
     ("statement", "says"),
     [
@@ -331,6 +421,19 @@ def test_a_locked_table_fails_health_but_not_the_liveness_file(project, declare)
 
     assert "has not claimed anything" in probe.stderr
     assert "No answer" not in worker.log
+
+
+@pytest.mark.only_on("sqlite")
+def test_waiting_for_sqlites_writer_does_not_age_the_liveness_file(project, declare):
+    source = QUICK_HEARTBEAT + '    health.ALIVE_WITHIN = 1\n    Queue("jobs").handler(note)'
+    alive = project.folder / "alive"
+    declare(source, database={"OPTIONS": {"timeout": 20}}).worker("--liveness-file", alive)
+    wait_until(alive.exists)
+    messages.offer("jobs", 0, delay=0.5)
+
+    with connections.table_locked(project.url, readable=True):
+        locked_at = time.time()
+        wait_until(lambda: alive.stat().st_mtime > locked_at + 4, timeout=15)
 
 
 @pytest.mark.once

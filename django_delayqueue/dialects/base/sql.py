@@ -74,7 +74,8 @@ class SqlWriter:
         """Join the caller's transaction or start one, ready to read rows and then write them."""
         if in_transaction(self.connection):
             return transaction.atomic(self.connection.alias, savepoint=savepoint)
-        return self.server.transaction(max(idle_ms or self.idle_ms, SHORTEST_IDLE_MS))
+        idle_ms = max(idle_ms or self.idle_ms, SHORTEST_IDLE_MS)
+        return self.server.transaction(min(idle_ms, 2**31 - 1))  # the most that the servers take
 
     def atomic_if(self, needed: bool) -> AbstractContextManager[None]:
         """Open a transaction only if it is `needed`: a single statement is already atomic."""

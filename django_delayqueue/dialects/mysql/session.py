@@ -11,6 +11,8 @@ _OF_ONE_SESSION = """SELECT CONNECTION_ID(), MAX(command <> 'Sleep'), MAX(time)
     FROM information_schema.processlist WHERE id = %s"""
 _HAS_OTHER_PRIMARIES = """SHOW VARIABLES WHERE (variable_name, value) IN
     (('wsrep_on', 'ON'), ('group_replication_single_primary_mode', 'OFF'))"""
+_UNBUFFERED = {"SSCursor", "CursorUseResultMixIn"}
+_OUT_OF_SYNC = 2014
 
 
 @cache
@@ -48,14 +50,34 @@ class Session(base.Session):
         return Activity.IDLE if seconds is None or seconds >= waited // 2 else Activity.UNKNOWN
 
     def allow_pings(self) -> None:
-        if not hasattr(self.driver, "delayqueue_lock"):
-            self.driver.delayqueue_lock = threading.RLock()
-            self.driver.cursorclass = _locking(self.driver.cursorclass)
+        driver = self.driver
+        driver.delayqueue_streams = False
+        if hasattr(driver, "delayqueue_lock"):
+            return
+        plain_cursor = driver.cursor
 
-    def _ping(self) -> None:
-        if self.driver.delayqueue_lock.acquire(blocking=False):
-            try:
-                with self.driver.cursor() as cursor:
-                    cursor.execute("DO 0")
-            finally:
-                self.driver.delayqueue_lock.release()
+        def cursor(*args: Any, **kwargs: Any) -> Any:
+            chosen = next(iter([*args, *kwargs.values()]), None) or driver.cursorclass
+            if _UNBUFFERED & {each.__name__ for each in chosen.__mro__}:
+                with driver.delayqueue_lock:
+                    driver.delayqueue_streams = True
+            return plain_cursor(_locking(chosen))
+
+        driver.delayqueue_lock, driver.cursor = threading.RLock(), cursor
+
+    def ping(self) -> bool:
+        driver = self.driver
+        if not driver.delayqueue_lock.acquire(blocking=False):
+            return False
+        try:
+            # With result sets still unread, mysqlclient refuses a query. PyMySQL would drop them.
+            if driver.delayqueue_streams or getattr(
+                getattr(driver, "_result", None), "has_next", 0
+            ):
+                return False
+            driver.query("DO 0")
+        except self._module.Error as error:
+            return _OUT_OF_SYNC not in error.args
+        finally:
+            driver.delayqueue_lock.release()
+        return True

@@ -79,10 +79,11 @@ class Server(base.Server):
         with transaction.atomic(self.connection.alias):
             # LOCAL, so that it works through PgBouncer and leaves the session as it was. The
             # second setting is for a client that stops reading while the server sends it rows.
-            self._execute_unlogged(
-                f"SET LOCAL idle_in_transaction_session_timeout = {idle_ms}; "
-                f"SET LOCAL tcp_user_timeout = {idle_ms}"
-            )
+            names = ("idle_in_transaction_session_timeout", "tcp_user_timeout")
+            statements = [f"SET LOCAL {name} = {idle_ms}" for name in names]
+            may_be_prepared = self.connection.settings_dict["OPTIONS"].get("server_side_binding")
+            for sql in statements if may_be_prepared else ["; ".join(statements)]:
+                self._execute_unlogged(sql)
             yield
 
     def _is_transient(self, error: DatabaseError) -> bool:

@@ -1,13 +1,14 @@
+from contextlib import suppress
 from typing import Any
 
 from .. import base
 from ..base import Activity
 
-_IN_TRANSACTION, _IN_FAILED_TRANSACTION = 2, 3  # libpq's numbers, the same in both drivers
+_ACTIVE, _IN_TRANSACTION, _IN_FAILED_TRANSACTION = 1, 2, 3  # libpq's, the same in both drivers
 
 _OF_ONE_SESSION = """
-    SELECT wait_event_type IS DISTINCT FROM 'Client', wait_event = 'ClientRead'
-        AND state_change < now() - make_interval(secs => %s)
+    SELECT state IS NOT NULL AND wait_event_type IS DISTINCT FROM 'Client',
+        wait_event = 'ClientRead' AND state_change < now() - make_interval(secs => %s)
     FROM pg_stat_activity WHERE pid = %s"""
 _ANY_LONG_STATEMENT = """
     SELECT 1 FROM pg_stat_activity
@@ -29,6 +30,7 @@ class Session(base.Session):
 
     def _activity(self, other: Any, waited: float) -> Activity:
         with other.cursor() as cursor:
+            cursor.execute("SET LOCAL ROLE NONE")  # a default role cannot see its login's sessions
             if is_behind_pooler(other):
                 # There is no telling which session is ours, so any that began as late may be.
                 cursor.execute(_ANY_LONG_STATEMENT, [waited + 1])
@@ -37,8 +39,17 @@ class Session(base.Session):
             is_busy, is_idle = cursor.fetchone() or (False, True)
         return Activity.BUSY if is_busy else Activity.IDLE if is_idle else Activity.UNKNOWN
 
-    def _ping(self) -> None:
-        # Both drivers let threads share a connection.
-        if self.driver.info.transaction_status in (_IN_TRANSACTION, _IN_FAILED_TRANSACTION):
-            with self.driver.cursor() as cursor:
+    def cancel(self) -> None:
+        with suppress(self._module.Error), self._connect() as other, other.cursor() as cursor:
+            if not is_behind_pooler(other):
+                cursor.execute("SET LOCAL ROLE NONE")
+                cursor.execute("SELECT pg_cancel_backend(%s)", [self._id])
+
+    def ping(self) -> bool:
+        # Both drivers let threads share a connection. A transaction that has failed refuses the
+        # statement, but that restarts its timer too.
+        status = self.driver.info.transaction_status
+        if status in (_IN_TRANSACTION, _IN_FAILED_TRANSACTION):
+            with suppress(self._module.Error), self.driver.cursor() as cursor:
                 cursor.execute("SELECT 1")
+        return bool(status != _ACTIVE)

@@ -15,28 +15,27 @@ from ... import dialects
 from ...core.spec import QueueSpec
 from ...dialects.base.sql import SHORTEST_IDLE_MS
 from ...storage.store import Store
+from ..log import logger
+from .watched import has_call_under_way
 
 
 class _Transaction:
-    def __init__(self, session: dialects.Session, lease_ms: int) -> None:
-        self.session = session
-        self.interval = max(lease_ms, SHORTEST_IDLE_MS) / 4000
+    def __init__(self, store: Store, session: dialects.Session) -> None:
+        self.store, self.session = store, session
+        self.interval = max(store.spec.worker_lease_ms, SHORTEST_IDLE_MS) / 4000
         self.ping_at = time.monotonic() + self.interval
         self.lock = threading.Lock()
-        """Held during a ping, and for good once the transaction is about to end."""
-
-    def ping(self) -> None:
-        try:
-            if not self.session.connection.closed_in_transaction:
-                self.session.ping()
-        finally:
-            self.lock.release()
+        """Taken during a ping, and for good once the transaction is about to end."""
+        self.misses = 0
+        """Pings in a row that found the connection in use, though not for a statement."""
 
 
 class KeepAlive:
     def __init__(self) -> None:
         self._open: set[_Transaction] = set()
         self._closing = threading.Event()
+        self._unlimited: set[str] = set()
+        """The kinds whose handlers keep pings from getting through."""
 
     def start(self, specs: Sequence[QueueSpec]) -> None:
         if leases_ms := [spec.worker_lease_ms for spec in specs if spec.delivery == "exactly-once"]:
@@ -50,14 +49,14 @@ class KeepAlive:
     @contextmanager
     def transaction(self, store: Store) -> Iterator[None]:
         lease_ms = store.spec.worker_lease_ms
-        can_ping = store.table.server.session_class is not None
+        can_ping = store.table.server.session_class and store.kind not in self._unlimited
         with store.table.transaction(idle_ms=lease_ms) if can_ping else atomic(store.using):
-            session = store.table.server.session()
+            session = store.table.server.session() if can_ping else None
             if session is None:
                 yield
                 return
             session.allow_pings()
-            self._open.add(opened := _Transaction(session, lease_ms))
+            self._open.add(opened := _Transaction(store, session))
             try:
                 yield
             finally:
@@ -73,4 +72,19 @@ class KeepAlive:
                 if now >= opened.ping_at and opened.lock.acquire(blocking=False):
                     opened.ping_at = now + opened.interval
                     # A thread for each, so that one silent connection holds up no other.
-                    threading.Thread(target=opened.ping, daemon=True).start()
+                    threading.Thread(target=self._ping, args=[opened], daemon=True).start()
+
+    def _ping(self, opened: _Transaction) -> None:
+        connection, store = opened.session.connection, opened.store
+        try:
+            is_fine = connection.closed_in_transaction or opened.session.ping()
+        finally:
+            opened.lock.release()
+        opened.misses = 0 if is_fine or has_call_under_way(connection) else opened.misses + 1
+        if opened.misses > 1 and store.kind not in self._unlimited:
+            self._unlimited.add(store.kind)
+            logger.warning(
+                "The handler of %r reads results as it goes, as with COPY, so its transaction "
+                "cannot be pinged. This run may be cut off. Later ones get no idle limit.",
+                store.queue.name,
+            )

@@ -80,7 +80,7 @@ class ThreadConnections:
 
     def _discard_stale(self) -> None:
         for watched in self._watched:
-            if watched.connection.connection is not None and watched.is_stale:
+            if watched.connection.connection is not None and self._deadlines.is_stale(watched):
                 discard(watched.connection)
 
     def _close(self, alias: str) -> None:

@@ -28,15 +28,15 @@ class _LockCheck:
 
     def __call__(self) -> float:
         now = time.monotonic()
-        if now >= self._quiet_until and (locked := self._find(now)):
+        if now >= self._quiet_until and (locked := self._find()):
             self._quiet_until = now + REPORT_EVERY
             text = "Passing over %s, which another transaction has kept locked for over %g s."
             logger.warning(text, locked, self._lease_ms / 1000)
         return self._lease_ms / 1000
 
-    def _find(self, now: float) -> str | None:
+    def _find(self) -> str | None:
         poller, store = self._poller, self._poller.store
-        if now > (poller.locked_out_since or now) + self._lease_ms / 1000:
+        if poller.locked_out_for > self._lease_ms / 1000:
             return f"the limits of {store.queue.name!r}"
         now_ms = clock.now_ms()
         due = store.rows.filter(poller.executor.handler.where or Q(), scheduledAt__lte=now_ms)

@@ -36,12 +36,14 @@ class PeriodicRunner:
             self._do(name)
         self._thread.start()
 
-    def close(self, *, finish: bool) -> None:
-        """With `finish`, the tasks that are due get done first, however long that takes."""
-        self._finishes = finish
+    def close(self, *, finish: Callable[[], bool]) -> None:
+        """For as long as `finish` says so, the tasks that are due get done first."""
+        self._finishes = finish()
         self._closing.set()
+        while self._thread.is_alive() and finish():
+            self._thread.join(0.1)
         if self._thread.is_alive():
-            self._thread.join(None if finish else CLOSE_TIMEOUT)
+            self._thread.join(CLOSE_TIMEOUT)
 
     def _run(self) -> None:
         connections = ThreadConnections(self._deadlines)

@@ -71,7 +71,7 @@ class Health:
         for done, loop in self._loops.items():
             if loop.turned_at < long_ago:
                 return f"has not {done} anything for {now - loop.turned_at:.0f} s"
-        if (poller.locked_out_since or now) < long_ago:
+        if now - poller.locked_out_for < long_ago:
             return "cannot claim, because another transaction keeps the queue's limits locked"
         claims = (poller.table_errors, poller.claim_errors)
         for backoff in (*claims, poller.database_errors, poller.ack_errors, poller.renewal_errors):
