@@ -11,6 +11,7 @@ from typing import Any
 from django.db.models import Model
 from django.db.models.signals import pre_delete
 
+from .._compat import commit_callbacks
 from ..exceptions import InvalidArgument
 from ..storage.store import Store, locate_instance
 from .lease import Lease
@@ -37,8 +38,7 @@ class OwnChange:
 
     def stands(self) -> bool:
         """False once it is rolled back, when Django forgets its on_commit callback."""
-        pending = self._lease.store.connection.run_on_commit
-        return self._committed or any(entry[1] is self for entry in pending)
+        return self._committed or self in commit_callbacks(self._lease.store.connection)
 
 
 def before_change(store: Store, keys: Iterable[tuple[str, str]]) -> None:

@@ -4,12 +4,13 @@ import asyncio
 import math
 import time
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from asgiref.sync import sync_to_async
 from django.db import Error
 
 from .. import dialects
+from .._compat import blocks_from_testcase
 from ..core import clock, conf, validation
 from ..dialects import in_transaction
 from ..exceptions import WaitInTransaction
@@ -49,8 +50,7 @@ class Wait(Generic[R]):
         return found
 
     def _look(self) -> R:
-        blocks: list[Any] = self.store.connection.atomic_blocks
-        if self.wait_ms != 0 and any(not block._from_testcase for block in blocks):
+        if self.wait_ms != 0 and not all(blocks_from_testcase(self.store.connection)):
             raise WaitInTransaction(
                 "Waiting inside atomic() would hold its locks and hide its writes for the whole "
                 "wait. Wait outside the transaction, or pass wait=0."

@@ -11,7 +11,7 @@ from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from .. import dialects
-from .._compat import is_test_block
+from .._compat import blocks_from_testcase
 from ..core import conf
 from ..dialects import in_transaction
 
@@ -54,7 +54,7 @@ def run(
 
 def after_commit(connection: BaseDatabaseWrapper, callback: Callable[[], None]) -> None:
     """Like `on_commit`, but at once under a test case's transaction, which never commits."""
-    if connection.in_atomic_block and not any(map(is_test_block, connection.atomic_blocks)):
+    if connection.in_atomic_block and not any(blocks_from_testcase(connection)):
         connection.on_commit(callback)
     else:
         callback()
