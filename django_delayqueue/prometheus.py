@@ -100,14 +100,11 @@ def _closing_new_connections() -> Iterator[None]:
 
 
 def _families() -> dict[str, GaugeMetricFamily]:
+    labels = {"messages": ["queue", "state"]}
     return {
-        name: GaugeMetricFamily(f"delayqueue_{name}", text, labels=_labels(name))
+        name: GaugeMetricFamily(f"delayqueue_{name}", text, labels=labels.get(name, ["queue"]))
         for name, text in _GAUGES.items()
     }
-
-
-def _labels(name: str) -> list[str]:
-    return ["queue", "state"] if name == "messages" else ["queue"]
 
 
 def _add(families: dict[str, GaugeMetricFamily], queue: status.QueueStatus) -> None:

@@ -94,9 +94,8 @@ class ArchiveAdmin(StoredMessageAdmin):
             "facts": [
                 (gettext("Outcome"), self.ending(row)),
                 (gettext("Queue"), row.queue_name),
-                *facts.of_fields(row, "errorSummary", "finishedAt", "startedAt", "priority"),
-                *facts.attempts(row),
-                *facts.of_fields(row, "scheduledAtInitially", "createdAt", "expiresAt", "replyTo"),
+                *facts.of_fields(row, "errorSummary", "finishedAt", "startedAt"),
+                *facts.shared(row),
                 *facts.of_fields(row, "exportedAt", "pKind"),
             ],
             "links": [

@@ -11,6 +11,7 @@ from django.utils.translation import gettext, ngettext_lazy
 from django.utils.translation import gettext_lazy as _
 
 from ..core import clock
+from ..models.columns import state_of
 from ..status import Count
 
 STATES = {
@@ -71,19 +72,13 @@ def badge(state: str, label: object) -> SafeString:
     return format_html('<span class="dq-badge dq-{}">{}</span>', state, label)
 
 
+def state_badge(row: Any) -> SafeString:
+    state = state_of(row)
+    return badge(state, STATES[state])
+
+
 def number(count: Count) -> str:
     return formats.number_format(count.value, force_grouping=True) + ("+" if count.capped else "")
-
-
-def state_of(row: Any) -> str:
-    """One of `STATES`, as the queryset methods of those names decide it."""
-    if row.scheduledAt is None:
-        return "held"
-    if clock.to_ms(row.scheduledAt) <= clock.now_ms():
-        return "due"
-    if row.lockUuid is not None:
-        return "running"
-    return "retrying" if row.failureCount else "scheduled"
 
 
 def headline(traceback: str | None) -> str | None:

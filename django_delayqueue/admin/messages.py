@@ -63,8 +63,7 @@ class MessageAdmin(WritingPages, StoredMessageAdmin):
         return [(gettext("Search finished messages too"), url)]
 
     def describe(self, request: HttpRequest, row: Any) -> dict[str, Any]:
-        is_running = display.state_of(row) == "running"
-        due = gettext("Lease ends") if is_running else gettext("Due")
+        due = gettext("Lease ends") if row.is_running else gettext("Due")
         own = [field.name for field in shape_of(self.model).own_fields]
         earlier = self.list_url(request, ArchivedMessage, **self.same_key(row))
         return {
@@ -73,9 +72,7 @@ class MessageAdmin(WritingPages, StoredMessageAdmin):
                 (gettext("State"), self.state(row)),
                 (gettext("Queue"), row.queue_name),
                 *([(due, display.when_exactly(row.scheduledAt))] if row.scheduledAt else []),
-                *facts.of_fields(row, "priority"),
-                *facts.attempts(row),
-                *facts.of_fields(row, "scheduledAtInitially", "createdAt", "expiresAt", "replyTo"),
+                *facts.shared(row),
                 *facts.of_fields(row, "pKind", *own),
             ],
             "links": [(gettext("Finished with this key"), earlier)],
@@ -84,12 +81,11 @@ class MessageAdmin(WritingPages, StoredMessageAdmin):
 
     @admin.display(description=_("state"))
     def state(self, row: Any) -> str:
-        state = display.state_of(row)
-        return display.badge(state, display.STATES[state])
+        return display.state_badge(row)
 
     @admin.display(description=_("due"), ordering="scheduledAt")
     def due(self, row: Any) -> str | None:
-        return None if display.state_of(row) == "running" else display.when(row.scheduledAt)
+        return None if row.is_running else display.when(row.scheduledAt)
 
     @admin.display(description=_("last error"))
     def error(self, row: Any) -> str | None:

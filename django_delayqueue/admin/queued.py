@@ -54,8 +54,7 @@ class QueuedAdminMixin(Pages):
     def queue_state(self, row: Any) -> str:
         if row.scheduledAt is None:
             return display.badge(row.lastOutcome, row.get_lastOutcome_display())
-        state = display.state_of(row)
-        return display.badge(state, display.STATES[state])
+        return display.state_badge(row)
 
     @admin.display(description=_("next attempt"), ordering="scheduledAt")
     def queue_next_attempt(self, row: Any) -> str | None:

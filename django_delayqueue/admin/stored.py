@@ -17,7 +17,7 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ..core import clock, registry
+from ..core import clock, registry, task_kinds
 from ..core.kinds import queue_name_of
 from ..storage.store import database_of
 from .base import TEMPLATES, db_parameter, require
@@ -70,7 +70,7 @@ class StoredMessageAdmin(DetailPages):
         return queryset, False  # the changelist searches, since it must know what was meant
 
     def for_list(self, rows: QuerySet[Any]) -> QuerySet[Any]:
-        if tasks := [kind for kind in registry.kinds if payloads.is_task(kind)]:
+        if tasks := [kind for kind in registry.kinds if task_kinds.is_task(kind)]:
             start = Substr("payload", 1, CALL_BYTES, output_field=BinaryField())
             rows = rows.annotate(delayqueue_call=Case(When(pKind__in=tasks, then=start)))
         return rows.defer(*BULKY)
@@ -150,11 +150,8 @@ class StoredMessageAdmin(DetailPages):
     def key(self, row: Any) -> str:
         """A task's key says nothing, so its call stands below it."""
         call = payloads.as_call(row.pKind, getattr(row, "delayqueue_call", None) or b"")
-        return (
-            format_html('{}<br><span class="dq-hint">{}</span>', row.pKey, call)
-            if call
-            else str(row.pKey)
-        )
+        html = '{}<br><span class="dq-hint">{}</span>'
+        return format_html(html, row.pKey, call) if call else str(row.pKey)
 
     @admin.display(description=_("queue"), ordering="pKind")
     def queue(self, row: Any) -> str:

@@ -21,13 +21,9 @@ def check_queues(**kwargs: Any) -> list[CheckMessage]:
     found = [message for queue in registry.kinds.values() for message in _check_queue(queue)]
     for kind, handlers in registry.startup_handlers.items():
         if len(handlers) > 1:
-            found.append(
-                Error(
-                    f"{kind!r} has more than one handler: {', '.join(map(str, handlers))}.",
-                    hint="Keep one, or give each a queue of its own.",
-                    id="delayqueue.E004",
-                )
-            )
+            problem = f"{kind!r} has more than one handler: {', '.join(map(str, handlers))}."
+            hint = "Keep one, or give each a queue of its own."
+            found.append(Error(problem, hint, id="delayqueue.E004"))
     return found
 
 

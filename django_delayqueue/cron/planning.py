@@ -51,7 +51,7 @@ class Plan:
         try:
             for tick in self.new:
                 if tick.due >= first_kept:
-                    rows.append(self._draft(tick))
+                    rows.append(self._row(tick))
         except Exception as error:
             self.error = error
         if not (rows or self.is_change or self._has_moved_on()):
@@ -61,12 +61,9 @@ class Plan:
             self.store, self.state, config_hash, rows, self.now, self.next_run, self.downtime
         )
 
-    def _draft(self, tick: Tick) -> NewRow:
-        schedule = self.schedule
-        filled = schedule.filled(tick)
-        return ticks.draft(
-            self.store, schedule.name, schedule.config_hash, filled, schedule.priority
-        )
+    def _row(self, tick: Tick) -> NewRow:
+        ours = self.schedule
+        return ticks.row(self.store, ours.name, ours.config_hash, ours.filled(tick), ours.priority)
 
     def _has_moved_on(self) -> bool:
         # A generated schedule notes each call, so that it knows which ones downtime left out.

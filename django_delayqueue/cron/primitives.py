@@ -24,7 +24,7 @@ def install_tick(
 ) -> int:
     """Replace the name's ticks of other configurations with these, and return how many are new."""
     store, name, config_hash = _checked(queue, name, config_hash)
-    rows = [ticks.draft(store, name, config_hash, tick) for tick in ticks_of(messages)]
+    rows = [ticks.row(store, name, config_hash, tick) for tick in ticks_of(messages)]
 
     def install(state: State) -> int:
         if state.paused:

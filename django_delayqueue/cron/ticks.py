@@ -35,11 +35,11 @@ class Installed(RowRef):
     """Running, retrying, lapsed or requeued. Nothing here touches such a tick."""
 
 
-def draft(store: Store, name: str, config_hash: str, tick: Tick, priority: int = 0) -> NewRow:
+def row(store: Store, name: str, config_hash: str, tick: Tick, priority: int = 0) -> NewRow:
     key = f"{name}/{config_hash}/{tick.at}"
     offer = Offer(tick.payload, key=key, priority=priority, can_update=False)
-    (row,) = build_rows(store, [offer])
-    return row._replace(scheduledAt=tick.due, scheduledAtInitially=tick.at)
+    (built,) = build_rows(store, [offer])
+    return built._replace(scheduledAt=tick.due, scheduledAtInitially=tick.at)
 
 
 def find(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:

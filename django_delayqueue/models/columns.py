@@ -44,8 +44,18 @@ class Claimable(Attempted):
     @property
     def is_running(self) -> bool:
         """As of when the row was read."""
-        has_lease = self.lockUuid is not None and self.scheduledAt is not None
-        return has_lease and clock.to_ms(self.scheduledAt) > clock.now_ms()
+        return state_of(self) == "running"
+
+
+def state_of(row: Claimable) -> str:
+    """`storage.states.states_at`, for a row that is already loaded. A test keeps them in step."""
+    if row.scheduledAt is None:
+        return "held"
+    if clock.to_ms(row.scheduledAt) <= clock.now_ms():
+        return "due"
+    if row.lockUuid is not None:
+        return "running"
+    return "retrying" if row.failureCount else "scheduled"
 
 
 class Content(models.Model):

@@ -19,7 +19,7 @@ from .routing import KindQuerySet, PrimaryQuerySet
 M = TypeVar("M", bound=models.Model)
 
 
-def _is(state: str) -> Q:
+def in_state(state: str) -> Q:
     return states_at(clock.now_ms())[state]
 
 
@@ -28,18 +28,18 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
 
     def due(self) -> Self:
         """Ready for a consumer, which includes those whose lease has lapsed."""
-        return self.filter(_is("due"))
+        return self.filter(in_state("due"))
 
     def running(self) -> Self:
-        return self.filter(_is("running"))
+        return self.filter(in_state("running"))
 
     def scheduled(self) -> Self:
         """Waiting for their time, and have never failed."""
-        return self.filter(_is("scheduled"))
+        return self.filter(in_state("scheduled"))
 
     def retrying(self) -> Self:
         """Waiting for their time after a failure."""
-        return self.filter(_is("retrying"))
+        return self.filter(in_state("retrying"))
 
     def unassigned(self) -> Self:
         """The due messages, in the order that they would be delivered."""
@@ -51,7 +51,7 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
     def _unless_running(self, force: bool) -> Self:
         if self.query.is_sliced:
             raise InvalidArgument("An action cannot be used on a slice: filter by pk instead.")
-        return self if force else self.exclude(_is("running"))
+        return self if force else self.exclude(in_state("running"))
 
     @queryset_action
     def reschedule(
@@ -75,7 +75,7 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
             priority=validation.priority(priority),
             # The scheduledAt of a running message is its lease, and that is void now.
             scheduledAt=models.Case(
-                models.When(_is("running"), then=bigint(clock.now_ms())),
+                models.When(in_state("running"), then=bigint(clock.now_ms())),
                 default=bigint("scheduledAt"),
             ),
         )
@@ -91,7 +91,7 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
 
 class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[override]
     def held(self) -> Self:
-        return self.filter(_is("held"))
+        return self.filter(in_state("held"))
 
     @queryset_action
     def hold(self, *, force: bool = False) -> int:

@@ -1,12 +1,14 @@
 """The options of a read or a write, which Spark hands over as text."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
+from typing import TypeVar
 
 from ..core import clock, validation
 from ..exceptions import InvalidArgument
 
+T = TypeVar("T")
 _SPARKS_OWN = {"checkpointlocation", "queryname"}
 
 
@@ -39,29 +41,24 @@ class Options:
         return self.choice(name, "true", "false") == "true" if name in self.given else None
 
     def count(self, name: str) -> int | None:
-        if name not in self.given:
-            return None
-        try:
-            return validation.count(int(self.given[name]), name)
-        except ValueError:
-            raise self._refusal(name, "a whole number, 1 or more") from None
+        expected = "a whole number, 1 or more"
+        return self._parsed(name, lambda text: validation.count(int(text), name), expected)
 
     def duration_ms(self, name: str) -> int | None:
-        if name not in self.given:
-            return None
-        try:
-            return validation.duration_ms(float(self.given[name]), name, positive=True)
-        except ValueError:
-            raise self._refusal(name, "a number of seconds, above zero") from None
+        def parse(text: str) -> int:
+            return validation.duration_ms(float(text), name, positive=True)
+
+        return self._parsed(name, parse, "a number of seconds, above zero")
 
     def moment_ms(self, name: str) -> int | None:
-        if name not in self.given:
-            return None
+        at = self._parsed(name, datetime.fromisoformat, "like 2027-03-14 or 2027-03-14T09:30+01:00")
+        return None if at is None else clock.to_ms(at if at.tzinfo else at.replace(tzinfo=UTC))
+
+    def _parsed(self, name: str, parse: Callable[[str], T], expected: str) -> T | None:
         try:
-            moment = datetime.fromisoformat(self.given[name])
+            return parse(self.given[name]) if name in self.given else None
         except ValueError:
-            raise self._refusal(name, "like 2027-03-14 or 2027-03-14T09:30+01:00") from None
-        return clock.to_ms(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
+            raise self._refusal(name, expected) from None
 
     def _refusal(self, name: str, expected: str) -> InvalidArgument:
         return InvalidArgument(f"The option {name!r} must be {expected}, not {self.given[name]!r}.")

@@ -62,10 +62,7 @@ def _changed(rows: DataFrame) -> Iterator[tuple[str, int]]:
     found = rows.groupBy(_GROUP).agg(_fingerprint()).orderBy("hour").toLocalIterator()
     while part := list(islice(found, bulk.CHUNK)):
         stored = HourlyStatistic.objects.filter(hour__range=(part[0].hour, part[-1].hour))
-        known = {
-            (queue, fingerprint)
-            for queue, fingerprint in stored.values_list("queue", "fingerprint")
-        }
+        known = set(stored.values_list("queue", "fingerprint"))
         yield from ((r.queue, r.hour) for r in part if (r.queue, r.fingerprint) not in known)
 
 

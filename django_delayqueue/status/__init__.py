@@ -45,10 +45,13 @@ class Overview:
         self.names = list(self._found)
         self.declared = [name for name, where in self._found.items() if where.declared]
 
+    def whereabouts(self, name: str) -> inventory.Whereabouts:
+        return self._found.get(name) or inventory.Whereabouts()
+
     def of(self, name: str, *, cap: int | None = None) -> QueueStatus:
         """With a `cap`, about that many rows are read for each state."""
         cap = None if cap is None else validation.count(cap, "cap")
-        where = self._found.get(name) or inventory.Whereabouts()
+        where = self.whereabouts(name)
         now, total, unserved = clock.now_ms(), Tally(), set()
         for store in where.stores.values():
             tally = count_live(store, now, cap)

@@ -47,7 +47,7 @@ class Tally:
 
 
 def count_live(store: Store, now: int, cap: int | None) -> Tally:
-    states = _states(store, now)
+    states = {name: rule for name, rule in states_at(now).items() if name in store.shape.states}
     if cap is None or (store.shape.has_keys and _holds_at_most(store.rows, cap)):
         return _tally(store.rows, states)
     levels = store.dialect.due_index.levels(store.kind)
@@ -92,10 +92,6 @@ def distinct(rows: QuerySet[Any], column: str, *following: str) -> Iterator[Any]
 
 def _holds_at_most(rows: QuerySet[Any], cap: int) -> bool:
     return not rows.order_by("priority", "scheduledAt").values_list("priority")[cap : cap + 1]
-
-
-def _states(store: Store, now: int) -> dict[str, Q]:
-    return {name: state for name, state in states_at(now).items() if name in store.shape.states}
 
 
 def _capped(rows: QuerySet[Any], states: dict[str, Q], cap: int) -> Tally:

@@ -13,14 +13,13 @@ from ..core.clock import Duration
 from ..core.handlers import Handler
 from ..core.kinds import kind_of
 from ..core.spec import QueueSpec
+from ..core.task_kinds import ASYNC, EXACTLY_ONCE, PLAIN, WAYS, serializer_name
 from ..exceptions import ConfigurationError, InvalidArgument
 from ..queues import Queue
 from ..retry import RetryPolicy
 from .calls import CallSerializer
 from .definitions import DelayQueueTask
 from .handling import Message, TaskHandler
-
-PLAIN, ASYNC, EXACTLY_ONCE = "task", "task-async", "task-exactly-once"
 
 # The backend chooses the rest.
 OPTIONS = tuple(
@@ -66,7 +65,7 @@ class TaskQueue(Queue[Any]):
         QueueSpec.of(name, retry=retry)  # which checks it, before it is wrapped
         super().__init__(
             name,
-            serializer=CallSerializer(name=_serializer_name(way, handler.alias)),
+            serializer=CallSerializer(name=serializer_name(way, handler.alias)),
             delivery="exactly-once" if way == EXACTLY_ONCE else "at-least-once",
             keep=keep,
             retry=_EachTasksPolicy(retry),
@@ -98,7 +97,7 @@ def declare(handler: TaskHandler, names: Iterable[str], options: Mapping[str, An
             own = options.get("queues", {}).get(name, {})
             if unknown := (shared | own).keys() - OPTIONS:
                 raise InvalidArgument(f"There is no option {min(unknown)!r}: use {OPTIONS}.")
-            for way in (PLAIN, ASYNC, EXACTLY_ONCE):
+            for way in WAYS:
                 TaskQueue(name, way, handler, **shared | own)
         except InvalidArgument as error:
             raise ConfigurationError(f"TASKS[{handler.alias!r}], queue {name!r}: {error}") from None
@@ -114,9 +113,5 @@ def of_task(task: DelayQueueTask, name: str) -> Queue[Any] | None:
         way = EXACTLY_ONCE
     else:
         way = ASYNC if iscoroutinefunction(task.func) else PLAIN
-    kind = kind_of(name, _serializer_name(way, task.backend))
+    kind = kind_of(name, serializer_name(way, task.backend))
     return Queue.of_kind(kind) if kind in registry.kinds else None
-
-
-def _serializer_name(way: str, alias: str) -> str:
-    return way if alias == "default" else f"{way}@{alias}"

@@ -6,6 +6,7 @@ import pytest
 from django_delayqueue import Backoff, Offer, Queue, Text, status
 from django_delayqueue.core import clock
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
+from django_delayqueue.models.columns import state_of
 from django_delayqueue.status import Count
 from tests.testapp.models import OwnMessage
 
@@ -46,6 +47,17 @@ def test_counts_are_the_querysets_own_or_say_that_they_are_capped(cap):
         assert count.value <= truth if count.capped else count.value == truth
     oldest = rows.due().earliest("scheduledAt").scheduledAt
     assert found.oldest_due_age == clock.now() - oldest
+
+
+def test_a_loaded_row_is_in_the_state_that_a_query_finds_it_in():
+    fill(seed=1, count=200)
+    found = {
+        row: state
+        for state in status.LIVE_STATES
+        for row in getattr(DelayedMessage.objects, state)()
+    }
+    assert set(found.values()) == set(status.LIVE_STATES)
+    assert found == {row: state_of(row) for row in DelayedMessage.objects.all()}
 
 
 def test_a_large_backlog_hides_no_other_state():

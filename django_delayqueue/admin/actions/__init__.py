@@ -7,10 +7,10 @@ from django.utils.text import format_lazy
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext_lazy
 
-from ...core import clock
 from ...maintenance import bulk
 from ...models import ArchiveQuerySet, MessageQuerySet, QueuedQuerySet
-from ...storage.states import states_at
+from ...models.columns import state_of
+from ...models.querysets import in_state
 from ..editing.forms import PriorityForm, RescheduleForm
 from .running import action
 
@@ -27,7 +27,7 @@ _BUSY = _("That happens to one that is running, or was offered again since the p
     ),
 )
 def run_now(rows: Messages, force: bool = False) -> int:
-    return rows.exclude(states_at(clock.now_ms())["due"]).reschedule(force=force)
+    return rows.exclude(in_state("due")).reschedule(force=force)
 
 
 @action(
@@ -53,7 +53,7 @@ def prioritize(rows: Messages, priority: int, force: bool = False) -> int:
 @action(
     _("Hold"),
     ngettext_lazy("%d message was put on hold.", "%d messages were put on hold."),
-    suits=lambda row: row.scheduledAt is not None,
+    suits=lambda row: state_of(row) != "held",
     passes_over=_(
         "That happens to one that is held already, is running, or was offered again since the "
         "page was loaded."
@@ -66,7 +66,7 @@ def hold(rows: Messages, force: bool = False) -> int:
 @action(
     _("Unhold"),
     ngettext_lazy("%d message was taken off hold.", "%d messages were taken off hold."),
-    suits=lambda row: row.scheduledAt is None,
+    suits=lambda row: state_of(row) == "held",
     passes_over=_("That happens to one that is not held."),
     can_force=False,
 )

@@ -13,11 +13,10 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext, ngettext
 
-from ...core import clock
 from ...core.iterables import grouped
 from ...exceptions import DelayQueueError
+from ...models.querysets import in_state
 from ...status.counting import count_up_to
-from ...storage.states import states_at
 from .. import display
 from ..base import COUNT_LIMIT
 
@@ -76,7 +75,9 @@ class _Run:
     def respond(self) -> HttpResponse | None:
         confirmed = "confirmed" in self.request.POST
         form = self.action.form(self.request.POST if confirmed else None)
-        if self.action.can_force and (self.on_all or self._any_running()):
+        if self.action.can_force and (
+            self.on_all or self.rows.filter(in_state("running")).exists()
+        ):
             form.fields["force"] = forms.BooleanField(
                 label=gettext("Include running messages"),
                 required=False,
@@ -94,9 +95,6 @@ class _Run:
             problem = gettext("The action stopped, perhaps part of the way through: %s") % error
             self.admin.message_user(self.request, problem, messages.ERROR)
         return None
-
-    def _any_running(self) -> bool:
-        return self.rows.filter(states_at(clock.now_ms())["running"]).exists()
 
     def _ask(self, form: forms.Form) -> HttpResponse:
         count = count_up_to(self.rows, "pk", COUNT_LIMIT)

@@ -10,6 +10,7 @@ from django.utils.translation import gettext
 
 from ...core import clock
 from ...models import QueueState, WorkerRecord
+from ...models.columns import state_of
 from ...models.fields import EpochField
 from .. import display
 from . import payloads
@@ -27,9 +28,10 @@ def of_fields(row: Any, *names: str) -> Iterator[Fact]:
             yield capfirst(field.verbose_name), shown
 
 
-def attempts(row: Any) -> Iterator[Fact]:
+def shared(row: Any) -> Iterator[Fact]:
+    """Those that live and finished messages both have."""
     counts = [name for name in ("failureCount", "lapseCount") if getattr(row, name)]
-    yield from of_fields(row, "attemptCount", *counts, "lastAttemptAt", "lockOwner")
+    yield from of_fields(row, "priority", "attemptCount", *counts, "lastAttemptAt", "lockOwner")
     progress = row.progress if isinstance(row.progress, dict) else {}
     done, total = progress.get("done"), progress.get("total")
     if total:
@@ -37,6 +39,7 @@ def attempts(row: Any) -> Iterator[Fact]:
         yield gettext("Progress"), format_html(bar, done, total)
     elif done is not None:
         yield gettext("Progress"), done
+    yield from of_fields(row, "scheduledAtInitially", "createdAt", "expiresAt", "replyTo")
 
 
 def blocks(row: Any) -> Iterator[tuple[str, payloads.Shown]]:
@@ -66,7 +69,7 @@ def trail(row: Any) -> Iterator[dict[str, Any]]:
 
 def obstacles(row: Any) -> Iterator[str]:
     """Why a live message has not been handled, or will not be."""
-    state, using = display.state_of(row), row._state.db
+    state, using = state_of(row), row._state.db
     if state == "held":
         yield gettext("It is held: it will not run until somebody unholds or reschedules it.")
     if state == "due" and row.lockUuid:

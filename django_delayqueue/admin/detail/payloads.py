@@ -11,6 +11,7 @@ from django.utils.translation import gettext
 
 from ... import serializers
 from ...core.kinds import serializer_name_of
+from ...core.task_kinds import is_task
 from ...exceptions import InvalidPayload
 from ...queues import Queue
 
@@ -18,7 +19,6 @@ MAX_SHOWN = 20_000
 MAX_SHOWN_BYTES = 1024
 MAX_EDITED_BYTES = 256 * 1024
 
-_TASK = re.compile(r"task(-async|-exactly-once)?(@.+)?")
 _TASK_PATH = re.compile(rb'{"task": ?"([\w.]+)"')
 _unprintable = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f]").search
 
@@ -29,14 +29,14 @@ class Shown(NamedTuple):
     problem: str | None = None
 
 
-def is_readable(queue: Queue[Any]) -> bool:
-    """False for a kind whose serializer this project does not declare."""
-    return serializer_name_of(queue.kind) == queue.serializer.name
+def why_unreadable(queue: Queue[Any]) -> str | None:
+    if serializer_name_of(queue.kind) == queue.serializer.name:
+        return None
+    return gettext("This project declares no serializer for %s.") % queue.kind
 
 
 def of_message(queue: Queue[Any], data: bytes) -> Shown:
-    if not is_readable(queue):
-        problem = gettext("This project declares no serializer for %s.") % queue.kind
+    if problem := why_unreadable(queue):
         return _of_bytes(data)._replace(problem=problem)
     try:
         value = serializers.decode(queue.serializer, data)
@@ -55,10 +55,6 @@ def of_value(value: Any) -> Shown:
         return _cut(json.dumps(value, indent=2, ensure_ascii=False))
     except (TypeError, ValueError, RecursionError):
         return _cut(pprint.pformat(value, depth=20))
-
-
-def is_task(kind: str) -> bool:
-    return bool(_TASK.fullmatch(serializer_name_of(kind)))
 
 
 def as_call(kind: str, data: bytes) -> str | None:
@@ -90,8 +86,8 @@ def for_editing(queue: Queue[Any], data: bytes) -> tuple[str, bool]:
 
 def from_text(queue: Queue[Any], text: str, is_base64: bool) -> Any:
     """The payload that a consumer would get. Raises InvalidPayload if it would get none."""
-    if not is_readable(queue):
-        raise InvalidPayload(gettext("This project declares no serializer for %s.") % queue.kind)
+    if problem := why_unreadable(queue):
+        raise InvalidPayload(problem)
     data = text.replace("\r\n", "\n").encode()
     if is_base64:
         try:

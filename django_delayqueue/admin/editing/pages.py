@@ -21,7 +21,6 @@ from ...maintenance import bulk
 from ...offers import Outcome
 from ...queues import Queue
 from ...storage.store import Store
-from .. import display
 from ..base import require
 from ..detail import payloads
 from ..lists import index_ranges
@@ -57,7 +56,7 @@ class WritingPages(StoredMessageAdmin):
         queues = [
             queue
             for queue in map(Queue.of_kind, kinds)
-            if payloads.is_readable(queue)
+            if not payloads.why_unreadable(queue)
             and (self.holds(queue) or queue.name not in registry.declared)
         ]
         names = [queue.name for queue in queues]
@@ -121,13 +120,11 @@ class WritingPages(StoredMessageAdmin):
 
 
 def _why_not_editable(row: Any) -> str | None:
-    if display.state_of(row) == "running":
+    if row.is_running:
         return gettext("A running message cannot be edited. Hold it first.")
     if len(row.payload) > payloads.MAX_EDITED_BYTES:
         return gettext("This payload is too large to edit in a form.")
-    if not payloads.is_readable(Queue.of_kind(row.pKind)):
-        return gettext("This project declares no serializer for %s.") % str(row.pKind)
-    return None
+    return payloads.why_unreadable(Queue.of_kind(row.pKind))
 
 
 def _version(row: Any) -> str:

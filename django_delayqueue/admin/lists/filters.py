@@ -13,6 +13,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ...core import clock
+from ...dialects.shapes import QueuedShape
 from ...models import ArchivedMessage, Queued
 from ...models.queued import queued_rows
 from .. import display
@@ -40,12 +41,13 @@ class Filter(admin.SimpleListFilter):
         if not value:
             return queryset
         if value not in dict(self.lookup_choices):
-            raise ValidationError(
-                gettext("The filter by %(title)s has no choice “%(value)s”.")
-                % {"title": self.title, "value": Truncator(value).chars(50)}
-            )
+            raise self.unknown_choice(value)
         narrowed: QuerySet[Any] = self.narrow(queryset, value)
         return narrowed
+
+    def unknown_choice(self, value: str) -> Exception:
+        problem = gettext("The filter by %(title)s has no choice “%(value)s”.")
+        return ValidationError(problem % {"title": self.title, "value": Truncator(value).chars(50)})
 
     def narrow(self, rows: Any, value: str) -> Any:
         raise NotImplementedError
@@ -93,25 +95,19 @@ class StateFilter(Filter):
         return getattr(rows, value)()
 
 
-class QueuedFilter(admin.SimpleListFilter):
-    """For a `Queued` model, whose manager has none of these methods."""
+class QueuedFilter(Filter):
+    """For a `Queued` model, whose own manager has no `due()`, `running()` and so on."""
 
     title = _("queue state")
     parameter_name = "queue_state"
-    options = {
-        **{state: label for state, label in display.STATES.items() if state != "held"},
-        **dict(Queued.LastOutcome.choices),
-    }
+    options = {state: display.STATES[state] for state in QueuedShape.states}
+    options |= dict(Queued.LastOutcome.choices)
 
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
-        return [(value, capfirst(label)) for value, label in self.options.items()]
+    def unknown_choice(self, value: str) -> Exception:
+        return IncorrectLookupParameters()  # what Django's own changelist expects
 
-    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        if not (state := self.value()):
-            return queryset
-        if state not in self.options:
-            raise IncorrectLookupParameters  # which an ordinary changelist knows how to answer
-        return queryset.filter(pk__in=getattr(queued_rows(queryset.model), state)())
+    def narrow(self, rows: Any, value: str) -> Any:
+        return rows.filter(pk__in=getattr(queued_rows(rows.model), value)())
 
 
 class OutcomeFilter(Filter):
@@ -142,8 +138,8 @@ class TimeFilter(Filter):
 
     template = f"{TEMPLATES}/time_filter.html"
     column: str
-    spans: dict[str, tuple[int, int]]
-    """For each option, its first and last hour, counted from now."""
+    spans: dict[str, tuple[Any, int, int]]
+    """For each choice: its label, and its first and last hour, counted from now."""
     bounds = {"after": (_("From"), "gte"), "before": (_("Before"), "lt")}
 
     def __init__(self, request: HttpRequest, params: dict[str, Any], *args: Any) -> None:
@@ -152,6 +148,7 @@ class TimeFilter(Filter):
         self.other_parameters = [
             (name, value) for name, value in request.GET.items() if name not in (*self.bounds, "p")
         ]
+        self.options = {value: label for value, (label, *_hours) in self.spans.items()}
         super().__init__(request, params, *args)
 
     def expected_parameters(self) -> list[str | None]:
@@ -164,7 +161,7 @@ class TimeFilter(Filter):
         return super().queryset(request, queryset)
 
     def narrow(self, rows: Any, value: str) -> Any:
-        span = [clock.now_ms() + hours * HOUR for hours in self.spans[value]]
+        span = [clock.now_ms() + hours * HOUR for hours in self.spans[value][1:]]
         return rows.filter(**{f"{self.column}__range": span})
 
     def choices(self, changelist: Any) -> Iterator[Any]:
@@ -184,19 +181,12 @@ class DueFilter(TimeFilter):
     title = _("due time")
     parameter_name = "due"
     column = "scheduledAt"
-    options = {
-        "late": _("over an hour ago"),
-        "hour": _("in the next hour"),
-        "day": _("in the next 24 hours"),
-        "week": _("in the next 7 days"),
-        "later": _("later"),
-    }
     spans = {
-        "late": (-_EVER, -1),
-        "hour": (0, 1),
-        "day": (0, 24),
-        "week": (0, 7 * 24),
-        "later": (7 * 24, _EVER),
+        "late": (_("over an hour ago"), -_EVER, -1),
+        "hour": (_("in the next hour"), 0, 1),
+        "day": (_("in the next 24 hours"), 0, 24),
+        "week": (_("in the next 7 days"), 0, 7 * 24),
+        "later": (_("later"), 7 * 24, _EVER),
     }
 
 
@@ -204,15 +194,9 @@ class FinishedFilter(TimeFilter):
     title = _("finishing time")
     parameter_name = "finished"
     column = "finishedAt"
-    options = {
-        "hour": _("in the past hour"),
-        "day": _("in the past 24 hours"),
-        "week": _("in the past 7 days"),
-        "earlier": _("earlier"),
-    }
     spans = {
-        "hour": (-1, _EVER),
-        "day": (-24, _EVER),
-        "week": (-7 * 24, _EVER),
-        "earlier": (-_EVER, -7 * 24),
+        "hour": (_("in the past hour"), -1, _EVER),
+        "day": (_("in the past 24 hours"), -24, _EVER),
+        "week": (_("in the past 7 days"), -7 * 24, _EVER),
+        "earlier": (_("earlier"), -_EVER, -7 * 24),
     }

@@ -16,8 +16,8 @@ from ...status.counting import count_up_to
 from ...storage.store import Store, by_table
 from .. import display
 from ..lists import index_ranges
+from ..lists.filters import HOUR
 
-HOUR = 3_600_000
 HOURS = 24
 MOST_PARTS = 10
 

@@ -12,7 +12,6 @@ from django.utils.translation import gettext_lazy as _
 from ... import status
 from ...maintenance.pause import set_paused
 from ...models import ArchivedMessage, DelayedMessage, WorkerRecord
-from ...status import inventory
 from ...storage.store import Store, database_of
 from .. import display
 from ..base import COUNT_LIMIT, ReportAdmin, db_parameter
@@ -25,7 +24,7 @@ COLUMNS = {**display.STATES, "dead": _("dead")}
 
 class OverviewAdmin(ReportAdmin):
     def report(self, request: HttpRequest, context: dict[str, Any]) -> HttpResponse:
-        overview, places = status.Overview(), inventory.take()
+        overview = status.Overview()
         cap = None if "all" in request.GET else COUNT_LIMIT
         chosen = request.GET.get("queue") or None
         if chosen and chosen not in overview.names:
@@ -34,7 +33,7 @@ class OverviewAdmin(ReportAdmin):
             chosen = None
         names = [chosen] if chosen else overview.names
         page = Paginator(names, QUEUES_PER_PAGE).get_page(request.GET.get("p"))
-        stores = {name: _stores(places, name) for name in page}
+        stores = {name: _stores(overview, name) for name in page}
         queues = [overview.of(name, cap=cap) for name in page]
         link = partial(self._messages_url, request, stores[chosen][0]) if chosen else None
         falling_due, is_capped = charts.falling_due(
@@ -89,11 +88,11 @@ class OverviewAdmin(ReportAdmin):
         return self.list_url(request, store.model, **where, **query)
 
     def act(self, request: HttpRequest, action: str) -> None:
-        name, places = request.POST.get("queue", ""), inventory.take()
-        if action not in ("pause", "resume") or name not in places:
+        name, overview = request.POST.get("queue", ""), status.Overview()
+        if action not in ("pause", "resume") or name not in overview.names:
             self.message_user(request, gettext("There is no such queue or action."), messages.ERROR)
             return
-        for store in {store.using: store for store in _stores(places, name)}.values():
+        for store in {store.using: store for store in _stores(overview, name)}.values():
             set_paused(store, action == "pause")
         if action == "pause":
             done = gettext("“%s” is paused. Running messages finish, and no others start.") % name
@@ -103,8 +102,8 @@ class OverviewAdmin(ReportAdmin):
         self.message_user(request, done, messages.SUCCESS)
 
 
-def _stores(places: dict[str, inventory.Whereabouts], name: str) -> list[Store]:
+def _stores(overview: status.Overview, name: str) -> list[Store]:
     """At least one, and any that is declared comes first."""
-    where = places.get(name) or inventory.Whereabouts()
+    where = overview.whereabouts(name)
     using = where.dead[0].db if where.dead else database_of(None, DelayedMessage)
     return list(where.stores.values()) or [Store.of_kind(name, DelayedMessage, using)]

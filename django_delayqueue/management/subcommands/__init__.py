@@ -26,7 +26,8 @@ class Subcommand:
         raise NotImplementedError
 
 
-def require_known(asked: Iterable[str], known: Collection[str]) -> None:
+def require_known(asked: Iterable[str], known: Collection[str] | None = None) -> None:
+    known = inventory.take() if known is None else known
     for name in asked:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)

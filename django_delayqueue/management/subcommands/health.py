@@ -38,7 +38,7 @@ class Command(Subcommand):
         # The workers first, since reading the messages would hang on the lock that stalls them.
         declared = {store.queue.name for store in inventory.declared_stores()}
         if not names.keys() <= declared:
-            require_known(names, Overview().names)
+            require_known(names)
         _require_none({name: _worker_problems(name, options["local"]) for name in names})
         overview, max_age = Overview(), options["max_age"]
         _require_none(

@@ -2,7 +2,7 @@ from argparse import ArgumentParser
 from typing import Any
 
 from ...maintenance.pause import set_paused
-from ...status import Overview, inventory
+from ...status import inventory
 from ..output import printable
 from . import Subcommand, require_known
 
@@ -16,7 +16,7 @@ class Command(Subcommand):
         parser.add_argument("queues", nargs="+", metavar="QUEUE")
 
     def handle(self, **options: Any) -> None:
-        require_known(options["queues"], Overview().names)
+        require_known(options["queues"])
         for name in dict.fromkeys(options["queues"]):
             for store in inventory.homes(name):
                 set_paused(store, self.paused)

@@ -4,7 +4,7 @@ from typing import Any
 from ...core import clock, conf, validation
 from ...maintenance.prune import clear_expired, delete_in_chunks, prune_history
 from ...models import ArchivedMessage
-from ...status import Overview, inventory
+from ...status import inventory
 from ..arguments import seconds
 from ..output import counted
 from . import Subcommand, require_known
@@ -37,7 +37,7 @@ class Command(Subcommand):
         histories = [ArchivedMessage.objects.using(using) for using in inventory.databases()]
         # A queue that is gone from the code may have nothing left but its history.
         forgotten = [name for name in names if any(h.in_queue(name).exists() for h in histories)]
-        require_known(names, [*Overview().names, *forgotten])
+        require_known(names, [*inventory.take(), *forgotten])
         stores = [s for s in inventory.declared_stores() if not names or s.queue.name in names]
         count = sum(prune_history(stores, only_exported=only_exported))
         for history in histories:

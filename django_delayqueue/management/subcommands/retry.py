@@ -8,7 +8,7 @@ from django.db.models.lookups import GreaterThan
 
 from ...core import validation
 from ...models import ArchivedMessage
-from ...status import Overview, inventory
+from ...status import inventory
 from ..output import counted, printable
 from . import Subcommand, require_known
 
@@ -26,7 +26,7 @@ class Command(Subcommand):
         add("--dry-run", action="store_true", help="Count them, and change nothing.")
 
     def handle(self, **options: Any) -> None:
-        require_known(options["queues"], Overview().names)
+        require_known(options["queues"])
         keys = {validation.key(key) for key in options["keys"] or ()}
         letters = ArchivedMessage.objects.failed()
         if keys:

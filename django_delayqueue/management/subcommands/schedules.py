@@ -8,7 +8,6 @@ from django.core.management import CommandError
 from django.utils import timezone
 
 from ... import cron
-from ...status import Overview
 from ..output import counted, table
 from . import Subcommand, require_known
 
@@ -42,7 +41,7 @@ class Command(Subcommand):
     def _list(self, queue: str | None, as_json: bool) -> None:
         found = cron.schedules(queue)
         if queue is not None and not found:
-            require_known([queue], Overview().names)
+            require_known([queue])
         if as_json:
             listed = {"schedules": [asdict(each) for each in found]}
             self.stdout.write(json.dumps(listed, indent=2, default=datetime.isoformat))
