@@ -1,11 +1,11 @@
 """Every use of a private name of Django or asgiref. tests/test_compat.py checks each."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from asgiref.sync import SyncToAsync
-from django.db import transaction
+from django.db import models, transaction
 
 
 def blocks_from_testcase(connection: Any) -> list[bool]:
@@ -29,6 +29,57 @@ def pop_commit_callback(connection: Any, index: int) -> tuple[Callable[[], objec
     """Remove one of `commit_callbacks`, and return it with its `robust` flag."""
     _, callback, robust = connection.run_on_commit.pop(index)
     return callback, robust
+
+
+def exclude_from_updates(model: Any, names: Collection[str]) -> None:
+    """Leave these fields out of the UPDATE that `save()` sends, in subclasses too.
+
+    This is not a mixin, because projects' migrations would list one among their `bases`.
+    """
+
+    def do_update(self: Any, rows: Any, using: Any, pk: Any, values: Any, *args: Any) -> Any:
+        values = [value for value in values if value[0].name not in names]
+        return super(model, self)._do_update(rows, using, pk, values, *args)
+
+    model._do_update = do_update
+
+
+def add_index(model: type[models.Model], index: models.Index) -> None:
+    """As if the model's Meta had listed it, so that `makemigrations` sees it."""
+    index.set_name_with_model(model)
+    model._meta.indexes = model._meta.original_attrs["indexes"] = [*model._meta.indexes, index]
+
+
+def explicit_database(queryset: Any) -> str | None:
+    """The alias that was given to `using()`, if any."""
+    alias: str | None = queryset._db
+    return alias
+
+
+def raw_rows(queryset: Any, chunk_size: int) -> list[Any]:
+    """The rows of a `values_list()` as the driver returns them, without Django's converters."""
+    chunks = queryset.query.get_compiler(queryset.db).execute_sql(chunk_size=chunk_size)
+    return [row for chunk in chunks for row in chunk]
+
+
+def is_json_value(value: Any) -> bool:
+    """Whether a `Value` has a JSONField as its output. Asking for `output_field` may raise."""
+    return isinstance(value._output_field_or_none, models.JSONField)
+
+
+def is_from_command_line(command: Any) -> bool:
+    """False under `call_command()`."""
+    return bool(command._called_from_command_line)
+
+
+def has_other_receivers(signal: Any, known_ids: Collection[int]) -> bool:
+    """Whether the signal has a receiver besides the functions with these `id()`s."""
+    return any(entry[0][0] not in known_ids for entry in signal.receivers)
+
+
+def set_return_value(task_result: Any, value: Any) -> None:
+    """A TaskResult is frozen, and its constructor takes no return value."""
+    object.__setattr__(task_result, "_return_value", value)
 
 
 def was_awaiting_sync_call(error: BaseException | None) -> bool:

@@ -6,11 +6,23 @@ from contextlib import suppress
 
 import pytest
 from asgiref.sync import sync_to_async
+from django.core.management import BaseCommand, call_command
 from django.db import connection, transaction
+from django.db.migrations.state import ModelState
+from django.db.models import JSONField, Value
+from django.dispatch import Signal
 
-from django_delayqueue import _compat
+from django_delayqueue import Queue, _compat
+from django_delayqueue.models import DelayedMessage
+from django_delayqueue.task_backend import audience, results
+from django_delayqueue.task_backend.calls import Call
+from tests.tasks.framework import TaskResultStatus, signals, task
+from tests.testapp.models import Invoice
 
-pytestmark = pytest.mark.only_on("sqlite")
+
+@task
+def nothing():
+    pass
 
 
 @pytest.mark.django_db
@@ -40,6 +52,83 @@ def test_commit_callbacks_are_those_that_were_not_rolled_back():
     assert _compat.pop_commit_callback(connection, 1) == (dict, True)
     assert _compat.pop_commit_callback(connection, 0) == (list, False)
     assert _compat.commit_callbacks(connection) == []
+
+
+@pytest.mark.django_db
+def test_a_save_leaves_out_the_excluded_fields_alone():
+    invoice = Invoice.objects.create(number=1, priority=1)
+    invoice.number = invoice.priority = 2
+    invoice.save()
+
+    assert Invoice.objects.values_list("number", "priority").get() == (2, 1)
+
+
+def test_an_added_index_has_a_name_and_is_seen_by_migrations():
+    [index] = ModelState.from_model(Invoice).options["indexes"]
+
+    assert index.fields == ["priority", "scheduledAt"]
+    assert index.name.startswith("testapp_inv")
+
+
+def test_a_database_is_explicit_only_after_using():
+    assert _compat.explicit_database(Invoice.objects.all()) is None
+    assert _compat.explicit_database(Invoice.objects.using("other")) == "other"
+
+
+@pytest.mark.django_db
+def test_raw_rows_are_not_converted():
+    for key in "abc":
+        Queue("jobs").offer(1, key=key)
+    DelayedMessage.objects.update(createdAt=5)
+    rows = DelayedMessage.objects.order_by("pKey").values_list("pKey", "createdAt")
+
+    assert _compat.raw_rows(rows, chunk_size=2) == [("a", 5), ("b", 5), ("c", 5)]
+
+
+def test_a_json_value_is_told_from_others_and_from_one_without_a_type():
+    assert _compat.is_json_value(Value(None, JSONField()))
+    assert not _compat.is_json_value(Value("text"))
+    assert not _compat.is_json_value(Value(None))
+
+
+@pytest.mark.django_db(transaction=True)  # run_from_argv closes the connections
+def test_a_command_knows_whether_it_was_run_from_the_command_line():
+    seen = []
+
+    class Command(BaseCommand):
+        requires_system_checks = ()
+
+        def handle(self, **options):
+            seen.append(_compat.is_from_command_line(self))
+
+    call_command(Command())
+    Command().run_from_argv(["manage.py", "name"])
+
+    assert seen == [False, True]
+
+
+def test_a_receiver_is_recognised_by_its_id():
+    def receiver(**kwargs):
+        pass
+
+    signal = Signal()
+    signal.connect(receiver)
+
+    assert _compat.has_other_receivers(signal, set())
+    assert not _compat.has_other_receivers(signal, {id(receiver)})
+
+
+def test_the_tasks_frameworks_only_receivers_are_the_known_ones():
+    for signal in (signals.task_started, signals.task_finished):
+        assert signal.has_listeners()
+        assert not _compat.has_other_receivers(signal, audience._OWN_RECEIVERS)
+
+
+def test_a_task_result_gives_the_return_value_that_was_set():
+    result = results.build(nothing, "id", Call("path", [], {}), TaskResultStatus.SUCCESSFUL)
+    _compat.set_return_value(result, 42)
+
+    assert result.return_value == 42
 
 
 def test_a_timeout_shows_whether_it_interrupted_a_sync_call():

@@ -9,7 +9,7 @@ from django.db import NotSupportedError, models
 from django.db.models import lookups
 from django.db.models.fields import json as standard
 
-from .. import dialects
+from .. import _compat, dialects
 from ..dialects import json_values
 from ..dialects.json_values import Path, Sql
 
@@ -33,8 +33,7 @@ def _step(key: str) -> str | int:
 def _text(value: Any) -> str | None:
     """The JSON of a constant, or None for an expression that only the database can work out."""
     if isinstance(value, models.Value):
-        is_json = isinstance(value._output_field_or_none, models.JSONField)  # type: ignore[attr-defined]
-        return json.dumps(value.value) if is_json else None
+        return json.dumps(value.value) if _compat.is_json_value(value) else None
     return None if hasattr(value, "resolve_expression") else json.dumps(value)
 
 

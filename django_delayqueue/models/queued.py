@@ -8,6 +8,7 @@ from django.db.models.signals import class_prepared
 from django.dispatch import receiver
 from django.utils.translation import gettext_lazy as _
 
+from .. import _compat
 from ..core import clock, registry, validation
 from ..core.clock import Duration
 from ..core.decorators import alters_data, async_twin, queryset_action
@@ -131,13 +132,10 @@ class Queued(Claimable):
     def _refresh_queue_state(self) -> None:
         self.refresh_from_db(using=self._own_row().db, fields=list(_COLUMNS))
 
-    def _do_update(self, base_qs: Any, using: Any, pk_val: Any, values: Any, *args: Any) -> Any:
-        # save() writes every column, so a stale one would undo a claim or revive finished work.
-        values = [value for value in values if value[0].name not in _COLUMNS]
-        return super()._do_update(base_qs, using, pk_val, values, *args)
-
 
 _COLUMNS = {field.name for field in Queued._meta.fields}
+# save() writes every column, so a stale instance would undo a claim or revive finished work.
+_compat.exclude_from_updates(Queued, _COLUMNS)
 
 
 @receiver(class_prepared)
@@ -146,6 +144,4 @@ def _add_poll_index(sender: type[models.Model], **kwargs: Any) -> None:
     meta = sender._meta
     has_columns = issubclass(sender, Queued) and meta.get_field("scheduledAt") in meta.local_fields
     if has_columns and all(index.fields != POLL_INDEX for index in meta.indexes):
-        index = models.Index(fields=POLL_INDEX)
-        index.set_name_with_model(sender)
-        meta.indexes = meta.original_attrs["indexes"] = [*meta.indexes, index]
+        _compat.add_index(sender, models.Index(fields=POLL_INDEX))

@@ -4,6 +4,7 @@ from typing import Self, TypeVar
 
 from django.db import models
 
+from .._compat import explicit_database
 from ..core import registry
 from ..core.kinds import bounds_of
 from ..core.registry import QueueRef
@@ -15,11 +16,9 @@ M = TypeVar("M", bound=models.Model)
 class PrimaryQuerySet(models.QuerySet[M]):
     """Reads where messages are written, since a replica would show a queue as it no longer is."""
 
-    _db: str | None
-
     @property
     def db(self) -> str:
-        return self._db or database_of(None, self.model)
+        return explicit_database(self) or database_of(None, self.model)
 
 
 class KindQuerySet(PrimaryQuerySet[M]):
@@ -29,4 +28,4 @@ class KindQuerySet(PrimaryQuerySet[M]):
         # A range, because `startswith` ignores case on SQLite.
         low, high = bounds_of(queue.name)
         rows = self.filter(pKind__gt=low, pKind__lt=high)
-        return rows.using(self._db or database_of(queue, self.model))
+        return rows.using(explicit_database(self) or database_of(queue, self.model))

@@ -10,6 +10,7 @@ from django.db.models import QuerySet
 from django.db.models.functions import Coalesce, Length
 from pyspark.sql import types
 
+from .._compat import raw_rows
 from ..core import clock
 from ..core.kinds import queue_name_of, serializer_name_of
 from ..dialects.rows import chunks
@@ -98,12 +99,7 @@ def batches(rows: QuerySet[Any], columns: Sequence[Column]) -> Iterator[pa.Recor
 
 def _fetch(rows: QuerySet[Any, Any]) -> list[Any]:
     """Without Django's converters, so that times stay numbers and JSON stays text."""
-
-    def fetch() -> list[Any]:
-        parts: Any = rows.query.get_compiler(rows.db).execute_sql(chunk_size=BATCH_ROWS)
-        return [row for part in parts for row in part]
-
-    return transactions.run(connections[rows.db], fetch)
+    return transactions.run(connections[rows.db], lambda: raw_rows(rows, BATCH_ROWS))
 
 
 def _array(column: Column, values: Sequence[Any]) -> pa.Array:

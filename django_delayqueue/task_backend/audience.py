@@ -9,19 +9,19 @@ import logging
 from django.conf import settings
 from django.utils.log import RequireDebugTrue
 
+from .._compat import has_other_receivers
 from .framework import signals
 
 _OWN_RECEIVERS = {id(signals.log_task_started), id(signals.log_task_finished)}
 
 
 def is_listening() -> bool:
-    """To the start or the success of a task."""
-    for signal in (signals.task_started, signals.task_finished):
-        for entry in signal.receivers:
-            receiver_id, _ = entry[0]
-            if receiver_id not in _OWN_RECEIVERS:
-                return True
-    return _shows_info(signals.logger)
+    """Whether a receiver or a log would notice a task's start or its success."""
+    return (
+        has_other_receivers(signals.task_started, _OWN_RECEIVERS)
+        or has_other_receivers(signals.task_finished, _OWN_RECEIVERS)
+        or _shows_info(signals.logger)
+    )
 
 
 def _shows_info(logger: logging.Logger) -> bool:

@@ -47,12 +47,9 @@ class TaskHandler:
 
     def succeeded(self, message: Message, value: Any) -> None:
         result = getattr(message.payload, "result", None)
-        if result is None:
-            return
-        results.amend(
-            result, status=Status.SUCCESSFUL, finished_at=clock.now(), _return_value=value
-        )
-        signals.task_finished.send_robust(self.sender, task_result=result)
+        if result is not None:
+            results.mark_successful(result, value)
+            signals.task_finished.send_robust(self.sender, task_result=result)
 
     def failed(self, message: Message, error: BaseException) -> None:
         result, traceback = self._stored(message), error.__traceback__

@@ -10,7 +10,7 @@ from typing import Any
 
 from django.db.models import Q
 
-from .. import serializers
+from .. import _compat, serializers
 from ..core import clock, validation
 from ..exceptions import InvalidArgument, InvalidPayload
 from ..storage.store import Store
@@ -73,9 +73,11 @@ def build(task: AnyTask, id: str, call: Call, status: Status, **known: Any) -> A
     )
 
 
-def amend(result: AnyResult, **changes: Any) -> None:
-    for name, value in changes.items():
-        object.__setattr__(result, name, value)
+def mark_successful(result: AnyResult, value: Any) -> None:
+    """In place, as Django's own backends do, although a TaskResult is frozen."""
+    object.__setattr__(result, "status", Status.SUCCESSFUL)
+    object.__setattr__(result, "finished_at", clock.now())
+    _compat.set_return_value(result, value)
 
 
 def as_enqueued(task: AnyTask, call: Call, backend: str, queue_name: str, priority: int) -> AnyTask:
@@ -116,7 +118,7 @@ def of_row(row: Any, backend: str) -> AnyResult:
         errors=_errors(row, failures, outcome),
         worker_ids=_workers(row),
     )
-    amend(result, _return_value=getattr(row, "result", None))
+    _compat.set_return_value(result, getattr(row, "result", None))
     return result
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from django.core.management import BaseCommand, CommandError
 from django.db import OperationalError, connections
 
+from ..._compat import is_from_command_line
 from ...core import registry
 from ...exceptions import DelayQueueError
 from ...worker.log import show_on_stderr
@@ -66,7 +67,7 @@ class Command(BaseCommand):
         return super().execute(*args, **given)
 
     def handle(self, *args: Any, **given: Any) -> None:
-        from_shell = self._called_from_command_line  # type: ignore[attr-defined]
+        from_shell = is_from_command_line(self)
         passed_on = ("threads", "coroutines", "burst", "grace", "max_messages", "reload", "cron")
         options = WorkerOptions(
             queues=_queue_names(names(given["queues"])),
