@@ -49,7 +49,7 @@ class QueueCollector(Collector):
         self._undeclared = undeclared
 
     def describe(self) -> Iterator[Metric]:
-        # Or registering it would query the database, perhaps while Django is still starting.
+        # Without this, registering it would query the database, perhaps while Django starts.
         return iter(_families().values())
 
     def collect(self) -> Iterator[Metric]:

@@ -33,7 +33,7 @@ class Topic(Generic[T]):
             raise InvalidArgument("where must be a function of the payload.")
         if name in self._subscribers:
             raise ConfigurationError(f"{name!r} is already subscribed to {self}.")
-        if apps.models_ready:  # or else routers cannot be asked yet, and `publish` will find out
+        if apps.models_ready:  # routers cannot be asked earlier, but `publish` checks again
             self._require_one_database([*self._stores(), Store.of(queue)])
         self._subscribers[name] = queue, where
 

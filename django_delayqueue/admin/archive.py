@@ -33,7 +33,7 @@ class ArchiveAdmin(StoredMessageAdmin):
         filters.FinishedFilter,
     ]
     actions = [actions.retry, actions.send_again, actions.discard]
-    lane_ordering = ("-finishedAt", "-pk")
+    index_ordering = ("-finishedAt", "-pk")
     appeared_at = "finishedAt"
 
     def has_add_permission(self, request: HttpRequest) -> bool:
@@ -42,10 +42,10 @@ class ArchiveAdmin(StoredMessageAdmin):
     def databases(self) -> list[str]:
         return list(dict.fromkeys([database_of(None, self.model), *inventory.databases()]))
 
-    def holds(self, queue: Any) -> bool:
+    def is_table_of(self, queue: Any) -> bool:
         return True
 
-    def get_lanes(self, rows: QuerySet[Any], params: Mapping[str, Any]) -> list[Q]:
+    def get_index_ranges(self, rows: QuerySet[Any], params: Mapping[str, Any]) -> list[Q]:
         outcomes = [params["outcome"]] if params.get("outcome") else ArchivedMessage.Outcome.values
         return index_ranges.of_archive(
             rows, index_ranges.kinds(rows, params.get("queue") or None), outcomes

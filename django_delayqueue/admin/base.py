@@ -42,12 +42,12 @@ def without_request_transaction(urls: list[URLPattern], only: str = "") -> Itera
 
 
 def db_parameter(using: str | None) -> str | None:
-    """For a link to a list. A project with one database need not hear of it."""
+    """The `db` parameter of a link to a list. It is left out if there is only one database."""
     return using if len(inventory.databases()) > 1 else None
 
 
 class Pages(ModelAdmin):
-    """Helpers for pages that are not Django's own. Their names keep clear of a project's."""
+    """Helpers for custom pages, named so as not to clash with a project's own admin methods."""
 
     class Media:
         css = {"all": ["delayqueue/admin.css"]}
@@ -61,7 +61,7 @@ class Pages(ModelAdmin):
     def page_url(
         self, name: str, *args: str, model: type[Model] | None = None, **query: Any
     ) -> str | None:
-        """The address of a page of this site, or None if its model is not registered there."""
+        """The URL of a page of this site, or None if its model is not registered there."""
         opts = (model or self.model)._meta
         view = f"admin:{opts.app_label}_{opts.model_name}_{name}"
         try:
@@ -102,7 +102,7 @@ class Pages(ModelAdmin):
             request, "form", form=form, fieldsets=laid_out, media=media, **context
         )
 
-    # What an action asks of its admin
+    # Hooks that actions call
 
     def to_act_on(self, request: HttpRequest, rows: QuerySet[Any]) -> QuerySet[Any]:
         return rows
@@ -164,5 +164,5 @@ class ReportAdmin(Pages):
         raise NotImplementedError
 
     def act(self, request: HttpRequest, action: str) -> None:
-        """Carry out what a button of the page asks for."""
+        """Handle a POST from one of the page's buttons."""
         raise NotImplementedError

@@ -38,17 +38,17 @@ class MessageAdmin(WritingPages, StoredMessageAdmin):
         actions.unhold,
         actions.cancel,
     ]
-    lane_ordering = ("scheduledAt", "pk")
+    index_ordering = ("scheduledAt", "pk")
     appeared_at = "createdAt"
 
     def databases(self) -> list[str]:
         table = self.opts.concrete_model
         return [using for model, using in inventory.tables() if model is table]
 
-    def holds(self, queue: Any) -> bool:
+    def is_table_of(self, queue: Any) -> bool:
         return (queue.model or DelayedMessage)._meta.concrete_model is self.opts.concrete_model
 
-    def get_lanes(self, rows: QuerySet[Any], params: Mapping[str, Any]) -> list[Q]:
+    def get_index_ranges(self, rows: QuerySet[Any], params: Mapping[str, Any]) -> list[Q]:
         return index_ranges.of_messages(rows, index_ranges.kinds(rows, params.get("queue") or None))
 
     def for_list(self, rows: QuerySet[Any]) -> QuerySet[Any]:

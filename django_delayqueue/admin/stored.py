@@ -34,21 +34,21 @@ _is_id = re.compile("[0-9]{1,18}").fullmatch
 
 class StoredMessageAdmin(DetailPages):
     change_list_template = f"{TEMPLATES}/list.html"
-    search_fields = ["pKey"]  # any would do: it makes Django show the box
+    search_fields = ["pKey"]  # only so that Django shows the search box
     search_help_text = search.HELP
     show_facets = admin.ShowFacets.NEVER
     list_display_links = ["key"]
 
-    lane_ordering: tuple[str, str]
-    """The order that `get_lanes` gives cheaply."""
+    index_ordering: tuple[str, str]
+    """The order of the rows within each of `get_index_ranges`."""
     appeared_at: str
-    """The column that says since when a row has been what it is."""
+    """The column with the time at which a row was added or last replaced."""
 
-    def get_lanes(self, rows: QuerySet[Any], params: Mapping[str, Any]) -> list[Q]:
+    def get_index_ranges(self, rows: QuerySet[Any], params: Mapping[str, Any]) -> list[Q]:
         raise NotImplementedError
 
     def list_links(self, request: HttpRequest) -> list[tuple[str, str | None]]:
-        """The text and address of each link above the list."""
+        """The text and URL of each link above the list."""
         raise NotImplementedError
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
@@ -59,7 +59,7 @@ class StoredMessageAdmin(DetailPages):
         return super().get_queryset(request).using(wanted if wanted in aliases else aliases[0])
 
     def get_ordering(self, request: HttpRequest) -> Any:
-        return self.ordering or self.lane_ordering
+        return self.ordering or self.index_ordering
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[BoundedChangeList]:
         return BoundedChangeList
@@ -67,7 +67,7 @@ class StoredMessageAdmin(DetailPages):
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
     ) -> tuple[QuerySet[Any], bool]:
-        return queryset, False  # the changelist searches, since it must know what was meant
+        return queryset, False  # BoundedChangeList searches, as it needs the parsed terms
 
     def for_list(self, rows: QuerySet[Any]) -> QuerySet[Any]:
         if tasks := [kind for kind in registry.kinds if task_kinds.is_task(kind)]:
@@ -77,12 +77,12 @@ class StoredMessageAdmin(DetailPages):
 
     def queue_names(self, request: HttpRequest) -> list[str]:
         """The declared queues of this table first, and then any others that have rows in it."""
-        declared = [queue.name for queue in registry.kinds.values() if self.holds(queue)]
+        declared = [queue.name for queue in registry.kinds.values() if self.is_table_of(queue)]
         found = map(queue_name_of, index_ranges.kinds(self.get_queryset(request)))
         return list(dict.fromkeys([*declared, *found]))
 
-    def holds(self, queue: Any) -> bool:
-        """Whether a declared queue's rows come to this table."""
+    def is_table_of(self, queue: Any) -> bool:
+        """Whether a declared queue's rows are stored in this table."""
         raise NotImplementedError
 
     def identity(self, row: Any) -> object:
@@ -98,12 +98,12 @@ class StoredMessageAdmin(DetailPages):
         seen = request.POST.get("seen", "")
         if not (seen.isdecimal() and len(seen) < 16):
             return rows
-        # Only up to now, or a producer with a wild clock would put its rows out of reach.
+        # Bounded, or no action could reach the rows of a producer whose clock is far ahead.
         since = (int(seen) + 1, clock.now_ms() + 3_600_000)
         return rows.exclude(**{f"{self.appeared_at}__range": since})
 
     def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
-        """Without Django's deletion, which would load every row and spare no running one."""
+        """Without `delete_selected`, which loads every row and would delete running ones too."""
         where = {"action_location": action_location} if action_location else {}  # Django 6.1
         actions = super().get_actions(request, **where)
         return {name: action for name, action in actions.items() if name != "delete_selected"}
@@ -148,7 +148,7 @@ class StoredMessageAdmin(DetailPages):
 
     @admin.display(description=_("key"), ordering="pKey")
     def key(self, row: Any) -> str:
-        """A task's key says nothing, so its call stands below it."""
+        """A task's key is opaque, so its call is shown below it."""
         call = payloads.as_call(row.pKind, getattr(row, "delayqueue_call", None) or b"")
         html = '{}<br><span class="dq-hint">{}</span>'
         return format_html(html, row.pKey, call) if call else str(row.pKey)

@@ -33,7 +33,7 @@ def pause(queue: QueueRef, name: str) -> None:
 
 
 def resume(queue: QueueRef, name: str) -> None:
-    """Go on with the next tick. Those of the pause are not made up for."""
+    """Go on with the next tick. Those that fell within the pause never run."""
     store, schedule = _find(queue, name)
 
     def change(state: State) -> None:

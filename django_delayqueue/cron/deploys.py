@@ -1,4 +1,4 @@
-"""Workers with different code, side by side. Each one's heartbeat says what it declares."""
+"""During a deploy, workers run different code. Each one's heartbeat lists its schedules."""
 
 import logging
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from .states import State
 
 logger = logging.getLogger("django_delayqueue")
 
-# A removed schedule that is back within this time was only waiting for its worker to restart.
+# A removed schedule's state is kept this long, in case its worker was only restarting.
 REMEMBER_MS = 3_600_000
 
 
-class Colleagues:
-    """The live workers of one database. It is asked only if there is a disagreement."""
+class LiveWorkers:
+    """The schedules that a database's live workers declare. They are read only when needed."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -43,23 +43,23 @@ class Colleagues:
 def sweep(stores: Sequence[Store]) -> list[Schedule]:
     """Remove what no live worker declares from these queues, which are of one table.
 
-    Returns the schedules of ours that are not installed as we have them.
+    Returns this process's schedules that are missing, or installed with another configuration.
     """
     by_name = {store.queue.name: store for store in stores}
     ours = {(s.queue.name, s.name): s for store in stores for s in store.queue.schedules}
     rows = states.table(stores[0]).filter(queue__in=by_name)
     columns = ("queue", "name", "configHash", "visitedAt", "revision")
-    colleagues, long_ago = Colleagues(stores[0]), clock.now_ms() - REMEMBER_MS
+    workers, long_ago = LiveWorkers(stores[0]), clock.now_ms() - REMEMBER_MS
     for row in rows.filter(Q(declared=True) | Q(configHash="")).values_list(*columns):
         queue, name, config_hash, visited_at, revision = row
         if (queue, name) in ours:
             if ours[queue, name].config_hash == config_hash:
                 del ours[queue, name]
         elif config_hash:
-            if not colleagues.hashes_of(queue, name):
+            if not workers.hashes_of(queue, name):
                 store = by_name[queue]
                 states.change(store, name, partial(_retire, store, revision))
-        elif visited_at and visited_at < long_ago and not colleagues.hashes_of(queue, name):
+        elif visited_at and visited_at < long_ago and not workers.hashes_of(queue, name):
             rows.filter(queue=queue, name=name, revision=revision).delete()
     return list(ours.values())
 

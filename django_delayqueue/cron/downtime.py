@@ -1,4 +1,4 @@
-"""Which ticks still run after a time in which no worker was there for them."""
+"""Which overdue ticks still run after a period with no worker."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ def grace_ms(period_ms: int) -> int:
 
 
 def worth_knowing(missed: Missed) -> int:
-    """How many of the newest overdue ticks decide the matter. The least grace spans three."""
+    """How many of the newest overdue ticks `first_kept` needs. Three fit in the least grace."""
     return MAX_CATCH_UP + 1 if missed == "all" else 4
 
 
@@ -29,7 +29,7 @@ class Downtime:
     """The due times of the overdue ticks that never were installed."""
 
     def first_kept(self, installed: Iterable[int] = ()) -> int:
-        """Given the due times of the ticks that wait in the table: those before this are missed."""
+        """The due time before which ticks are left out. `installed` are those in the table."""
         overdue = sorted(due for due in (*self.uninstalled, *installed) if due <= self.now)
         kept = overdue[-MAX_CATCH_UP:] if self.missed == "all" else overdue[-1:]
         first = kept[0] if kept else self.now

@@ -1,4 +1,4 @@
-"""The one way that ticks come and go. Everything here runs with the schedule's state locked."""
+"""Inserting and deleting ticks. Everything here runs with the schedule's state row locked."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -39,15 +39,15 @@ def is_new(at: int, due: int, mark: int | None, reset_at: int | None) -> bool:
 
 def install(store: Store, installs: Sequence[Install]) -> int:
     """Carry out installs on one table, and return how many ticks are new."""
-    # Most only add to what is there, and need not look at it.
+    # Most installs only add ticks, so the existing ones need not be read or locked.
     involved = [each.state for each in installs if each.downtime or _is_change(each)]
-    seized = ticks.seize(store, involved)
-    # From here on, every tick that has run is in the past.
+    locked = ticks.find_and_lock(store, involved)
+    # Read the clock after locking, so that any tick that has run was due before `cut`.
     cut = clock.now_ms()
-    doomed: list[Installed] = []
+    removed: list[Installed] = []
     rows: list[NewRow] = []
     for each in installs:
-        there = seized.get(each.state.pk, [])
+        there = locked.get(each.state.pk, [])
         going = set(missed_among(there, each.state, each.downtime) if each.downtime else ())
         if _is_change(each):
             going.update(tick for tick in there if _is_replaced(tick, each.store, cut))
@@ -58,9 +58,9 @@ def install(store: Store, installs: Sequence[Install]) -> int:
         added = _advance(each, {tick.at for tick in staying})
         waiting = [tick.due for tick in staying if not tick.is_started]
         _note_runs(each, waiting if each.downtime else waiting + awaited, added)
-        doomed += going
+        removed += going
         rows += added
-    ticks.delete(store, doomed)
+    ticks.delete(store, removed)
     write_rows(store, rows)
     return len(rows)
 
@@ -69,17 +69,18 @@ def withdraw(
     store: Store, state: State, config_hash: str | None = None, *, spare_held: bool = False
 ) -> int:
     """Delete the ticks that have not started, of one configuration or of all."""
-    there = [t for t in ticks.seize(store, [state])[state.pk] if not (spare_held and t.is_held)]
-    doomed = [t for t in there if not t.is_started and config_hash in (None, t.config_hash)]
-    ticks.delete(store, doomed)
-    _forget(state, doomed)
+    locked = ticks.find_and_lock(store, [state])[state.pk]
+    there = [t for t in locked if not (spare_held and t.is_held)]
+    removed = [t for t in there if not t.is_started and config_hash in (None, t.config_hash)]
+    ticks.delete(store, removed)
+    _forget(state, removed)
     if config_hash in (None, state.configHash):
-        # Should the schedule come back soon, it goes on from the first tick that nobody saw.
+        # If the schedule is installed again soon, it resumes at the first tick that has not run.
         now = clock.now_ms()
-        unseen = [t.due - 1 for t in doomed if t.due >= (state.nextRunAt or now) and not t.is_held]
+        unseen = [t.due - 1 for t in removed if t.due >= (state.nextRunAt or now) and not t.is_held]
         state.resetAt = min(now, state.resetAt or now, *unseen)
         state.nextRunAt, state.visitedAt = None, now
-    return len(doomed)
+    return len(removed)
 
 
 def uninstall(store: Store, state: State, config_hash: str | None = None) -> int:
@@ -107,7 +108,7 @@ def _is_change(install: Install) -> bool:
 
 
 def _is_replaced(tick: Installed, store: Store, cut: int) -> bool:
-    """One whose time has come stays, since the new configuration starts only now."""
+    """A tick that is already due stays, since the new configuration applies only from now."""
     if tick.is_started:
         return False
     is_readable = tick.kind == store.kind or any(q.kind == tick.kind for q in registry.served())
@@ -115,7 +116,7 @@ def _is_replaced(tick: Installed, store: Store, cut: int) -> bool:
 
 
 def _forget(state: State, deleted: Iterable[Installed]) -> None:
-    """Let these ticks' times be installed again, and stop noting those that have passed."""
+    """Drop deleted and past ticks from `offered`, so the deleted can be installed again."""
     free, passed = {tick.at for tick in deleted}, clock.after(-SKEW_MS)
     state.offered = [each for each in state.offered if each[0] not in free and max(each) >= passed]
 

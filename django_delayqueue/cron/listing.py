@@ -29,7 +29,7 @@ class ScheduleInfo:
     missed: str | None
     next_runs: list[datetime]
     last_run: datetime | None
-    """When a tick last fell due, or it was run by hand. Nobody watches for `install_tick`'s."""
+    """When a tick last fell due, or it was run by hand. Not tracked for `install_tick`."""
 
     @property
     def paused(self) -> bool:

@@ -1,4 +1,4 @@
-"""What a declared schedule needs now. The project's own code runs here, with nothing locked."""
+"""Working out which ticks to install. The project's code runs here, so nothing is locked."""
 
 from ..dialects import NewRow
 from ..schedules import Schedule
@@ -17,10 +17,10 @@ class Plan:
         self.is_change = state.configHash != schedule.config_hash
         self.reset_at = state.resetAt
         if self.is_change and self.reset_at is None:
-            self.reset_at = now  # the install has the last word, once the old ticks are locked
+            self.reset_at = now  # provisional: `install` sets it once the old ticks are locked
         visited_at = state.visitedAt or now
         if state.resetAt is not None:
-            # A generated tick that was taken out may be due yet, and come from the call before.
+            # A deleted tick may have come from an earlier call of `generate`, so replay those.
             visited_at = min(visited_at, now - 2 * schedule.rule.period_ms(now))
         known = schedule.rule.ticks(
             now,
@@ -30,7 +30,7 @@ class Plan:
         )
         self.new = [t for t in known if is_new(t.at, t.due, state.mark, self.reset_at)]
         if self.reset_at is not None and isinstance(schedule.rule, Generated):
-            # Its mark may be long past without downtime, and what lies between is not owed.
+            # Its mark can be old without any downtime, so ticks since then were not missed.
             seen_until = min(state.visitedAt or now, self.reset_at)
             self.new = [tick for tick in self.new if tick.due > seen_until]
         self.next_run = min((tick.due for tick in known if tick.due > now), default=None)
@@ -45,7 +45,7 @@ class Plan:
         return Downtime(self.schedule.missed, self.now, late_before, overdue)
 
     def install(self) -> Install | None:
-        """None if all is in place. A payload that fails ends the rows, and sets `error`."""
+        """None if nothing has to change. If a payload fails, it stops there and sets `error`."""
         first_kept = self.downtime.first_kept() if self.downtime else 0
         rows = []
         try:
@@ -66,5 +66,5 @@ class Plan:
         return ticks.row(self.store, ours.name, ours.config_hash, ours.filled(tick), ours.priority)
 
     def _has_moved_on(self) -> bool:
-        # A generated schedule notes each call, so that it knows which ones downtime left out.
+        # A generated schedule records every call, to replay those missed during downtime.
         return self.state.nextRunAt != self.next_run or isinstance(self.schedule.rule, Generated)

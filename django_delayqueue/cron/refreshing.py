@@ -1,4 +1,4 @@
-"""Bringing declared schedules up to the present, many in one transaction."""
+"""Installing the coming ticks of declared schedules, many in one transaction."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -16,20 +16,21 @@ from ..schedules import Schedule, declaring
 from ..schedules.generated import Generated
 from ..storage.store import Store, by_table
 from . import installing, states, ticks
-from .deploys import Colleagues
+from .deploys import LiveWorkers
 from .downtime import LEAST_GRACE_MS
 from .installing import Install
 from .planning import Plan
 
 SCHEDULES_PER_TRANSACTION = 250
 STAND_BY_MS = 8000
-# Whoever keeps overtaking a worker's plans is doing its work, so it need not go on trying.
+# A plan is made again if another worker changed the state first. If that keeps happening, the
+# other worker is installing the same ticks, so this one can stop.
 MOST_PLANS = 3
 
 
 @dataclass(eq=False)
 class Visit:
-    """One look at one schedule, and what came of it."""
+    """One refresh of one schedule, and its outcome."""
 
     store: Store
     schedule: Schedule
@@ -39,7 +40,10 @@ class Visit:
     """It is paused, or a newer configuration is installed. Either may end at any time."""
 
     def next_at(self, now: int) -> int:
-        """At the next tick, or within a quarter period, on a beat that most schedules share."""
+        """When to refresh next: at the next tick, or within a quarter of the period.
+
+        Intervals are 250 ms times a power of two, so that many schedules refresh together.
+        """
         quarter = self.schedule.rule.period_ms(now) // 4
         beat = 250 << ((quarter // 250).bit_length() - 1)
         if self.stood_by:
@@ -91,9 +95,9 @@ def visit(visits: Sequence[Visit]) -> None:
 def _plan(visits: Sequence[Visit]) -> dict[Visit, Install]:
     store = visits[0].store
     found = store.run(partial(states.read, [(each.store, each.schedule.name) for each in visits]))
-    colleagues, installs = Colleagues(store), {}
+    workers, installs = LiveWorkers(store), {}
     for each, state in zip(visits, found, strict=True):
-        each.stood_by = state.paused or colleagues.overrule(each.schedule, state)
+        each.stood_by = state.paused or workers.overrule(each.schedule, state)
         if each.stood_by:
             continue
         try:
@@ -110,7 +114,7 @@ def _plan(visits: Sequence[Visit]) -> dict[Visit, Install]:
 
 
 def _commit(store: Store, installs: dict[Visit, Install]) -> list[Visit]:
-    """Return the visits whose plan somebody else has overtaken."""
+    """Install the plans, and return the visits whose state changed after it was read."""
     overtaken, current = [], []
     with store.table.transaction():
         locked = states.lock(store, [install.state for install in installs.values()])
@@ -129,7 +133,7 @@ def _commit(store: Store, installs: dict[Visit, Install]) -> list[Visit]:
 
 
 def drop_missed(store: Store) -> None:
-    """Take out a queue's ticks that must not run after downtime. It installs nothing."""
+    """Delete a queue's ticks that must not run after downtime. It installs nothing."""
     ours = {schedule.name: schedule for schedule in store.queue.schedules}
     now = clock.now_ms()
     late = states.table(store).filter(queue=store.queue.name, nextRunAt__lt=now - LEAST_GRACE_MS)
@@ -143,6 +147,6 @@ def drop_missed(store: Store) -> None:
         with store.table.transaction():
             locked = states.lock(store, part)
             unchanged = [s for s in part if s.pk in locked and locked[s.pk].revision == s.revision]
-            seized = ticks.seize(store, unchanged)
-            missed = [installing.missed_among(seized[s.pk], s, downtimes[s]) for s in unchanged]
+            found = ticks.find_and_lock(store, unchanged)
+            missed = [installing.missed_among(found[s.pk], s, downtimes[s]) for s in unchanged]
             ticks.delete(store, chain.from_iterable(missed))

@@ -64,10 +64,10 @@ def change(store: Store, name: str, action: Callable[[State], R], *, declared: b
 
     def attempt() -> R:
         while True:
-            # Created outside the transaction, where rival first installs would deadlock InnoDB.
+            # Created outside the transaction, where concurrent inserts would deadlock InnoDB.
             found = read([(store, name)], declared=declared)
             with store.table.transaction():
-                for state in lock(store, found).values():  # none, if it has just been forgotten
+                for state in lock(store, found).values():  # none, if it has just been deleted
                     result = action(state)
                     save(store, [state])
                     return result

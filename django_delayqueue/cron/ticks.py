@@ -29,10 +29,10 @@ class Installed(RowRef):
     config_hash: str
     at: int
     due: int
-    """Of a held tick, its nominal time."""
+    """A held tick has no due time, so this is its nominal time."""
     is_held: bool
     is_started: bool
-    """Running, retrying, lapsed or requeued. Nothing here touches such a tick."""
+    """Running, retrying, lapsed or requeued. Such a tick is never deleted or replaced."""
 
 
 def row(store: Store, name: str, config_hash: str, tick: Tick, priority: int = 0) -> NewRow:
@@ -82,18 +82,18 @@ def find(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
     return {id: sorted(ticks, key=lambda tick: tick.at) for id, ticks in found.items()}
 
 
-def seize(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
+def find_and_lock(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
     """Like `find`, but those that have not started cannot start until the transaction ends."""
     waiting = [t for ticks in find(store, states).values() for t in ticks if not t.is_started]
     locked = {id for kind, ticks in _by_kind(waiting) for id in store.table.lock(kind, ticks)}
     found = find(store, states)
     for tick in chain.from_iterable(found.values()):
-        tick.is_started |= tick.id not in locked  # it was given back in between
+        tick.is_started |= tick.id not in locked  # it was released between the two reads
     return found
 
 
-def delete(store: Store, seized: Iterable[Installed]) -> None:
-    for kind, ticks in _by_kind(seized):
+def delete(store: Store, locked: Iterable[Installed]) -> None:
+    for kind, ticks in _by_kind(locked):
         finish(Store.of_kind(kind, *store.place), dict.fromkeys(ticks, Removal.DELETED))
 
 

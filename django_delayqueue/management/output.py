@@ -16,7 +16,7 @@ def table(rows: Sequence[Sequence[object]], *, right: Collection[int] = ()) -> s
 
 
 def printable(text: str) -> str:
-    """Any program may write a name, and it must not move the operator's cursor."""
+    """Escape control characters, since any program may have written a name in the database."""
     return text if text.isprintable() else repr(text)
 
 

@@ -1,4 +1,4 @@
-"""What a command makes sure of before it touches a queue."""
+"""Checking that the database is reachable and migrated before a command uses it."""
 
 from collections.abc import Iterable
 

@@ -28,7 +28,7 @@ class AbstractDelayedMessage(Claimable, Content):
 
     @property
     def receipt(self) -> str | None:
-        """Its holder's receipt, so that a list of a person's work can offer to finish each item."""
+        """The receipt of its current lease, with which a view can ack a message that it lists."""
         if self.lockUuid is None:
             return None
         store = Store.of_kind(self.pKind, type(self), str(self._state.db))

@@ -32,7 +32,7 @@ class EpochField(_EpochBase):
         return "BigIntegerField"
 
     def db_check(self, connection: BaseDatabaseWrapper) -> str | None:
-        # Other programs write these columns too, and one date among them would stop every survey.
+        # Other programs write these columns too, and a date in one would break every poll.
         return dialects.server(connection).number_check(str(self.column))
 
     def from_db_value(self, value: int | None, *args: Any) -> datetime | None:

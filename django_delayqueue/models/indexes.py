@@ -48,7 +48,7 @@ class SparseIndex(models.Index):
 
 
 class PollIndex(SparseIndex):
-    """Leaves out no row. Its condition only keeps it from queries that do not name a kind."""
+    """Its condition is always true, and keeps the planner from using it without a pKind."""
 
     def _is_partial(self, connection: Any) -> bool:
         return dialects.server(connection).mistakes_indexes

@@ -94,7 +94,7 @@ class MessageManager(_QuerySetMethods[M]):
 
     @alters_data
     def extend(self, envelopes: Envelopes, lease: Duration) -> int:
-        """Hold messages until `lease` from now."""
+        """Extend the messages' leases until `lease` from now."""
         return consume.extend(envelopes, lease)
 
     def read(self, queue: QueueRef, key: str) -> M | None:

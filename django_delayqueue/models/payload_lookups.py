@@ -1,4 +1,4 @@
-"""`payload__json`: the lookups of a JSONField, made to go by value on every database."""
+"""`payload__json`: the lookups of a JSONField, comparing JSON by value on every database."""
 
 import copy
 import json
@@ -15,7 +15,7 @@ from ..dialects.json_values import Path, Sql
 
 
 def _located(value: Any, compiler: Any, connection: Any) -> tuple[Sql, Path]:
-    """The document that an expression is a part of, and the way to that part."""
+    """The SQL of the JSON document that an expression refers to, and the path within it."""
     if isinstance(value, standard.KeyTransform):
         sql, params, keys = value.preprocess_lhs(compiler, connection)
     else:

@@ -99,7 +99,7 @@ class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[ov
 
     @queryset_action
     def unassign(self) -> int:
-        """Take running messages from their holders, and put them back where they were in line."""
+        """End the leases of running messages, and make them due at their original time."""
         due_at = Least(bigint("scheduledAtInitially"), bigint(clock.now_ms()))
         return bulk.unassign(self._unless_running(force=True).running(), due_at)
 

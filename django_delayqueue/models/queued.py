@@ -115,7 +115,7 @@ class Queued(Claimable):
 
     @alters_data
     def prioritize(self, priority: int) -> bool:
-        """False if it is running, and so has no place in the order."""
+        """Returns False, and changes nothing, if it is running."""
         changed = self._own_row().prioritize(priority)
         self._refresh_queue_state()
         return bool(changed)

@@ -19,11 +19,11 @@ class ScheduleState(models.Model):
     kind = ExactCharField(max_length=validation.MAX_KIND_LENGTH)
     """The pKind of its ticks."""
     declared = models.BooleanField(default=True)
-    """False if it comes from `install_tick`, and so is no worker's to remove."""
+    """False if it comes from `install_tick`, in which case workers never remove it."""
     paused = models.BooleanField(_("paused"), default=False)
     description = UnicodeTextField(default="")
     error = UnicodeTextField(default="")
-    """Why the latest look at it could not install every tick."""
+    """Why the latest refresh could not install every tick."""
     configHash = ExactCharField(max_length=validation.MAX_KEY_LENGTH, default="")
     """Empty before the first install, and once the schedule has been removed."""
     history = models.JSONField(default=list)
@@ -31,14 +31,14 @@ class ScheduleState(models.Model):
     mark = models.BigIntegerField(null=True)
     """The high-water mark: no tick up to this nominal time is installed again."""
     resetAt = models.BigIntegerField(null=True)
-    """The ticks due after this were taken out, and may be installed in spite of the mark."""
+    """The ticks due after this were deleted, so they may be installed again despite the mark."""
     offered = models.JSONField(default=list)
-    """The nominal and due times of the coming ticks that were installed and not taken out again.
+    """The nominal and due times of the coming ticks that were installed and not withdrawn.
 
     One that has been cancelled or run early stays here, so that no reset brings it back.
     """
     nextRunAt = models.BigIntegerField(null=True)
-    """A worker moves it on as it passes, so one that is long past means downtime."""
+    """Workers advance it after each tick, so a value far in the past means downtime."""
     lastRunAt = models.BigIntegerField(null=True)
     visitedAt = models.BigIntegerField(null=True)
     revision = models.BigIntegerField(default=0)

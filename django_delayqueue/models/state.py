@@ -8,7 +8,7 @@ from .fields import EpochField, ExactCharField
 
 
 class QueueState(models.Model):
-    """Made when a queue is first paused or limited. Limited claims take turns by locking it."""
+    """Created when a queue is first paused or limited. Claims under a limit lock this row."""
 
     name = ExactCharField(_("name"), max_length=validation.MAX_KIND_LENGTH, primary_key=True)
     paused = models.BooleanField(_("paused"), default=False, db_default=False)
@@ -31,7 +31,7 @@ class Permit(models.Model):
     id = models.BigAutoField(primary_key=True)
     queue = ExactCharField(max_length=validation.MAX_KIND_LENGTH)
     holder = ExactCharField(max_length=250)
-    """The claim that holds one place of `concurrency`, or empty for starts under `rate`."""
+    """The lease that uses one slot of `concurrency`, or empty for starts under `rate`."""
     amount = models.IntegerField(default=1)
     expiresAt = EpochField()
 

@@ -68,7 +68,10 @@ class Calendar(Recurrence):
                 repeats.append(second)
 
     def _readings(self, wall: datetime) -> tuple[int, int]:
-        """By the offsets before and after a change: rising if repeated, falling if skipped."""
+        """The moments that a wall time means by the UTC offsets before and after a clock change.
+
+        They are equal on most days. The first is earlier if it is repeated, and later if skipped.
+        """
         # Zones agree on what the clock shows at a moment, but not on what a skipped time means.
         as_utc = clock.to_ms(wall.replace(tzinfo=UTC))
         first, second = (as_utc - self._offset(as_utc + away) for away in (-_DAY_MS, _DAY_MS))

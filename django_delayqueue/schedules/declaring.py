@@ -13,7 +13,7 @@ from .rules import Every, Rule
 from .schedule import Missed, Schedule
 
 from_startup: list[Schedule] = []
-"""Every schedule declared while Django started, for the check that none is lost on the way."""
+"""Every schedule declared while Django started, so that a check can find displaced ones."""
 
 
 class ScheduleOptions(TypedDict, total=False):

@@ -25,7 +25,7 @@ class Rule:
     """For people, and part of the configuration hash."""
 
     def ticks(self, now: int, *, since: int, visited_at: int, most: int) -> list[Tick]:
-        """The coming ticks, after at least the newest `most` that are later than `since`."""
+        """In order: at least the last `most` past ticks after `since`, then the coming ones."""
         raise NotImplementedError
 
     def period_ms(self, now: int) -> int:

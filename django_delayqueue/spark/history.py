@@ -19,7 +19,7 @@ from .errors import PipelineError
 from .project import queue_databases
 
 DAY_MS = 86_400_000
-# An id alone may come again, from a second database or from one that was restored.
+# An id alone may repeat, from a second database or from one that was restored.
 IDENTITY = ["id", "finished_at", "queue", "key"]
 STORED = [column.name for column in columns.TABLES["archive"] if column.name != "exported_at"]
 
@@ -96,7 +96,7 @@ def kept(rows: DataFrame) -> Iterator[DataFrame]:
 
 @contextmanager
 def alone() -> Iterator[Callable[[], None]]:
-    """Two exports would copy the same rows, and statistics would miss those on their way.
+    """Lock out other runs: exports would copy rows twice, and statistics miss rows in transit.
 
     Yields a check that the lock is still held, to call before each write.
     """

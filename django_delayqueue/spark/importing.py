@@ -18,7 +18,7 @@ from .errors import PipelineError
 from .files import storage
 from .files.formats import Format
 from .files.layout import Layout, plain_name
-from .files.messages import settle_columns
+from .files.messages import default_columns
 from .files.source import UNREADABLE, FileSource, open_file
 from .history import kept
 from .sessions import install
@@ -34,7 +34,7 @@ class Imported(NamedTuple):
 
 
 class Import:
-    """Making one looks at the start of the first file, so plain mistakes show without Spark."""
+    """Creating one reads the start of the first file, to find mistakes before Spark starts."""
 
     def __init__(
         self, path: str, queue: str, layout: Layout, *, rejects: str | None = None
@@ -49,7 +49,7 @@ class Import:
                 raise PipelineError("--rejects names a file that is being imported.")
         with _naming(self.files[0].path):
             self.table = open_file(self.files[0], layout, whole=False)
-            self.layout = _settled(layout, self.table)
+            self.layout = _with_defaults(layout, self.table)
 
     def describe(self) -> str:
         at, tz = self.layout.at, self.layout.tz
@@ -115,7 +115,7 @@ class Import:
                 writer.writerow([self.files[file].path, *rest])
 
 
-def _settled(layout: Layout, table: Format) -> Layout:
+def _with_defaults(layout: Layout, table: Format) -> Layout:
     """The layout with its defaults filled in. Refuses one that names a missing column."""
     names: dict[str, Any] = {}
     records: Any = table.records()
@@ -131,7 +131,7 @@ def _settled(layout: Layout, table: Format) -> Layout:
                 f"{table.file.path} has no column {column!r}, only {list(names)!r:.300}. "
                 f"Name the right one with --{flag}."
             )
-    at, payload = settle_columns(layout, names)
+    at, payload = default_columns(layout, names)
     return replace(layout, at=at, payload=payload)
 
 

@@ -1,4 +1,4 @@
-"""Taking the project along. No method of a data source runs in Django's own process."""
+"""The project's settings and queues, sent to the Spark processes that run a data source."""
 
 import hashlib
 import os
@@ -28,14 +28,14 @@ _SETTINGS = ("DELAYQUEUE", "TIME_ZONE", "USE_TZ")
 class ShippedQueue(NamedTuple):
     spec: QueueSpec
     serializer: bytes | None
-    """Pickled apart, so that a class which executors lack troubles only its own queue."""
+    """Pickled separately, so that a class which executors cannot import breaks only its queue."""
     model: str
     using: str
 
 
 @dataclass(frozen=True)
 class Project:
-    """What Spark's processes need to know. It holds passwords, so it is never an option."""
+    """What Spark's processes need to know. It holds passwords, so it is not sent as an option."""
 
     settings_module: str | None
     folder: str | None
@@ -78,7 +78,7 @@ class Project:
             ) from error
 
     def require_plain(self, name: str) -> str:
-        """Or a write or a stream would use a JSON queue of that name, which nobody serves."""
+        """Refuse a task queue's name, which would mean a JSON queue that no worker serves."""
         if name in self.task_queues:
             raise InvalidArgument(
                 f"{name!r} is a queue of django.tasks, which Spark can only read. "

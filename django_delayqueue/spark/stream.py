@@ -1,4 +1,4 @@
-"""`spark.readStream`: an offset names a claim, which is acked when Spark asks for the next.
+"""`spark.readStream`: an offset names a batch of leases, acked when Spark asks for the next.
 
 `commit` would not do, because Spark calls it only once another batch has been built.
 """
@@ -38,7 +38,7 @@ ROWS_PER_PARTITION = 2500
 IDS_PER_QUERY = 500
 
 Offset = dict[str, Any]
-"""The claim's `token`, its `ids` as ranges such as "1-500,502", and when it was `taken`."""
+"""The leases' `token`, its `ids` as ranges such as "1-500,502", and when it was `taken`."""
 
 
 class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
@@ -136,16 +136,17 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
                 time.sleep(conf.options().POLL_INTERVAL)
 
     def _claim(self) -> Claimed:
-        fronts, where = next_due(self.store), None
+        due, where = next_due(self.store), None
         if self.cut_off is not None:
-            fronts = [front for front in fronts if front.due_at <= self.cut_off]
+            due = [each for each in due if each.due_at <= self.cut_off]
             where = Q(scheduledAt__lte=self.cut_off)
-        # Suspects come in runs and go alone, so a full claim would be given back again and again.
+        # A message suspected of crashing its consumer runs alone, and is often followed by more.
+        # Claiming a full batch would only release most of it again.
         limit = 1 if self.met_suspect else self.limit
         owner = f"spark@{socket.gethostname()[:150]}:{os.getpid()}{unread.SUFFIX}"
         return claim_due(
             self.store,
-            fronts,
+            due,
             limit,
             lease_ms=self.lease_ms,
             owner=owner,
@@ -159,7 +160,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         return self.latest[1]
 
     def _replay(self, leases: list[Lease], taken: int) -> list[Lease]:
-        """A batch that has to run again has lapsed. Suspects go back, to be claimed one by one."""
+        """Count a lapse for a batch that runs again. If it is now suspect, release it instead."""
         store = self.store
         goes_back = any(store.spec.is_suspect(lease.row.lapseCount + 1) for lease in leases)
         counted = ["lapseCount"] if goes_back else ["lapseCount", "attemptCount"]
@@ -182,7 +183,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
             for row in store.table.fetch(*store.table.compile(rows, columns))
         ]
         for lease in leases:
-            # The row's own due time is the end of the lease, too late to give it back for.
+            # The stored due time is the lease's end. A released message must be due sooner.
             lease.row = lease.row._replace(scheduledAt=offset["taken"])
             lease.started_at = offset["taken"]
         if leases:

@@ -1,8 +1,8 @@
 """Which of a stream's claimed messages Spark has not read yet.
 
 A stream claims under an owner that ends in " (unread)", and the executor that has read a partition
-takes that ending off. Kept in the rows, this reaches the driver and outlasts a restart, and the
-next claim replaces it.
+removes that suffix. Because it is stored in the rows, the driver can see it, even after a restart.
+The next claim overwrites it.
 """
 
 from collections.abc import Sequence
@@ -29,6 +29,6 @@ def mark_read(store: Store, token: str, rows: QuerySet[Any]) -> None:
 
 
 def count(store: Store, leases: Sequence[RowRef]) -> int:
-    """Only of those still held: one that was replaced or taken over cannot be acked anyway."""
+    """Counts only rows that are still leased: any others could not be acked anyway."""
     owners = store.run(lambda: store.table.read(store.kind, leases, "lockOwner"))
     return sum(owner.endswith(SUFFIX) for owner in owners.values())

@@ -60,10 +60,10 @@ class Writer:
         store = self.project.store(self.queue)
         with closing_connections():
             for batch in filter(len, iterator):
-                load_rows(store, self._draft(store, batch))
+                load_rows(store, self._rows_naming_errors(store, batch))
         return WriterCommitMessage()
 
-    def _draft(self, store: Store, batch: pa.RecordBatch) -> list[NewRow]:
+    def _rows_naming_errors(self, store: Store, batch: pa.RecordBatch) -> list[NewRow]:
         try:
             return self._rows(store, batch)
         except InvalidArgument as error:
@@ -72,7 +72,9 @@ class Writer:
                 raise type(error)(f"The row with the key {key!r:.220}: {error}") from None
         # Halve the batch until the row is found, so that the error can name it.
         half = len(batch) // 2
-        return self._draft(store, batch[:half]) + self._draft(store, batch[half:])
+        return self._rows_naming_errors(store, batch[:half]) + self._rows_naming_errors(
+            store, batch[half:]
+        )
 
     def _rows(self, store: Store, batch: pa.RecordBatch) -> list[NewRow]:
         for name in ("key", "payload"):

@@ -1,4 +1,4 @@
-"""Counting one kind's messages: exactly, or only up to a cap, along the indexes."""
+"""Counting one kind's messages: exactly, or only up to a cap, using the indexes."""
 
 import math
 from collections.abc import Iterator
@@ -48,14 +48,14 @@ class Tally:
 
 def count_live(store: Store, now: int, cap: int | None) -> Tally:
     states = {name: rule for name, rule in states_at(now).items() if name in store.shape.states}
-    if cap is None or (store.shape.has_keys and _holds_at_most(store.rows, cap)):
+    if cap is None or (store.shape.has_keys and _has_at_most(store.rows, cap)):
         return _tally(store.rows, states)
     levels = store.dialect.due_index.levels(store.kind)
     overdue = [at for at in levels.values() if at is not None and at <= now]
     total = Tally(oldest_due_at=min(overdue, default=None))
     for level in [store.rows.filter(priority=priority) for priority in levels]:
-        # Only the rows themselves tell running from waiting, and they cost more to read than the
-        # index does. Leases are short, so they come early in each level.
+        # The index cannot tell running rows from waiting ones, so a limited number of rows are
+        # read. Leases are short, so running rows come early among a priority's future ones.
         ahead = level.filter(scheduledAt__gt=now).order_by("scheduledAt")
         share = math.ceil(cap / len(levels))
         total.add(_capped(ahead, {name: states[name] for name in _AHEAD}, share))
@@ -80,9 +80,9 @@ def count_up_to(rows: QuerySet[Any], indexed_column: str, cap: int) -> Count:
 
 
 def distinct(rows: QuerySet[Any], column: str, *following: str) -> Iterator[Any]:
-    """The values of an indexed column, at one step through the index for each.
+    """The distinct values of an indexed column, with one index lookup for each value.
 
-    Naming the index's `following` columns keeps the planner from walking along some other index.
+    Naming the index's `following` columns keeps the planner from choosing another index.
     """
     values = rest = rows.order_by(column, *following).values_list(column, flat=True)
     while (value := rest.first()) is not None:
@@ -90,7 +90,7 @@ def distinct(rows: QuerySet[Any], column: str, *following: str) -> Iterator[Any]
         rest = values.filter(**{f"{column}__gt": value})
 
 
-def _holds_at_most(rows: QuerySet[Any], cap: int) -> bool:
+def _has_at_most(rows: QuerySet[Any], cap: int) -> bool:
     return not rows.order_by("priority", "scheduledAt").values_list("priority")[cap : cap + 1]
 
 

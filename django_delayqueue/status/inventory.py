@@ -1,4 +1,4 @@
-"""Finding the queues: those declared, and those that only the tables know of."""
+"""Finding the queues: those declared, and those that only have rows in the database."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ from .counting import distinct
 
 @dataclass
 class Whereabouts:
-    """Where there is something of one queue name."""
+    """Everything that the code and the databases have under one queue name."""
 
     stores: dict[tuple[str, Any, str], Store] = field(default_factory=dict)
     """By kind, model and database."""
@@ -33,7 +33,7 @@ class Whereabouts:
     declared: bool = False
     paused: bool = False
     workers: dict[tuple[str, str], set[str]] = field(default_factory=dict)
-    """The names of the live ones, by kind and database."""
+    """The names of the live workers, by kind and database."""
 
     def add(self, store: Store) -> None:
         self.stores.setdefault((store.kind, store.model, store.using), store)
@@ -63,7 +63,7 @@ def databases() -> list[str]:
 
 
 def take() -> dict[str, Whereabouts]:
-    """By queue name, in order. It costs a step through an index for each kind, and no scan."""
+    """By queue name, in order. It takes an index lookup for each kind, and scans no table."""
     found: defaultdict[str, Whereabouts] = defaultdict(Whereabouts)
     for store in declared_stores():
         found[store.queue.name].add(store)

@@ -1,4 +1,4 @@
-"""Whether anybody would notice the framework's signals.
+"""Whether the Tasks framework's signals have any effect, and so need to be sent.
 
 Its own receivers make log records that Django's default logging then throws away, unless DEBUG is
 on. Those records, and the TaskResult behind them, cost more than all the rest of a quick task.

@@ -28,7 +28,7 @@ class Call:
     args: list[Any]
     kwargs: dict[str, Any]
     changes: dict[str, Any] = field(default_factory=dict)
-    """What `using()` changed, and no column holds."""
+    """The options that `using()` changed and that have no column of their own."""
 
     result: AnyResult | None = field(default=None, compare=False, repr=False)
     """Made when it starts, if the task or a signal's receiver will look at it."""

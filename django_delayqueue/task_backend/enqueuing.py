@@ -56,7 +56,7 @@ def _offer(store: Store, entries: list[Entry]) -> None:
                 )
             elif row := store.run(store.rows.filter(pKey=key).first):
                 entry.result = results.of_row(row, entry.task.backend)
-            else:  # its twin has just finished, and the key is free again
+            else:  # the task with this key has just finished, and the key is free again
                 missed.append(entry)
         if not (entries := missed):
             return

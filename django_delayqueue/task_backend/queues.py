@@ -21,7 +21,7 @@ from .calls import CallSerializer
 from .definitions import DelayQueueTask
 from .handling import Message, TaskHandler
 
-# The backend chooses the rest.
+# The queue options that a project may set. The backend sets the others itself.
 OPTIONS = tuple(
     name for name in spec.OPTIONS if name not in ("serializer", "delivery", "model", "using")
 )
@@ -41,7 +41,7 @@ class _EachTasksPolicy:
 
     def for_message(self, message: Message) -> RetryPolicy:
         call = message.payload
-        # If it returned, only its value was at fault, and a retry would do the work again.
+        # If it returned, only storing its value failed, and a retry would do the work again.
         if call is None or call.has_returned or call.is_at_most_once:
             return _never
         policy: RetryPolicy = call.option("retry") or self

@@ -88,7 +88,9 @@ class _Drain:
                 looked_at = self.while_due()
                 times = [clock.to_ms(next_tick) if next_tick else None]
                 times += [
-                    at for executor in self._executors for at in _chances(executor, looked_at)
+                    at
+                    for executor in self._executors
+                    for at in _next_claim_times(executor, looked_at)
                 ]
                 upcoming = [at for at in times if at is not None and at > looked_at]
                 if not upcoming or min(upcoming) > end:
@@ -110,10 +112,10 @@ class _Drain:
             results = executor.run(Run(claimed.leases), around=commits.savepoints)
             complete(store, results, emit=_emit)
         for lease, result in [*claimed.discarded.items(), *results.items()]:
-            self._review(lease, result)
+            self._count_or_raise(lease, result)
         return bool(claimed.leases or claimed.discarded)
 
-    def _review(self, lease: Lease, result: Exit) -> None:
+    def _count_or_raise(self, lease: Lease, result: Exit) -> None:
         # Ctrl-C and the test runner's own failures are raised whatever `raise_errors` says.
         if isinstance(result, Failed) and (
             self._raise_errors or not isinstance(result.error, Exception | SystemExit)
@@ -133,7 +135,7 @@ def _emit(exits: Exits) -> None:
             events.emit({lease: exit})
 
 
-def _chances(executor: Executor, after: int) -> list[int | None]:
+def _next_claim_times(executor: Executor, after: int) -> list[int | None]:
     """The next times at which a claim may find something."""
     store = executor.store
     later = store.rows.filter(executor.handler.where or Q(), scheduledAt__gt=after)

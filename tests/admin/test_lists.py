@@ -102,9 +102,9 @@ def test_no_search_is_an_error(boss, queue):
     check()
 
 
-@pytest.mark.parametrize("most_lanes", [200, 2])
-def test_pages_follow_due_time_across_queues_and_priorities(boss, monkeypatch, most_lanes):
-    monkeypatch.setattr(index_ranges, "MAX_LANES", most_lanes)
+@pytest.mark.parametrize("most_ranges", [200, 2])
+def test_pages_follow_due_time_across_queues_and_priorities(boss, monkeypatch, most_ranges):
+    monkeypatch.setattr(index_ranges, "MAX_RANGES", most_ranges)
     monkeypatch.setattr(changelist, "COUNT_LIMIT", 120)
     draw = random.Random(1).randrange
     for name in "ab":

@@ -1,4 +1,4 @@
-"""How an action runs, be it on one row, on a selection or on all that match."""
+"""Running an action on one row, on a selection, or on all the rows that match the filters."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ _CARRIED = (ACTION_CHECKBOX_NAME, "select_across", "q", "seen")
 
 @dataclass(frozen=True)
 class Action:
-    """An admin action that asks for what it needs, and logs what it has done."""
+    """An admin action with an optional confirmation form, which writes to the admin's log."""
 
     apply: Callable[..., int]
     """Takes the rows and the form's values, and returns how many it has changed."""
@@ -35,12 +35,12 @@ class Action:
     """A plural message that takes the count."""
     form: type[forms.Form] = forms.Form
     warning: Any = None
-    """If there is one, the action always asks first."""
+    """If set, the action always asks for confirmation."""
     permission: str = "change"
     suits: Callable[[Any], bool] = lambda row: True
     """Whether a row's own page has a button for it."""
     passes_over: Any = None
-    """Why it may leave a row alone."""
+    """Shown when some rows were not changed, to say why."""
     can_force: bool = True
 
     @property
@@ -132,7 +132,7 @@ class _Run:
             self.admin.message_user(self.request, note, messages.WARNING)
 
     def _on_all(self, rows: QuerySet[Any], values: dict[str, Any], text: str) -> tuple[int, int]:
-        """One entry in the log stands for all, and is written even if the action is cut short."""
+        """Writes a single log entry, and does so first, in case the action fails part way."""
         query = "&".join(f"{name}={value}" for name, value in self.request.GET.items())
         subject = gettext("All that match ?%s") % query if query else gettext("All")
         entry = self.admin.write_log(self.request, subject, text, flag=self._flag)

@@ -22,7 +22,7 @@ _DATABASE_MARK = "-in-"
 
 class DetailPages(Pages):
     def databases(self) -> list[str]:
-        """The aliases that have this table in use, the usual one first."""
+        """The aliases of the databases in which this table is used, its default one first."""
         raise NotImplementedError
 
     def describe(self, request: HttpRequest, row: Any) -> dict[str, Any]:
@@ -34,7 +34,7 @@ class DetailPages(Pages):
         return list(without_request_transaction([*own, *super().get_urls()]))
 
     def object_id(self, row: Any) -> str:
-        """Ids repeat from one database to the next, so all but the usual one are named."""
+        """Ids repeat across databases, so a row outside the default one has its alias added."""
         alias = row._state.db
         return str(row.pk) if alias == self.databases()[0] else f"{row.pk}{_DATABASE_MARK}{alias}"
 
@@ -118,7 +118,7 @@ class DetailPages(Pages):
     def delete_view(
         self, request: HttpRequest, object_id: str, extra_context: dict[str, Any] | None = None
     ) -> HttpResponse:
-        """A row's page has the action that removes it with care."""
+        """Redirect to the row's page, whose Cancel or Discard button takes the place of this."""
         require(self.has_delete_permission(request))
         return HttpResponseRedirect(str(self.page_url("change", object_id)))
 

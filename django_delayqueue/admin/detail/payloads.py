@@ -43,7 +43,7 @@ def of_message(queue: Queue[Any], data: bytes) -> Shown:
     except InvalidPayload as error:
         return _of_bytes(data)._replace(problem=_cut(str(error), 1000).text)
     if isinstance(queue.serializer, serializers.JSON):
-        # Laying out megabytes would take longer than anyone would read.
+        # A large payload is not indented: that is slow, and only its start is shown.
         return _cut(_indented(data) if len(data) <= MAX_EDITED_BYTES else data.decode())
     if isinstance(value, bytes | str):
         return _of_bytes(value if isinstance(value, bytes) else _encodable(value))

@@ -57,7 +57,7 @@ class WritingPages(StoredMessageAdmin):
             queue
             for queue in map(Queue.of_kind, kinds)
             if not payloads.why_unreadable(queue)
-            and (self.holds(queue) or queue.name not in registry.declared)
+            and (self.is_table_of(queue) or queue.name not in registry.declared)
         ]
         names = [queue.name for queue in queues]
         return {q.name if names.count(q.name) == 1 else q.kind: q for q in queues}
@@ -73,7 +73,7 @@ class WritingPages(StoredMessageAdmin):
         if outcome is not Outcome.CREATED:
             form.add_error("key", gettext("This queue has a message with this key already."))
             return None
-        row = manager.read(queue, key)  # None if a worker has been quick
+        row = manager.read(queue, key)  # None if a worker has already finished it
         subject = f"{form.cleaned_data['queue']}: {key}"
         object_id = row and self.object_id(row)
         self.write_log(request, subject, gettext("Added."), object_id=object_id, flag=ADDITION)

@@ -23,17 +23,17 @@ MAX_PAGE = 1000
 class BoundedChangeList(ChangeList):
     model_admin: Any
     horizon: datetime | None = None
-    """If set, the list has passed over the rows that are due from then on."""
-    settled_query = ""
+    """If set, the rows that are due from then on were not looked at."""
+    explicit_query = ""
     terms: list[search.Term] = []
 
     def get_queryset(self, request: HttpRequest, *args: Any, **kwargs: Any) -> QuerySet[Any]:
         try:
             rows: QuerySet[Any] = super().get_queryset(request, *args, **kwargs)
-            # An action must mean by the search what the page that it came from meant.
-            settled = request.POST.get(SEARCH_VAR)
-            self.settled_query = search.settle(rows, settled or self.query)
-            self.terms = search.parse(self.settled_query)
+            # An action posts its page's explicit query, so that it selects the same rows.
+            posted = request.POST.get(SEARCH_VAR)
+            self.explicit_query = search.make_explicit(rows, posted or self.query)
+            self.terms = search.parse(self.explicit_query)
             return search.apply(rows, self.terms)
         except (ValidationError, InvalidArgument) as error:
             problem = error.messages[0] if isinstance(error, ValidationError) else str(error)
@@ -46,7 +46,7 @@ class BoundedChangeList(ChangeList):
         self.page_num = min(max(self.page_num, 1), MAX_PAGE)
         stop = self.page_num * size
         limit = stop - size + max(COUNT_LIMIT, size)
-        ids = index_ranges.front(self.queryset, self._lanes(), stop, limit + 1)
+        ids = index_ranges.first_ids(self.queryset, self._index_ranges(), stop, limit + 1)
 
         self.counted = Count(min(len(ids), limit), capped=len(ids) > limit or bool(self.horizon))
         self.result_count = self.counted.value
@@ -63,12 +63,12 @@ class BoundedChangeList(ChangeList):
         # Django offers to show all whenever the two counts differ.
         self.full_result_count = None if self.params else self.result_count
 
-    def _lanes(self) -> list[Any]:
-        in_index_order = tuple(self.queryset.query.order_by[:2]) == self.model_admin.lane_ordering
+    def _index_ranges(self) -> list[Any]:
+        in_index_order = tuple(self.queryset.query.order_by[:2]) == self.model_admin.index_ordering
         # A search that reads every row is quickest done in one pass.
         if ORDER_VAR in self.params or not in_index_order or not search.is_indexed(self.terms):
             return index_ranges.EVERYTHING
-        found: list[Any] = self.model_admin.get_lanes(self.queryset, self.params)
+        found: list[Any] = self.model_admin.get_index_ranges(self.queryset, self.params)
         thorough = self.show_all or self.terms
         if self.params.get("state") in ("running", "retrying") and not thorough:
             found, self.horizon = index_ranges.near_future(self.queryset, found)
@@ -93,7 +93,7 @@ class BoundedChangeList(ChangeList):
             note = gettext("Only messages due before %s were looked at.")
             link = self.get_query_string({ALL_VAR: "1"})
             hints.append((note % display.exact(self.horizon), gettext("Look at all"), link))
-        if self.settled_query not in ("", self.query.strip()):
+        if self.explicit_query not in ("", self.query.strip()):
             note = gettext("These keys begin with “%s”.") % self.query.strip()
             link = self.get_query_string({SEARCH_VAR: search.term("text", self.query.strip())})
             hints.append((note, gettext("Search inside keys and errors"), link))

@@ -25,7 +25,7 @@ MAX_CHOICES = 50
 
 
 class Filter(admin.SimpleListFilter):
-    """Takes only its own choices."""
+    """A filter that refuses any value that is not one of its choices."""
 
     options: dict[str, Any] = {}
 

@@ -1,8 +1,8 @@
-"""Reading the front of a large table in order of time, with no index on time alone.
+"""Paging through a large table in order of time, although no index starts with the time.
 
-Such an index would slow every claim. But the rows of one kind and priority (in the archive, of one
-outcome and kind) lie in order of time in an index that exists. Each such run is a lane, and a page
-is the merged fronts of all the lanes.
+Such an index would slow every claim. But an existing index has the rows of one kind and priority
+(in the archive, of one outcome and kind) in order of time. Each such range of the index is given
+as a `Q`, and a page is made by merging the first rows of every range.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,8 +18,8 @@ from ...core import clock
 from ...core.kinds import queue_name_of
 from ...status.counting import distinct
 
-MAX_LANES = 200
-"""Beyond this, a query for each lane would cost more than letting the database sort."""
+MAX_RANGES = 200
+"""Beyond this, a query for each range would cost more than letting the database sort."""
 LOOKAHEAD = 1000
 EVERYTHING = [Q()]
 
@@ -36,7 +36,7 @@ def kinds(rows: QuerySet[Any], queue: str | None = None) -> list[str]:
 
 
 def of_messages(rows: QuerySet[Any], kinds: Sequence[str] | None) -> list[Q]:
-    """`kinds` is None for queue state on a table of the project's own, which has no such column."""
+    """`kinds` is None for a `Queued` model, which has no pKind."""
     return _unless_too_many(
         kind & Q(priority=priority)
         for kind in ([Q()] if kinds is None else [Q(pKind=kind) for kind in kinds])
@@ -54,46 +54,46 @@ def of_archive(rows: QuerySet[Any], kinds: Sequence[str], outcomes: Sequence[str
     )
 
 
-def _unless_too_many(lanes: Iterator[Q]) -> list[Q]:
-    found = list(islice(lanes, MAX_LANES + 1))
-    return found if len(found) <= MAX_LANES else EVERYTHING
+def _unless_too_many(ranges: Iterator[Q]) -> list[Q]:
+    found = list(islice(ranges, MAX_RANGES + 1))
+    return found if len(found) <= MAX_RANGES else EVERYTHING
 
 
-def priorities(lanes: Sequence[Q]) -> list[int]:
-    """Those that these lanes of messages have. None are known if there were too many lanes."""
-    conditions: list[Any] = [condition for lane in lanes for condition in lane.children]
+def priorities(ranges: Sequence[Q]) -> list[int]:
+    """The priorities in ranges from `of_messages`. Empty if there were too many ranges."""
+    conditions: list[Any] = [condition for each in ranges for condition in each.children]
     return sorted({value for column, value in conditions if column == "priority"})
 
 
-def near_future(rows: QuerySet[Any], lanes: Sequence[Q]) -> tuple[list[Q], datetime | None]:
-    """Cut each lane off after the next `LOOKAHEAD` rows, and give the time of the earliest cut.
+def near_future(rows: QuerySet[Any], ranges: Sequence[Q]) -> tuple[list[Q], datetime | None]:
+    """Cut each range off after the next `LOOKAHEAD` rows, and give the time of the earliest cut.
 
     No index tells running and retrying messages from the scheduled ones, of which there may be
     millions. But leases and retry delays are short, so they are usually among the next few.
     """
     future = whole_table(rows).filter(scheduledAt__gt=clock.now_ms()).order_by("scheduledAt")
     times = future.values_list("scheduledAt", flat=True)
-    ends = [next(iter(times.filter(lane)[LOOKAHEAD : LOOKAHEAD + 1]), None) for lane in lanes]
+    ends = [next(iter(times.filter(each)[LOOKAHEAD : LOOKAHEAD + 1]), None) for each in ranges]
     cut = [
-        lane & Q(scheduledAt__lt=end) if end else lane
-        for lane, end in zip(lanes, ends, strict=True)
+        each & Q(scheduledAt__lt=end) if end else each
+        for each, end in zip(ranges, ends, strict=True)
     ]
     return cut, min(filter(None, ends), default=None)
 
 
-def front(rows: QuerySet[Any], lanes: Sequence[Q], exact: int, most: int) -> list[Any]:
-    """The ids of `most` rows, or all if there are fewer. The first `exact` are the true first.
+def first_ids(rows: QuerySet[Any], ranges: Sequence[Q], exact: int, most: int) -> list[Any]:
+    """The ids of up to `most` rows. The first `exact` are in order, and the rest only count.
 
-    For more than one lane, `rows` must be ordered by a time, and then by id in the same direction.
+    For more than one range, `rows` must be ordered by a time, and then by id in the same direction.
     """
-    if len(lanes) == 1:
-        return list(rows.filter(lanes[0]).values_list("pk", flat=True)[:most])
+    if len(ranges) == 1:
+        return list(rows.filter(ranges[0]).values_list("pk", flat=True)[:most])
     order = str(rows.query.order_by[0])
     found: list[tuple[datetime | None, int]] = []
-    for lane in lanes:
+    for each in ranges:
         wanted = max(exact, most - len(found))
-        found += rows.filter(lane).values_list(order.lstrip("-"), "pk")[:wanted]
-    # Held messages have no time, and must come where the database has put them in each lane.
+        found += rows.filter(each).values_list(order.lstrip("-"), "pk")[:wanted]
+    # Held messages have no time, and must come where the database has put them in each range.
     held = clock.LATEST + 1 if connections[rows.db].features.nulls_order_largest else -1
     found.sort(
         key=lambda row: (held if row[0] is None else clock.to_ms(row[0]), row[1]),

@@ -28,7 +28,7 @@ _TERM = re.compile(
         (?: "(?P<quoted>(?:[^"\\]|\\.)*)"(?!\S) | (?P<bare>\S*) ) \s*""",
     re.VERBOSE,
 )
-# A number is a place in a list, and databases refuse one that is negative or too large.
+# A number is an index into a list, and databases refuse one that is negative or too large.
 _FIELD = re.compile(r"\d{1,9}|(?![\d_]+$)[\w$@][\w$@:/-]*|_+")
 _LITERAL = re.compile(r"true|false|null|-?(0|[1-9][0-9]{0,39})(\.[0-9]+)?")
 
@@ -39,8 +39,8 @@ class Term(NamedTuple):
     path: str = ""
 
 
-def settle(rows: QuerySet[Any], text: str) -> str:
-    """Text that begins a key means that prefix, which an index can find. Say so in full."""
+def make_explicit(rows: QuerySet[Any], text: str) -> str:
+    """Rewrite text that some key starts with as `prefix:text`, which can use an index."""
     text = text.strip()
     if "\0" in text or len(text) > MAX_LENGTH:
         limit = {"limit": MAX_LENGTH}
@@ -104,9 +104,9 @@ def apply(rows: QuerySet[Any], terms: Sequence[Term]) -> QuerySet[Any]:
 
 
 def _in_any_kind(rows: QuerySet[Any]) -> Q:
-    """Excludes nothing, but the index of keys begins with the kind."""
+    """Matches every row, but lets the query use the index on (pKind, pKey)."""
     kinds = index_ranges.kinds(rows)
-    return Q(pKind__in=kinds) if len(kinds) <= index_ranges.MAX_LANES else Q()
+    return Q(pKind__in=kinds) if len(kinds) <= index_ranges.MAX_RANGES else Q()
 
 
 def _starts_with(prefix: str) -> Q:
@@ -120,7 +120,7 @@ def _with_field(rows: QuerySet[Any], alias: str, path: str, value: str) -> Query
     for name in path.split("."):
         field = Key(name, field)
     matches = Q((alias, value))
-    if _LITERAL.fullmatch(value):  # nobody remembers whether the id was 3345 or "3345"
+    if _LITERAL.fullmatch(value):  # match both 3345 and "3345"
         matches |= Q((alias, json.loads(value)))
     found: QuerySet[Any] = rows.alias(**{alias: field}).filter(matches)
     return found

@@ -1,1 +1,1 @@
-"""The pages that sum things up."""
+"""The summary pages: the overview, dead letters by error, schedules and workers."""

@@ -43,7 +43,7 @@ class Chart:
         return max(self.bars, key=lambda bar: bar.value)
 
     def shapes(self) -> Iterator[dict[str, Any]]:
-        """In percent, and as text, which no locale will give a decimal comma."""
+        """Percentages, formatted here because a template might localize the decimal point."""
         step, top = 100 / len(self.bars), self.tallest.value or 1
         for index, bar in enumerate(self.bars):
             height = max(100 * bar.value / top, 2) if bar.value else 0
@@ -81,7 +81,7 @@ def falling_due(
 
 
 def _waiting(stores: Sequence[Store], cap: int | None) -> Iterator[QuerySet[Any]]:
-    """The rows, in parts whose conditions and order lead a query along the poll index."""
+    """The stores' rows, as querysets that are filtered and ordered to use the poll index."""
     for same in by_table(stores):
         model, using = same[0].place
         kinds = [store.kind for store in same] if same[0].shape.has_keys else None

@@ -37,7 +37,7 @@ class Group:
 
 
 def by_error(archives: Iterable[QuerySet[Any]], queue: str | None, is_exact: bool) -> list[Group]:
-    """Largest first. Unless exact, of about the newest `COUNT_LIMIT` dead letters of each kind."""
+    """Largest group first. Unless exact, only about `COUNT_LIMIT` rows of each kind are read."""
     merged: dict[tuple[str, str, str | None], Group] = {}
     for archive in archives:
         dead = archive.filter(outcome="failed")

@@ -103,7 +103,7 @@ class OverviewAdmin(ReportAdmin):
 
 
 def _stores(overview: status.Overview, name: str) -> list[Store]:
-    """At least one, and any that is declared comes first."""
+    """The stores of a queue name, declared ones first. There is always at least one."""
     where = overview.whereabouts(name)
     using = where.dead[0].db if where.dead else database_of(None, DelayedMessage)
     return list(where.stores.values()) or [Store.of_kind(name, DelayedMessage, using)]

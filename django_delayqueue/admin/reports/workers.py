@@ -1,4 +1,4 @@
-"""The workers, as their heartbeats tell of them."""
+"""The list of workers, read from their heartbeats."""
 
 from collections import defaultdict
 from typing import Any
@@ -19,14 +19,14 @@ class WorkerAdmin(ReportAdmin):
         return False
 
     def report(self, request: HttpRequest, context: dict[str, Any]) -> HttpResponse:
-        held, is_partial = self._held(request)
+        leased, is_partial = self._leased(request)
         workers: dict[str, dict[str, Any]] = {}
         # A worker has a record in each database that it serves.
         for using in inventory.databases():
             records = WorkerRecord.objects.using(using)
             alive = set(records.alive().values_list("pk", flat=True))
             for record in records.order_by("-heartbeatAt")[:COUNT_LIMIT]:
-                holds = held[record.name]
+                messages = leased[record.name]
                 worker = workers.setdefault(record.name, {"record": record, "queues": []})
                 worker |= {
                     "is_alive": record.name in alive or worker.get("is_alive", False),
@@ -34,15 +34,15 @@ class WorkerAdmin(ReportAdmin):
                     "stalls": sorted({*worker.get("stalls", ()), *(record.stalls or {}).values()}),
                     "started": display.when(record.startedAt),
                     "heartbeat": display.when(record.heartbeatAt),
-                    "count": display.number(Count(len(holds), is_partial)),
-                    "named": [message for message in holds if message][:NAMED],
+                    "count": display.number(Count(len(messages), is_partial)),
+                    "named": [message for message in messages if message][:NAMED],
                 }
         in_order = sorted(workers.values(), key=lambda w: (not w["is_alive"], w["record"].name))
         return self.render_page(request, "workers", workers=in_order, **context)
 
-    def _held(self, request: HttpRequest) -> tuple[dict[str, list[Any]], bool]:
-        """By holder, each running message's name and address, or None if it may not be seen."""
-        held: dict[str, list[Any]] = defaultdict(list)
+    def _leased(self, request: HttpRequest) -> tuple[dict[str, list[Any]], bool]:
+        """By worker, each running message's name and URL, or None if the user may not view it."""
+        leased: dict[str, list[Any]] = defaultdict(list)
         is_partial = False
         for model, using in inventory.tables():
             rows = model._default_manager.using(using)
@@ -51,17 +51,17 @@ class WorkerAdmin(ReportAdmin):
             )
             is_partial |= bool(horizon)
             running = rows.running().order_by("scheduledAt").only("pKind", "pKey", "lockOwner")
-            found = [row for lane in near for row in running.filter(lane)]
+            found = [row for part in near for row in running.filter(part)]
             visible = self._visible(request, model, using, [row.pk for row in found])
             for row in found:
                 url = visible.get(row.pk)
-                held[row.lockOwner].append(url and (f"{row.queue_name}: {row.pKey}", url))
-        return held, is_partial
+                leased[row.lockOwner].append(url and (f"{row.queue_name}: {row.pKey}", url))
+        return leased, is_partial
 
     def _visible(
         self, request: HttpRequest, model: Any, using: str, ids: list[int]
     ) -> dict[int, str]:
-        """The addresses of those rows that the table's own admin would show to this user."""
+        """The URLs of those rows that the table's own admin would show to this user."""
         if not (ids and self.may_view(request, model)):
             return {}
         owner: Any = self.admin_site.get_model_admin(model)

@@ -110,7 +110,7 @@ class Command(BaseCommand):
         worker = Worker(options)
         with stopping.on_signals(stopping.gently_then_at_once(worker)):
             exit = worker.run()
-        if from_shell and exit is Exit.REPLACE_ME:  # a timeout that only its message declared
+        if from_shell and exit is Exit.REPLACE_ME:  # a timeout set by a message, not its queue
             stopping.start_over()
         if from_shell and worker.left_threads_behind:
             stopping.leave(exit)
@@ -118,7 +118,7 @@ class Command(BaseCommand):
 
 
 def _liveness_file(given: str | None) -> str | None:
-    """Tried without touching it, or a worker that never gets going would look alive."""
+    """Check that it is writable without touching it, or a failed start would look alive."""
     if given is None:
         return None
     path = Path(given).absolute()

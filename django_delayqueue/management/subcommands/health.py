@@ -35,7 +35,7 @@ class Command(Subcommand):
         names = dict.fromkeys(options["queues"] or handled)
         if not names:
             raise CommandError("No queue has a handler, so name the queues to check.")
-        # The workers first, since reading the messages would hang on the lock that stalls them.
+        # Check the workers first: if a table lock stalls them, reading messages would hang too.
         declared = {store.queue.name for store in inventory.declared_stores()}
         if not names.keys() <= declared:
             require_known(names)

@@ -1,4 +1,4 @@
-"""CSV and its kin. Spark's own reader mends bad rows in silence, and cannot give their lines."""
+"""CSV with any delimiter. Spark's reader silently repairs bad rows, and has no line numbers."""
 
 import csv
 import io

@@ -12,7 +12,7 @@ TIME_COLUMNS = ("scheduled_at", "at")
 
 
 class BadFile(InvalidArgument):
-    """It cannot be read, or only by guessing. Rejecting some rows would not settle that."""
+    """The file as a whole is unreadable or ambiguous, so rejecting some rows would not help."""
 
 
 @dataclass(frozen=True)

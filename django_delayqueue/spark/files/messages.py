@@ -11,7 +11,7 @@ from . import times
 from .layout import TIME_COLUMNS, Layout, plain_name
 
 
-def settle_columns(layout: Layout, names: Iterable[str]) -> tuple[str | None, str | None]:
+def default_columns(layout: Layout, names: Iterable[str]) -> tuple[str | None, str | None]:
     """The columns of the time and of the whole payload, going by the names in the first rows."""
     plain = [plain_name(name) for name in names]
     at = layout.at or next((name for name in TIME_COLUMNS if name in plain), None)
