@@ -42,9 +42,6 @@ class ArchiveAdmin(StoredMessageAdmin):
     def databases(self) -> list[str]:
         return list(dict.fromkeys([database_of(None, self.model), *inventory.databases()]))
 
-    def is_table_of(self, queue: Any) -> bool:
-        return True
-
     def get_index_ranges(self, rows: QuerySet[Any], params: Mapping[str, Any]) -> list[Q]:
         outcomes = [params["outcome"]] if params.get("outcome") else ArchivedMessage.Outcome.values
         return index_ranges.of_archive(

@@ -82,8 +82,8 @@ class StoredMessageAdmin(DetailPages):
         return list(dict.fromkeys([*declared, *found]))
 
     def is_table_of(self, queue: Any) -> bool:
-        """Whether a declared queue's rows are stored in this table."""
-        raise NotImplementedError
+        """Whether a declared queue's rows are stored in this table. The archive has them all."""
+        return True
 
     def identity(self, row: Any) -> object:
         return row.pKind, row.pKey

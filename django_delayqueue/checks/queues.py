@@ -8,7 +8,6 @@ from django.core.checks import CheckMessage, Error, Tags, Warning, register
 from django.db import DEFAULT_DB_ALIAS, router
 
 from ..core import registry
-from ..core.registry import Declaration
 from ..exceptions import DelayQueueError
 from ..models import AbstractDelayedMessage, DelayedMessage
 from ..models.columns import Claimable
@@ -27,7 +26,7 @@ def check_queues(**kwargs: Any) -> list[CheckMessage]:
     return found
 
 
-def _check_queue(queue: Declaration) -> Iterator[CheckMessage]:
+def _check_queue(queue: registry.Declaration) -> Iterator[CheckMessage]:
     try:
         store = Store.of(queue)
         if not issubclass(store.model, Claimable):

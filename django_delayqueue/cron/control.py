@@ -16,7 +16,6 @@ from ..schedules.schedule import checked_name
 from ..storage.store import Store
 from . import installing, refreshing, states
 from .listing import declared
-from .states import State
 
 logger = logging.getLogger("django_delayqueue")
 
@@ -25,7 +24,7 @@ def pause(queue: QueueRef, name: str) -> None:
     """Delete the ticks that have not started, and install no more until `resume`."""
     store, _ = _find(queue, name)
 
-    def change(state: State) -> None:
+    def change(state: states.State) -> None:
         installing.withdraw(store, state, spare_held=True)
         state.paused = True
 
@@ -36,7 +35,7 @@ def resume(queue: QueueRef, name: str) -> None:
     """Go on with the next tick. Those that fell within the pause never run."""
     store, schedule = _find(queue, name)
 
-    def change(state: State) -> None:
+    def change(state: states.State) -> None:
         if state.paused:
             state.paused = False
             state.resetAt = state.visitedAt = now = clock.now_ms()

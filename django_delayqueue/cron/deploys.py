@@ -11,7 +11,6 @@ from ..core import clock
 from ..schedules import Schedule
 from ..storage.store import Store
 from . import installing, states
-from .states import State
 
 logger = logging.getLogger("django_delayqueue")
 
@@ -33,7 +32,7 @@ class LiveWorkers:
     def hashes_of(self, queue: str, name: str) -> set[str]:
         return {each[queue][name] for each in self._declared if name in each.get(queue, ())}
 
-    def overrule(self, schedule: Schedule, state: State) -> bool:
+    def overrule(self, schedule: Schedule, state: states.State) -> bool:
         """Whether the installed configuration is newer than ours, and still has a worker."""
         ours, theirs, history = schedule.config_hash, state.configHash, state.history
         is_older = ours in history and theirs in history[history.index(ours) + 1 :]
@@ -64,7 +63,7 @@ def sweep(stores: Sequence[Store]) -> list[Schedule]:
     return list(ours.values())
 
 
-def _retire(store: Store, revision: int, state: State) -> None:
+def _retire(store: Store, revision: int, state: states.State) -> None:
     if state.revision == revision:  # or somebody has just installed it
         logger.info("Removing the schedule %r of %r: no worker has it.", state.name, state.queue)
         installing.withdraw(store, state)

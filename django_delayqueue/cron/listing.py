@@ -6,7 +6,6 @@ from datetime import datetime
 from typing import Literal
 
 from ..core import clock, registry
-from ..core.registry import Declaration, QueueRef
 from ..schedules import Schedule
 from ..schedules.rules import LOOK_AHEAD, Recurrence
 from ..storage.store import Store, app_model, by_table, database_of
@@ -40,7 +39,7 @@ class ScheduleInfo:
         return self.next_runs[0] if self.next_runs else None
 
 
-def declared(queues: Iterable[Declaration]) -> list[Schedule]:
+def declared(queues: Iterable[registry.Declaration]) -> list[Schedule]:
     """Their schedules, with those of the same names under other serializers."""
     given = list(queues)
     names = {queue.name for queue in given}
@@ -48,7 +47,7 @@ def declared(queues: Iterable[Declaration]) -> list[Schedule]:
     return [each for queue in dict.fromkeys([*given, *namesakes]) for each in queue.schedules]
 
 
-def schedules(queue: QueueRef | None = None) -> list[ScheduleInfo]:
+def schedules(queue: registry.QueueRef | None = None) -> list[ScheduleInfo]:
     """Every schedule of one queue or of all, in order of queue and name."""
     queues = list(registry.kinds.values()) if queue is None else [registry.named(queue)]
     in_code = {(each.queue.name, str(each.name)): each for each in declared(queues)}
@@ -58,7 +57,7 @@ def schedules(queue: QueueRef | None = None) -> list[ScheduleInfo]:
     return [_info(key, in_code.get(key), stored.get(key), installed.get(key, [])) for key in listed]
 
 
-def _stored(queues: Sequence[Declaration], everything: bool) -> list[State]:
+def _stored(queues: Sequence[registry.Declaration], everything: bool) -> list[State]:
     model = app_model("ScheduleState")
     aliases = {Store.of(queue).using for queue in queues}
     rows = model.objects.all()

@@ -14,7 +14,6 @@ from ..schedules.schedule import checked_name
 from ..storage.store import Store
 from . import installing, states, ticks
 from .installing import Install
-from .states import State
 
 MAX_HASH_LENGTH = 80
 
@@ -26,7 +25,7 @@ def install_tick(
     store, name, config_hash = _checked(queue, name, config_hash)
     rows = [ticks.row(store, name, config_hash, tick) for tick in ticks_of(messages)]
 
-    def install(state: State) -> int:
+    def install(state: states.State) -> int:
         if state.paused:
             return 0
         now = clock.now_ms()

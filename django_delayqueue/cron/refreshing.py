@@ -8,7 +8,6 @@ from functools import partial
 from itertools import chain
 
 from ..core import clock, registry
-from ..core.registry import Declaration, QueueRef
 from ..dialects.rows import chunks
 from ..exceptions import ConfigurationError
 from ..lifecycle import attempts
@@ -51,13 +50,13 @@ class Visit:
         return min(now - now % beat + beat, self.next_run or clock.LATEST)
 
 
-def refresh(queues: Iterable[QueueRef] | None = None) -> datetime | None:
+def refresh(queues: Iterable[registry.QueueRef] | None = None) -> datetime | None:
     """Install the schedules of these queues, or of all, as a worker would at this moment.
 
     Returns when to call it next so as to miss nothing. An error is raised once the other schedules
     are installed.
     """
-    if isinstance(queues, Declaration | str):
+    if isinstance(queues, registry.Declaration | str):
         queues = [queues]
     stores = [Store.of(queue) for queue in (registry.served() if queues is None else queues)]
     require_valid(stores)

@@ -10,7 +10,6 @@ from django.utils.translation import gettext_lazy as _
 
 from .. import _compat
 from ..core import clock, registry, validation
-from ..core.clock import Duration
 from ..core.decorators import alters_data, async_twin, queryset_action
 from ..exceptions import InvalidArgument
 from ..maintenance import bulk
@@ -41,7 +40,7 @@ class QueuedQuerySet(ClaimableQuerySet[M]):
         self,
         *,
         at: datetime | None = None,
-        delay: Duration | None = None,
+        delay: clock.Duration | None = None,
         priority: int | None = None,
         force: bool = False,
     ) -> int:
@@ -101,7 +100,7 @@ class Queued(Claimable):
         self,
         *,
         at: datetime | None = None,
-        delay: Duration | None = None,
+        delay: clock.Duration | None = None,
         priority: int | None = None,
     ) -> None:
         """Make it due, as an offer would: afresh, and even if it is running."""

@@ -7,7 +7,6 @@ from django.db import models
 from .._compat import explicit_database
 from ..core import registry
 from ..core.kinds import bounds_of
-from ..core.registry import QueueRef
 from ..storage.store import database_of
 
 M = TypeVar("M", bound=models.Model)
@@ -22,7 +21,7 @@ class PrimaryQuerySet(models.QuerySet[M]):
 
 
 class KindQuerySet(PrimaryQuerySet[M]):
-    def in_queue(self, queue: QueueRef) -> Self:
+    def in_queue(self, queue: registry.QueueRef) -> Self:
         """The messages of this name, whichever serializer wrote them."""
         queue = registry.named(queue)
         # A range, because `startswith` ignores case on SQLite.

@@ -59,7 +59,7 @@ class Overview:
             if any(tally.counts.values()) and not _is_served(store, where):
                 unserved.add(store.kind)
         for dead in where.dead:
-            total.add(count_dead(dead, cap))
+            total.counts["dead"] += count_dead(dead, cap)
         oldest = total.oldest_due_at
         return QueueStatus(
             name=name,

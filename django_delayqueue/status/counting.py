@@ -62,16 +62,15 @@ def count_live(store: Store, now: int, cap: int | None) -> Tally:
         for name in states.keys() - _AHEAD:
             if not total.counts[name].capped:
                 rows = level.filter(states[name]).order_by("scheduledAt")
-                total.add(
-                    Tally({name: count_up_to(rows, "scheduledAt", cap - total.counts[name].value)})
-                )
+                left = cap - total.counts[name].value
+                total.counts[name] += count_up_to(rows, "scheduledAt", left)
     return total
 
 
-def count_dead(dead: QuerySet[Any], cap: int | None) -> Tally:
+def count_dead(dead: QuerySet[Any], cap: int | None) -> Count:
     if cap is None:
-        return Tally({"dead": Count(dead.count())})
-    return Tally({"dead": count_up_to(dead.order_by("finishedAt"), "finishedAt", cap)})
+        return Count(dead.count())
+    return count_up_to(dead.order_by("finishedAt"), "finishedAt", cap)
 
 
 def count_up_to(rows: QuerySet[Any], indexed_column: str, cap: int) -> Count:

@@ -12,7 +12,6 @@ from ..core import registry, spec, validation
 from ..core.clock import Duration
 from ..core.handlers import Handler
 from ..core.kinds import kind_of
-from ..core.spec import QueueSpec
 from ..core.task_kinds import ASYNC, EXACTLY_ONCE, PLAIN, WAYS, serializer_name
 from ..exceptions import ConfigurationError, InvalidArgument
 from ..queues import Queue
@@ -62,7 +61,7 @@ class TaskQueue(Queue[Any]):
     ) -> None:
         if timeout is not None:
             validation.duration_ms(timeout, "timeout", positive=True)
-        QueueSpec.of(name, retry=retry)  # which checks it, before it is wrapped
+        spec.QueueSpec.of(name, retry=retry)  # which checks it, before it is wrapped
         super().__init__(
             name,
             serializer=CallSerializer(name=serializer_name(way, handler.alias)),

@@ -11,8 +11,7 @@ from django.utils.translation import gettext
 
 from ...core import clock
 from ...models import HourlyStatistic
-from ...status import Count
-from ...status.counting import count_up_to
+from ...status.counting import Count, count_up_to
 from ...storage.store import Store, by_table
 from .. import display
 from ..lists import index_ranges

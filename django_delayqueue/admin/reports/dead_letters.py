@@ -9,8 +9,7 @@ from django.db import models
 from django.db.models import Max, Min, QuerySet
 
 from ...core.kinds import queue_name_of
-from ...status import Count
-from ...status.counting import distinct
+from ...status.counting import Count, distinct
 from .. import display
 from ..base import COUNT_LIMIT
 from ..lists import index_ranges

@@ -21,7 +21,6 @@ class Delimited(Format):
         self.header = find_header(file, layout, encoding)
         self.names = self.header.names
         self.json_columns = {plain_name(name) for name in layout.json_columns}
-        self.whole_payload = plain_name(layout.payload or "payload")
         for name in self.names:
             if name and self.names.count(name) > 1:
                 raise BadFile(f"Line {self.header.line} has two columns named {name!r}.")

@@ -21,6 +21,7 @@ class Format:
 
     def __init__(self, file: File, layout: Layout, encoding: str) -> None:
         self.file, self.layout, self.encoding = file, layout, encoding
+        self.whole_payload = plain_name(layout.payload or "payload")
 
     def __str__(self) -> str:
         raise NotImplementedError
@@ -92,8 +93,7 @@ class Parquet(Format):
                 start += len(batch)
 
     def _column(self, column: pa.Array, name: str, in_utc: bool) -> list[Any]:
-        is_payload = plain_name(name) == plain_name(self.layout.payload or "payload")
-        if is_payload and pa.types.is_binary(column.type):
+        if plain_name(name) == self.whole_payload and pa.types.is_binary(column.type):
             return list(column.to_pylist())
         return plain(column, naive_is_utc=in_utc)
 
