@@ -1,6 +1,7 @@
 """The worker's claim, run and ack, one handler call at a time and in the caller's thread."""
 
 from collections.abc import Sequence
+from contextvars import copy_context
 from datetime import datetime
 from functools import partial
 
@@ -109,7 +110,7 @@ class _Drain:
                 where=handler.where,
                 emit=_emit,
             )
-            results = executor.run(Run(claimed.leases), around=commits.savepoints)
+            results = copy_context().run(executor.run, Run(claimed.leases), commits.savepoints)
             complete(store, results, emit=_emit)
         for lease, result in [*claimed.discarded.items(), *results.items()]:
             self._count_or_raise(lease, result)

@@ -72,9 +72,8 @@ class Dispatcher:
             rivals = sum(other.pool is poller.pool for other in due[position:])
             if self._may_claim() and poller.pool.is_hungry:
                 try:
-                    found |= self._take_turn(poller, rivals) or (
-                        everywhere and _awaits_takeover(poller)
-                    )
+                    found |= self._take_turn(poller, rivals)
+                    found = found or (everywhere and _awaits_takeover(poller))
                     poller.claim_errors.ended()
                 except Exception as error:
                     found = _put_off([poller], poller.claim_errors, error)
@@ -220,10 +219,9 @@ class Dispatcher:
 
 def _awaits_takeover(poller: QueuePoller) -> bool:
     """Whether a lapsed lease is being left to its holder for now."""
-    lapsed = poller.store.rows.filter(scheduledAt__lte=clock.now_ms(), lockUuid__isnull=False)
-    return (
-        poller.takeover.is_in_grace and lapsed.filter(poller.executor.handler.where or Q()).exists()
-    )
+    rows = poller.store.rows.filter(poller.executor.handler.where or Q())
+    lapsed = rows.filter(scheduledAt__lte=clock.now_ms(), lockUuid__isnull=False)
+    return poller.takeover.is_in_grace and lapsed.exists()
 
 
 def _put_off(pollers: list[QueuePoller], backoff: ErrorBackoff, error: Exception) -> bool:

@@ -85,25 +85,11 @@ def test_silent_connections_are_replaced(project, declare, open_gate, setup):
 
 @on_servers
 def test_a_signal_stops_a_worker_whose_network_is_silent(project, declare, proxy):
-    declare("""
-        from django.db.backends.signals import connection_created
-
-        def say_so(execute, *statement):
-            if Path("silent").exists():
-                record(waiting=True)
-            return execute(*statement)
-
-        def wrap(connection, **details):
-            connection.execute_wrappers.append(say_so)
-
-        connection_created.connect(wrap)
-        Queue("jobs").handler(note)
-    """)
+    declare('Queue("jobs").handler(note)')
     worker = project.worker(env={"DATABASE_URL": proxy.url}).wait_until_started()
     proxy.accepts = False
     proxy.silence()
-    project.add_file("silent", "")
-    project.wait_for_records(waiting=True)
+    wait_until(lambda: proxy.has_swallowed)
 
     assert worker.stop() == 0
     assert "No answer" not in worker.log  # it did not have to wait for the deadline

@@ -20,6 +20,8 @@ class Proxy:
         self.url = parts._replace(netloc=f"{login}127.0.0.1:{port}").geturl()
         self.accepts = True
         """If not, a new connection is silent from the start."""
+        self.has_swallowed = False
+        """Whether something was sent on a silent connection, so that a client is now waiting."""
         self._lines = []
 
     def __enter__(self):
@@ -55,6 +57,8 @@ class Proxy:
                 if not (data := ready.fileobj.recv(2**16)):
                     break
                 ready.data.sendall(data)
-        if not silent.is_set():
+        if silent.is_set():
+            self.has_swallowed = True
+        else:
             for end in ends:
                 end.close()

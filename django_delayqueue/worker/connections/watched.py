@@ -39,13 +39,12 @@ class WatchedConnection:
         self.session: dialects.Session | None = None
         # Django gives each thread its own connection, so none of this reaches the site's.
         connection.execute_wrappers.insert(0, self._statement)
-        wrappers = dict.fromkeys(("connect", "commit", "rollback", "set_autocommit"), self._own)
-        wrappers |= {"is_usable": self._is_usable, "chunked_cursor": self._chunked_cursor}
-        if self.server.session_class:
-            wrappers["get_connection_params"] = lambda get: {
-                "connect_timeout": CONNECT_TIMEOUT,
-                **get(),
-            }
+        wrappers: dict[str, Any] = {
+            **dict.fromkeys(("connect", "commit", "rollback", "set_autocommit"), self._own),
+            "is_usable": self._is_usable,
+            "chunked_cursor": self._chunked_cursor,
+            "get_connection_params": self._params,
+        }
         for name, wrapper in wrappers.items():
             setattr(connection, name, partial(wrapper, getattr(connection, name)))
 
@@ -55,6 +54,9 @@ class WatchedConnection:
             vars(connection)["delayqueue_watched"] = cls(connection)
         watched: WatchedConnection = vars(connection)["delayqueue_watched"]
         return watched
+
+    def _params(self, get: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        return {"connect_timeout": CONNECT_TIMEOUT, **get()} if self.server.session_class else get()
 
     def _statement(self, execute: Callable[..., Any], *args: Any) -> Any:
         return self._wait(bool(handler_context.current.get()), partial(execute, *args))
