@@ -20,7 +20,6 @@ from .core.spec import DEFAULT_RETRY, DEFAULT_SERIALIZER, OPTIONS, Delivery, Que
 from .envelope import Envelope, Envelopes
 from .exceptions import ConfigurationError, InvalidArgument
 from .lifecycle import consume, lookup
-from .lifecycle.lease import Lease
 from .lifecycle.move import move
 from .lifecycle.offer import drop, offer_batch, offer_one
 from .lifecycle.poll import Poll, PollOptions, claim_key, first
@@ -55,6 +54,7 @@ def _option(name: str, read_as: str | None = None) -> Any:
 class Queue(Schedulable, Generic[T]):
     """A named queue: where its options and handler are declared, and its calls are made."""
 
+    _envelope = Envelope
     _keywords: set[str]
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
@@ -105,9 +105,6 @@ class Queue(Schedulable, Generic[T]):
     @staticmethod
     def of_kind(kind: str) -> Queue[Any]:
         return cast("Queue[Any]", registry.of_kind(kind))
-
-    def _envelope(self, lease: Lease) -> Envelope[T]:
-        return Envelope(lease)
 
     @property
     def messages(self) -> Any:

@@ -9,7 +9,7 @@ from .exceptions import InvalidArgument, InvalidPayload
 
 T = TypeVar("T")
 
-_decode = json.JSONDecoder().decode
+_decoder = json.JSONDecoder()
 
 
 class Serializer(Protocol[T]):
@@ -48,10 +48,14 @@ class JSON(Generic[T]):
         return data
 
     def loads(self, data: bytes, /) -> T:
-        value: T = _decode(data.decode())
-        if self.schema is not None:
-            value = schemas.build(self.schema, value)
-        return value
+        text, end = data.decode(), -1
+        # Looking for white space around a small value takes as long as parsing it.
+        if text and not text[0].isspace():
+            value, end = _decoder.raw_decode(text)
+        if end != len(text):
+            value = _decoder.decode(text)
+        payload: T = value if self.schema is None else schemas.build(self.schema, value)
+        return payload
 
 
 class Text:

@@ -27,6 +27,8 @@ class Declaration:
 
     _public_class: ClassVar[type["Declaration"]]
     """`Queue`, for those that are made on demand, since signals pass them to the project."""
+    _envelope: ClassVar[type[Any]]
+    """`Envelope`, which the project's code gets in place of a `Lease`."""
 
     def __init__(self, spec: QueueSpec, given: Collection[str] = ()) -> None:
         """`given` names the options that its author chose."""
@@ -48,10 +50,6 @@ class Declaration:
         if self._merged[0] is not first._spec:
             self._merged = first._spec, self._over(first)
         return self._merged[1]
-
-    def _envelope(self, lease: Any) -> Any:
-        """What the project's code gets in place of a `Lease`."""
-        raise NotImplementedError
 
     def _over(self, other: "Declaration") -> QueueSpec:
         ours = {name: getattr(self._spec, name) for name in ("serializer", *self._given)}

@@ -24,7 +24,7 @@ _all_but_brackets = bytes(set(range(256)) - set(b"[]{}"))
 def dumps(value: Any, what: str = "payload") -> bytes:
     repeats.refuse_huge(value, what)
     data = _write(value, what)
-    if _deeper_than(data, MAX_DEPTH):
+    if len(data) > MAX_DEPTH and _deeper_than(data, MAX_DEPTH):
         raise _too_deep(what)
     return data
 
@@ -84,6 +84,8 @@ def sorted_text(value: Any) -> str:
 
 def is_searchable(data: bytes) -> bool:
     """Whether a database can parse this. One row that it cannot would break every search."""
+    if len(data) <= 2 * MAX_SEARCHABLE_DEPTH:
+        return True
     if len(data) >= 300 and _maybe_beyond_a_double(data):
         return False
     return not _deeper_than(data, MAX_SEARCHABLE_DEPTH)

@@ -14,7 +14,7 @@ STATEMENT_BYTES = 4 * 1024 * 1024
 STATEMENT_PARAMETERS = 32_766
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class RowRef:
     """A row to write to. With a token, the write happens only while the row carries that token."""
 

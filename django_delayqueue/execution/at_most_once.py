@@ -34,7 +34,7 @@ class AtMostOnce:
         return self._is_whole_queue or (self._picks is not None and self._picks(lease.payload))
 
     def applies_to_any(self, leases: Sequence[Lease]) -> bool:
-        return (self._is_whole_queue or bool(self._picks)) and any(map(self.applies_to, leases))
+        return any(map(self.applies_to, leases))
 
     def failure(self, error: BaseException) -> attempts.Failed:
         asks_again = isinstance(error, Retry) and not self._is_whole_queue

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -49,14 +49,14 @@ class ExactlyOnce(Executor):
 
     def __init__(self, store: Store, begin: Begin) -> None:
         super().__init__(store)
-        self._begin = begin
+        self._transaction = begin
 
     def _handle(self, run: Run, argument: Any) -> Results:
         leases, table = run.attempting, self.store.table
         committed: list[bool] = []
         run.began, in_handler = math.inf, False  # waiting for SQLite's write lock is not its time
         try:
-            with self._begin(), table.transaction():
+            with self._transaction(), table.transaction():
                 table.connection.on_commit(lambda: committed.append(True))
                 run.began, in_handler = time.monotonic(), True
                 results = super()._handle(run, argument)
@@ -78,11 +78,11 @@ class ExactlyOnce(Executor):
                 logger.warning("Could not commit %r, so it will run again: %s", leases, error)
                 pause_ms = round(1000 * backoff(leases[0].attempt))
                 return dict.fromkeys(leases, attempts.Snoozed(clock.after(pause_ms)))
-        run.attempting = []
+        run.attempting = ()
         events.emit(completed.stored)
         return dict.fromkeys(leases, NO_RESULT)
 
-    def _after_losing(self, leases: list[Lease], lost: list[Lease]) -> Results:
+    def _after_losing(self, leases: Sequence[Lease], lost: list[Lease]) -> Results:
         results: Results = dict.fromkeys(leases, attempts.RELEASED)
         results |= dict.fromkeys(lost, NO_RESULT)
         with suppress(Error):

@@ -4,12 +4,12 @@ import asyncio
 import inspect
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from contextvars import copy_context
 from typing import Any
 
-from asgiref.sync import async_to_sync, sync_to_async
+from asgiref.sync import sync_to_async
 from django.db import Error
 
 from .. import signals
@@ -37,35 +37,36 @@ class Executor:
             count = len(store.queue.handlers) or "no"
             raise ConfigurationError(f"{store.queue} has {count} handlers, and needs just one.")
         self.store, self.spec, self.handler = store, store.spec, store.queue.handlers[0]
-        self._at_most_once = AtMostOnce(store, self.handler)
-        self.gives_envelopes = store.shape.has_keys
+        has_any = self.spec.delivery == "at-most-once" or self.handler.is_at_most_once
+        self._at_most_once = AtMostOnce(store, self.handler) if has_any else None
+        self._gives_envelopes = store.shape.has_keys
+        self._envelope = store.queue._envelope
         if store.model is not app_model("DelayedMessage"):
             handler_context.watch_deletions(store.model)
 
-    def run(
-        self, run: Run, around: Callable[[], AbstractContextManager[Any]] | None = None
-    ) -> Results:
-        """In this thread, whatever the handler. `around` is entered for each call of it."""
+    def run(self, run: Run) -> Results:
+        """For a plain handler. Call it in a context of its own, which the handler may change."""
         leases = self._open(run)
-        if self._at_most_once.applies_to_any(leases):
+        if self._at_most_once and self._at_most_once.applies_to_any(leases):
             leases = self._at_most_once.start(run, leases)
-        call = async_to_sync(self._acall) if self.handler.is_async else self._call
-        for attempting in self._calls(run, leases):
-            with around() if around else _NOTHING:
-                # In a copy, so that a language, time zone or variable that it sets ends with it.
-                copy_context().run(call, run, attempting)
+        if len(leases) == 1:
+            self.call(run, leases)
+        elif leases:
+            for attempting in self._batch_then_singly(run, leases):
+                copy_context().run(self.call, run, attempting)
         return run.results
 
     async def arun(self, run: Run) -> Results:
-        """For an async handler, in a task of its own."""
+        """The same for an async handler."""
         is_inline = all(lease.row.payload is not None for lease in run.leases)
         leases = self._open(run) if is_inline else await sync_to_async(self._open)(run)
-        if self._at_most_once.applies_to_any(leases):
+        if self._at_most_once and self._at_most_once.applies_to_any(leases):
             leases = await sync_to_async(self._at_most_once.start)(run, leases)
-        for attempting in self._calls(run, leases):
-            call = self._acall(run, attempting)
-            # A batch may take several calls, and a task gives each a context of its own.
-            await (asyncio.create_task(call) if len(leases) > 1 else call)
+        if len(leases) == 1:
+            await self.acall(run, leases)
+        elif leases:
+            for attempting in self._batch_then_singly(run, leases):
+                await asyncio.create_task(self.acall(run, attempting))  # with a copy of the context
         return run.results
 
     def abandon(self, run: Run, *, may_be_victim: bool) -> Results:
@@ -74,11 +75,11 @@ class Executor:
         It `may_be_victim` if another handler that hangs could be what is holding it up.
         """
         run.is_abandoned, attempting = True, run.attempting
-        results = {lease: RELEASED if r is NO_RESULT else r for lease, r in run.results.items()}
+        results: Results = dict.fromkeys(run.leases, RELEASED) | run.results
         # In a batch there is no telling which message hung, until each runs alone.
         is_unclear = may_be_victim or len(attempting) > 1
         for lease in attempting:
-            if self._at_most_once.applies_to(lease):
+            if self._is_at_most_once(lease):
                 stopped = Fail("The worker stopped before the handler had ended.")
                 results[lease] = attempts.fatal(run.timed_out or stopped)
             elif run.timed_out is None:
@@ -88,31 +89,30 @@ class Executor:
         return results
 
     def failure(self, lease: Lease, error: BaseException) -> AttemptResult:
-        if self._at_most_once.applies_to(lease):
+        if self._at_most_once and self._at_most_once.applies_to(lease):
             return self._at_most_once.failure(error)
         return attempts.raised(lease, error)
+
+    def _is_at_most_once(self, lease: Lease) -> bool:
+        return bool(self._at_most_once and self._at_most_once.applies_to(lease))
 
     def _open(self, run: Run) -> list[Lease]:
         """Return those that are fit to be handled."""
         opened = []
         for lease in run.leases:
             try:
-                if lease.has_expired():
+                if lease.row.expiresAt is not None and lease.has_expired():
                     run.results[lease] = attempts.EXPIRED
                 elif lease.open():
                     opened.append(lease)
+                else:
+                    run.results[lease] = NO_RESULT
             except InvalidPayload as error:
                 run.results[lease] = attempts.fatal(error)
             except Error as error:
                 logger.warning("Could not fetch the payload of %r: %s", lease, error)
                 run.results[lease] = RELEASED
         return opened
-
-    def _calls(self, run: Run, leases: list[Lease]) -> Iterable[list[Lease]]:
-        """The messages for each call of the handler."""
-        if len(leases) > 1:
-            return self._batch_then_singly(run, leases)
-        return [leases] if leases else []
 
     def _batch_then_singly(self, run: Run, leases: list[Lease]) -> Iterator[list[Lease]]:
         """A batch that fails is run again one by one, so that the bad message fails alone."""
@@ -122,7 +122,7 @@ class Executor:
             for lease in leases
             if run.has_raised
             and isinstance(run.results[lease], attempts.Failed)
-            and not (self._at_most_once.applies_to(lease) or handler_context.own_change(lease))
+            and not (self._is_at_most_once(lease) or handler_context.own_change(lease))
         ]
         run.results |= dict.fromkeys(again, SUSPECTED if run.timed_out else RELEASED)
         for lease in again:
@@ -133,17 +133,54 @@ class Executor:
             else:
                 yield [lease]
 
-    def _call(self, run: Run, leases: list[Lease]) -> None:
-        with _Attempt(self, run, leases) as attempt:
-            for message in attempt.messages if signals.message_started.receivers else ():
+    def call(self, run: Run, leases: list[Lease]) -> None:
+        """One call of the handler, whose results are left on the run."""
+        messages = self._begin(run, leases)
+        try:
+            for message in messages if signals.message_started.receivers else ():
                 signals.message_started.send_robust(self.store.queue, message=message)
-            attempt.results = self._handle(run, attempt.argument())
+            self._end(run, self._handle(run, self._enter(run, messages)))
+        except BaseException as error:  # sys.exit() in a handler is a failure like any other
+            self._end(run, self._failures(run, leases, error))
 
-    async def _acall(self, run: Run, leases: list[Lease]) -> None:
-        with _Attempt(self, run, leases) as attempt:
-            for message in attempt.messages if signals.message_started.receivers else ():
+    async def acall(self, run: Run, leases: list[Lease]) -> None:
+        messages = self._begin(run, leases)
+        try:
+            for message in messages if signals.message_started.receivers else ():
                 await signals.message_started.asend_robust(self.store.queue, message=message)
-            attempt.results = await self._ahandle(run, attempt.argument())
+            self._end(run, await self._ahandle(run, self._enter(run, messages)))
+        except BaseException as error:
+            self._end(run, self._failures(run, leases, error))
+
+    # What surrounds a call of a handler, plain or async
+
+    def _begin(self, run: Run, leases: list[Lease]) -> list[Any]:
+        """Start the clock, and return the envelopes."""
+        now, messages = clock.now_ms(), []
+        for lease in leases:
+            lease.attempt += lease.started_at is not None  # it is run again, out of its batch
+            lease.started_at = now
+            messages.append(self._envelope(lease))
+        run.timeout_ms, run.began, run.attempting = self.spec.timeout_ms, time.monotonic(), leases
+        return messages
+
+    def _enter(self, run: Run, messages: list[Any]) -> Any:
+        """Enter the handler's context, and return its argument."""
+        handler_context.current.set(run.attempting)
+        if callable(timeout_of := self.spec.timeout):
+            chosen = [timeout_of(message) for message in messages]
+            if None not in chosen:
+                run.timeout_ms = max(duration_ms(each, "timeout", positive=True) for each in chosen)
+        given = messages if self._gives_envelopes else [each.payload for each in messages]
+        return given if self.handler.batch else given[0]
+
+    def _failures(self, run: Run, leases: list[Lease], error: BaseException) -> Results:
+        run.has_raised = True
+        return {lease: self.failure(lease, error) for lease in leases}
+
+    def _end(self, run: Run, results: Results) -> None:
+        run.results = run.results | results if run.results else results
+        run.attempting = ()
 
     def _handle(self, run: Run, argument: Any) -> Results:
         return self._successes(run, self.handler.function(argument))
@@ -177,54 +214,10 @@ class Executor:
         return dict(zip(leases, map(self._success, leases, values), strict=True))
 
     def _success(self, lease: Lease, value: Any) -> attempts.Succeeded:
-        if self.spec.keep_ms != 0 and self.gives_envelopes:
+        if self.spec.keep_ms != 0 and self._gives_envelopes:
             try:
                 return attempts.returned(value)
             except InvalidPayload as error:
                 # The work is done, and a retry would only do it again.
                 logger.error("Message %r succeeded, but its result is not kept. %s", lease, error)
         return attempts.Succeeded(value)
-
-
-_NOTHING = nullcontext()
-
-
-class _Attempt:
-    """What surrounds one call of a handler, plain or async. It lets no exception out."""
-
-    __slots__ = ("_executor", "_leases", "_run", "messages", "results")
-
-    results: Results
-
-    def __init__(self, executor: Executor, run: Run, leases: list[Lease]) -> None:
-        self._executor, self._run, self._leases = executor, run, leases
-        self.messages = [lease.envelope() for lease in leases]
-
-    def __enter__(self) -> "_Attempt":
-        now = clock.now_ms()
-        for lease in self._leases:
-            lease.attempt += lease.started_at is not None  # it is run again, out of its batch
-            lease.started_at = now
-        run = self._run
-        run.timeout_ms = self._executor.spec.timeout_ms
-        run.began, run.attempting = time.monotonic(), self._leases
-        return self
-
-    def argument(self) -> Any:
-        """What to call the handler with. From here on, the project's code runs as the handler."""
-        executor, messages = self._executor, self.messages
-        handler_context.current.set(self._leases)
-        if callable(timeout_of := executor.spec.timeout):
-            chosen = [timeout_of(message) for message in messages]
-            if None not in chosen:
-                self._run.timeout_ms = max(duration_ms(t, "timeout", positive=True) for t in chosen)
-        given = messages if executor.gives_envelopes else [each.payload for each in messages]
-        return given if executor.handler.batch else given[0]
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if error is not None:  # sys.exit() in a handler is a failure like any other
-            self.results = {lease: self._executor.failure(lease, error) for lease in self._leases}
-            self._run.has_raised = True
-        self._run.results.update(self.results)
-        self._run.attempting = []
-        return True

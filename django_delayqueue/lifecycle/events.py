@@ -18,6 +18,8 @@ def of_interest(exits: Exits) -> Exits:
     types: set[type] = {Failed, Snoozed, Expired}
     if signals.message_succeeded.receivers or logger.isEnabledFor(logging.DEBUG):
         types.add(Succeeded)
+    if types.isdisjoint(map(type, exits.values())):
+        return {}
     return {row: exit for row, exit in exits.items() if type(exit) in types}
 
 

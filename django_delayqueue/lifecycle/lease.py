@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from django.apps import apps
 from django.core import signing
 
-from .. import serializers
 from ..core import clock
 from ..dialects import RowRef
 from ..dialects.columns import ClaimedRow
 from ..exceptions import InvalidPayload
+from ..serializers import decode
 from ..storage.store import Store
 
 if TYPE_CHECKING:
@@ -24,16 +24,12 @@ _SALT = "django_delayqueue.receipt"
 
 
 class Lease(RowRef):
-    __slots__ = (
-        "attempt",
-        "own_change",
-        "owner",
-        "payload",
-        "row",
-        "started_at",
-        "store",
-        "unsent_progress",
-    )
+    payload: Any = None
+    """Decoded by `open`."""
+    started_at: int | None = None
+    own_change: "OwnChange | None" = None
+    unsent_progress: str | None = None
+    """Reported inside an exactly-once transaction, for the worker to write from outside it."""
 
     def __init__(self, store: Store, token: str, owner: str | None, row: Sequence[Any]) -> None:
         self.store, self.token, self.owner = store, token, owner
@@ -41,12 +37,6 @@ class Lease(RowRef):
         self.id = claimed.id
         self.key = store.table.key_of(self.id) if claimed.pKey is None else claimed.pKey
         self.attempt: int = claimed.attemptCount
-        self.payload: Any = None
-        """Decoded by `open`."""
-        self.started_at: int | None = None
-        self.own_change: OwnChange | None = None
-        self.unsent_progress: str | None = None
-        """Reported inside an exactly-once transaction, for the worker to write from outside it."""
 
     def __repr__(self) -> str:
         return f"{self.key!r} of {self.store.queue.name!r}"
@@ -66,7 +56,7 @@ class Lease(RowRef):
                 return False
         if type(data) is not bytes:  # as in PayloadField
             data = data.encode() if isinstance(data, str) else bytes(data)
-        self.payload = serializers.decode(store.spec.serializer, data)
+        self.payload = decode(store.spec.serializer, data)
         return True
 
     def envelope(self) -> Any:

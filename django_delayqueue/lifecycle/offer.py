@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from django.db import transaction
@@ -63,7 +64,7 @@ def _results(
     if signals.message_offered.receivers:
         for row, outcome in zip(rows, outcomes, strict=True):
             signals.message_offered.send_robust(store.queue, key=row.pKey, outcome=outcome)
-    return [OfferResult(row.pKey, outcome) for row, outcome in zip(rows, outcomes, strict=True)]
+    return list(map(OfferResult._make, zip(map(attrgetter("pKey"), rows), outcomes, strict=True)))
 
 
 def write_rows(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:

@@ -26,6 +26,8 @@ _UNLOCKED = {"lockUuid": None, "lockOwner": None}
 
 def batches(exits: Exits) -> Batches:
     """The rows that one statement can write, by their exit or by the type of their result."""
+    if set(map(type, exits.values())) == {Succeeded}:  # the common case, without a loop in Python
+        return {Succeeded: list(exits)}
     found: Batches = {}
     for row, exit in exits.items():
         batch = exit if type(exit) in (Removal, Changed) else type(exit)

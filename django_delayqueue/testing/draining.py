@@ -5,6 +5,7 @@ from contextvars import copy_context
 from datetime import datetime
 from functools import partial
 
+from asgiref.sync import async_to_sync
 from django.db import transaction
 from django.db.models import Min, Q
 
@@ -73,7 +74,7 @@ class _Drain:
         self._most = most
         self._queues = queues
         stores = [Store.of(queue) for queue in queues if queue.handlers]
-        self._executors = [executor_for(s, partial(transaction.atomic, s.using)) for s in stores]
+        self._executors = list(map(_executor, stores))
 
     def while_due(self) -> int:
         """Return a time at which nothing more could be claimed."""
@@ -110,7 +111,7 @@ class _Drain:
                 where=handler.where,
                 emit=_emit,
             )
-            results = copy_context().run(executor.run, Run(claimed.leases), commits.savepoints)
+            results = copy_context().run(executor.run, Run(claimed.leases))
             complete(store, results, emit=_emit)
         for lease, result in [*claimed.discarded.items(), *results.items()]:
             self._count_or_raise(lease, result)
@@ -128,6 +129,19 @@ class _Drain:
                 f"More than {self._most} messages ran, and the last was {lease!r}. Unless a "
                 "handler retries or offers for ever, pass a higher max_messages."
             )
+
+
+def _executor(store: Store) -> Executor:
+    """It calls any handler from this thread, and keeps a failed query from spoiling the test."""
+    executor = executor_for(store, partial(transaction.atomic, store.using))
+    call = async_to_sync(executor.acall) if executor.handler.is_async else executor.call
+
+    def call_in_savepoints(run: Run, leases: list[Lease]) -> None:
+        with commits.savepoints():
+            copy_context().run(call, run, leases)
+
+    executor.call = call_in_savepoints  # type: ignore[method-assign]
+    return executor
 
 
 def _emit(exits: Exits) -> None:

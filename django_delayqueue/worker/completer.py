@@ -11,7 +11,7 @@ from operator import attrgetter
 from ..core import conf
 from ..core.iterables import grouped
 from ..execution.completion import complete
-from ..lifecycle.attempts import Results, Succeeded
+from ..lifecycle.attempts import NO_RESULT, Results, Succeeded
 from ..lifecycle.exits import Exits
 from ..storage.transactions import close_if_broken
 from .backoff import ErrorBackoff
@@ -39,8 +39,8 @@ class Completer:
         self._emit = emit
         self._ring = ring
         self._deadlines = deadlines
-        self._done: deque[tuple[Job, Results]] = deque()
-        self._unstored: dict[Job, Results] = {}
+        self._done: deque[Job] = deque()
+        self._unstored: dict[Job, None] = {}
         self._news = threading.Event()
         self._closing = False
         self._unreachable: set[str] = set()
@@ -54,12 +54,14 @@ class Completer:
     def add(self, job: Job, results: Results | None) -> None:
         """`results` is None if an error in the worker cut the job short."""
         if not job.is_abandoned:  # or its handler has returned after all, and too late
-            self._done.append((job, results or job.results))
+            job.to_store = results or dict.fromkeys(job.leases, NO_RESULT) | job.results
+            self._done.append(job)
             if not self._news.is_set():
                 self._news.set()
 
     def abandon(self, job: Job, *, may_be_victim: bool) -> None:
-        self._done.append((job, job.poller.executor.abandon(job, may_be_victim=may_be_victim)))
+        job.to_store = job.poller.executor.abandon(job, may_be_victim=may_be_victim)
+        self._done.append(job)
         self._news.set()
 
     def is_behind(self, poller: QueuePoller) -> bool:
@@ -94,10 +96,10 @@ class Completer:
         until_renewal = self.turned_at + self._tick - time.monotonic()
         self._news.wait(min(LOCKED_RETRY, until_renewal) if self._unstored else until_renewal)
         few = 0 < len(self._done) < conf.options().MAX_BATCH_SIZE // 2
-        if few and not self._closing and not self._done[0][0].poller.is_urgent:
+        if few and not self._closing and not self._done[0].poller.is_urgent:
             time.sleep(LINGER)
         self._news.clear()
-        self._unstored.update([self._done.popleft() for _ in range(len(self._done))])
+        self._unstored |= dict.fromkeys([self._done.popleft() for _ in range(len(self._done))])
 
     def _renew_all(self) -> None:
         # With no backoff, since other workers wait only briefly for renewals after an outage.
@@ -152,14 +154,14 @@ class Completer:
         """A job with a row that is locked stays, to be tried again."""
         results: Results = {}
         for job in jobs:
-            results.update(self._unstored[job])
+            results |= job.to_store
         completed = complete(poller.store, results, wait=False, emit=self._emit)
         is_due_again = not set(map(type, completed.stored.values())) <= {Succeeded}
         poller.woken |= is_due_again or poller.is_limited
         if locked := set(completed.locked):
             for job in jobs:
                 job.leases = [lease for lease in job.leases if lease in locked]
-                self._unstored[job] = {lease: results[lease] for lease in job.leases}
+                job.to_store = {lease: results[lease] for lease in job.leases}
             jobs = [job for job in jobs if not job.leases]
         self._forget(jobs)
 

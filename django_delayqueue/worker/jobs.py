@@ -3,8 +3,10 @@
 import threading
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 from ..core import clock
+from ..dialects.rows import chunks
 from ..execution.run import Run
 from ..lifecycle import consume, renew
 from ..lifecycle.attempts import RELEASED, Results
@@ -15,17 +17,16 @@ from .poller import QueuePoller
 PATIENCE = 0.5
 
 
+@dataclass(eq=False)
 class Job(Run):
-    __slots__ = ("poller", "renew_at", "stale_at")
-
-    def __init__(
-        self, poller: QueuePoller, leases: list[Lease], stale_at: float, renew_at: float
-    ) -> None:
-        Run.__init__(self, leases)
-        self.poller = poller
-        self.stale_at = stale_at
-        """If it has not started by then, another worker should have the chance."""
-        self.renew_at = renew_at
+    leases: list[Lease]
+    results: Results
+    poller: QueuePoller
+    stale_at: float
+    """If it has not started by then, another worker should have the chance."""
+    renew_at: float
+    to_store: Results = field(init=False)
+    """Set when it is handed to the completer."""
 
     def run(self, now: float) -> Results:
         if now > self.stale_at:
@@ -53,8 +54,8 @@ def jobs_of(poller: QueuePoller, leases: list[Lease], asked_at: float) -> list[J
     seconds, size = poller.lease_ms / 1000, poller.job_size
     stale_at = min(time.monotonic() + PATIENCE, asked_at + max(seconds, PATIENCE))
     renew_at = asked_at + seconds / 3
-    starts = range(0, len(leases), size)
-    return [Job(poller, leases[start : start + size], stale_at, renew_at) for start in starts]
+    parts = [[lease] for lease in leases] if size == 1 else map(list, chunks(leases, size))
+    return [Job(part, {}, poller, stale_at, renew_at) for part in parts]
 
 
 def renew_jobs(poller: QueuePoller, jobs: list[Job]) -> None:

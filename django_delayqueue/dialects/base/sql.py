@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
 from typing import Any
 
 from django.core.exceptions import EmptyResultSet
@@ -96,7 +97,9 @@ class SqlWriter:
         sql, params = self.address(kind, refs)
         if refs[0].token is None:
             return sql, params
-        tokens = PerRow({ref.id: ref.token for ref in refs})
+        tokens: Any = refs[0].token
+        if len(set(map(attrgetter("token"), refs))) > 1:
+            tokens = PerRow({ref.id: ref.token for ref in refs})
         token, more = self.value(self.fields["lockUuid"], tokens, refs)
         return f"{sql} AND {self.column['lockUuid']} = {token}", params + more
 

@@ -28,10 +28,12 @@ class ThreadConnections:
         self.has_schemas = bool(self._schema_resets)
         self._checked_at = -CHECK_EVERY
 
-    def before_work(self, now: float) -> None:
+    def before_work(self, now: float) -> float:
+        """Return the time at which the work can start."""
         if now >= self._checked_at + CHECK_EVERY or self._deadlines.last_failure > self._checked_at:
             self.check()
-            self._checked_at = now
+            self._checked_at, now = now, time.monotonic()
+        return now
 
     def after_work(self) -> None:
         for each in self.all:

@@ -90,9 +90,9 @@ class ThreadPool(Pool[W]):
             self.running[work] = self._last_taker = thread
             result = None
             try:
-                connections.before_work(time.monotonic())
+                now = connections.before_work(time.monotonic())
                 # In a context of its own, so that nothing that a serializer sets outlasts it.
-                result = Context().run(work.run, now := time.monotonic())
+                result = Context().run(work.run, now)
                 connections.after_work()
             except BaseException:
                 logger.exception("Unexpected error in the worker. Its messages will be run again.")
