@@ -106,7 +106,7 @@ class Command(BaseCommand):
             with stopping.on_signals(stopping.gently_then_at_once(supervisor)):
                 return supervisor.run()
         if from_shell:
-            subprocesses.take_charge(subprocesses.new_mark())
+            surroundings.own_process(subprocesses.new_mark())
         worker = Worker(options)
         with stopping.on_signals(stopping.gently_then_at_once(worker)):
             exit = worker.run()

@@ -1,5 +1,6 @@
-"""What the worker cannot do on some platforms, or under gevent."""
+"""Fitting the worker to its process and its platform, and to gevent."""
 
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ from ...core import registry
 from ...exceptions import ConfigurationError
 from ...execution import process_tree
 from ..log import logger
+from . import subprocesses
 
 IS_WINDOWS = sys.platform == "win32"
 
@@ -14,6 +16,13 @@ _NO_ASYNC = (
     "gevent has patched threading, so an event loop would share its thread with the worker's "
     "queries, which Django forbids."
 )
+
+
+def own_process(mark: str) -> None:
+    """For a worker that has a process to itself, and is no guest in another program's."""
+    subprocesses.take_charge(mark)
+    # What is loaded by now stays, and every full garbage collection would walk through it all.
+    gc.freeze()
 
 
 def report_platform() -> None:
