@@ -51,9 +51,11 @@ class Declaration:
             self._merged = first._spec, self._over(first)
         return self._merged[1]
 
+    def _options(self, *also: str) -> dict[str, Any]:
+        return {name: getattr(self._spec, name) for name in (*self._given, *also)}
+
     def _over(self, other: "Declaration") -> QueueSpec:
-        ours = {name: getattr(self._spec, name) for name in ("serializer", *self._given)}
-        return replace(other._spec, **ours)
+        return replace(other._spec, **self._options("serializer"))
 
 
 QueueRef = Declaration | str
@@ -82,7 +84,7 @@ def add(queue: Declaration) -> None:
     if earlier is not None and not earlier.handlers and not queue._given:
         queue._spec = queue._over(earlier)  # it may displace that one, now or with a handler
     elif earlier is not None and queue._given and not (earlier._given or apps.ready):
-        earlier._spec = earlier._over(queue)  # so that the order of imports does not matter
+        earlier._spec = replace(earlier._spec, **queue._options())  # whichever is imported first
     if not is_settled(queue.kind):
         kinds[queue.kind] = queue
     if not (apps.ready and declared.get(queue.name) in _from_startup):
