@@ -126,9 +126,9 @@ class ContainedBy(_Containment, standard.ContainedBy): ...
 
 class KeyText(standard.KeyTextTransform):
     def as_mysql(self, compiler: Any, connection: Any) -> Any:
-        if found := json_values.of(connection).extract(*_located(self, compiler, connection)):
-            return f"JSON_UNQUOTE({found[0]})", tuple(found[1])
-        return super().as_mysql(compiler, connection)
+        # Not Django's own SQL, which on 5.2.0 uses `->>`. MySQL takes that only after a column.
+        sql, params = Key(self.key_name, self.lhs).as_mysql(compiler, connection)
+        return f"JSON_UNQUOTE({sql})", params
 
 
 class _OfText:

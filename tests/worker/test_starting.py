@@ -28,6 +28,7 @@ def test_a_child_is_given_the_liveness_files_whole_path(project, declare):
 
         @Queue("jobs").handler
         def handle(message):
+            gc.unfreeze()  # or get_objects() leaves out what was made at start-up
             [options] = [each for each in gc.get_objects() if type(each) is WorkerOptions]
             record(path=options.liveness_file)
     """)
