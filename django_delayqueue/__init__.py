@@ -1,5 +1,6 @@
 """A delayed message queue that lives in your Django project's own database."""
 
+from .core.groups import Groups
 from .envelope import Envelope
 from .exceptions import (
     ConfigurationError,
@@ -29,6 +30,7 @@ __all__ = [
     "DelayQueueError",
     "Envelope",
     "Fail",
+    "Groups",
     "HandlerTimeout",
     "InvalidArgument",
     "InvalidPayload",

@@ -16,11 +16,19 @@ class DelayQueueConfig(AppConfig):
 
     def ready(self) -> None:
         import_module("django_delayqueue.checks")
+        _register_reactions()
         has_tasks = declare_task_queues()
         autodiscover_modules("queues")
         if has_tasks:
             autodiscover_modules("tasks")  # for their schedules and their queues' names
         setting_changed.connect(_follow_tasks_setting)
+
+
+def _register_reactions() -> None:
+    from .lifecycle import reactions
+    from .lifecycle.groups.reaction import GROUPS
+
+    reactions.register(GROUPS)
 
 
 def declare_task_queues() -> bool:

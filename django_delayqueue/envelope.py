@@ -43,6 +43,10 @@ class Envelope(Generic[T]):
         return self._lease.store.queue.name
 
     @property
+    def group(self) -> str | None:
+        return self._lease.group
+
+    @property
     def headers(self) -> dict[str, Any]:
         headers: dict[str, Any] = json.loads(self._lease.row.headers or "{}")
         return headers

@@ -38,6 +38,7 @@ class Offer(Generic[T]):
     expires: Duration | None = None
     reply_to: QueueRef | None = None
     fields: Mapping[str, Any] | None = None
+    group: str | None = None
 
 
 class OfferOptions(TypedDict, total=False):
@@ -52,3 +53,4 @@ class OfferOptions(TypedDict, total=False):
     expires: Duration | None
     reply_to: QueueRef | None
     fields: Mapping[str, Any] | None
+    group: str | None

@@ -14,6 +14,7 @@ from . import signals
 from .core import registry, validation
 from .core.clock import Duration
 from .core.decorators import alters_data, async_twin
+from .core.groups import Groups
 from .core.handlers import Handler
 from .core.registry import Declaration, QueueRef
 from .core.spec import DEFAULT_RETRY, DEFAULT_SERIALIZER, OPTIONS, Delivery, QueueSpec
@@ -29,7 +30,7 @@ from .results import Progress, Result
 from .retry import RetryPolicy
 from .schedules import Schedulable
 from .serializers import Serializer
-from .storage.store import Store
+from .storage.store import Store, require_extended
 
 if TYPE_CHECKING:
     from .models import ArchiveQuerySet
@@ -77,12 +78,16 @@ class Queue(Schedulable, Generic[T]):
         rate: str | None = None,
         model: type[Model] | str | None = None,
         using: str | None = None,
+        groups: Groups | None = None,
+        threads: int | None = None,
     ) -> None:
         options = {option: value for option, value in locals().items() if option in OPTIONS}
         changed = {option for option, value in options.items() if value != OPTIONS[option]}
         # None for these two means "wherever the queue is", or its messages would be stranded.
         named = (self._keywords & OPTIONS.keys()) - {"model", "using"}
         super().__init__(QueueSpec.of(name, **options), changed | named)
+        if groups is not None and inspect.isclass(model):  # a label is left to the system checks
+            require_extended(model, f"{self} has groups")
         self._declare()
 
     def _declare(self) -> None:
@@ -96,6 +101,8 @@ class Queue(Schedulable, Generic[T]):
     rate: tuple[int, int] | None = _option("rate", "rate_limit")
     model: type[Model] | None = _option("model", "own_model")
     using: str | None = _option("using")
+    groups: Groups | None = _option("groups")
+    threads: int | None = _option("threads")
 
     @staticmethod
     def named(queue: QueueRef) -> Queue[Any]:
@@ -144,6 +151,11 @@ class Queue(Schedulable, Generic[T]):
                 raise ConfigurationError(
                     f"{handler} is async, but {self.name!r} is exactly-once and Django has no "
                     "async transactions. Make the handler a plain function."
+                )
+            if handler.is_async and self._spec.threads is not None:
+                raise ConfigurationError(
+                    f"{handler} is async and takes no thread, so `threads` would not limit it. "
+                    "Use `concurrency`, or the worker's --coroutines."
                 )
             registry.add_handler(self, handler)
             return function

@@ -28,6 +28,8 @@ def database(variable):
 # pytest-django creates "other" only if a selected test asks for it.
 DATABASES = {"default": database("DATABASE_URL"), "other": database("OTHER_DATABASE_URL")}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+# The sweep would hide a group that something else has left blocked.
+DELAYQUEUE = {"SWEEP_INTERVAL": None}
 
 INSTALLED_APPS = [
     "django.contrib.admin",

@@ -12,7 +12,7 @@ from ..exceptions import DelayQueueError
 from ..models import AbstractDelayedMessage, DelayedMessage
 from ..models.columns import Claimable
 from ..models.indexes import KeyConstraint
-from ..storage.store import Store
+from ..storage.store import Store, require_extended
 
 
 @register()
@@ -37,6 +37,8 @@ def _check_queue(queue: registry.Declaration) -> Iterator[CheckMessage]:
                 raise LookupError(
                     "A Queued model takes neither at-most-once delivery nor schedules."
                 )
+        if queue.spec.groups is not None:
+            require_extended(store.model, "The queue has groups")
         for handler in queue.handlers:
             if handler.where is not None:
                 store.checked_filter(handler.where)

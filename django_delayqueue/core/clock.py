@@ -13,6 +13,8 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MILLISECOND = timedelta(milliseconds=1)
 # A day short of datetime's own limit, so that the time can be shown in any zone.
 LATEST = (datetime(9999, 12, 30, tzinfo=UTC) - EPOCH) // MILLISECOND
+BLOCKED = LATEST + 1
+"""The due time of a message that waits for another. It never comes, and nobody can ask for it."""
 
 correction = 0
 """Milliseconds that a worker adds when its machine's clock is not the database's."""
@@ -42,7 +44,7 @@ def to_ms(moment: datetime) -> int:
 
 def to_datetime(ms: int) -> datetime:
     # Other programs write these columns too, and one wild value must not break every read.
-    moment = EPOCH + max(0, min(ms, LATEST)) * MILLISECOND
+    moment = EPOCH + (ms if ms == BLOCKED else max(0, min(ms, LATEST))) * MILLISECOND
     if settings.USE_TZ:
         return moment
     return timezone.make_naive(moment, timezone.get_default_timezone())

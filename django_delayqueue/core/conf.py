@@ -36,6 +36,12 @@ def _seconds(default: float) -> Any:
     )
 
 
+def _seconds_or_none(default: float) -> Any:
+    seconds = _seconds(default).metadata
+    expected = f"{seconds['expected']}, or None"
+    return _option(default, expected, lambda value: value is None or seconds["accepts"](value))
+
+
 @dataclass(frozen=True)
 class Options:
     MAX_PAYLOAD_BYTES: int = _count(4 * 1024 * 1024, least=1)
@@ -47,6 +53,7 @@ class Options:
     DB_RETRY_DELAY: float = _seconds(0.05)
     DB_RETRY_MAX_DELAY: float = _seconds(2.0)
     PRUNE_ONLY_EXPORTED: bool = _flag(False)
+    SWEEP_INTERVAL: float | None = _seconds_or_none(60.0)
 
 
 def _given() -> Any:

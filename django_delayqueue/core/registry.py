@@ -1,6 +1,6 @@
 """The queues that the project has declared, and which declaration speaks for each kind."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -29,6 +29,8 @@ class Declaration:
     """`Queue`, for those that are made on demand, since signals pass them to the project."""
     _envelope: ClassVar[type[Any]]
     """`Envelope`, which the project's code gets in place of a `Lease`."""
+    _merge_key: ClassVar[Callable[[bytes], Hashable] | None] = None
+    """If there is one, a debounce merges only messages for whose payloads it gives the same."""
 
     def __init__(self, spec: QueueSpec, given: Collection[str] = ()) -> None:
         """`given` names the options that its author chose."""
@@ -125,6 +127,10 @@ def of_kind(kind: str) -> Declaration:
     spec = declared[name].spec if name in declared else QueueSpec(name, kind)
     serializer = _BUILT_IN.get(serializer_name_of(kind), _BUILT_IN["bytes"])
     return undeclared(replace(spec, kind=kind, serializer=serializer))
+
+
+def kinds_named(name: str) -> list[Declaration]:
+    return [queue for queue in list(kinds.values()) if queue.name == name]
 
 
 def undeclared(spec: QueueSpec, given: Collection[str] = ()) -> Declaration:

@@ -13,6 +13,7 @@ from ..retry import Backoff, RetryPolicy
 from ..serializers import JSON, Serializer
 from . import validation
 from .clock import Duration
+from .groups import Groups
 from .rates import Rate
 
 Delivery = Literal["at-least-once", "exactly-once", "at-most-once"]
@@ -38,6 +39,8 @@ class QueueSpec:
     rate: str | None = None
     model: type[Model] | str | None = None
     using: str | None = None
+    groups: Groups | None = None
+    threads: int | None = None
 
     # Some of the same, in the form that the code uses.
     lease_ms: int | None = field(init=False)
@@ -52,11 +55,17 @@ class QueueSpec:
         if self.delivery not in (choices := get_args(Delivery)):
             raise InvalidArgument(f"delivery must be one of {choices}: {self.delivery!r}.")
         validation.count(self.max_lapses, "max_lapses")
-        if self.concurrency is not None:
-            validation.count(self.concurrency, "concurrency")
+        for name in ("concurrency", "threads"):
+            if getattr(self, name) is not None:
+                validation.count(getattr(self, name), name)
+        if not isinstance(self.groups, Groups | None):
+            raise InvalidArgument(
+                f"groups takes an object, like Groups(ordered=True), not {self.groups!r}."
+            )
+        timeout = None if callable(self.timeout) else self.timeout
         vars(self).update(
-            lease_ms=_optional_ms(self.lease, "lease"),
-            timeout_ms=None if callable(self.timeout) else _optional_ms(self.timeout, "timeout"),
+            lease_ms=validation.optional_duration_ms(self.lease, "lease"),
+            timeout_ms=validation.optional_duration_ms(timeout, "timeout"),
             keep_ms=None if self.keep is None else validation.duration_ms(self.keep, "keep"),
             rate_limit=None if self.rate is None else Rate.parse(self.rate),
         )
@@ -85,12 +94,23 @@ class QueueSpec:
         return self.concurrency is not None or self.rate is not None
 
     @property
+    def has_places(self) -> bool:
+        """Whether running messages are counted, for the queue or for its groups."""
+        return self.concurrency is not None or (self.groups is not None and self.groups.has_places)
+
+    @property
     def suspect_lapses(self) -> int:
         """After this many lapses, a message may be what kills its consumers, and has to run alone.
 
         A crash lapses a whole batch. Running alone before the last lapse shows whose fault it is.
         """
         return min(2, self.max_lapses - 1)
+
+    def is_ordered(self, group: str | None) -> bool:
+        return group is not None and self.groups is not None and self.groups.ordered
+
+    def is_debounced(self, group: str | None) -> bool:
+        return group is not None and self.groups is not None and self.groups.debounce is not None
 
     def is_suspect(self, lapses: int) -> bool:
         return lapses >= self.suspect_lapses
@@ -103,7 +123,3 @@ class QueueSpec:
 
 OPTIONS: dict[str, Any] = {each.name: each.default for each in fields(QueueSpec)[2:] if each.init}
 """Each option's name and default."""
-
-
-def _optional_ms(duration: Duration | None, what: str) -> int | None:
-    return None if duration is None else validation.duration_ms(duration, what, positive=True)

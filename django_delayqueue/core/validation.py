@@ -39,6 +39,10 @@ def key(value: object) -> str:
     return text(value, "key", MAX_KEY_LENGTH)
 
 
+def group(value: object) -> str:
+    return text(value, "group", MAX_KEY_LENGTH)
+
+
 def owner(value: object) -> str:
     return text(value, "owner", MAX_OWNER_LENGTH)
 
@@ -85,6 +89,11 @@ def duration_ms(value: object, what: str, *, positive: bool = False) -> int:
     if not seconds * 1000 < clock.LATEST:  # also true of NaN
         raise InvalidArgument(f"{what} is out of range: {reprlib.repr(seconds)} seconds.")
     return math.ceil(round(seconds * 1000, 3))
+
+
+def optional_duration_ms(value: object, what: str) -> int | None:
+    """None, or a duration above zero."""
+    return None if value is None else duration_ms(value, what, positive=True)
 
 
 def offset_ms(value: object, what: str) -> int:

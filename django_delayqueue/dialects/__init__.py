@@ -12,7 +12,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model
 
 from ..exceptions import ConfigurationError
-from .base import Activity, Claimer, DueIndex, Listener, Server, Session, Table, Upsert
+from .base import Activity, Claimer, DueIndex, GroupIndex, Listener, Server, Session, Table, Upsert
+from .base.group_index import InLine, Positions
 from .base.sql import in_transaction
 from .columns import NewRow
 from .rows import ClaimQuery, NextDue, Peek, PerRow, RowRef
@@ -21,11 +22,13 @@ __all__ = [
     "Activity",
     "ClaimQuery",
     "Dialect",
+    "InLine",
     "Listener",
     "NewRow",
     "NextDue",
     "Peek",
     "PerRow",
+    "Positions",
     "RowRef",
     "Session",
     "Table",
@@ -42,6 +45,7 @@ class Dialect(NamedTuple):
     upsert: Upsert
     due_index: DueIndex
     claimer: Claimer
+    group_index: GroupIndex
 
 
 def of(connection: BaseDatabaseWrapper, model: type[Model], lease_ms: int | None = None) -> Dialect:
@@ -50,9 +54,8 @@ def of(connection: BaseDatabaseWrapper, model: type[Model], lease_ms: int | None
     if (key := (model, lease_ms)) not in known:
         vendor = _vendor(connection)
         table = vendor.Table(vendor.Server(connection), model, lease_ms)
-        known[key] = Dialect(
-            table, vendor.Upsert(table), vendor.DueIndex(table), vendor.Claimer(table)
-        )
+        parts = vendor.Upsert, vendor.DueIndex, vendor.Claimer, vendor.GroupIndex
+        known[key] = Dialect(table, *[part(table) for part in parts])
     return known[key]
 
 

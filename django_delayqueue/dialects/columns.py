@@ -21,6 +21,8 @@ class Column(NamedTuple):
     """Whether `Queued` models have it too."""
     stand_in: str = ""
     """If they do not, the column that a claim reads in its place. By default, NULL."""
+    extended: bool = False
+    """Whether only tables with `ExtendedMessageMixin` have it. These come last."""
 
 
 COLUMNS = (
@@ -46,6 +48,8 @@ COLUMNS = (
     Column("lastError", on_queued=True),
     Column("progress"),
     Column("trail"),
+    Column("group", offered=True, compared=True, claimed=True, extended=True),
+    Column("groupPosition", offered=True, claimed=True, extended=True),
 )
 
 NAMES = frozenset(column.name for column in COLUMNS)

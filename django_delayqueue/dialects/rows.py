@@ -1,7 +1,7 @@
 """The values that go into and come out of a `Table`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from django.db.models import Q
@@ -21,6 +21,7 @@ class RowRef:
     id: Any
     key: str
     token: str | None
+    group: str | None = field(default=None, kw_only=True)
 
 
 class PerRow(dict[Any, Any]):

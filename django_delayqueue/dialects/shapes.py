@@ -1,4 +1,4 @@
-"""The two shapes that a queue's table can have, and all that differs between them."""
+"""The shapes that a queue's table can have, and all that differs between them."""
 
 from typing import Any
 
@@ -11,12 +11,14 @@ class Shape:
     """A table of messages. It holds many kinds, and a row leaves it when it finishes."""
 
     has_keys = True
+    is_extended = False
     key_fields: tuple[str, ...] = ("pKind", "pKey")
+    """With the pk, what makes a `RowRef`."""
     due_order: tuple[str, ...] = ("scheduledAt", "pk")
     """The order of the poll index within one kind and priority."""
-    states: tuple[str, ...] = ("due", "scheduled", "running", "retrying", "held")
+    states: tuple[str, ...] = ("due", "scheduled", "running", "retrying", "blocked", "held")
 
-    column_names = columns.NAMES
+    column_names = frozenset(column.name for column in columns.COLUMNS if not column.extended)
     """Those of a message's columns that it has. Any other field is the project's, by any name."""
 
     def __init__(self, model: type[Model]) -> None:
@@ -42,13 +44,21 @@ class Shape:
         return f"{{pKind}} = {kind} AND"
 
 
+class ExtendedShape(Shape):
+    """A table of messages with the columns of `ExtendedMessageMixin`, as the standard one has."""
+
+    is_extended = True
+    key_fields = (*Shape.key_fields, "group")
+    column_names = columns.NAMES
+
+
 class QueuedShape(Shape):
     """A `Queued` model. Its rows are one queue's messages, have no key or payload, and stay."""
 
     has_keys = False
     key_fields = ()
     due_order = ("scheduledAt",)
-    states = Shape.states[:-1]  # a row without a due time is the project's own business
+    states = Shape.states[:-2]  # a row without a due time is the project's own business
     column_names = frozenset(column.name for column in columns.COLUMNS if column.on_queued)
 
     @property
@@ -67,5 +77,8 @@ _shapes: dict[type[Model], Shape] = {}
 
 def shape_of(model: type[Model]) -> Shape:
     if model not in _shapes:
-        _shapes[model] = Shape(model) if hasattr(model, "pKind") else QueuedShape(model)
+        if hasattr(model, "_has_extended_columns"):  # not by name: any table may have a `group`
+            _shapes[model] = ExtendedShape(model)
+        else:
+            _shapes[model] = Shape(model) if hasattr(model, "pKind") else QueuedShape(model)
     return _shapes[model]

@@ -10,11 +10,11 @@ from django.core.checks import CheckMessage, Error, Warning
 from django.db import DatabaseError
 
 from . import base
-from .base import Claimer
+from .base import Claimer, GroupIndex
 from .base.due_index import ABOVE_EVERY_PRIORITY, PAUSED
 from .base.sql import marks
 
-__all__ = ["Claimer", "DueIndex", "Server", "Table", "Upsert"]
+__all__ = ["Claimer", "DueIndex", "GroupIndex", "Server", "Table", "Upsert"]
 
 
 class Server(base.Server):

@@ -29,6 +29,12 @@ def complete(
     wait: bool = True,
     emit: Emit = events.emit,
 ) -> Completed:
+    # An at-most-once dead letter is stored second, and its group must not go on before that.
+    with store.table.atomic_if(store.spec.delivery == "at-most-once" and bool(store.spec.groups)):
+        return _complete(store, results, wait, emit)
+
+
+def _complete(store: Store, results: Results, wait: bool, emit: Emit) -> Completed:
     done = Completed(finish(store, results, wait=wait, emit=emit))
     if len(done.stored) == len(results):
         return done
@@ -71,7 +77,7 @@ def _finish_from_copies(
         if lease.own_change and lease.own_change.row is not None
         if isinstance(result, Failed) or store.spec.keep_ms != 0
     ]
-    with store.table.atomic_if(len(copies) > 1 or bool(reactions_of(store))):
+    with store.table.atomic_if(len(copies) > 1 or bool(reactions_of(store, results))):
         for copy in copies:
             archive_copy(*copy)
         stored = finish(store, results, written=True, emit=None)

@@ -18,7 +18,16 @@ from ..core import clock
 from ..core.validation import duration_ms
 from ..exceptions import ConfigurationError, HandlerTimeout, InvalidPayload
 from ..lifecycle import attempts, handler_context
-from ..lifecycle.attempts import NO_RESULT, RELEASED, SUSPECTED, AttemptResult, Results
+from ..lifecycle.attempts import (
+    NO_RESULT,
+    RELEASED,
+    SUSPECTED,
+    AttemptResult,
+    Failed,
+    Released,
+    Results,
+    Snoozed,
+)
 from ..lifecycle.lease import Lease
 from ..retry import Fail
 from ..storage.store import Store, app_model
@@ -112,11 +121,21 @@ class Executor:
             except Error as error:
                 logger.warning("Could not fetch the payload of %r: %s", lease, error)
                 run.results[lease] = RELEASED
+            if run.results and self._holds_up_its_group(run, lease):
+                run.results |= dict.fromkeys(run.leases[run.leases.index(lease) + 1 :], RELEASED)
+                break
         return opened
+
+    def _holds_up_its_group(self, run: Run, lease: Lease) -> bool:
+        """Whether the rest of an ordered group's run must not overtake this message."""
+        is_unfinished = isinstance(run.results.get(lease), Failed | Released | Snoozed)
+        return is_unfinished and self.spec.is_ordered(lease.group)
 
     def _batch_then_singly(self, run: Run, leases: list[Lease]) -> Iterator[list[Lease]]:
         """A batch that fails is run again one by one, so that the bad message fails alone."""
         yield leases
+        if self.spec.is_debounced(leases[0].group):  # they are one piece of work
+            return
         again = [
             lease
             for lease in leases
@@ -132,6 +151,8 @@ class Executor:
                 run.results[lease] = attempts.EXPIRED
             else:
                 yield [lease]
+                if self._holds_up_its_group(run, lease):
+                    return
 
     def call(self, run: Run, leases: list[Lease]) -> None:
         """One call of the handler, whose results are left on the run."""

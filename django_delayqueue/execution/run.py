@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+from ..core.iterables import grouped
+from ..core.spec import QueueSpec
+from ..dialects.rows import chunks
 from ..exceptions import HandlerTimeout
 from ..lifecycle.attempts import Results
 from ..lifecycle.lease import Lease
@@ -20,3 +23,12 @@ class Run:
     def __init__(self, leases: list[Lease]) -> None:
         self.leases = leases
         self.results: Results = {}
+
+
+def split(spec: QueueSpec, leases: list[Lease], size: int) -> list[list[Lease]]:
+    """What one claim took, as runs. Those of an ordered or debounced group hold no other's."""
+    if size == 1:
+        return [[lease] for lease in leases]
+    is_serial = spec.groups is not None and spec.groups.is_serial
+    parts = grouped(leases, lambda lease: lease.group).values() if is_serial else [leases]
+    return [list(run) for part in parts for run in chunks(part, size)]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..core import clock
-from ..dialects import PerRow, RowRef, columns
+from ..dialects import PerRow, RowRef
 from ..storage import own_columns
 from ..storage.store import Store, app_model
 from . import trail
@@ -38,7 +38,7 @@ def archive_copy(lease: Lease, result: Succeeded | Failed, row: Any) -> None:
     archive_model = app_model("ArchivedMessage")
     shared = {field.name for field in archive_model._meta.concrete_fields}
     archived = archive_model(
-        **{name: getattr(row, name) for name in shared & columns.NAMES},
+        **{name: getattr(row, name) for name in shared & lease.store.shape.column_names},
         startedAt=lease.started_at,
         finishedAt=clock.now_ms(),
         source=own_columns.dump(row),

@@ -3,17 +3,20 @@
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from django.db.models import Q
 
 from ..core import clock
 from ..dialects import ClaimQuery, NextDue
 from ..exceptions import TooManyLapses
-from ..storage.store import Store
+from ..storage.store import Store, require_extended
 from . import attempts, events, limits
 from .attempts import Results
 from .exits import Exits
 from .finish import Emit, emit_on_commit, finish
+from .groups.claiming import GroupClaim, with_expiry
+from .groups.turns import Demand
 from .lease import Lease
 
 
@@ -29,12 +32,14 @@ class Claimed:
     """Whether `concurrency` or `rate` may have kept some back."""
     was_locked_out: bool = False
     """Whether another consumer had the lock on the queue's limits."""
+    has_changed: bool = False
+    """Whether messages of groups were blocked or unblocked, so that another claim may find more."""
 
 
 def next_due(store: Store) -> list[NextDue]:
     """The front of each of the queue's priorities. A paused queue shows none."""
     peek = store.dialect.due_index.peek([store.kind])
-    return [] if store.queue.name in peek.paused else peek.next_due[store.kind]
+    return [] if store.queue.name in peek.paused else with_expiry(store, peek.next_due[store.kind])
 
 
 def claim_due(
@@ -45,6 +50,7 @@ def claim_due(
     lease_ms: int,
     owner: str | None = None,
     where: Q | None = None,
+    batch: int | None = None,
     wait: bool = True,
     payloads: bool = True,
     alone: bool = True,
@@ -55,45 +61,59 @@ def claim_due(
 
     Without `wait`, do not wait for another consumer's claim on a limited queue. Without `alone`,
     the consumer has other work, which a suspect must not crash along with it. A lease that ended
-    after `lapsed_before` is left to its holder.
+    after `lapsed_before` is left to its holder. A handler with a `batch` size gets runs of
+    an ordered or debounced group's messages, where any other consumer gets one message of it.
     """
+    if store.spec.groups is not None:
+        require_extended(store.model, f"{store.queue} has groups")
     now = clock.now_ms()
     due = [front for front in fronts if front.due_at <= now]
     if not due:
         return Claimed([])
 
-    def take(most: int) -> list[Lease]:
-        token, claimer = str(uuid.uuid4()), store.dialect.claimer
-        stamp = {
+    token, spec = str(uuid.uuid4()), store.spec
+    query = ClaimQuery(store.kind, 0, 0, now, limit, where, payloads, lapsed_before)
+
+    def stamp() -> dict[str, Any]:
+        return {
             "scheduledAt": clock.after(lease_ms),
             "lockUuid": token,
             "lockOwner": owner,
             "lastAttemptAt": clock.now_ms(),
         }
-        leases: list[Lease] = []
-        for front in due:
-            if left := most - len(leases):
-                # The time is read anew, or a key that is offered over and over is never due.
-                until = clock.now_ms()
-                query = ClaimQuery(store.kind, *front, until, left, where, payloads, lapsed_before)
-                leases += [Lease(store, token, owner, row) for row in claimer.claim(query, stamp)]
-        return leases
 
-    if not store.spec.is_limited:
+    if not spec.is_limited and spec.groups is None:
         with store.table.atomic_if(len(due) > 1):
-            leases = take(limit)
-        return _sort_out(store, leases, alone, emit)
+            rows = _take(store, due, query, stamp())
+        return _sort_out(store, [Lease(store, token, owner, row) for row in rows], alone, emit)
     with store.table.transaction(idle_ms=min(lease_ms, store.table.idle_ms)):
-        allowed = limits.available(store, limit, wait=wait, lapsed_before=lapsed_before)
-        if allowed is None:
+        if not limits.lock(store, wait=wait):
             return Claimed([], was_limited=True, was_locked_out=True)
-        claimed = _sort_out(store, leases := take(allowed), alone, None)
+        allowed, has_changed = limits.available(store, limit, lapsed_before=lapsed_before), False
+        if spec.groups is None:
+            rows = _take(store, due, query._replace(limit=allowed), stamp())
+        else:
+            claim = GroupClaim(store, spec.groups, Demand(batch, limit, allowed), stamp())
+            claim.take(fronts, query)
+            rows, has_changed = claim.rows, claim.has_changed
+        claimed = _sort_out(store, [Lease(store, token, owner, row) for row in rows], alone, None)
         limits.take(store, claimed.leases, clock.after(lease_ms))
     emit_on_commit(store, claimed.discarded, emit)
-    claimed.was_limited = len(leases) == allowed < limit and (
+    claimed.has_changed = has_changed
+    claimed.was_limited = len(rows) == allowed < limit and (
         where is None or store.rows.filter(where, scheduledAt__lte=now).exists()
     )
     return claimed
+
+
+def _take(store: Store, due: Sequence[NextDue], query: ClaimQuery, stamp: Any) -> list[Any]:
+    rows: list[Any] = []
+    for priority, since in due:
+        if left := query.limit - len(rows):
+            # The time is read anew, or a key that is offered over and over is never due.
+            asked = query._replace(priority=priority, since=since, now=clock.now_ms(), limit=left)
+            rows += store.dialect.claimer.claim(asked, stamp)
+    return rows
 
 
 def _sort_out(store: Store, leases: list[Lease], alone: bool, emit: Emit) -> Claimed:
@@ -105,12 +125,17 @@ def _sort_out(store: Store, leases: list[Lease], alone: bool, emit: Emit) -> Cla
     good: list[Lease] = []
     results: Results = {}
     full = met_suspect = False
+    stopped = set()
     for lease in leases:
         if lease.has_expired():
             results[lease] = attempts.EXPIRED
+        elif lease.group in stopped:
+            results[lease] = attempts.RELEASED
         elif (lapses := lease.row.lapseCount) >= spec.max_lapses:
             lease.attempt -= 1
             results[lease] = attempts.fatal(TooManyLapses(lapses))
+            if spec.is_ordered(lease.group):
+                stopped.add(lease.group)
         else:
             is_suspect = spec.is_suspect(lapses)
             met_suspect |= is_suspect and not good

@@ -1,10 +1,13 @@
 """The one place where a message finishes, or leaves its place in any other way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
+
+from django.db.models import Q
 
 from ..dialects import RowRef
+from ..dialects.shapes import Shape
 from ..storage.store import Store
 from ..storage.transactions import after_commit
 from . import events, handler_context, limits, writes
@@ -16,7 +19,11 @@ Emit = Callable[[Exits], None] | None
 class Reaction(Protocol):
     """Work that has to commit together with a message's exit. See `reactions.register`."""
 
-    def applies_to(self, store: Store) -> bool: ...
+    def rows_of(self, shape: Shape) -> Q | None:
+        """Those whose deletion through the ORM it has to hear of, if a table can have any."""
+
+    def applies_to(self, store: Store, rows: Iterable[Any]) -> bool:
+        """`rows` are about to leave their places, or are `NewRow`s that may replace others."""
 
     def react(self, store: Store, exits: Exits) -> None:
         """Called once for a batch, after its write and in the same transaction."""
@@ -25,8 +32,8 @@ class Reaction(Protocol):
 reactions: list[Reaction] = []
 
 
-def reactions_of(store: Store) -> list[Reaction]:
-    return [reaction for reaction in reactions if reaction.applies_to(store)]
+def reactions_of(store: Store, rows: Iterable[Any]) -> list[Reaction]:
+    return [reaction for reaction in reactions if reaction.applies_to(store, rows)]
 
 
 def finish(
@@ -37,7 +44,7 @@ def finish(
     written: bool = False,
     emit: Emit = events.emit,
 ) -> Exits:
-    """Write each row's exit, free its place under a limit, react, and emit events on commit.
+    """Write each row's exit, react, free its place under a limit, and emit events on commit.
 
     A write is fenced by the row's token, if it has one. Returns the exits that were stored.
 
@@ -46,13 +53,13 @@ def finish(
     there are reactions.
     """
     batches = {} if written else writes.batches(exits)
-    leaving, interested = [] if written else _leaving(store, exits), reactions_of(store)
-    is_reacting = bool(interested and (batches or written))
+    leaving, interested = [] if written else _leaving(store, exits), reactions_of(store, exits)
+    is_reacting = bool(interested and (batches or written or leaving))
     with store.table.atomic_if(len(batches) + bool(leaving) > 1 or is_reacting):
         stored = exits if written else writes.write(store, exits, batches, wait=wait)
-        limits.free(store, leaving)
         for reaction in interested if stored else ():
             reaction.react(store, stored)
+        limits.free(store, leaving)
     emit_on_commit(store, stored, emit)
     return stored
 
@@ -64,8 +71,8 @@ def emit_on_commit(store: Store, stored: Exits, emit: Emit) -> None:
 
 
 def _leaving(store: Store, exits: Exits) -> list[RowRef]:
-    """The holders whose places under `concurrency` are free now. A handler keeps its own."""
-    if store.spec.concurrency is None:
+    """The holders whose places are free now. A handler keeps its own."""
+    if not store.spec.has_places:
         return []
     running = set(handler_context.current.get())
     return [

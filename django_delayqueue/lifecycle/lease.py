@@ -14,6 +14,7 @@ from ..dialects.columns import ClaimedRow
 from ..exceptions import InvalidPayload
 from ..serializers import decode
 from ..storage.store import Store
+from .groups import permits
 
 if TYPE_CHECKING:
     from .handler_context import OwnChange
@@ -30,11 +31,15 @@ class Lease(RowRef):
     own_change: "OwnChange | None" = None
     unsent_progress: str | None = None
     """Reported inside an exactly-once transaction, for the worker to write from outside it."""
+    merged_rows: Sequence[Any] = ()
+    """Copies of the at-most-once messages that a debounce merged into this one."""
 
-    def __init__(self, store: Store, token: str, owner: str | None, row: Sequence[Any]) -> None:
+    def __init__(
+        self, store: Store, token: str | None, owner: str | None, row: Sequence[Any]
+    ) -> None:
         self.store, self.token, self.owner = store, token, owner
         self.row = claimed = tuple.__new__(ClaimedRow, row)
-        self.id = claimed.id
+        self.id, self.group = claimed.id, claimed.group
         self.key = store.table.key_of(self.id) if claimed.pKey is None else claimed.pKey
         self.attempt: int = claimed.attemptCount
 
@@ -79,7 +84,9 @@ class Lease(RowRef):
         columns = store.dialect.claimer.claimed_columns(stamped=True)
         rows = store.run(lambda: store.table.select(kind, [RowRef(id, key, token)], columns))
         if not rows:
-            return cls(store, token, owner, ClaimedRow(id, key, attemptCount=0, failureCount=0))
+            group = permits.group_of_place(store, token, id)  # which an ack still has to free
+            gone = ClaimedRow(id, key, attemptCount=0, failureCount=0, group=group)
+            return cls(store, token, owner, gone)
         lease = cls(store, token, owner, rows[0])
         with suppress(InvalidPayload):  # only the signals would have used it
             lease.open()

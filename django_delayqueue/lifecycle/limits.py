@@ -1,4 +1,4 @@
-"""`concurrency` and `rate`, across all consumers. A queue without them never comes here."""
+"""A queue's `concurrency` and `rate` across all consumers, and the places that leases hold."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,10 +8,10 @@ from django.db.models import F, Min, Q, QuerySet, Sum
 from ..core import clock
 from ..dialects import RowRef
 from ..storage.store import Store
+from .groups import line
+from .groups import permits as group_permits
 
 _STARTS = ""
-# A handler starts a moment after its claim, and the limit is a promise about starts.
-_START_MARGIN_MS = 25
 
 
 def ensure_state(store: Store) -> None:
@@ -19,16 +19,21 @@ def ensure_state(store: Store) -> None:
     states.bulk_create([states.model(name=store.queue.name)], ignore_conflicts=True)
 
 
-def available(store: Store, wanted: int, *, wait: bool, lapsed_before: int) -> int | None:
-    """How many may be claimed, or None if another consumer is counting and we did not `wait`.
+def lock(store: Store, *, wait: bool) -> bool:
+    """Keep other claims out until this transaction ends. False if one is in, and we do not wait."""
+    state = store.related_table("QueueState").filter(name=store.queue.name).values_list("name")
+    if state.select_for_update(skip_locked=not wait):
+        return True
+    if not wait and state.exists():
+        return False
+    ensure_state(store)
+    return bool(state.select_for_update(skip_locked=not wait))
 
-    Others cannot count until this transaction ends.
-    """
-    state = store.related_table("QueueState").filter(name=store.queue.name)
-    if not state.exists():
-        ensure_state(store)
-    if not state.select_for_update(skip_locked=not wait):
-        return None
+
+def available(store: Store, wanted: int, *, lapsed_before: int) -> int:
+    """How many may be claimed, by a consumer that has the lock."""
+    if not store.spec.is_limited:
+        return wanted
     permits = _permits(store)
     ended = Q(holder=_STARTS) | Q(expiresAt__lte=lapsed_before)
     permits.filter(ended, expiresAt__lte=clock.now_ms()).delete()
@@ -50,27 +55,40 @@ def take(store: Store, holders: Sequence[RowRef], until: int) -> None:
             permits.model(queue=name, holder=_holder(holder), expiresAt=until) for holder in holders
         )
     if rate is not None and holders:
-        # Rounded up to a hundredth of the period, so that any rate needs at most 100 rows.
-        step = rate.period_ms // 100
-        ends = -(-clock.after(rate.period_ms + _START_MARGIN_MS) // step) * step
+        ends = min(rate.counts_until(clock.now_ms()), clock.LATEST)
         starts = permits.filter(holder=_STARTS, expiresAt=ends)
         if not starts.update(amount=F("amount") + len(holders)):
             permits.create(queue=name, holder=_STARTS, amount=len(holders), expiresAt=ends)
 
 
-def extend(store: Store, holders: Sequence[RowRef], until: int) -> None:
+def extend(store: Store, holders: Sequence[RowRef], until: int, *, wait: bool = True) -> set[Any]:
+    """Return the ids of those whose places in their groups could not be extended."""
     if store.spec.concurrency is not None and holders:
         _held_by(store, holders).update(expiresAt=until)
+    if not (places := _group_places(store, holders)):
+        return set()
+    extended = group_permits.extend(store, places, until, wait=wait)
+    return {holder.id for place, holder in places.items() if place not in extended}
 
 
 def free(store: Store, holders: Sequence[RowRef]) -> None:
     if store.spec.concurrency is not None and holders:
         _held_by(store, holders).delete()
+    if places := _group_places(store, holders):
+        group_permits.end(store, places)
+        line.advance(store, set(map(line.group_of, places.values())))
 
 
 def next_expiry(store: Store) -> int | None:
     first = _permits(store).aggregate(first=Min("expiresAt"))["first"]
     return None if first is None else clock.to_ms(first)
+
+
+def _group_places(store: Store, holders: Sequence[RowRef]) -> dict[str, RowRef]:
+    if store.spec.groups is None or not store.spec.groups.has_places:
+        return {}
+    place_of = group_permits.place_of
+    return {place_of(each.token, each.id): each for each in holders if each.group is not None}
 
 
 def _permits(store: Store) -> QuerySet[Any]:

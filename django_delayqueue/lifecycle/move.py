@@ -47,13 +47,12 @@ def _move(
     rows = source.by_id(source.table.lock(source.kind, leases))
     # First, or a row would clash with itself in the unique columns of a table of the project's.
     moved = list(finish(source, dict.fromkeys(leases, Removal.MOVED)))
-    for lease in sorted(moved, key=lambda lease: lease.key):
-        row = rows[lease.id]
-        new = _new_row(source, row, target, changes)
-        if write_rows(target, [new]) != [Outcome.CREATED]:
+    new_rows = [_new_row(source, rows[lease.id], target, changes) for lease in moved]
+    for lease, new, outcome in zip(moved, new_rows, write_rows(target, new_rows), strict=True):
+        if outcome is not Outcome.CREATED:
             raise KeyTaken(f"{target.queue} already has a message with the key {new.pKey!r}.")
         names = {"source": source.queue.name, "to": target.queue.name}
-        extended = trail.extended(row.trail, "moved", owner=lease.owner, **names)
+        extended = trail.extended(rows[lease.id].trail, "moved", owner=lease.owner, **names)
         target.rows.filter(pKey=new.pKey).update(trail=extended)
     return moved
 
@@ -72,6 +71,7 @@ def _new_row(source: Store, row: Any, target: Store, changes: Mapping[str, Any])
         "priority": row.priority,
         "headers": row.headers,
         "reply_to": row.replyTo,
+        "group": row.group if source.shape.is_extended and target.shape.is_extended else None,
     }
     offer = Offer(
         payload, **{**carried, **changes, "fields": {**kept, **given}, "can_update": False}

@@ -9,16 +9,17 @@ from django.db import transaction
 
 from .. import signals
 from ..core.iterables import grouped
-from ..dialects import Dialect, NewRow
+from ..dialects import Dialect, NewRow, RowRef
 from ..dialects.columns import COMPARED
-from ..dialects.rows import chunks
 from ..offers import Offer, OfferOptions, OfferResult, Outcome
 from ..storage import transactions
 from ..storage.notify import wake_workers
-from ..storage.store import Store
+from ..storage.store import Store, locate
 from . import handler_context
 from .exits import Removal
-from .finish import finish, reactions, reactions_of
+from .finish import finish, reactions_of
+from .groups import joining
+from .reactions import deleting
 from .rows import build_rows
 
 R = TypeVar("R")
@@ -79,7 +80,7 @@ def write_rows(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:
         if not keys_are_new:
             return _upsert(store, dialect, rows)
         keys_are_new = False  # to a second attempt, since this one may commit unseen
-        dialect.upsert.insert(rows)
+        dialect.upsert.insert(joining.blocked_behind_firsts(store, rows)[0])
         return [Outcome.CREATED] * len(rows)
 
     return _commit(store, rows, attempt)
@@ -88,7 +89,7 @@ def write_rows(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:
 def load_rows(store: Store, rows: Sequence[NewRow]) -> None:
     """Store rows of one kind, with no outcomes asked for. Of those that share a key, one wins."""
     distinct = list({row.pKey: row for row in rows}.values())
-    if reactions_of(store):  # they have to hear what is replaced
+    if reactions_of(store, rows):  # they have to hear what is replaced
         write_rows(store, distinct)
     else:
         _commit(store, distinct, lambda: store.dialect.upsert.load(distinct))
@@ -108,27 +109,35 @@ def _upsert(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> list[Outc
     handler_context.before_change(store, ((row.pKind, row.pKey) for row in rows))
     reacting = _with_reactions(store, rows)
     with dialect.table.atomic_if(len(rounds) > 1 or bool(reacting)):
+        # An upsert cannot tell which group a row was in, so that is read beforehand.
+        before = [_find(each, [row.pKey for row in rows]) for each in reacting]
+        for each in reacting:
+            rows = joining.still_waiting(each, joining.ranked(each, rows))
+        rows, firsts = joining.blocked_behind_firsts(store, rows)
         for indexes in rounds:
             written = dialect.upsert.offer([rows[index] for index in indexes])
             for index in indexes:
                 outcomes.setdefault(index, written.get(rows[index][:2], Outcome.IGNORED))
-        for each in reacting:
+        joining.stand_in_for(store, [rows[i] for i in firsts if outcomes[i] is Outcome.IGNORED])
+        for each, old in zip(reacting, before, strict=True):
             updated = [rows[i] for i, outcome in outcomes.items() if outcome is Outcome.UPDATED]
-            _finish_replaced(each, {row.pKey for row in updated if row.pKind == each.kind})
+            keys = {row.pKey for row in updated if row.pKind == each.kind}
+            old |= _find(each, keys - old.keys())  # those that were first stored in between
+            finish(each, {old[key]: Removal.REPLACED for key in sorted(keys)}, written=True)
     return [outcomes[index] for index in range(len(rows))]
 
 
 def _with_reactions(store: Store, rows: Sequence[NewRow]) -> list[Store]:
     """Nothing else in `finish` applies to a replacement, so the other queues need not go there."""
-    kinds = sorted({row.pKind for row in rows}) if reactions else []
+    kinds = sorted({row.pKind for row in rows})
     stores = [store if kind == store.kind else Store.of_kind(kind, *store.place) for kind in kinds]
-    return [each for each in stores if reactions_of(each)]
+    return [each for each in stores if reactions_of(each, rows)]
 
 
-def _finish_replaced(store: Store, keys: set[str]) -> None:
-    parts = chunks(sorted(keys), store.table.rows_per_write)
-    replaced = [row for part in parts for row in store.table.refs(store.rows.filter(pKey__in=part))]
-    finish(store, dict.fromkeys(replaced, Removal.REPLACED), written=True)
+def _find(store: Store, keys: Iterable[str]) -> dict[str, RowRef]:
+    columns = ("id", *store.shape.key_fields)
+    rows = store.table.find(columns, "pKey", list(keys), pKind=store.kind)
+    return {ref.key: ref for _, refs in locate(*store.place, rows) for ref in refs}
 
 
 def _plan(rows: Sequence[NewRow]) -> tuple[list[Sequence[int]], dict[int, Outcome]]:
@@ -182,7 +191,11 @@ def drop(store: Store, key: str) -> bool:
         handler_context.before_change(store, [(store.kind, key)])
         # Through the ORM, for the project's cascades and signals, and from there to `finish`. Those
         # may be slow, so Django begins the transaction, and it has no idle limit.
-        with transaction.atomic(store.using, savepoint=False), store.table.transaction():
+        with (
+            transaction.atomic(store.using, savepoint=False),
+            store.table.transaction(),
+            deleting(rows),
+        ):
             return bool(rows.all().delete()[0])
 
     return store.run(delete)

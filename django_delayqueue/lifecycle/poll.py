@@ -55,7 +55,8 @@ class Poll(Wait[list[Any]]):
             envelopes += opened
             # Claim again only if some of those claimed could not be delivered.
             suspect = claimed.met_suspect and opened
-            if suspect or not (claimed.discarded or len(opened) < len(claimed.leases)):
+            has_more = claimed.discarded or (claimed.has_changed and not claimed.leases)
+            if suspect or not (has_more or len(opened) < len(claimed.leases)):
                 break
         return envelopes
 

@@ -19,9 +19,9 @@ def extend(store: Store, leases: Sequence[Lease], until: int) -> set[Any]:
 
 def renew(store: Store, leases: Sequence[Lease], until: int) -> set[Any]:
     """Like `extend`, but it neither waits for a locked row nor shortens a lease."""
-    limits.extend(store, leases, until)
+    missed = limits.extend(store, leases, until, wait=False)
     later = Greatest(bigint("scheduledAt"), bigint(until))
-    return store.table.update(store.kind, leases, {"scheduledAt": later}, wait=False)
+    return store.table.update(store.kind, leases, {"scheduledAt": later}, wait=False) - missed
 
 
 def still_leased(store: Store, leases: Sequence[Lease]) -> list[Lease]:

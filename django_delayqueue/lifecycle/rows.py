@@ -12,7 +12,8 @@ from ..exceptions import InvalidArgument
 from ..offers import Offer
 from ..serializers import encode
 from ..storage import own_columns
-from ..storage.store import Store
+from ..storage.store import Store, require_extended
+from .groups import positions
 
 MAX_HEADERS_BYTES = 16 * 1024
 
@@ -50,6 +51,8 @@ def build_rows(
                 headers=None if offer.headers is None else _headers(offer.headers),
                 expiresAt=None if offer.expires is None else _expiry(offer.expires, now),
                 replyTo=None if offer.reply_to is None else registry.named(offer.reply_to).name,
+                group=None if offer.group is None else _group(store, offer.group),
+                groupPosition=positions.BY_ID if offer.group is None else position(due_at, now),
                 can_update=bool(offer.can_update),
                 key_is_new=offer.key is None,
             )
@@ -61,6 +64,15 @@ def build_rows(
             raise
         rows.append(row)
     return rows
+
+
+def position(due_at: int, now: int) -> int:
+    return positions.BY_ID if due_at == now else positions.DELAYED + due_at
+
+
+def _group(store: Store, group: object) -> str:
+    require_extended(store.model, "The offer has a group")
+    return validation.group(group)
 
 
 def _key_start() -> str:

@@ -31,7 +31,7 @@ def unassign(rows: QuerySet[Any], due_at: Any) -> int:
 
     def decide(store: Store, refs: Sequence[RowRef]) -> Exits:
         tokens = store.table.read(store.kind, refs, "lockUuid")
-        holders = [RowRef(ref.id, ref.key, tokens[ref.id]) for ref in refs]
+        holders = [RowRef(ref.id, ref.key, tokens[ref.id], group=ref.group) for ref in refs]
         return dict.fromkeys(holders, Changed({"scheduledAt": due_at}))
 
     return act(rows, decide)

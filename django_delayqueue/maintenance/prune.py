@@ -33,7 +33,7 @@ def prune_history(stores: Iterable[Store], *, only_exported: bool = False) -> It
 def delete_in_chunks(rows: QuerySet[Any]) -> Iterator[int]:
     def delete() -> int:
         ids = list(rows.values_list("pk", flat=True)[: bulk.CHUNK])
-        doomed = rows.model._base_manager.using(rows.db).filter(pk__in=ids).only("pk")
+        doomed = rows.model.objects.using(rows.db).filter(pk__in=ids).only("pk")
         return int(doomed.delete()[0]) if ids else 0
 
     while count := transactions.run(connections[rows.db], delete):

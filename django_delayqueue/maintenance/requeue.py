@@ -16,11 +16,14 @@ from ..dialects.columns import OFFERED
 from ..dialects.rows import chunks
 from ..exceptions import InvalidArgument
 from ..lifecycle import trail
+from ..lifecycle.groups import permits, positions, stops
 from ..lifecycle.offer import write_rows
 from ..offers import Outcome
 from ..storage import own_columns, transactions
 from ..storage.store import Store, app_model
 from . import bulk
+
+_LIVE_ONLY = ("scheduledAt", "groupPosition")
 
 
 def requeue(archived: QuerySet[Any], *, force: bool) -> int:
@@ -45,7 +48,7 @@ def requeue(archived: QuerySet[Any], *, force: bool) -> int:
 
 def _restore(using: str, ids: Sequence[int]) -> int:
     archive, standard = (
-        app_model("ArchivedMessage").objects.using(using),
+        app_model("ArchivedMessage")._base_manager.using(using),
         app_model("DelayedMessage"),
     )
     with dialects.of(connections[using], standard).table.transaction(savepoint=True):
@@ -55,10 +58,15 @@ def _restore(using: str, ids: Sequence[int]) -> int:
             model = apps.get_model(row.source["model"]) if row.source else standard
             groups.setdefault((row.pKind, model), []).append(row)
         restored = []
+        stopping = set(stops.among(archive.filter(pk__in=ids)).values_list("pk", flat=True))
         for (kind, model), rows in groups.items():
             store = Store.of_kind(kind, model, using)
             rows = _whose_parents_exist(store, rows)
-            created = _offer_again(store, rows)
+            created = _offer_again(store, rows, stopping)
+            # Not at once: a claim that has not seen the row must not see its group free either.
+            permits.end_at_next_claim(
+                store, [stops.holder_of(r.pk) for r in created if r.pk in stopping]
+            )
             # Among other things, this tells a schedule that the tick is no longer its to remove.
             keys = [row.pKey for row in created]
             store.rows.filter(pKey__in=keys).update(trail=trail.extended(None, "requeued"))
@@ -68,13 +76,15 @@ def _restore(using: str, ids: Sequence[int]) -> int:
     return len(restored)
 
 
-def _offer_again(store: Store, rows: list[Any]) -> list[Any]:
+def _offer_again(store: Store, rows: list[Any], stopping: set[int]) -> list[Any]:
     """Return those that are live again. A row that a constraint refuses now stays archived."""
     try:
         with transaction.atomic(store.using):
-            outcomes = write_rows(store, [_new_row(store, row) for row in rows])
+            outcomes = write_rows(store, [_new_row(store, row, row.pk in stopping) for row in rows])
     except IntegrityError:
-        return [] if len(rows) == 1 else [row for row in rows if _offer_again(store, [row])]
+        return (
+            [] if len(rows) == 1 else [row for row in rows if _offer_again(store, [row], stopping)]
+        )
     return [row for row, outcome in zip(rows, outcomes, strict=True) if outcome is Outcome.CREATED]
 
 
@@ -94,14 +104,15 @@ def _whose_parents_exist(store: Store, rows: list[Any]) -> list[Any]:
     return rows
 
 
-def _new_row(store: Store, row: Any) -> NewRow:
+def _new_row(store: Store, row: Any, goes_first: bool) -> NewRow:
     now = clock.now_ms()
-    kept = {name: getattr(row, name) for name in OFFERED if name != "scheduledAt"}
+    kept = {name: getattr(row, name) for name in OFFERED if name not in _LIVE_ONLY}
     new = NewRow(**kept, scheduledAt=now, can_update=False)._replace(
         scheduledAtInitially=clock.to_ms(row.scheduledAtInitially),
         createdAt=now,
         headers=strict_json.sorted_text(row.headers) if row.headers else None,
         expiresAt=None,
+        groupPosition=positions.REQUEUED + row.pk if goes_first else positions.BY_ID,
     )
     if row.source is None:
         return new

@@ -1,11 +1,12 @@
 from .abstract import AbstractDelayedMessage
 from .archive import ArchivedMessage, ArchiveQuerySet
+from .extended import ExtendedMessageMixin
 from .manager import MessageManager
 from .messages import DelayedMessage
 from .querysets import MessageQuerySet
 from .queued import Queued, QueuedQuerySet
 from .schedules import ScheduleState
-from .state import Permit, QueueState
+from .state import GroupPermit, Permit, QueueState
 from .statistics import HourlyStatistic
 from .workers import WorkerRecord
 
@@ -14,6 +15,8 @@ __all__ = [
     "ArchiveQuerySet",
     "ArchivedMessage",
     "DelayedMessage",
+    "ExtendedMessageMixin",
+    "GroupPermit",
     "HourlyStatistic",
     "MessageManager",
     "MessageQuerySet",

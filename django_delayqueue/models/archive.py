@@ -1,12 +1,13 @@
-from typing import Self
+from typing import Any, Self
 
-from django.db import models
+from django.db import models, router
 from django.utils.translation import gettext_lazy as _
 
 from ..core.decorators import async_twin, queryset_action
 from ..lifecycle.attempts import MAX_SUMMARY_LENGTH
+from ..lifecycle.groups import stops
 from ..maintenance.requeue import requeue
-from .columns import Attempted, Content
+from .columns import Attempted, Content, Grouped
 from .fields import EpochField, ExactCharField, ResultField
 from .routing import KindQuerySet
 
@@ -19,6 +20,20 @@ class ArchiveQuerySet(KindQuerySet["ArchivedMessage"]):
         """The dead letters."""
         return self.filter(outcome=ArchivedMessage.Outcome.FAILED)
 
+    def stopping(self) -> Self:
+        """The dead letters that have stopped their ordered groups."""
+        return stops.among(self)
+
+    @queryset_action
+    def skip(self) -> int:
+        """Let the groups that these have stopped go on, and return how many. They stay here."""
+        return stops.lift(self)
+
+    @queryset_action
+    def delete(self) -> tuple[int, dict[str, int]]:
+        with stops.discarding(self):
+            return super().delete()
+
     @queryset_action
     def requeue(self, *, force: bool = False) -> int:
         """Offer each key's newest row again, unless that key is live, and return how many.
@@ -27,10 +42,11 @@ class ArchiveQuerySet(KindQuerySet["ArchivedMessage"]):
         """
         return requeue(self, force=force)
 
+    askip = async_twin(skip)
     arequeue = async_twin(requeue)
 
 
-class ArchivedMessage(Attempted, Content):
+class ArchivedMessage(Attempted, Content, Grouped):
     """A message that has finished. A key has one row for each time that it did."""
 
     class Outcome(models.TextChoices):
@@ -62,3 +78,8 @@ class ArchivedMessage(Attempted, Content):
                 fields=["outcome", "pKind", "finishedAt"], name="delayed_queue_archive_outcome"
             ),
         ]
+
+    def delete(self, using: Any = None, keep_parents: bool = False) -> tuple[int, dict[str, int]]:
+        using = using or router.db_for_write(type(self), instance=self)
+        with stops.discarding(ArchivedMessage.objects.using(using).filter(pk=self.pk)):
+            return super().delete(using, keep_parents)

@@ -51,11 +51,20 @@ def state_of(row: Claimable) -> str:
     """`storage.states.states_at`, for a row that is already loaded. A test keeps them in step."""
     if row.scheduledAt is None:
         return "held"
-    if clock.to_ms(row.scheduledAt) <= clock.now_ms():
+    if (due_at := clock.to_ms(row.scheduledAt)) == clock.BLOCKED:
+        return "blocked"
+    if due_at <= clock.now_ms():
         return "due"
     if row.lockUuid is not None:
         return "running"
     return "retrying" if row.failureCount else "scheduled"
+
+
+class Grouped(models.Model):
+    group = ExactCharField(_("group"), max_length=validation.MAX_KEY_LENGTH, null=True, blank=True)
+
+    class Meta:
+        abstract = True
 
 
 class Content(models.Model):

@@ -37,10 +37,13 @@ class KeyConstraint(models.UniqueConstraint):
 class SparseIndex(models.Index):
     """Leaves out the rows whose first column is null, wherever a database can."""
 
+    not_null = 0
+    """Which of its fields has the condition."""
+
     def create_sql(self, model: Any, schema_editor: Any, *args: Any, **kwargs: Any) -> Any:
         index = copy.copy(self)
         if self._is_partial(schema_editor.connection):
-            index.condition = models.Q((f"{self.fields[0]}__isnull", False))
+            index.condition = models.Q((f"{self.fields[self.not_null]}__isnull", False))
         return models.Index.create_sql(index, model, schema_editor, *args, **kwargs)
 
     def _is_partial(self, connection: Any) -> bool:
@@ -52,3 +55,9 @@ class PollIndex(SparseIndex):
 
     def _is_partial(self, connection: Any) -> bool:
         return dialects.server(connection).mistakes_indexes
+
+
+class GroupIndex(SparseIndex):
+    """Leaves out the rows whose second column is null, so only queries on that column use it."""
+
+    not_null = 1

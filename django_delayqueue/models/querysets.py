@@ -1,7 +1,7 @@
 """Live messages by state, and what an operator can do to them."""
 
 from datetime import datetime
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from django.db import models
 from django.db.models import Q
@@ -10,10 +10,14 @@ from django.db.models.functions import Greatest, Least
 from ..core import clock, validation
 from ..core.clock import Duration
 from ..core.decorators import async_twin, queryset_action
+from ..dialects.shapes import shape_of
 from ..exceptions import InvalidArgument
 from ..lifecycle.exits import Removal
+from ..lifecycle.groups import positions
+from ..lifecycle.reactions import deleting
 from ..maintenance import bulk
 from ..storage.states import bigint, states_at
+from ..storage.store import require_extended
 from .routing import KindQuerySet, PrimaryQuerySet
 
 M = TypeVar("M", bound=models.Model)
@@ -21,6 +25,11 @@ M = TypeVar("M", bound=models.Model)
 
 def in_state(state: str) -> Q:
     return states_at(clock.now_ms())[state]
+
+
+def _due_or_now(has_no_due_time: Q) -> Any:
+    now = models.When(has_no_due_time, then=bigint(clock.now_ms()))
+    return models.Case(now, default=bigint("scheduledAt"))
 
 
 class ClaimableQuerySet(PrimaryQuerySet[M]):
@@ -59,14 +68,14 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
     ) -> int:
         """Make them due at a time, after a delay, or with neither, now."""
         due_at = validation.due_ms(at, delay, clock.now_ms())
-        return bulk.change(self._unless_running(force), scheduledAt=due_at)
+        return self._unless_running(force)._set_due_time(bigint(due_at))
 
     @queryset_action
     def shift(self, by: Duration, *, force: bool = False) -> int:
         """Move each due time later, or by a negative amount earlier. Held messages stay held."""
-        moved = bigint("scheduledAt") + bigint(validation.offset_ms(by, "by"))
+        moved = _due_or_now(in_state("blocked")) + bigint(validation.offset_ms(by, "by"))
         rows = self._unless_running(force).filter(scheduledAt__isnull=False)
-        return bulk.change(rows, scheduledAt=Least(Greatest(moved, 0), bigint(clock.LATEST)))
+        return rows._set_due_time(Least(Greatest(moved, bigint(0)), bigint(clock.LATEST)))
 
     @queryset_action
     def prioritize(self, priority: int, *, force: bool = False) -> int:
@@ -74,11 +83,15 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
             self._unless_running(force),
             priority=validation.priority(priority),
             # The scheduledAt of a running message is its lease, and that is void now.
-            scheduledAt=models.Case(
-                models.When(in_state("running"), then=bigint(clock.now_ms())),
-                default=bigint("scheduledAt"),
-            ),
+            # A blocked one has to be placed in its group's line again, which a claim does.
+            scheduledAt=_due_or_now(in_state("running") | in_state("blocked")),
         )
+
+    def _set_due_time(self, due_at: Any) -> int:
+        # The position comes first because MySQL assigns from left to right.
+        is_extended = shape_of(self.model).is_extended
+        moved = {"groupPosition": positions.rescheduled(due_at)} if is_extended else {}
+        return bulk.change(self, **moved, scheduledAt=due_at)
 
     def _clear_due_time(self, force: bool) -> int:
         rows = self._unless_running(force).filter(scheduledAt__isnull=False)
@@ -92,6 +105,19 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
 class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[override]
     def held(self) -> Self:
         return self.filter(in_state("held"))
+
+    def blocked(self) -> Self:
+        """Waiting for their group: behind another message, or for its limit or its debounce."""
+        return self.filter(in_state("blocked"))
+
+    def in_group(self, name: str) -> Self:
+        require_extended(self.model, "in_group() looks for a group")
+        return super().in_group(name)
+
+    @queryset_action
+    def delete(self) -> tuple[int, dict[str, int]]:
+        with deleting(self):
+            return super().delete()
 
     @queryset_action
     def hold(self, *, force: bool = False) -> int:

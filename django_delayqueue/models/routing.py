@@ -5,7 +5,7 @@ from typing import Self, TypeVar
 from django.db import models
 
 from .._compat import explicit_database
-from ..core import registry
+from ..core import registry, validation
 from ..core.kinds import bounds_of
 from ..storage.store import database_of
 
@@ -28,3 +28,6 @@ class KindQuerySet(PrimaryQuerySet[M]):
         low, high = bounds_of(queue.name)
         rows = self.filter(pKind__gt=low, pKind__lt=high)
         return rows.using(explicit_database(self) or database_of(queue, self.model))
+
+    def in_group(self, name: str) -> Self:
+        return self.filter(group=validation.group(name))

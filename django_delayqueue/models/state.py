@@ -5,10 +5,11 @@ from django.utils.translation import gettext_lazy as _
 
 from ..core import validation
 from .fields import EpochField, ExactCharField
+from .indexes import GroupIndex
 
 
 class QueueState(models.Model):
-    """Created when a queue is first paused or limited. Claims under a limit lock this row."""
+    """Created when a queue is first paused or limited. Claims under a limit or groups lock it."""
 
     name = ExactCharField(_("name"), max_length=validation.MAX_KIND_LENGTH, primary_key=True)
     paused = models.BooleanField(_("paused"), default=False, db_default=False)
@@ -42,3 +43,29 @@ class Permit(models.Model):
 
     def __str__(self) -> str:
         return f"{self.amount} of {self.queue}"
+
+
+class GroupPermit(models.Model):
+    """Something that a group's blocked messages wait for, until it expires or is handed back.
+
+    `lifecycle.groups.permits` lists the sorts. A group that waits for nothing has no row here.
+    """
+
+    holder = ExactCharField(max_length=150, primary_key=True)
+    queue = ExactCharField(max_length=validation.MAX_KIND_LENGTH)
+    group = ExactCharField(max_length=validation.MAX_KEY_LENGTH)
+    amount = models.IntegerField(default=1)
+    expiresAt = EpochField()
+    deadLetter = models.BigIntegerField(null=True)
+    """If it stops an ordered group, the id of the archived message that it stands for."""
+
+    class Meta:
+        db_table = "delayed_queue_group_permit"
+        default_permissions = ()
+        indexes = [
+            models.Index(fields=["group", "queue"], name="delayed_queue_group_name"),
+            GroupIndex(fields=["queue", "expiresAt"], name="delayed_queue_group_expiry"),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.holder} in {self.group} of {self.queue}"

@@ -1,7 +1,7 @@
 """How each queue is doing, for the commands, the metrics and the admin."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 from ..core import clock, registry, validation
@@ -31,6 +31,7 @@ class QueueStatus:
     """The live worker processes that have a handler for it."""
     unserved_kinds: list[str]
     """The kinds that have live messages which no live worker would claim."""
+    blocked: Count = field(default_factory=Count)
 
     @property
     def counts(self) -> dict[str, Count]:

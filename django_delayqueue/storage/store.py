@@ -39,6 +39,16 @@ def database_of(queue: Declaration | None, model: type[Model]) -> str:
     return router.db_for_write(app_model("DelayedMessage") if ours else model)
 
 
+def require_extended(model: type[Model], why: str) -> None:
+    shape = shape_of(model)
+    if not shape.is_extended:
+        remedy = "Add ExtendedMessageMixin to its bases, and make a migration."
+        raise ConfigurationError(
+            f"{why}, but {model.__name__} has no column for that. "
+            + (remedy if shape.has_keys else "A Queued model cannot have one.")
+        )
+
+
 class Place(NamedTuple):
     """A table in one database, which queues may share."""
 
@@ -148,12 +158,16 @@ def locate(
     if shape_of(model).has_keys:
         by_kind = sorted(grouped(rows, lambda row: row[1]).items())
         return [
-            (Store.of_kind(kind, model, using), [RowRef(pk, key, None) for pk, _, key in same])
+            (Store.of_kind(kind, model, using), [_ref(*row) for row in same])
             for kind, same in by_kind
         ]
     prepare = partial(model._meta.pk.get_db_prep_value, connection=connections[using])
     refs = [RowRef(prepare(pk), str(pk), None) for (pk,) in rows]
     return [(Store.at(registry.queue_on(model), model, using), refs)]
+
+
+def _ref(pk: Any, kind: str, key: str, group: str | None = None) -> RowRef:
+    return RowRef(pk, key, None, group=group)
 
 
 def locate_instance(instance: Model, using: str) -> tuple[Store, RowRef]:

@@ -17,11 +17,12 @@ from ..exceptions import InvalidArgument
 from ..execution.completion import complete
 from ..execution.exactly_once import executor_for
 from ..execution.executor import Executor
-from ..execution.run import Run
+from ..execution.run import Run, split
 from ..lifecycle import events, limits
-from ..lifecycle.attempts import Failed
+from ..lifecycle.attempts import Failed, Results
 from ..lifecycle.claim import claim_due, next_due
 from ..lifecycle.exits import Exit, Exits
+from ..lifecycle.groups import permits
 from ..lifecycle.lease import Lease
 from ..storage.store import Store
 from . import commits, travel
@@ -109,13 +110,16 @@ class _Drain:
                 lease_ms=store.spec.worker_lease_ms,
                 owner=OWNER,
                 where=handler.where,
+                batch=handler.batch,
                 emit=_emit,
             )
-            results = copy_context().run(executor.run, Run(claimed.leases))
+            results: Results = {}
+            for leases in split(store.spec, claimed.leases, handler.batch or 1):
+                results |= copy_context().run(executor.run, Run(leases))
             complete(store, results, emit=_emit)
         for lease, result in [*claimed.discarded.items(), *results.items()]:
             self._count_or_raise(lease, result)
-        return bool(claimed.leases or claimed.discarded)
+        return bool(claimed.leases or claimed.discarded or claimed.has_changed)
 
     def _count_or_raise(self, lease: Lease, result: Exit) -> None:
         # Ctrl-C and the test runner's own failures are raised whatever `raise_errors` says.
@@ -156,4 +160,5 @@ def _next_claim_times(executor: Executor, after: int) -> list[int | None]:
     later = store.rows.filter(executor.handler.where or Q(), scheduledAt__gt=after)
     due = later.aggregate(first=Min("scheduledAt"))["first"]
     reopens = limits.next_expiry(store) if store.spec.is_limited else None
-    return [due and clock.to_ms(due), reopens]
+    unblocks = None if store.spec.groups is None else permits.next_expiry(store)
+    return [due and clock.to_ms(due), reopens, unblocks]

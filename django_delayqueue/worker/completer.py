@@ -157,7 +157,7 @@ class Completer:
             results |= job.to_store
         completed = complete(poller.store, results, wait=False, emit=self._emit)
         is_due_again = not set(map(type, completed.stored.values())) <= {Succeeded}
-        poller.woken |= is_due_again or poller.is_limited
+        poller.woken |= is_due_again or poller.is_urgent
         if locked := set(completed.locked):
             for job in jobs:
                 job.leases = [lease for lease in job.leases if lease in locked]

@@ -1,6 +1,7 @@
 """Claiming: which queue's turn it is, and how much it takes."""
 
 import math
+import sys
 import time
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -11,6 +12,7 @@ from ..core import clock, conf
 from ..lifecycle import limits
 from ..lifecycle.claim import Claimed, claim_due
 from ..lifecycle.exits import Exits
+from ..lifecycle.groups.claiming import awaits_limits, with_expiry
 from ..lifecycle.lease import Lease
 from ..storage.store import Place
 from .backoff import ErrorBackoff
@@ -77,7 +79,7 @@ class Dispatcher:
                     poller.claim_errors.ended()
                 except Exception as error:
                     found = _put_off([poller], poller.claim_errors, error)
-        return found
+        return found or (everywhere and any(map(_awaits_group_limits, self.pollers)))
 
     def sleep_time(self) -> float:
         """How long nothing is left to do, unless somebody rings."""
@@ -123,7 +125,7 @@ class Dispatcher:
         return tables
 
     def _peek(self, pollers: list[QueuePoller], afresh: bool) -> list[QueuePoller]:
-        """Which of one table's queues are due. It takes at most one query."""
+        """Which of one table's queues are due. It takes one query, and one for each with groups."""
         began = time.monotonic()
         due = [] if afresh else [poller for poller in pollers if poller.may_resume(began)]
         if unknown := [poller for poller in pollers if poller not in due]:
@@ -133,7 +135,8 @@ class Dispatcher:
             took = time.monotonic() - began
             for poller in unknown:
                 paused = poller.store.queue.name in peek.paused
-                poller.peeked([] if paused else peek.next_due[poller.store.kind], took)
+                fronts = peek.next_due[poller.store.kind]
+                poller.peeked([] if paused else with_expiry(poller.store, fronts), took)
                 if poller.is_due():
                     due.append(poller)
                 else:
@@ -149,7 +152,11 @@ class Dispatcher:
         if self._completer.is_behind(poller):
             poller.rest(conf.options().POLL_INTERVAL)  # or it would take over its own running work
             return True
-        limit = (ahead or math.ceil(pool.idle / rivals)) * poller.job_size
+        jobs = min(ahead or math.ceil(pool.idle / rivals), self._threads_left(poller))
+        if jobs <= 0:
+            poller.rest(conf.options().POLL_INTERVAL)  # its next ack wakes it
+            return True
+        limit = jobs * poller.job_size
         limit = 1 if poller.expects_suspect else min(limit, self.allowance or limit)
         with poller.takeover.attempt():
             self._downtime.before_claim(poller.store, poller.next_due)
@@ -162,6 +169,7 @@ class Dispatcher:
                 lease_ms=poller.lease_ms,
                 owner=self._owner,
                 where=poller.executor.handler.where,
+                batch=poller.executor.handler.batch,
                 wait=False,
                 alone=not self._completer.jobs,
                 lapsed_before=poller.takeover.lapsed_before(poller.lease_ms),
@@ -178,12 +186,21 @@ class Dispatcher:
             poller.turn = asked_at
         return self._plan_next_look(poller, claimed, limit)
 
+    def _threads_left(self, poller: QueuePoller) -> int:
+        if poller.most_threads is None:
+            return sys.maxsize
+        name = poller.store.queue.name  # whose kinds share the limit
+        return poller.most_threads - self._completer.jobs.count(
+            lambda job: job.poller.pool is poller.pool and job.poller.store.queue.name == name
+        )
+
     def _plan_next_look(self, poller: QueuePoller, claimed: Claimed, limit: int) -> bool:
         """False if the queue has nothing due."""
         longest = self._wakeup.poll_interval(poller)
         is_second_look, poller.is_second_look = poller.is_second_look, False
         has_just_written = abs(clock.now_ms() - poller.takeover.wrote_at) < TAKEOVER_CHECK_MS
-        if claimed.discarded or claimed.met_suspect or len(claimed.leases) == limit:
+        has_more = claimed.discarded or claimed.met_suspect or claimed.has_changed
+        if has_more or len(claimed.leases) == limit:
             poller.look_again()
         elif claimed.leases:
             # That was all, and a look right now would only keep the GIL from the handlers.
@@ -222,6 +239,10 @@ def _awaits_takeover(poller: QueuePoller) -> bool:
     rows = poller.store.rows.filter(poller.executor.handler.where or Q())
     lapsed = rows.filter(scheduledAt__lte=clock.now_ms(), lockUuid__isnull=False)
     return poller.takeover.is_in_grace and lapsed.exists()
+
+
+def _awaits_group_limits(poller: QueuePoller) -> bool:
+    return bool(poller.next_due) and awaits_limits(poller.store)  # a paused queue has no fronts
 
 
 def _put_off(pollers: list[QueuePoller], backoff: ErrorBackoff, error: Exception) -> bool:

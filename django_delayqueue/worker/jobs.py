@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from ..core import clock
-from ..dialects.rows import chunks
-from ..execution.run import Run
+from ..execution.run import Run, split
 from ..lifecycle import consume, renew
 from ..lifecycle.attempts import RELEASED, Results
 from ..lifecycle.lease import Lease
@@ -51,10 +50,10 @@ class Job(Run):
 
 
 def jobs_of(poller: QueuePoller, leases: list[Lease], asked_at: float) -> list[Job]:
-    seconds, size = poller.lease_ms / 1000, poller.job_size
+    seconds = poller.lease_ms / 1000
     stale_at = min(time.monotonic() + PATIENCE, asked_at + max(seconds, PATIENCE))
     renew_at = asked_at + seconds / 3
-    parts = [[lease] for lease in leases] if size == 1 else map(list, chunks(leases, size))
+    parts = split(poller.store.spec, leases, poller.job_size)
     return [Job(part, {}, poller, stale_at, renew_at) for part in parts]
 
 
@@ -93,6 +92,10 @@ class LeasedJobs:
     def any(self, matches: Callable[[Job], bool]) -> bool:
         with self._lock:
             return any(map(matches, self._jobs))
+
+    def count(self, matches: Callable[[Job], bool]) -> int:
+        with self._lock:
+            return sum(map(matches, self._jobs))
 
     def needing_renewal(self) -> list[Job]:
         """Those whose lease is a third gone, or that have progress to report."""

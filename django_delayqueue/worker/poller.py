@@ -38,7 +38,11 @@ class QueuePoller:
         self.pool = loop if self.executor.handler.is_async else threads
         self.job_size = self.executor.handler.batch or 1
         self.lease_ms = store.spec.worker_lease_ms
-        self.is_limited = store.spec.is_limited
+        self.groups = groups = store.spec.groups
+        self.most_threads = None if self.pool is loop else store.spec.threads
+        has_group_rate = groups is not None and groups.rate is not None
+        self.is_limited = store.spec.is_limited or has_group_rate or self.most_threads is not None
+        """Whether each message has to start as soon as it is claimed."""
         self.next_due: list[NextDue] = []
         self.turn = 0.0
         """When it last claimed. The queue that has waited longest goes first."""
@@ -65,7 +69,7 @@ class QueuePoller:
     @property
     def is_urgent(self) -> bool:
         """Whether the next claim is waiting for the last ack."""
-        return self.is_limited or self.expects_suspect
+        return self.is_limited or self.expects_suspect or self.store.spec.has_places
 
     def locked_out(self, was_it: bool) -> None:
         """Note whether a claim found the queue's limits locked by another consumer."""
@@ -96,7 +100,7 @@ class QueuePoller:
             self._pace, self._busy, self._runs = max(busy / runs, 1e-6), 0.0, 0
         width = self.pool.width
         jobs = int(width * TURN / self._pace)
-        if jobs <= width or self.is_urgent:
+        if jobs <= width or self.is_limited or self.expects_suspect:
             return 0
         most = max(conf.options().MAX_BATCH_SIZE // self.job_size, 1)
         # Growing by steps, because a few quick messages say little about the next thousand.
@@ -109,7 +113,9 @@ class QueuePoller:
 
     def claimed(self, leases: list[Lease], *, is_streaming: bool) -> None:
         """Move `next_due` past these. It is streaming if it claims ahead and gets a full batch."""
-        reached = {lease.row.priority: lease.row.scheduledAt for lease in leases}
+        # A group's turn may go to a row from anywhere in its line, which marks no progress.
+        in_order = [] if self.groups else leases
+        reached = {lease.row.priority: lease.row.scheduledAt for lease in in_order}
         self.next_due = [
             NextDue(level, reached.get(level, due_at)) for level, due_at in self.next_due
         ]
@@ -118,7 +124,7 @@ class QueuePoller:
 
     def may_resume(self, now: float) -> bool:
         """Whether to do without a peek, and so miss for now what has turned up further ahead."""
-        if not self.is_due():
+        if self.groups or not self.is_due():
             return False
         if self._peek_took < SLOW_PEEK:
             return self._is_streaming and now < self._peeked_at + 2 * TURN

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from django.db import connection, transaction
+from django.db.models import Q
 from django.test.utils import CaptureQueriesContext
 
 from django_delayqueue import CronMessage, Fail, Offer, Queue, Topic, cron
@@ -21,7 +22,10 @@ class Recorder:
         self.batches = []
         self.error = None
 
-    def applies_to(self, store):
+    def rows_of(self, shape):
+        return Q(pk__isnull=False)
+
+    def applies_to(self, store, rows):
         return store.queue.name == "jobs"
 
     def react(self, store, exits):

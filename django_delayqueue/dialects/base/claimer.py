@@ -38,24 +38,34 @@ class Claimer:
     def claim(self, query: ClaimQuery, stamp: Changes) -> Sequence[Any]:
         """Stamp the wanted rows, and return their `claimed_columns`."""
         with self.table.transaction():
-            if query.where is None:
-                rows = self.table.fetch(*self._due(query))
-            else:
-                rows = self._lock_matching(query)
-            refs = [RowRef(row[0], row[1], None) for row in rows]
-            for part in chunks(refs, self.table.rows_per_write):
-                changes, params = self._stamp(stamp)
-                address, address_params = self.table.address(query.kind, part)
-                sql = f"UPDATE {self.table.addressed()} SET {changes} WHERE {address}"
-                self.table.execute(sql, params + address_params)
+            rows = self.lock_due(query)
+            self.stamp(query.kind, [RowRef(row[0], row[1], None) for row in rows], stamp)
         return rows
 
-    def _stamp(self, stamp: Changes) -> Sql:
+    def lock_due(self, query: ClaimQuery) -> Sequence[Any]:
+        """The first half of `claim`, for a caller that chooses among the rows."""
+        if query.where is None:
+            return self.table.fetch(*self._due(query))
+        return self._lock_matching(query)
+
+    def stamp(self, kind: str, locked: Sequence[RowRef], stamp: Changes) -> None:
+        """The second half."""
+        for part in chunks(locked, self.table.rows_per_write):
+            changes, params = self._stamp(stamp, part)
+            address, address_params = self.table.address(kind, part)
+            sql = f"UPDATE {self.table.addressed()} SET {changes} WHERE {address}"
+            self.table.execute(sql, params + address_params)
+
+    def _stamp(self, stamp: Changes, refs: Sequence[RowRef] = ()) -> Sql:
         # lapseCount comes first because MySQL assigns from left to right.
         changes = [f"{self.table.column['lapseCount']} = {self._lapses}"]
         changes += [self.table.sql("{attemptCount} = {attemptCount} + 1")]
-        changes += [f"{self.table.column[name]} = %s" for name in stamp]
-        return ", ".join(changes), list(stamp.values())
+        params = []
+        for name, value in stamp.items():
+            sql, more = self.table.value(self.table.fields[name], value, refs)
+            changes.append(f"{self.table.column[name]} = {sql}")
+            params += more
+        return ", ".join(changes), params
 
     @cached_property
     def _lapses(self) -> str:

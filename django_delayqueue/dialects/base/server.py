@@ -56,6 +56,14 @@ class Server:
         """Storage settings for a table whose rows come and go quickly."""
         return []
 
+    def vacuum_sql(self, table: str) -> list[str]:
+        """The part of those settings that suits a table with any columns."""
+        return []
+
+    def add_index(self, schema_editor: Any, model: Any, index: Any) -> None:
+        """Without holding up writes, where the database can."""
+        schema_editor.add_index(model, index)
+
     # Running
 
     def now_ms(self) -> int:

@@ -67,7 +67,7 @@ class SqlWriter:
 
     def write_nothing(self) -> None:
         """Wait for what a write would wait for, and fail as it would."""
-        self.execute(self.sql("UPDATE {table} SET {priority} = 0 WHERE 1 = 0"))
+        self.execute(self.sql("UPDATE {table} SET {pk} = {pk} WHERE 1 = 0"))
 
     def transaction(
         self, *, savepoint: bool = False, idle_ms: int | None = None

@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
-from django.db.models import Model, QuerySet
+from django.db.models import Field, Model, QuerySet
 
-from ..columns import NAMES
 from ..rows import PerRow, RowRef, chunks
-from .sql import Sql, SqlWriter
+from .sql import Sql, SqlWriter, marks
 
 Changes = Mapping[str, Any]
 Statement = Callable[[Sequence[RowRef]], Sql]
@@ -20,9 +19,9 @@ class Table(SqlWriter):
 
     def refs(self, rows: QuerySet[Any]) -> list[RowRef]:
         """The rows of a queryset, in its order, with no tokens."""
-        key = self.qualified("pKey")
-        found = dict(self.fetch(*self.compile(rows, f"{self.name}.{self.pk}, {key}")))
-        return [RowRef(id, key or self.key_of(id), None) for id, key in found.items()]
+        columns = f"{self.name}.{self.pk}, {self.qualified('pKey')}, {self.qualified('group')}"
+        found = dict.fromkeys(self.fetch(*self.compile(rows, columns)))  # a join may repeat a row
+        return [RowRef(id, key or self.key_of(id), None, group=group) for id, key, group in found]
 
     def key_of(self, id: Any) -> str:
         """What stands in for the key in a table that has none."""
@@ -45,6 +44,32 @@ class Table(SqlWriter):
         if self.fields[name].get_internal_type() == "JSONField":
             column = self.json_as_text.format(column)
         return dict(self.select(kind, refs, f"{self.pk}, {column}"))
+
+    def find(
+        self, columns: Sequence[str], by: str, values: Sequence[Any], **same: Any
+    ) -> list[Any]:
+        """Rows whose column `by` has one of many values, at a fraction of the ORM's cost."""
+        listed = ", ".join([self.column[name] for name in columns])
+        others = "".join([f" AND {self.column[name]} = %s" for name in same])
+        rows: list[Any] = []
+        for part in chunks(values, self.rows_per_write):
+            among, params = self.one_of(self.fields[by], part)
+            sql = f"SELECT {listed} FROM {self.name} WHERE {among}{others}"
+            rows += self.fetch(sql, [*params, *same.values()])
+        return rows
+
+    def insert(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        listed = ", ".join([self.column[name] for name in columns])
+        for part in chunks(rows, self.rows_per_write):
+            source, params = self.values_of(columns, part)
+            self.execute(f"INSERT INTO {self.name} ({listed}) {source}", params)
+
+    def one_of(self, field: "Field[Any, Any]", values: Sequence[Any]) -> Sql:
+        return f"{self.column[field.name]} IN ({marks(values)})", list(values)
+
+    def values_of(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Sql:
+        tuples = marks(rows, f"({marks(columns)})")
+        return f"VALUES {tuples}", [value for row in rows for value in row]
 
     def lock(self, kind: str, refs: Sequence[RowRef], *, wait: bool = True) -> set[Any]:
         """Return the ids of the rows that were locked."""
@@ -93,7 +118,7 @@ class Table(SqlWriter):
             shared = [
                 field.name for field in archive._meta.concrete_fields if not field.primary_key
             ]
-            values = {name: self.column[name] for name in shared if name in NAMES}
+            values = {name: self.column[name] for name in shared if name in self.shape.column_names}
             values = {name: values[name] for name in values if name not in changed} | changed
             return (
                 f"INSERT INTO {self.quote(archive._meta.db_table)} "

@@ -8,13 +8,16 @@ from typing import Any
 
 from ...offers import Outcome
 from .. import json_values
-from ..columns import COMPARED, OFFERED, RESETS, NewRow
+from ..columns import COLUMNS, COMPARED, OFFERED, RESETS, NewRow
 from ..rows import STATEMENT_PARAMETERS, chunks
 from .sql import Sql, marks
 from .table import Table
 
 Names = tuple[str, ...]
 Outcomes = dict[tuple[str, str], Outcome]
+
+_UNEXTENDED = tuple(column.name for column in COLUMNS if column.offered and not column.extended)
+_group_of = attrgetter("group")
 
 
 class Upsert:
@@ -23,6 +26,8 @@ class Upsert:
 
     def __init__(self, table: Table) -> None:
         self.table = table
+        self._offered = tuple(name for name in OFFERED if name in table.shape.column_names)
+        self._compared = tuple(name for name in COMPARED if name in self._offered)
         # These depend on the columns alone, and would be a tenth of the cost of a single offer.
         self._into = cache(self._into_sql)
         self._marks = cache(self._marks_sql)
@@ -48,7 +53,9 @@ class Upsert:
         parts = self._parts(rows) if len(rows) > 1 else [rows]
         with self.table.atomic_if(len(parts) > 1):
             for part in parts:
-                columns, _ = self._offered_columns(part)
+                # The defaults of the last columns suit a row with no group, and cost nothing.
+                is_plain = part[0].own_columns is None and not any(map(_group_of, part))
+                columns = _UNEXTENDED if is_plain else self._offered_columns(part)[0]
                 source, params = self._source(part, columns)
                 self.table.execute(f"{self._into(columns)} {source}", params)
 
@@ -119,10 +126,10 @@ class Upsert:
     def _offered_columns(self, rows: Sequence[NewRow]) -> tuple[Names, Names]:
         """The columns to write, and those among them that make an offer different."""
         if rows[0].own_columns is None:
-            return OFFERED, COMPARED
+            return self._offered, self._compared
         given = sorted({name for row in rows for name in row.own_columns or ()})
         generated = sorted(set(rows[0].own_defaults or ()) - set(given))
-        return (*OFFERED, *given, *generated), (*COMPARED, *given)
+        return (*self._offered, *given, *generated), (*self._compared, *given)
 
     def _marks_sql(self, columns: Names) -> str:
         return ", ".join([self.table.mark(self.table.fields[name]) for name in columns])
@@ -131,11 +138,12 @@ class Upsert:
         fields = self.table.fields
         tuples: list[str] = []
         params: list[Any] = []
+        offered = self._offered[: len(columns)]
         for row in rows:
-            params += row[: len(OFFERED)]
-            values = [self._marks(OFFERED)]
+            params += row[: len(offered)]
+            values = [self._marks(offered)]
             own = {**(row.own_defaults or {}), **(row.own_columns or {})}
-            for name in columns[len(OFFERED) :]:
+            for name in columns[len(offered) :]:
                 sql, more = self.table.value(fields[name], own[name], ())
                 values.append(sql)
                 params += more

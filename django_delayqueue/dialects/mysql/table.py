@@ -31,20 +31,24 @@ class Table(base.Table):
     def _delete(self, part: Sequence[RowRef]) -> Sql:
         # Only this form of DELETE takes an index hint, and even so it would scan a short queue
         # and wait for other people's rows. A join from the keys leaves it no such choice.
-        if not self.shape.has_keys:
+        name, exact = self.shape.lock_field, Server(self.connection).exact_collation()
+        column = self.fields[name].db_parameters(self.connection)
+        if column.get("collation") != exact:  # the pk of a `Queued` model
             return f"DELETE {self.name} FROM {self.addressed()}", []
-        key = self.fields["pKey"].db_type(self.connection)
-        key = f"{key} CHARACTER SET utf8mb4 COLLATE {Server(self.connection).exact_collation()}"
+        key = f"{column['type']} CHARACTER SET utf8mb4 COLLATE {exact}"
         keys = f"JSON_TABLE(%s, '$[*]' COLUMNS (listed {key} PATH '$'))"
         return (
             f"DELETE {self.name} FROM {keys} doomed "
-            f"STRAIGHT_JOIN {self.addressed()} ON {self.column['pKey']} = doomed.listed"
+            f"STRAIGHT_JOIN {self.addressed()} ON {self.column[name]} = doomed.listed"
         ), [json.dumps([ref.key for ref in part], ensure_ascii=False)]
 
     @cached_property
     def polled(self) -> str:
         """The table, as a statement names it when it must follow the poll index."""
+        return self.following("scheduledAt", "priority")
+
+    def following(self, *fields: str) -> str:
         for index in self.model._meta.indexes:
-            if "scheduledAt" in index.fields and "priority" in index.fields:
+            if set(fields) <= set(index.fields):
                 return f"{self.name} FORCE INDEX ({self.quote(index.name)})"
         return self.name

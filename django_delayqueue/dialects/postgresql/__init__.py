@@ -6,8 +6,9 @@ no joins, and they hide array sizes and limits in subqueries, which makes an ind
 
 from .claimer import Claimer
 from .due_index import DueIndex
+from .group_index import GroupIndex
 from .server import Server
 from .table import Table
 from .upsert import Upsert
 
-__all__ = ["Claimer", "DueIndex", "Server", "Table", "Upsert"]
+__all__ = ["Claimer", "DueIndex", "GroupIndex", "Server", "Table", "Upsert"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from django.core.checks import CheckMessage
 from django.db import DatabaseError, OperationalError, transaction
@@ -65,14 +66,25 @@ class Server(base.Server):
 
     def tuning_sql(self, table: str, unique_indexes: Sequence[str]) -> list[str]:
         return [
-            # The default waits until a fifth of the table is dead, and claims scan dead rows.
-            f"ALTER TABLE {table} SET (autovacuum_vacuum_scale_factor = 0.01, "
-            "autovacuum_vacuum_threshold = 1000, autovacuum_vacuum_cost_limit = 2000)",
+            *self.vacuum_sql(table),
             # After sampling one row, the planner would think kinds unique and use the wrong index.
             f'ALTER TABLE {table} ALTER "pKind" SET (n_distinct = 1)',
             # A claim adds a second entry beside each row's first, and would split every full page.
             *[f"ALTER INDEX {index} SET (fillfactor = 48)" for index in unique_indexes],
         ]
+
+    def vacuum_sql(self, table: str) -> list[str]:
+        # The default waits until a fifth of the table is dead, and claims scan dead rows.
+        return [
+            f"ALTER TABLE {table} SET (autovacuum_vacuum_scale_factor = 0.01, "
+            "autovacuum_vacuum_threshold = 1000, autovacuum_vacuum_cost_limit = 2000)"
+        ]
+
+    def add_index(self, schema_editor: Any, model: Any, index: Any) -> None:
+        concurrently = not self.connection.in_atomic_block
+        # A concurrent build that was interrupted has left an invalid index of this name.
+        schema_editor.remove_index(model, index, concurrently=concurrently)
+        schema_editor.add_index(model, index, concurrently=concurrently)
 
     @contextmanager
     def transaction(self, idle_ms: int) -> Iterator[None]:

@@ -39,8 +39,24 @@ class Table(base.Table):
     def address(self, kind: str, refs: Sequence[RowRef]) -> Sql:
         if len(refs) == 1:
             return f"{self.pk} = %s", [refs[0].id]
-        array, params = self.array(self.model._meta.pk, [ref.id for ref in refs])
-        return f"{self.pk} = ANY(ARRAY(SELECT unnest({array})))", params
+        return self.one_of(self.model._meta.pk, [ref.id for ref in refs])
+
+    def one_of(self, field: "Field[Any, Any]", values: Sequence[Any]) -> Sql:
+        array, params = self.array(field, values)
+        return f"{self.column[field.name]} = ANY(ARRAY(SELECT unnest({array})))", params
+
+    def values_of(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Sql:
+        selected, params = [], []
+        for name, values in zip(columns, zip(*rows, strict=True), strict=False):
+            # One array at least, or rows that are all alike would become one.
+            if values.count(values[0]) == len(values) and name != self.shape.lock_field:
+                sql, more = self.constant(self.fields[name], values[0])
+                selected.append(sql)
+            else:
+                sql, more = self.array(self.fields[name], values)
+                selected.append(f"unnest({sql})")
+            params += more
+        return f"SELECT {', '.join(selected)}", params
 
     def constant(self, field: "Field[Any, Any]", value: Any) -> Sql:
         return f"%s::{self._type(field)}", [value]

@@ -3,6 +3,7 @@ from typing import Any
 
 from ...core import clock, conf, validation
 from ...maintenance.prune import clear_expired, delete_in_chunks, prune_history
+from ...maintenance.sweep import sweep
 from ...models import ArchivedMessage
 from ...status import inventory
 from ..arguments import seconds
@@ -47,6 +48,8 @@ class Command(Subcommand):
                     old = rows.filter(outcome=outcome, finishedAt__lte=clock.now_ms() - age)
                     count += sum(delete_in_chunks(old))
         self.stdout.write(f"Deleted {counted(count, 'finished message')}.")
+        if unblocked := sum(sweep(stores)):
+            self.stdout.write(f"Unblocked {counted(unblocked, 'message')}.")
         if not names:
             expired = sum(sum(clear_expired(*place)) for place in inventory.tables())
             self.stdout.write(f"Cleared {counted(expired, 'expired message')}.")

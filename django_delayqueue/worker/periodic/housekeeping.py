@@ -9,9 +9,10 @@ from itertools import chain
 
 from django.db import Error
 
-from ...core import clock
+from ...core import clock, conf
 from ...core.kinds import queue_name_of
 from ...maintenance.prune import clear_expired, prune_history
+from ...maintenance.sweep import sweep
 from ...models import DelayedMessage, WorkerRecord
 from ...models.workers import HEARTBEAT_SECONDS
 from ...storage.store import Store, by_table
@@ -19,6 +20,8 @@ from ..log import logger
 from .runner import PeriodicTask
 
 FORGET_WORKERS_MS = 3_600_000
+# After a chunk in which nothing had to be done, the next is in no hurry.
+IDLE_STEP_PAUSE = 0.05
 
 
 class Heartbeat:
@@ -69,13 +72,16 @@ class Heartbeat:
 def tasks(stores: Sequence[Store]) -> dict[str, PeriodicTask]:
     keeps = [store.spec.keep_ms / 1000 for store in stores if store.spec.keep_ms]
     tables = {store.place for store in stores} | {(DelayedMessage, store.using) for store in stores}
-    return {
+    every: dict[str, PeriodicTask] = {
         "prune history": _in_steps(lambda: prune_history(stores), every=max(min([*keeps, 60]), 2)),
         "clear expired messages": _in_steps(
             lambda: chain.from_iterable(clear_expired(*table) for table in tables), every=5
         ),
         "look for unreadable messages": lambda: _report_unreadable(stores),
     }
+    if (interval := conf.options().SWEEP_INTERVAL) is not None:
+        every["sweep blocked messages"] = _in_steps(lambda: sweep(stores), every=interval)
+    return every
 
 
 def _in_steps(start: Callable[[], Iterator[int]], every: float) -> PeriodicTask:
@@ -85,10 +91,10 @@ def _in_steps(start: Callable[[], Iterator[int]], every: float) -> PeriodicTask:
     def step() -> float:
         nonlocal steps
         current, steps = steps or start(), None
-        if next(current, None) is None:
+        if (count := next(current, None)) is None:
             return every
         steps = current
-        return 0
+        return 0 if count else IDLE_STEP_PAUSE
 
     return step
 

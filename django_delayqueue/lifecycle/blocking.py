@@ -1,0 +1,39 @@
+"""Taking a message out of the due range until another finishes, and putting it back.
+
+Whoever blocks a row must lock what it waits for until the commit. Otherwise that could finish
+unseen in between, find nothing to unblock, and leave the row blocked.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from django.db.models import Case, F, Q, When
+
+from ..core import clock
+from ..dialects import RowRef
+from ..storage.notify import wake_workers
+from ..storage.states import bigint
+from ..storage.store import Store
+
+IS_BLOCKED = Q(scheduledAt=clock.BLOCKED)
+
+
+def block(store: Store, locked: Sequence[RowRef], **changes: Any) -> None:
+    """Only for rows that are due, so that unblocking can never deliver one early."""
+    # The columns that others are computed from come last, since MySQL assigns from left to right.
+    lapses = F("lapseCount") + Case(When(lockUuid__isnull=True, then=0), default=1)
+    changes |= {"lapseCount": lapses, "lockUuid": None, "lockOwner": None}
+    store.table.update(store.kind, locked, {**changes, "scheduledAt": clock.BLOCKED}, wait=False)
+
+
+def unblock(store: Store, rows: Sequence[RowRef], still: Q = IS_BLOCKED) -> set[Any]:
+    """Make them due now, behind all that is due already. Returns the ids of those not locked.
+
+    The rows may have changed since they were read, so only those that `still` match are moved.
+    """
+    if not rows:
+        return set()
+    now = clock.now_ms()
+    due_at = Case(When(still, then=bigint(now)), default=bigint("scheduledAt"))
+    wake_workers(store.connection, store.kind, now)
+    return store.table.update(store.kind, rows, {"scheduledAt": due_at}, wait=False)

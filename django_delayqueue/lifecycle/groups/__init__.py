@@ -1,0 +1,1 @@
+"""Order, limits, fairness and debounce for each group. docs/architecture.md has the outline."""

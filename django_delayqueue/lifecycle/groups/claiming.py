@@ -1,0 +1,141 @@
+"""A claim on a queue with groups: rounds of due rows, until it has enough or none are left."""
+
+import time
+from collections.abc import Mapping, Sequence
+from itertools import chain, zip_longest
+from typing import Any
+
+from ...core import clock
+from ...core.groups import Groups
+from ...dialects import ClaimQuery, NextDue, PerRow
+from ...dialects.columns import ClaimedRow
+from ...storage.store import Store
+from . import line, permits
+from .serial import DebouncedRound, OrderedRound
+from .turns import Demand, Round
+
+EXPIRY = 2**15 - 1
+"""The priority under which the next expiry of a permit is listed among a queue's due times."""
+
+# A round reads this many rows more than it can take, or else, to find a backlog, this many in all.
+LOOK_AHEAD, WIDE = 20, 4000
+# Blocking a backlog goes on for this many seconds in one claim.
+PATIENCE = 0.25
+# A wide round that finds no backlog is not repeated for this many times as long as it took.
+WIDE_PAUSE_FACTOR = 50
+
+_next_wide_round: dict[tuple[str, str], float] = {}
+
+
+def with_expiry(store: Store, fronts: list[NextDue]) -> list[NextDue]:
+    """Blocked rows are never due, so a consumer also has to come when a permit expires."""
+    first = None if store.spec.groups is None else permits.next_expiry(store)
+    return fronts if first is None else [NextDue(EXPIRY, first), *fronts]
+
+
+def awaits_limits(store: Store) -> bool:
+    """Whether some blocked messages will run once a group's `rate` or `concurrency` allows it."""
+    if store.spec.groups is None:
+        return False
+    limits = permits.of_queue(store).filter(expiresAt__lt=permits.NEVER)
+    counted = limits.exclude(holder__startswith=permits.TIMER).values_list("group", flat=True)
+    lines = line.read(store, set(counted[: permits.MOST_EXPIRED]), 2)
+    return any(row.scheduledAt == clock.BLOCKED for rows in lines.values() for row in rows)
+
+
+class GroupClaim:
+    """The caller holds the queue's lock, so no other claim runs beside this one."""
+
+    def __init__(
+        self, store: Store, options: Groups, demand: Demand, stamp: Mapping[str, Any]
+    ) -> None:
+        self.store, self.options, self.demand, self.stamp = store, options, demand, stamp
+        self.rows: list[ClaimedRow] = []
+        self.has_changed = False
+        """Whether rows were blocked or unblocked, so that another claim may find more."""
+        self._ends = time.monotonic() + PATIENCE
+        self._round: type[Round] = Round
+        if options.is_serial:
+            self._round = OrderedRound if options.ordered else DebouncedRound
+
+    def take(self, fronts: Sequence[NextDue], query: ClaimQuery) -> None:
+        """Each round fills in the priority, the times and the limit of `query`."""
+        store = self.store
+        if any(f.priority == EXPIRY and f.due_at <= clock.now_ms() for f in fronts):
+            expired = permits.expire(store, query.lapsed_before)
+            line.advance(store, expired)
+            self.has_changed = len(expired) > 0
+            fronts = store.dialect.due_index.peek([store.kind]).next_due[store.kind]
+        for priority, due_at in fronts:
+            if self.demand and priority != EXPIRY and due_at <= clock.now_ms():
+                self._take_priority(query._replace(priority=priority, since=due_at))
+            if self.demand and query.where is not None and not self.options.is_serial:
+                # Its group's one due row may not match, and so would hide a blocked row that does.
+                blocked = query._replace(priority=priority, since=clock.BLOCKED, now=clock.BLOCKED)
+                self._play(blocked._replace(limit=self._wanted() + LOOK_AHEAD), query.payloads)
+
+    def _wanted(self) -> int:
+        return max(min(self.demand.slots, self.demand.messages), 0)
+
+    def _take_priority(self, query: ClaimQuery) -> None:
+        key, is_wide = (self.store.using, self.store.kind), False
+        while True:
+            began, size = time.monotonic(), self._wanted() + LOOK_AHEAD
+            asked = query._replace(now=clock.now_ms(), limit=size)
+            if is_wide:
+                asked = asked._replace(limit=max(size, WIDE), payloads=False)
+            played = self._play(asked, query.payloads)
+            now, is_full = time.monotonic(), len(played.due) == asked.limit
+            has_backlog = is_full and 2 * played.blocked_count > asked.limit
+            if is_wide and not has_backlog:
+                _next_wide_round[key] = now + WIDE_PAUSE_FACTOR * (now - began)
+            self.has_changed |= played.blocked_count > 0
+            is_wide = has_backlog or (is_full and now >= _next_wide_round.get(key, 0))
+            has_moved = played.blocked_count or played.runs
+            has_more = has_moved and (is_full or played.to_unblock)
+            if now > self._ends or not (is_wide or (self.demand and has_more)):
+                return
+
+    def _play(self, query: ClaimQuery, payloads: bool) -> Round:
+        played = self._round(self.store, self.options, query, self.demand)
+        if played.due:
+            played.play()
+        if played.runs:
+            is_whole = query.payloads == payloads and query.since != clock.BLOCKED
+            self._start(played, played.due if is_whole else {}, payloads)
+        return played
+
+    def _start(self, played: Round, loaded: Mapping[Any, ClaimedRow], payloads: bool) -> None:
+        store, claimer, now = self.store, self.store.dialect.claimer, clock.now_ms()
+        runs = played.runs
+        # Handlers get them in this order, so that groups take turns within a claim too.
+        turns = runs if self.options.is_serial else zip_longest(*runs)
+        rows = [row for row in chain.from_iterable(turns) if row is not None]
+        missing = line.refs([row for row in rows if row.id not in loaded])
+        columns = claimer.claimed_columns(stamped=False, payloads=payloads)
+        # A row that is given back becomes due at this time again.
+        read = {
+            row.id: row._replace(scheduledAt=min(row.scheduledAt, now))
+            for row in map(ClaimedRow._make, store.table.select(store.kind, missing, columns))
+        }
+        self.rows += [read.get(row.id) or loaded[row.id] for row in rows]
+        started = PerRow()
+        for run in runs:
+            for index, row in enumerate(run):
+                started[row.id] = played.position_when_started(row, index) if row.group else 0
+        claimer.stamp(store.kind, line.refs(rows), {**self.stamp, "groupPosition": started})
+        self._take_permits([run for run in runs if run[0].group is not None], played.permits)
+
+    def _take_permits(self, runs: list[list[Any]], known: permits.Permits) -> None:
+        token, until = self.stamp["lockUuid"], self.stamp["scheduledAt"]
+        if self.options.has_places:
+            places = [
+                permits.Permit(permits.place_of(token, row.id), row.group, 1, until)
+                for run in runs
+                for row in run
+            ]
+            permits.add(self.store, places)
+        if (rate := self.options.rate_limit) is not None:
+            is_merged = self.options.debounce is not None
+            starts = {run[0].group: 1 if is_merged else len(run) for run in runs}
+            permits.count_starts(self.store, starts, known, rate.counts_until(clock.now_ms()))

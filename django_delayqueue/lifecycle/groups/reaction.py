@@ -1,0 +1,55 @@
+"""What a message's exit does to its group. The end of its place is in `limits.free`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from django.db.models import Q
+
+from ...core import clock
+from ...dialects.shapes import Shape
+from ...storage.store import Store
+from ..attempts import Failed
+from ..exits import Exits, Removal
+from ..lease import Lease
+from . import debounce, line, permits, stops
+
+
+class GroupReaction:
+    def rows_of(self, shape: Shape) -> Q | None:
+        return Q(group__isnull=False) if shape.is_extended else None
+
+    def applies_to(self, store: Store, rows: Iterable[Any]) -> bool:
+        # A consumer knows its queue's options. A producer or an operator's script may not.
+        return store.spec.groups is not None or any(
+            row.group is not None and not isinstance(row, Lease) for row in rows
+        )
+
+    def react(self, store: Store, exits: Exits) -> None:
+        options = store.spec.groups
+        exits = {row: exit for row, exit in exits.items() if row.group is not None}
+        if options is not None and options.stops_on_failure:
+            failed = [row for row, exit in exits.items() if isinstance(exit, Failed)]
+            stops.add(store, [row for row in failed if exits[row].delay_ms is None])  # type: ignore[union-attr]
+        if options is not None and options.debounce is not None:
+            debounce.finish_merged(store, exits)
+        if unleased := {row: exit for row, exit in exits.items() if row.token is None}:
+            _after_change(store, unleased)
+
+
+GROUPS = GroupReaction()
+
+
+def _after_change(store: Store, exits: Exits) -> None:
+    """For a row that an offer or an operator has changed, perhaps in a transaction that is long."""
+    now, lines = clock.now_ms(), line.read(store, {row.group for row in exits}, 2)
+    # Two such transactions may each see the other's row at the front, and unblock nothing. So a
+    # claim looks again after the commit. A queue whose groups are only labels has no such claims.
+    in_doubt = [
+        group
+        for group, rows in lines.items()
+        if store.spec.groups is not None or any(row.scheduledAt == clock.BLOCKED for row in rows)
+    ]
+    permits.look_again(store, dict.fromkeys(in_doubt, 0))
+    # An offer leaves it all to that claim, so as to lock no row but its own.
+    if Removal.REPLACED not in exits.values():
+        line.unblock(store, [rows[0] for rows in lines.values() if line.is_waiting(rows[0], now)])

@@ -1,0 +1,33 @@
+from typing import Any
+
+from django.db import models
+from django.db.models.signals import class_prepared
+from django.dispatch import receiver
+
+from .columns import Grouped
+from .indexes import GroupIndex
+
+
+class ExtendedMessageMixin(Grouped):
+    """The columns that groups need. A subclass of `AbstractDelayedMessage` may add them."""
+
+    groupPosition = models.BigIntegerField(null=True, blank=True, db_default=0, editable=False)
+    """Its place in its group's line. `lifecycle.groups.positions` says what the numbers mean."""
+
+    _has_extended_columns = True
+
+    class Meta:
+        abstract = True
+
+
+@receiver(class_prepared)
+def _add_index(sender: type[models.Model], **details: Any) -> None:
+    # Not in Meta, because Django takes a model's Meta from only one of its bases.
+    is_extended = issubclass(sender, ExtendedMessageMixin)
+    if is_extended and sender._meta.get_field("group").model is sender:
+        index = GroupIndex(fields=["pKind", "group", "groupPosition", "id"])
+        index.set_name_with_model(sender)
+        sender._meta.indexes = sender._meta.original_attrs["indexes"] = [
+            *sender._meta.indexes,
+            index,
+        ]

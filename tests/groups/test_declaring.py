@@ -1,0 +1,105 @@
+import pytest
+
+from django_delayqueue import ConfigurationError, Groups, InvalidArgument, Queue
+from django_delayqueue.checks.queues import check_queues
+from django_delayqueue.models import DelayedMessage
+from tests.groups.helpers import payloads
+from tests.testapp.models import GroupedMessage, Invoice, Lesson, OwnMessage
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"ordered": "yes"}, "True or False"),
+        ({"concurrency": 0}, "concurrency must be a whole number"),
+        ({"rate": "fast"}, "rate must look like"),
+        ({"debounce": 0}, "debounce must be above zero"),
+        ({"ordered": True, "on_failure": "skip"}, "on_failure must be one of"),
+        ({"on_failure": "continue"}, "needs ordered=True"),
+        ({"ordered": True, "concurrency": 2}, "one run at a time"),
+        ({"debounce": 1, "concurrency": 2}, "one run at a time"),
+        ({"ordered": True, "debounce": 1}, "choose one"),
+        ({"max_wait": 5}, "needs debounce"),
+        ({"debounce": 5, "max_wait": 4}, "at least as long"),
+    ],
+)
+def test_options_that_make_no_sense_are_refused(options, cause):
+    with pytest.raises(InvalidArgument, match=cause):
+        Groups(**options)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("groups", [Groups, {"ordered": True}, True])
+def test_groups_takes_an_object(groups):
+    with pytest.raises(InvalidArgument, match="groups takes an object"):
+        Queue("jobs", groups=groups)
+
+
+@pytest.mark.parametrize(
+    ("group", "cause"), [("", "empty"), (7, "a string"), ("x" * 201, "too long"), ("a\0", "NUL")]
+)
+def test_a_group_has_the_limits_of_a_key(db, group, cause):
+    with pytest.raises(InvalidArgument, match=f"The group .*{cause}"):
+        Queue("jobs").offer(0, group=group)
+
+
+def test_names_are_compared_exactly(make_queue):
+    queue, names = make_queue(ordered=True), ["a", "A", "á", "a ", "%", 'x",\\{}', "🙂" * 200]
+    for name in [*names, *names]:
+        queue.offer(name, group=name)
+
+    first = queue.poll_many(99)
+
+    assert payloads(first) == [message.group for message in first] == names
+    assert [queue.messages.in_group(name).count() for name in names] == [2] * len(names)
+    queue.ack(first)
+    assert sorted(payloads(queue.poll_many(99))) == sorted(names)
+
+
+def test_without_groups_it_is_only_a_label(db):
+    queue = Queue("jobs", keep=60)
+    for key in "abc":
+        queue.offer(key, key=key, group="g")
+    queue.drop("c")
+
+    assert queue.ack(queue.poll_many(9)) == 2
+    assert queue.history.in_group("g").count() == 2
+
+
+def test_another_group_makes_an_offer_different(db, now):
+    def offer(group):
+        return Queue("jobs").offer(0, key="k", at=now, group=group).outcome
+
+    assert list(map(offer, ["a", "a", "b", None])) == ["created", "ignored", "updated", "updated"]
+    assert DelayedMessage.objects.get().group is None
+
+
+@pytest.mark.parametrize(("model", "remedy"), [(OwnMessage, "Mixin"), (Invoice, "Queued model")])
+def test_a_table_without_the_columns_is_refused(db, model, remedy):
+    with pytest.raises(ConfigurationError, match=remedy):
+        Queue("jobs", model=model, groups=Groups())
+
+    queue = Queue("jobs", model=model._meta.label, groups=Groups())
+    assert any(remedy in message.msg for message in check_queues())
+    with pytest.raises(ConfigurationError, match=remedy):
+        queue.poll()
+
+
+def test_a_projects_own_field_called_group_stays_its_own(db):
+    queue = Queue("jobs", model=Lesson, retry=lambda *_: None)
+    with pytest.raises(ConfigurationError, match="ExtendedMessageMixin"):
+        queue.offer(0, group="a")
+
+    queue.offer(0, fields={"group": 7})
+    message = queue.poll()
+    message.fail("no")
+    assert (message.group, queue.history.get().group) == (None, None)
+    queue.history.requeue()
+    assert Lesson.objects.get().group == 7
+
+
+@pytest.mark.once
+def test_the_mixin_brings_its_index_whatever_the_meta():
+    for model in (DelayedMessage, GroupedMessage):
+        assert [index.fields[1:2] for index in model._meta.indexes].count(["group"]) == 1
