@@ -13,7 +13,7 @@ from django.db.models import Model
 
 from ..exceptions import ConfigurationError
 from .base import Activity, Claimer, DueIndex, GroupIndex, Listener, Server, Session, Table, Upsert
-from .base.group_index import InLine, Positions
+from .base.group_index import InLine, Positions, Probe
 from .base.sql import in_transaction
 from .columns import NewRow
 from .rows import ClaimQuery, NextDue, Peek, PerRow, RowRef
@@ -29,6 +29,7 @@ __all__ = [
     "Peek",
     "PerRow",
     "Positions",
+    "Probe",
     "RowRef",
     "Session",
     "Table",

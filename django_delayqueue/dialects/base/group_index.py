@@ -9,7 +9,7 @@ from ..rows import chunks
 from .table import Table
 
 # SQLite allows 500 SELECTs in one statement.
-PROBES_PER_STATEMENT = 300
+LOOKUPS_PER_STATEMENT = 300
 
 
 class Positions(NamedTuple):
@@ -35,55 +35,52 @@ class InLine(NamedTuple):
     lockUuid: str | None
 
 
+class Probe(NamedTuple):
+    """What to read of each group: up to `depth` rows from one end of each range."""
+
+    ranges: Sequence[Positions]
+    depth: int
+    from_back: bool = False
+    with_held: bool = False
+
+
 class GroupIndex:
     def __init__(self, table: Table) -> None:
         self.table = table
 
-    def read(
-        self,
-        kinds: Sequence[str],
-        groups: Sequence[str],
-        ranges: Sequence[Positions],
-        depth: int,
-        *,
-        from_back: bool = False,
-    ) -> list[InLine]:
-        """Up to `depth` rows from each range of each group, in no order, with one lookup each."""
-        rows = self._read(kinds, groups, ranges, depth, "DESC" if from_back else "ASC")
-        return [tuple.__new__(InLine, row) for row in rows]
+    def read(self, kinds: Sequence[str], groups: Sequence[str], probe: Probe) -> list[InLine]:
+        """In no order, with one index lookup for each kind, group and range."""
+        return [tuple.__new__(InLine, row) for row in self._read(kinds, groups, probe)]
 
     @cached_property
     def columns(self) -> str:
         """Those of an `InLine`."""
         return ", ".join([self.table.column[name] for name in InLine._fields])
 
-    def _read(
-        self,
-        kinds: Sequence[str],
-        groups: Sequence[str],
-        ranges: Sequence[Positions],
-        depth: int,
-        direction: str,
-    ) -> Sequence[Any]:
-        probe = self._probe("%s", "%s", "%s", "%s", direction)
-        probe = f"SELECT * FROM ({probe} LIMIT {depth}) probe"
+    def _read(self, kinds: Sequence[str], groups: Sequence[str], probe: Probe) -> Sequence[Any]:
+        lookup = f"SELECT * FROM ({self._lookup('%s', probe)}) found"
         rows: list[Any] = []
         # All of one group in one statement, so that it is seen at one moment.
-        for part in chunks(groups, max(PROBES_PER_STATEMENT // (len(kinds) * len(ranges)), 1)):
-            probes = [(kind, group, *ends) for kind, group, ends in product(kinds, part, ranges)]
-            params = [param for each in probes for param in each]
-            rows += self.table.fetch(" UNION ALL ".join([probe] * len(probes)), params)
+        most = max(LOOKUPS_PER_STATEMENT // (len(kinds) * len(probe.ranges)), 1)
+        for part in chunks(groups, most):
+            each = [
+                (kind, group, *ends) for kind, group, ends in product(kinds, part, probe.ranges)
+            ]
+            params = [param for some in each for param in some]
+            rows += self.table.fetch(" UNION ALL ".join([lookup] * len(each)), params)
         return rows
 
-    def _probe(self, kind: str, group: str, low: str, high: str, direction: str) -> str:
-        # Left out are held rows, and delayed ones to which a plain INSERT gave no position.
+    def _lookup(self, group: str, probe: Probe) -> str:
+        """Its parameters are the kind, any in `group`, and the two ends of a range."""
+        direction = "DESC" if probe.from_back else "ASC"
+        # A delayed row from a plain INSERT has no position until it is due, and is left out.
+        # Adding 0 keeps a planner from looking for an index for these conditions.
         return self.table.sql(
-            f"SELECT {self.columns} FROM {self._indexed} "
-            f"WHERE {{pKind}} = {kind} AND {{group}} = {group} "
-            f"AND {{groupPosition}} >= {low} AND {{groupPosition}} <= {high} "
-            "AND {scheduledAt} + 0 IS NOT NULL "
+            f"SELECT {self.columns} FROM {self._indexed} WHERE {{pKind}} = %s "
+            f"AND {{group}} = {group} AND {{groupPosition}} >= %s AND {{groupPosition}} <= %s "
             "AND ({groupPosition} + 0 <> 0 OR {scheduledAtInitially} = {createdAt}) "
-            f"ORDER BY {{groupPosition}} {direction}, {{pk}} {direction}"
+            + ("" if probe.with_held else "AND {scheduledAt} + 0 IS NOT NULL ")
+            + f"ORDER BY {{groupPosition}} {direction}, {{pk}} {direction} LIMIT {probe.depth}"
         )
 
     @property

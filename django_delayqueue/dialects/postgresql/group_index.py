@@ -2,24 +2,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import base
-from ..base.group_index import Positions
+from ..base.group_index import Probe
 from .table import array_literal
 
 
 class GroupIndex(base.GroupIndex):
-    def _read(
-        self,
-        kinds: Sequence[str],
-        groups: Sequence[str],
-        ranges: Sequence[Positions],
-        depth: int,
-        direction: str,
-    ) -> Sequence[Any]:
-        probe = self._probe("%s", "listed.name", "%s", "%s", direction)
-        probes = [(kind, *ends) for kind in kinds for ends in ranges]
-        lookups = " UNION ALL ".join([f"({probe} LIMIT {depth})"] * len(probes))
+    def _read(self, kinds: Sequence[str], groups: Sequence[str], probe: Probe) -> Sequence[Any]:
+        each = [(kind, *ends) for kind in kinds for ends in probe.ranges]
+        lookups = " UNION ALL ".join([f"({self._lookup('listed.name', probe)})"] * len(each))
         return self.table.fetch(
-            "SELECT probe.* FROM unnest((SELECT %s::text[])) listed (name), "
-            f"LATERAL ({lookups}) probe",
-            [array_literal(groups), *[param for each in probes for param in each]],
+            "SELECT found.* FROM unnest((SELECT %s::text[])) listed (name), "
+            f"LATERAL ({lookups}) found",
+            [array_literal(groups), *[param for some in each for param in some]],
         )

@@ -1,6 +1,7 @@
 """A claim on a queue with groups: rounds of due rows, until it has enough or none are left."""
 
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import chain, zip_longest
 from typing import Any
@@ -11,6 +12,7 @@ from ...dialects import ClaimQuery, NextDue, PerRow
 from ...dialects.columns import ClaimedRow
 from ...storage.store import Store
 from . import line, permits
+from .permits import Permit
 from .serial import DebouncedRound, OrderedRound
 from .turns import Demand, Round
 
@@ -118,24 +120,21 @@ class GroupClaim:
             row.id: row._replace(scheduledAt=min(row.scheduledAt, now))
             for row in map(ClaimedRow._make, store.table.select(store.kind, missing, columns))
         }
-        self.rows += [read.get(row.id) or loaded[row.id] for row in rows]
+        claimed = [read.get(row.id) or loaded[row.id] for row in rows]
+        self.rows += claimed
         started = PerRow()
         for run in runs:
             for index, row in enumerate(run):
                 started[row.id] = played.position_when_started(row, index) if row.group else 0
         claimer.stamp(store.kind, line.refs(rows), {**self.stamp, "groupPosition": started})
-        self._take_permits([run for run in runs if run[0].group is not None], played.permits)
+        self._take_permits([row for row in claimed if row.group is not None], played.permits)
 
-    def _take_permits(self, runs: list[list[Any]], known: permits.Permits) -> None:
-        token, until = self.stamp["lockUuid"], self.stamp["scheduledAt"]
+    def _take_permits(self, rows: list[ClaimedRow], known: permits.Permits) -> None:
+        token, until, now = self.stamp["lockUuid"], self.stamp["scheduledAt"], clock.now_ms()
         if self.options.has_places:
-            places = [
-                permits.Permit(permits.place_of(token, row.id), row.group, 1, until)
-                for run in runs
-                for row in run
-            ]
+            places = [Permit(permits.place_of(token, row.id), row.group, 1, until) for row in rows]
             permits.add(self.store, places)
         if (rate := self.options.rate_limit) is not None:
-            is_merged = self.options.debounce is not None
-            starts = {run[0].group: 1 if is_merged else len(run) for run in runs}
-            permits.count_starts(self.store, starts, known, rate.counts_until(clock.now_ms()))
+            groups = [row.group for row in rows if row.expiresAt is None or row.expiresAt > now]
+            starts = Counter(groups if self.options.debounce is None else set(groups))
+            permits.count_starts(self.store, starts, known, rate.counts_until(now))

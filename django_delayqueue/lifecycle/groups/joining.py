@@ -15,7 +15,7 @@ def ranked(store: Store, rows: Sequence[NewRow]) -> list[NewRow]:
         return list(rows)
     groups = {row.group for row in rows if _is_undelayed(store, row)}
     ranges = [positions.ALL_BY_ID, positions.ALL_RANKED]
-    backs = line.read_ranges(store, groups, ranges, 1, from_back=True)
+    backs = line.read_ranges(store, groups, ranges, 1, from_back=True, with_held=True)
     last = {group: max(map(positions.rank, found)) for group, found in backs.items()}
     return [
         row._replace(groupPosition=last.get(row.group, 0) + index)

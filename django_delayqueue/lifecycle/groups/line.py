@@ -12,7 +12,7 @@ from django.db.models import F, Q
 
 from ...core import clock, registry
 from ...core.iterables import grouped
-from ...dialects import InLine, Positions, RowRef
+from ...dialects import InLine, Positions, Probe, RowRef
 from ...storage.store import Store
 from .. import blocking
 from . import permits, positions
@@ -63,14 +63,14 @@ def read_ranges(
     depth: int,
     *,
     from_back: bool = False,
+    with_held: bool = False,
 ) -> Lines:
     if not groups:
         return {}
     # A group spans the kinds of a name, as those of plain and async tasks.
     kinds = {store.kind, *[queue.kind for queue in registry.kinds_named(store.queue.name)]}
-    index = store.dialect.group_index
-    rows = index.read(sorted(kinds), list(groups), ranges, depth, from_back=from_back)
-    return grouped(rows, group_of)
+    probe = Probe(ranges, depth, from_back, with_held)
+    return grouped(store.dialect.group_index.read(sorted(kinds), list(groups), probe), group_of)
 
 
 def _in_order(rows: list[InLine]) -> list[InLine]:
