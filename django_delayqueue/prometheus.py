@@ -29,6 +29,7 @@ CAP = 100_000
 _GAUGES = {
     "messages": "Messages that have not finished, by state.",
     "dead_letters": "Failed messages in the archive.",
+    "stopped_groups": "Ordered groups that a dead letter has stopped.",
     "oldest_due_age_seconds": "How long the oldest due message has waited, or 0 if none is due.",
     "workers": "Live worker processes with a handler for the queue.",
     "paused": "1 if the queue is paused.",
@@ -113,11 +114,12 @@ def _add(families: dict[str, GaugeMetricFamily], queue: status.QueueStatus) -> N
     age = queue.oldest_due_age
     values = {
         "dead_letters": queue.dead.value,
+        "stopped_groups": queue.stopped_groups.value,
         "oldest_due_age_seconds": age.total_seconds() if age else 0,
         "workers": queue.workers,
         "paused": queue.paused,
         "unserved_kinds": len(queue.unserved_kinds),
-        "counts_capped": any(count.capped for count in queue.counts.values()),
+        "counts_capped": bool(queue.capped),
     }
     for name, value in values.items():
         families[name].add_metric([queue.name], value)

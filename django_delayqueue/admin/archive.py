@@ -17,7 +17,7 @@ from ..status import inventory
 from ..storage.store import database_of
 from . import actions, display
 from .base import db_parameter, require
-from .detail import facts
+from .detail import facts, waiting
 from .lists import filters, index_ranges
 from .reports import dead_letters
 from .stored import StoredMessageAdmin
@@ -32,7 +32,7 @@ class ArchiveAdmin(StoredMessageAdmin):
         filters.QueueFilter,
         filters.FinishedFilter,
     ]
-    actions = [actions.retry, actions.send_again, actions.discard]
+    actions = [actions.retry, actions.skip, actions.send_again, actions.discard]
     index_ordering = ("-finishedAt", "-pk")
     appeared_at = "finishedAt"
 
@@ -86,11 +86,14 @@ class ArchiveAdmin(StoredMessageAdmin):
 
     def describe(self, request: HttpRequest, row: Any) -> dict[str, Any]:
         same_key = self.same_key(row)
-        live = self.list_url(request, Queue.of_kind(row.pKind).model or DelayedMessage, **same_key)
+        table = Queue.of_kind(row.pKind).model or DelayedMessage
+        live, group = self.list_url(request, table, **same_key), self.group_link(row)
         return {
+            "notes": list(waiting.of_dead_letter(row)),
             "facts": [
                 (gettext("Outcome"), self.ending(row)),
                 (gettext("Queue"), row.queue_name),
+                *([(gettext("Group"), group)] if group else []),
                 *facts.of_fields(row, "errorSummary", "finishedAt", "startedAt"),
                 *facts.shared(row),
                 *facts.of_fields(row, "exportedAt", "pKind"),
@@ -98,12 +101,16 @@ class ArchiveAdmin(StoredMessageAdmin):
             "links": [
                 (gettext("Live with this key"), live),
                 (gettext("Finished with this key"), self.page_url("changelist", **same_key)),
+                (
+                    gettext("Live in this group"),
+                    group and self.list_url(request, table, **self.same_group(row)),
+                ),
             ],
         }
 
     @admin.display(description=_("outcome"), ordering="outcome")
     def ending(self, row: Any) -> str:
-        return display.badge(row.outcome, row.get_outcome_display())
+        return display.outcome_badge(row)
 
     @admin.display(description=_("finished"), ordering="finishedAt")
     def finished(self, row: Any) -> str | None:

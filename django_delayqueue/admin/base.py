@@ -1,6 +1,6 @@
 """What all the pages share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from django.contrib import admin
@@ -16,7 +16,9 @@ from django.urls import NoReverseMatch, URLPattern, path, reverse
 from django.utils.http import urlencode
 from django.utils.text import capfirst
 
+from ..models import QueueState
 from ..status import inventory
+from .lists import search
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -44,6 +46,11 @@ def without_request_transaction(urls: list[URLPattern], only: str = "") -> Itera
 def db_parameter(using: str | None) -> str | None:
     """The `db` parameter of a link to a list. It is left out if there is only one database."""
     return using if len(inventory.databases()) > 1 else None
+
+
+def group_parameters(using: str, queue: str, group: str) -> dict[str, Any]:
+    """Those of a list of one group's messages."""
+    return {"q": search.term("group", group), "queue": queue, "db": db_parameter(using)}
 
 
 class Pages(ModelAdmin):
@@ -81,6 +88,22 @@ class Pages(ModelAdmin):
         """A link to another list, for a user who may follow it."""
         allowed = self.may_view(request, model)
         return self.page_url("changelist", model=model, **query) if allowed else None
+
+    def groups_page_url(self, request: HttpRequest, queue: str | None) -> str | None:
+        allowed = self.may_view(request, QueueState)
+        return self.page_url("groups", model=QueueState, queue=queue) if allowed else None
+
+    def visible_urls(
+        self, request: HttpRequest, model: Any, using: str, ids: Sequence[int]
+    ) -> dict[int, str]:
+        """The URLs of those rows that the table's own admin would show to this user."""
+        if not (ids and self.may_view(request, model)):
+            return {}
+        owner: Any = self.admin_site.get_model_admin(model)
+        if not hasattr(owner, "row_url"):
+            return {}
+        rows = owner.get_queryset(request).using(using).select_related(None).only("pk")
+        return {pk: owner.row_url(row) for pk, row in rows.in_bulk(ids).items()}
 
     def render_page(self, request: HttpRequest, template: str, **context: Any) -> TemplateResponse:
         request.current_app = self.admin_site.name

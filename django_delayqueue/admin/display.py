@@ -19,6 +19,7 @@ STATES = {
     "scheduled": _("scheduled"),
     "running": _("running"),
     "retrying": _("retrying"),
+    "blocked": _("blocked"),
     "held": _("held"),
 }
 _UNITS = (
@@ -75,6 +76,10 @@ def badge(state: str, label: object) -> SafeString:
 def state_badge(row: Any) -> SafeString:
     state = state_of(row)
     return badge(state, STATES[state])
+
+
+def outcome_badge(row: Any) -> SafeString:
+    return badge(row.outcome, row.get_outcome_display())
 
 
 def number(count: Count) -> str:

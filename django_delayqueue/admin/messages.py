@@ -12,9 +12,10 @@ from django.utils.translation import gettext_lazy as _
 
 from ..dialects.shapes import shape_of
 from ..models import ArchivedMessage, DelayedMessage
+from ..models.columns import state_of
 from ..status import inventory
 from . import actions, display
-from .detail import facts
+from .detail import facts, waiting
 from .editing.pages import WritingPages
 from .lists import filters, index_ranges
 from .stored import StoredMessageAdmin
@@ -56,26 +57,40 @@ class MessageAdmin(WritingPages, StoredMessageAdmin):
         return super().for_list(ends)
 
     def list_links(self, request: HttpRequest) -> list[tuple[str, str | None]]:
+        groups = self.groups_page_url(request, request.GET.get("queue"))
+        links = [(gettext("Groups"), groups)] if shape_of(self.model).is_extended else []
         if not request.GET.get("q"):
-            return []
+            return links
         same = {name: request.GET.get(name) for name in ("q", "queue", "db")}
         url = self.list_url(request, ArchivedMessage, **same)
-        return [(gettext("Search finished messages too"), url)]
+        return [(gettext("Search finished messages too"), url), *links]
 
     def describe(self, request: HttpRequest, row: Any) -> dict[str, Any]:
         due = gettext("Lease ends") if row.is_running else gettext("Due")
         own = [field.name for field in shape_of(self.model).own_fields]
         earlier = self.list_url(request, ArchivedMessage, **self.same_key(row))
+        has_time = state_of(row) not in ("held", "blocked")
+        group = self.group_link(row)
         return {
-            "notes": list(facts.obstacles(row)),
+            "notes": [
+                *(waiting.of_message(self, request, row) if group else ()),
+                *facts.obstacles(row),
+            ],
             "facts": [
                 (gettext("State"), self.state(row)),
                 (gettext("Queue"), row.queue_name),
-                *([(due, display.when_exactly(row.scheduledAt))] if row.scheduledAt else []),
+                *([(gettext("Group"), group)] if group else []),
+                *([(due, display.when_exactly(row.scheduledAt))] if has_time else []),
                 *facts.shared(row),
                 *facts.of_fields(row, "pKind", *own),
             ],
-            "links": [(gettext("Finished with this key"), earlier)],
+            "links": [
+                (gettext("Finished with this key"), earlier),
+                (
+                    gettext("Finished in this group"),
+                    group and self.list_url(request, ArchivedMessage, **self.same_group(row)),
+                ),
+            ],
             "edit_url": self.edit_url(request, row),
         }
 
@@ -85,7 +100,7 @@ class MessageAdmin(WritingPages, StoredMessageAdmin):
 
     @admin.display(description=_("due"), ordering="scheduledAt")
     def due(self, row: Any) -> str | None:
-        return None if row.is_running else display.when(row.scheduledAt)
+        return None if state_of(row) in ("running", "blocked") else display.when(row.scheduledAt)
 
     @admin.display(description=_("last error"))
     def error(self, row: Any) -> str | None:

@@ -20,7 +20,7 @@ from django.utils.translation import gettext_lazy as _
 from ..core import clock, registry, task_kinds
 from ..core.kinds import queue_name_of
 from ..storage.store import database_of
-from .base import TEMPLATES, db_parameter, require
+from .base import TEMPLATES, db_parameter, group_parameters, require
 from .detail import payloads
 from .detail.page import DetailPages
 from .lists import index_ranges, search
@@ -93,6 +93,9 @@ class StoredMessageAdmin(DetailPages):
         key = search.term("key", row.pKey)
         return {"q": key, "queue": row.queue_name, "db": db_parameter(row._state.db)}
 
+    def same_group(self, row: Any) -> dict[str, Any]:
+        return group_parameters(row._state.db, row.queue_name, row.group)
+
     def to_act_on(self, request: HttpRequest, rows: QuerySet[Any]) -> QuerySet[Any]:
         """Leave out what has been offered or replaced since the page was drawn."""
         seen = request.POST.get("seen", "")
@@ -155,7 +158,18 @@ class StoredMessageAdmin(DetailPages):
 
     @admin.display(description=_("queue"), ordering="pKind")
     def queue(self, row: Any) -> str:
-        return str(row.queue_name)
+        """With the group below it, so that a project without groups has no empty column."""
+        if (link := self.group_link(row)) is None:
+            return str(row.queue_name)
+        return format_html('{}<br><span class="dq-hint dq-group">{}</span>', row.queue_name, link)
+
+    def group_link(self, row: Any) -> str | None:
+        """Its group's name, as a link to the rows of that group in this table."""
+        if not search.has_groups(self.model) or row.group is None:
+            return None
+        url = self.page_url("changelist", **self.same_group(row))
+        title = gettext("All in this group")
+        return format_html('<a href="{}" title="{}">{}</a>', url, title, row.group)
 
 
 class _UnusableAddress(Exception):

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from ..core import clock, registry, validation
 from ..storage.store import Store
-from . import inventory
+from . import blocked, groups, inventory
 from .counting import LIVE_STATES, STATES, Count, Tally, count_dead, count_live
 
 __all__ = ["LIVE_STATES", "STATES", "Count", "Overview", "QueueStatus", "of_queues"]
@@ -25,17 +25,28 @@ class QueueStatus:
     held: Count
     dead: Count
     oldest_due_age: timedelta | None
-    """How long the message that has been due longest has waited. Exact, whatever the cap."""
+    """How long the message that has been due longest has waited, whatever the cap.
+
+    A blocked message counts from when its group's debounce or rate would have let it start.
+    """
     paused: bool
     workers: int
     """The live worker processes that have a handler for it."""
     unserved_kinds: list[str]
     """The kinds that have live messages which no live worker would claim."""
     blocked: Count = field(default_factory=Count)
+    stopped_groups: Count = field(default_factory=Count)
+    """The ordered groups that a dead letter has stopped."""
 
     @property
     def counts(self) -> dict[str, Count]:
         return {state: getattr(self, state) for state in STATES}
+
+    @property
+    def capped(self) -> list[str]:
+        """The names of the counts that stopped early."""
+        counts = {**self.counts, "stopped_groups": self.stopped_groups}
+        return [name for name, count in counts.items() if count.capped]
 
 
 class Overview:
@@ -57,10 +68,13 @@ class Overview:
         for store in where.stores.values():
             tally = count_live(store, now, cap)
             total.add(tally)
+            if store.shape.is_extended and tally.counts["blocked"]:
+                total.add(Tally(oldest_due_at=blocked.overdue_since(store, now)))
             if any(tally.counts.values()) and not _is_served(store, where):
                 unserved.add(store.kind)
         for dead in where.dead:
             total.counts["dead"] += count_dead(dead, cap)
+        stopped = [groups.count_stopped(name, using, cap) for using in where.databases_with_dead]
         oldest = total.oldest_due_at
         return QueueStatus(
             name=name,
@@ -69,6 +83,7 @@ class Overview:
             paused=where.paused,
             workers=len(set().union(*where.workers.values())),
             unserved_kinds=sorted(unserved),
+            stopped_groups=sum(stopped, Count()),
             **total.counts,
         )
 

@@ -15,7 +15,7 @@ from ..storage.store import Store
 
 LIVE_STATES = Shape.states
 STATES = (*LIVE_STATES, "dead")
-_AHEAD = ("scheduled", "running", "retrying")
+AHEAD = ("scheduled", "running", "retrying")
 
 
 @dataclass(frozen=True)
@@ -56,15 +56,20 @@ def count_live(store: Store, now: int, cap: int | None) -> Tally:
     for level in [store.rows.filter(priority=priority) for priority in levels]:
         # The index cannot tell running rows from waiting ones, so a limited number of rows are
         # read. Leases are short, so running rows come early among a priority's future ones.
-        ahead = level.filter(scheduledAt__gt=now).order_by("scheduledAt")
+        ahead = level.filter(ahead_of(now)).order_by("scheduledAt")
         share = math.ceil(cap / len(levels))
-        total.add(_capped(ahead, {name: states[name] for name in _AHEAD}, share))
-        for name in states.keys() - _AHEAD:
+        total.add(_capped(ahead, {name: states[name] for name in AHEAD}, share))
+        for name in states.keys() - AHEAD:
             if not total.counts[name].capped:
                 rows = level.filter(states[name]).order_by("scheduledAt")
                 left = cap - total.counts[name].value
                 total.counts[name] += count_up_to(rows, "scheduledAt", left)
     return total
+
+
+def ahead_of(now: int) -> Q:
+    """The range of the poll index with those in `AHEAD`. It ends before the blocked rows."""
+    return Q(scheduledAt__gt=now, scheduledAt__lt=clock.BLOCKED)
 
 
 def count_dead(dead: QuerySet[Any], cap: int | None) -> Count:

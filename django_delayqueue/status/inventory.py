@@ -35,6 +35,10 @@ class Whereabouts:
     workers: dict[tuple[str, str], set[str]] = field(default_factory=dict)
     """The names of the live workers, by kind and database."""
 
+    @property
+    def databases_with_dead(self) -> list[str]:
+        return sorted({dead.db for dead in self.dead})
+
     def add(self, store: Store) -> None:
         self.stores.setdefault((store.kind, store.model, store.using), store)
 

@@ -10,6 +10,7 @@ from django_delayqueue import Fail
 
 APP = "/admin/django_delayqueue"
 OVERVIEW = f"{APP}/queuestate/"
+GROUPS = f"{OVERVIEW}groups/"
 MESSAGES = f"{APP}/delayedmessage/"
 ARCHIVE = f"{APP}/archivedmessage/"
 ERRORS = f"{ARCHIVE}errors/"
@@ -69,7 +70,7 @@ def choose(response, action, *names, everything=False):
     )
 
 
-def kill(queue, key, reason="no such order", payload=None):
+def kill(queue, key, reason="no such order", payload=None, group=None):
     """Make a dead letter."""
-    queue.offer(payload, key=key, priority=100)
+    queue.offer(payload, key=key, priority=100, group=group)
     assert queue.poll().fail(Fail(reason))

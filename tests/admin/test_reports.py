@@ -38,13 +38,15 @@ def test_each_count_links_to_its_messages(boss, queue, clock):
     queue.offer_batch([Offer(1, key="due"), Offer(1, key="scheduled", delay=HOUR)])
     queue.offer(1, key="held")
     DelayedMessage.objects.filter(pKey="held").hold()
+    queue.offer(1, key="blocked")
+    DelayedMessage.objects.filter(pKey="blocked").update(scheduledAt=queue_clock.BLOCKED)
     Queue("orphans").offer(1)
     start_worker("w1", "jobs|json")
     clock.shift(20)
     page = boss.get(OVERVIEW)
     for cell in page.context["rows"][0]["cells"]:
         assert (cell["text"], keys(boss.get(cell["url"]))) == ("1", [cell["state"]])
-    assert "jobs 1 1 1 1 1 1 20 seconds 1 Pause" in text(page)
+    assert "jobs 1 1 1 1 1 1 1 20 seconds 1 Pause" in text(page)
     assert "No live worker serves these messages: orphans|json." in text(page)
 
 

@@ -35,6 +35,9 @@ def fill(seed, count):
         )
         for n in range(count)
     )
+    DelayedMessage.objects.filter(pKey__endswith="7").update(
+        scheduledAt=clock.BLOCKED, lockUuid=None
+    )
 
 
 @pytest.mark.parametrize("cap", [None, 1000, 200, 5, 1])

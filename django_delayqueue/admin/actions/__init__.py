@@ -11,6 +11,7 @@ from ...maintenance import bulk
 from ...models import ArchiveQuerySet, MessageQuerySet, QueuedQuerySet
 from ...models.columns import state_of
 from ...models.querysets import in_state
+from ...status import groups
 from ..editing.forms import PriorityForm, RescheduleForm
 from .running import action
 
@@ -22,12 +23,16 @@ _BUSY = _("That happens to one that is running, or was offered again since the p
 @action(
     _("Run now"),
     ngettext_lazy("%d message is due now.", "%d messages are due now."),
+    suits=lambda row: state_of(row) != "blocked",
     passes_over=format_lazy(
-        "{} {}", _BUSY, _("One that is due already keeps its place: raise its priority instead.")
+        "{} {} {}",
+        _BUSY,
+        _("A blocked one has to wait for its group."),
+        _("One that is due already keeps its place: raise its priority instead."),
     ),
 )
 def run_now(rows: Messages, force: bool = False) -> int:
-    return rows.exclude(in_state("due")).reschedule(force=force)
+    return rows.exclude(in_state("due") | in_state("blocked")).reschedule(force=force)
 
 
 @action(
@@ -116,6 +121,25 @@ def stop(rows: QueuedQuerySet[Any], force: bool = False) -> int:
 )
 def retry(rows: ArchiveQuerySet) -> int:
     return rows.exclude(outcome="succeeded").requeue()
+
+
+@action(
+    _("Skip"),
+    ngettext_lazy(
+        "%d dead letter no longer stops its group.", "%d dead letters no longer stop their groups."
+    ),
+    warning=_(
+        "The group goes on without it. The dead letter is kept, but if it is retried later, it "
+        "goes to the back of its group."
+    ),
+    suits=groups.is_stopping,
+    passes_over=_("That happens to one that does not stop a group."),
+    can_force=False,
+)
+def skip(rows: ArchiveQuerySet) -> int:
+    table = rows.model.objects.using(rows.db)
+    chunks = bulk.walk(rows.stopping())
+    return sum(table.filter(pk__in=[pk for (pk,) in ids]).skip() for ids in chunks)
 
 
 @action(

@@ -74,8 +74,8 @@ def obstacles(row: Any) -> Iterator[str]:
         yield gettext("It is held: it will not run until somebody unholds or reschedules it.")
     if state == "due" and row.lockUuid:
         yield gettext("Its last holder went silent, so it is due to be delivered again.")
-    is_waiting = state not in ("held", "running")
-    if is_waiting and row.expiresAt and row.expiresAt <= max(row.scheduledAt, clock.now()):
+    earliest = row.scheduledAt if state in ("scheduled", "retrying") else clock.now()
+    if state not in ("held", "running") and row.expiresAt and row.expiresAt <= earliest:
         yield gettext("It expires before it can run.")
     if QueueState.objects.using(using).filter(name=row.queue_name, paused=True).exists():
         yield gettext("Its queue is paused.")

@@ -85,7 +85,7 @@ class DetailPages(Pages):
             "title": row.pKey,
             "original": row,
             "seen": seen,
-            "buttons": [action for action in self._actions(request, row) if action.suits(row)],
+            "buttons": [action for action in self.row_actions(request, row) if action.suits(row)],
             "payload": payloads.of_message(queue, row.payload),
             "download_url": self.row_url(row, "payload"),
             "history_url": self.row_url(row, "history"),
@@ -96,7 +96,7 @@ class DetailPages(Pages):
         context |= self.describe(request, row) | (extra_context or {})
         return self.render_page(request, "detail", **context)
 
-    def _actions(self, request: HttpRequest, row: Any) -> Iterator[Action]:
+    def row_actions(self, request: HttpRequest, row: Any) -> Iterator[Action]:
         offered = self.get_actions(request)
         listed: Any = self.actions
         for action in listed or ():
@@ -105,7 +105,7 @@ class DetailPages(Pages):
                 yield action
 
     def _act(self, request: HttpRequest, row: Any) -> HttpResponse:
-        allowed = {action.name: action for action in self._actions(request, row)}
+        allowed = {action.name: action for action in self.row_actions(request, row)}
         require(request.POST.get("action") in allowed)
         rows = self._matching(request, self.object_id(row))
         question = allowed[request.POST["action"]](self, request, rows)

@@ -80,6 +80,13 @@ class AddForm(PayloadForm):
         widget=forms.TextInput({"class": "vTextField"}),
         help_text=_("Left empty, a unique one is made."),
     )
+    group = forms.CharField(
+        label=_("Group"),
+        required=False,
+        max_length=validation.MAX_KEY_LENGTH,
+        widget=forms.TextInput({"class": "vTextField"}),
+        help_text=_("Left empty, it is in no group."),
+    )
     at = MomentField(label=_("Due"), required=False)
     priority = PriorityField(required=False)
     headers = HeadersField(
@@ -88,16 +95,19 @@ class AddForm(PayloadForm):
         widget=forms.Textarea({"class": "vLargeTextField dq-code", "rows": 2}),
         help_text=_("A JSON object."),
     )
-    field_order = ["queue", "key"]
+    field_order = ["queue", "key", "group"]
 
     def __init__(
         self,
         queues: Mapping[str, Queue[Any]],
         own_fields: Mapping[str, forms.Field],
         *args: Any,
+        has_groups: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
+        if not has_groups:
+            del self.fields["group"]
         self.queues, self.own_names = queues, list(own_fields)
         choice: Any = self.fields["queue"]
         choice.choices = [("", "---------"), *((label, label) for label in queues)]
@@ -112,6 +122,7 @@ class AddForm(PayloadForm):
         data = self.cleaned_data
         return {
             "key": data["key"] or None,
+            "group": data.get("group") or None,
             "at": data["at"],
             "priority": data["priority"] or 0,
             "headers": data["headers"],

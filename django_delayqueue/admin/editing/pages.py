@@ -43,7 +43,8 @@ class WritingPages(StoredMessageAdmin):
             if field.editable and (form_field := self.formfield_for_dbfield(field, request))
         }
         data = request.POST if request.method == "POST" else None
-        form = AddForm(self._offerable(request), own_fields, data)
+        has_groups = shape_of(self.model).is_extended
+        form = AddForm(self._offerable(request), own_fields, data, has_groups=has_groups)
         if form.is_valid() and (response := self._offer(request, form)):
             return response
         title = gettext("Add %s") % self.opts.verbose_name

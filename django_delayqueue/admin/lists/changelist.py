@@ -11,8 +11,9 @@ from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils.translation import gettext
 
+from ...dialects.shapes import shape_of
 from ...exceptions import InvalidArgument
-from ...status import Count
+from ...status import Count, groups
 from .. import display
 from ..base import COUNT_LIMIT
 from . import index_ranges, search
@@ -46,7 +47,8 @@ class BoundedChangeList(ChangeList):
         self.page_num = min(max(self.page_num, 1), MAX_PAGE)
         stop = self.page_num * size
         limit = stop - size + max(COUNT_LIMIT, size)
-        ids = index_ranges.first_ids(self.queryset, self._index_ranges(), stop, limit + 1)
+        listed = groups.in_index_order(self.queryset) if self._follows_a_group else self.queryset
+        ids = index_ranges.first_ids(listed, self._index_ranges(), stop, limit + 1)
 
         self.counted = Count(min(len(ids), limit), capped=len(ids) > limit or bool(self.horizon))
         self.result_count = self.counted.value
@@ -63,10 +65,23 @@ class BoundedChangeList(ChangeList):
         # Django offers to show all whenever the two counts differ.
         self.full_result_count = None if self.params else self.result_count
 
-    def _index_ranges(self) -> list[Any]:
+    @property
+    def _has_default_order(self) -> bool:
         in_index_order = tuple(self.queryset.query.order_by[:2]) == self.model_admin.index_ordering
+        return in_index_order and ORDER_VAR not in self.params
+
+    @property
+    def _follows_a_group(self) -> bool:
+        """One group's live messages are listed in the order of the group index, with no sort."""
+        is_of_a_group = any(term.operator == "group" for term in self.terms)
+        return is_of_a_group and shape_of(self.model).is_extended and self._has_default_order
+
+    def get_ordering_field_columns(self) -> Any:
+        return {} if self._follows_a_group else super().get_ordering_field_columns()
+
+    def _index_ranges(self) -> list[Any]:
         # A search that reads every row is quickest done in one pass.
-        if ORDER_VAR in self.params or not in_index_order or not search.is_indexed(self.terms):
+        if not self._has_default_order or not search.is_indexed(self.terms):
             return index_ranges.EVERYTHING
         found: list[Any] = self.model_admin.get_index_ranges(self.queryset, self.params)
         thorough = self.show_all or self.terms

@@ -6,7 +6,7 @@ from typing import Any
 from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.core.exceptions import ValidationError
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 from django.utils.text import Truncator, capfirst
 from django.utils.translation import gettext
@@ -16,12 +16,15 @@ from ...core import clock
 from ...dialects.shapes import QueuedShape
 from ...models import ArchivedMessage, Queued
 from ...models.queued import queued_rows
+from ...status.counting import AHEAD
 from .. import display
 from ..base import TEMPLATES
 from ..editing.fields import MomentField
 
 HOUR = 3_600_000
 MAX_CHOICES = 50
+BEFORE_BLOCKED = Q(scheduledAt__lt=clock.BLOCKED)
+"""Blocked rows come last in the poll index, and their due time is not a real one."""
 
 
 class Filter(admin.SimpleListFilter):
@@ -92,7 +95,8 @@ class StateFilter(Filter):
     options = display.STATES
 
     def narrow(self, rows: Any, value: str) -> Any:
-        return getattr(rows, value)()
+        found = getattr(rows, value)()
+        return found.filter(BEFORE_BLOCKED) if value in AHEAD else found
 
 
 class QueuedFilter(Filter):
@@ -188,6 +192,10 @@ class DueFilter(TimeFilter):
         "week": (_("in the next 7 days"), 0, 7 * 24),
         "later": (_("later"), 7 * 24, _EVER),
     }
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        is_used = self.value() or any(self.given.values())
+        return super().queryset(request, queryset.filter(BEFORE_BLOCKED) if is_used else queryset)
 
 
 class FinishedFilter(TimeFilter):

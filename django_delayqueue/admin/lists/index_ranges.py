@@ -16,7 +16,7 @@ from django.db.models import Q, QuerySet
 from ... import dialects
 from ...core import clock
 from ...core.kinds import queue_name_of
-from ...status.counting import distinct
+from ...status.counting import ahead_of, distinct
 
 MAX_RANGES = 200
 """Beyond this, a query for each range would cost more than letting the database sort."""
@@ -71,11 +71,11 @@ def near_future(rows: QuerySet[Any], ranges: Sequence[Q]) -> tuple[list[Q], date
     No index tells running and retrying messages from the scheduled ones, of which there may be
     millions. But leases and retry delays are short, so they are usually among the next few.
     """
-    future = whole_table(rows).filter(scheduledAt__gt=clock.now_ms()).order_by("scheduledAt")
+    future = whole_table(rows).filter(ahead_of(clock.now_ms())).order_by("scheduledAt")
     times = future.values_list("scheduledAt", flat=True)
     ends = [next(iter(times.filter(each)[LOOKAHEAD : LOOKAHEAD + 1]), None) for each in ranges]
     cut = [
-        each & Q(scheduledAt__lt=end) if end else each
+        each & Q(scheduledAt__lt=end or clock.BLOCKED)
         for each, end in zip(ranges, ends, strict=True)
     ]
     return cut, min(filter(None, ends), default=None)
@@ -94,7 +94,7 @@ def first_ids(rows: QuerySet[Any], ranges: Sequence[Q], exact: int, most: int) -
         wanted = max(exact, most - len(found))
         found += rows.filter(each).values_list(order.lstrip("-"), "pk")[:wanted]
     # Held messages have no time, and must come where the database has put them in each range.
-    held = clock.LATEST + 1 if connections[rows.db].features.nulls_order_largest else -1
+    held = clock.BLOCKED + 1 if connections[rows.db].features.nulls_order_largest else -1
     found.sort(
         key=lambda row: (held if row[0] is None else clock.to_ms(row[0]), row[1]),
         reverse=order.startswith("-"),

@@ -12,19 +12,22 @@ from django.db.models.lookups import Contains
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
+from ...dialects.shapes import shape_of
+from ...models import ArchivedMessage
 from ...models.payload_lookups import Key
 from . import index_ranges
 
 HELP = _(
     "A key or its beginning, words from an error, or a payload field such as customer.country=DE. "
-    'To be precise, use key:…, prefix:…, error:… or text:…, and "quotes" around spaces.'
+    'To be precise, use key:…, prefix:…, group:…, error:… or text:…, and "quotes" around '
+    "spaces."
 )
 MAX_LENGTH = 500
 MAX_TERMS = 10
 MAX_DEPTH = 20
 
 _TERM = re.compile(
-    r"""(?: (?P<operator>key|prefix|error|text): | (?P<path>[^\s"=]*)= )?
+    r"""(?: (?P<operator>key|prefix|group|error|text): | (?P<path>[^\s"=]*)= )?
         (?: "(?P<quoted>(?:[^"\\]|\\.)*)"(?!\S) | (?P<bare>\S*) ) \s*""",
     re.VERBOSE,
 )
@@ -84,6 +87,11 @@ def is_indexed(terms: Sequence[Term]) -> bool:
     return all(term.operator in ("key", "prefix") for term in terms)
 
 
+def has_groups(model: Any) -> bool:
+    """Not by name: a table without ExtendedMessageMixin may have a `group` of its own."""
+    return issubclass(model, ArchivedMessage) or shape_of(model).is_extended
+
+
 def apply(rows: QuerySet[Any], terms: Sequence[Term]) -> QuerySet[Any]:
     for index, (operator, value, path) in enumerate(terms):
         match operator:
@@ -91,6 +99,10 @@ def apply(rows: QuerySet[Any], terms: Sequence[Term]) -> QuerySet[Any]:
                 rows = rows.filter(_in_any_kind(rows), pKey=value)
             case "prefix":
                 rows = rows.filter(_in_any_kind(rows), _starts_with(value))
+            case "group":
+                if not has_groups(rows.model):
+                    raise ValidationError(gettext("The messages of this table have no groups."))
+                rows = rows.filter(_in_any_kind(rows), group=value)
             case "error":
                 rows = rows.filter(lastError__icontains=value)
             case "text":

@@ -6,6 +6,7 @@ from typing import Any
 from django.contrib import messages
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
+from django.urls import URLPattern
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
@@ -14,15 +15,25 @@ from ...maintenance.pause import set_paused
 from ...models import ArchivedMessage, DelayedMessage, WorkerRecord
 from ...storage.store import Store, database_of
 from .. import display
-from ..base import COUNT_LIMIT, ReportAdmin, db_parameter
+from ..base import COUNT_LIMIT, ReportAdmin, db_parameter, require, without_request_transaction
 from ..lists import filters
-from . import charts
+from . import charts, groups
 
 QUEUES_PER_PAGE = 50
 COLUMNS = {**display.STATES, "dead": _("dead")}
 
 
 class OverviewAdmin(ReportAdmin):
+    def get_urls(self) -> list[URLPattern]:
+        own = [self.page_path("groups/", self.groups_view, "groups")]
+        return [*without_request_transaction(own), *super().get_urls()]
+
+    def groups_view(self, request: HttpRequest) -> HttpResponse:
+        require(self.has_view_or_change_permission(request))
+        if request.method == "POST":
+            return groups.act(self, request)
+        return groups.GroupsPage(self, request).render()
+
     def report(self, request: HttpRequest, context: dict[str, Any]) -> HttpResponse:
         overview = status.Overview()
         cap = None if "all" in request.GET else COUNT_LIMIT
@@ -41,7 +52,7 @@ class OverviewAdmin(ReportAdmin):
             cap,
             link or partial(self.list_url, request, DelayedMessage),
         )
-        is_capped |= any(count.capped for queue in queues for count in queue.counts.values())
+        is_capped |= any(queue.capped for queue in queues)
         return self.render_page(
             request,
             "overview",
@@ -55,6 +66,7 @@ class OverviewAdmin(ReportAdmin):
             history=charts.history(chosen),
             errors_url=self.may_view(request, ArchivedMessage)
             and self.page_url("errors", model=ArchivedMessage, queue=chosen),
+            groups_url=self.page_url("groups", queue=chosen),
             workers_url=self.list_url(request, WorkerRecord),
             **context,
         )
@@ -76,6 +88,8 @@ class OverviewAdmin(ReportAdmin):
                 for state in COLUMNS
                 for count in [queue.counts[state]]
             ],
+            "stopped": display.number(queue.stopped_groups),
+            "groups_url": self.page_url("groups", queue=queue.name),
             "oldest": None if age is None else display.span(age.total_seconds()),
         }
 

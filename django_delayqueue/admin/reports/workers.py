@@ -52,20 +52,8 @@ class WorkerAdmin(ReportAdmin):
             is_partial |= bool(horizon)
             running = rows.running().order_by("scheduledAt").only("pKind", "pKey", "lockOwner")
             found = [row for part in near for row in running.filter(part)]
-            visible = self._visible(request, model, using, [row.pk for row in found])
+            visible = self.visible_urls(request, model, using, [row.pk for row in found])
             for row in found:
                 url = visible.get(row.pk)
                 leased[row.lockOwner].append(url and (f"{row.queue_name}: {row.pKey}", url))
         return leased, is_partial
-
-    def _visible(
-        self, request: HttpRequest, model: Any, using: str, ids: list[int]
-    ) -> dict[int, str]:
-        """The URLs of those rows that the table's own admin would show to this user."""
-        if not (ids and self.may_view(request, model)):
-            return {}
-        owner: Any = self.admin_site.get_model_admin(model)
-        if not hasattr(owner, "row_url"):
-            return {}
-        rows = owner.get_queryset(request).using(using).select_related(None).only("pk")
-        return {pk: owner.row_url(row) for pk, row in rows.in_bulk(ids).items()}

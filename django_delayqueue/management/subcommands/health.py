@@ -5,17 +5,21 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from ...core import registry
+from ...core import clock, registry
 from ...core.kinds import queue_name_of
 from ...models import WorkerRecord
-from ...status import Overview, QueueStatus, inventory
+from ...status import Overview, QueueStatus, groups, inventory
 from ..arguments import seconds
 from ..output import counted, printable
 from . import Subcommand, require_known
 
+NAMED_GROUPS = 10
+
 
 class Command(Subcommand):
-    help = "Fails if a queue has no live worker, a stalled one, or a message that is long overdue."
+    help = (
+        "Fails if a queue has no live worker, a stalled one, an overdue message or a stopped group."
+    )
 
     @staticmethod
     def add_arguments(parser: ArgumentParser) -> None:
@@ -26,7 +30,8 @@ class Command(Subcommand):
             type=seconds,
             default=300,
             metavar="SECONDS",
-            help="How long a message may be due, or 0 for any time (default: %(default)s).",
+            help="How long a message may be due or a group stopped, or 0 for any time "
+            "(default: %(default)s).",
         )
         add("--local", action="store_true", help="Count only the workers on this host.")
 
@@ -42,7 +47,13 @@ class Command(Subcommand):
         _require_none({name: _worker_problems(name, options["local"]) for name in names})
         overview, max_age = Overview(), options["max_age"]
         _require_none(
-            {name: _backlog_problems(overview.of(name, cap=1), max_age) for name in names}
+            {
+                name: [
+                    *_backlog_problems(overview.of(name, cap=1), max_age),
+                    *_group_problems(overview, name, max_age),
+                ]
+                for name in names
+            }
         )
         self.stdout.write(f"Healthy: {counted(len(names), 'queue')}.")
 
@@ -71,3 +82,16 @@ def _backlog_problems(queue: QueueStatus, max_age: float) -> Iterator[str]:
     # A paused queue waits on purpose, and restarting its workers would not help.
     if 0 < max_age < age and not queue.paused:
         yield f"a message has been due for {age:,.0f} s, and the limit is {max_age:g} s."
+
+
+def _group_problems(overview: Overview, name: str, max_age: float) -> Iterator[str]:
+    """These count in a paused queue too, since resuming it would not end them."""
+    for using in overview.whereabouts(name).databases_with_dead if max_age else ():
+        for stopped in groups.longest_stopped(name, using, NAMED_GROUPS):
+            letter = stopped.letters[0]
+            age = (clock.now_ms() - clock.to_ms(letter.finishedAt)) / 1000
+            if age > max_age:
+                yield (
+                    f"the dead letter {letter.pKey!r} has stopped the group {stopped.group!r} "
+                    f"for {age:,.0f} s, and the limit is {max_age:g} s."
+                )

@@ -54,4 +54,6 @@ class Command(Subcommand):
                 report += (
                     f" Left {found - retried:,} whose key is live or has finished again since."
                 )
+                if stopped := rows.stopping().values("group").distinct().count():
+                    report += f" That leaves {counted(stopped, 'group')} stopped."
             self.stdout.write(report)

@@ -3,7 +3,7 @@ from argparse import ArgumentParser
 from datetime import timedelta
 from typing import Any
 
-from ...status import STATES, Overview, QueueStatus
+from ...status import STATES, Count, Overview, QueueStatus
 from ..arguments import positive_int
 from ..output import table
 from . import Subcommand, require_known
@@ -45,7 +45,8 @@ def _as_json(queue: QueueStatus) -> dict[str, Any]:
         "name": queue.name,
         "declared": queue.declared,
         **{state: count.value for state, count in queue.counts.items()},
-        "capped": [state for state, count in queue.counts.items() if count.capped],
+        "stopped_groups": queue.stopped_groups.value,
+        "capped": queue.capped,
         "oldest_due_seconds": None if age is None else age.total_seconds(),
         "paused": queue.paused,
         "workers": queue.workers,
@@ -57,6 +58,8 @@ def _as_row(queue: QueueStatus) -> list[object]:
     notes = ["paused"] if queue.paused else []
     notes += [] if queue.declared else ["not declared"]
     notes += [f"no worker for {', '.join(queue.unserved_kinds)}"] if queue.unserved_kinds else []
+    if stopped := queue.stopped_groups:
+        notes.append(f"{stopped} stopped group{'' if stopped == Count(1) else 's'}")
     age = queue.oldest_due_age
     shown = "-" if age is None else timedelta(seconds=int(age.total_seconds()))
     return [queue.name, *queue.counts.values(), shown, queue.workers, "; ".join(notes)]

@@ -1,0 +1,116 @@
+"""What blocked messages wait for, and since when they have waited only for a consumer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..core import clock
+from ..core.groups import Groups
+from ..dialects import InLine
+from ..lifecycle.groups import debounce, line, permits, positions
+from ..lifecycle.groups.permits import Permit
+from ..storage.store import Store
+
+EXPIRED_TO_READ = 200
+LINE_TO_READ = 20
+
+
+@dataclass
+class Causes:
+    """Why one message is blocked, other than a dead letter. Several may hold at once."""
+
+    merged_into: int | None = None
+    """The id of the message that a debounce delivers in its place."""
+    running: list[int] = field(default_factory=list)
+    """The ids of the running messages that fill its group."""
+    orphan_until: int | None = None
+    """When the lease ends of a handler that fills its group, but whose message has gone."""
+    front: int | None = None
+    """The id of the message that goes first."""
+    rate_until: int | None = None
+    debounce_until: int | None = None
+
+
+def causes(store: Store, row: Any) -> Causes:
+    low, high = positions.ALL_MERGED
+    if low <= (row.groupPosition or 0) <= high:
+        return Causes(merged_into=row.groupPosition - positions.MERGED)
+    options, now, found = store.spec.groups, clock.now_ms(), Causes()
+    held = _unexpired(permits.of_groups(store, [row.group]).get(row.group, ()), now)
+    places = permits.of_sort(permits.PLACE, held)
+    # This program may not declare the queue's groups. Then any permit may be the cause.
+    if options is None or len(places) >= (options.concurrency or 1):
+        found.running, found.orphan_until = _holders(store, places)
+    found.rate_until = _rate_until(options, permits.of_sort(permits.START, held))
+    front = _front(store, row.group, now)
+    if front is not None and front.id != row.pk and not found.running:
+        found.front = front.id
+    if options is None:
+        timers = permits.of_sort(permits.TIMER, held)
+        found.debounce_until = max((timer.expiresAt for timer in timers), default=None)
+    elif options.debounce is not None and front is not None:
+        ready_at = debounce.ready_times(store, options, {row.group: front}).get(row.group, 0)
+        found.debounce_until = ready_at if ready_at > now else None
+    if found.debounce_until is not None:
+        found.front = None  # they will all go together
+    return found
+
+
+def _unexpired(held: Sequence[Permit], now: int) -> list[Permit]:
+    return [permit for permit in held if permit.expiresAt > now]
+
+
+def _holders(store: Store, places: Sequence[Permit]) -> tuple[list[int], int | None]:
+    by_id = {int(place.holder.rpartition("/")[2]): place for place in places}
+    rows = store.by_id(by_id, "lockUuid").values()
+    running = [r.pk for r in rows if by_id[r.pk].holder == permits.place_of(r.lockUuid, r.pk)]
+    ends = [place.expiresAt for id, place in by_id.items() if id not in running]
+    return sorted(running), min(ends, default=None)
+
+
+def _rate_until(options: Groups | None, starts: Sequence[Permit]) -> int | None:
+    """When enough of these starts have stopped counting for there to be one more."""
+    if options is None or options.rate_limit is None:
+        return min((start.expiresAt for start in starts), default=None)
+    counted = 0
+    for start in sorted(starts, key=lambda start: -start.expiresAt):
+        counted += start.amount
+        if counted >= options.rate_limit.starts:
+            return start.expiresAt
+    return None
+
+
+def _front(store: Store, group: str, now: int) -> InLine | None:
+    if store.spec.groups is not None and not store.spec.groups.is_serial:
+        # The line of such a group has only those that had to wait, and a due one goes before them.
+        lines = line.read_ranges(store, [group], positions.in_line(now), LINE_TO_READ)
+        if due := [row for row in lines.get(group, ()) if row.scheduledAt <= now]:
+            return min(due, key=lambda row: (row.scheduledAt, row.id))
+    return next(iter(line.read(store, [group], 1).get(group, ())), None)
+
+
+def overdue_since(store: Store, now: int) -> int | None:
+    """The earliest time at which a claim could have started a message that is still blocked.
+
+    When a debounce or a rate runs out, no row falls due: only a permit expires.
+    """
+    expired = permits.of_queue(store).filter(expiresAt__lte=now).order_by("expiresAt")
+    rows = [
+        (g, clock.to_ms(at))
+        for g, at in expired.values_list("group", "expiresAt")[:EXPIRED_TO_READ]
+    ]
+    if not rows:
+        return None
+    groups, options = {group for group, _ in rows}, store.spec.groups
+    lines, held = line.read(store, groups, 1), permits.of_groups(store, groups)
+    times = []
+    for group, expired_at in rows:
+        if group in lines and (front := lines[group][0]).scheduledAt == clock.BLOCKED:
+            binding = _unexpired(held.get(group, ()), now)
+            if not binding if options is None else permits.room(options, binding):
+                # A permit that asks for a claim at once has the time 0.
+                times.append(max(expired_at, min(line.joined_at(front), now)))
+    if not times and len(rows) == EXPIRED_TO_READ:
+        # Any claim would have deleted these, so nothing has claimed since the last of them.
+        return rows[-1][1] or None
+    return min(times, default=None)
