@@ -63,7 +63,8 @@ def run_now(queue: QueueRef, name: str) -> OfferResult:
             raise InvalidArgument(f"The {schedule} generates no message to run.")
         tick = next((each for each in known if each.due > now), known[-1])
     key = f"{name}/now/{now}-{secrets.token_hex(4)}"
-    offer = Offer(schedule.filled(tick).payload, key=key, priority=schedule.priority)
+    tick = schedule.filled(tick)
+    offer = Offer(tick.payload, key=key, priority=schedule.priority, group=tick.group)
     (result,) = offer_batch(store, [offer])
     states.change(store, name, lambda state: setattr(state, "lastRunAt", now))
     return result

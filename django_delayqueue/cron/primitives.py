@@ -19,11 +19,22 @@ MAX_HASH_LENGTH = 80
 
 
 def install_tick(
-    queue: QueueRef, name: str, config_hash: str, messages: Iterable[CronMessage[Any]]
+    queue: QueueRef,
+    name: str,
+    config_hash: str,
+    messages: Iterable[CronMessage[Any]],
+    *,
+    group: str | None = None,
 ) -> int:
-    """Replace the name's ticks of other configurations with these, and return how many are new."""
+    """Replace the name's ticks of other configurations with these, and return how many are new.
+
+    `group` is for the messages that have none of their own.
+    """
     store, name, config_hash = _checked(queue, name, config_hash)
-    rows = [ticks.row(store, name, config_hash, tick) for tick in ticks_of(messages)]
+    rows = [
+        ticks.row(store, name, config_hash, tick._replace(group=tick.group or group))
+        for tick in ticks_of(messages)
+    ]
 
     def install(state: states.State) -> int:
         if state.paused:

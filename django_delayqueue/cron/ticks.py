@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import chain
 from operator import or_
+from typing import Any
 
-from django.db.models import Q
+from django.db.models import CharField, Q, Value
 
 from ..core import clock
 from ..core.iterables import grouped
@@ -14,6 +15,7 @@ from ..dialects import NewRow, RowRef
 from ..dialects.rows import chunks
 from ..lifecycle.exits import Removal
 from ..lifecycle.finish import finish
+from ..lifecycle.groups import positions
 from ..lifecycle.rows import build_rows
 from ..offers import Offer
 from ..schedules.rules import Tick
@@ -29,16 +31,18 @@ class Installed(RowRef):
     config_hash: str
     at: int
     due: int
-    """A held tick has no due time, so this is its nominal time."""
+    """For a held tick, its nominal time. For one that its group made wait, when it fell due."""
     is_held: bool
     is_started: bool
-    """Running, retrying, lapsed or requeued. Such a tick is never deleted or replaced."""
+    """Running, retrying, lapsed, requeued or merged into a run. It is never deleted or replaced."""
 
 
 def row(store: Store, name: str, config_hash: str, tick: Tick, priority: int = 0) -> NewRow:
     key = f"{name}/{config_hash}/{tick.at}"
-    offer = Offer(tick.payload, key=key, priority=priority, can_update=False)
+    offer = Offer(tick.payload, key=key, priority=priority, can_update=False, group=tick.group)
     (built,) = build_rows(store, [offer])
+    if tick.group is not None:  # it joins its group's line when it falls due
+        built = built._replace(groupPosition=positions.DELAYED + tick.due)
     return built._replace(scheduledAt=tick.due, scheduledAtInitially=tick.at)
 
 
@@ -55,7 +59,8 @@ def find(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
     found: dict[int, list[Installed]] = {state.pk: [] for state in states}
     rows = store.model._base_manager.using(store.using).values_list(
         *("pk", "pKind", "pKey", "scheduledAtInitially", "scheduledAt"),
-        Q(attemptCount__gt=0) | Q(trail__isnull=False),
+        *_group_columns(store),
+        _is_started(store),
     )
     # Ranges, because `startswith` ignores case on SQLite. ":" follows the digits.
     ranges = [
@@ -63,7 +68,9 @@ def find(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
         for kind, name, config_hash in owners
     ]
     for part in chunks(ranges, RANGES_PER_QUERY):
-        for id, kind, key, nominal, due, is_started in rows.filter(reduce(or_, part)):
+        for id, kind, key, nominal, due, group, position, is_started in rows.filter(
+            reduce(or_, part)
+        ):
             name, config_hash, tail = key.rsplit("/", 2)
             at, owner = clock.to_ms(nominal), owners.get((kind, name, config_hash))
             if owner is not None and tail == str(at):
@@ -71,15 +78,40 @@ def find(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
                     id,
                     key,
                     token=None,
+                    group=group,
                     kind=kind,
                     config_hash=config_hash,
                     at=at,
-                    due=at if due is None else clock.to_ms(due),
+                    due=at if due is None else _due(at, clock.to_ms(due), position),
                     is_held=due is None,
                     is_started=bool(is_started),
                 )
                 found[owner].append(tick)
     return {id: sorted(ticks, key=lambda tick: tick.at) for id, ticks in found.items()}
+
+
+def _group_columns(store: Store) -> tuple[Any, Any]:
+    if store.shape.is_extended:
+        return "group", "groupPosition"
+    return Value(None, CharField()), Value(positions.BY_ID)
+
+
+def _is_started(store: Store) -> Q:
+    is_started = Q(attemptCount__gt=0) | Q(trail__isnull=False)
+    if store.shape.is_extended:
+        is_started |= Q(groupPosition__range=positions.ALL_MERGED)
+    return is_started
+
+
+def _due(at: int, scheduled_at: int, position: int | None) -> int:
+    """Blocking overwrites `scheduledAt`, and unblocking sets it to that moment."""
+    now = clock.now_ms()
+    if now < scheduled_at < clock.BLOCKED:
+        return scheduled_at
+    if position is not None and positions.is_delayed(position):
+        return min(position - positions.DELAYED, scheduled_at, now)
+    has_waited = scheduled_at == clock.BLOCKED or (position or 0) < positions.DELAYED
+    return min(at, scheduled_at, now) if has_waited else scheduled_at
 
 
 def find_and_lock(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:

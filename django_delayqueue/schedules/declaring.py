@@ -20,6 +20,7 @@ class ScheduleOptions(TypedDict, total=False):
     missed: Missed
     priority: int
     config: Any
+    group: str | None
 
 
 class Schedulable(Declaration):

@@ -16,6 +16,7 @@ from uuid import UUID
 
 from ..core import repeats
 from ..exceptions import InvalidArgument
+from .generated import CronMessage
 
 _CONSTANT = (str, bytes, int, float, type(None), date, time, timedelta, Decimal, Enum, UUID)
 
@@ -37,7 +38,10 @@ def _text(value: Any) -> str:
     if callable(value):
         return _text(list(_function_parts(value)))
     if is_dataclass(value):
-        return _text({field.name: getattr(value, field.name) for field in fields(value)})
+        parts = {field.name: getattr(value, field.name) for field in fields(value)}
+        if isinstance(value, CronMessage) and value.group is None:
+            del parts["group"]  # stored hashes were made before it had that field
+        return _text(parts)
     raise InvalidArgument(f"config must be made of plain values, not {type(value).__name__}.")
 
 

@@ -22,6 +22,8 @@ class CronMessage(Generic[T]):
     payload: T
     at: datetime
     deliver_at: datetime | None = None
+    group: str | None = None
+    """By default, that of its schedule."""
 
 
 Generate = Callable[[datetime], Iterable[CronMessage[Any]]]
@@ -61,5 +63,6 @@ def ticks_of(messages: Iterable[CronMessage[Any]]) -> list[Tick]:
             raise InvalidArgument(f"Two messages are at {message.at}: a time has just one tick.")
         if len(found) == MAX_MESSAGES:
             raise InvalidArgument(f"There are more than {MAX_MESSAGES} messages.")
-        found[at] = Tick(at, due, message.payload)
+        group = None if message.group is None else validation.group(message.group)
+        found[at] = Tick(at, due, message.payload, group)
     return [found[at] for at in sorted(found)]

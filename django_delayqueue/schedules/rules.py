@@ -18,6 +18,7 @@ class Tick(NamedTuple):
     """The nominal time, which is in its key."""
     due: int
     payload: Any = None
+    group: str | None = None
 
 
 class Rule:

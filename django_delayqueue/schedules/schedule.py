@@ -32,6 +32,7 @@ class Schedule:
     missed: Missed = "latest"
     priority: int = 0
     config: Any = None
+    group: str | None = None
 
     def __repr__(self) -> str:
         return f"schedule {self.name!r} of {self.queue.name!r}"
@@ -46,9 +47,10 @@ class Schedule:
         if not callable(source):
             source = serializers.encode(spec.serializer, source)[0]
         table = spec.own_model._meta.db_table if spec.own_model else None
-        return fingerprint(
-            spec.kind, table, self.rule.description, source, self.priority, self.config
-        )
+        parts = [spec.kind, table, self.rule.description, source, self.priority, self.config]
+        if self.group is not None:  # stored hashes were made before schedules had groups
+            parts.append(self.group)
+        return fingerprint(*parts)
 
     @cached_property
     def problem(self) -> str | None:
@@ -62,6 +64,13 @@ class Schedule:
     def _validate(self) -> None:
         checked_name(self.name)
         validation.priority(self.priority)
+        if self.group is not None:
+            validation.group(self.group)
+            model = self.queue.spec.own_model
+            if model and not getattr(model, "_has_extended_columns", False):
+                raise InvalidArgument(
+                    f"It has a group, so {model.__name__} needs ExtendedMessageMixin as a base."
+                )
         if self.missed not in get_args(Missed):
             raise InvalidArgument(f"missed must be one of {get_args(Missed)}: {self.missed!r}.")
         if isinstance(self.rule, Recurrence) and not self.rule.coming(clock.now_ms()):
@@ -78,7 +87,8 @@ class Schedule:
         self.config_hash  # noqa: B018, which tries the payload and the config
 
     def filled(self, tick: Tick) -> Tick:
-        """The tick with its payload, which may take a call of the project's own code."""
+        """The tick with its group and its payload, which may take a call of the project's code."""
+        tick = tick._replace(group=tick.group or self.group)
         if isinstance(self.rule, Generated):
             return tick
         source = self.source

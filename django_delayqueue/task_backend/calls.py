@@ -29,6 +29,8 @@ class Call:
     kwargs: dict[str, Any]
     changes: dict[str, Any] = field(default_factory=dict)
     """The options that `using()` changed and that have no column of their own."""
+    group: str | None = None
+    """The group that it is to be offered in. It is not read back from the payload."""
 
     result: AnyResult | None = field(default=None, compare=False, repr=False)
     """Made when it starts, if the task or a signal's receiver will look at it."""
@@ -39,7 +41,11 @@ class Call:
         repeats.refuse_huge([args, kwargs], "payload")
         arguments: Any = normalize_json([args, kwargs])
         call = cls(task.module_path, *arguments)
+        call.group = task._group_of(call.args, call.kwargs)
         declared = call.declared_or_none()
+        # The column cannot tell whether `using()` chose the group, which `get_result` has to know.
+        if call.group is not None and task.group != getattr(declared, "group", None):
+            call.changes["group"] = call.group
         if task.run_after is not None:
             call.changes["run_after"] = task.run_after
         if task.key is not None:
@@ -118,4 +124,5 @@ _READERS: dict[str, Any] = {
     "retry": lambda parts: Backoff(**parts),
     "timeout": float,
     "delivery": str,
+    "group": str,
 }

@@ -1,7 +1,7 @@
 """A task with the options that the standard lacks."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from typing import Any, Self, TypedDict, TypeVar, Unpack, get_args
@@ -17,12 +17,16 @@ from .framework import AnyTask, InvalidTask, Task
 
 T = TypeVar("T", bound=AnyTask)
 
+TaskGroup = str | Callable[..., str | None]
+"""A group's name, or a function of the task's arguments that gives one."""
+
 
 class TaskOptions(TypedDict, total=False):
     key: str | None
     retry: RetryPolicy | None
     timeout: Duration | None
     delivery: Delivery | None
+    group: TaskGroup | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,6 +36,7 @@ class DelayQueueTask(AnyTask):
     retry: RetryPolicy | None = None
     timeout: Duration | None = None
     delivery: Delivery = "at-least-once"
+    group: TaskGroup | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -60,7 +65,28 @@ class DelayQueueTask(AnyTask):
             return task
         return cls(**{field.name: getattr(task, field.name) for field in fields(Task)})
 
+    def _group_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+        if not callable(self.group):
+            return self.group
+        try:
+            group = self.group(*args, **kwargs)
+        except Exception as error:
+            raise InvalidTask(
+                f"{self.module_path}: Its group function, which is called with the task's "
+                f"arguments, raised {error!r}."
+            ) from error
+        try:
+            return None if group is None else validation.group(group)
+        except InvalidArgument as error:
+            raise InvalidTask(
+                f"{self.module_path}: Its group function returned {group!r:.60}. {error}"
+            ) from None
+
     def _check_options(self) -> None:
+        if iscoroutinefunction(self.group):
+            raise InvalidArgument("Its group function is async, and has to be a plain one.")
+        if self.group is not None and not callable(self.group):
+            validation.group(self.group)
         if self.key is not None:
             validation.key(self.key)
         if self.timeout is not None:

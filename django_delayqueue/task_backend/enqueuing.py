@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from django.db import transaction
 
 from ..core import clock
-from ..core.iterables import grouped
 from ..core.registry import Declaration
 from ..exceptions import DelayQueueError
 from ..lifecycle.offer import offer_batch
@@ -25,7 +24,9 @@ class Entry:
 
     def __init__(self, task: DelayQueueTask, queue: Declaration, call: Call) -> None:
         self.task, self.queue, self.call = task, queue, call
-        self.offer = Offer(call, at=task.run_after, priority=int(task.priority), can_update=False)
+        self.offer = Offer(
+            call, at=task.run_after, priority=int(task.priority), can_update=False, group=call.group
+        )
         self.is_new = False
         if task.key is not None:
             self.offer.key, result_id = results.keyed(call)
@@ -33,15 +34,31 @@ class Entry:
 
 
 def enqueue(sender: type, entries: Sequence[Entry]) -> list[AnyResult]:
-    groups = grouped(entries, lambda entry: entry.queue)
-    stores = sorted(map(Store.of, groups), key=lambda store: store.kind)  # one order of locking
-    with transaction.atomic(stores[0].using) if len(stores) > 1 else nullcontext():
-        for store in stores:
-            _offer(store, groups[store.queue])
+    batches = [(Store.of(batch[0].queue), batch) for batch in _batches(entries)]
+    with transaction.atomic(batches[0][0].using) if len(batches) > 1 else nullcontext():
+        for store, batch in batches:
+            _offer(store, batch)
     for entry in entries:
         if entry.is_new:
             signals.task_enqueued.send_robust(sender, task_result=entry.result)
     return [entry.result for entry in entries]
+
+
+def _batches(entries: Sequence[Entry]) -> list[list[Entry]]:
+    """One for each kind, in one order of locking.
+
+    An entry that would then overtake an earlier one of its ordered group goes in a later round.
+    """
+    batches: dict[tuple[int, str], list[Entry]] = {}
+    latest: dict[tuple[str, str | None], tuple[int, str]] = {}
+    for entry in entries:
+        queue, group, round_ = entry.queue, entry.call.group, 0
+        if group is not None and queue.spec.is_ordered(group):
+            round_, kind_before = latest.get((queue.name, group), (0, queue.kind))
+            round_ += queue.kind < kind_before
+            latest[queue.name, group] = round_, queue.kind
+        batches.setdefault((round_, queue.kind), []).append(entry)
+    return [batches[each] for each in sorted(batches)]
 
 
 def _offer(store: Store, entries: list[Entry]) -> None:

@@ -1,19 +1,21 @@
 """The queues behind a backend. Each name has a kind for each way that a task can be run."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, fields
 from datetime import timedelta
 from operator import attrgetter
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction
 
+from .. import serializers
 from ..core import registry, spec, validation
 from ..core.clock import Duration
+from ..core.groups import Groups
 from ..core.handlers import Handler
 from ..core.kinds import kind_of
 from ..core.task_kinds import ASYNC, EXACTLY_ONCE, PLAIN, WAYS, serializer_name
-from ..exceptions import ConfigurationError, InvalidArgument
+from ..exceptions import ConfigurationError, InvalidArgument, InvalidPayload
 from ..queues import Queue
 from ..retry import RetryPolicy
 from .calls import CallSerializer
@@ -24,6 +26,7 @@ from .handling import Message, TaskHandler
 OPTIONS = tuple(
     name for name in spec.OPTIONS if name not in ("serializer", "delivery", "model", "using")
 )
+GROUP_OPTIONS = tuple(each.name for each in fields(Groups) if each.init)
 KEEP = timedelta(days=7)
 
 
@@ -47,7 +50,25 @@ class _EachTasksPolicy:
         return policy
 
 
+def _groups(given: Any) -> Any:
+    if not isinstance(given, Mapping):
+        return given
+    if unknown := [name for name in given if name not in GROUP_OPTIONS]:
+        raise InvalidArgument(f"groups has no option {unknown[0]!r}: use {GROUP_OPTIONS}.")
+    return Groups(**given)
+
+
+def _task_of(payload: bytes | memoryview | str) -> Hashable:
+    data = payload.encode(errors="replace") if isinstance(payload, str) else bytes(payload)
+    try:
+        return str(serializers.decode(CallSerializer(), data).path)
+    except InvalidPayload:
+        return object()  # equal to no other, so that it fails alone
+
+
 class TaskQueue(Queue[Any]):
+    _merge_key = staticmethod(_task_of)  # type: ignore[assignment]
+
     def __init__(
         self,
         name: str,
@@ -57,6 +78,7 @@ class TaskQueue(Queue[Any]):
         keep: Duration | None = KEEP,
         retry: RetryPolicy = _never,
         timeout: Duration | None = None,
+        groups: Groups | Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         if timeout is not None:
@@ -69,6 +91,7 @@ class TaskQueue(Queue[Any]):
             keep=keep,
             retry=_EachTasksPolicy(retry),
             timeout=lambda message: message.payload.option("timeout") or timeout,
+            groups=_groups(groups),
             **options,
         )
         self.alias = handler.alias

@@ -8,6 +8,7 @@ from ..core.clock import Duration
 from ..exceptions import InvalidArgument
 from ..schedules.schedule import Missed
 from .backend import DelayQueueBackend
+from .definitions import DelayQueueTask, TaskGroup
 from .framework import AnyTask, InvalidTask, Task
 
 
@@ -21,6 +22,7 @@ def schedule(
     kwargs: Mapping[str, Any] | None = None,
     name: str | None = None,
     missed: Missed = "latest",
+    group: TaskGroup | None = None,
 ) -> None:
     """Declare this in an app's tasks.py. Under another backend, as in tests, it does nothing."""
     if not isinstance(task, Task):
@@ -32,10 +34,12 @@ def schedule(
     backend = task.get_backend()
     if not isinstance(backend, DelayQueueBackend):
         return
+    if group is not None:
+        task = DelayQueueTask.of(task).using(group=group)
     _, queue, call = backend.prepare(task, args, kwargs or {})
     name = task.module_path if name is None else name
     options: dict[str, Any] = {"payload": call, "priority": int(task.priority), "missed": missed}
     if cron is not None:
-        queue.cron(name, cron, tz=tz, **options)
+        queue.cron(name, cron, tz=tz, group=call.group, **options)
     elif every is not None:
-        queue.every(name, every, **options)
+        queue.every(name, every, group=call.group, **options)

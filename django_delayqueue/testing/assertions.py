@@ -26,6 +26,7 @@ class Waiting:
     """The time it was offered for."""
     priority: int
     headers: dict[str, Any]
+    group: str | None = None
 
 
 def offered(queue: Queue[Any] | str) -> list[Waiting]:
@@ -33,16 +34,17 @@ def offered(queue: Queue[Any] | str) -> list[Waiting]:
     # A name covers the tasks that wait under it too.
     queues = [Queue.named(queue), *[each for each in registry.served() if each.name == queue]]
     stores = {each.kind: Store.of(each).require_keys() for each in queues}.values()
-    rows = [(row, store.spec.serializer) for store in stores for row in store.rows]
+    rows = [(row, store) for store in stores for row in store.rows]
     return [
         Waiting(
-            serializers.decode(serializer, row.payload),
+            serializers.decode(store.spec.serializer, row.payload),
             row.pKey,
             row.scheduledAtInitially,
             row.priority,
             row.headers or {},
+            row.group if store.shape.is_extended else None,
         )
-        for row, serializer in sorted(rows, key=lambda pair: pair[0].pk)
+        for row, store in sorted(rows, key=lambda pair: pair[0].pk)
     ]
 
 

@@ -5,8 +5,9 @@ from unittest.mock import ANY
 import pytest
 from django.utils import timezone
 
-from django_delayqueue import JSON, InvalidArgument, Queue
+from django_delayqueue import JSON, Groups, InvalidArgument, Offer, Queue
 from django_delayqueue.testing import assert_not_offered, assert_offered, offered
+from tests.testapp.models import Lesson
 
 pytestmark = pytest.mark.django_db
 
@@ -41,6 +42,22 @@ def test_a_match_is_returned():
     assert len(assert_offered("jobs", count=2)) == 2
     assert len(assert_offered("jobs", None)) == 1
     assert_not_offered(queue, key="other")
+
+
+def test_a_group_is_shown_and_matched_even_while_blocked():
+    queue = Queue("jobs", groups=Groups(ordered=True))
+    queue.offer_batch([Offer(1, group="a"), Offer(2, group="a"), Offer(3)])
+    assert queue.messages.blocked().count() == 1
+    assert [each.group for each in offered(queue)] == ["a", "a", None]
+    assert assert_offered(queue, 2, group="a")[0].at <= timezone.now()
+    assert_offered(queue, group=None, count=1)
+    assert_not_offered(queue, group="b")
+
+
+def test_a_tables_own_field_is_not_the_group():
+    queue = Queue("lessons", model=Lesson)
+    queue.offer(1, fields={"group": 7})
+    assert offered(queue)[0].group is None
 
 
 def test_a_failure_shows_what_is_waiting():

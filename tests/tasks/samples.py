@@ -83,5 +83,41 @@ def doubled(times):
     return value
 
 
+def step(name, fails):
+    calls.append(name)
+    if fails:
+        raise KeyError(name)
+    return name
+
+
+def first_letter(name, fails=False):
+    return name[0]
+
+
+@task_options(group=first_letter)
+@task
+def plain_step(name, fails=False):
+    """The name "a1" is in the group "a"."""
+    return step(name, fails)
+
+
+@task_options(group=first_letter)
+@task
+def other_step(name, fails=False):
+    return step(name, fails)
+
+
+@task_options(group=first_letter)
+@task
+async def async_step(name, fails=False):
+    return step(name, fails)
+
+
+@task_options(group=first_letter, delivery="exactly-once")
+@task
+def atomic_step(name, fails=False):
+    return step(name, fails)
+
+
 def not_a_task():
     calls.append("not a task")

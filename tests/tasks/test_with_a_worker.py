@@ -204,6 +204,66 @@ def test_callers_who_share_a_key_each_get_an_answer(project, write):
     assert worker.stop() == 0
 
 
+def test_groups_hold_across_plain_async_and_exactly_once_tasks(project, write):
+    write(
+        """
+        import asyncio, time
+
+        def timed(name, started):
+            return [name, started, time.time()]
+
+        @task_options(group=lambda name: name[0])
+        @task
+        def plain(name):
+            started = time.time()
+            time.sleep(0.02)
+            return timed(name, started)
+
+        @task_options(group=lambda name: name[0])
+        @task
+        async def awaited(name):
+            started = time.time()
+            await asyncio.sleep(0.02)
+            return timed(name, started)
+
+        WAYS = [plain, awaited, plain.using(delivery="exactly-once")]
+        """,
+        names=["default", "limited", "debounced"],
+        queues={
+            "default": {"groups": {"ordered": True}},
+            "limited": {"groups": {"concurrency": 2}, "threads": 3},
+            "debounced": {"groups": {"debounce": 0.2}},
+        },
+    )
+    worker = project.worker()
+    check(
+        project,
+        """
+        from django.db import transaction
+
+        names = [f"{group}{n}" for n in range(9) for group in "ab"]
+        with transaction.atomic():
+            queues = [
+                [WAYS[int(name[1]) % 3].using(queue_name=queue).enqueue(name) for name in names]
+                for queue in ("default", "limited", "debounced")
+            ]
+        ordered, limited, debounced = [[finished(r).return_value for r in q] for q in queues]
+
+        def most_at_once(runs):
+            return max(sum(start <= at < end for _, start, end in runs) for _, at, _ in runs)
+
+        for first in (0, 1):
+            runs = ordered[first::2]
+            assert runs == sorted(runs, key=lambda run: run[1]) and most_at_once(runs) == 1
+            assert most_at_once(limited[first::2]) <= 2
+            runs = debounced[first::2]
+            assert [name[1] for name, *_ in runs] == list("678") * 3
+            assert runs == runs[:3] * 3 and most_at_once(runs[:3]) == 1
+        """,
+    )
+    assert worker.stop() == 0
+
+
 @pytest.mark.once
 def test_the_only_listener_hears_a_task(project, write):
     """Signals that nobody would notice are not sent, and pytest's own logging always would."""
