@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 from django.db import connections
-from django.db.models import QuerySet
+from django.db.models import CharField, Model, QuerySet, Value
 from django.db.models.functions import Coalesce, Length
 from pyspark.sql import types
 
@@ -14,8 +14,10 @@ from .._compat import raw_rows
 from ..core import clock
 from ..core.kinds import queue_name_of, serializer_name_of
 from ..dialects.rows import chunks
+from ..dialects.shapes import shape_of
 from ..exceptions import InvalidArgument
 from ..storage import transactions
+from ..storage.store import app_model
 
 BATCH_ROWS = 10_000
 
@@ -33,6 +35,8 @@ class Column(NamedTuple):
     name: str
     field: str
     type: Any = pa.string()
+    is_default: bool = True
+    """A sink's table or a stream's checkpoint may be bound to the default columns: add to none."""
 
 
 _SHARED = (
@@ -54,8 +58,9 @@ _SHARED = (
     Column("last_error", "lastError"),
     Column("trail", "trail"),
 )
+_GROUP = Column("group", "group", is_default=False)
 TABLES = {
-    "live": (*_SHARED, Column("due_at", "scheduledAt", _TIME)),
+    "live": (*_SHARED, Column("due_at", "scheduledAt", _TIME), _GROUP),
     "archive": (
         *_SHARED,
         Column("outcome", "outcome"),
@@ -65,6 +70,7 @@ TABLES = {
         Column("error", "errorSummary"),
         Column("source", "source"),
         Column("exported_at", "exportedAt", _TIME),
+        _GROUP,
     ),
 }
 
@@ -73,8 +79,10 @@ def choose(table: str, names: str | None = None) -> list[Column]:
     if table.lower() not in TABLES:
         raise InvalidArgument(f"The option 'table' must be live or archive, not {table!r}.")
     known = {column.name: column for column in TABLES[table.lower()]}
+    defaults = [column for column in known.values() if column.is_default]
     try:
-        return [known[name.strip()] for name in (names.split(",") if names else known)]
+        asked = [name.strip() for name in (names or "*").split(",")]
+        return [each for name in asked for each in (defaults if name == "*" else [known[name]])]
     except KeyError as error:
         raise InvalidArgument(f"There is no column {error}. Use {', '.join(known)}.") from None
 
@@ -85,6 +93,9 @@ def schema(columns: Sequence[Column]) -> types.StructType:
 
 def batches(rows: QuerySet[Any], columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
     """Read up to BATCH_ROWS rows, in parts that fit in memory however large their payloads are."""
+    if _GROUP in columns and not _has_groups(rows.model):
+        rows = rows.annotate(no_group=Value(None, CharField()))
+        columns = [c._replace(field="no_group") if c == _GROUP else c for c in columns]
     fields = list(dict.fromkeys(column.field for column in columns))
     parts = [rows]
     if large := [Coalesce(Length(name), 0) for name in ("payload", "result") if name in fields]:
@@ -97,6 +108,11 @@ def batches(rows: QuerySet[Any], columns: Sequence[Column]) -> Iterator[pa.Recor
             yield pa.record_batch({c.name: _array(c, values[c.field]) for c in columns})
 
 
+def _has_groups(model: type[Model]) -> bool:
+    """A table without the mixin may have a field of its own that is called `group`."""
+    return model is app_model("ArchivedMessage") or shape_of(model).is_extended
+
+
 def _fetch(rows: QuerySet[Any, Any]) -> list[Any]:
     """Without Django's converters, so that times stay numbers and JSON stays text."""
     return transactions.run(connections[rows.db], lambda: raw_rows(rows, BATCH_ROWS))
@@ -107,6 +123,8 @@ def _array(column: Column, values: Sequence[Any]) -> pa.Array:
         values = list(map(queue_name_of if column.name == "queue" else serializer_name_of, values))
     if column.type != _TIME:
         return pa.array(values, column.type)
+    if column.name == "due_at":
+        values = [None if value == clock.BLOCKED else value for value in values]
     # As in `clock.to_datetime`, one wild value must not break every read.
     ms = pc.max_element_wise(pa.array(values, pa.int64()), 0, skip_nulls=False)
     ms = pc.min_element_wise(ms, clock.LATEST, skip_nulls=False)

@@ -13,7 +13,7 @@ from pyspark.sql import functions as F
 
 from .. import dialects
 from ..core import validation
-from ..storage.store import Store
+from ..storage.store import Store, require_extended
 from .errors import PipelineError
 from .files import storage
 from .files.formats import Format
@@ -40,6 +40,8 @@ class Import:
         self, path: str, queue: str, layout: Layout, *, rejects: str | None = None
     ) -> None:
         self.queue, self.rejects = validation.name(queue), rejects
+        if layout.group:
+            require_extended(Store.of(self.queue).model, "--group gives each message a group")
         with _naming(path):
             self.files = storage.find(path)
         if rejects:
@@ -93,7 +95,13 @@ class Import:
         if dialects.server(Store.of(self.queue).connection).single_writer:
             connections = 1
         due = F.timestamp_millis("due_ms").alias("scheduled_at")
-        messages = rows.select("key", "payload", due, "priority").coalesce(connections)
+        if self.layout.group:
+            # One task writes all of a group, in the order of the files.
+            shared = rows.repartition(connections, F.coalesce("group", "key"))
+            in_order = shared.sortWithinPartitions("file", "place")
+            messages = in_order.select("key", "payload", due, "priority", "group")
+        else:
+            messages = rows.select("key", "payload", due, "priority").coalesce(connections)
         writer = messages.write.format("delayqueue").mode("append")
         writer.save(queue=self.queue, can_update=can_update)
 
@@ -124,7 +132,7 @@ def _with_defaults(layout: Layout, table: Format) -> Layout:
             with suppress(ValueError):
                 names |= table.file.partition | table.values(record.raw)
     plain = [plain_name(name) for name in names]
-    for flag in ("key", "at", "priority", "payload"):
+    for flag in ("key", "at", "priority", "group", "payload"):
         column = getattr(layout, flag)
         if names and column and plain_name(column) not in plain:
             raise PipelineError(
@@ -140,7 +148,7 @@ def _with_repeats(rows: DataFrame, unit: str) -> DataFrame:
     # Bad rows have no key, and would otherwise all go to one task.
     alike = Window.partitionBy("key", F.when(rows.key.isNull(), rows.place))
     in_order = alike.orderBy("file", "place")
-    message = F.struct("payload", "due_ms", "priority")
+    message = F.struct("payload", "due_ms", "priority", "group")
     clash = F.format_string(
         f"The key '%s' is also on {unit} %d%s, with another message.",
         rows.key,

@@ -22,7 +22,9 @@ from ..core import clock, conf
 from ..dialects.rows import chunks
 from ..exceptions import ConfigurationError
 from ..lifecycle import attempts, consume, renew
+from ..lifecycle.blocking import IS_BLOCKED
 from ..lifecycle.claim import Claimed, claim_due, next_due
+from ..lifecycle.groups.claiming import awaits_limits
 from ..lifecycle.lease import Lease
 from ..lifecycle.poll import DEFAULT_LEASE_MS
 from ..storage.store import Store
@@ -128,18 +130,38 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
 
     def _take(self) -> list[Lease]:
         while True:
+            # Before the claim, or a group that is let go between the two would show in neither.
+            has_blocked_work = self.store.run(self._awaits_group_limits)
             claimed = self.store.run(self._claim)
-            if claimed.leases or not (claimed.discarded or (claimed.was_limited and self.cut_off)):
+            may_find_more = claimed.discarded or claimed.has_changed
+            # An empty answer would end `availableNow` with work left.
+            has_to_wait = has_blocked_work or (claimed.was_limited and self.cut_off)
+            if claimed.leases or not (may_find_more or has_to_wait):
                 self.met_suspect = claimed.met_suspect
                 return claimed.leases
-            if not claimed.discarded:  # an empty answer would end `availableNow` with work left
+            if not may_find_more:
                 time.sleep(conf.options().POLL_INTERVAL)
+
+    def _awaits_group_limits(self) -> bool:
+        if self.cut_off is None or not awaits_limits(self.store):
+            return False
+        return self.store.rows.filter(self._available(), IS_BLOCKED).exists()
+
+    def _available(self) -> Q:
+        """The messages that `availableNow` has to take, once they are due."""
+        available = Q(scheduledAt__lte=self.cut_off)
+        if self.store.spec.groups is not None:
+            # Blocking overwrites the due time, and unblocking sets it to that later moment.
+            is_older = Q(createdAt__lte=self.cut_off) | Q(scheduledAtInitially__lte=self.cut_off)
+            available |= Q(group__isnull=False) & is_older
+        return available
 
     def _claim(self) -> Claimed:
         due, where = next_due(self.store), None
         if self.cut_off is not None:
-            due = [each for each in due if each.due_at <= self.cut_off]
-            where = Q(scheduledAt__lte=self.cut_off)
+            where = self._available()
+            if self.store.spec.groups is None:
+                due = [each for each in due if each.due_at <= self.cut_off]
         # A message suspected of crashing its consumer runs alone, and is often followed by more.
         # Claiming a full batch would only release most of it again.
         limit = 1 if self.met_suspect else self.limit

@@ -16,10 +16,11 @@ from .. import serializers
 from ..core import clock
 from ..dialects import NewRow
 from ..exceptions import InvalidArgument, InvalidPayload
+from ..lifecycle.groups import positions
 from ..lifecycle.offer import load_rows
 from ..lifecycle.rows import build_rows
 from ..offers import Offer
-from ..storage.store import Store
+from ..storage.store import Store, require_extended
 from .options import Options
 from .project import Project, closing_connections
 from .values import plain
@@ -40,6 +41,7 @@ _COLUMNS: dict[str, tuple[tuple[type, ...], str]] = {
         (types.StructType, types.MapType, types.StringType, types.NullType),
         "a struct, a map or a JSON string",
     ),
+    "group": ((types.StringType, types.IntegralType, types.NullType), "a string or an integer"),
 }
 
 
@@ -80,13 +82,13 @@ class Writer:
         for name in ("key", "payload"):
             if batch[name].null_count:
                 raise InvalidArgument(f"The {name} is null.")
-        names = batch.schema.names
+        names, standard = batch.schema.names, _standard_columns(store)
 
         def column(name: str) -> pa.Array:
-            return batch[name] if name in names else pa.nulls(len(batch))
+            return batch[name] if name in names and name in standard else pa.nulls(len(batch))
 
         micros = column("scheduled_at").cast(pa.int64()).fill_null(self.now_ms * 1000)
-        own = {name: batch[name].to_pylist() for name in names if name not in _COLUMNS}
+        own = {name: batch[name].to_pylist() for name in names if name not in standard}
         payloads = _payloads(store, batch["payload"])
         values = zip(
             zip(*serializers.encode_each(store.spec.serializer, payloads), strict=True),
@@ -94,6 +96,7 @@ class Writer:
             micros.to_pylist(),
             column("priority").cast(pa.int64()).fill_null(0).to_pylist(),
             _headers(column("headers")),
+            column("group").cast(pa.string()).to_pylist(),
             strict=True,
         )
         offers = (
@@ -104,11 +107,21 @@ class Writer:
                 priority=priority,
                 can_update=self.can_update,
                 headers=headers,
+                group=group,
                 fields=own and {name: each[index] for name, each in own.items()},
             )
-            for index, (payload, key, at, priority, headers) in enumerate(values)
+            for index, (payload, key, at, priority, headers, group) in enumerate(values)
         )
-        return build_rows(store, offers, encoded=True)
+        rows = build_rows(store, offers, encoded=True)
+        if column("group").null_count == len(batch):
+            return rows
+        # The job's start only stands in for "now". Such a row is undelayed, and so keeps its order.
+        return [
+            row._replace(groupPosition=positions.BY_ID) if is_undelayed else row
+            for row, is_undelayed in zip(
+                rows, column("scheduled_at").is_null().to_pylist(), strict=True
+            )
+        ]
 
 
 class BatchWriter(Writer, DataSourceArrowWriter):
@@ -119,15 +132,22 @@ class StreamWriter(Writer, DataSourceStreamArrowWriter):
     pass
 
 
+def _standard_columns(store: Store) -> list[str]:
+    """A table without the mixin may have a field of its own that is called `group`."""
+    return [name for name in _COLUMNS if name != "group" or store.shape.is_extended]
+
+
 def _check(schema: types.StructType, store: Store) -> None:
-    own = [field.attname for field in store.shape.own_fields]
+    standard, own = _standard_columns(store), [field.attname for field in store.shape.own_fields]
+    if "group" in schema.names and "group" not in own:
+        require_extended(store.model, "There is a column 'group'")
     for name in ("key", "payload"):
         if name not in schema.names:
             raise InvalidArgument(f"There is no column {name!r} among {schema.names}.")
     for field in schema:
         if schema.names.count(field.name) > 1:
             raise InvalidArgument(f"There are two columns named {field.name!r}.")
-        if field.name in _COLUMNS:
+        if field.name in standard:
             accepted, expected = _COLUMNS[field.name]
             if not isinstance(field.dataType, accepted):
                 found = field.dataType.simpleString()
@@ -136,7 +156,7 @@ def _check(schema: types.StructType, store: Store) -> None:
             # Passing over a misspelt `scheduled_at` would deliver everything at once.
             raise InvalidArgument(
                 f"A message has no place for the column {field.name!r}. Put it in the payload or "
-                f"drop it. The columns are {', '.join([*_COLUMNS, *own])}."
+                f"drop it. The columns are {', '.join([*standard, *own])}."
             )
 
 

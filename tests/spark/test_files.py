@@ -214,3 +214,17 @@ def test_the_order_of_day_and_month_is_never_guessed(text):
 def test_dots_with_the_month_first_need_the_flag():
     with pytest.raises(BadFile, match="--date-order"):
         times.parse("03.14.2027", "UTC", None)
+
+
+def test_a_column_gives_the_group_only_if_it_is_named(read):
+    content = "key,group,name\na,007,Ada\nb,,Bo\n"
+
+    def found(**flags):
+        return [(row["group"], json.loads(row["payload"])) for row in read(content, **flags)]
+
+    assert found()[0] == (None, {"group": "007", "name": "Ada"})
+    assert found(group="Group") == [("007", {"name": "Ada"}), (None, {"name": "Bo"})]
+    [row] = read('{"key": "a", "shop": [1]}', group="shop")
+    assert row["problem"] == "The group [1] is neither text nor a whole number."
+    with pytest.raises(PipelineError, match="no column 'shop'.* --group"):
+        read(content, group="shop")

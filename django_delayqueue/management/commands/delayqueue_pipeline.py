@@ -66,6 +66,7 @@ class Command(BaseCommand):
         )
         add("--date-order", choices=["dmy", "mdy"], help="how to read 03/04/2027")
         add("--priority", metavar="COLUMN", help="the priorities (default: 0 for all)")
+        add("--group", metavar="COLUMN", help="the groups (default: none has a group)")
         add("--payload", metavar="COLUMN", help="whole payloads (default: the other columns)")
         add("--json-columns", metavar="A,B", help="CSV columns that hold numbers or booleans")
         add("--format", choices=["csv", "jsonl", "parquet"], help="default: by the contents")
@@ -109,7 +110,7 @@ class Command(BaseCommand):
         from ...spark.files.layout import Layout
         from ...spark.importing import Import
 
-        same = ("key", "at", "priority", "payload", "date_order", "format", "encoding")
+        same = ("key", "at", "priority", "group", "payload", "date_order", "format", "encoding")
         layout = Layout(
             tz=options["tz"] or settings.TIME_ZONE,
             header_line=options["header_line"],

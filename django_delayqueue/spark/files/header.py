@@ -45,7 +45,8 @@ def find_header(file: File, layout: Layout, encoding: str) -> Header:
         found = f" Line {widest.line} has {widest.names!r:.300}." if widest else ""
         raise BadFile(f"No header has a column {key!r}.{found} Name the keys' with --key.")
     candidates = [_widest(line) for line in keyed if line]
-    flagged = {plain_name(name) for name in (layout.at, layout.priority, layout.payload) if name}
+    named = layout.at, layout.priority, layout.group, layout.payload
+    flagged = {plain_name(name) for name in named if name}
     return _choose([row for row in candidates if flagged <= set(row.names)] or candidates)
 
 

@@ -29,6 +29,7 @@ class Layout:
     format: str | None = None
     encoding: str | None = None
     header_line: int | None = None
+    group: str | None = None
 
 
 class Record(NamedTuple):

@@ -15,7 +15,7 @@ def default_columns(layout: Layout, names: Iterable[str]) -> tuple[str | None, s
     """The columns of the time and of the whole payload, going by the names in the first rows."""
     plain = [plain_name(name) for name in names]
     at = layout.at or next((name for name in TIME_COLUMNS if name in plain), None)
-    taken = {plain_name(name) for name in (layout.key, at, layout.priority) if name}
+    taken = {plain_name(name) for name in (layout.key, at, layout.priority, layout.group) if name}
     is_alone = [name for name in plain if name not in taken] == ["payload"]
     return at, layout.payload or ("payload" if is_alone else None)
 
@@ -29,28 +29,33 @@ def to_offer(values: dict[str, Any], layout: Layout, queue: Declaration) -> Offe
             raise ValueError(f"There is no column {column!r}. Name the right one with {flag}.")
         return values[name]
 
-    offer: Offer[Any] = Offer(None, key=_key(take(layout.key, "--key")))
+    offer: Offer[Any] = Offer(None, key=_name(take(layout.key, "--key"), "key"))
     if layout.at:
         offer.at = _time(take(layout.at, "--at"), layout)
     elif late := [name for name in TIME_COLUMNS if name in names]:
         raise ValueError(f"It has a time, and the first rows have none. Pass --at {late[0]}.")
     if layout.priority:
         offer.priority = _priority(take(layout.priority, "--priority"))
+    if layout.group and (group := take(layout.group, "--group")) not in (None, ""):
+        offer.group = _name(group, "group")
     if layout.payload:
         offer.payload = _whole_payload(take(layout.payload, "--payload"), queue)
     else:
-        taken = {plain_name(name) for name in (layout.key, layout.at, layout.priority) if name}
+        named = layout.key, layout.at, layout.priority, layout.group
+        taken = {plain_name(name) for name in named if name}
         offer.payload = {name: values[name] for name in values if plain_name(name) not in taken}
     return offer
 
 
-def _key(value: Any) -> str:
+def _name(value: Any, what: str) -> str:
     if value is None:
-        raise ValueError("The key is empty.")
+        raise ValueError(f"The {what} is empty.")
     if type(value) not in (str, int):
-        raise ValueError(f"The key {value!r:.60} is neither text nor a whole number.")
+        raise ValueError(f"The {what} {value!r:.60} is neither text nor a whole number.")
     if isinstance(value, str) and re.fullmatch(r"\d[.,]\d+E\+\d\d", value):
-        raise ValueError(f"The key {value} was rounded by a spreadsheet. Save the keys as text.")
+        raise ValueError(
+            f"The {what} {value} was rounded by a spreadsheet. Save the {what}s as text."
+        )
     return str(value)
 
 

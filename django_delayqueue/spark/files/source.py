@@ -32,6 +32,7 @@ _COLUMNS = {
     "payload": ("binary", pa.binary()),
     "due_ms": ("long", pa.int64()),
     "priority": ("int", pa.int32()),
+    "group": ("string", pa.string()),
     "problem": ("string", pa.string()),
     "is_fatal": ("boolean", pa.bool_()),
     "row": ("string", pa.string()),
@@ -107,11 +108,11 @@ class FileReader(DataSourceReader):
         except ValueError as error:
             return *_problem(error), isinstance(error, BadFile), shown
         due_ms = row.scheduledAt if offer.at else None
-        return row.pKey, row.payload, due_ms, row.priority, None, False, shown
+        return row.pKey, row.payload, due_ms, row.priority, row.group, None, False, shown
 
 
 def _problem(error: Exception) -> tuple[Any, ...]:
-    return None, None, None, None, storable(str(error), 1000)
+    return None, None, None, None, None, storable(str(error), 1000)
 
 
 def _up_to_a_batch(rows: Iterator[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:

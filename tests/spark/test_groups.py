@@ -1,0 +1,203 @@
+"""Groups in the data source. All but the first two call it as Spark does, since Spark is slow."""
+
+from datetime import UTC, datetime
+
+import pyarrow as pa
+import pytest
+from django.core.management import CommandError
+from pyspark.sql import types
+
+from django_delayqueue import ConfigurationError, Groups, InvalidArgument, Offer, Queue
+from django_delayqueue.spark import register
+from django_delayqueue.spark.project import Project
+from django_delayqueue.spark.source import DelayQueueSource
+from django_delayqueue.spark.stream import StreamReader
+from tests.groups.helpers import batch, blocked, offer, run_all
+from tests.testapp.models import GroupedMessage, Lesson, OwnMessage
+
+pytestmark = pytest.mark.spark
+
+
+def test_rows_are_written_read_and_streamed_in_the_order_of_their_groups(spark, tmp_path):
+    jobs = Queue("jobs", groups=Groups(ordered=True), keep=None)
+    register(spark)
+    rows = spark.range(4, numPartitions=1).selectExpr(
+        "9 - id AS key", "string(id) AS payload", "id % 2 AS group"
+    )
+    rows.write.format("delayqueue").mode("append").save(queue="jobs")
+    assert blocked(jobs) == [2, 3]
+
+    batches = []
+    stream = spark.readStream.format("delayqueue").load(queue="jobs", columns="*,group")
+    writer = stream.writeStream.foreachBatch(
+        lambda rows, _: batches.append(sorted((row.group, row.key) for row in rows.collect()))
+    )
+    writer.trigger(availableNow=True).start(checkpointLocation=str(tmp_path)).awaitTermination()
+    assert batches == [[("0", "9"), ("1", "8")], [("0", "7"), ("1", "6")]]
+    assert jobs.history.succeeded().count() == 4
+
+
+@pytest.mark.once
+def test_an_import_keeps_each_group_in_the_order_of_the_file(spark, pipeline, tmp_path):
+    jobs = Queue("jobs", groups=Groups(ordered=True))
+    lines = [f"{99 - n},{'abc'[n % 3]},{n}" for n in range(30)]
+    (path := tmp_path / "a.csv").write_text("\n".join(["key,Shop,payload", *lines, "free,,30"]))
+    pipeline("import", path, "--queue", "jobs", "--group", "shop")
+    assert [jobs.read(key).group for key in ("99", "98", "free")] == ["a", "b", None]
+    ran = [n for n in run_all(jobs) if n != 30]
+    assert sorted(ran, key=lambda n: n % 3) == sorted(range(30), key=lambda n: n % 3)
+
+
+def test_an_import_into_a_table_without_groups_is_refused(db, pipeline, tmp_path):
+    Queue("own", model=OwnMessage)
+    with pytest.raises(CommandError, match=r"--group .* ExtendedMessageMixin"):
+        pipeline("import", tmp_path / "a.csv", "--queue", "own", "--group", "shop")
+
+
+@pytest.fixture
+def source(transactional_db, settings, monkeypatch):
+    settings.DELAYQUEUE = {**settings.DELAYQUEUE, "POLL_INTERVAL": 0.01}
+    monkeypatch.setattr(Project, "alias", lambda self, database=None: "default")
+
+    def make(queue, **options):
+        made = DelayQueueSource({"queue": queue.name, **options})
+        made.project = Project.capture()
+        return made
+
+    return make
+
+
+def write(source, **columns):
+    kinds = {"key": types.StringType(), "payload": types.StringType()}
+    schema = [types.StructField(name, kinds.get(name, types.NullType())) for name in columns]
+    source.writer(types.StructType(schema), False).write([pa.record_batch(columns)])
+
+
+def rows_of(reader, partitions):
+    return [row for each in partitions for part in reader.read(each) for row in part.to_pylist()]
+
+
+def read(source):
+    reader = source.reader(None)
+    return sorted(rows_of(reader, reader.partitions()), key=lambda row: row["key"])
+
+
+class Query:
+    """The calls that Spark makes for `availableNow`."""
+
+    def __init__(self, source, offset=None):
+        self.reader = source.streamReader(None)
+        self.reader.prepareForTriggerAvailableNow()
+        self.offset = offset or self.reader.initialOffset()
+
+    def next_batch(self):
+        start, self.offset = self.offset, self.reader.latestOffset(self.offset, None)
+        return None if self.offset == start else self.read()
+
+    def read(self):
+        rows = rows_of(self.reader, self.reader.partitions(None, self.offset))
+        return sorted(row["key"] for row in rows)
+
+    def run(self):
+        return list(iter(self.next_batch, None))
+
+
+@pytest.mark.parametrize("model", [None, GroupedMessage])
+def test_a_repeated_write_keeps_the_order_and_a_row_with_a_time_goes_by_it(source, model):
+    jobs = Queue("jobs", groups=Groups(ordered=True), model=model)
+    early = datetime(2020, 1, 1, tzinfo=UTC)
+    for count in (2, 4):  # as a task that fails half way does
+        write(
+            source(jobs),
+            key=list("dcba")[:count],
+            payload=list("1230")[:count],
+            group=["g"] * count,
+            scheduled_at=pa.array([None, None, None, early][:count], pa.timestamp("us", "UTC")),
+        )
+    assert run_all(jobs) == [0, 1, 2, 3]
+
+
+def test_a_bad_group_is_refused(source):
+    with pytest.raises(InvalidArgument, match=r"key 'b': .*group"):
+        write(source(Queue("jobs")), key=["a", "b"], payload=["1", "2"], group=["g", ""])
+    with pytest.raises(ConfigurationError, match="ExtendedMessageMixin"):
+        write(source(Queue("own", model=OwnMessage)), key=["a"], payload=["1"], group=["g"])
+
+
+def test_a_tables_own_field_called_group_stays_its_own(source):
+    lessons = Queue("lessons", model=Lesson)
+    write(source(lessons), key=["a"], payload=["1"], group=[7])
+    assert Lesson.objects.get().group == 7
+    assert read(source(lessons, columns="key,group")) == [{"key": "a", "group": None}]
+
+
+def test_the_group_is_read_on_request_and_a_blocked_row_has_no_due_time(source):
+    jobs = Queue("jobs", groups=Groups(ordered=True), keep=None)
+    batch(jobs, "a1", "a2")
+    rows = read(source(jobs, columns="*, group"))
+    assert [(row["group"], row["due_at"] is None) for row in rows] == [("a", False), ("a", True)]
+    assert list(rows[0]) == [*read(source(jobs))[0], "group"]
+    run_all(jobs)
+    assert [row["group"] for row in read(source(jobs, table="archive", columns="*,group"))] == [
+        "a",
+        "a",
+    ]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [Groups(ordered=True), Groups(concurrency=1), Groups(rate="1/s")],
+    ids=["ordered", "concurrency", "rate"],
+)
+def test_available_now_takes_all_that_was_waiting_and_no_more(source, options):
+    jobs = Queue("jobs", groups=options)
+    batch(jobs, "a1", "a2", "b1")
+    offer(jobs, "a3")
+    offer(jobs, "a9", delay=3600)
+    query = Query(source(jobs))
+    assert query.next_batch() == ["a1", "b1"]
+    offer(jobs, "a4", "c1")
+    assert query.run() == [["a2"], ["a3"]]
+    assert sorted(jobs.messages.values_list("pKey", flat=True)) == ["a4", "a9", "c1"]
+
+
+def test_a_group_with_no_limit_is_taken_in_full_batches(source):
+    jobs = Queue("jobs", groups=Groups())
+    jobs.offer_batch(Offer(n, group="a") for n in range(50))
+    assert list(map(len, Query(source(jobs, limit="20")).run())) == [20, 20, 10]
+
+
+def test_available_now_waits_for_another_consumer_but_not_for_a_stopped_group(source, monkeypatch):
+    jobs = Queue("jobs", groups=Groups(ordered=True), retry=lambda failures, error: None)
+    batch(jobs, "a1", "a2", "b1", "b2")
+    theirs, failing = jobs.poll_many(2)
+    failing.fail("stops its group")
+    claim, claims = StreamReader._claim, []
+
+    def finish_theirs_after_a_while(reader):
+        claims.append(claim(reader))
+        if len(claims) == 3:
+            assert theirs.ack()
+        return claims[-1]
+
+    monkeypatch.setattr(StreamReader, "_claim", finish_theirs_after_a_while)
+    assert Query(source(jobs)).run() == [["a2"]]
+    assert blocked(jobs) == ["b2"]
+
+
+@pytest.mark.parametrize("restart", ["none", "before the ack", "with a repeat"])
+def test_merged_messages_finish_with_the_one_that_was_delivered(source, restart):
+    jobs = Queue("jobs", groups=Groups(debounce=60), keep=None)
+    past = datetime(2020, 1, 1, tzinfo=UTC)
+    for name in ("a1", "a2", "a3"):
+        offer(jobs, name, at=past)
+    offer(jobs, "b1")
+    query = Query(source(jobs))
+    assert query.next_batch() == ["a3"]
+    if restart != "none":
+        query = Query(source(jobs), query.offset)
+    if restart == "with a repeat":
+        assert query.read() == ["a3"]
+    assert query.run() == []
+    assert sorted(jobs.history.succeeded().values_list("pKey", flat=True)) == ["a1", "a2", "a3"]
+    assert jobs.messages.get().pKey == "b1"
