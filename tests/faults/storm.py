@@ -1,4 +1,4 @@
-"""A fault run: a producer and three workers, and a seeded series of faults while they are busy."""
+"""A fault run: producers and three workers, and a seeded series of faults while they are busy."""
 
 import random
 import signal
@@ -6,16 +6,24 @@ import time
 from collections import Counter
 from contextlib import ExitStack
 
+from django_delayqueue.core.clock import BLOCKED
 from tests.benchmarks.handled import Handled
 from tests.faults import connections
+from tests.faults.group_plan import JOURNAL_FILE, PRODUCERS
 from tests.faults.plan import ALLOWANCE_FILE, LEASE, THREADS, WORKERS
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
 QUEUES = "import tests.faults.workload"
-PRODUCER = "from tests.faults.workload import produce; produce()"
+PRODUCER = "from tests.faults.workload import run_producers; run_producers()"
 PATIENCE = 180
 WORKER_BUGS = ("Unexpected error", "Could not store the end", "Exception in thread")
+# One statement, so one snapshot. It also finds a group that a later offer would have set going.
+STRANDED = f"""
+SELECT m."group" FROM delayed_queue m WHERE m."group" IS NOT NULL
+AND NOT EXISTS (SELECT 1 FROM delayed_queue_group_permit p WHERE p."group" = m."group")
+GROUP BY m."group" HAVING MIN(m."scheduledAt") = {BLOCKED}
+"""
 
 
 class Storm:
@@ -40,6 +48,7 @@ class Storm:
 
     def _run(self, messages, faults):
         self.handled.clear()
+        self.project.add_file(JOURNAL_FILE, "")
         self._allow(0)
         self.producer = self.project.start_script(PRODUCER)
         self.workers = [self._start_worker(number) for number in range(WORKERS)]
@@ -53,10 +62,10 @@ class Storm:
             getattr(self, fault)()
             self.inflicted[fault] += 1
             self._expect_progress(fault)
-        self._wait(lambda: self.project.records(offered=messages), "the last offer", pause=0.2)
+        self._wait(lambda: self._has_offered(messages), "the last offer", pause=0.2)
         self.producer.kill_all()
         self.producer = None
-        self._wait(self._is_empty, "the queues to empty", pause=0.2)
+        self._wait(self._are_done, "the queues to empty", pause=0.2)
         assert [worker.stop() for worker in self.workers] == [0] * WORKERS
         for process in self.project.processes:
             assert not [bug for bug in WORKER_BUGS if bug in process.log], process
@@ -116,8 +125,7 @@ class Storm:
         """Every message that is in a queue as a fault ends has to finish, with no help from us."""
         began = time.monotonic()
         [(last,)] = self.project.query("SELECT COALESCE(MAX(id), 0) FROM delayed_queue")
-        left = f"SELECT 1 FROM delayed_queue WHERE id <= {last} LIMIT 1"
-        self._wait(lambda: not self.project.query(left), f"work to resume after {fault}", pause=0.2)
+        self._wait(lambda: self._are_done(f"id <= {last}"), f"work after {fault}", pause=0.2)
         self.longest_recovery = max(self.longest_recovery, round(time.monotonic() - began, 1))
 
     def _start_worker(self, number):
@@ -129,8 +137,15 @@ class Storm:
             self.project.folder / ALLOWANCE_FILE
         )
 
-    def _is_empty(self):
-        return not self.project.query("SELECT 1 FROM delayed_queue LIMIT 1")
+    def _has_offered(self, messages):
+        records = self.project.records
+        return records(offered=messages) and len(records(used=messages)) == PRODUCERS
+
+    def _are_done(self, which="1 = 1"):
+        quote = "`" if self.project.url.startswith("mysql") else '"'
+        stranded = self.project.query(STRANDED.replace('"', quote))
+        assert not stranded, f"Stranded, with every message blocked and no permit: {stranded}"
+        return not self.project.query(f"SELECT 1 FROM delayed_queue WHERE {which} LIMIT 1")
 
     def _wait(self, condition, what, pause=0.01):
         def met():

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tests.faults.audit import Audit
+from tests.faults.group_audit import GroupAudit
 from tests.faults.storm import QUEUES, Storm
 
 SEED = int(os.environ.get("FAULT_SEED", "1"))
@@ -19,6 +20,24 @@ WITHOUT_THE_TRANSACTION = """
 from django_delayqueue.execution.exactly_once import ExactlyOnce, Executor
 ExactlyOnce._handle = Executor._handle
 """
+WITHOUT_THE_OPTIONS = """
+from tests.faults.group_plan import GROUPS
+GROUPS.update({name: {} for name in GROUPS if not name.startswith("debounced")})
+"""
+WITH_A_GREEDY_DEBOUNCE = """
+from django_delayqueue.lifecycle.groups import debounce, line
+
+def finish_the_whole_group(store, exits):
+    groups = {row.group for row, exit in exits.items() if row.token and debounce._is_final(exit)}
+    for rows in line.read(store, groups, 1000).values():
+        store.table.delete(store.kind, line.refs(rows), wait=False)
+
+debounce.finish_merged = finish_the_whole_group
+"""
+WITHOUT_THE_UNBLOCKING = """
+from django_delayqueue.lifecycle.groups import line
+line.advance = lambda store, groups: None
+"""
 
 
 def weather(storm, database, faults):
@@ -27,11 +46,13 @@ def weather(storm, database, faults):
         messages = LONG[database]
         faults *= messages // MESSAGES_FOR_A_LONG_FAULT // len(faults)
     storm.run(messages, faults)
-    audit = Audit.of(storm.project)
+    audit, of_groups = Audit.of(storm.project), GroupAudit(storm.project)
     print(f"{database}, seed {SEED}: {dict(storm.inflicted)}\n{audit.figures()}")
+    print(f"groups: {of_groups.figures()}")
     print(f"longest recovery: {storm.longest_recovery} s")
     assert len(audit.committed) >= messages
     assert audit.violations(storm.most_lost()) == {}
+    assert of_groups.violations() == {}
 
 
 @pytest.mark.only_on("postgresql", "mariadb", "mysql")
@@ -63,3 +84,23 @@ def test_the_run_fails_without_the(project, sabotage, violation):
     storm = Storm(project.write(sabotage + QUEUES), SEED)
     storm.run(1000, ["freeze"])
     assert violation in Audit.of(project).violations(storm.most_lost())
+
+
+@pytest.mark.once
+def test_the_run_fails_without_the_promises_of_groups(project):
+    Storm(project.write(WITHOUT_THE_OPTIONS + WITH_A_GREEDY_DEBOUNCE + QUEUES), SEED).run(
+        1000, ["kill"]
+    )
+    assert GroupAudit(project).violations().keys() >= {
+        "started before an earlier one had succeeded",
+        "exactly-once effects out of order",
+        "too many at once",
+        "too many in a second",
+        "edit with no run after it",
+    }
+
+
+@pytest.mark.once
+def test_the_run_fails_without_the_unblocking(project):
+    with pytest.raises(AssertionError, match="Stranded"):
+        Storm(project.write(WITHOUT_THE_UNBLOCKING + QUEUES), SEED).run(200, ["kill"])

@@ -1,16 +1,20 @@
 """The queues and the producer of a fault run. All of this runs in the project's processes."""
 
 import asyncio
+import os
 import time
+import traceback
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from threading import Thread
 
 from django.db import Error, connection, transaction
 
 from django_delayqueue import Offer, Queue
 from django_delayqueue.models import DelayedMessage
 from tests.benchmarks.handled import note
+from tests.faults import group_workload
 from tests.faults.plan import (
     ALLOWANCE_FILE,
     BATCH,
@@ -67,6 +71,20 @@ async def work_on_the_loop(message):
     await Effect.objects.acreate(key=f"effect {message.payload}")
 
 
+def run_producers():
+    for producer in group_workload.producers():
+        Thread(target=exit_if_it_fails, args=[producer], daemon=True).start()
+    produce()
+
+
+def exit_if_it_fails(function):
+    try:
+        function()
+    finally:
+        traceback.print_exc()
+        os._exit(1)
+
+
 def produce():
     """Offer as many as the allowance says. Each transaction leaves a row that proves its commit."""
     batches, offered = count(), 0
@@ -103,7 +121,7 @@ def offer_batch(batch):
 
 def replace_running():
     """Offer a running key again. Only the fence keeps the old run's ack off the new version."""
-    running = DelayedMessage.objects.running().values_list("pKey", "payload")
+    running = DelayedMessage.objects.running().filter(group=None).values_list("pKey", "payload")
     for key, payload in running[:200]:
         number = int(payload)
         if number < SECOND_VERSION and (number % 97 == 0 or number % 13 == 0):
