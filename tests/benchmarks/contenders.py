@@ -9,6 +9,7 @@ PEER_PACKAGES = [
     "django-q2",
     "pgqueuer",
     "asyncpg",
+    "dbos",
 ]
 
 
@@ -27,6 +28,7 @@ class Contender:
     database: dict = field(default_factory=lambda: {"CONN_MAX_AGE": None})
     install: tuple[str, ...] = ("manage.py", "migrate", "--run-syncdb")
     is_release: bool = False  # Whether it runs the released package in place of this checkout's.
+    groups: int = 0  # Message n goes to the ordered group n % groups, which a drain checks.
 
     def __str__(self):
         return self.name
@@ -63,6 +65,12 @@ OURS = Contender(
     apps=("django_delayqueue",),
     queues=jobs_queue(),
     database={},
+)
+ORDERED = OURS.but(
+    "500 ordered groups",
+    producer="delayqueue_grouped",
+    queues="from django_delayqueue import Groups" + jobs_queue("groups=Groups(ordered=True)"),
+    groups=500,
 )
 TASKS_DB = Contender(
     "django-tasks-db",
@@ -117,6 +125,17 @@ FAST_PROCRASTINATE = PROCRASTINATE.but(
     "concurrency 16", worker=(*PROCRASTINATE.worker, "--concurrency=16")
 )
 FAST_PGQUEUER = PGQUEUER.but("batch 500", worker=(*RUN_PGQUEUER, "500"))
+RUN_DBOS = ("-m", "tests.benchmarks.producers.dbos")
+FAST_DBOS = Contender(
+    "DBOS, 500 partitions, 10 ms poll",
+    producer="dbos",
+    worker=(*RUN_DBOS, "0.01"),
+    unfinished="dbos.workflow_status WHERE status <> 'SUCCESS'",
+    backlog=3000,
+    packages=("dbos",),
+    install=(*RUN_DBOS, "install"),
+    groups=500,
+)
 FAST_DJANGO_Q = Contender(
     "django-q2, bulk 100",
     producer="django_q",

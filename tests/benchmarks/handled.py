@@ -40,3 +40,12 @@ class Handled:
                 f"{count} messages led to {len(self)} runs, and {times.count(None)} never ran."
             )
         return times
+
+    def expect_order(self, groups):
+        """Message n is in the group n % `groups`, and each group's numbers must rise."""
+        latest = {}
+        with self.path.open("rb") as lines:
+            for number in (int(line.split()[0]) for line in lines):
+                if (before := latest.get(number % groups, -1)) > number:
+                    raise AssertionError(f"Message {number} ran after {before}, of the same group.")
+                latest[number % groups] = number

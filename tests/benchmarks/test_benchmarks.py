@@ -6,7 +6,7 @@ import pytest
 
 from tests.benchmarks import scenarios
 from tests.benchmarks.bench import Bench
-from tests.benchmarks.contenders import OURS
+from tests.benchmarks.contenders import ORDERED, OURS
 from tests.benchmarks.report import Section
 from tests.benchmarks.results import Figures, Target
 
@@ -27,6 +27,19 @@ def test_a_drain_fails_if_one_message_stands_in_for_another():
         with (
             bench.trial(cheat, "sqlite") as trial,
             pytest.raises(AssertionError, match="20 messages led to 20 runs, and 1 never ran"),
+        ):
+            trial.drain(20)
+
+
+def test_a_drain_of_groups_fails_if_one_runs_out_of_order():
+    honest = ORDERED.but("two groups", groups=2)
+    swapped = honest.queues.replace('["number"]', '["number"] ^ 2')
+    with Bench() as bench:
+        with bench.trial(honest, "sqlite") as trial:
+            assert trial.drain(20) > 0
+        with (
+            bench.trial(honest.but("cheating", queues=swapped), "sqlite") as trial,
+            pytest.raises(AssertionError, match=r"Message (0 ran after 2|1 ran after 3)"),
         ):
             trial.drain(20)
 

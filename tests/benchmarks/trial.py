@@ -35,6 +35,8 @@ class Trial(Project):
             "MIDDLEWARE": [],
             "ROOT_URLCONF": None,
             "PRODUCER": f"{producers.__name__}.{contender.producer}",
+            "GROUPS": contender.groups,
+            "DELAYQUEUE": {},  # The test suite's settings turn the sweep off.
         }
         database = options | contender.database
         self.write(contender.queues, database=database, **settings | contender.settings)
@@ -96,4 +98,6 @@ class Trial(Project):
         worker = self.start_worker()
         times, done_at = self.wait_until_done(worker, count)
         worker.kill_all()
+        if self.contender.groups:
+            self.handled.expect_order(self.contender.groups)
         return round(count / (done_at - min(times)))

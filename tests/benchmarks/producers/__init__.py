@@ -8,15 +8,20 @@ caller can time them or pace them.
 import time
 from importlib import import_module
 
+from django.conf import settings
+
 BATCH = 1000
 
 
 def current():
-    from django.conf import settings
     from django.db import connection
 
     connection.ensure_connection()
     return import_module(settings.PRODUCER)
+
+
+def group_of(number):
+    return f"group/{number % settings.GROUPS}"
 
 
 def batches(start, stop):
