@@ -49,17 +49,20 @@ def start(shop_database, tmp_path):
 def assert_tells_the_story(process):
     assert process.wait(600) == 0, process.log
     events = re.findall(r" s  Order (\d)  (.*)", process.log)
-    assert sorted(events) == [
-        ("1", "Confirmation mailed"),
-        ("1", "Paid, and the reminder dropped"),
-        ("1", "Placed"),
-        ("1", "Warehouse accepted on attempt 3"),
-        ("1", "Warehouse answered 503 on attempt 1"),
-        ("1", "Warehouse answered 503 on attempt 2"),
-        ("2", "Confirmation mailed"),
-        ("2", "Placed"),
-        ("2", "Reminder mailed"),
+    calls = [
+        "Warehouse answered 503 on attempt 1",
+        "Warehouse answered 503 on attempt 2",
+        "Warehouse accepted on attempt 3",
     ]
+    paid = ["Placed", "Confirmation mailed", "Paid, and the reminder dropped", *calls]
+    expected = {
+        "1": [*paid, "Mailed to Leipzig in a digest of 2"],
+        "2": [*paid, "Mailed to Leipzig in a digest of 2"],
+        "3": [*paid, "Mailed to Hamburg in a digest of 1"],
+        "4": ["Placed", "Confirmation mailed", "Reminder mailed"],
+    }
+    assert sorted(events) == sorted((order, text) for order in expected for text in expected[order])
+    assert events.index(("1", calls[-1])) < events.index(("2", calls[0]))
 
 
 def test_the_story(start):

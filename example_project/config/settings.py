@@ -65,4 +65,5 @@ else:
     EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
 
 REMINDER_DELAY = timedelta(seconds=env.float("REMINDER_SECONDS", default=3600))
+DIGEST_DELAY = timedelta(seconds=env.float("DIGEST_SECONDS", default=60))
 WAREHOUSE_URL = env.str("WAREHOUSE_URL", default="http://127.0.0.1:8000/warehouse/")

@@ -37,6 +37,10 @@ class Order(models.Model):
         """The key of this order's message, in every queue."""
         return f"order/{self.pk}"
 
+    @property
+    def warehouse(self):
+        return "Hamburg" if self.product == Product.SENCHA else "Leipzig"
+
     def log(self, text):
         self.events.create(text=text)
 

@@ -9,7 +9,7 @@ from urllib.request import Request, urlopen
 from django.conf import settings
 from django.core.mail import send_mail
 
-from django_delayqueue import Backoff, Fail, Queue
+from django_delayqueue import Backoff, Fail, Groups, Queue
 
 from .models import Order
 
@@ -17,7 +17,20 @@ WEEK = timedelta(days=7)
 
 confirmations = Queue("confirmations", keep=WEEK)
 reminders = Queue("reminders", keep=WEEK)
-webhooks = Queue("webhooks", keep=WEEK, retry=Backoff(max_attempts=8, first=0.5))
+# Each warehouse is a group. It hears of one order at a time, and a retry keeps its turn. An order
+# that it refuses says nothing about the next, so a dead letter does not stop the group.
+webhooks = Queue(
+    "webhooks",
+    keep=WEEK,
+    retry=Backoff(max_attempts=8, first=0.5),
+    groups=Groups(ordered=True, on_failure="continue"),
+)
+# A warehouse's staff get one mail for a burst of orders, once it is over or has gone on too long.
+digests = Queue(
+    "digests",
+    keep=WEEK,
+    groups=Groups(debounce=settings.DIGEST_DELAY, max_wait=10 * settings.DIGEST_DELAY),
+)
 
 
 @confirmations.handler
@@ -55,3 +68,14 @@ def tell_warehouse(message):
             raise Fail(f"The warehouse cannot ship a {order.product}.") from error
         raise  # Any other exception leads to a retry, by the queue's Backoff.
     order.log(f"Warehouse accepted on attempt {message.attempt}")
+
+
+@digests.handler(batch=100)
+def mail_digest(messages):
+    warehouse = messages[0].group  # A debounced batch is all of one group.
+    orders = Order.objects.filter(pk__in=[message.payload["order"] for message in messages])
+    body = "\n".join(f"{order}: {order.get_product_display()}" for order in orders.order_by("pk"))
+    subject = f"Orders to pack: {len(orders)}"
+    send_mail(subject, body, None, [f"{warehouse.lower()}@example.com"])
+    for order in orders:
+        order.log(f"Mailed to {warehouse} in a digest of {len(orders)}")

@@ -11,8 +11,8 @@ from warehouse.views import calls
 from django_delayqueue import Fail
 from django_delayqueue.testing import assert_not_offered, assert_offered, drain
 
-from .models import Order
-from .queues import confirmations, reminders, webhooks
+from .models import Event, Order
+from .queues import confirmations, digests, reminders, webhooks
 
 
 class Shopper:
@@ -22,6 +22,10 @@ class Shopper:
 
     def pay(self, order):
         self.client.post(reverse("pay", args=[order.pk]))
+
+    def buy(self, product):
+        self.pay(order := self.place(product))
+        return order
 
 
 class MailTests(Shopper, TestCase):
@@ -45,6 +49,15 @@ class MailTests(Shopper, TestCase):
         assert_not_offered(reminders)
         assert_offered(webhooks, key=order.key)
 
+    def test_each_warehouse_gets_one_digest_for_a_burst_of_orders(self):
+        kettle, sencha, teapot = map(self.buy, ["kettle", "sencha", "teapot"])
+        assert drain(digests, until=settings.DIGEST_DELAY / 2) == 0
+        drain(digests, until=settings.DIGEST_DELAY)
+        assert sorted((message.to, message.body) for message in mail.outbox) == [
+            (["hamburg@example.com"], f"{sencha}: Sencha, 100 g"),
+            (["leipzig@example.com"], f"{kettle}: Copper kettle\n{teapot}: Cast-iron teapot"),
+        ]
+
 
 class WarehouseTests(Shopper, LiveServerTestCase):
     def setUp(self):
@@ -64,3 +77,16 @@ class WarehouseTests(Shopper, LiveServerTestCase):
         with self.assertRaisesMessage(Fail, "cannot ship a samovar"):
             drain(webhooks)
         assert webhooks.result(order.key).outcome == "failed"
+
+    def test_a_retry_holds_up_its_own_warehouse_and_no_other(self):
+        kettle, teapot, sencha = map(self.buy, ["kettle", "teapot", "sencha"])
+        drain(webhooks, until=timedelta(minutes=1), raise_errors=False)
+        called = [event.order for event in Event.objects.filter(text__startswith="Warehouse")]
+        assert [order for order in called if order != sencha] == [kettle] * 3 + [teapot] * 3
+        assert called.index(sencha) < called.index(teapot)
+
+    def test_a_refusal_does_not_hold_up_the_next_order(self):
+        self.buy("samovar")
+        kettle = self.buy("kettle")
+        drain(webhooks, until=timedelta(minutes=1), raise_errors=False)
+        assert webhooks.result(kettle.key).outcome == "succeeded"

@@ -6,7 +6,7 @@ from django.utils import timezone
 from django.views.decorators.http import require_POST
 
 from .models import PRICES, Order
-from .queues import confirmations, reminders, webhooks
+from .queues import confirmations, digests, reminders, webhooks
 
 
 class OrderForm(forms.ModelForm):
@@ -37,7 +37,9 @@ def pay(request, pk):
             order.paid_at = timezone.now()
             order.save()
             order.log("Paid, and the reminder dropped" if reminders.drop(order.key) else "Paid")
-            webhooks.offer({"order": order.pk, "product": order.product}, key=order.key)
+            sale = {"order": order.pk, "product": order.product}
+            webhooks.offer(sale, key=order.key, group=order.warehouse)
+            digests.offer(sale, key=order.key, group=order.warehouse)
     return redirect(order)
 
 
