@@ -57,7 +57,9 @@ def outcomes(project):
     return [outcome for (outcome,) in project.query("SELECT outcome FROM delayed_queue_archive")]
 
 
-@pytest.mark.parametrize("name", ["README", "quickstart", "lifecycle", "patterns", "cron", "tasks"])
+@pytest.mark.parametrize(
+    "name", ["README", "quickstart", "lifecycle", "groups", "patterns", "cron", "tasks"]
+)
 def test_a_page_can_be_followed_as_far_as_a_worker(follow, name):
     project, script = follow(name)
     project.script(script)

@@ -14,7 +14,7 @@ from django.db.models import Model
 from ..exceptions import ConfigurationError
 from .base import Activity, Claimer, DueIndex, GroupIndex, Listener, Server, Session, Table, Upsert
 from .base.group_index import InLine, Positions, Probe
-from .base.sql import in_transaction
+from .base.sql import in_callers_transaction, in_transaction
 from .columns import NewRow
 from .rows import ClaimQuery, NextDue, Peek, PerRow, RowRef
 
@@ -33,6 +33,7 @@ __all__ = [
     "RowRef",
     "Session",
     "Table",
+    "in_callers_transaction",
     "in_transaction",
 ]
 

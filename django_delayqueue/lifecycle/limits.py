@@ -76,7 +76,7 @@ def free(store: Store, holders: Sequence[RowRef]) -> None:
         _held_by(store, holders).delete()
     if places := _group_places(store, holders):
         group_permits.end(store, places)
-        line.advance(store, set(map(line.group_of, places.values())))
+        line.advance_on_commit(store, set(map(line.group_of, places.values())))
 
 
 def next_expiry(store: Store) -> int | None:

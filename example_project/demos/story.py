@@ -9,8 +9,8 @@ INTRODUCTION = """
 Placing an order offers a confirmation for now and a payment reminder for {seconds} seconds later.
 Paying drops the reminder and offers a webhook to the order's warehouse, which fails twice.
 
-Orders {first} and {second} are paid, and both ship from Leipzig: the second webhook waits for the first.
-Order {other} is paid too, but ships from Hamburg and waits for neither. Order {unpaid} is left unpaid.
+Orders {first} and {second} are paid. Both ship from Leipzig, so their webhooks go in order.
+Order {other} is paid too, but ships from Hamburg and waits for neither. Order {unpaid} is unpaid.
 Each warehouse also gets one digest by mail, once it has had no new order for {quiet} seconds.
 """
 

@@ -226,5 +226,5 @@ def test_a_column_gives_the_group_only_if_it_is_named(read):
     assert found(group="Group") == [("007", {"name": "Ada"}), (None, {"name": "Bo"})]
     [row] = read('{"key": "a", "shop": [1]}', group="shop")
     assert row["problem"] == "The group [1] is neither text nor a whole number."
-    with pytest.raises(PipelineError, match="no column 'shop'.* --group"):
+    with pytest.raises(PipelineError, match=r"no column 'shop'.* --group"):
         read(content, group="shop")

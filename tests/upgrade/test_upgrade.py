@@ -149,3 +149,30 @@ def test_the_release_works_on_the_new_tables_and_beside_a_new_worker(filled, dat
     runs = [run["key"] for run in filled.records(queue="shared")]
     assert len(runs) == len(set(runs)) == len(filled.query(orders)) == 50
     assert ticks(filled) == installed
+
+
+def test_the_sweep_frees_a_group_whose_front_the_release_has_finished(filled, release):
+    deploy(filled, ROOT)
+    filled.migrate()
+    declare = "from django_delayqueue import *; hooks = Queue('hooks', groups=Groups(ordered=True))"
+    filled.script(f"{declare}; hooks.offer_batch(Offer(n, group='a') for n in range(3))")
+
+    deploy(filled, release)
+    filled.script("""
+        from django_delayqueue import Queue
+
+        [front] = Queue("hooks").poll_many(3)
+        assert front.payload == 0 and front.ack()
+    """)
+
+    deploy(filled, ROOT)
+    filled.script(f"""
+        {declare}
+        from django.core.management import call_command
+
+        assert hooks.poll() is None
+        call_command("delayqueue", "prune")
+        for expected in (1, 2):
+            [message] = hooks.poll_many(3)
+            assert message.payload == expected and message.ack()
+    """)

@@ -1,10 +1,11 @@
 """The pieces that every statement on a queue's table is made of."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
 from typing import Any
+from weakref import WeakSet
 
 from django.core.exceptions import EmptyResultSet
 from django.db import transaction
@@ -12,6 +13,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Field, Model, QuerySet
 from django.db.models.sql import Query
 
+from ..._compat import blocks_from_testcase
 from ..rows import PerRow, RowRef
 from ..shapes import shape_of
 from .server import Server
@@ -20,6 +22,8 @@ Sql = tuple[str, list[Any]]
 
 # A transaction of ours may sit idle for as long as its queue's lease, within these bounds.
 SHORTEST_IDLE_MS, LONGEST_IDLE_MS = 1000, 30_000
+
+_in_our_transaction: WeakSet[BaseDatabaseWrapper] = WeakSet()
 
 
 def marks(values: Sequence[Any], mark: str = "%s") -> str:
@@ -30,6 +34,12 @@ def in_transaction(connection: BaseDatabaseWrapper) -> bool:
     if connection.connection is None:
         return connection.in_atomic_block or not connection.settings_dict["AUTOCOMMIT"]
     return not connection.autocommit
+
+
+def in_callers_transaction(connection: BaseDatabaseWrapper) -> bool:
+    """In one that the project began, as in a view, and that may keep its locks for a long time."""
+    is_ours = connection in _in_our_transaction or any(blocks_from_testcase(connection))
+    return in_transaction(connection) and not is_ours
 
 
 class SqlWriter:
@@ -76,7 +86,16 @@ class SqlWriter:
         if in_transaction(self.connection):
             return transaction.atomic(self.connection.alias, savepoint=savepoint)
         idle_ms = max(idle_ms or self.idle_ms, SHORTEST_IDLE_MS)
-        return self.server.transaction(min(idle_ms, 2**31 - 1))  # the most that the servers take
+        return self._begin(min(idle_ms, 2**31 - 1))  # the most that the servers take
+
+    @contextmanager
+    def _begin(self, idle_ms: int) -> Iterator[None]:
+        with self.server.transaction(idle_ms):
+            _in_our_transaction.add(self.connection)
+            try:
+                yield
+            finally:
+                _in_our_transaction.discard(self.connection)
 
     def atomic_if(self, needed: bool) -> AbstractContextManager[None]:
         """Open a transaction only if it is `needed`: a single statement is already atomic."""

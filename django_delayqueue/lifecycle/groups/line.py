@@ -12,7 +12,7 @@ from django.db.models import F, Q
 
 from ...core import clock, registry
 from ...core.iterables import grouped
-from ...dialects import InLine, Positions, Probe, RowRef
+from ...dialects import InLine, Positions, Probe, RowRef, in_callers_transaction
 from ...storage.store import Store
 from .. import blocking
 from . import permits, positions
@@ -84,9 +84,21 @@ def _in_order(rows: list[InLine]) -> list[InLine]:
 
 def advance(store: Store, groups: Collection[str]) -> None:
     """Unblock the front of each, now that what it waited for has gone."""
+    unblock(store, waiting_fronts(read(store, groups, 1)))
+
+
+def advance_on_commit(store: Store, groups: Collection[str]) -> None:
+    """The same, but a view's transaction leaves it to the next claim, and so locks no other row."""
+    fronts = waiting_fronts(read(store, groups, 1))
+    if in_callers_transaction(store.connection):
+        permits.look_again(store, dict.fromkeys(map(group_of, fronts), 0))
+    else:
+        unblock(store, fronts)
+
+
+def waiting_fronts(lines: Lines) -> list[InLine]:
     now = clock.now_ms()
-    fronts = [rows[0] for rows in read(store, groups, 1).values()]
-    unblock(store, [front for front in fronts if is_waiting(front, now)])
+    return [rows[0] for rows in lines.values() if is_waiting(rows[0], now)]
 
 
 def unblock(store: Store, rows: Iterable[InLine]) -> None:

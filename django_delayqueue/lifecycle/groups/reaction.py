@@ -6,6 +6,7 @@ from typing import Any
 from django.db.models import Q
 
 from ...core import clock
+from ...dialects import in_callers_transaction
 from ...dialects.shapes import Shape
 from ...storage.store import Store
 from ..attempts import Failed
@@ -41,7 +42,7 @@ GROUPS = GroupReaction()
 
 def _after_change(store: Store, exits: Exits) -> None:
     """For a row that an offer or an operator has changed, perhaps in a transaction that is long."""
-    now, lines = clock.now_ms(), line.read(store, {row.group for row in exits}, 2)
+    lines = line.read(store, {row.group for row in exits}, 2)
     # Two such transactions may each see the other's row at the front, and unblock nothing. So a
     # claim looks again after the commit. A queue whose groups are only labels has no such claims.
     in_doubt = [
@@ -50,6 +51,6 @@ def _after_change(store: Store, exits: Exits) -> None:
         if store.spec.groups is not None or any(row.scheduledAt == clock.BLOCKED for row in rows)
     ]
     permits.look_again(store, dict.fromkeys(in_doubt, 0))
-    # An offer leaves it all to that claim, so as to lock no row but its own.
-    if Removal.REPLACED not in exits.values():
-        line.unblock(store, [rows[0] for rows in lines.values() if line.is_waiting(rows[0], now)])
+    # An offer or a view leaves it all to that claim, so as to lock no row but its own.
+    if not (Removal.REPLACED in exits.values() or in_callers_transaction(store.connection)):
+        line.unblock(store, line.waiting_fronts(lines))

@@ -87,4 +87,4 @@ def _find(archived: QuerySet[Any]) -> list[tuple[Store, dict[str, str]]]:
 def _lift(store: Store, stops: dict[str, str]) -> None:
     with store.table.transaction():
         permits.end(store, stops)
-        line.advance(store, set(stops.values()))
+        line.advance_on_commit(store, set(stops.values()))
