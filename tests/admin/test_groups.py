@@ -145,6 +145,7 @@ def test_it_waits_for_a_place(boss):
     queue.poll_many(3)
     assert "It waits behind a1 running, a2 running." in text(boss.get(url))
     queue.drop("a1")
+    assert queue.poll() is None
     assert "That handler's lease ends on March 1, 2031, 12:0" in text(boss.get(url))
 
 
@@ -238,14 +239,14 @@ def test_the_page_says_what_it_has_left_out(boss, monkeypatch):
 
 @pytest.mark.parametrize(("action", "runs"), [("retry", ["a1", "a2", "a3"]), ("skip", ["a3"])])
 def test_a_button_acts_on_every_dead_letter_of_its_group(boss, action, runs):
-    queue = grouped(ordered=True)
+    queue = Queue("jobs", groups=Groups(ordered=True), delivery="at-most-once")
 
-    @queue.batch_handler(size=2)
+    @queue.handler(batch=2)
     def refuse(messages):
         raise Fail("no")
 
     batch(queue, "a1", "a2", "a3", "b1")
-    drain(queue)
+    drain(queue, raise_errors=False)
     assert "a1 and 1 more" in text(boss.get(GROUPS))
     letter = ArchivedMessage.objects.get(pKey="a1").pk
     page = act(boss, GROUPS, action, letter)

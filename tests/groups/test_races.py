@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import count, product
 from threading import Lock
 
@@ -89,7 +89,7 @@ class Interruption:
 
     def run(self, function, other):
         """If `function` has too few statements, `other` comes after it. Returns both results."""
-        steps, results = count(), []
+        steps, started = count(), []
 
         def interrupt(execute, *arguments):
             result = execute(*arguments)
@@ -101,12 +101,15 @@ class Interruption:
             )
             if not has_lock and next(steps) == self.step:
                 self.has_happened = True
-                results.append(self.session(other))
+                started.append(self.session.thread.submit(other))
+                # MariaDB's claim also locks the row that follows its range, until it commits.
+                wait(started, PATIENCE / 10 if connection.vendor == "mysql" else PATIENCE)
+                assert started[0].done() or connection.vendor == "mysql"
             return result
 
         with connection.execute_wrapper(interrupt):
             own = function()
-        return own, results[0] if results else self.session(other)
+        return own, started[0].result(PATIENCE) if started else self.session(other)
 
 
 @pytest.fixture

@@ -55,10 +55,10 @@ def test_blocked_messages_and_stopped_groups_are_counted():
 
 
 def test_a_group_with_several_dead_letters_counts_once():
-    jobs = Queue("jobs", groups=Groups(ordered=True))
+    jobs = Queue("jobs", groups=Groups(ordered=True), delivery="at-most-once")
     batch(jobs, "a1", "a2")
-    jobs.batch_handler(size=2)(refuse)
-    drain(jobs)
+    jobs.handler(batch=2)(refuse)
+    drain(jobs, raise_errors=False)
     assert (only("jobs").dead, only("jobs").stopped_groups) == (Count(2), Count(1))
 
 
