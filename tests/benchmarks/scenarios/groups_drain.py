@@ -5,6 +5,11 @@ turn to 500 groups, or each in a group of its own. DBOS gets 3,000 workflows wit
 out to 500 partitions of a queue with `partition_concurrency=1`. It polls every 10 ms in place of
 its default of a second, and keeps a row for each finished workflow. Every group is checked to have
 run in order.
+
+A plain message costs the database one update and one delete. One of an ordered group also costs two
+lookups of its group's front, a permit that is inserted and deleted, and an update that unblocks the
+next. In a profile of the 500 groups, the worker's time in SQL went 31% to those lookups, 24% to
+blocking and unblocking, 18% to the permits, and 27% to the peek, the claim and the ack themselves.
 """
 
 from dataclasses import replace
