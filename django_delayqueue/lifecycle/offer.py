@@ -108,6 +108,12 @@ def _upsert(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> list[Outc
     rounds, outcomes = _plan(rows)
     handler_context.before_change(store, ((row.pKind, row.pKey) for row in rows))
     reacting = _with_reactions(store, rows)
+    if reacting and len(rows) == 1:
+        # Most keys are new. Then nothing is replaced, and the row's id is its place in its group.
+        if dialect.upsert.offer([rows[0]._replace(can_update=False)]):
+            return [Outcome.CREATED]
+        if not rows[0].can_update:
+            return [Outcome.IGNORED]
     with dialect.table.atomic_if(len(rounds) > 1 or bool(reacting)):
         # An upsert cannot tell which group a row was in, so that is read beforehand.
         before = [_find(each, [row.pKey for row in rows]) for each in reacting]

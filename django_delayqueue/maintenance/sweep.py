@@ -16,6 +16,9 @@ from ..storage.states import bigint
 from ..storage.store import Store, by_table
 from . import bulk
 
+# A row that has just been unblocked is due at the time of another clock, which may be ahead.
+CLOCK_MARGIN_MS = 60_000
+
 
 def sweep(stores: Iterable[Store]) -> Iterator[int]:
     """Yield once for each chunk of blocked rows, with how many it unblocked."""
@@ -85,7 +88,8 @@ def _advance(store: Store, options: Groups, groups: set[str]) -> int:
 def _was_put_off(front: InLine, now: int) -> bool:
     """Rescheduled by something that does not know of groups, and so still in its old position."""
     has_started = front.attemptCount or front.lockUuid
-    return front.scheduledAt > now and not (has_started or line.is_waiting(front, now))
+    is_far_off = front.scheduledAt > now + CLOCK_MARGIN_MS
+    return is_far_off and not (has_started or line.is_waiting(front, now))
 
 
 def _move_out_of_line(store: Store, rows: Sequence[InLine]) -> None:

@@ -36,7 +36,7 @@ debounce.finish_merged = finish_the_whole_group
 """
 WITHOUT_THE_UNBLOCKING = """
 from django_delayqueue.lifecycle.groups import line
-line.advance = lambda store, groups: None
+line.advance = line.advance_on_commit = lambda store, groups: None
 """
 
 

@@ -78,3 +78,16 @@ def test_it_leaves_alone_what_waits_for_a_reason(make_queue, options):
 
     assert swept(queue) == 0
     assert blocked(queue) == before != []
+
+
+def test_a_front_that_was_unblocked_a_moment_later_keeps_its_turn(make_queue, clock):
+    batch(queue := make_queue(ordered=True), "a1", "a2", "a3", keyed=False)
+    first = queue.poll()
+    clock.shift(2)
+    assert first.ack()
+    clock.shift(-1)  # the sweep read the time before that ack, or its machine's clock is behind
+
+    assert swept(queue) == 0
+
+    clock.shift(1)
+    assert run_all(queue) == ["a2", "a3"]

@@ -31,3 +31,4 @@ def run(bench):
         samples = bench.interleave(measure, [*trials], rounds=11)
     yield (rates := Figures("One offer", "messages/s", samples))
     yield Target("Share of the rate without a group", rates.ratio(ORDERED, OURS), at_least=0.9)
+    yield Target("The same, with new keys", rates.ratio(ORDERED_KEYED, KEYED), at_least=0.9)
