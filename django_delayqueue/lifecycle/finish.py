@@ -60,6 +60,8 @@ def finish(
         for reaction in interested if stored else ():
             reaction.react(store, stored)
         limits.free(store, leaving)
+        if store.spec.groups is not None and len(leaving) < len(exits):
+            limits.keep(store, list(stored.keys() - leaving))
     emit_on_commit(store, stored, emit)
     return stored
 

@@ -79,6 +79,16 @@ def free(store: Store, holders: Sequence[RowRef]) -> None:
         line.advance_on_commit(store, set(map(line.group_of, places.values())))
 
 
+def keep(store: Store, holders: Sequence[RowRef]) -> None:
+    """For rows that leave ahead of their handlers. Their groups go on when their places end.
+
+    But a lease that lapsed and was then renewed has lost its place, so a timer has to stand in.
+    """
+    places = _group_places(store, [each for each in holders if each.token is not None])
+    lost = places.keys() - group_permits.lock(store, places)
+    group_permits.look_again_soon(store, [line.group_of(places[place]) for place in lost])
+
+
 def next_expiry(store: Store) -> int | None:
     first = _permits(store).aggregate(first=Min("expiresAt"))["first"]
     return None if first is None else clock.to_ms(first)

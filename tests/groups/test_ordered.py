@@ -1,10 +1,13 @@
+from contextvars import copy_context
 from datetime import timedelta
 
 import pytest
-from django.db import connection
+from django.db import connection, transaction
 
 from django_delayqueue import Backoff, Fail, Offer, Queue, Retry, Topic
 from django_delayqueue.core import registry
+from django_delayqueue.execution.exactly_once import executor_for
+from django_delayqueue.execution.run import Run
 from django_delayqueue.maintenance.prune import clear_expired, delete_in_chunks
 from django_delayqueue.models import DelayedMessage, GroupPermit
 from django_delayqueue.testing import drain
@@ -432,3 +435,19 @@ class TestHandlers:
         drain(raise_errors=False)
 
         assert (done, blocked(queue)) == (["a1"], ["a3"])
+
+
+@pytest.mark.parametrize("delivery", ["exactly-once", "at-most-once"])
+def test_a_worker_that_lost_its_place_and_dies_after_its_commit_strands_nothing(
+    make_queue, clock, delivery
+):
+    batch(queue := make_queue(ordered=True, delivery=delivery), "a1", "a2")
+    queue.handler(lambda message: None)
+    lease = queue.poll()._lease
+    GroupPermit.objects.all().delete()  # as a claim does while the worker is frozen
+
+    executor = executor_for(lease.store, transaction.atomic)
+    copy_context().run(executor.run, Run([lease]))  # and its results are never stored
+
+    clock.shift(1)
+    assert run_all(queue) == ["a2"]
