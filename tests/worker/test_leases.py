@@ -218,3 +218,18 @@ def test_a_worker_whose_renewals_were_held_up_does_not_take_over_its_own_work(
     open_gate()
     wait_until(lambda: not messages.exists())
     assert len(project.records(key="long")) == 1
+
+
+def test_a_coroutine_that_could_not_start_in_time_is_given_back_and_run_later(project, declare):
+    declare("""
+        @Queue("jobs").handler
+        async def handle(message):
+            note(message)
+            if message.key == "1":
+                time.sleep(0.7)  # blocks the loop for longer than claimed work may wait
+    """)
+    messages.offer_batch("jobs", [Offer(None, key=key) for key in "123"])
+
+    assert project.worker("--burst").wait() == 0
+
+    assert sorted((r["key"], r["attempt"]) for r in project.records()) == [(k, 1) for k in "123"]

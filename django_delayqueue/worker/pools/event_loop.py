@@ -88,7 +88,7 @@ class EventLoop(Pool[Job]):
             results = await job.arun(time.monotonic())
         except BaseException:
             logger.exception("Unexpected error in the worker. Its messages will be run again.")
-        if isinstance(getattr(job.results[job.leases[0]], "error", None), Error):
+        if any(isinstance(getattr(each, "error", None), Error) for each in job.results.values()):
             self._checked_at = -CHECK_EVERY
         self._finished(job, results)
         self._start_waiting()
