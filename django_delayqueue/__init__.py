@@ -3,17 +3,21 @@
 from .core.groups import Groups
 from .envelope import Envelope
 from .exceptions import (
+    ChildFailed,
     ConfigurationError,
     DelayQueueError,
+    EventTimeout,
     HandlerTimeout,
+    Interrupted,
     InvalidArgument,
     InvalidPayload,
     KeyTaken,
     ReportedFailure,
+    StepError,
     TooManyLapses,
     WaitInTransaction,
 )
-from .offers import Offer, OfferResult, Outcome
+from .offers import Child, Offer, OfferResult, Outcome
 from .queues import Queue
 from .results import Progress, Result
 from .retry import Backoff, Fail, Retry
@@ -25,13 +29,17 @@ __all__ = [
     "JSON",
     "Backoff",
     "Bytes",
+    "Child",
+    "ChildFailed",
     "ConfigurationError",
     "CronMessage",
     "DelayQueueError",
     "Envelope",
+    "EventTimeout",
     "Fail",
     "Groups",
     "HandlerTimeout",
+    "Interrupted",
     "InvalidArgument",
     "InvalidPayload",
     "KeyTaken",
@@ -44,6 +52,7 @@ __all__ = [
     "Result",
     "Retry",
     "Serializer",
+    "StepError",
     "Text",
     "TooManyLapses",
     "Topic",

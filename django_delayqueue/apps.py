@@ -27,8 +27,10 @@ class DelayQueueConfig(AppConfig):
 def _register_reactions() -> None:
     from .lifecycle import reactions
     from .lifecycle.groups.reaction import GROUPS
+    from .lifecycle.steps.reaction import STEPS
 
     reactions.register(GROUPS)
+    reactions.register(STEPS)
 
 
 def declare_task_queues() -> bool:

@@ -1,18 +1,23 @@
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Any, Generic, TypeVar, Unpack
+
+from django.utils.asyncio import async_unsafe
 
 from .core import clock
 from .core.clock import Duration
 from .core.decorators import alters_data, async_twin
 from .core.registry import QueueRef
 from .exceptions import InvalidArgument
-from .lifecycle import consume
+from .lifecycle import consume, handler_context
 from .lifecycle.lease import Lease
 from .lifecycle.move import move
 from .lifecycle.offer import offer_one
-from .offers import OfferOptions, OfferResult
+from .lifecycle.steps import calls, events
+from .lifecycle.steps.children import gather
+from .lifecycle.steps.journal import journal_of
+from .offers import Child, OfferOptions, OfferResult
 from .storage.store import Store
 
 T = TypeVar("T")
@@ -117,6 +122,45 @@ class Envelope(Generic[T]):
     def progress(self, done: float, total: float | None = None) -> bool:
         return consume.report_progress(self, done, total)
 
+    def raise_if_interrupted(self) -> None:
+        """Raise `Interrupted` if this run should stop. It makes no query, so call it often."""
+        handler_context.raise_if_interrupted(self._lease)
+
+    @alters_data
+    @async_unsafe("In an async handler, use `await message.astep(...)`.")
+    def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the function and record its JSON result. A later run gets that, with no call."""
+        return calls.step(journal_of(self._lease), name, function, args, kwargs)
+
+    @alters_data
+    async def astep(
+        self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The function may be async or plain."""
+        return await calls.astep(journal_of(self._lease), name, function, args, kwargs)
+
+    @alters_data
+    def sleep(
+        self, name: str, duration: Duration | None = None, *, until: datetime | None = None
+    ) -> None:
+        """Leave the handler, to run it again from the top when the time has come."""
+        calls.sleep(journal_of(self._lease), name, duration, until)
+
+    @alters_data
+    def receive_event(self, event: str, *, timeout: Duration | None = None) -> Any:
+        """Wait for the next event of this name and return its payload, or raise `EventTimeout`."""
+        return events.receive(journal_of(self._lease), event, timeout)
+
+    @alters_data
+    def gather(
+        self, name: str, children: Iterable[Child], *, return_exceptions: bool = False
+    ) -> list[Any]:
+        """Offer these once, wait until all have ended, and return their results in order."""
+        return gather(journal_of(self._lease), name, children, return_exceptions)
+
+    asleep = async_twin(sleep)
+    areceive_event = async_twin(receive_event)
+    agather = async_twin(gather)
     aprogress = async_twin(progress)
     amove = async_twin(move)
     areply = async_twin(reply)

@@ -1,8 +1,10 @@
+from typing import Literal
+
 from django.core.exceptions import ImproperlyConfigured
 
 
 class DelayQueueError(Exception):
-    """The base of every error that this app raises."""
+    """The base of every error that this app raises. `Interrupted` is not one."""
 
 
 class InvalidArgument(DelayQueueError, ValueError):
@@ -44,3 +46,38 @@ class TooManyLapses(DelayQueueError):
 
 class ReportedFailure(DelayQueueError):
     """What the retry policy and the signals get when `fail()` is given a string."""
+
+
+class WorkflowError(DelayQueueError):
+    """Every replay would raise it again, so if it is not caught the message is a dead letter."""
+
+
+class StepError(WorkflowError, InvalidArgument):
+    """A step is past a limit, has a result that is not JSON, or does not fit its record."""
+
+
+class EventTimeout(WorkflowError, TimeoutError):
+    """The timeout of `receive_event` passed with no event."""
+
+
+class ChildFailed(WorkflowError):
+    """A child of a `gather` did not succeed."""
+
+    index: int
+    """Its place among the children."""
+    key: str
+    outcome: str
+    """One of failed, cancelled, expired, dropped, moved, replaced or lost."""
+    error: str | None
+    """If it failed, the first line of its error."""
+
+
+Cause = Literal["cancelled", "lost", "timeout", "stopping", "database"]
+
+
+class Interrupted(BaseException):
+    """Raised in a handler that should stop. As with KeyboardInterrupt, let it pass."""
+
+    def __init__(self, cause: Cause) -> None:
+        super().__init__(cause)
+        self.cause = cause

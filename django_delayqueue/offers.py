@@ -1,13 +1,13 @@
 """What a producer hands in, and what it gets back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, Generic, NamedTuple, TypedDict, TypeVar
 
 from .core.clock import Duration
-from .core.registry import QueueRef
+from .core.registry import Declaration, QueueRef
 
 T = TypeVar("T")
 
@@ -41,10 +41,17 @@ class Offer(Generic[T]):
     group: str | None = None
 
 
-class OfferOptions(TypedDict, total=False):
-    """The keywords of `Offer`, for the calls that pass them on."""
+@dataclass(slots=True)
+class Child:
+    """A message for `gather` to offer. `queue.child()` makes one."""
 
-    key: str | None
+    queue: Declaration
+    offer: Offer[Any]
+    on_offered: Callable[[str], None] | None = None
+    """Called with its key."""
+
+
+class ChildOptions(TypedDict, total=False):
     at: datetime | None
     delay: Duration | None
     priority: int
@@ -54,3 +61,9 @@ class OfferOptions(TypedDict, total=False):
     reply_to: QueueRef | None
     fields: Mapping[str, Any] | None
     group: str | None
+
+
+class OfferOptions(ChildOptions, total=False):
+    """The keywords of `Offer`, for the calls that pass them on."""
+
+    key: str | None

@@ -24,8 +24,10 @@ from .lifecycle import consume, lookup
 from .lifecycle.move import move
 from .lifecycle.offer import drop, offer_batch, offer_one
 from .lifecycle.poll import Poll, PollOptions, claim_key, first
+from .lifecycle.steps import events
+from .maintenance.bulk import cancel
 from .maintenance.pause import is_paused, set_paused
-from .offers import Offer, OfferOptions, OfferResult
+from .offers import Child, ChildOptions, Offer, OfferOptions, OfferResult
 from .results import Progress, Result
 from .retry import RetryPolicy
 from .schedules import Schedulable
@@ -257,6 +259,20 @@ class Queue(Schedulable, Generic[T]):
         return drop(Store.of(self), key)
 
     @alters_data
+    def cancel(self, key: str) -> bool:
+        return cancel(Store.of(self).with_key(key))
+
+    @alters_data
+    def send_event(self, key: str, event: str, payload: Any = None) -> bool:
+        return events.send(Store.of(self), key, event, payload)
+
+    def child(self, payload: T, **options: Unpack[ChildOptions]) -> Child:
+        """A message for a handler's `gather` to offer."""
+        if "key" in options:
+            raise InvalidArgument("A child cannot be given a key: its key ties it to its parent.")
+        return Child(self, Offer(payload, **options))
+
+    @alters_data
     def pause(self) -> None:
         set_paused(Store.of(self), True)
 
@@ -279,6 +295,8 @@ class Queue(Schedulable, Generic[T]):
     aprogress = async_twin(progress)
     ahas = async_twin(has)
     adrop = async_twin(drop)
+    acancel = async_twin(cancel)
+    asend_event = async_twin(send_event)
     apause = async_twin(pause)
     aresume = async_twin(resume)
     ais_paused = async_twin(is_paused)

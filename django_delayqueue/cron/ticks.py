@@ -34,7 +34,7 @@ class Installed(RowRef):
     """For a held tick, its nominal time. For one that its group made wait, when it fell due."""
     is_held: bool
     is_started: bool
-    """Running, retrying, lapsed, requeued or merged into a run. It is never deleted or replaced."""
+    """Running, retrying, waiting, lapsed, requeued or merged. It is never deleted or replaced."""
 
 
 def row(store: Store, name: str, config_hash: str, tick: Tick, priority: int = 0) -> NewRow:
@@ -99,7 +99,7 @@ def _group_columns(store: Store) -> tuple[Any, Any]:
 def _is_started(store: Store) -> Q:
     is_started = Q(attemptCount__gt=0) | Q(trail__isnull=False)
     if store.shape.is_extended:
-        is_started |= Q(groupPosition__range=positions.ALL_MERGED)
+        is_started |= Q(groupPosition__range=positions.ALL_MERGED) | Q(workflow__isnull=False)
     return is_started
 
 

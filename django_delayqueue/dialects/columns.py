@@ -5,6 +5,7 @@ A new column needs a field on the model and a line in `COLUMNS`. The statements 
 
 from collections import namedtuple
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 
@@ -50,6 +51,8 @@ COLUMNS = (
     Column("trail"),
     Column("group", offered=True, compared=True, claimed=True, extended=True),
     Column("groupPosition", offered=True, claimed=True, extended=True),
+    Column("workflow", claimed=True, extended=True),
+    Column("waitsFor", extended=True),
 )
 
 NAMES = frozenset(column.name for column in COLUMNS)
@@ -74,6 +77,10 @@ class NewRow(_tuple_of([*OFFERED, "can_update", "key_is_new", "own_columns", "ow
 
     __slots__ = ()
     _replace: Callable[..., "NewRow"]
+
+    # As a `RowRef` has them, for reactions.
+    key = property(attrgetter("pKey"))
+    workflow = None
 
 
 class ClaimedRow(_tuple_of(["id", *[column.name for column in CLAIMED]])):  # type: ignore[misc]

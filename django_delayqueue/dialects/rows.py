@@ -22,6 +22,7 @@ class RowRef:
     key: str
     token: str | None
     group: str | None = field(default=None, kw_only=True)
+    workflow: str | None = field(default=None, kw_only=True)
 
 
 class PerRow(dict[Any, Any]):

@@ -48,7 +48,7 @@ class ExtendedShape(Shape):
     """A table of messages with the columns of `ExtendedMessageMixin`, as the standard one has."""
 
     is_extended = True
-    key_fields = (*Shape.key_fields, "group")
+    key_fields = (*Shape.key_fields, "group", "workflow")
     column_names = columns.NAMES
 
 

@@ -13,6 +13,7 @@ from ..lifecycle.attempts import Results
 from ..lifecycle.exits import Removal
 from ..lifecycle.finish import finish
 from ..lifecycle.lease import Lease
+from ..lifecycle.steps.gathers import gather_id_of
 from ..retry import Fail, Retry
 from ..storage.store import Store
 from .run import Run
@@ -43,8 +44,11 @@ class AtMostOnce:
     def start(self, run: Run, leases: list[Lease]) -> list[Lease]:
         """Return those that may be handled. The others get their results."""
         ours = list(filter(self.applies_to, leases))
+        # A child's row stays too, or after a crash nothing would tell its parent.
+        staying = [each for each in ours if not self._is_whole_queue or gather_id_of(each.key)]
+        leaving = [each for each in ours if each not in staying]
         try:
-            refused = self._delete(ours) if self._is_whole_queue else self._note(ours)
+            refused = self._note(staying) | self._delete(leaving)
         except Error as error:
             logger.warning("Could not finish %r ahead of their handler: %s", ours, error)
             refused = dict.fromkeys(ours, attempts.RELEASED)

@@ -59,10 +59,14 @@ class ExactlyOnce(Executor):
             with self._transaction(), table.transaction():
                 table.connection.on_commit(lambda: committed.append(True))
                 run.began, in_handler = time.monotonic(), True
+                leases[0].atomic_depth = len(table.connection.atomic_blocks)
+                run.start_timeout()
                 results = super()._handle(run, argument)
                 if table.connection.closed_in_transaction:
                     raise transaction.TransactionManagementError(_CLOSED_CONNECTION)
                 in_handler = False
+                if leases[0].journal is not None:
+                    leases[0].journal.fence()  # if it finds no row, so does the ack
                 # Events are emitted below, even if an on_commit callback of the handler's raises.
                 completed = complete(self.store, results, emit=None)
                 if completed.lost:

@@ -16,7 +16,7 @@ from .. import signals
 from .._compat import was_awaiting_sync_call
 from ..core import clock
 from ..core.validation import duration_ms
-from ..exceptions import ConfigurationError, HandlerTimeout, InvalidPayload
+from ..exceptions import ConfigurationError, HandlerTimeout, Interrupted, InvalidPayload
 from ..lifecycle import attempts, handler_context
 from ..lifecycle.attempts import (
     NO_RESULT,
@@ -29,8 +29,10 @@ from ..lifecycle.attempts import (
     Snoozed,
 )
 from ..lifecycle.lease import Lease
+from ..lifecycle.steps.journal import Suspension
 from ..retry import Fail
 from ..storage.store import Store, app_model
+from ..storage.transactions import backoff
 from .async_subprocesses import KilledIfCancelled
 from .at_most_once import AtMostOnce
 from .run import Run
@@ -88,6 +90,7 @@ class Executor:
         # In a batch there is no telling which message hung, until each runs alone.
         is_unclear = may_be_victim or len(attempting) > 1
         for lease in attempting:
+            lease.interruption = lease.interruption or "stopping"
             if self._is_at_most_once(lease):
                 stopped = Fail("The worker stopped before the handler had ended.")
                 results[lease] = attempts.fatal(run.timed_out or stopped)
@@ -192,26 +195,52 @@ class Executor:
             chosen = [timeout_of(message) for message in messages]
             if None not in chosen:
                 run.timeout_ms = max(duration_ms(each, "timeout", positive=True) for each in chosen)
+        if run.timeout_ms:
+            run.start_timeout()
         given = messages if self._gives_envelopes else [each.payload for each in messages]
         return given if self.handler.batch else given[0]
 
     def _failures(self, run: Run, leases: list[Lease], error: BaseException) -> Results:
+        interruption = _interruption_in(error, leases)
+        if interruption is not None and interruption.cause == "timeout":
+            timeout = HandlerTimeout(run.timeout_ms).with_traceback(error.__traceback__)
+            error = run.timed_out = run.timed_out or timeout
+        elif interruption is not None:
+            return {lease: self._interrupted(lease, interruption) for lease in leases}
         run.has_raised = True
         return {lease: self.failure(lease, error) for lease in leases}
+
+    def _interrupted(self, lease: Lease, interruption: Interrupted) -> AttemptResult:
+        """In a batch, the interruption may have been meant for another message."""
+        if lease.interruption in ("cancelled", "lost"):
+            logger.info("Stopped the handler of %r, which was %s.", lease, lease.interruption)
+            return NO_RESULT
+        if self._is_at_most_once(lease):
+            return attempts.fatal(Fail("Its handler was interrupted, and may not run again."))
+        if interruption.cause == "database":
+            return Snoozed(clock.after(round(1000 * backoff(lease.attempt))))
+        return RELEASED
 
     def _end(self, run: Run, results: Results) -> None:
         run.results = run.results | results if run.results else results
         run.attempting = ()
 
     def _handle(self, run: Run, argument: Any) -> Results:
-        return self._successes(run, self.handler.function(argument))
+        try:
+            value = self.handler.function(argument)
+        except* Suspension:
+            value = None
+        return self._successes(run, value)
 
     async def _ahandle(self, run: Run, argument: Any) -> Results:
         limit = asyncio.timeout(run.timeout_ms and run.timeout_ms / 1000)
         try:
             async with limit:
-                with KilledIfCancelled():
-                    value = await self.handler.function(argument)
+                try:
+                    with KilledIfCancelled():
+                        value = await self.handler.function(argument)
+                except* Suspension:  # a TaskGroup raises it in a group
+                    value = None
         except BaseException as error:
             if not limit.expired():
                 raise
@@ -226,6 +255,9 @@ class Executor:
         leases = run.attempting
         if run.timed_out is not None:
             raise run.timed_out
+        # Asked of the journal, since the handler may have caught the exception.
+        if (journal := leases[0].journal) is not None and journal.suspended is not None:
+            return {leases[0]: journal.suspended}
         if value is None:
             return dict.fromkeys(leases, attempts.SUCCEEDED)
         if inspect.isawaitable(value):
@@ -242,3 +274,11 @@ class Executor:
                 # The work is done, and a retry would only do it again.
                 logger.error("Message %r succeeded, but its result is not kept. %s", lease, error)
         return attempts.Succeeded(value)
+
+
+def _interruption_in(error: BaseException, leases: list[Lease]) -> Interrupted | None:
+    while isinstance(error, BaseExceptionGroup) and error.split(Interrupted)[1] is None:
+        error = error.exceptions[0]
+    if isinstance(error, asyncio.CancelledError) and leases[0].interruption == "cancelled":
+        return Interrupted("cancelled")
+    return error if isinstance(error, Interrupted) else None

@@ -24,6 +24,11 @@ class Run:
         self.leases = leases
         self.results: Results = {}
 
+    def start_timeout(self) -> None:
+        """Let `raise_if_interrupted` know when it passes."""
+        for lease in self.attempting:
+            lease.time_limit = self.timeout_ms and self.began + self.timeout_ms / 1000
+
 
 def split(spec: QueueSpec, leases: list[Lease], size: int) -> list[list[Lease]]:
     """What one claim took, as runs. Those of an ordered or debounced group hold no other's."""

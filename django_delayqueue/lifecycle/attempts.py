@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core import clock, conf, strict_json, validation
-from ..exceptions import InvalidPayload
+from ..exceptions import InvalidPayload, WorkflowError
 from ..retry import Backoff, Fail, Retry
 from .lease import Lease
 
@@ -28,6 +28,17 @@ class Snoozed:
 
     due_at: int
     error: Retry | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Suspended:
+    """Its handler has come to a wait, and will be run again from the top once that is over."""
+
+    due_at: int
+    waits_for: str
+    """The sort of the wait, a slash, and the name of its event or the id of its gather."""
+    events_taken: int = 0
+    """How many events of that name it has received already."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +68,7 @@ class NoResult:
     """There is nothing to store: the lease was lost, or the result has been stored already."""
 
 
-AttemptResult = Succeeded | Snoozed | Failed | Released | Expired | NoResult
+AttemptResult = Succeeded | Snoozed | Suspended | Failed | Released | Expired | NoResult
 Results = dict[Lease, AttemptResult]
 
 NO_RESULT = NoResult()
@@ -69,20 +80,25 @@ EXPIRED = Expired()
 
 def returned(result: Any) -> Succeeded:
     """Raises InvalidPayload for a result that cannot be stored."""
-    if result is None:
-        return SUCCEEDED
-    data, limit = strict_json.dumps(result, "result"), conf.options().MAX_PAYLOAD_BYTES
+    return SUCCEEDED if result is None else Succeeded(result, as_json(result, "result"))
+
+
+def as_json(value: Any, what: str) -> str | None:
+    """The text to store for a value, or None for None."""
+    if value is None:
+        return None
+    data, limit = strict_json.dumps(value, what), conf.options().MAX_PAYLOAD_BYTES
     if len(data) > limit:
         raise InvalidPayload(
-            f"The result is too large: {len(data)} bytes, and MAX_PAYLOAD_BYTES is {limit}."
+            f"The {what} is too large: {len(data)} bytes, and MAX_PAYLOAD_BYTES is {limit}."
         )
-    return Succeeded(result, data.decode())
+    return data.decode()
 
 
 def raised(lease: Lease, error: BaseException) -> Snoozed | Failed:
     if isinstance(error, Retry):
         return Snoozed(clock.after(error.delay_ms), error)
-    if isinstance(error, Fail):
+    if isinstance(error, Fail | WorkflowError):
         return fatal(error)
     return _failed(error, _retry_delay_ms(lease, error))
 

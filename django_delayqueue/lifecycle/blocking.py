@@ -16,17 +16,19 @@ from ..storage.states import bigint
 from ..storage.store import Store
 
 IS_BLOCKED = Q(scheduledAt=clock.BLOCKED)
+BY_ITS_GROUP = IS_BLOCKED & Q(waitsFor__isnull=True)
+"""The others were blocked by their own handlers, to wait for children or an event."""
 
 
 def block(store: Store, locked: Sequence[RowRef], **changes: Any) -> None:
     """Only for rows that are due, so that unblocking can never deliver one early."""
     # The columns that others are computed from come last, since MySQL assigns from left to right.
     lapses = F("lapseCount") + Case(When(lockUuid__isnull=True, then=0), default=1)
-    changes |= {"lapseCount": lapses, "lockUuid": None, "lockOwner": None}
+    changes |= {"lapseCount": lapses, "lockUuid": None, "lockOwner": None, "waitsFor": None}
     store.table.update(store.kind, locked, {**changes, "scheduledAt": clock.BLOCKED}, wait=False)
 
 
-def unblock(store: Store, rows: Sequence[RowRef], still: Q = IS_BLOCKED) -> set[Any]:
+def unblock(store: Store, rows: Sequence[RowRef], still: Q) -> set[Any]:
     """Make them due now, behind all that is due already. Returns the ids of those not locked.
 
     The rows may have changed since they were read, so only those that `still` match are moved.
@@ -37,3 +39,9 @@ def unblock(store: Store, rows: Sequence[RowRef], still: Q = IS_BLOCKED) -> set[
     due_at = Case(When(still, then=bigint(now)), default=bigint("scheduledAt"))
     wake_workers(store.connection, store.kind, now)
     return store.table.update(store.kind, rows, {"scheduledAt": due_at}, wait=False)
+
+
+def end_wait(store: Store, locked: Sequence[RowRef], waits_for: Sequence[str]) -> None:
+    """Unblock those whose handlers wait for one of these. Not if held or running."""
+    waits = Q(waitsFor__in=waits_for, lockUuid__isnull=True, scheduledAt__gt=clock.now_ms())
+    unblock(store, locked, waits)

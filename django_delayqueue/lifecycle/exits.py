@@ -10,6 +10,8 @@ from .attempts import AttemptResult
 
 class Removal(Enum):
     CANCELLED = auto()
+    ABANDONED = auto()
+    """A child that is cancelled because its parent no longer waits for it."""
     DELETED = auto()
     """Dropped, deleted through the ORM, or removed by its schedule."""
     MOVED = auto()

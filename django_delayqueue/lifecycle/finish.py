@@ -25,6 +25,9 @@ class Reaction(Protocol):
     def applies_to(self, store: Store, rows: Iterable[Any]) -> bool:
         """`rows` are about to leave their places, or are `NewRow`s that may replace others."""
 
+    def lock_first(self, store: Store, exits: Exits, wait: bool) -> Exits:
+        """Lock what `react` will need. Without `wait`, return only the exits that could have it."""
+
     def react(self, store: Store, exits: Exits) -> None:
         """Called once for a batch, after its write and in the same transaction."""
 
@@ -56,6 +59,9 @@ def finish(
     leaving, interested = [] if written else _leaving(store, exits), reactions_of(store, exits)
     is_reacting = bool(interested and (batches or written or leaving))
     with store.table.atomic_if(len(batches) + bool(leaving) > 1 or is_reacting):
+        for reaction in interested if batches else ():
+            if len(ready := reaction.lock_first(store, exits, wait)) < len(exits):
+                exits, batches = ready, writes.batches(ready)
         stored = exits if written else writes.write(store, exits, batches, wait=wait)
         for reaction in interested if stored else ():
             reaction.react(store, stored)

@@ -4,6 +4,7 @@ A handler that offers its own key again, or drops or acks it, voids its own leas
 then finds nothing, just as if another worker had taken over, and yet that run has succeeded.
 """
 
+import time
 from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -12,7 +13,7 @@ from django.db.models import Model
 from django.db.models.signals import pre_delete
 
 from .._compat import commit_callbacks
-from ..exceptions import InvalidArgument
+from ..exceptions import Interrupted, InvalidArgument
 from ..storage.store import Store, locate_instance
 from .lease import Lease
 
@@ -89,6 +90,13 @@ def require_row(leases: Iterable[Lease], call: str) -> None:
                 f"Message {lease!r} is at-most-once, so it left its queue as its handler started. "
                 f"Instead of {call}(), raise an exception or offer a new message."
             )
+
+
+def raise_if_interrupted(lease: Lease) -> None:
+    if lease.interruption is not None:
+        raise Interrupted(lease.interruption)
+    if lease.time_limit is not None and time.monotonic() >= lease.time_limit:
+        raise Interrupted("timeout")
 
 
 def own_change(lease: Lease) -> OwnChange | None:

@@ -11,13 +11,14 @@ from django.core import signing
 from ..core import clock
 from ..dialects import RowRef
 from ..dialects.columns import ClaimedRow
-from ..exceptions import InvalidPayload
+from ..exceptions import Cause, InvalidPayload
 from ..serializers import decode
 from ..storage.store import Store
 from .groups import permits
 
 if TYPE_CHECKING:
     from .handler_context import OwnChange
+    from .steps.journal import Journal
 
 logger = logging.getLogger("django_delayqueue")
 
@@ -33,13 +34,23 @@ class Lease(RowRef):
     """Reported inside an exactly-once transaction, for the worker to write from outside it."""
     merged_rows: Sequence[Any] = ()
     """Copies of the at-most-once messages that a debounce merged into this one."""
+    journal: "Journal | None" = None
+    """Made when its handler first uses a step."""
+    interruption: Cause | None = None
+    """Set by the worker, for the handler to find."""
+    time_limit: float | None = None
+    """By `time.monotonic`, when its handler's timeout passes."""
+    atomic_depth = 0
+    """How many `atomic()` blocks an exactly-once run had opened around its handler."""
+    is_wanted_back = False
+    """Whether its worker is stopping, so that no further step should begin."""
 
     def __init__(
         self, store: Store, token: str | None, owner: str | None, row: Sequence[Any]
     ) -> None:
         self.store, self.token, self.owner = store, token, owner
         self.row = claimed = tuple.__new__(ClaimedRow, row)
-        self.id, self.group = claimed.id, claimed.group
+        self.id, self.group, self.workflow = claimed.id, claimed.group, claimed.workflow
         self.key = store.table.key_of(self.id) if claimed.pKey is None else claimed.pKey
         self.attempt: int = claimed.attemptCount
 

@@ -10,6 +10,7 @@ from django.db import transaction
 from .. import signals
 from ..core.iterables import grouped
 from ..dialects import Dialect, NewRow, RowRef
+from ..dialects.base.upsert import Outcomes
 from ..dialects.columns import COMPARED
 from ..offers import Offer, OfferOptions, OfferResult, Outcome
 from ..storage import transactions
@@ -21,6 +22,7 @@ from .finish import finish, reactions_of
 from .groups import joining
 from .reactions import deleting
 from .rows import build_rows
+from .steps import cleanup
 
 R = TypeVar("R")
 
@@ -30,7 +32,10 @@ def offer_one(store: Store, payload: Any, options: OfferOptions) -> OfferResult:
 
 
 def offer_batch(store: Store, offers: Iterable[Offer[Any]]) -> list[OfferResult]:
-    rows = build_rows(store, offers)
+    return offer_rows(store, build_rows(store, offers))
+
+
+def offer_rows(store: Store, rows: Sequence[NewRow]) -> list[OfferResult]:
     return _results(store, rows, write_rows(store, rows))
 
 
@@ -89,7 +94,8 @@ def write_rows(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:
 def load_rows(store: Store, rows: Sequence[NewRow]) -> None:
     """Store rows of one kind, with no outcomes asked for. Of those that share a key, one wins."""
     distinct = list({row.pKey: row for row in rows}.values())
-    if reactions_of(store, rows):  # they have to hear what is replaced
+    may_meet_workflows = store.shape.is_extended and store.run(store.related_table("Step").exists)
+    if may_meet_workflows or reactions_of(store, rows):  # they have to hear what is replaced
         write_rows(store, distinct)
     else:
         _commit(store, distinct, lambda: store.dialect.upsert.load(distinct))
@@ -114,14 +120,15 @@ def _upsert(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> list[Outc
             return [Outcome.CREATED]
         if not rows[0].can_update:
             return [Outcome.IGNORED]
-    with dialect.table.atomic_if(len(rounds) > 1 or bool(reacting)):
+    may_meet_workflows = len(rows) > 1 and store.shape.is_extended
+    with dialect.table.atomic_if(len(rounds) > 1 or bool(reacting) or may_meet_workflows):
         # An upsert cannot tell which group a row was in, so that is read beforehand.
         before = [_find(each, [row.pKey for row in rows]) for each in reacting]
         for each in reacting:
             rows = joining.still_waiting(each, joining.ranked(each, rows))
         rows, firsts = joining.blocked_behind_firsts(store, rows)
         for indexes in rounds:
-            written = dialect.upsert.offer([rows[index] for index in indexes])
+            written = _upsert_round(store, dialect, [rows[index] for index in indexes])
             for index in indexes:
                 outcomes.setdefault(index, written.get(rows[index][:2], Outcome.IGNORED))
         joining.stand_in_for(store, [rows[i] for i in firsts if outcomes[i] is Outcome.IGNORED])
@@ -131,6 +138,27 @@ def _upsert(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> list[Outc
             old |= _find(each, keys - old.keys())  # those that were first stored in between
             finish(each, {old[key]: Removal.REPLACED for key in sorted(keys)}, written=True)
     return [outcomes[index] for index in range(len(rows))]
+
+
+def _upsert_round(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> Outcomes:
+    """Replacing a workflow takes several statements, and other offers must not pay for those.
+
+    So the first statement leaves workflows alone, and only the offers that it ignores go on.
+    """
+    is_extended = store.shape.is_extended
+    written = dialect.upsert.offer(rows, spare_workflows=is_extended)
+    if len(written) == len(rows) or not is_extended:
+        return written
+    ignored = [row for row in rows if row.can_update and row[:2] not in written]
+    for kind, same in grouped(ignored, attrgetter("pKind")).items():
+        own = store if kind == store.kind else Store.of_kind(kind, *store.place)
+        with dialect.table.transaction():
+            stored = _find(own, [row.pKey for row in same])
+            locked = dialect.table.lock_anew(kind, list(stored.values()))
+            written |= dialect.upsert.offer(same)
+            workflows = [ref.workflow for ref in locked if (kind, ref.key) in written]
+            cleanup.discard(own, filter(None, workflows))
+    return written
 
 
 def _with_reactions(store: Store, rows: Sequence[NewRow]) -> list[Store]:

@@ -13,7 +13,7 @@ from ..storage.notify import wake_workers
 from ..storage.store import Store
 from . import trail
 from .archive import archive
-from .attempts import Expired, Failed, NoResult, Released, Snoozed, Succeeded
+from .attempts import Expired, Failed, NoResult, Released, Snoozed, Succeeded, Suspended
 from .exits import Changed, Exits, Removal
 from .lease import Lease
 
@@ -57,12 +57,13 @@ class _Writer:
             wake_workers(self.store.connection, self.store.kind, clock.now_ms())
             return self.update(rows, batch.columns)
         if isinstance(batch, Removal):
-            is_kept = batch is Removal.CANCELLED
+            is_kept = batch in (Removal.CANCELLED, Removal.ABANDONED)
             return self.archive(rows, "cancelled", {}) if is_kept else self.delete(rows)
         writers = {
             Succeeded: self.succeed,
             Failed: self.fail,
             Snoozed: self.snooze,
+            Suspended: self.suspend,
             Released: self.release,
             Expired: self.expire,
         }
@@ -113,6 +114,12 @@ class _Writer:
 
     def snooze(self, leases: Rows) -> Ids:
         return self.reschedule(leases, _each(leases, lambda lease: self.exits[lease].due_at), {})
+
+    def suspend(self, leases: Rows) -> Ids:
+        waits = _each(leases, lambda lease: self.exits[lease].waits_for)
+        changes = {"waitsFor": waits, "attemptCount": 0, "failureCount": 0, "lapseCount": 0}
+        due_times = _each(leases, lambda lease: self.exits[lease].due_at)
+        return self.reschedule(leases, due_times, changes)
 
     def release(self, leases: Rows) -> Ids:
         changes = {"attemptCount": _each(leases, _runs)}

@@ -10,7 +10,7 @@ from django.db.models import QuerySet
 from ..dialects import RowRef
 from ..dialects.shapes import shape_of
 from ..lifecycle import handler_context
-from ..lifecycle.exits import Changed, Exit, Exits
+from ..lifecycle.exits import Changed, Exit, Exits, Removal
 from ..lifecycle.finish import finish
 from ..storage import transactions
 from ..storage.store import Store, locate
@@ -35,6 +35,11 @@ def unassign(rows: QuerySet[Any], due_at: Any) -> int:
         return dict.fromkeys(holders, Changed({"scheduledAt": due_at}))
 
     return act(rows, decide)
+
+
+def cancel(rows: QuerySet[Any]) -> bool:
+    """Running or not. Returns whether there were any."""
+    return bool(finish_all(rows, Removal.CANCELLED))
 
 
 def finish_all(rows: QuerySet[Any], exit: Exit, *, wait: bool = True) -> int:

@@ -14,10 +14,11 @@ from ..core import clock, strict_json
 from ..dialects import NewRow
 from ..dialects.columns import OFFERED
 from ..dialects.rows import chunks
-from ..exceptions import InvalidArgument
+from ..exceptions import EventTimeout, InvalidArgument
 from ..lifecycle import trail
 from ..lifecycle.groups import permits, positions, stops
 from ..lifecycle.offer import write_rows
+from ..lifecycle.steps import gathers, outcomes, records
 from ..offers import Outcome
 from ..storage import own_columns, transactions
 from ..storage.store import Store, app_model
@@ -26,7 +27,8 @@ from . import bulk
 _LIVE_ONLY = ("scheduledAt", "groupPosition")
 
 
-def requeue(archived: QuerySet[Any], *, force: bool) -> int:
+def requeue(archived: QuerySet[Any], *, force: bool, resume: bool = True) -> int:
+    """Without `resume`, what becomes of a workflow's records is up to the caller."""
     if archived.query.is_sliced:
         raise InvalidArgument("An action cannot be used on a slice: filter by pk instead.")
     using = archived.db
@@ -42,11 +44,11 @@ def requeue(archived: QuerySet[Any], *, force: bool) -> int:
     for chunk in bulk.walk(newest.filter(pk__lte=last[0] if last else 0), "size"):
         for part in chunks(chunk, bulk.CHUNK, lambda row: row[1]):
             ids = [pk for pk, _ in part]
-            count += transactions.run(connections[using], partial(_restore, using, ids))
+            count += transactions.run(connections[using], partial(_restore, using, ids, resume))
     return count
 
 
-def _restore(using: str, ids: Sequence[int]) -> int:
+def _restore(using: str, ids: Sequence[int], resume: bool) -> int:
     archive, standard = (
         app_model("ArchivedMessage")._base_manager.using(using),
         app_model("DelayedMessage"),
@@ -70,22 +72,46 @@ def _restore(using: str, ids: Sequence[int]) -> int:
             # Among other things, this tells a schedule that the tick is no longer its to remove.
             keys = [row.pKey for row in created]
             store.rows.filter(pKey__in=keys).update(trail=trail.extended(None, "requeued"))
+            # A success is sent again from the start, and its records stay with its history.
+            undone = [row for row in created if row.outcome != "succeeded"]
+            outcomes.reopen(store, [row.pKey for row in undone])
+            for row in undone if resume else ():
+                if row.workflow is not None:
+                    _resume(store, row)
             restored += created
         # A success stays in the history. Anything else has been undone.
         archive.filter(pk__in=[row.pk for row in restored if row.outcome != "succeeded"]).delete()
     return len(restored)
 
 
+def _resume(store: Store, row: Any) -> None:
+    """Give it back its records, and undo the failure of a wait if that is what ended it."""
+    store.with_key(row.pKey).update(workflow=row.workflow)
+    if (row.errorSummary or "").startswith(f"{EventTimeout.__name__}:"):
+        steps = store.related_table("Step").filter(workflow=row.workflow).exclude(sort=records.EVENT)
+        last = steps.order_by("position").values_list("pk", flat=True).last()
+        steps.filter(pk=last, sort=records.RECEIVE, result__isnull=True).delete()
+    for gather in gathers.of_workflows(store, [row.workflow]):
+        if gather.isFatal or gather.pending:
+            kinds = [each.kind for each in gather.child_stores(store)]
+            children = store.related_table("ArchivedMessage").exclude(outcome="succeeded")
+            children = children.filter(gathers.keys_of(gather.id), pKind__in=kinds)
+            if not gather.isFatal:  # only those that were cancelled along with it
+                counted = gathers.results_of(store, gather.id).values("key")
+                children = children.exclude(pKey__in=counted)
+            requeue(children, force=False)
+
+
 def _offer_again(store: Store, rows: list[Any], stopping: set[int]) -> list[Any]:
     """Return those that are live again. A row that a constraint refuses now stays archived."""
     try:
         with transaction.atomic(store.using):
-            outcomes = write_rows(store, [_new_row(store, row, row.pk in stopping) for row in rows])
+            written = write_rows(store, [_new_row(store, row, row.pk in stopping) for row in rows])
     except IntegrityError:
         return (
             [] if len(rows) == 1 else [row for row in rows if _offer_again(store, [row], stopping)]
         )
-    return [row for row, outcome in zip(rows, outcomes, strict=True) if outcome is Outcome.CREATED]
+    return [row for row, outcome in zip(rows, written, strict=True) if outcome is Outcome.CREATED]
 
 
 def _whose_parents_exist(store: Store, rows: list[Any]) -> list[Any]:

@@ -26,7 +26,7 @@ def sweep(stores: Iterable[Store]) -> Iterator[int]:
         for store in _with_groups(sharing):
             store.run(partial(_forget_unused_permits, store))
             for priority in store.run(partial(store.dialect.due_index.levels, store.kind)):
-                blocked = store.rows.filter(blocking.IS_BLOCKED, priority=priority)
+                blocked = store.rows.filter(blocking.BY_ITS_GROUP, priority=priority)
                 for chunk in bulk.walk(blocked, "pKey", "group", "groupPosition"):
                     yield store.run(partial(_repair, store, chunk))
 
@@ -63,7 +63,7 @@ def _repair(store: Store, rows: Sequence[Any]) -> int:
         or options.is_serial == (low <= position <= high)
     ]
     with store.table.transaction():
-        count = len(blocking.unblock(store, astray))
+        count = len(blocking.unblock(store, astray, blocking.BY_ITS_GROUP))
         if options is None:
             return count
         return count + _advance(store, options, {row[2] for row in rows} - {None})
@@ -87,7 +87,7 @@ def _advance(store: Store, options: Groups, groups: set[str]) -> int:
 
 def _was_put_off(front: InLine, now: int) -> bool:
     """Rescheduled by something that does not know of groups, and so still in its old position."""
-    has_started = front.attemptCount or front.lockUuid
+    has_started = front.attemptCount or front.lockUuid or front.waitsFor
     is_far_off = front.scheduledAt > now + CLOCK_MARGIN_MS
     return is_far_off and not (has_started or line.is_waiting(front, now))
 

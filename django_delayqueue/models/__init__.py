@@ -8,14 +8,17 @@ from .queued import Queued, QueuedQuerySet
 from .schedules import ScheduleState
 from .state import GroupPermit, Permit, QueueState
 from .statistics import HourlyStatistic
+from .steps import ChildResult, Gather, Step
 from .workers import WorkerRecord
 
 __all__ = [
     "AbstractDelayedMessage",
     "ArchiveQuerySet",
     "ArchivedMessage",
+    "ChildResult",
     "DelayedMessage",
     "ExtendedMessageMixin",
+    "Gather",
     "GroupPermit",
     "HourlyStatistic",
     "MessageManager",
@@ -25,5 +28,6 @@ __all__ = [
     "Queued",
     "QueuedQuerySet",
     "ScheduleState",
+    "Step",
     "WorkerRecord",
 ]

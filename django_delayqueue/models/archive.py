@@ -6,8 +6,9 @@ from django.utils.translation import gettext_lazy as _
 from ..core.decorators import async_twin, queryset_action
 from ..lifecycle.attempts import MAX_SUMMARY_LENGTH
 from ..lifecycle.groups import stops
+from ..lifecycle.steps import cleanup
 from ..maintenance.requeue import requeue
-from .columns import Attempted, Content, Grouped
+from .columns import Attempted, Content, Linked
 from .fields import EpochField, ExactCharField, ResultField
 from .routing import KindQuerySet
 
@@ -31,7 +32,7 @@ class ArchiveQuerySet(KindQuerySet["ArchivedMessage"]):
 
     @queryset_action
     def delete(self) -> tuple[int, dict[str, int]]:
-        with stops.discarding(self):
+        with stops.discarding(self), cleanup.discarding(self):
             return super().delete()
 
     @queryset_action
@@ -46,7 +47,7 @@ class ArchiveQuerySet(KindQuerySet["ArchivedMessage"]):
     arequeue = async_twin(requeue)
 
 
-class ArchivedMessage(Attempted, Content, Grouped):
+class ArchivedMessage(Attempted, Content, Linked):
     """A message that has finished. A key has one row for each time that it did."""
 
     class Outcome(models.TextChoices):
@@ -81,5 +82,6 @@ class ArchivedMessage(Attempted, Content, Grouped):
 
     def delete(self, using: Any = None, keep_parents: bool = False) -> tuple[int, dict[str, int]]:
         using = using or router.db_for_write(type(self), instance=self)
-        with stops.discarding(ArchivedMessage.objects.using(using).filter(pk=self.pk)):
+        row = ArchivedMessage.objects.using(using).filter(pk=self.pk)
+        with stops.discarding(row), cleanup.discarding(row):
             return super().delete(using, keep_parents)

@@ -60,8 +60,12 @@ def state_of(row: Claimable) -> str:
     return "retrying" if row.failureCount else "scheduled"
 
 
-class Grouped(models.Model):
+class Linked(models.Model):
+    """What ties a message to others."""
+
     group = ExactCharField(_("group"), max_length=validation.MAX_KEY_LENGTH, null=True, blank=True)
+    workflow = ExactCharField(max_length=32, null=True, blank=True, editable=False)
+    """The id that its step records carry, once it has some."""
 
     class Meta:
         abstract = True

@@ -4,15 +4,18 @@ from django.db import models
 from django.db.models.signals import class_prepared
 from django.dispatch import receiver
 
-from .columns import Grouped
+from .columns import Linked
+from .fields import ExactCharField
 from .indexes import GroupIndex
 
 
-class ExtendedMessageMixin(Grouped):
-    """The columns that groups need. A subclass of `AbstractDelayedMessage` may add them."""
+class ExtendedMessageMixin(Linked):
+    """The columns for groups and steps. A subclass of `AbstractDelayedMessage` may add them."""
 
     groupPosition = models.BigIntegerField(null=True, blank=True, db_default=0, editable=False)
     """Its place in its group's line. `lifecycle.groups.positions` says what the numbers mean."""
+    waitsFor = ExactCharField(max_length=250, null=True, blank=True, editable=False)
+    """The wait at which its handler last left off. It may be over by now."""
 
     _has_extended_columns = True
 

@@ -14,6 +14,8 @@ from ..lifecycle import consume, lookup
 from ..lifecycle.move import move
 from ..lifecycle.offer import drop, offer_batch, offer_one
 from ..lifecycle.poll import Poll, PollOptions, claim_key, first
+from ..lifecycle.steps import events
+from ..maintenance.bulk import cancel
 from ..maintenance.pause import is_paused, set_paused
 from ..offers import Offer, OfferOptions, OfferResult
 from ..results import Progress, Result
@@ -123,6 +125,16 @@ class MessageManager(_QuerySetMethods[M]):
         return drop(self._store(queue), key)
 
     @alters_data
+    def cancel(self, queue: QueueRef, key: str) -> bool:  # type: ignore[override]
+        """Archive a message and its descendants, and interrupt their handlers."""
+        return cancel(self._store(queue).with_key(key))
+
+    @alters_data
+    def send_event(self, queue: QueueRef, key: str, event: str, payload: Any = None) -> bool:
+        """Store an event for a message's `receive_event`, and say whether that key is live."""
+        return events.send(self._store(queue), key, event, payload)
+
+    @alters_data
     def pause(self, queue: QueueRef) -> None:
         """Stop every consumer from claiming. Offers go on, and running messages finish."""
         set_paused(self._store(queue), True)
@@ -146,6 +158,8 @@ class MessageManager(_QuerySetMethods[M]):
     aprogress = async_twin(progress)
     ahas = async_twin(has)
     adrop = async_twin(drop)
+    acancel = async_twin(cancel)  # type: ignore[assignment]
+    asend_event = async_twin(send_event)
     apause = async_twin(pause)
     aresume = async_twin(resume)
     ais_paused = async_twin(is_paused)

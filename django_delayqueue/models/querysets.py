@@ -107,7 +107,7 @@ class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[ov
         return self.filter(in_state("held"))
 
     def blocked(self) -> Self:
-        """Waiting for their group: behind another message, or for its limit or its debounce."""
+        """Waiting for their group, for their children, or for an event with no timeout."""
         return self.filter(in_state("blocked"))
 
     def in_group(self, name: str) -> Self:

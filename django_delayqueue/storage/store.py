@@ -147,6 +147,14 @@ class Store(NamedTuple):
         rows: QuerySet[Any] = app_model(model_name)._default_manager.using(self.using)
         return rows
 
+    def related_sql(self, model_name: str) -> dialects.Table:
+        """The same, for statements that are too frequent for the ORM."""
+        return dialects.of(self.connection, app_model(model_name), self.spec.lease_ms).table
+
+    def beside(self, label: str, kind: str) -> Self:
+        """Another queue in the same database, by its model's label and its kind."""
+        return self.of_kind(kind, apps.get_model(label), self.using)
+
     def run(self, operation: Callable[[], R]) -> R:
         return transactions.run(self.connection, operation)
 
@@ -166,8 +174,10 @@ def locate(
     return [(Store.at(registry.queue_on(model), model, using), refs)]
 
 
-def _ref(pk: Any, kind: str, key: str, group: str | None = None) -> RowRef:
-    return RowRef(pk, key, None, group=group)
+def _ref(
+    pk: Any, kind: str, key: str, group: str | None = None, workflow: str | None = None
+) -> RowRef:
+    return RowRef(pk, key, None, group=group, workflow=workflow)
 
 
 def locate_instance(instance: Model, using: str) -> tuple[Store, RowRef]:

@@ -3,7 +3,7 @@
 Tasks are built while models are still loading, so nothing here imports one.
 """
 
-from .backend import DelayQueueBackend
+from .backend import DelayQueueBackend, child
 from .calls import TaskCancelled, TaskNotFound
 from .definitions import DelayQueueTask, task_options
 from .handling import DelayQueueContext
@@ -15,6 +15,7 @@ __all__ = [
     "DelayQueueTask",
     "TaskCancelled",
     "TaskNotFound",
+    "child",
     "schedule",
     "task_options",
 ]

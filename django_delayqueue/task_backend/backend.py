@@ -4,14 +4,17 @@ from typing import Any
 from django.apps import apps
 
 from ..core.decorators import async_twin
-from ..exceptions import ConfigurationError
+from ..exceptions import ConfigurationError, InvalidArgument
+from ..lifecycle.steps import events
+from ..maintenance import bulk
+from ..offers import Child
 from ..queues import Queue
 from ..results import Progress
 from ..storage.store import Store
 from . import enqueuing, queues, results
 from .calls import Call
 from .definitions import DelayQueueTask
-from .framework import AnyResult, AnyTask, BaseTaskBackend, TaskResultDoesNotExist
+from .framework import AnyResult, AnyTask, BaseTaskBackend, Task, TaskResultDoesNotExist
 from .handling import TaskHandler
 
 DEFAULT_QUEUE = "default"
@@ -85,12 +88,46 @@ class DelayQueueBackend(BaseTaskBackend):
         stored = self._row(result_id).progress
         return None if stored is None else Progress(stored["done"], stored["total"])
 
+    def cancel(self, result_id: str) -> bool:
+        """Cancel a task and its descendants, running or not. False if it had finished."""
+        which = results.matching(result_id)
+        return any(bulk.cancel(store.rows.filter(which)) for store, _ in self._live(result_id))
+
+    def send_event(self, result_id: str, event: str, payload: Any = None) -> bool:
+        """For the task's `context.message.receive_event`. False if it has finished."""
+        return any(events.send(*each, event, payload) for each in self._live(result_id))
+
+    def child(self, task: AnyTask, /, *args: Any, **kwargs: Any) -> Child:
+        """A call for a handler's `gather` to enqueue."""
+        return enqueuing.Entry(*self.prepare(task, args, kwargs)).as_child(type(self))
+
+    acancel = async_twin(cancel)
+    asend_event = async_twin(send_event)
     aenqueue_all = async_twin(enqueue_all)
     aget_progress = async_twin(get_progress)
 
+    def _stores(self) -> list[Store]:
+        return [Store.of(queue) for queue in queues.of_backend(self.alias)]
+
+    def _live(self, result_id: str) -> list[tuple[Store, str]]:
+        """The store and the key of this task's message, unless it has finished."""
+        stores = self._stores()
+        live = stores[0].related_table("DelayedMessage").filter(results.matching(result_id))
+        kinds = live.filter(pKind__in=[each.kind for each in stores]).values_list("pKind", "pKey")
+        found = dict(stores[0].run(lambda: list(kinds.all())))
+        return [(store, found[store.kind]) for store in stores if store.kind in found]
+
     def _row(self, result_id: str) -> Any:
-        stores = [Store.of(queue) for queue in queues.of_backend(self.alias)]
-        row = results.find(stores, results.matching(result_id))
+        row = results.find(self._stores(), results.matching(result_id))
         if row is None:
             raise TaskResultDoesNotExist(result_id)
         return row
+
+
+def child(task: AnyTask, /, *args: Any, **kwargs: Any) -> Child:
+    """A call of the task, on its own backend, for a handler's `gather` to enqueue."""
+    if not isinstance(task, Task):
+        raise InvalidArgument(f"child() takes a task and its arguments, not {type(task).__name__}.")
+    if not isinstance(backend := task.get_backend(), DelayQueueBackend):
+        raise ConfigurationError(f"{task.module_path} is not on a DelayQueueBackend.")
+    return backend.child(task, *args, **kwargs)

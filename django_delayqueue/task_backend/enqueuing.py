@@ -7,9 +7,9 @@ from django.db import transaction
 
 from ..core import clock
 from ..core.registry import Declaration
-from ..exceptions import DelayQueueError
+from ..exceptions import DelayQueueError, InvalidArgument
 from ..lifecycle.offer import offer_batch
-from ..offers import Offer, Outcome
+from ..offers import Child, Offer, Outcome
 from ..storage.store import Store
 from . import results
 from .calls import Call
@@ -31,6 +31,18 @@ class Entry:
         if task.key is not None:
             self.offer.key, result_id = results.keyed(call)
             self.offer.headers = {results.ID_HEADER: result_id}
+
+    def as_child(self, sender: type) -> Child:
+        if self.task.key is not None:
+            raise InvalidArgument(f"{self.call.path} has a key, which a child cannot have.")
+
+        def announce(key: str) -> None:
+            if signals.task_enqueued.receivers:
+                status, now = TaskResultStatus.READY, clock.now()
+                result = results.build(self.task, key, self.call, status, enqueued_at=now)
+                signals.task_enqueued.send_robust(sender, task_result=result)
+
+        return Child(self.queue, self.offer, announce)
 
 
 def enqueue(sender: type, entries: Sequence[Entry]) -> list[AnyResult]:

@@ -19,7 +19,7 @@ Message = Envelope[Call]
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DelayQueueContext(AnyContext):  # type: ignore[misc]  # the stubs omit that it is frozen
     message: Message
-    """For `progress()`, and for the `scheduled_at` of a task on a schedule."""
+    """For steps and `progress()`, and for the `scheduled_at` of a task on a schedule."""
 
 
 @dataclass(frozen=True)

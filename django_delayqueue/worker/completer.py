@@ -17,7 +17,7 @@ from ..storage.transactions import close_if_broken
 from .backoff import ErrorBackoff
 from .connections.deadlines import Deadlines
 from .connections.upkeep import ThreadConnections
-from .jobs import Job, LeasedJobs, renew_jobs
+from .jobs import WATCH_EVERY, Job, LeasedJobs, interrupt_lost_jobs, renew_jobs
 from .log import logger
 from .poller import QueuePoller
 
@@ -48,7 +48,8 @@ class Completer:
 
     def start(self, pollers: Sequence[QueuePoller]) -> None:
         self._pollers = pollers
-        self._tick = min([poller.lease_ms / 8000 for poller in pollers] + [1.0])
+        self._tick = min([poller.lease_ms / 8000 for poller in pollers] + [WATCH_EVERY])
+        self._watched_at = self.turned_at
         self.thread.start()
 
     def add(self, job: Job, results: Results | None) -> None:
@@ -109,7 +110,16 @@ class Completer:
             jobs, errors = needing.get(poller), poller.renewal_errors
             if not jobs or self._try(poller, errors, partial(renew_jobs, poller, jobs)):
                 errors.ended()
+        if began >= self._watched_at + 0.8 * WATCH_EVERY:  # the ticks are not that regular
+            self._watch_all(began)
         self.turned_at = began
+
+    def _watch_all(self, now: float) -> None:
+        self._watched_at = now
+        running = self.jobs.matching(lambda job: job.attempting and job.watched(now))
+        for poller, jobs in grouped(running, _poller_of).items():
+            if poller.store.shape.has_keys:
+                self._try(poller, poller.renewal_errors, partial(interrupt_lost_jobs, poller, jobs))
 
     def _store_all(self) -> None:
         for poller, jobs in grouped(self._unstored, _poller_of).items():

@@ -190,9 +190,10 @@ class Dispatcher:
         if poller.most_threads is None:
             return sys.maxsize
         name = poller.store.queue.name  # whose kinds share the limit
-        return poller.most_threads - self._completer.jobs.count(
+        taken = self._completer.jobs.matching(
             lambda job: job.poller.pool is poller.pool and job.poller.store.queue.name == name
         )
+        return poller.most_threads - len(taken)
 
     def _plan_next_look(self, poller: QueuePoller, claimed: Claimed, limit: int) -> bool:
         """False if the queue has nothing due."""

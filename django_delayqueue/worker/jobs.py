@@ -14,6 +14,8 @@ from .poller import QueuePoller
 
 # Claimed work that has not started after this many seconds is given back.
 PATIENCE = 0.5
+# A running handler's message is read this often, so that the handler hears of a cancel.
+WATCH_EVERY = 0.5
 
 
 @dataclass(eq=False)
@@ -26,6 +28,7 @@ class Job(Run):
     renew_at: float
     to_store: Results = field(init=False)
     """Set when it is handed to the completer."""
+    is_hung = False
 
     def run(self, now: float) -> Results:
         if now > self.stale_at:
@@ -44,6 +47,12 @@ class Job(Run):
     def give_back(self) -> Results:
         self.poller.forget_pace()
         return dict.fromkeys(self.leases, RELEASED)
+
+    def watched(self, now: float) -> list[Lease]:
+        """Those that a handler is at work on, unless it has only just begun."""
+        if not (self.attempting and now > self.began + WATCH_EVERY / 5):
+            return []
+        return [each for each in self.attempting if not (each.interruption or each.own_change)]
 
     def unsent_progress(self) -> list[Lease]:
         return [lease for lease in self.attempting if lease.unsent_progress is not None]
@@ -71,6 +80,15 @@ def renew_jobs(poller: QueuePoller, jobs: list[Job]) -> None:
             consume.send_progress(lease)
 
 
+def interrupt_lost_jobs(poller: QueuePoller, jobs: list[Job]) -> None:
+    now = time.monotonic()
+    renew.interrupt_lost(poller.store, [lease for job in jobs for lease in job.watched(now)])
+    for job in jobs:
+        # A message that was only replaced or taken over leaves the choice to its handler.
+        if {lease.interruption for lease in job.attempting} == {"cancelled"}:
+            poller.pool.cancel(job)
+
+
 class LeasedJobs:
     """Shared by the worker's threads."""
 
@@ -93,16 +111,13 @@ class LeasedJobs:
         with self._lock:
             return any(map(matches, self._jobs))
 
-    def count(self, matches: Callable[[Job], bool]) -> int:
+    def matching(self, matches: Callable[[Job], object]) -> list[Job]:
         with self._lock:
-            return sum(map(matches, self._jobs))
+            return list(filter(matches, self._jobs))
 
     def needing_renewal(self) -> list[Job]:
         """Those whose lease is a third gone, or that have progress to report."""
         now = time.monotonic()
-        with self._lock:
-            return [
-                job
-                for job in self._jobs
-                if job.renew_at <= now or (job.attempting and job.unsent_progress())
-            ]
+        return self.matching(
+            lambda job: job.renew_at <= now or (job.attempting and job.unsent_progress())
+        )

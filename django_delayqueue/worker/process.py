@@ -202,6 +202,9 @@ class Worker:
         for pool in self._pools:
             for job in pool.take_back():
                 self._completer.add(job, job.give_back())
+        for job in self._completer.jobs.matching(bool):
+            for lease in job.leases:
+                lease.is_wanted_back = True
         while time.monotonic() < self._deadline and self._has_work_to_wait_for():
             self._health.show_alive(is_stopping=True)
             time.sleep(0.01)
@@ -229,4 +232,4 @@ class Worker:
 
 
 def _hung(pool: Pool[Job]) -> int:
-    return sum(job.timed_out is not None for job in pool.running.copy())
+    return sum(job.is_hung for job in pool.running.copy())

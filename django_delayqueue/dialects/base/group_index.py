@@ -33,6 +33,8 @@ class InLine(NamedTuple):
     createdAt: int
     attemptCount: int
     lockUuid: str | None
+    workflow: str | None
+    waitsFor: str | None
 
 
 class Probe(NamedTuple):

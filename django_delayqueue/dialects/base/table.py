@@ -1,6 +1,7 @@
 """Reading and writing given rows. A row that no longer has its `RowRef`'s token is left out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
@@ -19,9 +20,21 @@ class Table(SqlWriter):
 
     def refs(self, rows: QuerySet[Any]) -> list[RowRef]:
         """The rows of a queryset, in its order, with no tokens."""
-        columns = f"{self.name}.{self.pk}, {self.qualified('pKey')}, {self.qualified('group')}"
-        found = dict.fromkeys(self.fetch(*self.compile(rows, columns)))  # a join may repeat a row
-        return [RowRef(id, key or self.key_of(id), None, group=group) for id, key, group in found]
+        found = self.fetch(*self.compile(rows, self._ref_columns))
+        return [self._ref(*row) for row in dict.fromkeys(found)]  # a join may repeat a row
+
+    def lock_anew(self, kind: str, refs: Sequence[RowRef], *, wait: bool = True) -> list[RowRef]:
+        """Lock the rows, and return those that were locked as they are now, with no tokens."""
+        found = self.select(kind, refs, self._ref_columns, lock="wait" if wait else "skip")
+        return [self._ref(*row) for row in found]
+
+    @cached_property
+    def _ref_columns(self) -> str:
+        others = map(self.qualified, ("pKey", "group", "workflow"))
+        return ", ".join([f"{self.name}.{self.pk}", *others])
+
+    def _ref(self, id: Any, key: str | None, group: str | None, workflow: str | None) -> RowRef:
+        return RowRef(id, key or self.key_of(id), None, group=group, workflow=workflow)
 
     def key_of(self, id: Any) -> str:
         """What stands in for the key in a table that has none."""
@@ -46,23 +59,32 @@ class Table(SqlWriter):
         return dict(self.select(kind, refs, f"{self.pk}, {column}"))
 
     def find(
-        self, columns: Sequence[str], by: str, values: Sequence[Any], **same: Any
+        self,
+        columns: Sequence[str],
+        by: str,
+        values: Sequence[Any],
+        *,
+        lock: bool = False,
+        **same: Any,
     ) -> list[Any]:
         """Rows whose column `by` has one of many values, at a fraction of the ORM's cost."""
-        listed = ", ".join([self.column[name] for name in columns])
+        listed = self.listed(columns)
         others = "".join([f" AND {self.column[name]} = %s" for name in same])
         rows: list[Any] = []
         for part in chunks(values, self.rows_per_write):
             among, params = self.one_of(self.fields[by], part)
             sql = f"SELECT {listed} FROM {self.name} WHERE {among}{others}"
+            sql += self._locking("wait" if lock else None)
             rows += self.fetch(sql, [*params, *same.values()])
         return rows
 
     def insert(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-        listed = ", ".join([self.column[name] for name in columns])
-        for part in chunks(rows, self.rows_per_write):
+        for part in chunks(rows, self.rows_per_write, _text_bytes):
             source, params = self.values_of(columns, part)
-            self.execute(f"INSERT INTO {self.name} ({listed}) {source}", params)
+            self.execute(f"INSERT INTO {self.name} ({self.listed(columns)}) {source}", params)
+
+    def listed(self, columns: Iterable[str]) -> str:
+        return ", ".join([self.column[name] for name in columns])
 
     def one_of(self, field: "Field[Any, Any]", values: Sequence[Any]) -> Sql:
         return f"{self.column[field.name]} IN ({marks(values)})", list(values)
@@ -91,13 +113,17 @@ class Table(SqlWriter):
 
         Here and below, without `wait` a row that another transaction has locked is passed over.
         """
-
-        def statement(part: Sequence[RowRef]) -> Sql:
-            values, params = self._values(self.model, changes, part)
-            sets = [f"{self.column[name]} = {value}" for name, value in values.items()]
-            return f"UPDATE {self.addressed()} SET {', '.join(sets)}", params
-
+        statement = partial(self._update, changes)
         return self._in_parts(refs, changes, wait, lambda p: self._write(kind, p, statement, wait))
+
+    def update_and_insert(
+        self, kind: str, ref: RowRef, changes: Changes, other: "Table", row: Changes
+    ) -> bool:
+        """Change one row and, only if it was found, add `row` to the `other` table."""
+        with self.transaction():
+            if is_found := bool(self.update(kind, [ref], changes)):
+                other.insert(list(row), [list(row.values())])
+        return is_found
 
     def delete(self, kind: str, refs: Sequence[RowRef], *, wait: bool = True) -> set[Any]:
         return self._in_parts(refs, {}, wait, lambda p: self._write(kind, p, self._delete, wait))
@@ -130,6 +156,11 @@ class Table(SqlWriter):
     def analyse_if_underestimated(self) -> bool:
         """For a database whose statements cannot be told which index to use."""
         return False
+
+    def _update(self, changes: Changes, part: Sequence[RowRef]) -> Sql:
+        values, params = self._values(self.model, changes, part)
+        sets = [f"{self.column[name]} = {value}" for name, value in values.items()]
+        return f"UPDATE {self.addressed()} SET {', '.join(sets)}", params
 
     def _delete(self, part: Sequence[RowRef]) -> Sql:
         return f"DELETE FROM {self.name}", []
@@ -190,3 +221,8 @@ class Table(SqlWriter):
     def _on(self, kind: str, locked: Sequence[RowRef], sql: str, params: list[Any]) -> None:
         address, address_params = self.address(kind, locked)
         self.execute(f"{sql} WHERE {address}", params + address_params)
+
+
+def _text_bytes(row: Sequence[Any]) -> int:
+    """At most. Only a row's last column may be long."""
+    return 4 * len(row[-1]) if isinstance(row[-1], str) else 0

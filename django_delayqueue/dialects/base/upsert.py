@@ -28,17 +28,21 @@ class Upsert:
         self.table = table
         self._offered = tuple(name for name in OFFERED if name in table.shape.column_names)
         self._compared = tuple(name for name in COMPARED if name in self._offered)
+        self._resets = [each for each in RESETS if each[0] in table.shape.column_names]
         # These depend on the columns alone, and would be a tenth of the cost of a single offer.
         self._into = cache(self._into_sql)
         self._marks = cache(self._marks_sql)
         self._on_conflict = cache(self._on_conflict_sql)
 
-    def offer(self, rows: Sequence[NewRow]) -> Outcomes:
-        """Insert or replace rows with distinct keys. Those left out of the answer were ignored."""
+    def offer(self, rows: Sequence[NewRow], *, spare_workflows: bool = False) -> Outcomes:
+        """Insert or replace rows with distinct keys. Those left out of the answer were ignored.
+
+        With `spare_workflows`, so is any whose stored message has step records.
+        """
         parts, outcomes = self._in_lock_order(rows), {}
         with self._atomically(len(parts)):
             for part in parts:
-                outcomes.update(self._upsert(part))
+                outcomes.update(self._upsert(part, spare_workflows))
         return outcomes
 
     def load(self, rows: Sequence[NewRow]) -> None:
@@ -80,16 +84,18 @@ class Upsert:
         defaults = [self.table.value(f, f.db_default, ()) for f in self.table.fields.values()]
         return sum([max(len(params), 1) for _, params in defaults]) + 2
 
-    def _statement(self, rows: Sequence[NewRow]) -> Sql:
+    def _statement(self, rows: Sequence[NewRow], spare_workflows: bool = False) -> Sql:
         columns, compared = self._offered_columns(rows)
         (source, params), (kept, more) = self._source(rows, columns), self._kept(rows)
+        if spare_workflows:
+            kept += f" OR old_row.{self.table.column['workflow']} IS NOT NULL"
         return (
             f"{self._into(columns, 'AS old_row')} {source} {self._on_conflict(columns, compared)} "
             f"AND NOT ({kept})"
         ), params + more
 
-    def _upsert(self, rows: Sequence[NewRow]) -> Outcomes:
-        sql, params = self._statement(rows)
+    def _upsert(self, rows: Sequence[NewRow], spare_workflows: bool) -> Outcomes:
+        sql, params = self._statement(rows, spare_workflows)
         returned = f"{self._listed(OFFERED[:2])}, {self._was_inserted()}"
         written = self.table.fetch(f"{sql} RETURNING {returned}", params)
         return {
@@ -103,7 +109,7 @@ class Upsert:
     def _on_conflict_sql(self, columns: Names, compared: Names) -> str:
         column = self.table.column
         changes = [f"{column[name]} = excluded.{column[name]}" for name in columns[2:]]
-        changes += [f"{column[name]} = {value}" for name, value in RESETS]
+        changes += [f"{column[name]} = {value}" for name, value in self._resets]
         differences = []
         for name in compared:
             old, new = f"old_row.{column[name]}", f"excluded.{column[name]}"

@@ -6,7 +6,7 @@ from django.db import IntegrityError
 from ...offers import Outcome
 from .. import base
 from ..base.upsert import Names, Outcomes
-from ..columns import RESETS, NewRow
+from ..columns import NewRow
 from ..rows import RowRef
 from .server import is_mariadb
 
@@ -22,8 +22,10 @@ class Upsert(base.Upsert):
 
     rows_per_statement = 1000
 
-    def offer(self, rows: Sequence[NewRow]) -> Outcomes:
-        return self._upsert_one(rows[0]) if len(rows) == 1 else super().offer(rows)
+    def offer(self, rows: Sequence[NewRow], *, spare_workflows: bool = False) -> Outcomes:
+        if len(rows) == 1:
+            return self._upsert_one(rows[0], spare_workflows)
+        return super().offer(rows, spare_workflows=spare_workflows)
 
     def load(self, rows: Sequence[NewRow]) -> None:
         self.offer(rows)  # the notes that tell the outcomes also decide which rows change
@@ -31,9 +33,9 @@ class Upsert(base.Upsert):
     def _atomically(self, parts: int) -> AbstractContextManager[None]:
         return self.table.transaction()
 
-    def _upsert_one(self, row: NewRow) -> Outcomes:
+    def _upsert_one(self, row: NewRow, spare_workflows: bool) -> Outcomes:
         columns, compared = self._offered_columns([row])
-        same = self._same(compared) if row.can_update else "TRUE"
+        same = self._ignored(compared, spare_workflows) if row.can_update else "TRUE"
         changes = self._changes(columns)
         # Compared columns go last. Once they match what was offered, there is nothing left to do.
         changes.sort(key=lambda change: change[0] in compared)
@@ -43,13 +45,14 @@ class Upsert(base.Upsert):
             return {}
         return {(row.pKind, row.pKey): Outcome.CREATED if count == 1 else Outcome.UPDATED}
 
-    def _upsert(self, rows: Sequence[NewRow]) -> Outcomes:
+    def _upsert(self, rows: Sequence[NewRow], spare_workflows: bool) -> Outcomes:
         # There is no RETURNING, so each row that was there already notes its outcome in a negative
         # lapseCount. It is put right before the commit.
         columns, compared = self._offered_columns(rows)
         changes = self._changes(columns)
         note = self._old("lapseCount")
-        ignored = self._same(compared) if any(row.can_update for row in rows) else "TRUE"
+        may_update = any(row.can_update for row in rows)
+        ignored = self._ignored(compared, spare_workflows) if may_update else "TRUE"
         is_mixed = len({row.can_update for row in rows}) > 1
         if is_mixed:
             # Each row says whether it may update. A list of keys would be repeated for each column.
@@ -69,7 +72,7 @@ class Upsert(base.Upsert):
         # Headers may be the same in another spelling. They go last, because MariaDB garbles
         # VALUES() of a text column once it has assigned other text to that column.
         names = sorted(columns[2:], key=lambda name: name == "headers")
-        return [*RESETS, *[(name, self._new(name)) for name in names]]
+        return [*self._resets, *[(name, self._new(name)) for name in names]]
 
     def _collect_notes(self, outcomes: Outcomes) -> None:
         by_kind: dict[str, list[RowRef]] = {}
@@ -116,6 +119,10 @@ class Upsert(base.Upsert):
     def _new(self, name: str) -> str:
         column = self.table.column[name]
         return f"VALUES({column})" if is_mariadb(self.table.connection) else f"new_row.{column}"
+
+    def _ignored(self, compared: Sequence[str], spare_workflows: bool) -> str:
+        spared = f" OR {self._old('workflow')} IS NOT NULL" if spare_workflows else ""
+        return f"({self._same(compared)}{spared})"
 
     def _same(self, compared: Sequence[str]) -> str:
         # BINARY, or a column of the project's own would be compared without regard to case.

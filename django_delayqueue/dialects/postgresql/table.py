@@ -6,7 +6,7 @@ from django.db.models import Field
 
 from .. import base
 from ..base.sql import Sql
-from ..base.table import Statement
+from ..base.table import Changes, Statement
 from ..rows import RowRef
 
 _FEW_ROWS, _MANY_ROWS = 1000, 10_000
@@ -60,6 +60,19 @@ class Table(base.Table):
 
     def constant(self, field: "Field[Any, Any]", value: Any) -> Sql:
         return f"%s::{self._type(field)}", [value]
+
+    def update_and_insert(
+        self, kind: str, ref: RowRef, changes: Changes, other: base.Table, row: Changes
+    ) -> bool:
+        # One statement needs no transaction, which would be three more round trips.
+        (update, params), (fenced, more) = self._update(changes, [ref]), self.fenced(kind, [ref])
+        values = ", ".join([f"%s::{self._type(other.fields[name])}" for name in row])
+        sql = (
+            f"WITH changed AS ({update} WHERE {fenced} RETURNING 1) "
+            f"INSERT INTO {other.name} ({other.listed(row)}) SELECT {values} FROM changed "
+            "RETURNING 1"
+        )
+        return bool(self.fetch(sql, [*params, *more, *row.values()]))
 
     def analyse_if_underestimated(self) -> bool:
         # Without pages, or before the first analysis, the planner goes by the table's size.

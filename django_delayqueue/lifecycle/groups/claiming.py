@@ -11,6 +11,7 @@ from ...core.groups import Groups
 from ...dialects import ClaimQuery, NextDue, PerRow
 from ...dialects.columns import ClaimedRow
 from ...storage.store import Store
+from .. import blocking
 from . import line, permits
 from .permits import Permit
 from .serial import DebouncedRound, OrderedRound
@@ -74,7 +75,8 @@ class GroupClaim:
             if self.demand and query.where is not None and not self.options.is_serial:
                 # Its group's one due row may not match, and so would hide a blocked row that does.
                 blocked = query._replace(priority=priority, since=clock.BLOCKED, now=clock.BLOCKED)
-                self._play(blocked._replace(limit=self._wanted() + LOOK_AHEAD), query.payloads)
+                where, limit = query.where & blocking.BY_ITS_GROUP, self._wanted() + LOOK_AHEAD
+                self._play(blocked._replace(where=where, limit=limit), query.payloads)
 
     def _wanted(self) -> int:
         return max(min(self.demand.slots, self.demand.messages), 0)

@@ -22,7 +22,7 @@ Lines = dict[str, list[InLine]]
 group_of = attrgetter("group")
 _by_position = attrgetter("groupPosition", "id")
 
-_IS_WAITING = blocking.IS_BLOCKED | Q(
+_IS_WAITING = blocking.BY_ITS_GROUP | Q(
     groupPosition__gte=positions.BY_ID,
     attemptCount=0,
     lockUuid__isnull=True,
@@ -31,8 +31,8 @@ _IS_WAITING = blocking.IS_BLOCKED | Q(
 
 
 def is_waiting(row: InLine, now: int) -> bool:
-    """Blocked, or undelayed but not due yet because its producer's clock is fast."""
-    return row.scheduledAt == clock.BLOCKED or (
+    """Blocked by its group, or undelayed but not due yet because its producer's clock is fast."""
+    return (row.scheduledAt == clock.BLOCKED and row.waitsFor is None) or (
         row.scheduledAt > now
         and row.scheduledAt == row.scheduledAtInitially
         and row.groupPosition >= positions.BY_ID

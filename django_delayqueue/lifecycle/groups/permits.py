@@ -21,7 +21,7 @@ from ...core.groups import Groups
 from ...core.iterables import grouped
 from ...dialects import PerRow, RowRef
 from ...storage.notify import wake_workers
-from ...storage.store import Store, app_model
+from ...storage.store import Store
 
 PLACE, START, STOP, TIMER, ENDED = "place/", "start/", "stop/", "timer/", "ended/"
 NEVER = clock.LATEST
@@ -155,4 +155,4 @@ def _refs(holders: Iterable[str]) -> list[RowRef]:
 
 
 def _table(store: Store) -> dialects.Table:
-    return dialects.of(store.connection, app_model("GroupPermit"), store.spec.lease_ms).table
+    return store.related_sql("GroupPermit")

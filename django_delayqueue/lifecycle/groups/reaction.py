@@ -25,6 +25,9 @@ class GroupReaction:
             row.group is not None and not isinstance(row, Lease) for row in rows
         )
 
+    def lock_first(self, store: Store, exits: Exits, wait: bool) -> Exits:
+        return exits
+
     def react(self, store: Store, exits: Exits) -> None:
         options = store.spec.groups
         exits = {row: exit for row, exit in exits.items() if row.group is not None}

@@ -130,6 +130,8 @@ class DebouncedRound(OrderedRound):
     def _wanted(self, group: str, rows: list[InLine]) -> list[InLine]:
         if not self._is_free(rows[0]):
             return []
+        if rows[0].workflow is not None and rows[0].groupPosition < positions.MERGED:
+            return rows[:1]  # its run goes on from its steps, so newer messages get the next one
         # The rest of a batch that failed goes with its first message, whatever their own delays.
         ours = [row for row in rows if row.pKind == self.store.kind]
         return list(takewhile(lambda row: row.lockUuid is None or self._is_free(row), ours))

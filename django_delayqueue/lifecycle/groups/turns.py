@@ -144,7 +144,7 @@ class Round:
         return locked | self.due.keys()
 
     def _as_in_line(self, row: Any) -> InLine:
-        known = {"pKind": self.store.kind, "lockUuid": None} | row._asdict()
+        known = {"pKind": self.store.kind, "lockUuid": None, "waitsFor": None} | row._asdict()
         return InLine._make([known[name] for name in InLine._fields])
 
     def _block_the_rest(self) -> None:

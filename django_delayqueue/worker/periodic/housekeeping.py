@@ -5,6 +5,7 @@ import secrets
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 
 from django.db import Error
@@ -13,6 +14,7 @@ from ...core import clock, conf
 from ...core.kinds import queue_name_of
 from ...maintenance.prune import clear_expired, prune_history
 from ...maintenance.sweep import sweep
+from ...maintenance.sweep_workflows import sweep_workflows
 from ...models import DelayedMessage, WorkerRecord
 from ...models.workers import HEARTBEAT_SECONDS
 from ...storage.store import Store, by_table
@@ -81,6 +83,8 @@ def tasks(stores: Sequence[Store]) -> dict[str, PeriodicTask]:
     }
     if (interval := conf.options().SWEEP_INTERVAL) is not None:
         every["sweep blocked messages"] = _in_steps(lambda: sweep(stores), every=interval)
+        sample = partial(sweep_workflows, stores, whole=False)
+        every["sweep workflows"] = _in_steps(sample, every=interval)
     return every
 
 

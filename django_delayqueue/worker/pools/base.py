@@ -60,6 +60,9 @@ class Pool(Generic[W]):
         except IndexError:
             return taken
 
+    def cancel(self, work: W) -> None:
+        """Stop work that is running, if it is of a sort that can be stopped from outside."""
+
     def abandon(self, work: W) -> None:
         """Do what can be done about work that will not be waited for."""
 

@@ -40,10 +40,13 @@ class EventLoop(Pool[Job]):
         self.waiting.extend(work)
         self._loop.call_soon_threadsafe(self._start_waiting)
 
-    def abandon(self, work: Job) -> None:
+    def cancel(self, work: Job) -> None:
         task = self.running.get(work)
         if self._loop is not None and isinstance(task, asyncio.Task):
             self._loop.call_soon_threadsafe(task.cancel)
+
+    def abandon(self, work: Job) -> None:
+        self.cancel(work)
 
     def close(self) -> None:
         if self._loop is not None:

@@ -1,4 +1,4 @@
-"""Finding handlers that have run past their timeout, and that cannot be cancelled."""
+"""Finding handlers that have run past their timeout, and that do not stop."""
 
 import faulthandler
 import sys
@@ -14,7 +14,8 @@ from ..log import logger
 from ..pools.base import Pool
 
 TICK = 0.05
-# A coroutine is cancelled at its timeout. One that is still there after this ignores it, or blocks.
+# At its timeout, a coroutine is cancelled and a thread can hear of it. One that is still there
+# this many seconds later is taken to hang.
 CANCEL_PATIENCE = 2.0
 FROZEN_PATIENCE = 5.0
 
@@ -75,19 +76,21 @@ class Watchdog:
 
     def _inspect(self, job: Job, thread: object) -> None:
         timeout_ms = job.timeout_ms
-        if timeout_ms is None or job.timed_out or not job.attempting:
+        if timeout_ms is None or job.is_hung or not job.attempting:
             return
-        patience = CANCEL_PATIENCE if job.poller.executor.handler.is_async else 0
-        if time.monotonic() < job.began + timeout_ms / 1000 + patience:
-            return
-        error = HandlerTimeout(timeout_ms)
-        if frame := sys._current_frames().get(getattr(thread, "ident", 0)):
-            error.add_note("It was at:\n" + "".join(traceback.format_stack(frame)))
-        job.timed_out = error
-        logger.error(
-            "The handler of %r timed out, so this process will be replaced.", job.attempting
-        )
-        self._on_hang()
+        overdue = time.monotonic() - job.began - timeout_ms / 1000
+        job.is_hung = overdue >= CANCEL_PATIENCE
+        is_over = job.is_hung if job.poller.executor.handler.is_async else overdue >= 0
+        if is_over and job.timed_out is None:
+            error = HandlerTimeout(timeout_ms)
+            if frame := sys._current_frames().get(getattr(thread, "ident", 0)):
+                error.add_note("It was at:\n" + "".join(traceback.format_stack(frame)))
+            job.timed_out = error
+        if job.is_hung:
+            logger.error(
+                "The handler of %r timed out, so this process will be replaced.", job.attempting
+            )
+            self._on_hang()
 
 
 def _has_timeout(job: Job) -> bool:

@@ -1,0 +1,1 @@
+"""Durable steps, waits and children. docs/architecture.md has the outline."""

@@ -1,0 +1,178 @@
+"""`gather`: offering children, waiting for them, and reading their results."""
+
+import json
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby, islice
+from typing import Any
+
+from ...core import clock
+from ...core.iterables import grouped
+from ...dialects import NewRow
+from ...exceptions import ChildFailed, InvalidArgument, StepError
+from ...offers import Child
+from ...storage.store import Store, require_extended
+from ..attempts import Suspended
+from ..lease import Lease
+from ..offer import offer_rows
+from ..rows import build_rows
+from . import gathers, outcomes
+from .gathers import Gather
+from .journal import Journal
+from .records import GATHER, Record
+
+MAX_CHILDREN = 250_000
+MAX_DEPTH = 20
+
+Batches = list[tuple[Store, list[NewRow]]]
+
+
+def gather(
+    journal: Journal, name: str, children: Iterable[Child], return_exceptions: bool
+) -> list[Any]:
+    call, store = journal.next_call(GATHER, name), journal.store
+    journal.require_no_transaction(call)
+    earlier = journal.recorded(call)
+    record = earlier or _start(journal, call, _checked(call, children))
+    if (id := record.gather) is None:  # it has no children
+        return []
+    found = earlier and journal.query(lambda: gathers.read(store, [id]))[id]
+    if found and found.isFatal:
+        found = _offer_failed_again(journal, record, found, _checked(call, children))
+    if not found or found.pending:
+        journal.suspend(None, f"{GATHER}/{id}")
+    return _results(journal, record, return_exceptions)
+
+
+def _checked(call: Record, children: Iterable[Child]) -> list[Child]:
+    if not isinstance(children, Iterable):
+        raise StepError(f"The gather {call} needs a list, not {type(children).__name__}.")
+    listed = list(islice(children, MAX_CHILDREN + 1))
+    if len(listed) > MAX_CHILDREN:
+        raise StepError(f"The gather {call} has too many children: the limit is {MAX_CHILDREN:,}.")
+    for each in listed:
+        if not isinstance(each, Child):
+            raise StepError(
+                f"The gather {call} takes what queue.child() returns, not {type(each).__name__}."
+            )
+    return listed
+
+
+def _start(journal: Journal, call: Record, children: Sequence[Child]) -> Record:
+    if not children:
+        return journal.write(call._replace(finishedAt=clock.now_ms()))
+    id, store, total = secrets.token_hex(16), journal.store, len(children)
+    if (depth := _depth_of(journal) + 1) > MAX_DEPTH:
+        raise StepError(f"The gather {call} is nested too deep: the limit is {MAX_DEPTH} levels.")
+    by_key = {gathers.child_key(id, index): child for index, child in enumerate(children)}
+    batches = _batches(journal, call, by_key, are_new=True)
+    row = Gather(*journal.address.values(), id, depth, total, total, False, _queues(batches))
+
+    def offer_all() -> None:
+        gathers.table(store).insert(Gather._fields, [row])
+        _offer(batches, by_key)
+
+    return journal.write(call._replace(gather=id), offer_all)
+
+
+def _depth_of(journal: Journal) -> int:
+    if (id := gathers.gather_id_of(journal.lease.key)) is None:
+        return 0
+    found = journal.query(lambda: gathers.read(journal.store, [id]))
+    return found[id].depth if found else 0
+
+
+def _batches(
+    journal: Journal, call: Record, children: Mapping[str, Child], *, are_new: bool
+) -> Batches:
+    """Everything is checked here, before the transaction begins."""
+
+    def queue_of(key: str) -> Any:
+        return children[key].queue
+
+    parts = list(grouped(children, queue_of).items())
+    stores = {queue: Store.of(queue) for queue, _ in parts}
+    if any(store.spec.groups for store in stores.values()):  # a group's order spans kinds
+        parts = [(queue, list(keys)) for queue, keys in groupby(children, queue_of)]
+    batches = []
+    try:
+        for queue, keys in parts:
+            offers = [replace(children[key].offer, key=key, can_update=False) for key in keys]
+            rows = build_rows(stores[queue], offers)
+            _require_reachable(journal.lease, stores[queue], rows)
+            batches.append((stores[queue], [row._replace(key_is_new=are_new) for row in rows]))
+    except InvalidArgument as error:
+        raise StepError(f"A child of the gather {call} was refused. {error}") from error
+    return batches
+
+
+def _require_reachable(parent: Lease, store: Store, rows: Sequence[NewRow]) -> None:
+    require_extended(store.model, f"{store.queue} is given a child")
+    if store.using != parent.store.using:
+        raise InvalidArgument(f"{store.queue} is not in the same database as its parent.")
+    options = parent.store.spec.groups
+    keeps_its_turn = parent.group is not None and options is not None and options.is_serial
+    is_same_queue = store.queue.name == parent.store.queue.name
+    if keeps_its_turn and is_same_queue and any(row.group == parent.group for row in rows):
+        raise InvalidArgument(
+            f"It is in the group {parent.group!r}, where it would wait behind its parent for ever."
+        )
+
+
+def _queues(batches: Batches, earlier: str = "[]") -> str:
+    places = {(store.model._meta.label_lower, store.kind) for store, _ in batches}
+    return json.dumps(sorted(places | set(map(tuple, json.loads(earlier)))))
+
+
+def _offer(batches: Batches, children: Mapping[str, Child]) -> None:
+    for store, rows in batches:
+        offer_rows(store, rows)
+    for key, child in children.items():
+        if child.on_offered is not None:
+            child.on_offered(key)
+
+
+def _offer_failed_again(
+    journal: Journal, record: Record, found: Gather, children: Sequence[Child]
+) -> Gather:
+    """After a requeue, for those that it could not bring back, having no archived row."""
+    store = journal.store
+    failed = gathers.results_of(store, found.id).exclude(outcome=outcomes.SUCCEEDED)
+    keys = journal.query(lambda: list(failed.values_list("key", flat=True)))
+    # If the handler gives other children this time, an index no longer says which is meant.
+    is_same = len(children) == found.total
+    by_key = {key: children[gathers.index_of(key)] for key in sorted(keys) if is_same}
+    batches = _batches(journal, record, by_key, are_new=False)
+
+    def offer_again() -> None:
+        outcomes.reopen(store, by_key)
+        gathers.update(store, [found.id], isFatal=False, queues=_queues(batches, found.queues))
+        _offer(batches, by_key)
+
+    journal.write(record._replace(finishedAt=clock.now_ms()), offer_again)
+    return journal.query(lambda: gathers.read(store, [found.id]))[found.id]
+
+
+def _results(journal: Journal, record: Record, return_exceptions: bool) -> list[Any]:
+    stored = gathers.results_of(journal.store, str(record.gather)).order_by("key")
+    rows = journal.query(lambda: list(stored.values_list("key", "outcome", "result")))
+    failed = [row for row in rows if row[1] != outcomes.SUCCEEDED]
+    if failed and not return_exceptions:
+        more = f" {len(failed):,} of its {len(rows):,} children did not succeed."
+        raise _failure(record, *failed[0], more=more if len(failed) > 1 else "")
+    return [row[2] if row[1] == outcomes.SUCCEEDED else _failure(record, *row) for row in rows]
+
+
+def _failure(call: Record, key: str, outcome: str, error: Any, more: str = "") -> ChildFailed:
+    index = gathers.index_of(key)
+    what = f"failed with {error}" if error else f"was {outcome}"
+    failure = ChildFailed(f"Child {index} of the gather {call} {what.rstrip('.')}.{more}")
+    failure.index, failure.key, failure.outcome, failure.error = index, key, outcome, error
+    return failure
+
+
+def ended_meanwhile(store: Store, waits: Mapping[Lease, Suspended]) -> list[Lease]:
+    """Of messages that have just been suspended, those whose last child ended as they ran."""
+    by_id = {wait.waits_for.partition("/")[2]: lease for lease, wait in waits.items()}
+    return [by_id[id] for id, found in gathers.read(store, by_id).items() if not found.pending]

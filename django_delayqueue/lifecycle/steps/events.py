@@ -1,0 +1,114 @@
+"""Sending an event to a message, and receiving it.
+
+Both the sender and the write that suspends the receiver lock the message's row, and then look for
+the other. So whichever comes second wakes the message.
+"""
+
+import secrets
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from ...core import clock, validation
+from ...core.clock import Duration
+from ...dialects import RowRef
+from ...exceptions import EventTimeout, InvalidArgument
+from ...storage.store import Store, require_extended
+from .. import blocking
+from ..attempts import Suspended, as_json
+from ..lease import Lease
+from . import records
+from .journal import Journal
+from .records import EVENT, RECEIVE, Record
+
+MAX_WAITING_EVENTS = 1000
+
+
+def send(store: Store, key: str, event: str, payload: Any) -> bool:
+    require_extended(store.require_keys().model, f"{store.queue} is sent an event")
+    key, name, now = validation.key(key), _checked_name(event), clock.now_ms()
+    result = as_json(payload, f"payload of the event {name!r}")
+    record = Record(secrets.token_hex(16), EVENT, name, 0, 0, now, now, result=result)
+    if (is_live := store.run(lambda: _send(store, key, record))) is None:
+        raise InvalidArgument(
+            f"Message {key!r} has {MAX_WAITING_EVENTS:,} events that it has not received, "
+            "which is the limit."
+        )
+    return is_live
+
+
+def _send(store: Store, key: str, event: Record) -> bool | None:
+    """None if it has too many. An exception in here would spoil the caller's transaction."""
+    table = store.table
+    with table.transaction():
+        columns = ("id", "lockUuid", "workflow")
+        found = table.find(columns, "pKey", [key], lock=True, pKind=store.kind)
+        if not found:
+            return False
+        [(id, token, workflow)] = found
+        row = RowRef(id, key, None)
+        if workflow is None:
+            workflow = records.first_workflow_id(token or event.id, id)
+            table.update(store.kind, [row], {"workflow": workflow})
+        sent = dict(records.find(store, ("id", "name"), [workflow], sort=EVENT))
+        if event.id in sent:  # the answer to a commit was lost
+            return True
+        if len(sent) >= MAX_WAITING_EVENTS:
+            taken = sum(map(_has_event, records.read(store, workflow, sort=RECEIVE)))
+            if len(sent) - taken >= MAX_WAITING_EVENTS:
+                return None
+        occurrence = 1 + list(sent.values()).count(event.name)
+        event = event._replace(occurrence=occurrence, position=len(sent))
+        records.insert(store, records.address(store, key, workflow), event)
+        blocking.end_wait(store, [row], [f"{RECEIVE}/{event.name}"])
+    return True
+
+
+def receive(journal: Journal, event: str, timeout: Duration | None) -> Any:
+    call = journal.next_call(RECEIVE, _checked_name(event))
+    journal.require_no_transaction(call)
+    record = journal.recorded(call)
+    if record is None:
+        timeout_ms = None if timeout is None else validation.duration_ms(timeout, "timeout")
+        record = call._replace(until=None if timeout_ms is None else clock.after(timeout_ms))
+    if record.finishedAt is None:
+        record = _wait(journal, record)
+    if record.result is None:
+        raise EventTimeout(f"No event {record} came by {clock.to_datetime(record.until or 0)}.")
+    return journal.events[event, record.value].value
+
+
+def _wait(journal: Journal, record: Record) -> Record:
+    """Events are never deleted on their own. The nth to be received is the nth that was sent."""
+    name, now = record.name, clock.now_ms()
+    taken = sum(each.name == name and _has_event(each) for each in journal.records.values())
+    is_late = record.until is not None and record.until <= now
+    if is_late and (name, taken + 1) not in journal.events:
+        journal.load_new_events()
+    if (name, taken + 1) in journal.events:
+        return journal.write(record._replace(finishedAt=now, result=str(taken + 1)))
+    if is_late:
+        return journal.write(record._replace(finishedAt=now))
+    if record.id not in journal.records:
+        journal.write(record)
+    journal.suspend(record.until, f"{RECEIVE}/{name}", taken)
+
+
+def arrived_meanwhile(store: Store, waits: Mapping[Lease, Suspended]) -> list[Lease]:
+    """Of messages that have just been suspended, those whose event came as they ran."""
+    workflows = [str(lease.workflow) for lease in waits]
+    found = records.find(store, ("workflow", "name"), workflows, sort=EVENT)
+    sent = Counter((workflow, f"{RECEIVE}/{name}") for workflow, name in found)
+    return [
+        lease
+        for lease, wait in waits.items()
+        if sent[lease.workflow, wait.waits_for] > wait.events_taken
+    ]
+
+
+def _has_event(record: Record) -> bool:
+    return record.sort == RECEIVE and record.result is not None
+
+
+def _checked_name(event: object) -> str:
+    return validation.text(event, "name of an event", validation.MAX_KEY_LENGTH)

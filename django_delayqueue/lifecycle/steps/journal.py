@@ -1,0 +1,211 @@
+"""One run of a workflow's handler: the records that it replays, and the fenced writes of new ones."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from contextvars import ContextVar
+from itertools import count
+from typing import NoReturn, TypeVar
+
+from django.db import Error
+
+from ..._compat import blocks_from_testcase
+from ...core import clock, validation
+from ...dialects import in_transaction
+from ...dialects.base.sql import LONGEST_IDLE_MS
+from ...exceptions import ConfigurationError, Interrupted, StepError, WaitInTransaction
+from ...storage.store import require_extended
+from ...storage.transactions import after_commit
+from .. import handler_context, renew
+from ..attempts import Suspended
+from ..lease import Lease
+from . import records
+from .records import Record
+
+logger = logging.getLogger("django_delayqueue")
+
+R = TypeVar("R")
+
+MAX_STEPS = 10_000
+
+running_step: ContextVar[tuple[Lease, Record] | None] = ContextVar("delayqueue_step", default=None)
+
+
+class Suspension(BaseException):
+    """Unwinds a handler at a wait. It is no Exception, so that the handler does not catch it."""
+
+
+class _LeaseLost(Exception):
+    pass
+
+
+def journal_of(lease: Lease) -> "Journal":
+    if lease not in handler_context.current.get():
+        raise ConfigurationError(
+            f"Message {lease!r} can have steps only inside its handler, as a worker or drain() "
+            "calls it. Nothing would run it again after poll(), or in a thread that you started."
+        )
+    if lease.journal is None:
+        _require_replay(lease)
+        lease.journal = Journal(lease)
+    return lease.journal
+
+
+def _require_replay(lease: Lease) -> None:
+    store, handler = lease.store, lease.store.queue.handlers[0]
+    require_extended(store.model, f"{handler} uses steps")
+    picks = handler.is_at_most_once
+    if store.spec.delivery == "at-most-once" or (picks is not None and picks(lease.payload)):
+        raise ConfigurationError(
+            f"Message {lease!r} is at-most-once, but a handler with steps has to run again."
+        )
+    if handler.batch is not None:
+        raise ConfigurationError(
+            f"{handler} is a batch handler, and cannot have steps: each message waits on its own."
+        )
+
+
+class Journal:
+    def __init__(self, lease: Lease) -> None:
+        self.lease, self.store = lease, lease.store
+        self.suspended: Suspended | None = None
+        self.is_loaded = lease.workflow is None
+        self.workflow = lease.workflow or records.first_workflow_id(str(lease.token), lease.id)
+        lease.workflow = self.workflow
+        self.address = records.address(self.store, lease.key, self.workflow)
+        self.records: dict[str, Record] = {}
+        self.events: dict[tuple[str, int], Record] = {}
+        """By name and occurrence."""
+        self._calls: Counter[str] = Counter()
+        self._is_exactly_once = self.store.spec.delivery == "exactly-once"
+        self._owes_fence = False
+
+    # Replaying
+
+    def next_call(self, sort: str, name: str) -> Record:
+        """A blank record for this call. It makes no query, so calls are numbered as they come."""
+        validation.text(name, "name of a step", validation.MAX_KEY_LENGTH)
+        if (outer := running_step.get()) is not None and outer[0] is self.lease:
+            raise StepError(
+                f"{name!r} is inside the step {outer[1]}, which a replay does not enter. "
+                "Call it from the handler itself."
+            )
+        if self.suspended is not None:  # the handler has caught the first one
+            raise Suspension
+        handler_context.raise_if_interrupted(self.lease)
+        self._calls[name] += 1
+        id = records.digest(self.workflow, name, self._calls[name])
+        return Record(id, sort, name, self._calls[name], startedAt=clock.now_ms())
+
+    def load(self) -> None:
+        if not self.is_loaded:
+            found = self.query(lambda: records.read(self.store, self.workflow))
+            self.records = {each.id: each for each in found if each.sort != records.EVENT}
+            self._note_events(found)
+            self.is_loaded = True
+
+    def load_new_events(self) -> None:
+        store, workflow = self.store, self.workflow
+        self._note_events(self.query(lambda: records.read(store, workflow, sort=records.EVENT)))
+
+    def _note_events(self, found: list[Record]) -> None:
+        self.events = {(e.name, e.occurrence): e for e in found if e.sort == records.EVENT}
+
+    def recorded(self, call: Record) -> Record | None:
+        """Its record. None means that the call is new, and may go ahead."""
+        self.load()
+        record = self.records.get(call.id)
+        if record is not None and record.sort != call.sort:
+            raise StepError(
+                f"{call} was recorded as a {record.sort}, and is now a {call.sort}. "
+                "Give the new call another name."
+            )
+        if record is None and len(self.records) >= MAX_STEPS:
+            raise StepError(
+                f"{call} is one step too many: a message may have {MAX_STEPS:,}. "
+                "Split the work among children, or go on in a new message."
+            )
+        if record is None and self.lease.is_wanted_back:
+            raise Interrupted("stopping")
+        return record
+
+    # Waiting
+
+    def require_no_transaction(self, call: Record) -> None:
+        """A wait unwinds the handler, which would roll back its own record."""
+        blocks = blocks_from_testcase(self.store.connection)
+        if len(blocks) > self.lease.atomic_depth and not blocks[-1]:
+            raise WaitInTransaction(f"{call} may wait for days, so it cannot be inside atomic().")
+
+    def suspend(self, until: int | None, waits_for: str, events_taken: int = 0) -> NoReturn:
+        due_at = clock.BLOCKED if until is None else until
+        self.suspended = self.suspended or Suspended(due_at, waits_for, events_taken)
+        raise Suspension
+
+    # Recording
+
+    def write(self, record: Record, along_with: Callable[[], None] | None = None) -> Record:
+        """Store a new record, or the end of a wait, if the lease is still good."""
+        is_new, tries = record.id not in self.records, count()
+        if is_new:
+            record = record._replace(position=len(self.records))
+
+        def attempt() -> None:
+            # The answer to a commit may have been lost.
+            if not (next(tries) and record in records.read(self.store, self.workflow)):
+                self._store(record, is_new, along_with)
+
+        try:
+            self.query(attempt)
+        except _LeaseLost:
+            # A handler that has replaced or acked its own message goes on, with no more records.
+            if handler_context.own_change(self.lease) is None:
+                [cause] = self.query(lambda: renew.causes_of_loss(self.store, [self.lease]))
+                self.lease.interruption = cause
+                raise Interrupted(cause) from None
+        self.records[record.id] = record
+        after_commit(self.store.connection, self._forget_failures)
+        return record
+
+    def _store(self, record: Record, is_new: bool, along_with: Callable[[], None] | None) -> None:
+        store, lease = self.store, self.lease
+        if is_new and along_with is None and not self._is_exactly_once:
+            row, steps = self.address | record._asdict(), records.table(store)
+            if not store.table.update_and_insert(store.kind, lease, self._progress, steps, row):
+                raise _LeaseLost
+            return
+        with store.table.transaction(savepoint=not self._is_exactly_once, idle_ms=LONGEST_IDLE_MS):
+            if along_with is not None:
+                along_with()  # first, so that the message's row is locked only briefly
+            self._owes_fence = True
+            if not (self._is_exactly_once or self.fence()):
+                raise _LeaseLost
+            if is_new:
+                records.insert(store, self.address, record)
+            else:
+                records.update(store, record.id, finishedAt=record.finishedAt, result=record.result)
+
+    def fence(self) -> bool:
+        """An exactly-once run leaves this to its end, or its lock would hold up producers."""
+        store, is_owed, self._owes_fence = self.store, self._owes_fence, False
+        return not is_owed or bool(store.table.update(store.kind, [self.lease], self._progress))
+
+    @property
+    def _progress(self) -> dict[str, object]:
+        """What a new record changes in its message."""
+        return {"workflow": self.workflow, "waitsFor": None, "failureCount": 0, "lapseCount": 0}
+
+    def _forget_failures(self) -> None:
+        if not self._is_exactly_once:  # or the failure that is to come would roll this step back
+            self.lease.row = self.lease.row._replace(failureCount=0)
+
+    def query(self, operation: Callable[[], R]) -> R:
+        """If the database is down, that is no failure of the message."""
+        was_in_transaction = in_transaction(self.store.connection)
+        try:
+            return self.store.run(operation)
+        except Error as error:
+            if was_in_transaction or not self.store.table.server.is_transient(error):
+                raise
+            logger.warning("Could not reach the steps of %r, so it will run again.", self.lease)
+            raise Interrupted("database") from error

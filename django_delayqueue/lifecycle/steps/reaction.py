@@ -1,0 +1,74 @@
+"""What a message's exit does to its workflow, and to its parent's."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from django.db.models import Q
+
+from ...core.iterables import grouped
+from ...dialects import RowRef
+from ...dialects.shapes import Shape
+from ...exceptions import ChildFailed
+from ...storage.store import Store
+from .. import blocking
+from ..attempts import Expired, Failed, Succeeded, Suspended
+from ..exits import Exits, Removal
+from . import children, cleanup, events, gathers, outcomes, records
+from .gathers import KEY_START
+
+
+class StepReaction:
+    def rows_of(self, shape: Shape) -> Q | None:
+        ours = Q(workflow__isnull=False) | Q(pKey__startswith=KEY_START)
+        return ours if shape.is_extended else None
+
+    def applies_to(self, store: Store, rows: Iterable[Any]) -> bool:
+        return store.shape.is_extended and any(
+            row.workflow is not None or row.key.startswith(KEY_START) for row in rows
+        )
+
+    def lock_first(self, store: Store, exits: Exits, wait: bool) -> Exits:
+        busy = outcomes.lock_parents(store, outcomes.ending_children(exits), wait=wait)
+        return {row: exit for row, exit in exits.items() if row not in busy} if busy else exits
+
+    def react(self, store: Store, exits: Exits) -> None:
+        ended = outcomes.ending_children(exits)
+        outcomes.record(store, {row.key: outcomes.ending_of(exits[row]) for row in ended})
+        exits = {row: exit for row, exit in exits.items() if row.workflow is not None}
+        _end_waits_that_are_over(store, exits)
+        _note_fatal_gathers(store, exits)
+        _clean_up(store, exits)
+
+
+STEPS = StepReaction()
+
+
+def _end_waits_that_are_over(store: Store, exits: Exits) -> None:
+    """Whatever ended such a wait found its message still running, and could not wake it."""
+    waits = {row: exit for row, exit in exits.items() if isinstance(exit, Suspended)}
+    by_sort = grouped(waits.items(), lambda pair: pair[1].waits_for.partition("/")[0])
+    over = [
+        *events.arrived_meanwhile(store, dict(by_sort.get(records.RECEIVE, ()))),
+        *children.ended_meanwhile(store, dict(by_sort.get(records.GATHER, ()))),
+    ]
+    rows = [RowRef(lease.id, lease.key, None) for lease in over]  # their leases have just ended
+    blocking.end_wait(store, rows, [waits[lease].waits_for for lease in over])
+
+
+def _note_fatal_gathers(store: Store, exits: Exits) -> None:
+    errors = [exit.error for exit in exits.values() if isinstance(exit, Failed)]
+    keys = [getattr(error, "key", "") for error in errors if isinstance(error, ChildFailed)]
+    gathers.update(store, set(filter(None, map(gathers.gather_id_of, keys))), isFatal=True)
+
+
+def _clean_up(store: Store, exits: Exits) -> None:
+    """Records go wherever the row goes. Only a dead letter's children run on without it."""
+    archived, deleted = [], []
+    for row, exit in exits.items():
+        if isinstance(exit, Succeeded | Expired):
+            (deleted if store.spec.keep_ms == 0 else archived).append(row.workflow)
+        elif isinstance(exit, Removal):
+            is_kept = exit in (Removal.CANCELLED, Removal.ABANDONED)
+            (archived if is_kept else deleted).append(row.workflow)
+    cleanup.cancel_children(store, gathers.of_workflows(store, archived))
+    cleanup.discard(store, deleted)
