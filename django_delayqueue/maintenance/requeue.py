@@ -88,7 +88,9 @@ def _resume(store: Store, row: Any) -> None:
     """Give it back its records, and undo the failure of a wait if that is what ended it."""
     store.with_key(row.pKey).update(workflow=row.workflow)
     if (row.errorSummary or "").startswith(f"{EventTimeout.__name__}:"):
-        steps = store.related_table("Step").filter(workflow=row.workflow).exclude(sort=records.EVENT)
+        steps = (
+            store.related_table("Step").filter(workflow=row.workflow).exclude(sort=records.EVENT)
+        )
         last = steps.order_by("position").values_list("pk", flat=True).last()
         steps.filter(pk=last, sort=records.RECEIVE, result__isnull=True).delete()
     for gather in gathers.of_workflows(store, [row.workflow]):

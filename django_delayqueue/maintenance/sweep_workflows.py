@@ -18,7 +18,7 @@ SAMPLE = 200
 
 
 def sweep_workflows(stores: Iterable[Store], *, whole: bool) -> Iterator[int]:
-    """Yield how much each chunk has repaired.
+    """Yield once for each chunk of records, with how many workflows it has repaired.
 
     Unless `whole`, it looks at a random sample, so that a worker costs the same beside any number.
     """
@@ -68,20 +68,24 @@ def _count_missing_children(store: Store, id: str) -> int:
             gathers.child_key(id, index): (outcomes.LOST, None) for index in range(gather.total)
         }
         kinds = [each.kind for each in gather.child_stores(store)]
-        archived = store.related_table("ArchivedMessage").filter(gathers.keys_of(id), pKind__in=kinds)
+        archived = store.related_table("ArchivedMessage").filter(
+            gathers.keys_of(id), pKind__in=kinds
+        )
         columns = ("pKey", "outcome", "result", "errorSummary")
         for key, outcome, result, error in archived.order_by("pk").values_list(*columns):
             if key in endings:
                 endings[key] = outcome, json.dumps(error or result)
         outcomes.record(store, endings)
-        return gather.pending
+        return 1
 
 
 def _is_stranded(store: Store, gather: gathers.Gather | None) -> bool:
     if gather is None or not gather.pending:
         return False
     try:
-        children = [own.rows.filter(gathers.keys_of(gather.id)) for own in gather.child_stores(store)]
+        children = [
+            own.rows.filter(gathers.keys_of(gather.id)) for own in gather.child_stores(store)
+        ]
         has_none = not any(rows.exists() for rows in children)
         return has_none and any(parents for _, parents in outcomes.live_parents(store, [gather]))
     except LookupError:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from django.db import migrations, models
+from django.db import migrations
 
 from django_delayqueue import dialects
 from django_delayqueue.models.indexes import GroupIndex
+
+from ._tuning import tune_busy_table
 
 
 class AddIndexOnline(migrations.AddIndex):
@@ -15,26 +17,13 @@ class AddIndexOnline(migrations.AddIndex):
             dialects.server(schema_editor.connection).add_index(schema_editor, model, self.index)
 
 
-def tune_permits(apps: Any, schema_editor: Any) -> None:
-    model, connection = apps.get_model("django_delayqueue.GroupPermit"), schema_editor.connection
-    for sql in dialects.server(connection).vacuum_sql(model._meta.db_table):
-        schema_editor.execute(sql)
-    # Django adds a second index to a text primary key on PostgreSQL, for LIKE. Nothing uses it.
-    with connection.cursor() as cursor:
-        found = connection.introspection.get_constraints(cursor, model._meta.db_table)
-    for name in [name for name in found if name.endswith("_like")]:
-        schema_editor.remove_index(model, models.Index(fields=["holder"], name=name))
-
-
 class Migration(migrations.Migration):
     atomic = False
 
     dependencies = [("django_delayqueue", "0003_groups")]
 
     operations = [
-        migrations.RunPython(
-            tune_permits, migrations.RunPython.noop, hints={"model_name": "grouppermit"}
-        ),
+        tune_busy_table("grouppermit"),
         AddIndexOnline(
             model_name="delayedmessage",
             index=GroupIndex(

@@ -125,7 +125,7 @@ class MessageManager(_QuerySetMethods[M]):
         return drop(self._store(queue), key)
 
     @alters_data
-    def cancel(self, queue: QueueRef, key: str) -> bool:  # type: ignore[override]
+    def cancel(self, queue: QueueRef, key: str) -> bool:
         """Archive a message and its descendants, and interrupt their handlers."""
         return cancel(self._store(queue).with_key(key))
 
@@ -158,7 +158,7 @@ class MessageManager(_QuerySetMethods[M]):
     aprogress = async_twin(progress)
     ahas = async_twin(has)
     adrop = async_twin(drop)
-    acancel = async_twin(cancel)  # type: ignore[assignment]
+    acancel = async_twin(cancel)
     asend_event = async_twin(send_event)
     apause = async_twin(pause)
     aresume = async_twin(resume)

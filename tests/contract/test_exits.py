@@ -28,6 +28,9 @@ class Recorder:
     def applies_to(self, store, rows):
         return store.queue.name == "jobs"
 
+    def lock_first(self, store, exits, wait):
+        return exits
+
     def react(self, store, exits):
         assert connection.in_atomic_block
         names = {

@@ -2,55 +2,23 @@
 
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import count, product
 from threading import Lock
 
 import pytest
-from django.db import connection, transaction
 
 from django_delayqueue import Groups, Offer, Queue
 from django_delayqueue.models import GroupPermit
 from tests.groups.helpers import batch, blocked, offer, run_all
+from tests.support.interleaving import PATIENCE, with_row_locks
 from tests.support.waiting import TIMEOUT, wait_until
 
 pytestmark = pytest.mark.django_db(transaction=True)
-with_row_locks = pytest.mark.only_on("postgresql", "mariadb", "mysql")
 
-PATIENCE = 3
 ORDERED, ONE_AT_A_TIME = Groups(ordered=True), Groups(concurrency=1)
 DEBOUNCED = Groups(debounce=0.001)
 SORTS = {"ordered": ORDERED, "concurrency": ONE_AT_A_TIME, "debounce": DEBOUNCED}
 for_each_sort = pytest.mark.parametrize("groups", SORTS.values(), ids=SORTS)
-
-
-class Session:
-    """Another connection. A call that is held up by a lock fails the test with a TimeoutError."""
-
-    def __init__(self):
-        self.thread = ThreadPoolExecutor(1)
-
-    def __call__(self, function, *arguments):
-        return self.thread.submit(function, *arguments).result(PATIENCE)
-
-    def begin(self):
-        self.atomic = transaction.atomic()
-        self(self.atomic.__enter__)
-
-    def end(self, commits):
-        self(transaction.set_rollback, not commits)
-        self(self.atomic.__exit__, None, None, None)
-
-
-@pytest.fixture
-def sessions():
-    sessions = [Session() for _ in range(3)]
-    yield sessions
-    # All at once, since one may be waiting for another's lock.
-    closing = [each.thread.submit(lambda: connection.close()) for each in sessions]
-    for future, session in zip(closing, sessions, strict=True):
-        future.result(TIMEOUT)
-        session.thread.shutdown()
 
 
 @pytest.fixture
@@ -79,49 +47,6 @@ def run_to_the_end(queue):
 
 def next_message(queue):
     return wait_until(queue.poll, PATIENCE, f"a message of {queue}")
-
-
-class Interruption:
-    """Lets another session do something right after one of this connection's statements."""
-
-    def __init__(self, step, session):
-        self.step, self.session, self.has_happened = step, session, False
-
-    def run(self, function, other):
-        """If `function` has too few statements, `other` comes after it. Returns both results."""
-        steps, started = count(), []
-
-        def interrupt(execute, *arguments):
-            result = execute(*arguments)
-            # SQLite has one writer, and a SELECT keeps its lock until its rows are fetched.
-            has_lock = connection.vendor == "sqlite" and (
-                connection.in_atomic_block
-                or connection.connection.in_transaction
-                or arguments[-1]["cursor"].description
-            )
-            if not has_lock and next(steps) == self.step:
-                self.has_happened = True
-                started.append(self.session.thread.submit(other))
-                # MariaDB's claim also locks the row that follows its range, until it commits.
-                wait(started, PATIENCE / 10 if connection.vendor == "mysql" else PATIENCE)
-                assert started[0].done() or connection.vendor == "mysql"
-            return result
-
-        with connection.execute_wrapper(interrupt):
-            own = function()
-        return own, started[0].result(PATIENCE) if started else self.session(other)
-
-
-@pytest.fixture
-def at_every_step(sessions):
-    def interruptions():
-        for step in count():
-            yield (interruption := Interruption(step, sessions[0]))
-            if not interruption.has_happened:
-                assert step > 0, "No statement was seen."
-                return
-
-    return interruptions()
 
 
 @with_row_locks

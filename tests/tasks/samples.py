@@ -5,7 +5,7 @@ import asyncio
 from django.contrib.auth.models import Group
 
 from django_delayqueue import Backoff, Retry
-from django_delayqueue.task_backend import task_options
+from django_delayqueue.task_backend import child, task_options
 from tests.tasks.framework import default_task_backend, task
 
 calls = []
@@ -121,3 +121,14 @@ def atomic_step(name, fails=False):
 
 def not_a_task():
     calls.append("not a task")
+
+
+@task(takes_context=True)
+def total_of_squares(context):
+    count = context.message.receive_event("count")
+    return sum(context.message.gather("squares", [child(square, n=n) for n in range(count)]))
+
+
+@task
+async def square(n):
+    return n * n

@@ -81,4 +81,4 @@ def sleep(journal: Journal, name: str, duration: Duration | None, until: datetim
         return
     if record.id not in journal.records:
         journal.write(record)
-    journal.suspend(record.until, f"{SLEEP}/{name}")
+    raise journal.suspension(record.until, f"{SLEEP}/{name}")

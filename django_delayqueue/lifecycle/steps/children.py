@@ -41,7 +41,7 @@ def gather(
     if found and found.isFatal:
         found = _offer_failed_again(journal, record, found, _checked(call, children))
     if not found or found.pending:
-        journal.suspend(None, f"{GATHER}/{id}")
+        raise journal.suspension(None, f"{GATHER}/{id}")
     return _results(journal, record, return_exceptions)
 
 
@@ -67,7 +67,7 @@ def _start(journal: Journal, call: Record, children: Sequence[Child]) -> Record:
         raise StepError(f"The gather {call} is nested too deep: the limit is {MAX_DEPTH} levels.")
     by_key = {gathers.child_key(id, index): child for index, child in enumerate(children)}
     batches = _batches(journal, call, by_key, are_new=True)
-    row = Gather(*journal.address.values(), id, depth, total, total, False, _queues(batches))
+    row = (*journal.address.values(), id, depth, total, total, False, _queues(batches))
 
     def offer_all() -> None:
         gathers.table(store).insert(Gather._fields, [row])
@@ -160,7 +160,8 @@ def _results(journal: Journal, record: Record, return_exceptions: bool) -> list[
     failed = [row for row in rows if row[1] != outcomes.SUCCEEDED]
     if failed and not return_exceptions:
         more = f" {len(failed):,} of its {len(rows):,} children did not succeed."
-        raise _failure(record, *failed[0], more=more if len(failed) > 1 else "")
+        key, outcome, error = failed[0]
+        raise _failure(record, key, outcome, error, more if len(failed) > 1 else "")
     return [row[2] if row[1] == outcomes.SUCCEEDED else _failure(record, *row) for row in rows]
 
 

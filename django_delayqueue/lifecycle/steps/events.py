@@ -91,7 +91,7 @@ def _wait(journal: Journal, record: Record) -> Record:
         return journal.write(record._replace(finishedAt=now))
     if record.id not in journal.records:
         journal.write(record)
-    journal.suspend(record.until, f"{RECEIVE}/{name}", taken)
+    raise journal.suspension(record.until, f"{RECEIVE}/{name}", taken)
 
 
 def arrived_meanwhile(store: Store, waits: Mapping[Lease, Suspended]) -> list[Lease]:

@@ -1,11 +1,11 @@
-"""One run of a workflow's handler: the records that it replays, and the fenced writes of new ones."""
+"""One run of a workflow's handler: the records that it replays, and the writing of new ones."""
 
 import logging
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
 from itertools import count
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 from django.db import Error
 
@@ -137,10 +137,11 @@ class Journal:
         if len(blocks) > self.lease.atomic_depth and not blocks[-1]:
             raise WaitInTransaction(f"{call} may wait for days, so it cannot be inside atomic().")
 
-    def suspend(self, until: int | None, waits_for: str, events_taken: int = 0) -> NoReturn:
+    def suspension(self, until: int | None, waits_for: str, events_taken: int = 0) -> Suspension:
+        """Note the wait, and return what to raise. Of waits side by side, the first counts."""
         due_at = clock.BLOCKED if until is None else until
         self.suspended = self.suspended or Suspended(due_at, waits_for, events_taken)
-        raise Suspension
+        return Suspension()
 
     # Recording
 

@@ -63,7 +63,8 @@ def _note_fatal_gathers(store: Store, exits: Exits) -> None:
 
 def _clean_up(store: Store, exits: Exits) -> None:
     """Records go wherever the row goes. Only a dead letter's children run on without it."""
-    archived, deleted = [], []
+    archived: list[str] = []
+    deleted: list[str] = []
     for row, exit in exits.items():
         if isinstance(exit, Succeeded | Expired):
             (deleted if store.spec.keep_ms == 0 else archived).append(row.workflow)

@@ -54,7 +54,9 @@ def table(store: Store) -> Table:
 
 
 def read(store: Store, workflow: str, **same: Any) -> list[Record]:
-    return list(map(Record._make, table(store).find(Record._fields, "workflow", [workflow], **same)))
+    return list(
+        map(Record._make, table(store).find(Record._fields, "workflow", [workflow], **same))
+    )
 
 
 def find(store: Store, columns: Sequence[str], workflows: Iterable[str], **same: Any) -> list[Any]:

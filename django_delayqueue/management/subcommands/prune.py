@@ -4,6 +4,7 @@ from typing import Any
 from ...core import clock, conf, validation
 from ...maintenance.prune import clear_expired, delete_in_chunks, prune_history
 from ...maintenance.sweep import sweep
+from ...maintenance.sweep_workflows import sweep_workflows
 from ...models import ArchivedMessage
 from ...status import inventory
 from ..arguments import seconds
@@ -51,5 +52,7 @@ class Command(Subcommand):
         if unblocked := sum(sweep(stores)):
             self.stdout.write(f"Unblocked {counted(unblocked, 'message')}.")
         if not names:
+            if repaired := sum(sweep_workflows(stores, whole=True)):
+                self.stdout.write(f"Repaired {counted(repaired, 'workflow')}.")
             expired = sum(sum(clear_expired(*place)) for place in inventory.tables())
             self.stdout.write(f"Cleared {counted(expired, 'expired message')}.")

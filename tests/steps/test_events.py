@@ -1,0 +1,137 @@
+from datetime import timedelta
+
+import pytest
+from django.db import transaction
+
+from django_delayqueue import ConfigurationError, EventTimeout, InvalidArgument, Queue
+from django_delayqueue.lifecycle.steps import events
+from django_delayqueue.models import DelayedMessage
+from django_delayqueue.testing import drain
+from tests.steps.helpers import dead_letter, on_both_tables, run, stored, under_both_guarantees
+from tests.testapp.models import OwnMessage
+
+
+def receiving(*names, timeout=None):
+    def handle(message):
+        received = []
+        for name in names:
+            try:
+                received.append(message.receive_event(name, timeout=timeout))
+            except EventTimeout:
+                received.append("timeout")
+        return received
+
+    return handle
+
+
+@on_both_tables
+@under_both_guarantees
+def test_a_message_is_blocked_until_its_event_comes(flow):
+    queue = flow(receiving("paid"), keep=60)
+    queue.offer(None, key="k")
+    drain(until=timedelta(days=999))
+    assert queue.send_event("k", "other")
+    assert (queue.messages.blocked().count(), drain()) == (1, 0)
+
+    assert queue.send_event("k", "paid", {"amount": 20})
+
+    assert (drain(), queue.result("k").value) == (1, [{"amount": 20}])
+    assert not queue.send_event("k", "paid")
+
+
+@under_both_guarantees
+def test_early_events_wait_and_each_is_taken_once_in_order(flow):
+    queue = flow(receiving("a", "b", "a", "a"), keep=60)
+    queue.offer(None, key="k", delay=10)
+    for name, payload in [("a", 1), ("a", None), ("b", 3)]:
+        queue.send_event("k", name, payload)
+    assert drain() == 0
+    drain(until=10)
+    queue.send_event("k", "a", 4)
+    drain()
+    assert queue.result("k").value == [1, 3, None, 4]
+
+
+@under_both_guarantees
+def test_a_timeout_is_recorded_and_a_late_event_goes_to_the_next_receiver(flow, clock):
+    queue = flow(receiving("paid", "paid", timeout=10), keep=60)
+    queue.offer(None, key="k")
+    drain(until=15)
+    queue.send_event("k", "paid", "late")
+    drain()
+    assert queue.result("k").value == ["timeout", "late"]
+
+
+@under_both_guarantees
+@pytest.mark.parametrize("timeout", [None, 0])
+def test_an_event_that_comes_while_the_handler_runs(flow, timeout):
+    def handle(message):
+        message.step("send", queue.send_event, "k", "paid", 7)
+        return message.receive_event("paid", timeout=timeout)
+
+    queue = flow(handle)
+    queue.offer(None, key="k")
+    drain()
+    assert (queue.has("k"), stored()) == (False, 0)
+
+
+def test_an_uncaught_timeout_is_a_dead_letter_at_once_and_a_requeue_waits_again(flow):
+    queue = flow(lambda message: message.receive_event("paid", timeout=10))
+    queue.offer(None, key="k")
+    run(until=60)
+    assert dead_letter(queue).startswith(
+        "EventTimeout: No event 'paid' came by 2031-03-01 12:00:10"
+    )
+    assert queue.history.get().failureCount == 1
+
+    queue.history.requeue()
+    drain()
+    assert queue.send_event("k", "paid")
+    drain()
+    assert (queue.has("k"), stored()) == (False, 0)
+
+
+def test_an_event_goes_with_its_message_and_rolls_back_with_its_sender(flow):
+    queue = flow(receiving("paid"))
+    queue.offer(1, key="k")
+    queue.send_event("k", "paid")
+    queue.offer(2, key="k")
+    drain()
+    with transaction.atomic():
+        DelayedMessage.objects.send_event("flows", "k", "paid")
+        transaction.set_rollback(True)
+    assert (drain(), queue.messages.blocked().count()) == (0, 1)
+
+
+def test_an_event_does_not_end_a_hold(flow):
+    queue = flow(receiving("paid"))
+    queue.offer(None, key="k")
+    drain()
+    queue.messages.hold()
+    queue.send_event("k", "paid")
+    assert drain() == 0
+    queue.messages.unhold()
+    assert (drain(), queue.has("k")) == (1, False)
+
+
+def test_too_many_waiting_events_are_refused_and_the_transaction_goes_on(flow, monkeypatch):
+    monkeypatch.setattr(events, "MAX_WAITING_EVENTS", 2)
+    queue = flow(receiving("a", "b"))
+    queue.offer(None, key="k")
+    assert [queue.send_event("k", "a") for _ in range(2)] == [True, True]
+    with pytest.raises(InvalidArgument, match="has 2 events that it has not received"):
+        queue.send_event("k", "b")
+    drain()
+    assert queue.send_event("k", "b")
+
+
+def test_bad_events_are_refused(flow):
+    queue = flow(receiving("a"))
+    queue.offer(None, key="k")
+    with pytest.raises(InvalidArgument, match="payload of the event 'a' is not serializable"):
+        queue.send_event("k", "a", {1})
+    with pytest.raises(InvalidArgument, match="name of an event is too long"):
+        queue.send_event("k", "a" * 201)
+    with pytest.raises(ConfigurationError, match="ExtendedMessageMixin"):
+        Queue("own", model=OwnMessage).send_event("k", "a")
+    assert stored() == 0

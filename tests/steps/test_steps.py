@@ -1,0 +1,439 @@
+"""`step` and `sleep`: replay, records and their limits."""
+
+import asyncio
+from contextlib import suppress
+from datetime import timedelta
+
+import pytest
+from django.db import connection, transaction
+from django.test.utils import CaptureQueriesContext
+
+from django_delayqueue import ConfigurationError, Groups, Offer, Outcome, Queue
+from django_delayqueue.lifecycle.steps import journal
+from django_delayqueue.maintenance import workflows
+from django_delayqueue.maintenance.prune import prune_history
+from django_delayqueue.models import Step
+from django_delayqueue.storage.store import Store
+from django_delayqueue.testing import drain
+from tests.steps.helpers import (
+    Calls,
+    dead_letter,
+    on_both_tables,
+    run,
+    stored,
+    under_both_guarantees,
+)
+from tests.testapp.models import Effect, OwnMessage
+
+DAY = 86_400
+
+
+def sleeper(calls):
+    def handle(message):
+        message.step("first", calls, f"first {message.payload}")
+        message.sleep("pause", DAY)
+        return message.step("second", calls, f"second {message.payload}")
+
+    return handle
+
+
+@on_both_tables
+@under_both_guarantees
+def test_a_sleeping_workflow_is_a_message_that_is_due_later(flow, now):
+    attempts, calls = [], Calls()
+
+    def handle(message):
+        attempts.append((message.attempt, message.is_redelivery))
+        sleeper(calls)(message)
+
+    queue = flow(handle)
+    queue.offer(1)
+    drain(until=DAY - 1)
+    assert calls == ["first 1"]
+    assert queue.messages.scheduled().get().scheduledAt == now + timedelta(1)
+
+    drain(until=DAY)
+    assert (calls, attempts) == (["first 1", "second 1"], [(1, False)] * 2)
+    assert (queue.messages.count(), stored()) == (0, 0)
+
+
+def test_the_first_run_gets_the_value_that_a_replay_gets(flow):
+    seen = []
+
+    def handle(message):
+        seen.append(message.step("pair", lambda name: (name, 1e20, 2**70, "\0é"), name="x"))
+        message.sleep("pause", 1)
+
+    flow(handle).offer(None)
+    drain(until=1)
+    assert seen == [["x", 1e20, 2**70, "\0é"]] * 2
+
+
+def test_a_repeated_name_is_numbered_and_steps_can_be_added_around_a_live_run(flow):
+    calls, deployed = Calls(), []
+
+    def handle(message):
+        for name in deployed:
+            message.step(name, calls, name)
+        for number in range(3):
+            assert message.step("loop", calls, number) == number
+            message.sleep("pause", 10)
+
+    flow(handle).offer(None)
+    drain(until=15)
+    deployed.append("new")
+    drain(until=30)
+    assert calls == [0, 1, "new", 2]
+
+
+def test_failures_count_from_the_last_new_step(flow):
+    tries = Calls()
+
+    def fail_once(number):
+        tries(number)
+        if tries.count(number) == 1:
+            raise OSError
+
+    def handle(message):
+        for number in range(4):
+            message.step("try", fail_once, number)
+
+    queue = flow(handle, keep=60)
+    queue.offer(None, key="k")
+    run(until=10)
+    assert (tries, queue.result("k").outcome) == ([0, 0, 1, 1, 2, 2, 3, 3], "succeeded")
+
+
+@pytest.mark.parametrize(("delivery", "effects"), [("at-least-once", 2), ("exactly-once", 1)])
+def test_a_dead_letter_keeps_its_records_and_goes_on_from_them(flow, effects):
+    broken = [True]
+
+    def note(name):
+        Effect.objects.create(key=name)
+
+    def handle(message):
+        message.step("before", note, "before")
+        message.sleep("pause", 1)
+        message.step("after", note, "after")
+        if broken:
+            raise OSError
+
+    queue = flow(handle)
+    queue.offer(None)
+    run(until=10)
+    assert (dead_letter(queue), Effect.objects.count()) == ("OSError", effects)
+
+    broken.clear()
+    assert queue.history.requeue() == 1
+    drain(until=1)
+    assert sorted(Effect.objects.values_list("key", flat=True)) == ["after", "before"]
+    assert (queue.messages.count(), stored()) == (0, 0)
+
+
+def test_a_step_in_a_transaction_that_rolls_back_runs_again_and_still_runs_out_of_retries(flow):
+    calls = Calls()
+
+    def handle(message):
+        with transaction.atomic():
+            message.step("write", calls)
+            raise OSError
+
+    queue = flow(handle)
+    queue.offer(None)
+    run(until=60)
+    assert (len(calls), dead_letter(queue)) == (2, "OSError")
+
+
+@pytest.mark.parametrize("swallow", [Exception, BaseException])
+def test_a_wait_cannot_be_swallowed(flow, swallow):
+    calls = Calls()
+
+    def handle(message):
+        with suppress(swallow):
+            message.sleep("pause", 10)
+        with suppress(swallow):
+            message.step("next", calls)
+
+    queue = flow(handle)
+    queue.offer(None)
+    drain()
+    assert (calls, queue.messages.scheduled().count()) == ([], 1)
+    drain(until=10)
+    assert calls == [None]
+
+
+def test_async_twins_side_by_side_and_in_a_task_group(flow):
+    calls = Calls()
+
+    async def later(value):
+        await asyncio.sleep(0)
+        return calls(value)
+
+    async def handle(message):
+        both = await asyncio.gather(message.astep("n", later, 1), message.astep("n", calls, 2))
+        async with asyncio.TaskGroup() as group:
+            group.create_task(message.asleep("pause", 5))
+        return [*both, await message.astep("n", lambda: later(3))]
+
+    queue = flow(handle, keep=60)
+    queue.offer(None, key="k")
+    drain(until=5)
+    assert (queue.result("k").value, sorted(calls)) == ([1, 2, 3], [1, 2, 3])
+
+
+def test_records_are_read_in_one_query_and_a_plain_handler_makes_none(flow):
+    def handle(message):
+        for _ in range(message.payload):
+            message.step("one", int)
+        if message.payload:
+            message.sleep("pause", 1)
+            message.sleep("pause", 1)
+
+    def reads_of_steps(**options):
+        with CaptureQueriesContext(connection) as queries:
+            drain(**options)
+        return sum(q["sql"].startswith("SELECT") and "queue_step" in q["sql"] for q in queries)
+
+    queue = flow(handle)
+    queue.offer(0)
+    assert reads_of_steps() == 0
+    queue.offer(20)
+    assert reads_of_steps() == 0
+    # On the databases with no UPDATE ... RETURNING, ending the first sleep locks its record.
+    assert reads_of_steps(until=1) == 1 + (connection.vendor != "postgresql")
+
+
+LEAVING = {
+    "drop": lambda queue: queue.drop("k"),
+    "delete": lambda queue: queue.messages.delete(),
+    "instance": lambda queue: queue.read("k").delete(),
+    "discard": lambda queue: queue.cancel("k") and queue.history.delete(),
+    "discard one": lambda queue: queue.cancel("k") and queue.history.get().delete(),
+    "move": lambda queue: queue.messages.reschedule() and queue.poll().move("other"),
+}
+
+
+@on_both_tables
+@pytest.mark.parametrize("leave", LEAVING.values(), ids=LEAVING)
+def test_records_go_with_their_message(flow, leave):
+    queue = flow(sleeper(calls := Calls()))
+    queue.offer(1, key="k")
+    drain()
+    assert stored() == 2
+    assert leave(queue)
+    drain(until=2 * DAY)
+    assert (calls, stored()) == (["first 1"], 0)
+
+
+def test_records_stay_with_the_history_and_a_success_is_sent_again_from_the_start(flow, clock):
+    queue = flow(sleeper(calls := Calls()), keep=DAY)
+    queue.offer(1)
+    drain(until=DAY)
+    assert (stored(), queue.history.requeue()) == (3, 1)
+    drain(until=DAY)
+    assert (calls, stored()) == (["first 1", "second 1"] * 2, 6)
+
+    clock.shift(3 * DAY)
+    assert (sum(prune_history([Store.of(queue)])), stored()) == (2, 0)
+
+
+@on_both_tables
+@pytest.mark.parametrize("others", [[], ["new"], ["k"]], ids=str)
+@pytest.mark.parametrize("group", [None, "g"])
+def test_offering_the_key_again_starts_afresh(flow, now, others, group):
+    queue = flow(sleeper(calls := Calls()), groups=group and Groups(ordered=True))
+    queue.offer(1, key="k", at=now, group=group)
+    drain()
+    assert queue.offer(1, key="k", at=now, group=group).outcome is Outcome.IGNORED
+    assert queue.offer(9, key="k", can_update=False).outcome is Outcome.IGNORED
+    assert stored() == 2
+
+    offers = [Offer(2, key=key, group=group) for key in ["k", *others]]
+    assert (queue.offer_batch(offers)[0].outcome, stored()) == (Outcome.UPDATED, 0)
+
+    drain(until=3 * DAY)
+    assert sorted(set(calls)) == ["first 1", "first 2", "second 2"]
+
+
+@under_both_guarantees
+def test_a_handler_may_go_on_in_a_new_version_of_its_own_message(flow):
+    calls = Calls()
+
+    def handle(message):
+        message.step("work", calls, message.payload)
+        message.sleep("pause", 1)
+        if message.payload < 2:
+            message.step("again", lambda: queue.offer(message.payload + 1, key="k").key)
+
+    queue = flow(handle, keep=60)
+    queue.offer(0, key="k")
+    drain(until=10)
+    assert (calls, queue.history.succeeded().count()) == ([0, 1, 2], 3)
+
+
+@pytest.mark.parametrize("groups", [Groups(ordered=True), Groups(debounce=1)], ids=repr)
+@pytest.mark.parametrize("wait", ["sleep", "event"])
+def test_a_wait_keeps_the_turn_of_its_group(flow, clock, groups, wait):
+    calls = Calls()
+
+    def handle(message):
+        message.step("start", calls, f"start {message.payload}")
+        message.sleep("pause", 100) if wait == "sleep" else message.receive_event("go")
+        message.step("end", calls, f"end {message.payload}")
+
+    queue = flow(handle, groups=groups)
+    queue.offer(1, key="1", group="a")
+    clock.shift(1)
+    drain()
+    queue.offer(2, key="2", group="a")
+    assert drain(until=50) == 0
+
+    queue.send_event("1", "go"), queue.send_event("2", "go")
+    drain(until=300)
+    assert calls == ["start 1", "end 1", "start 2", "end 2"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"concurrency": 1}, {"groups": Groups(concurrency=1)}], ids=str
+)
+def test_a_wait_frees_its_place(flow, options):
+    queue = flow(lambda message: message.receive_event("go"), **options)
+    queue.offer_batch(Offer(n, key=str(n), group="a") for n in range(3))
+    assert drain() == 3
+    assert queue.claim("1") is None
+
+
+def test_an_operator_ends_a_sleep_but_rescheduling_does_not(flow):
+    queue = flow(sleeper(calls := Calls()))
+    queue.offer(1, key="k")
+    drain()
+    queue.messages.reschedule()
+    drain()
+    assert calls == ["first 1"]
+
+    assert workflows.end_sleep(row := queue.read("k"))
+    drain()
+    assert calls == ["first 1", "second 1"]
+    assert not workflows.end_sleep(row)
+
+
+@pytest.mark.parametrize("state", ["live", "cancelled", "succeeded"])
+def test_an_operator_retries_from_a_step(flow, state):
+    calls = Calls()
+
+    def handle(message):
+        message.step("a", calls, "a")
+        message.step("b", calls, message.receive_event("go"))
+        message.sleep("pause", 5)
+
+    queue = flow(handle, keep=60)
+    queue.offer(None, key="k")
+    queue.send_event("k", "go", "b")
+    drain(until=5 if state == "succeeded" else 0)
+    if state == "cancelled":
+        queue.cancel("k")
+    row = queue.read("k") or queue.history.get()
+
+    assert not workflows.retry_from(row, "no such step")
+    assert workflows.retry_from(row, Step.objects.get(sort="receive").pk)
+
+    drain(until=5)
+    assert calls == ["a", "b", "b"]
+    queue.history.delete()
+    assert (queue.messages.count(), stored()) == (0, 0)
+
+
+def in_atomic(message):
+    with transaction.atomic():
+        message.sleep("pause", 1)
+
+
+async def nothing():
+    pass
+
+
+MISUSES = {
+    "result of the step 'odd' is not serializable": lambda m: m.step("odd", set),
+    "result of the step 'big' is too large": lambda m: m.step("big", lambda: "x" * 5_000_000),
+    "'inner' is inside the step 'outer'": lambda m: m.step("outer", m.step, "inner", int),
+    "'called' needs a function, not int": lambda m: m.step("called", 3),
+    "'late' is async": lambda m: m.step("late", nothing),
+    "'n' (call 4) is one step too many": lambda m: [m.step("n", int) for _ in range(9)],
+    "name of a step is empty": lambda m: m.step("", int),
+    "either a duration or until": lambda m: m.sleep("pause"),
+    "cannot be inside atomic()": in_atomic,
+}
+
+
+@under_both_guarantees
+@pytest.mark.parametrize("complaint", MISUSES)
+def test_a_misuse_names_its_cause(flow, monkeypatch, complaint):
+    monkeypatch.setattr(journal, "MAX_STEPS", 3)
+    queue = flow(MISUSES[complaint])
+    queue.offer(None)
+    run(until=10)
+    assert complaint in dead_letter(queue)
+
+
+def test_a_record_of_another_sort_is_a_dead_letter_at_once(flow):
+    calls = Calls()
+
+    def handle(message):
+        if calls:
+            message.sleep("first", 1)
+        sleeper(calls)(message)
+
+    queue = flow(handle)
+    queue.offer(1)
+    run(until=2 * DAY)
+    assert "'first' was recorded as a step, and is now a sleep" in dead_letter(queue)
+    assert queue.history.get().failureCount == 1
+
+
+def test_a_plain_step_in_an_async_handler_is_refused_before_it_runs(flow):
+    calls = Calls()
+
+    async def handle(message):
+        message.step("plain", calls)
+
+    queue = flow(handle)
+    queue.offer(None)
+    run(until=10)
+    assert calls == []
+    assert "astep" in dead_letter(queue)
+
+
+def test_what_cannot_be_replayed_refuses_steps(db):
+    def step(message):
+        message.step("first", pytest.fail)
+
+    Queue("once", delivery="at-most-once").handler(step)
+    Queue("own", model=OwnMessage).handler(step)
+    Queue("batch").handler(batch=2)(lambda messages: step(messages[0]))
+    for name, reason in {
+        "once": "at-most",
+        "own": "ExtendedMessageMixin",
+        "batch": "batch",
+    }.items():
+        Queue.named(name).offer(None)
+        with pytest.raises(ConfigurationError, match=reason):
+            drain(name)
+    Queue("polled").offer(None)
+    with pytest.raises(ConfigurationError, match="poll"):
+        step(Queue.named("polled").poll())
+
+
+def test_a_stale_run_records_nothing(flow):
+    calls = Calls()
+
+    def take_over():
+        Store.of(queue).rows.update(lockUuid="another worker's")
+
+    def handle(message):
+        message.step("first", take_over)
+        calls()
+
+    queue = flow(handle)
+    queue.offer(None)
+    drain()
+    assert (calls, stored(), queue.messages.running().count()) == ([], 0, 1)
