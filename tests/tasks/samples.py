@@ -123,12 +123,14 @@ def not_a_task():
     calls.append("not a task")
 
 
+@task_options()
 @task(takes_context=True)
 def total_of_squares(context):
     count = context.message.receive_event("count")
     return sum(context.message.gather("squares", [child(square, n=n) for n in range(count)]))
 
 
+@task_options()
 @task
 async def square(n):
     return n * n

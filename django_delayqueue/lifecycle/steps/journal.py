@@ -15,7 +15,6 @@ from ...dialects import in_transaction
 from ...dialects.base.sql import LONGEST_IDLE_MS
 from ...exceptions import ConfigurationError, Interrupted, StepError, WaitInTransaction
 from ...storage.store import require_extended
-from ...storage.transactions import after_commit
 from .. import handler_context, renew
 from ..attempts import Suspended
 from ..lease import Lease
@@ -133,9 +132,12 @@ class Journal:
 
     def require_no_transaction(self, call: Record) -> None:
         """A wait unwinds the handler, which would roll back its own record."""
-        blocks = blocks_from_testcase(self.store.connection)
-        if len(blocks) > self.lease.atomic_depth and not blocks[-1]:
+        if self._is_in_handlers_atomic():
             raise WaitInTransaction(f"{call} may wait for days, so it cannot be inside atomic().")
+
+    def _is_in_handlers_atomic(self) -> bool:
+        blocks = blocks_from_testcase(self.store.connection)
+        return len(blocks) > self.lease.atomic_depth and not blocks[-1]
 
     def suspension(self, until: int | None, waits_for: str, events_taken: int = 0) -> Suspension:
         """Note the wait, and return what to raise. Of waits side by side, the first counts."""
@@ -165,7 +167,11 @@ class Journal:
                 self.lease.interruption = cause
                 raise Interrupted(cause) from None
         self.records[record.id] = record
-        after_commit(self.store.connection, self._forget_failures)
+        # A failure that rolls this record back has to go on counting from the earlier ones.
+        if self._is_exactly_once or self._is_in_handlers_atomic():
+            self.store.connection.on_commit(self._forget_failures)
+        else:
+            self._forget_failures()
         return record
 
     def _store(self, record: Record, is_new: bool, along_with: Callable[[], None] | None) -> None:
@@ -197,8 +203,7 @@ class Journal:
         return {"workflow": self.workflow, "waitsFor": None, "failureCount": 0, "lapseCount": 0}
 
     def _forget_failures(self) -> None:
-        if not self._is_exactly_once:  # or the failure that is to come would roll this step back
-            self.lease.row = self.lease.row._replace(failureCount=0)
+        self.lease.row = self.lease.row._replace(failureCount=0)
 
     def query(self, operation: Callable[[], R]) -> R:
         """If the database is down, that is no failure of the message."""
