@@ -58,7 +58,7 @@ def outcomes(project):
 
 
 @pytest.mark.parametrize(
-    "name", ["README", "quickstart", "lifecycle", "groups", "patterns", "cron", "tasks"]
+    "name", ["README", "quickstart", "lifecycle", "groups", "steps", "patterns", "cron", "tasks"]
 )
 def test_a_page_can_be_followed_as_far_as_a_worker(follow, name):
     project, script = follow(name)

@@ -69,6 +69,14 @@ def test_the_story(start):
     assert_tells_the_story(start("-m", "demos.story"))
 
 
+def test_the_workflows(start):
+    demo = start("-m", "demos.workflows")
+    assert demo.wait(600) == 0, demo.log
+    assert "Order 1  Samovar sold for €240.00" in demo.log
+    assert "Order 2  Samovar released" in demo.log
+    assert "Told: 2. Orders to follow up by hand: none." in demo.log
+
+
 def test_the_refunds(start):
     demo = start("-m", "demos.refunds")
     assert demo.wait(600) == 0, demo.log

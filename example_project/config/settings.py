@@ -66,4 +66,5 @@ else:
 
 REMINDER_DELAY = timedelta(seconds=env.float("REMINDER_SECONDS", default=3600))
 DIGEST_DELAY = timedelta(seconds=env.float("DIGEST_SECONDS", default=60))
+RESERVATION_TIME = timedelta(seconds=env.float("RESERVATION_SECONDS", default=3 * 24 * 3600))
 WAREHOUSE_URL = env.str("WAREHOUSE_URL", default="http://127.0.0.1:8000/warehouse/")

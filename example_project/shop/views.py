@@ -4,8 +4,9 @@ from django.db import transaction
 from django.shortcuts import get_object_or_404, redirect, render
 from django.utils import timezone
 from django.views.decorators.http import require_POST
+from workflows.queues import reservations
 
-from .models import PRICES, Order
+from .models import PRICES, Order, Product
 from .queues import confirmations, digests, reminders, webhooks
 
 
@@ -26,6 +27,8 @@ def place_order(request):
         order.log("Placed")
         confirmations.offer({"order": order.pk}, key=order.key)
         reminders.offer({"order": order.pk}, key=order.key, delay=settings.REMINDER_DELAY)
+        if order.product == Product.SAMOVAR:
+            reservations.offer({"order": order.pk}, key=order.key)
     return redirect(order)
 
 
@@ -40,6 +43,7 @@ def pay(request, pk):
             sale = {"order": order.pk, "product": order.product}
             webhooks.offer(sale, key=order.key, group=order.warehouse)
             digests.offer(sale, key=order.key, group=order.warehouse)
+            reservations.send_event(order.key, "paid", {"total": str(order.total)})
     return redirect(order)
 
 
