@@ -93,7 +93,8 @@ def require_row(leases: Iterable[Lease], call: str) -> None:
 
 
 def raise_if_interrupted(lease: Lease) -> None:
-    if lease.interruption is not None:
+    # The worker may have seen the handler's own ack before it was noted.
+    if lease.interruption is not None and not (lease.interruption == "lost" and lease.own_change):
         raise Interrupted(lease.interruption)
     if lease.time_limit is not None and time.monotonic() >= lease.time_limit:
         raise Interrupted("timeout")

@@ -5,6 +5,7 @@ import pytest
 from django_delayqueue import Queue
 from django_delayqueue.models import ArchivedMessage, DelayedMessage, Permit
 from tests.steps.helpers import stored
+from tests.support.servers import PgBouncer
 from tests.support.waiting import wait_until
 from tests.testapp.models import Effect
 
@@ -145,6 +146,19 @@ def test_cancelling_a_parent_stops_a_running_exactly_once_child_and_rolls_it_bac
     assert worker.stop() == 0
     assert [row.outcome for row in archive.all()] == ["cancelled"] * 2
     assert not Effect.objects.exists()
+
+
+@pytest.mark.only_on("postgresql")
+@pytest.mark.pgbouncer
+def test_a_cancel_is_heard_through_pgbouncer(project):
+    project.write(f"{PRELUDE}\n    Queue('flows').handler(heed)")
+    messages.offer("flows", None, key="k")
+    with PgBouncer(project.url) as bouncer:
+        worker = project.worker(env={"DATABASE_URL": bouncer.url})
+        project.wait_for_records(1)
+        assert messages.cancel("flows", "k")
+        project.wait_for_records(event="cancelled")
+        assert worker.stop() == 0
 
 
 def test_a_handler_that_heeds_its_timeout_costs_no_process(project):

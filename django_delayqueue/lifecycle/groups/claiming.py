@@ -43,7 +43,8 @@ def awaits_limits(store: Store) -> bool:
     limits = permits.of_queue(store).filter(expiresAt__lt=permits.NEVER)
     counted = limits.exclude(holder__startswith=permits.TIMER).values_list("group", flat=True)
     lines = line.read(store, set(counted[: permits.MOST_EXPIRED]), 2)
-    return any(row.scheduledAt == clock.BLOCKED for rows in lines.values() for row in rows)
+    rows = chain.from_iterable(lines.values())
+    return any(row.scheduledAt == clock.BLOCKED and row.waitsFor is None for row in rows)
 
 
 class GroupClaim:
