@@ -28,7 +28,9 @@ def end_sleep(row: Any) -> bool:
 
     def end() -> bool:
         with store.table.transaction():
-            locked = _lock(store, row)
+            # One that is running has read its records already, and would sleep all the same.
+            locked, tokens = _lock(store, row), store.rows.values_list("lockUuid", flat=True)
+            locked = [ref for ref in locked if tokens.get(pKey=ref.key) is None]
             sleeps = records.read(store, row.workflow, sort=records.SLEEP) if locked else []
             sleeps = [each for each in sleeps if each.finishedAt is None]
             for each in sleeps:

@@ -123,3 +123,19 @@ def test_a_view_that_has_locked_a_parent_holds_up_only_its_last_child(flow, sess
 
     assert list(ack(last).stored) == [last]
     assert (drain(), stored()) == (1, 0)
+
+
+def test_a_run_whose_records_are_deleted_under_it_repeats_and_invents_nothing(flow, at_every_step):
+    kids, seen = flow(lambda message: message.payload, "kids"), []
+
+    def handle(message):
+        message.step("first", seen.append, "first")
+        message.step("report", seen.append, message.gather("all", map(kids.child, [1, 2])))
+
+    parents = flow(handle)
+    for interruption in at_every_step:
+        parents.offer(None, key="k")
+        drain(parents), drain(kids)
+        interruption.run(lambda: drain(parents), lambda: parents.drop("k"))
+        assert seen in (["first"], ["first", [1, 2]])
+        seen.clear()

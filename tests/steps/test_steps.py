@@ -317,6 +317,21 @@ def test_an_operator_ends_a_sleep_but_rescheduling_does_not(flow):
     assert not workflows.end_sleep(row)
 
 
+def test_a_sleep_that_has_not_begun_cannot_be_ended(flow):
+    answers = []
+
+    def handle(message):
+        try:
+            message.sleep("pause", DAY)
+        finally:
+            answers.append(workflows.end_sleep(queue.read("k")))
+
+    queue = flow(handle)
+    queue.offer(None, key="k")
+    drain()
+    assert (answers, workflows.end_sleep(queue.read("k"))) == ([False], True)
+
+
 @pytest.mark.parametrize("state", ["live", "cancelled", "succeeded"])
 def test_an_operator_retries_from_a_step(flow, state):
     calls = Calls()

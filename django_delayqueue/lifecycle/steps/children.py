@@ -31,18 +31,25 @@ Batches = list[tuple[Store, list[NewRow]]]
 def gather(
     journal: Journal, name: str, children: Iterable[Child], return_exceptions: bool
 ) -> list[Any]:
-    call, store = journal.next_call(GATHER, name), journal.store
+    call = journal.next_call(GATHER, name)
     journal.require_no_transaction(call)
     earlier = journal.recorded(call)
     record = earlier or _start(journal, call, _checked(call, children))
     if (id := record.gather) is None:  # it has no children
         return []
-    found = earlier and journal.query(lambda: gathers.read(store, [id]))[id]
+    found = earlier and _read(journal, id)
     if found and found.isFatal:
-        found = _offer_failed_again(journal, record, found, _checked(call, children))
+        _offer_failed_again(journal, record, found, _checked(call, children))
+        found = _read(journal, id)
     if not found or found.pending:
         raise journal.suspension(None, f"{GATHER}/{id}")
-    return _results(journal, record, return_exceptions)
+    return _results(journal, record, found, return_exceptions)
+
+
+def _read(journal: Journal, id: str) -> Gather:
+    if not (found := journal.query(lambda: gathers.read(journal.store, [id]))):
+        raise journal.without_records()
+    return found[id]
 
 
 def _checked(call: Record, children: Iterable[Child]) -> list[Child]:
@@ -135,7 +142,7 @@ def _offer(batches: Batches, children: Mapping[str, Child]) -> None:
 
 def _offer_failed_again(
     journal: Journal, record: Record, found: Gather, children: Sequence[Child]
-) -> Gather:
+) -> None:
     """After a requeue, for those that it could not bring back, having no archived row."""
     store = journal.store
     failed = gathers.results_of(store, found.id).exclude(outcome=outcomes.SUCCEEDED)
@@ -151,12 +158,13 @@ def _offer_failed_again(
         _offer(batches, by_key)
 
     journal.write(record._replace(finishedAt=clock.now_ms()), offer_again)
-    return journal.query(lambda: gathers.read(store, [found.id]))[found.id]
 
 
-def _results(journal: Journal, record: Record, return_exceptions: bool) -> list[Any]:
-    stored = gathers.results_of(journal.store, str(record.gather)).order_by("key")
+def _results(journal: Journal, record: Record, found: Gather, return_exceptions: bool) -> list[Any]:
+    stored = gathers.results_of(journal.store, found.id).order_by("key")
     rows = journal.query(lambda: list(stored.values_list("key", "outcome", "result")))
+    if len(rows) != found.total:
+        raise journal.without_records()
     failed = [row for row in rows if row[1] != outcomes.SUCCEEDED]
     if failed and not return_exceptions:
         more = f" {len(failed):,} of its {len(rows):,} children did not succeed."

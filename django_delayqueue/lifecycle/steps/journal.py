@@ -101,6 +101,9 @@ class Journal:
             found = self.query(lambda: records.read(self.store, self.workflow))
             self.records = {each.id: each for each in found if each.sort != records.EVENT}
             self._note_events(found)
+            # No records at all may mean that the message has gone, and all its steps would run.
+            if not (found or self._is_still_leased()):
+                raise self._lost()
             self.is_loaded = True
 
     def load_new_events(self) -> None:
@@ -163,9 +166,7 @@ class Journal:
         except _LeaseLost:
             # A handler that has replaced or acked its own message goes on, with no more records.
             if handler_context.own_change(self.lease) is None:
-                [cause] = self.query(lambda: renew.causes_of_loss(self.store, [self.lease]))
-                self.lease.interruption = cause
-                raise Interrupted(cause) from None
+                raise self._lost() from None
         self.records[record.id] = record
         # A failure that rolls this record back has to go on counting from the earlier ones.
         if self._is_exactly_once or self._is_in_handlers_atomic():
@@ -204,6 +205,22 @@ class Journal:
 
     def _forget_failures(self) -> None:
         self.lease.row = self.lease.row._replace(failureCount=0)
+
+    # Losing the lease
+
+    def without_records(self) -> BaseException:
+        """What to raise on finding that some are gone, as when the message is replaced just now."""
+        if self._is_still_leased():
+            return StepError("Some records of its steps have been deleted. Offer it again.")
+        return self._lost()
+
+    def _is_still_leased(self) -> bool:
+        return bool(self.query(lambda: renew.still_leased(self.store, [self.lease])))
+
+    def _lost(self) -> Interrupted:
+        [cause] = self.query(lambda: renew.causes_of_loss(self.store, [self.lease]))
+        self.lease.interruption = cause
+        return Interrupted(cause)
 
     def query(self, operation: Callable[[], R]) -> R:
         """If the database is down, that is no failure of the message."""
