@@ -80,5 +80,7 @@ def shape_of(model: type[Model]) -> Shape:
         if hasattr(model, "_has_extended_columns"):  # not by name: any table may have a `group`
             _shapes[model] = ExtendedShape(model)
         else:
-            _shapes[model] = Shape(model) if hasattr(model, "pKind") else QueuedShape(model)
+            # Any other table, as of permits or step records, is addressed by its pk alone too.
+            has_messages = hasattr(model, "pKind") and hasattr(model, "payloadIsJson")
+            _shapes[model] = Shape(model) if has_messages else QueuedShape(model)
     return _shapes[model]
