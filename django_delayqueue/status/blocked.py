@@ -17,7 +17,7 @@ LINE_TO_READ = 20
 
 @dataclass
 class Causes:
-    """Why one message is blocked, other than a dead letter. Several may hold at once."""
+    """Why its group blocks one message, other than a dead letter. Several may hold at once."""
 
     merged_into: int | None = None
     """The id of the message that a debounce delivers in its place."""
@@ -105,7 +105,9 @@ def overdue_since(store: Store, now: int) -> int | None:
     lines, held = line.read(store, groups, 1), permits.of_groups(store, groups)
     times = []
     for group, expired_at in rows:
-        if group in lines and (front := lines[group][0]).scheduledAt == clock.BLOCKED:
+        front = lines[group][0] if group in lines else None
+        # No claim could start one that its own handler has blocked, for an event or its children.
+        if front is not None and front.scheduledAt == clock.BLOCKED and front.waitsFor is None:
             binding = _unexpired(held.get(group, ()), now)
             if not binding if options is None else permits.room(options, binding):
                 # A permit that asks for a claim at once has the time 0.

@@ -85,6 +85,8 @@ def retrying(store: Store, cap: int | None) -> tuple[list[Any], bool]:
     No index holds them, so with a `cap`, only that many due times of each priority are read.
     """
     has_the_turn = Q(lockUuid__isnull=True, groupPosition__lt=positions.MERGED)
+    # A workflow keeps the turn while it waits. `waitsFor` stays if it fails as it resumes.
+    has_the_turn &= Q(waitsFor__isnull=True) | Q(failureCount__gt=0)
     found: list[Any] = []
     is_partial = False
     for priority in store.dialect.due_index.levels(store.kind):

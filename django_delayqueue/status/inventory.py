@@ -62,6 +62,11 @@ def tables() -> list[tuple[Any, str]]:
     return [table for table in dict.fromkeys(found) if table[0] in models]
 
 
+def table_named(label: str) -> Any:
+    """The model that has this label, or None if it has been removed."""
+    return next((model for model, _ in tables() if model._meta.label_lower == label.lower()), None)
+
+
 def databases() -> list[str]:
     return sorted({using for _, using in tables()})
 

@@ -159,3 +159,13 @@ def test_a_sample_finds_large_groups_among_many_small_ones(monkeypatch):
 
     assert largest(100) == ([("whole", "100+"), ("woven", "80")], True)
     assert largest(600) == largest(None) == ([("whole", "200"), ("woven", "80")], False)
+
+
+def test_a_workflow_that_waits_at_the_front_of_its_group_is_not_overdue(wait):
+    jobs = Queue("jobs", groups=Groups(ordered=True, rate="1/s"))
+    jobs.handler(lambda message: message.receive_event("paid"))
+    offer(jobs, "a1")
+    drain(jobs)
+    wait(1000)
+    assert (only("jobs").blocked, only("jobs").oldest_due_age) == (Count(1), None)
+    assert run("health") == "Healthy: 1 queue.\n"

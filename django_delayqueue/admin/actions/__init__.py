@@ -3,10 +3,12 @@
 from datetime import datetime
 from typing import Any
 
+from django.db.models import QuerySet
 from django.utils.text import format_lazy
+from django.utils.translation import gettext, ngettext_lazy
 from django.utils.translation import gettext_lazy as _
-from django.utils.translation import ngettext_lazy
 
+from ...dialects.shapes import shape_of
 from ...maintenance import bulk
 from ...models import ArchiveQuerySet, MessageQuerySet, QueuedQuerySet
 from ...models.columns import state_of
@@ -20,6 +22,16 @@ Messages = MessageQuerySet[Any]
 _BUSY = _("That happens to one that is running, or was offered again since the page was loaded.")
 
 
+def _waits_go_on(rows: QuerySet[Any]) -> str | None:
+    waiting = rows.exclude(in_state("due") | in_state("running") | in_state("retrying"))
+    if not (shape_of(rows.model).is_extended and waiting.filter(waitsFor__isnull=False).exists()):
+        return None
+    return gettext(
+        "This ends no wait: a handler that sleeps, or waits for an event or its children, goes "
+        "back to waiting. A message's own page can end its sleep or send it an event."
+    )
+
+
 @action(
     _("Run now"),
     ngettext_lazy("%d message is due now.", "%d messages are due now."),
@@ -27,9 +39,10 @@ _BUSY = _("That happens to one that is running, or was offered again since the p
     passes_over=format_lazy(
         "{} {} {}",
         _BUSY,
-        _("A blocked one has to wait for its group."),
+        _("A blocked one has to wait for its group, its children or an event."),
         _("One that is due already keeps its place: raise its priority instead."),
     ),
+    caveat=_waits_go_on,
 )
 def run_now(rows: Messages, force: bool = False) -> int:
     return rows.exclude(in_state("due") | in_state("blocked")).reschedule(force=force)
@@ -40,6 +53,7 @@ def run_now(rows: Messages, force: bool = False) -> int:
     ngettext_lazy("%d message was rescheduled.", "%d messages were rescheduled."),
     form=RescheduleForm,
     passes_over=format_lazy("{} {}", _BUSY, _("A held message has no time for an offset to move.")),
+    caveat=_waits_go_on,
 )
 def reschedule(rows: Messages, at: datetime | None, offset: float, force: bool = False) -> int:
     return rows.reschedule(at=at, force=force) if at else rows.shift(offset, force=force)
@@ -82,7 +96,10 @@ def unhold(rows: Messages) -> int:
 @action(
     _("Cancel"),
     ngettext_lazy("%d message was cancelled.", "%d messages were cancelled."),
-    warning=_("A cancelled message moves to the finished messages, where it can be retried."),
+    warning=_(
+        "A cancelled message moves to the finished messages, where it can be retried. Its "
+        "unfinished children and all their descendants are cancelled too, even running ones."
+    ),
     permission="delete",
     passes_over=_BUSY,
 )

@@ -42,6 +42,8 @@ class Action:
     passes_over: Any = None
     """Shown when some rows were not changed, to say why."""
     can_force: bool = True
+    caveat: Callable[[QuerySet[Any]], str | None] = lambda rows: None
+    """Asked before the rows are changed, for a note on what that will not achieve."""
 
     @property
     def name(self) -> str:
@@ -64,6 +66,18 @@ def action(label: Any, done: Any, **options: Any) -> Callable[[Callable[..., int
     return lambda apply: Action(apply, label, done, **options)
 
 
+def force_field() -> forms.Field:
+    return forms.BooleanField(
+        label=gettext("Include running messages"),
+        required=False,
+        help_text=gettext(
+            "Their handlers are interrupted: a coroutine is cancelled, and any other handler runs "
+            "on until its next step or raise_if_interrupted(), or else to its end. Their outcome "
+            "is ignored, so the work may be done twice. Otherwise, running messages are left alone."
+        ),
+    )
+
+
 class _Run:
     def __init__(
         self, action: Action, model_admin: Any, request: HttpRequest, rows: QuerySet[Any]
@@ -78,14 +92,7 @@ class _Run:
         if self.action.can_force and (
             self.on_all or self.rows.filter(in_state("running")).exists()
         ):
-            form.fields["force"] = forms.BooleanField(
-                label=gettext("Include running messages"),
-                required=False,
-                help_text=gettext(
-                    "Their handlers run on, but their outcome is ignored, so the work may be "
-                    "done twice. Otherwise, running messages are left alone."
-                ),
-            )
+            form.fields["force"] = force_field()
         must_ask = form.fields or self.action.warning or self.on_all
         if must_ask and not form.is_valid():
             return self._ask(form)
@@ -121,9 +128,12 @@ class _Run:
         given = [f"{form[name].label}: {form[name].value()}" for name in values if form[name].data]
         text = ". ".join([str(self.action.short_description), *given]) + "."
         rows = self.admin.to_act_on(self.request, self.rows)
+        caveat = self.action.caveat(rows)
         changed, passed_over = (self._on_all if self.on_all else self._on_each)(rows, values, text)
         if changed or not passed_over:
             self.admin.message_user(self.request, self.action.done % changed, messages.SUCCESS)
+        if changed and caveat:
+            self.admin.message_user(self.request, caveat, messages.WARNING)
         if passed_over:
             note = ngettext(
                 "%d message was left alone.", "%d messages were left alone.", passed_over

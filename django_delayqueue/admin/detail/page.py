@@ -13,9 +13,12 @@ from django.utils.translation import gettext
 
 from ...core import clock
 from ...queues import Queue
+from ..actions import steps as step_actions
 from ..actions.running import Action
 from ..base import Pages, require, without_request_transaction
-from . import facts, payloads
+from ..lists import search
+from . import facts, family, payloads
+from .timeline import Timeline
 
 _DATABASE_MARK = "-in-"
 
@@ -81,7 +84,7 @@ class DetailPages(Pages):
         if request.method == "POST":
             return self._act(request, row)
         queue = Queue.of_kind(row.pKind)
-        context = {
+        context: dict[str, Any] = {
             "title": row.pKey,
             "original": row,
             "seen": seen,
@@ -93,8 +96,19 @@ class DetailPages(Pages):
             "blocks": list(facts.blocks(row)),
             "trail": list(facts.trail(row)),
         }
-        context |= self.describe(request, row) | (extra_context or {})
-        return self.render_page(request, "detail", **context)
+        context |= self.describe(request, row)
+        if search.has_groups(self.model):
+            context["facts"] = [*context["facts"], *family.parent(self, request, row)]
+        if self._has_workflow(row):
+            context["timeline"] = timeline = Timeline(self, request, row)
+            context["notes"] = [*timeline.notes(), *context["notes"]]
+            if timeline.may_change:
+                context["buttons"] = [*step_actions.of_row(row), *context["buttons"]]
+        return self.render_page(request, "detail", **context | (extra_context or {}))
+
+    def _has_workflow(self, row: Any) -> bool:
+        """A table without ExtendedMessageMixin may have a `workflow` of its own."""
+        return search.has_groups(self.model) and row.workflow is not None
 
     def row_actions(self, request: HttpRequest, row: Any) -> Iterator[Action]:
         offered = self.get_actions(request)
@@ -106,14 +120,30 @@ class DetailPages(Pages):
 
     def _act(self, request: HttpRequest, row: Any) -> HttpResponse:
         allowed = {action.name: action for action in self.row_actions(request, row)}
-        require(request.POST.get("action") in allowed)
-        rows = self._matching(request, self.object_id(row))
-        question = allowed[request.POST["action"]](self, request, rows)
+        name, rows = request.POST.get("action", ""), self._matching(request, self.object_id(row))
+        if name in allowed:
+            question = allowed[name](self, request, rows)
+        else:
+            require(name in step_actions.BY_NAME and self.has_change_permission(request, row))
+            question = self._act_on_steps(request, row, rows, step_actions.BY_NAME[name])
         if question is not None:
             return question
         if rows.exists():
             return HttpResponseRedirect(request.get_full_path())
         return self.to_list(request)
+
+    def _act_on_steps(
+        self,
+        request: HttpRequest,
+        row: Any,
+        rows: QuerySet[Any],
+        action: type[step_actions.StepAction],
+    ) -> HttpResponse | None:
+        if self._has_workflow(row) and self.to_act_on(request, rows).exists():
+            return action(self, request, row).respond()
+        note = gettext("Nothing was done: the message has no steps, or has been offered again.")
+        self.message_user(request, note, messages.WARNING)
+        return None
 
     def delete_view(
         self, request: HttpRequest, object_id: str, extra_context: dict[str, Any] | None = None

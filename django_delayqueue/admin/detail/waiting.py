@@ -26,7 +26,7 @@ def of_message(pages: Pages, request: HttpRequest, row: Any) -> Iterator[str]:
         names = _links(pages, request, ArchivedMessage, using, [each.pk for each in letters])
         note = gettext("Its group is stopped until this is retried, skipped or discarded: {}.")
         yield format_html(note, names)
-    elif state == "blocked":
+    elif state == "blocked" and row.waitsFor is None:  # or else its own handler waits
         causes = blocked.causes(Store.of_kind(row.pKind, row._meta.concrete_model, using), row)
         yield from list(_of_causes(pages, request, row, causes)) or [
             gettext("Nothing holds its group back now. It waits for a worker to come to it.")
@@ -64,9 +64,11 @@ def _of_causes(
         yield timing(note, causes.debounce_until)
 
 
-def _links(pages: Pages, request: HttpRequest, model: Any, using: str, ids: Sequence[int]) -> str:
-    """A message that the user may not view is not named."""
-    urls = pages.visible_urls(request, model, using, ids[:NAMED])
+def visible_links(
+    pages: Pages, request: HttpRequest, model: Any, using: str, ids: Sequence[int]
+) -> list[str]:
+    """The key and state of each of these messages that the user may view."""
+    urls = pages.visible_urls(request, model, using, ids)
     is_live = model is not ArchivedMessage
     columns = ("scheduledAt", "lockUuid", "failureCount") if is_live else ("outcome",)
     names: list[str] = []
@@ -75,6 +77,12 @@ def _links(pages: Pages, request: HttpRequest, model: Any, using: str, ids: Sequ
     ):
         badge = display.state_badge(row) if is_live else display.outcome_badge(row)
         names.append(format_html('<a href="{}">{}</a> {}', urls[row.pk], row.pKey, badge))
+    return names
+
+
+def _links(pages: Pages, request: HttpRequest, model: Any, using: str, ids: Sequence[int]) -> str:
+    """A message that the user may not view is not named."""
+    names = visible_links(pages, request, model, using, ids[:NAMED])
     if others := len(ids) - len(names):
         unnamed = ngettext("%d other message", "%d other messages", others)
         names.append(unnamed % others)
@@ -94,8 +102,7 @@ def of_dead_letter(letter: ArchivedMessage) -> Iterator[str]:
 def _table_of(letter: ArchivedMessage) -> Any:
     """The model of the table that it would go back to, or None if that has been removed."""
     label = letter.source["model"] if letter.source else DelayedMessage._meta.label
-    tables = (model for model, _ in inventory.tables())
-    return next((model for model in tables if model._meta.label_lower == label.lower()), None)
+    return inventory.table_named(label)
 
 
 def why_not_retried(letter: ArchivedMessage) -> str | None:

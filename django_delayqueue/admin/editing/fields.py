@@ -61,14 +61,20 @@ class OffsetField(forms.CharField):
         return -seconds if text.startswith("-") else seconds
 
 
-class HeadersField(forms.CharField):
+class JSONTextField(forms.CharField):
     """Django's JSONField fails on some JSON while it draws the form again."""
+
+    default_error_messages = {"invalid": _("Enter valid JSON.")}
 
     def clean(self, value: Any) -> Any:
         try:
             return json.loads(super().clean(value) or "null")
         except (ValueError, RecursionError):
-            raise ValidationError(gettext("Enter a JSON object.")) from None
+            raise ValidationError(self.error_messages["invalid"]) from None
+
+
+class HeadersField(JSONTextField):
+    default_error_messages = {"invalid": _("Enter a JSON object.")}
 
 
 class PriorityField(forms.IntegerField):
