@@ -184,7 +184,7 @@ def test_the_counts_of_children_agree_with_their_lists(boss):
     parents, kids = gathering(7)
     kids.offer(1, key="stranger", delay=DAY)
     good, better, bad, _running = kids.poll_many(4)
-    assert good.ack() and better.ack() and bad.fail(Fail("no"))
+    assert all([good.ack(), better.ack(), bad.fail(Fail("no"))])
     response = page(boss, parents)
     assert "It waits for the children of “parts”: 3 of 7 ended." in text(response)
     assert list(counts(response)) == ["3 due", "1 running", "2 succeeded", "1 failed"]
@@ -293,6 +293,8 @@ def test_no_event_goes_to_a_message_that_was_offered_again(boss, order, clock):
 def test_ending_a_sleep_ends_only_the_one_on_the_page(boss, asleep):
     stale = page(boss, asleep)
     assert notices(press(stale, "end_sleep", "cool off")) == ["The sleep “cool off” was ended."]
+    assert "Deadline" in text(stale)
+    assert "Deadline" not in text(page(boss, asleep))
     run(asleep)
     assert "no longer in that sleep" in notices(press(stale, "end_sleep", "cool off"))[0]
     assert (asleep.messages.scheduled().count(), len(log())) == (1, 1)

@@ -71,9 +71,9 @@ def force_field() -> forms.Field:
         label=gettext("Include running messages"),
         required=False,
         help_text=gettext(
-            "Their handlers are interrupted: a coroutine is cancelled, and any other handler runs "
-            "on until its next step or raise_if_interrupted(), or else to its end. Their outcome "
-            "is ignored, so the work may be done twice. Otherwise, running messages are left alone."
+            "Their handlers are interrupted at their next step or raise_if_interrupted(), and run "
+            "on until then. Only Cancel also stops a coroutine at once. Their outcome is ignored, "
+            "so the work may be done twice. Otherwise, running messages are left alone."
         ),
     )
 

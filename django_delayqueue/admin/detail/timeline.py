@@ -71,7 +71,7 @@ class Timeline:
         elif wait.sort == SLEEP:
             note = gettext(
                 "It sleeps in “{name}” until {until}. If it is run before then, it goes back to "
-                "sleep. “End sleep now” ends the sleep."
+                "sleep. To end the sleep, use “End sleep now” under Steps."
             )
         elif wait.until is None:
             note = gettext("It waits for the event “{name}”, with no timeout.")
@@ -95,6 +95,7 @@ class Timeline:
         result, gather = self.results.get(entry.id, ""), self.gathers.get(entry.gather)
         hue, status = self._status(entry)
         took = entry.finishedAt and (entry.finishedAt - entry.startedAt).total_seconds()
+        is_early = entry.finishedAt and entry.until and entry.finishedAt < entry.until
         return {
             "id": entry.id,
             "name": str(entry),
@@ -103,7 +104,7 @@ class Timeline:
             "badge": display.badge(hue, status),
             "started": display.when_exactly(entry.startedAt),
             "took": display.span(took) if took and took >= 1 else None,
-            "until": display.when_exactly(entry.until),
+            "until": None if is_early else display.when_exactly(entry.until),
             "result": result[:RESULT_LENGTH] + (" …" if len(result) > RESULT_LENGTH else ""),
             "ended": self._ended(entry),
             "children": gather and Children(self.pages, self.request, gather),
