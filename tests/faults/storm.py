@@ -15,7 +15,7 @@ from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
 QUEUES = "import tests.faults.workload"
-PRODUCER = "from tests.faults.workload import run_producers; run_producers()"
+PRODUCER = "from tests.faults.workload import run_producers; run_producers(workflows={})"
 PATIENCE = 180
 WORKER_BUGS = ("Unexpected error", "Could not store the end", "Exception in thread")
 # One statement, so one snapshot. It also finds a group that a later offer would have set going.
@@ -24,13 +24,18 @@ SELECT m."group" FROM delayed_queue m WHERE m."group" IS NOT NULL
 AND NOT EXISTS (SELECT 1 FROM delayed_queue_group_permit p WHERE p."group" = m."group")
 GROUP BY m."group" HAVING MIN(m."scheduledAt") = {BLOCKED}
 """
+STRANDED_PARENTS = f"""
+SELECT m."pKey" FROM delayed_queue m JOIN delayed_queue_gather g ON g.workflow = m.workflow
+WHERE m."scheduledAt" = {BLOCKED} AND SUBSTR(m."waitsFor", 8) = g.id AND g.pending = 0
+"""
 
 
 class Storm:
     """The seed fixes the faults, their order and their victims. The scheduler does the rest."""
 
-    def __init__(self, project, seed, server=None):
+    def __init__(self, project, seed, server=None, *, workflows=False):
         self.project = project
+        self.workflows = workflows
         self.server = server
         self.random = random.Random(seed)
         self.handled = Handled(project.folder)
@@ -50,7 +55,7 @@ class Storm:
         self.handled.clear()
         self.project.add_file(JOURNAL_FILE, "")
         self._allow(0)
-        self.producer = self.project.start_script(PRODUCER)
+        self.producer = self.project.start_script(PRODUCER.format(self.workflows))
         self.workers = [self._start_worker(number) for number in range(WORKERS)]
         for worker in self.workers:
             worker.wait_until_started()
@@ -139,12 +144,16 @@ class Storm:
 
     def _has_offered(self, messages):
         records = self.project.records
+        if self.workflows and not records(workflows_for=messages):
+            return False
         return records(offered=messages) and len(records(used=messages)) == PRODUCERS
 
     def _are_done(self, which="1 = 1"):
         quote = "`" if self.project.url.startswith("mysql") else '"'
         stranded = self.project.query(STRANDED.replace('"', quote))
         assert not stranded, f"Stranded, with every message blocked and no permit: {stranded}"
+        parents = self.project.query(STRANDED_PARENTS.replace('"', quote))
+        assert not parents, f"Stranded, though all their children have ended: {parents}"
         return not self.project.query(f"SELECT 1 FROM delayed_queue WHERE {which} LIMIT 1")
 
     def _wait(self, condition, what, pause=0.01):

@@ -7,6 +7,7 @@ import pytest
 from tests.faults.audit import Audit
 from tests.faults.group_audit import GroupAudit
 from tests.faults.storm import QUEUES, Storm
+from tests.faults.workflow_audit import WorkflowAudit
 
 SEED = int(os.environ.get("FAULT_SEED", "1"))
 LONG = {"postgresql": 100_000, "mariadb": 100_000, "mysql": 30_000, "sqlite": 20_000}
@@ -38,6 +39,18 @@ WITHOUT_THE_UNBLOCKING = """
 from django_delayqueue.lifecycle.groups import line
 line.advance = line.advance_on_commit = lambda store, groups: None
 """
+WITH_CARELESS_STEPS = """
+from django_delayqueue.lifecycle.steps import calls, children, cleanup, events
+
+def step_that_always_runs(journal, name, function, args, kwargs):
+    value = function(*args, **kwargs)
+    return step(journal, name, lambda: value, (), {})
+
+step, calls.step = calls.step, step_that_always_runs
+results, children._results = children._results, lambda *given: results(*given)[::-1]
+events._has_event = lambda record: False
+cleanup.discard = lambda store, workflows: None
+"""
 
 
 def weather(storm, database, faults):
@@ -49,23 +62,28 @@ def weather(storm, database, faults):
     audit, of_groups = Audit.of(storm.project), GroupAudit(storm.project)
     print(f"{database}, seed {SEED}: {dict(storm.inflicted)}\n{audit.figures()}")
     print(f"groups: {of_groups.figures()}")
+    of_workflows = WorkflowAudit(storm.project)
+    print(f"workflows: {of_workflows.figures()}")
     print(f"longest recovery: {storm.longest_recovery} s")
     assert len(audit.committed) >= messages
     assert audit.violations(storm.most_lost()) == {}
     assert of_groups.violations() == {}
+    assert of_workflows.owed
+    assert of_workflows.violations() == {}
 
 
 @pytest.mark.only_on("postgresql", "mariadb", "mysql")
 def test_guarantees_hold_on_a_server(database, server, make_project):
     project = make_project(server.url).write(QUEUES).migrate()
     faults = ["kill", "freeze", "cut", "crash", "vanish", "silence", "read_only", "lock"]
-    weather(Storm(project, SEED, server), database, faults)
+    weather(Storm(project, SEED, server, workflows=True), database, faults)
 
 
 @pytest.mark.only_on("sqlite")
 def test_guarantees_hold_on_sqlite(database, advised, make_project, tmp_path):
     project = make_project(f"sqlite:///{tmp_path}/db.sqlite3").write(QUEUES, database=advised)
-    weather(Storm(project.migrate(), SEED), database, ["kill", "freeze", "kill", "lock"])
+    storm = Storm(project.migrate(), SEED, workflows=True)
+    weather(storm, database, ["kill", "freeze", "kill", "lock"])
 
 
 @pytest.mark.parametrize(
@@ -104,3 +122,16 @@ def test_the_run_fails_without_the_promises_of_groups(project):
 def test_the_run_fails_without_the_unblocking(project):
     with pytest.raises(AssertionError, match="Stranded"):
         Storm(project.write(WITHOUT_THE_UNBLOCKING + QUEUES), SEED).run(200, ["kill"])
+
+
+@pytest.mark.once
+def test_the_run_fails_without_the_promises_of_workflows(project):
+    Storm(project.write(WITH_CARELESS_STEPS + QUEUES), SEED, workflows=True).run(400, ["kill"])
+    assert WorkflowAudit(project).violations().keys() >= {
+        "recorded step ran again",
+        "exactly-once effect repeated",
+        "wrong results of children",
+        "event taken twice",
+        "step left behind",
+        "gather left behind",
+    }
