@@ -10,6 +10,8 @@ PEER_PACKAGES = [
     "pgqueuer",
     "asyncpg",
     "dbos",
+    "absurd-sdk",
+    "absurdctl",
 ]
 
 

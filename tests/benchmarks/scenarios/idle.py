@@ -25,23 +25,30 @@ def processor_seconds(process):
     return sum(times.user + times.system for times in (each.cpu_times() for each in family))
 
 
-def run(bench):
+def watch_idle_worker(bench, trial):
     seconds = bench.size(15, least=2)
     server = bench.server("postgresql")
 
     def statements():
         return len(re.findall(r"LOG:  (statement|execute)", server.process.log))
 
+    trial.query("ALTER ROLE CURRENT_USER SET log_statement = 'all'")
+    trial.handled.clear()
+    worker = trial.start_idle_worker()
+    time.sleep(SETTLING)
+    before = processor_seconds(worker), statements()
+    assert before[1], "The server logs no statements."
+    time.sleep(seconds)
+    percent = 100 * (processor_seconds(worker) - before[0]) / seconds
+    per_second = (statements() - before[1]) / seconds
+    assert worker.running, worker.log
+    worker.kill_all()
+    return {"percent": percent, "statements": per_second}
+
+
+def run(bench):
     with bench.trial(IDLE) as trial:
-        trial.query("ALTER ROLE CURRENT_USER SET log_statement = 'all'")
-        worker = trial.start_idle_worker()
-        time.sleep(SETTLING)
-        before = processor_seconds(worker), statements()
-        assert before[1], "The server logs no statements."
-        time.sleep(seconds)
-        percent = 100 * (processor_seconds(worker) - before[0]) / seconds
-        per_second = (statements() - before[1]) / seconds
-        assert worker.running, worker.log
+        percent, per_second = watch_idle_worker(bench, trial).values()
     yield Figures("Processor", "% of a core", {IDLE.name: [percent]})
     yield Figures("Statements", "a second", {IDLE.name: [per_second]})
     yield Target("Percent of a core", percent, at_most=1)
