@@ -10,7 +10,7 @@ from tests.faults.storm import QUEUES, Storm
 from tests.faults.workflow_audit import WorkflowAudit
 
 SEED = int(os.environ.get("FAULT_SEED", "1"))
-LONG = {"postgresql": 100_000, "mariadb": 100_000, "mysql": 30_000, "sqlite": 20_000}
+LONG = {"postgresql": 24_000, "mariadb": 24_000, "mysql": 12_000, "sqlite": 12_000}
 MESSAGES_FOR_A_LONG_FAULT = 1500
 
 WITHOUT_THE_FENCE = """

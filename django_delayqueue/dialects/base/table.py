@@ -116,14 +116,22 @@ class Table(SqlWriter):
         statement = partial(self._update, changes)
         return self._in_parts(refs, changes, wait, lambda p: self._write(kind, p, statement, wait))
 
-    def update_and_insert(
-        self, kind: str, ref: RowRef, changes: Changes, other: "Table", row: Changes
+    def update_and_save(
+        self, kind: str, ref: RowRef, changes: Changes, other: "Table", row: Changes, is_new: bool
     ) -> bool:
-        """Change one row and, only if it was found, add `row` to the `other` table."""
+        """Change one row and, only if it was found, save `row` in the `other` table."""
         with self.transaction():
             if is_found := bool(self.update(kind, [ref], changes)):
-                other.insert(list(row), [list(row.values())])
+                other.save(row, is_new)
         return is_found
+
+    def save(self, row: Changes, is_new: bool) -> None:
+        """For a table that is addressed by its `id` alone."""
+        if is_new:
+            self.insert(list(row), [list(row.values())])
+        else:
+            changes = {name: value for name, value in row.items() if name != "id"}
+            self.update("", [RowRef(row["id"], row["id"], None)], changes)
 
     def delete(self, kind: str, refs: Sequence[RowRef], *, wait: bool = True) -> set[Any]:
         return self._in_parts(refs, {}, wait, lambda p: self._write(kind, p, self._delete, wait))

@@ -1,5 +1,6 @@
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 from django.db.models import Field
@@ -61,18 +62,27 @@ class Table(base.Table):
     def constant(self, field: "Field[Any, Any]", value: Any) -> Sql:
         return f"%s::{self._type(field)}", [value]
 
-    def update_and_insert(
-        self, kind: str, ref: RowRef, changes: Changes, other: base.Table, row: Changes
+    def update_and_save(
+        self,
+        kind: str,
+        ref: RowRef,
+        changes: Changes,
+        other: base.Table,
+        row: Changes,
+        is_new: bool,
     ) -> bool:
         # One statement needs no transaction, which would be three more round trips.
         (update, params), (fenced, more) = self._update(changes, [ref]), self.fenced(kind, [ref])
-        values = ", ".join([f"%s::{self._type(other.fields[name])}" for name in row])
+        given = {name: value for name, value in row.items() if value is not None}
+        values = ", ".join([f"%s::{self._type(other.fields[name])}" for name in given])
         sql = (
             f"WITH changed AS ({update} WHERE {fenced} RETURNING 1) "
-            f"INSERT INTO {other.name} ({other.listed(row)}) SELECT {values} FROM changed "
-            "RETURNING 1"
+            f"INSERT INTO {other.name} ({other.listed(given)}) SELECT {values} FROM changed"
         )
-        return bool(self.fetch(sql, [*params, *more, *row.values()]))
+        if not is_new:
+            sets = [f"{other.column[name]} = excluded.{other.column[name]}" for name in row]
+            sql += f" ON CONFLICT ({other.pk}) DO UPDATE SET {', '.join(sets)}"
+        return bool(self.fetch(f"{sql} RETURNING 1", [*params, *more, *given.values()]))
 
     def analyse_if_underestimated(self) -> bool:
         # Without pages, or before the first analysis, the planner goes by the table's size.
@@ -87,9 +97,14 @@ class Table(base.Table):
             self.execute(f"ANALYZE (SKIP_LOCKED) {self.name}")
         return bool(is_wrong)
 
-    def _type(self, field: "Field[Any, Any]") -> str:
-        # Without its length, since a cast would cut a longer value short where a column refuses it.
-        return re.sub(r"^varchar\(\d+\)", "varchar", str(field.cast_db_type(self.connection)))
+    @cached_property
+    def _type(self) -> Callable[["Field[Any, Any]"], str]:
+        @cache  # asking Django would be a fifth of the cost of a small statement
+        def of(field: "Field[Any, Any]") -> str:
+            # Without its length, or a cast would cut short a value that the column should refuse.
+            return re.sub(r"^varchar\(\d+\)", "varchar", str(field.cast_db_type(self.connection)))
+
+        return of
 
     def _locking(self, lock: str | None) -> str:
         order = self.column[self.shape.lock_field]

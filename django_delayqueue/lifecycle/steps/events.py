@@ -59,7 +59,7 @@ def _send(store: Store, key: str, event: Record) -> bool | None:
                 return None
         occurrence = 1 + list(sent.values()).count(event.name)
         event = event._replace(occurrence=occurrence, position=len(sent))
-        records.insert(store, records.address(store, key, workflow), event)
+        records.table(store).save(records.address(store, key, workflow) | event._asdict(), True)
         blocking.end_wait(store, [row], [f"{RECEIVE}/{event.name}"])
     return True
 

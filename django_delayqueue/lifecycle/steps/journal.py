@@ -176,22 +176,21 @@ class Journal:
         return record
 
     def _store(self, record: Record, is_new: bool, along_with: Callable[[], None] | None) -> None:
-        store, lease = self.store, self.lease
-        if is_new and along_with is None and not self._is_exactly_once:
-            row, steps = self.address | record._asdict(), records.table(store)
-            if not store.table.update_and_insert(store.kind, lease, self._progress, steps, row):
+        store, table = self.store, self.store.table
+        row, steps = self.address | record._asdict(), records.table(store)
+        if along_with is None and not self._is_exactly_once:
+            if not table.update_and_save(
+                store.kind, self.lease, self._progress, steps, row, is_new
+            ):
                 raise _LeaseLost
             return
-        with store.table.transaction(savepoint=not self._is_exactly_once, idle_ms=LONGEST_IDLE_MS):
+        with table.transaction(savepoint=not self._is_exactly_once, idle_ms=LONGEST_IDLE_MS):
             if along_with is not None:
                 along_with()  # first, so that the message's row is locked only briefly
             self._owes_fence = True
             if not (self._is_exactly_once or self.fence()):
                 raise _LeaseLost
-            if is_new:
-                records.insert(store, self.address, record)
-            else:
-                records.update(store, record.id, finishedAt=record.finishedAt, result=record.result)
+            steps.save(row, is_new)
 
     def fence(self) -> bool:
         """An exactly-once run leaves this to its end, or its lock would hold up producers."""

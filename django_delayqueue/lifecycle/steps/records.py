@@ -63,10 +63,6 @@ def find(store: Store, columns: Sequence[str], workflows: Iterable[str], **same:
     return table(store).find(columns, "workflow", list(workflows), **same)
 
 
-def insert(store: Store, owner: dict[str, str], record: Record) -> None:
-    table(store).insert((*owner, *Record._fields), [(*owner.values(), *record)])
-
-
 def update(store: Store, id: str, **changes: Any) -> None:
     table(store).update(store.kind, refs([id]), changes)
 
