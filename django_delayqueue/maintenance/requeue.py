@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from django.apps import apps
@@ -16,13 +17,14 @@ from ..dialects.columns import OFFERED
 from ..dialects.rows import chunks
 from ..exceptions import EventTimeout, InvalidArgument
 from ..lifecycle import trail
-from ..lifecycle.groups import permits, positions, stops
+from ..lifecycle.groups import joining, permits, positions, stops
 from ..lifecycle.offer import write_rows
 from ..lifecycle.steps import gathers, outcomes, records
 from ..offers import Outcome
 from ..storage import own_columns, transactions
 from ..storage.store import Store, app_model
 from . import bulk
+from .sweep_workflows import count_missing_children
 
 _LIVE_ONLY = ("scheduledAt", "groupPosition")
 
@@ -41,7 +43,11 @@ def requeue(archived: QuerySet[Any], *, force: bool, resume: bool = True) -> int
     # What fails again while this runs is not retried a second time.
     last = whole.order_by("-pk").values_list("pk").first()
     count = 0
-    for chunk in bulk.walk(newest.filter(pk__lte=last[0] if last else 0), "size"):
+    newest = newest.filter(pk__lte=last[0] if last else 0)
+    # A debounce delivers the last in line, so those that it had merged have to be back first.
+    merged = Q(outcome="failed", group__isnull=False, lastAttemptAt__isnull=True)
+    passes = newest.filter(merged), newest.exclude(merged)
+    for chunk in chain.from_iterable(bulk.walk(rows, "size") for rows in passes):
         for part in chunks(chunk, bulk.CHUNK, lambda row: row[1]):
             ids = [pk for pk, _ in part]
             count += transactions.run(connections[using], partial(_restore, using, ids, resume))
@@ -64,6 +70,8 @@ def _restore(using: str, ids: Sequence[int], resume: bool) -> int:
         for (kind, model), rows in groups.items():
             store = Store.of_kind(kind, model, using)
             rows = _whose_parents_exist(store, rows)
+            if store.spec.groups is not None and store.spec.groups.debounce is not None:
+                rows.sort(key=lambda row: row.lastAttemptAt or row.createdAt)
             created = _offer_again(store, rows, stopping)
             # Not at once: a claim that has not seen the row must not see its group free either.
             permits.end_at_next_claim(
@@ -102,13 +110,16 @@ def _resume(store: Store, row: Any) -> None:
                 counted = gathers.results_of(store, gather.id).values("key")
                 children = children.exclude(pKey__in=counted)
             requeue(children, force=False)
+            count_missing_children(store, gather.id)
 
 
 def _offer_again(store: Store, rows: list[Any], stopping: set[int]) -> list[Any]:
     """Return those that are live again. A row that a constraint refuses now stays archived."""
+    # Ranked here, or a claim would take a row with its old due time for a delayed one.
+    new = joining.ranked(store, [_new_row(store, row, row.pk in stopping) for row in rows])
     try:
         with transaction.atomic(store.using):
-            written = write_rows(store, [_new_row(store, row, row.pk in stopping) for row in rows])
+            written = write_rows(store, new)
     except IntegrityError:
         return (
             [] if len(rows) == 1 else [row for row in rows if _offer_again(store, [row], stopping)]

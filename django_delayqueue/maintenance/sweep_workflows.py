@@ -26,7 +26,7 @@ def sweep_workflows(stores: Iterable[Store], *, whole: bool) -> Iterator[int]:
         for chunk in _chunks(store, store.related_table("Step").all(), whole):
             yield store.run(partial(_delete_orphans, store, chunk))
         for chunk in _chunks(store, store.related_table("Gather").filter(pending__gt=0), whole):
-            yield sum(store.run(partial(_count_missing_children, store, id)) for id, _ in chunk)
+            yield sum(store.run(partial(count_missing_children, store, id)) for id, _ in chunk)
 
 
 def _chunks(store: Store, rows: QuerySet[Any], whole: bool) -> Iterator[list[Any]]:
@@ -56,7 +56,7 @@ def _delete_orphans(store: Store, chunk: Sequence[Any]) -> int:
     return len(orphans)
 
 
-def _count_missing_children(store: Store, id: str) -> int:
+def count_missing_children(store: Store, id: str) -> int:
     """If none is left and some were never counted, the parent would wait for ever."""
     if not _is_stranded(store, gathers.read(store, [id]).get(id)):
         return 0

@@ -152,3 +152,16 @@ def test_a_burst_beyond_the_limit_ends_with_its_newest(queue, clock, monkeypatch
 
     assert [name for name in ran if name[0] == "a"] == ["a24", "a49", "a59"]
     assert (len(ran), queue.messages.count()) == (6, 0)
+
+
+@pytest.mark.parametrize("count", [3, 600])
+def test_a_requeue_delivers_the_newest_again(make_queue, clock, count):
+    queue = make_queue(debounce=1, retry=lambda *_: None)
+    batch(queue, *[f"a{number}" for number in range(count)], keyed=False)
+    clock.shift(1)
+    queue.poll().fail("no")
+
+    assert queue.history.requeue() == count
+
+    clock.shift(1)
+    assert run_all(queue) == [f"a{count - 1}"]
