@@ -14,9 +14,10 @@ from .lifecycle import consume, handler_context
 from .lifecycle.lease import Lease
 from .lifecycle.move import move
 from .lifecycle.offer import offer_one
-from .lifecycle.steps import calls, events
-from .lifecycle.steps.children import gather
+from .lifecycle.steps import calls, coroutines, events
+from .lifecycle.steps.children import gather, listing
 from .lifecycle.steps.journal import journal_of
+from .lifecycle.steps.records import GATHER, RECEIVE, SLEEP
 from .offers import Child, OfferOptions, OfferResult
 from .storage.store import Store
 
@@ -137,30 +138,48 @@ class Envelope(Generic[T]):
         self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """The function may be async or plain."""
-        return await calls.astep(journal_of(self._lease), name, function, args, kwargs)
+        return await coroutines.step(journal_of(self._lease), name, function, args, kwargs)
 
     @alters_data
     def sleep(
         self, name: str, duration: Duration | None = None, *, until: datetime | None = None
     ) -> None:
         """Leave the handler, to run it again from the top when the time has come."""
-        calls.sleep(journal_of(self._lease), name, duration, until)
+        journal = journal_of(self._lease)
+        calls.sleep(journal, journal.next_call(SLEEP, name), duration, until)
+
+    @alters_data
+    async def asleep(
+        self, name: str, duration: Duration | None = None, *, until: datetime | None = None
+    ) -> None:
+        await coroutines.wait(journal_of(self._lease), SLEEP, name, calls.sleep, duration, until)
 
     @alters_data
     def receive_event(self, event: str, *, timeout: Duration | None = None) -> Any:
         """Wait for the next event of this name and return its payload, or raise `EventTimeout`."""
-        return events.receive(journal_of(self._lease), event, timeout)
+        journal = journal_of(self._lease)
+        return events.receive(journal, journal.next_call(RECEIVE, event), timeout)
+
+    @alters_data
+    async def areceive_event(self, event: str, *, timeout: Duration | None = None) -> Any:
+        journal = journal_of(self._lease)
+        return await coroutines.wait(journal, RECEIVE, event, events.receive, timeout)
 
     @alters_data
     def gather(
         self, name: str, children: Iterable[Child], *, return_exceptions: bool = False
     ) -> list[Any]:
         """Offer these once, wait until all have ended, and return their results in order."""
-        return gather(journal_of(self._lease), name, children, return_exceptions)
+        journal, given = journal_of(self._lease), listing(children)
+        return gather(journal, journal.next_call(GATHER, name), given, return_exceptions)
 
-    asleep = async_twin(sleep)
-    areceive_event = async_twin(receive_event)
-    agather = async_twin(gather)
+    @alters_data
+    async def agather(
+        self, name: str, children: Iterable[Child], *, return_exceptions: bool = False
+    ) -> list[Any]:
+        journal, given = journal_of(self._lease), listing(children)
+        return await coroutines.wait(journal, GATHER, name, gather, given, return_exceptions)
+
     aprogress = async_twin(progress)
     amove = async_twin(move)
     areply = async_twin(reply)

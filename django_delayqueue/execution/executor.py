@@ -16,7 +16,13 @@ from .. import signals
 from .._compat import was_awaiting_sync_call
 from ..core import clock
 from ..core.validation import duration_ms
-from ..exceptions import ConfigurationError, HandlerTimeout, Interrupted, InvalidPayload
+from ..exceptions import (
+    ConfigurationError,
+    HandlerTimeout,
+    Interrupted,
+    InvalidPayload,
+    WorkflowError,
+)
 from ..lifecycle import attempts, handler_context
 from ..lifecycle.attempts import (
     NO_RESULT,
@@ -201,7 +207,8 @@ class Executor:
         return given if self.handler.batch else given[0]
 
     def _failures(self, run: Run, leases: list[Lease], error: BaseException) -> Results:
-        interruption = _interruption_in(error, leases)
+        error = _as_meant(error, leases)
+        interruption = error if isinstance(error, Interrupted) else None
         if interruption is not None and interruption.cause == "timeout":
             timeout = HandlerTimeout(run.timeout_ms).with_traceback(error.__traceback__)
             error = run.timed_out = run.timed_out or timeout
@@ -256,8 +263,11 @@ class Executor:
         if run.timed_out is not None:
             raise run.timed_out
         # Asked of the journal, since the handler may have caught the exception.
-        if (journal := leases[0].journal) is not None and journal.suspended is not None:
-            return {leases[0]: journal.suspended}
+        if (journal := leases[0].journal) is not None:
+            if journal.refusal is not None:
+                raise journal.refusal
+            if journal.suspended is not None:
+                return {leases[0]: journal.suspended}
         if value is None:
             return dict.fromkeys(leases, attempts.SUCCEEDED)
         if inspect.isawaitable(value):
@@ -276,9 +286,11 @@ class Executor:
         return attempts.Succeeded(value)
 
 
-def _interruption_in(error: BaseException, leases: list[Lease]) -> Interrupted | None:
-    while isinstance(error, BaseExceptionGroup) and error.split(Interrupted)[1] is None:
+def _as_meant(error: BaseException, leases: list[Lease]) -> BaseException:
+    """Our own exceptions as they were before a TaskGroup, or cancelling a task, disguised them."""
+    ours = (Interrupted, WorkflowError)
+    while isinstance(error, BaseExceptionGroup) and error.split(ours)[1] is None:
         error = error.exceptions[0]
     if isinstance(error, asyncio.CancelledError) and leases[0].interruption == "cancelled":
         return Interrupted("cancelled")
-    return error if isinstance(error, Interrupted) else None
+    return error

@@ -98,7 +98,9 @@ def test_actions_are_out_of_reach_of_the_manager_and_of_templates(queue, model):
         Context(context)
     )
 
-    assert not any(hasattr(model.objects, name) for name in ("cancel", "acancel", "hold"))
+    assert not hasattr(model.objects, "hold")
+    with pytest.raises(TypeError, match="'queue' and 'key'"):
+        model.objects.cancel()
     assert not hasattr(archive, "requeue")
     assert queue.poll().key == "k"
 

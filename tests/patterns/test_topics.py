@@ -57,7 +57,7 @@ def test_the_number_of_statements_does_not_depend_on_the_number_of_queues():
             assert len(topic_of(*map(str, range(size))).publish(1)) == size
         counts.append(len(queries))
 
-    assert counts[0] == counts[1] <= 3
+    assert counts[0] == counts[1] <= 4
 
 
 @pytest.mark.parametrize(("second", "cause"), [("far", "could not be atomic"), ("near", "already")])

@@ -286,7 +286,7 @@ REFUSED = {
     "takes what queue.child() returns, not int": lambda queue: [queue.child(0), 1],
     "needs a list, not Child": lambda queue: queue.child(0),
     "Offer 1 of the batch: The payload is not": lambda queue: [queue.child(0), queue.child({1})],
-    "it would wait behind its parent for ever": lambda queue: [queue.child(0, group="a")],
+    "it would wait behind its ancestor for ever": lambda queue: [queue.child(0, group="a")],
     "not in the same database": lambda _: [Queue("far", using="other").child(0)],
     "ExtendedMessageMixin": lambda _: [Queue("own", model=OwnMessage).child(0)],
 }
@@ -299,6 +299,38 @@ def test_a_bad_gather_offers_nothing_and_names_its_cause(flow, complaint):
     run(until=10)
     assert complaint in dead_letter(queue)
     assert (queue.messages.count(), stored()) == (0, 0)
+
+
+def test_a_grandchild_cannot_join_the_group_that_its_ancestor_holds_up(flow):
+    middle = flow(lambda message: message.gather("all", [top.child(0, group="a")]), "middle")
+    top = flow(lambda m: m.gather("all", [middle.child(0)]), groups=Groups(ordered=True))
+    top.offer(None, group="a")
+    run()
+    assert "behind its ancestor" in dead_letter(middle)
+
+
+def test_a_child_that_fails_again_before_its_parents_replay_is_not_started_afresh(family):
+    calls = Calls()
+
+    def handle(message):
+        message.step("charge", calls)
+        raise Fail("no")
+
+    parents, kids = family(handle, [0])
+    run()
+    parents.history.requeue()
+    run(kids), run()
+    assert (len(calls), kids.history.count(), parents.history.failed().count()) == (1, 1, 1)
+
+
+def test_a_requeued_parent_does_not_wait_for_children_that_were_discarded(family):
+    parents, kids = family(double, [0], gather={"return_exceptions": True})
+    drain(parents)
+    parents.cancel("k")
+    kids.history.delete()
+    parents.history.requeue()
+    drain()
+    assert parents.result("k").value == ["lost"]
 
 
 def test_depth_is_limited(flow, monkeypatch):

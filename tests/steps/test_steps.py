@@ -181,6 +181,63 @@ def test_async_twins_side_by_side_and_in_a_task_group(flow):
     assert (queue.result("k").value, sorted(calls)) == ([1, 2, 3], [1, 2, 3])
 
 
+def test_a_replay_numbers_the_calls_of_asyncio_tasks_as_the_first_run_did(flow):
+    async def handle(message):
+        async def twice():
+            return [await message.astep("n", int, number) for number in (1, 2)]
+
+        await message.astep("before", int)
+        numbers = await asyncio.gather(twice(), message.astep("n", int, 3))
+        await message.asleep("pause", 5)
+        return numbers
+
+    queue = flow(handle, keep=60)
+    queue.offer(None, key="k")
+    run(until=10)
+    assert queue.result("k").value == [[1, 2], 3]
+
+
+async def same_names(message):
+    async def one(item):
+        await message.astep("fetch", str, item)
+        await message.astep("store", str, item)
+
+    await asyncio.gather(one(1), one(2), return_exceptions=True)
+
+
+async def either_event(message):
+    waits = [asyncio.create_task(message.areceive_event(name)) for name in ("yes", "no")]
+    await asyncio.gather(*waits, return_exceptions=True)
+
+
+async def timeout_in_a_group(message):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(message.areceive_event("yes", timeout=0))
+
+
+@pytest.mark.parametrize(
+    ("handler", "complaint"),
+    [
+        (same_names, "StepError: Two asyncio tasks use the name 'store'"),
+        (either_event, "StepError: 'no' waits beside 'yes'"),
+        (timeout_in_a_group, "EventTimeout: "),
+    ],
+)
+def test_what_goes_wrong_in_an_asyncio_task_is_a_dead_letter_at_once(flow, handler, complaint):
+    queue = flow(handler)
+    queue.offer(None)
+    run()
+    assert dead_letter(queue).startswith(complaint)
+
+
+@pytest.mark.django_db(databases=["default", "other"])
+def test_a_wait_is_refused_in_a_transaction_of_any_database(flow):
+    queue = flow(in_atomic, using="other")
+    queue.offer(None)
+    run(until=10)
+    assert "cannot be inside atomic()" in dead_letter(queue)
+
+
 def test_records_are_read_in_one_query_and_a_plain_handler_makes_none(flow):
     def handle(message):
         for _ in range(message.payload):
@@ -374,7 +431,7 @@ MISUSES = {
     "'called' needs a function, not int": lambda m: m.step("called", 3),
     "'late' is async": lambda m: m.step("late", nothing),
     "'n' (call 4) is one step too many": lambda m: [m.step("n", int) for _ in range(9)],
-    "name of a step is empty": lambda m: m.step("", int),
+    "name of a step or an event is empty": lambda m: m.step("", int),
     "either a duration or until": lambda m: m.sleep("pause"),
     "cannot be inside atomic()": in_atomic,
 }

@@ -56,6 +56,33 @@ def test_two_workers_run_a_workflow_with_an_event_and_children(project, delivery
     assert stored() == 0
 
 
+@pytest.mark.only_on("postgresql", "mariadb", "mysql")
+def test_an_open_transaction_that_sent_an_event_holds_up_no_other_coroutine(project, sessions):
+    project.write(f"""{PRELUDE}
+    @Queue("flows").handler
+    async def handle(message):
+        record(event="start")
+        while not pathlib.Path("gate").exists():
+            await asyncio.sleep(0.01)
+        await message.astep("first", record, event="first", key=message.key)
+        await message.astep("second", record, event="second", key=message.key)
+    """)
+    messages.offer("flows", None, key="locked")
+    project.worker()
+    project.wait_for_records(1)
+    (view := sessions[0]).begin()
+    view(messages.send_event, "flows", "locked", "note")
+    project.add_file("gate", "")
+    project.wait_for_records(event="first")
+
+    messages.offer("flows", None, key="other")
+
+    assert project.wait_for_records(event="second") == [{"event": "second", "key": "other"}]
+    view.end(commits=True)
+    wait_until(lambda: not messages.exists())
+    assert len(project.records(key="locked")) == 2
+
+
 def test_a_killed_worker_repeats_only_the_step_that_was_running(project):
     project.write(f"""{PRELUDE}
     @Queue("flows", lease=1).handler

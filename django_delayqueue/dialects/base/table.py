@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.db.models import Field, Model, QuerySet
 
@@ -12,6 +12,14 @@ from .sql import Sql, SqlWriter, marks
 
 Changes = Mapping[str, Any]
 Statement = Callable[[Sequence[RowRef]], Sql]
+
+
+class Save(NamedTuple):
+    """A row to insert or update, by its columns."""
+
+    table: "Table"
+    row: Changes
+    is_new: bool
 
 
 class Table(SqlWriter):
@@ -117,12 +125,12 @@ class Table(SqlWriter):
         return self._in_parts(refs, changes, wait, lambda p: self._write(kind, p, statement, wait))
 
     def update_and_save(
-        self, kind: str, ref: RowRef, changes: Changes, other: "Table", row: Changes, is_new: bool
+        self, kind: str, ref: RowRef, changes: Changes, save: Save, *, wait: bool
     ) -> bool:
-        """Change one row and, only if it was found, save `row` in the `other` table."""
+        """Change one row and, only if it was found, save another."""
         with self.transaction():
-            if is_found := bool(self.update(kind, [ref], changes)):
-                other.save(row, is_new)
+            if is_found := bool(self.update(kind, [ref], changes, wait=wait)):
+                save.table.save(save.row, save.is_new)
         return is_found
 
     def save(self, row: Changes, is_new: bool) -> None:

@@ -7,7 +7,7 @@ from django.db.models import Field
 
 from .. import base
 from ..base.sql import Sql
-from ..base.table import Changes, Statement
+from ..base.table import Changes, Save, Statement
 from ..rows import RowRef
 
 _FEW_ROWS, _MANY_ROWS = 1000, 10_000
@@ -63,16 +63,12 @@ class Table(base.Table):
         return f"%s::{self._type(field)}", [value]
 
     def update_and_save(
-        self,
-        kind: str,
-        ref: RowRef,
-        changes: Changes,
-        other: base.Table,
-        row: Changes,
-        is_new: bool,
+        self, kind: str, ref: RowRef, changes: Changes, save: Save, *, wait: bool
     ) -> bool:
         # One statement needs no transaction, which would be three more round trips.
-        (update, params), (fenced, more) = self._update(changes, [ref]), self.fenced(kind, [ref])
+        other, row, is_new = save
+        update, params = self._update(changes, [ref])
+        fenced, more = self._locked(kind, [ref], wait)
         given = {name: value for name, value in row.items() if value is not None}
         values = ", ".join([f"%s::{self._type(other.fields[name])}" for name in given])
         sql = (

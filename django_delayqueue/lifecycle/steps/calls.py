@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
-from asgiref.sync import iscoroutinefunction, sync_to_async
-
 from ...core import clock, validation
 from ...core.clock import Duration
 from ...exceptions import InvalidArgument, InvalidPayload, StepError
@@ -22,30 +20,16 @@ def step(journal: Journal, name: str, function: Function, args: Any, kwargs: Any
     call = journal.next_call(STEP, name)
     if (record := journal.recorded(call)) is not None:
         return record.value
-    with _inside(journal, call, function):
+    with inside(journal, call, function):
         value = function(*args, **kwargs)
     if inspect.iscoroutine(value):
         value.close()
         raise StepError(f"The step {call} is async. Use `await message.astep(...)`.")
-    return journal.write(_finished(call, value)).value
-
-
-async def astep(journal: Journal, name: str, function: Function, args: Any, kwargs: Any) -> Any:
-    call = journal.next_call(STEP, name)
-    if not journal.is_loaded:
-        await sync_to_async(journal.load)()
-    if (record := journal.recorded(call)) is not None:
-        return record.value
-    with _inside(journal, call, function):
-        start = function if iscoroutinefunction(function) else sync_to_async(function)
-        value = await start(*args, **kwargs)
-        if inspect.isawaitable(value):  # from a lambda, say
-            value = await value
-    return (await sync_to_async(journal.write)(_finished(call, value))).value
+    return journal.write(finished(call, value)).value
 
 
 @contextmanager
-def _inside(journal: Journal, call: Record, function: Function) -> Iterator[None]:
+def inside(journal: Journal, call: Record, function: Function) -> Iterator[None]:
     if not callable(function):
         raise StepError(
             f"The step {call} needs a function, not {type(function).__name__}. "
@@ -58,7 +42,7 @@ def _inside(journal: Journal, call: Record, function: Function) -> Iterator[None
         running_step.reset(token)
 
 
-def _finished(call: Record, value: Any) -> Record:
+def finished(call: Record, value: Any) -> Record:
     try:
         result = as_json(value, f"result of the step {call}")
     except InvalidPayload as error:
@@ -66,10 +50,11 @@ def _finished(call: Record, value: Any) -> Record:
     return call._replace(finishedAt=clock.now_ms(), result=result)
 
 
-def sleep(journal: Journal, name: str, duration: Duration | None, until: datetime | None) -> None:
+def sleep(
+    journal: Journal, call: Record, duration: Duration | None, until: datetime | None
+) -> None:
     if (duration is None) == (until is None):
-        raise InvalidArgument(f"The sleep {name!r} needs either a duration or until.")
-    call = journal.next_call(SLEEP, name)
+        raise InvalidArgument(f"The sleep {call} needs either a duration or until.")
     journal.require_no_transaction(call)
     record, now = journal.recorded(call), clock.now_ms()
     if record is None:
@@ -81,4 +66,4 @@ def sleep(journal: Journal, name: str, duration: Duration | None, until: datetim
         return
     if record.id not in journal.records:
         journal.write(record)
-    raise journal.suspension(record.until, f"{SLEEP}/{name}")
+    raise journal.suspension(record.until, f"{SLEEP}/{call.name}")

@@ -2,10 +2,13 @@
 
 import json
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import groupby, islice
 from typing import Any
+
+from django.db.models import Exists, OuterRef
 
 from ...core import clock
 from ...core.iterables import grouped
@@ -25,21 +28,24 @@ from .records import GATHER, Record
 MAX_CHILDREN = 250_000
 MAX_DEPTH = 20
 
+Listing = Callable[[Record], list[Child]]
 Batches = list[tuple[Store, list[NewRow]]]
 
 
-def gather(
-    journal: Journal, name: str, children: Iterable[Child], return_exceptions: bool
-) -> list[Any]:
-    call = journal.next_call(GATHER, name)
+def listing(children: Iterable[Child]) -> Listing:
+    """A replay need not read them, and a write that is repeated must not read them twice."""
+    return cache(partial(_checked, children))
+
+
+def gather(journal: Journal, call: Record, children: Listing, return_exceptions: bool) -> list[Any]:
     journal.require_no_transaction(call)
     earlier = journal.recorded(call)
-    record = earlier or _start(journal, call, _checked(call, children))
+    record = earlier or _start(journal, call, children(call))
     if (id := record.gather) is None:  # it has no children
         return []
     found = earlier and _read(journal, id)
     if found and found.isFatal:
-        _offer_failed_again(journal, record, found, _checked(call, children))
+        _offer_failed_again(journal, record, found, children(call))
         found = _read(journal, id)
     if not found or found.pending:
         raise journal.suspension(None, f"{GATHER}/{id}")
@@ -52,7 +58,7 @@ def _read(journal: Journal, id: str) -> Gather:
     return found[id]
 
 
-def _checked(call: Record, children: Iterable[Child]) -> list[Child]:
+def _checked(children: Iterable[Child], call: Record) -> list[Child]:
     if not isinstance(children, Iterable):
         raise StepError(f"The gather {call} needs a list, not {type(children).__name__}.")
     listed = list(islice(children, MAX_CHILDREN + 1))
@@ -100,30 +106,45 @@ def _batches(
 
     parts = list(grouped(children, queue_of).items())
     stores = {queue: Store.of(queue) for queue, _ in parts}
-    if any(store.spec.groups for store in stores.values()):  # a group's order spans kinds
+    turns = set()
+    if any(store.spec.groups for store in stores.values()):
+        turns = journal.query(lambda: set(_turns_kept(journal.lease)))
+        # A group's order spans kinds.
         parts = [(queue, list(keys)) for queue, keys in groupby(children, queue_of)]
     batches = []
     try:
         for queue, keys in parts:
             offers = [replace(children[key].offer, key=key, can_update=False) for key in keys]
             rows = build_rows(stores[queue], offers)
-            _require_reachable(journal.lease, stores[queue], rows)
+            _require_reachable(journal.store, stores[queue], rows, turns)
             batches.append((stores[queue], [row._replace(key_is_new=are_new) for row in rows]))
     except InvalidArgument as error:
         raise StepError(f"A child of the gather {call} was refused. {error}") from error
     return batches
 
 
-def _require_reachable(parent: Lease, store: Store, rows: Sequence[NewRow]) -> None:
+def _turns_kept(parent: Lease) -> Iterator[tuple[str, str]]:
+    """The queues and groups that it and its ancestors hold up while they wait."""
+    store, key, group = parent.store, parent.key, parent.group
+    while True:
+        if group is not None and store.spec.groups is not None and store.spec.groups.is_serial:
+            yield store.queue.name, group
+        if not (above := gathers.read(store, filter(None, [gathers.gather_id_of(key)]))):
+            return
+        [gather] = above.values()
+        store, key = gather.parent_store(store), gather.pKey
+        group = store.with_key(key).values_list("group", flat=True).first()
+
+
+def _require_reachable(
+    parent: Store, store: Store, rows: Sequence[NewRow], turns: set[tuple[str, str]]
+) -> None:
     require_extended(store.model, f"{store.queue} is given a child")
-    if store.using != parent.store.using:
+    if store.using != parent.using:
         raise InvalidArgument(f"{store.queue} is not in the same database as its parent.")
-    options = parent.store.spec.groups
-    keeps_its_turn = parent.group is not None and options is not None and options.is_serial
-    is_same_queue = store.queue.name == parent.store.queue.name
-    if keeps_its_turn and is_same_queue and any(row.group == parent.group for row in rows):
+    for _, group in turns and turns & {(store.queue.name, row.group) for row in rows}:
         raise InvalidArgument(
-            f"It is in the group {parent.group!r}, where it would wait behind its parent for ever."
+            f"It is in the group {group!r}, where it would wait behind its ancestor for ever."
         )
 
 
@@ -145,7 +166,11 @@ def _offer_failed_again(
 ) -> None:
     """After a requeue, for those that it could not bring back, having no archived row."""
     store = journal.store
+    # One that was brought back may have failed again already.
+    kinds = [each.kind for each in found.child_stores(store)]
+    archived = store.related_table("ArchivedMessage").filter(pKind__in=kinds, pKey=OuterRef("key"))
     failed = gathers.results_of(store, found.id).exclude(outcome=outcomes.SUCCEEDED)
+    failed = failed.filter(~Exists(archived.exclude(outcome=outcomes.SUCCEEDED)))
     keys = journal.query(lambda: list(failed.values_list("key", flat=True)))
     # If the handler gives other children this time, an index no longer says which is meant.
     is_same = len(children) == found.total

@@ -26,7 +26,8 @@ MAX_WAITING_EVENTS = 1000
 
 def send(store: Store, key: str, event: str, payload: Any) -> bool:
     require_extended(store.require_keys().model, f"{store.queue} is sent an event")
-    key, name, now = validation.key(key), _checked_name(event), clock.now_ms()
+    name = validation.text(event, "name of an event", validation.MAX_KEY_LENGTH)
+    key, now = validation.key(key), clock.now_ms()
     result = as_json(payload, f"payload of the event {name!r}")
     record = Record(secrets.token_hex(16), EVENT, name, 0, 0, now, now, result=result)
     if (is_live := store.run(lambda: _send(store, key, record))) is None:
@@ -64,8 +65,7 @@ def _send(store: Store, key: str, event: Record) -> bool | None:
     return True
 
 
-def receive(journal: Journal, event: str, timeout: Duration | None) -> Any:
-    call = journal.next_call(RECEIVE, _checked_name(event))
+def receive(journal: Journal, call: Record, timeout: Duration | None) -> Any:
     journal.require_no_transaction(call)
     record = journal.recorded(call)
     if record is None:
@@ -75,7 +75,7 @@ def receive(journal: Journal, event: str, timeout: Duration | None) -> Any:
         record = _wait(journal, record)
     if record.result is None:
         raise EventTimeout(f"No event {record} came by {clock.to_datetime(record.until or 0)}.")
-    return journal.events[event, record.value].value
+    return journal.events[call.name, record.value].value
 
 
 def _wait(journal: Journal, record: Record) -> Record:
@@ -108,7 +108,3 @@ def arrived_meanwhile(store: Store, waits: Mapping[Lease, Suspended]) -> list[Le
 
 def _has_event(record: Record) -> bool:
     return record.sort == RECEIVE and record.result is not None
-
-
-def _checked_name(event: object) -> str:
-    return validation.text(event, "name of an event", validation.MAX_KEY_LENGTH)

@@ -7,12 +7,14 @@ from contextvars import ContextVar
 from itertools import count
 from typing import TypeVar
 
-from django.db import Error
+from django.db import Error, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from ..._compat import blocks_from_testcase
 from ...core import clock, validation
 from ...dialects import in_transaction
 from ...dialects.base.sql import LONGEST_IDLE_MS
+from ...dialects.base.table import Save
 from ...exceptions import ConfigurationError, Interrupted, StepError, WaitInTransaction
 from ...storage.store import require_extended
 from .. import handler_context, renew
@@ -28,10 +30,15 @@ R = TypeVar("R")
 MAX_STEPS = 10_000
 
 running_step: ContextVar[tuple[Lease, Record] | None] = ContextVar("delayqueue_step", default=None)
+waits_for_locks: ContextVar[bool] = ContextVar("delayqueue_waits_for_locks", default=True)
 
 
 class Suspension(BaseException):
     """Unwinds a handler at a wait. It is no Exception, so that the handler does not catch it."""
+
+
+class MessageLocked(Exception):
+    """Another transaction has locked the message, and `waits_for_locks` is off. Try again later."""
 
 
 class _LeaseLost(Exception):
@@ -75,6 +82,13 @@ class Journal:
         self.records: dict[str, Record] = {}
         self.events: dict[tuple[str, int], Record] = {}
         """By name and occurrence."""
+        self.refusal: StepError | None = None
+        """Raised in an asyncio task, where the handler might never see it."""
+        self.open_wait: Record | None = None
+        """The wait that an asyncio task has begun."""
+        self.tasks: set[object] = set()
+        """The asyncio tasks that have made a call."""
+        self.task_of_name: dict[str, object] = {}
         self._calls: Counter[str] = Counter()
         self._is_exactly_once = self.store.spec.delivery == "exactly-once"
         self._owes_fence = False
@@ -83,7 +97,7 @@ class Journal:
 
     def next_call(self, sort: str, name: str) -> Record:
         """A blank record for this call. It makes no query, so calls are numbered as they come."""
-        validation.text(name, "name of a step", validation.MAX_KEY_LENGTH)
+        validation.text(name, "name of a step or an event", validation.MAX_KEY_LENGTH)
         if (outer := running_step.get()) is not None and outer[0] is self.lease:
             raise StepError(
                 f"{name!r} is inside the step {outer[1]}, which a replay does not enter. "
@@ -135,17 +149,18 @@ class Journal:
 
     def require_no_transaction(self, call: Record) -> None:
         """A wait unwinds the handler, which would roll back its own record."""
-        if self._is_in_handlers_atomic():
+        if any(map(self._is_in_handlers_atomic, connections.all(initialized_only=True))):
             raise WaitInTransaction(f"{call} may wait for days, so it cannot be inside atomic().")
 
-    def _is_in_handlers_atomic(self) -> bool:
-        blocks = blocks_from_testcase(self.store.connection)
-        return len(blocks) > self.lease.atomic_depth and not blocks[-1]
+    def _is_in_handlers_atomic(self, connection: BaseDatabaseWrapper) -> bool:
+        blocks = blocks_from_testcase(connection)
+        ours = self.lease.atomic_depth if connection.alias == self.store.using else 0
+        return len(blocks) > ours and not blocks[-1]
 
     def suspension(self, until: int | None, waits_for: str, events_taken: int = 0) -> Suspension:
-        """Note the wait, and return what to raise. Of waits side by side, the first counts."""
+        """Note the wait, and return what to raise."""
         due_at = clock.BLOCKED if until is None else until
-        self.suspended = self.suspended or Suspended(due_at, waits_for, events_taken)
+        self.suspended = Suspended(due_at, waits_for, events_taken)
         return Suspension()
 
     # Recording
@@ -164,24 +179,25 @@ class Journal:
         try:
             self.query(attempt)
         except _LeaseLost:
+            if not waits_for_locks.get() and self._is_still_leased():
+                raise MessageLocked from None
             # A handler that has replaced or acked its own message goes on, with no more records.
             if handler_context.own_change(self.lease) is None:
                 raise self._lost() from None
         self.records[record.id] = record
         # A failure that rolls this record back has to go on counting from the earlier ones.
-        if self._is_exactly_once or self._is_in_handlers_atomic():
+        if self._is_exactly_once or self._is_in_handlers_atomic(self.store.connection):
             self.store.connection.on_commit(self._forget_failures)
         else:
             self._forget_failures()
         return record
 
     def _store(self, record: Record, is_new: bool, along_with: Callable[[], None] | None) -> None:
-        store, table = self.store, self.store.table
+        store, table, wait = self.store, self.store.table, waits_for_locks.get()
         row, steps = self.address | record._asdict(), records.table(store)
         if along_with is None and not self._is_exactly_once:
-            if not table.update_and_save(
-                store.kind, self.lease, self._progress, steps, row, is_new
-            ):
+            save = Save(steps, row, is_new)
+            if not table.update_and_save(store.kind, self.lease, self._progress, save, wait=wait):
                 raise _LeaseLost
             return
         with table.transaction(savepoint=not self._is_exactly_once, idle_ms=LONGEST_IDLE_MS):
@@ -195,7 +211,8 @@ class Journal:
     def fence(self) -> bool:
         """An exactly-once run leaves this to its end, or its lock would hold up producers."""
         store, is_owed, self._owes_fence = self.store, self._owes_fence, False
-        return not is_owed or bool(store.table.update(store.kind, [self.lease], self._progress))
+        wait, rows = waits_for_locks.get(), [self.lease]
+        return not is_owed or bool(store.table.update(store.kind, rows, self._progress, wait=wait))
 
     @property
     def _progress(self) -> dict[str, object]:
