@@ -4,6 +4,10 @@ An idle worker, at its default settings, has 300 workflows that have each record
 for an event. Each is sent one, at random moments over four seconds. The clock runs from the start
 of `send_event` until `receive_event` has returned its payload. Beside it, the same worker gets 300
 plain messages at such moments, timed from the start of the offer to the handler's start.
+
+An offer waits for two commits: its own and the claim's. An event waits for three. `send_event` is a
+transaction that locks the message, reads its events, stores the new one and makes the message due.
+After the claim, the handler reads its records, and commits the end of its wait before it goes on.
 """
 
 import time

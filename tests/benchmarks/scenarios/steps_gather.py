@@ -6,6 +6,10 @@ database shows it finished, so it includes offering the children, which the plai
 messages beside it does not. The one worker is at its defaults, and its resident memory is sampled
 every 20 ms. Growth is linear if a child costs no more in the large gather than in the small one,
 give or take a fifth. For memory, that counts what is above the idle worker's.
+
+In a profile of the large gather, the parent spent a third of the whole time building and inserting
+its children, and no child can start before that commits. Then 62% of the time in the acks went to
+storing the children's results and counting them, and 24% to the delete that a plain message has too.
 """
 
 import time

@@ -9,6 +9,10 @@ them is checked to have five records for every job.
 DBOS runs 16 workflows at once, and polls every 10 ms in place of every second. Absurd has 16
 threads that each claim ten tasks at a time and poll every 10 ms. Each has a connection of its own,
 since the threads of Absurd's `concurrency` would share one.
+
+In a profile at the defaults, the handlers' threads spent 96% of their time in the one statement that
+checks the lease, stores a step's record and commits. Sharing one commit among threads doubled the
+rate at 16 threads, but cost a third or more at the default of four, so each step keeps its own.
 """
 
 from tests.benchmarks.contenders import OURS, Contender
