@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
+from django.db import OperationalError
 from django.db.models import Q
 
 from ..core import clock, conf
@@ -17,7 +18,7 @@ from ..lifecycle.lease import Lease
 from ..storage.store import Place
 from .backoff import ErrorBackoff
 from .completer import Completer
-from .jobs import Job, jobs_of
+from .jobs import PATIENCE, Job, jobs_of
 from .periodic.schedules import DowntimeCheck
 from .poller import QueuePoller
 from .pools.base import Pool
@@ -177,6 +178,7 @@ class Dispatcher:
             )
         if claimed.leases or claimed.discarded:
             poller.takeover.wrote()
+        took = time.monotonic() - asked_at
         poller.locked_out(claimed.was_locked_out)
         poller.claimed(claimed.leases, is_streaming=bool(ahead) and len(claimed.leases) == limit)
         poller.expects_suspect = self._is_isolating = claimed.met_suspect
@@ -184,6 +186,9 @@ class Dispatcher:
             self._start(poller, claimed.leases, asked_at, ahead=bool(ahead))
         if claimed.leases or not claimed.met_suspect:  # one that waits to be alone keeps its turn
             poller.turn = asked_at
+        if claimed.leases and took > max(poller.lease_ms / 1000, PATIENCE):
+            # Its jobs are given back. If every claim is this slow, nothing runs, so say why.
+            raise OperationalError(f"A claim took {took:.1f} s, which is longer than the lease.")
         return self._plan_next_look(poller, claimed, limit)
 
     def _threads_left(self, poller: QueuePoller) -> int:

@@ -233,3 +233,29 @@ def test_a_coroutine_that_could_not_start_in_time_is_given_back_and_run_later(pr
     assert project.worker("--burst").wait() == 0
 
     assert sorted((r["key"], r["attempt"]) for r in project.records()) == [(k, 1) for k in "123"]
+
+
+def test_claims_that_outlast_the_lease_are_reported(project, declare, open_gate):
+    declare("""
+        from django.db.backends.signals import connection_created
+
+        def slow_claims(execute, sql, params, many, context):
+            result = execute(sql, params, many, context)
+            if "UPDATE" in sql and "lastAttemptAt" in sql and not Path("gate").exists():
+                time.sleep(0.7)
+            return result
+
+        def wrap(connection, **details):
+            connection.execute_wrappers.append(slow_claims)
+
+        connection_created.connect(wrap)
+        Queue("jobs", lease=0.5).handler(note)
+    """)
+    messages.offer("jobs", None)
+    worker = project.worker()
+
+    wait_until(lambda: "which is longer than the lease" in worker.log)
+    assert project.records() == []
+
+    open_gate()
+    assert project.wait_for_records(1)[0]["attempt"] == 1

@@ -9,7 +9,7 @@ give or take a fifth. For memory, that counts what is above the idle worker's.
 
 In a profile of the large gather, the parent spent a third of the whole time building and inserting
 its children, and no child can start before that commits. Then 62% of the time in the acks went to
-storing the children's results and counting them, and 24% to the delete that a plain message has too.
+storing the children's results and counting them, and 24% to the delete that every message has.
 """
 
 import time

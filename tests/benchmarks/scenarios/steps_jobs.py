@@ -10,9 +10,9 @@ DBOS runs 16 workflows at once, and polls every 10 ms in place of every second. 
 threads that each claim ten tasks at a time and poll every 10 ms. Each has a connection of its own,
 since the threads of Absurd's `concurrency` would share one.
 
-In a profile at the defaults, the handlers' threads spent 96% of their time in the one statement that
-checks the lease, stores a step's record and commits. Sharing one commit among threads doubled the
-rate at 16 threads, but cost a third or more at the default of four, so each step keeps its own.
+In a profile at the defaults, the handlers' threads spent 96% of their time in the one statement
+that checks the lease, stores a step's record and commits. Threads do not share a commit: in a trial
+that was faster with 16 of them, but slower with the default of four.
 """
 
 from tests.benchmarks.contenders import OURS, Contender
