@@ -43,7 +43,7 @@ def sessions():
 
 
 class Interruption:
-    """Lets another session do something right after one of this connection's statements."""
+    """Lets another session do something between two of this connection's statements."""
 
     def __init__(self, step, session):
         self.step, self.session, self.has_happened = step, session, False
@@ -52,18 +52,21 @@ class Interruption:
         """If `function` has too few statements, `other` comes after it. Returns both results."""
         steps, started = count(), []
 
-        def interrupt(execute, *arguments):
-            result = execute(*arguments)
-            # SQLite has one writer, and a SELECT keeps its lock until its rows are fetched.
-            has_lock = connection.vendor == "sqlite" and (
-                connection.in_atomic_block
-                or connection.connection.in_transaction
-                or arguments[-1]["cursor"].description
-            )
-            if not has_lock and next(steps) == self.step:
+        def step():
+            if next(steps) == self.step:
                 self.has_happened = True
                 started.append(self.session.thread.submit(other))
                 wait(started, PATIENCE / 10)  # it may have to wait for this transaction's locks
+
+        def interrupt(execute, *arguments):
+            # SQLite has one writer, and a SELECT keeps its lock until its rows are fetched. So
+            # there the other session acts before a statement, and only between transactions.
+            if connection.vendor == "sqlite":
+                if not connection.connection.in_transaction:
+                    step()
+                return execute(*arguments)
+            result = execute(*arguments)
+            step()
             return result
 
         with connection.execute_wrapper(interrupt):
