@@ -1,11 +1,13 @@
 """FAULT_RUN=long makes it long, and FAULT_SEED picks other faults. See docs/deployment.md."""
 
+import json
 import os
 
 import pytest
 
 from tests.faults.audit import Audit
 from tests.faults.group_audit import GroupAudit
+from tests.faults.group_plan import JOURNAL_FILE, STARTS_A_SECOND, queue_of
 from tests.faults.storm import QUEUES, Storm
 from tests.faults.workflow_audit import WorkflowAudit
 
@@ -113,9 +115,20 @@ def test_the_run_fails_without_the_promises_of_groups(project):
         "started before an earlier one had succeeded",
         "exactly-once effects out of order",
         "too many at once",
-        "too many in a second",
         "edit with no run after it",
     }
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("extra", [0, 1])
+def test_the_audit_finds_one_start_beyond_a_groups_rate(project, extra):
+    """From a written journal, since a busy machine may stay under the rate with no limit at all."""
+    numbers = [n for n in range(50) if queue_of(n) == "paced"][: STARTS_A_SECOND + extra]
+    starts = [
+        {"event": "start", "run": n, "numbers": [n], "claimed_at": 1, "at": n} for n in numbers
+    ]
+    project.add_file(JOURNAL_FILE, "".join(json.dumps(start) + "\n" for start in starts))
+    assert ("too many in a second" in GroupAudit(project).violations()) == bool(extra)
 
 
 @pytest.mark.once
