@@ -23,7 +23,8 @@ from tests.support.environments import (
 
 # Python, Django and the arguments of tests/run. The newest pair runs everything, on Debian's
 # PostgreSQL. The lowest versions run the contract on every database, since Django and the drivers
-# write much of that SQL, and the rest on one. Their PostgreSQL is the newest.
+# write much of that SQL, and the rest on one. Their PostgreSQL is the newest. Spark's tests
+# run once more, on the oldest PySpark.
 NEW_POSTGRESQL = "18"
 SLIM = "--without spark,browser"
 SLOW = "--ignore tests/faults --ignore tests/benchmarks --ignore tests/test_packaging.py"
@@ -31,6 +32,7 @@ NEWEST = ("3.13", "6.1", "--durations 10")
 OLDER = [
     ("3.11", "lowest", f"{SLIM} tests/contract"),
     ("3.11", "lowest", f"{SLIM} --databases postgresql --ignore tests/contract {SLOW}"),
+    ("3.11", "lowest", "--without browser,readstream,connect --databases sqlite tests/spark"),
     ("3.12", "6.0", f"{SLIM} --databases sqlite tests/contract tests/tasks"),
 ]
 
@@ -40,6 +42,7 @@ CHECKS = [
     f"ruff check . {SCRIPTS}",
     f"ruff format --check . {SCRIPTS}",
     "mypy",
+    "python -m tests.typing.check",
     "lint-imports",
     "python -m django makemigrations --check --dry-run --settings tests.settings",
 ]

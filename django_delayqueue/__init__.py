@@ -17,7 +17,9 @@ from .exceptions import (
     TooManyLapses,
     WaitInTransaction,
 )
-from .offers import Child, Offer, OfferResult, Outcome
+from .lifecycle.log_fields import LogFilter
+from .middleware import Middleware
+from .offers import Child, Offer, OfferContext, OfferResult, Outcome
 from .queues import Queue
 from .results import Progress, Result
 from .retry import Backoff, Fail, Retry
@@ -43,7 +45,10 @@ __all__ = [
     "InvalidArgument",
     "InvalidPayload",
     "KeyTaken",
+    "LogFilter",
+    "Middleware",
     "Offer",
+    "OfferContext",
     "OfferResult",
     "Outcome",
     "Progress",

@@ -1,5 +1,6 @@
 """Every use of a private name of Django or asgiref. tests/test_compat.py checks each."""
 
+import inspect
 import traceback
 from collections.abc import Callable, Collection
 from typing import Any
@@ -80,6 +81,14 @@ def has_other_receivers(signal: Any, known_ids: Collection[int]) -> bool:
 def set_return_value(task_result: Any, value: Any) -> None:
     """A TaskResult is frozen, and its constructor takes no return value."""
     object.__setattr__(task_result, "_return_value", value)
+
+
+def nearest_calling_module(names: Collection[str]) -> str | None:
+    """Which of these modules is innermost on the stack. Django makes backends in `django.tasks`."""
+    modules = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    return next((module for module in modules if module in names), None)
 
 
 def was_awaiting_sync_call(error: BaseException | None) -> bool:

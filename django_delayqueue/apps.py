@@ -27,9 +27,11 @@ class DelayQueueConfig(AppConfig):
 def _register_reactions() -> None:
     from .lifecycle import reactions
     from .lifecycle.groups.reaction import GROUPS
+    from .lifecycle.steps.parents import PARENTS
     from .lifecycle.steps.reaction import STEPS
 
     reactions.register(GROUPS)
+    reactions.register(PARENTS)  # before STEPS, which may delete the gathers that it reads
     reactions.register(STEPS)
 
 

@@ -1,13 +1,14 @@
 import json
 from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import Any, Generic, TypeVar, Unpack
+from typing import Any, Generic, Unpack
 
 from django.utils.asyncio import async_unsafe
 
 from .core import clock
 from .core.clock import Duration
 from .core.decorators import alters_data, async_twin
+from .core.generics import T
 from .core.registry import QueueRef
 from .exceptions import InvalidArgument
 from .lifecycle import consume, handler_context
@@ -20,8 +21,6 @@ from .lifecycle.steps.journal import journal_of
 from .lifecycle.steps.records import GATHER, RECEIVE, SLEEP
 from .offers import Child, OfferOptions, OfferResult
 from .storage.store import Store
-
-T = TypeVar("T")
 
 
 class Envelope(Generic[T]):
@@ -56,6 +55,17 @@ class Envelope(Generic[T]):
     def headers(self) -> dict[str, Any]:
         headers: dict[str, Any] = json.loads(self._lease.row.headers or "{}")
         return headers
+
+    @property
+    def context(self) -> dict[str, Any]:
+        """What middleware stored when it was offered."""
+        context = json.loads(self._lease.row.context or "{}")
+        return context if isinstance(context, dict) else {}
+
+    @property
+    def task_name(self) -> str | None:
+        """The dotted path of its task, or None for a message of a `Queue`."""
+        return self._lease.task_name
 
     @property
     def priority(self) -> int:

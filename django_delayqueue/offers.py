@@ -1,15 +1,14 @@
 """What a producer hands in, and what it gets back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, Generic, NamedTuple, TypedDict, TypeVar
+from typing import Any, Generic, NamedTuple, TypedDict
 
 from .core.clock import Duration
+from .core.generics import T
 from .core.registry import Declaration, QueueRef
-
-T = TypeVar("T")
 
 
 class Outcome(StrEnum):
@@ -41,14 +40,21 @@ class Offer(Generic[T]):
     group: str | None = None
 
 
+class OfferContext(dict[str, Any]):
+    """What middleware fills in, to be stored with each message of one call."""
+
+    message_keys: Sequence[str] = ()
+    """Of the messages that are being offered."""
+
+
 @dataclass(slots=True)
 class Child:
     """A message for `gather` to offer. `queue.child()` makes one."""
 
     queue: Declaration
     offer: Offer[Any]
-    on_offered: Callable[[str], None] | None = None
-    """Called with its key."""
+    on_offered: Callable[[str, int], None] | None = None
+    """Called with its row's key and `createdAt`."""
 
 
 class ChildOptions(TypedDict, total=False):

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any
 
 from django.db import connections
 from django.http import HttpRequest, HttpResponse
@@ -12,11 +14,19 @@ from django.views.decorators.http import require_safe
 
 from . import status
 from .core import validation
+from .core.activity import OUTCOMES, Activity
+from .core.histograms import BOUNDS
 from .exceptions import ConfigurationError
+from .status import trends
 
 try:
     from prometheus_client import CollectorRegistry
-    from prometheus_client.core import GaugeMetricFamily, Metric
+    from prometheus_client.core import (
+        CounterMetricFamily,
+        GaugeMetricFamily,
+        HistogramMetricFamily,
+        Metric,
+    )
     from prometheus_client.exposition import choose_encoder
     from prometheus_client.registry import Collector
 except ImportError as error:
@@ -35,6 +45,10 @@ _GAUGES = {
     "paused": "1 if the queue is paused.",
     "unserved_kinds": "Kinds with messages that no live worker would claim.",
     "counts_capped": "1 if counting stopped early, so that some counts are lower bounds.",
+}
+_HISTOGRAMS = {
+    "lateness": "From when an attempt fell due until its handler started.",
+    "run_time": "How long each call of a handler took.",
 }
 
 
@@ -63,8 +77,10 @@ class QueueCollector(Collector):
     def _read(self) -> Iterator[Metric]:
         with _closing_new_connections():
             families, overview = _families(), status.Overview()
-            for name in overview.names if self._undeclared else overview.declared:
-                _add(families, overview.of(name, cap=self._cap))
+            names = overview.names if self._undeclared else overview.declared
+            for name, activity in trends.totals(names).items():
+                _add_gauges(families, overview.of(name, cap=self._cap))
+                _add_totals(families, name, activity)
         return iter(families.values())
 
 
@@ -100,15 +116,33 @@ def _closing_new_connections() -> Iterator[None]:
                 connection.close()
 
 
-def _families() -> dict[str, GaugeMetricFamily]:
+def _families() -> dict[str, Any]:
     labels = {"messages": ["queue", "state"]}
-    return {
+    gauges = {
         name: GaugeMetricFamily(f"delayqueue_{name}", text, labels=labels.get(name, ["queue"]))
         for name, text in _GAUGES.items()
     }
+    histograms = {
+        name: HistogramMetricFamily(f"delayqueue_{name}_seconds", text, labels=["queue"])
+        for name, text in _HISTOGRAMS.items()
+    }
+    outcomes = CounterMetricFamily(
+        "delayqueue_outcomes", "How attempts in workers have ended.", labels=["queue", "outcome"]
+    )
+    return {**gauges, "outcomes": outcomes, **histograms}
 
 
-def _add(families: dict[str, GaugeMetricFamily], queue: status.QueueStatus) -> None:
+def _add_totals(families: dict[str, Any], queue: str, activity: Activity) -> None:
+    for outcome in OUTCOMES:
+        families["outcomes"].add_metric([queue, outcome], getattr(activity, outcome))
+    bounds = [*[str(float(bound)) for bound in BOUNDS], "+Inf"]
+    for name in _HISTOGRAMS:
+        histogram = getattr(activity, name)
+        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+        families[name].add_metric([queue], buckets, histogram.seconds)
+
+
+def _add_gauges(families: dict[str, Any], queue: status.QueueStatus) -> None:
     for state in status.LIVE_STATES:
         families["messages"].add_metric([queue.name, state], queue.counts[state].value)
     age = queue.oldest_due_age

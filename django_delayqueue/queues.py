@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar, Unpack, cast, overload
 
 from asgiref.sync import async_to_sync, iscoroutinefunction
 from django.db.models import Model, Q
@@ -14,6 +14,7 @@ from . import signals
 from .core import registry, validation
 from .core.clock import Duration
 from .core.decorators import alters_data, async_twin
+from .core.generics import T
 from .core.groups import Groups
 from .core.handlers import Handler
 from .core.registry import Declaration, QueueRef
@@ -35,10 +36,29 @@ from .serializers import Serializer
 from .storage.store import Store, require_extended
 
 if TYPE_CHECKING:
-    from .models import ArchiveQuerySet
+    from .models import ArchiveQuerySet, Queued
 
-T = TypeVar("T")
+R = TypeVar("R")
+Row = TypeVar("Row", bound="Queued")
 F = TypeVar("F", bound=Callable[..., Any])
+
+Hook = Callable[[Row, Any], object] | Callable[[Envelope[T], Any], object]
+
+
+# A handler takes envelopes, or the rows themselves on the queue of a `Queued` model. These are
+# overloads because mypy infers nothing through a union of the two for an unannotated function.
+class _HandlerDecorator(Protocol[T]):
+    @overload
+    def __call__(self, function: Callable[[Envelope[T]], R], /) -> Callable[..., R]: ...
+    @overload
+    def __call__(self, function: Callable[[Row], R], /) -> Callable[..., R]: ...
+
+
+class _BatchHandlerDecorator(Protocol[T]):
+    @overload
+    def __call__(self, function: Callable[[list[Envelope[T]]], R], /) -> Callable[..., R]: ...
+    @overload
+    def __call__(self, function: Callable[[list[Row]], R], /) -> Callable[..., R]: ...
 
 
 def _option(name: str, read_as: str | None = None) -> Any:
@@ -130,16 +150,20 @@ class Queue(Schedulable, Generic[T]):
         return ArchivedMessage.objects.in_queue(self)
 
     @overload
-    def handler(self, function: F, /) -> F: ...
+    def handler(self, function: Callable[[Envelope[T]], R], /) -> Callable[..., R]: ...
 
     @overload
-    def handler(
-        self, /, *, batch: int | None = None, where: Q | None = None
-    ) -> Callable[[F], F]: ...
+    def handler(self, function: Callable[[Row], R], /) -> Callable[..., R]: ...
+
+    @overload
+    def handler(self, /, *, batch: None = None, where: Q | None = None) -> _HandlerDecorator[T]: ...
+
+    @overload
+    def handler(self, /, *, batch: int, where: Q | None = None) -> _BatchHandlerDecorator[T]: ...
 
     def handler(
-        self, function: F | None = None, /, *, batch: int | None = None, where: Q | None = None
-    ) -> F | Callable[[F], F]:
+        self, function: Any = None, /, *, batch: int | None = None, where: Q | None = None
+    ) -> Any:
         """Declare the function that the worker calls with each message, or with a list of them."""
         size = None if batch is None else validation.count(batch, "batch")
 
@@ -164,15 +188,15 @@ class Queue(Schedulable, Generic[T]):
 
         return declare if function is None else declare(function)
 
-    def on_success(self, hook: F) -> F:
+    def on_success(self, hook: Hook[Row, T]) -> Callable[..., Any]:
         """Declare `hook(message, result)`. A hook that raises is logged and changes nothing."""
         return self._hook(signals.message_succeeded, hook, "result")
 
-    def on_retry(self, hook: F) -> F:
+    def on_retry(self, hook: Hook[Row, T]) -> Callable[..., Any]:
         """Declare `hook(message, exception)`, for when another attempt has been scheduled."""
         return self._hook(signals.message_retried, hook, "exception")
 
-    def on_failure(self, hook: F) -> F:
+    def on_failure(self, hook: Hook[Row, T]) -> Callable[..., Any]:
         """Declare `hook(message, exception)`, for when a message has become a dead letter."""
         return self._hook(signals.message_failed, hook, "exception")
 

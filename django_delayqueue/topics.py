@@ -1,19 +1,18 @@
 """Fan-out: one message to every queue that wants it."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar, Unpack
+from typing import Generic, Unpack
 
 from django.apps import apps
 
 from .core import registry, validation
 from .core.decorators import alters_data, async_twin
+from .core.generics import T
 from .core.registry import QueueRef
 from .exceptions import ConfigurationError, InvalidArgument
 from .lifecycle.offer import offer_to_all
 from .offers import Offer, OfferOptions, OfferResult
 from .storage.store import Store
-
-T = TypeVar("T")
 
 
 class Topic(Generic[T]):

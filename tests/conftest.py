@@ -1,4 +1,5 @@
 import os
+import secrets
 from contextlib import ExitStack
 
 import hypothesis
@@ -6,7 +7,7 @@ import pytest
 from django.db import connections
 
 from tests.support import selection
-from tests.support.databases import with_name
+from tests.support.databases import query, with_name
 from tests.support.processes import unwind_on_signals
 from tests.support.project import Project
 from tests.support.servers import SERVERS
@@ -75,6 +76,20 @@ def project(transactional_db, make_project):
     with make_project(with_name(selection.database_url(), names["default"])) as project:
         project.env["OTHER_DATABASE_URL"] = f"sqlite:///{names['other']}"
         yield project
+
+
+@pytest.fixture
+def empty_database(database, tmp_path):
+    """The URL of a database of this pass's kind, with no tables."""
+    if database == "sqlite":
+        yield f"sqlite:///{tmp_path}/empty.sqlite3"
+        return
+    name = f"test_delayqueue_{secrets.token_hex(6)}"
+    charset = "" if database == "postgresql" else "CHARACTER SET utf8mb4"
+    query(selection.database_url(), f"CREATE DATABASE {name} {charset}")
+    yield with_name(selection.database_url(), name)
+    force = "WITH (FORCE)" if database == "postgresql" else ""
+    query(selection.database_url(), f"DROP DATABASE {name} {force}")
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ from django.dispatch import Signal
 
 from django_delayqueue import Queue, _compat
 from django_delayqueue.models import DelayedMessage
-from django_delayqueue.task_backend import audience, results
+from django_delayqueue.task_backend import results
 from django_delayqueue.task_backend.calls import Call
-from tests.tasks.framework import TaskResultStatus, signals, task
+from tests.tasks.framework import IMMEDIATE, PACKAGE, signals, task, task_backends
 from tests.testapp.models import Invoice
 
 
@@ -119,16 +119,27 @@ def test_a_receiver_is_recognised_by_its_id():
 
 
 def test_the_tasks_frameworks_only_receivers_are_the_known_ones():
+    known = {id(signals.log_task_started), id(signals.log_task_finished)}
     for signal in (signals.task_started, signals.task_finished):
         assert signal.has_listeners()
-        assert not _compat.has_other_receivers(signal, audience._OWN_RECEIVERS)
+        assert not _compat.has_other_receivers(signal, known)
 
 
 def test_a_task_result_gives_the_return_value_that_was_set():
-    result = results.build(nothing, "id", Call("path", [], {}), TaskResultStatus.SUCCESSFUL)
+    result = results.build(nothing, "id", Call(task="path", args=[], kwargs={}), "SUCCESSFUL")
     _compat.set_return_value(result, 42)
 
     assert result.return_value == 42
+
+
+def test_the_tasks_framework_makes_a_backend_from_its_own_module(settings, monkeypatch):
+    def note_the_caller(*args, **kwargs):
+        raise LookupError(_compat.nearest_calling_module(["django.tasks", "django_tasks"]))
+
+    settings.TASKS = {"default": IMMEDIATE}
+    monkeypatch.setattr(IMMEDIATE["BACKEND"], note_the_caller)
+    with pytest.raises(LookupError, match=f"^{PACKAGE}$"):
+        task_backends["default"]
 
 
 def test_a_timeout_shows_whether_it_interrupted_a_sync_call():

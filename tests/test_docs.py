@@ -23,6 +23,13 @@ from tests.settings import *
 INSTALLED_APPS = [app for app in INSTALLED_APPS if app.startswith("django.")] + ["shop"]
 EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
 """
+CUSTOMERS = """
+from django_delayqueue.spark import session
+
+row = "a", 7, "a@example.com", "teapot", "2041-03-14 09:00", "Europe/Berlin"
+names = ["shop", "customer", "email", "voucher", "send_at", "zone"]
+session().createDataFrame([row], names).createTempView("customers")
+"""
 
 
 def python_blocks(page):
@@ -58,7 +65,8 @@ def outcomes(project):
 
 
 @pytest.mark.parametrize(
-    "name", ["README", "quickstart", "lifecycle", "groups", "steps", "patterns", "cron", "tasks"]
+    "name",
+    ["README", "quickstart", "lifecycle", "groups", "steps", "patterns", "cron", "tasks", "typing"],
 )
 def test_a_page_can_be_followed_as_far_as_a_worker(follow, name):
     project, script = follow(name)
@@ -68,7 +76,7 @@ def test_a_page_can_be_followed_as_far_as_a_worker(follow, name):
     assert "failed" not in outcomes(project)
 
 
-@pytest.mark.parametrize("name", ["reference", "deployment"])
+@pytest.mark.parametrize("name", ["reference", "deployment", "middleware", "monitoring"])
 def test_a_pages_snippets_run(follow, name):
     project, script = follow(name)
     assert project.script(script).stderr == ""
@@ -92,17 +100,19 @@ def test_the_admin_page(follow):
 
 
 @pytest.mark.spark
-def test_the_pipeline_page(follow):
-    project, script = follow("pipeline")
-    project.script(script + "assert spark.read.parquet('handled').count() == 1000", timeout=600)
-    assert project.query("SELECT * FROM delayed_queue") == []
+@pytest.mark.readstream
+def test_the_pipelines_pages(follow):
+    project, script = follow("pipeline", "importing", "campaigns")
+    checks = "assert spark.read.parquet('handled').count() == 1000"
+    project.script(CUSTOMERS + script + checks, timeout=600)
+    assert project.query("SELECT pKey, campaign FROM delayed_queue") == [("spring/a/7", "spring")]
 
 
 @pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_imports_and_links_lead_somewhere(page):
     for block in python_blocks(page):
         for module, names in re.findall(r"^from (django_delayqueue\S*) import (.+)", block, re.M):
-            if module != "django_delayqueue.spark":  # it needs its extra, and has a test above
+            if not module.startswith("django_delayqueue.spark"):  # it has its own test, above
                 exec(f"from {module} import {names}", {})
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

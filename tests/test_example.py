@@ -4,38 +4,46 @@ import os
 import re
 import signal
 import sys
-from urllib.request import ProxyHandler, build_opener
+from urllib.parse import urlencode
+from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 
 import pytest
 
 from tests.support.checkout import copy_checkout
-from tests.support.databases import query, with_name
 from tests.support.processes import Process, is_alive
-from tests.support.selection import database_url
 from tests.support.servers import free_port
 from tests.support.tools import ROOT
 
 EXAMPLE = ROOT / "example_project"
+DOUBLE_CLICKS = """
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from uuid import uuid4
+from demos._stage import Customer, Stage
+
+def click(path, **form):
+    post = lambda _: Customer(stage.url, None).post(path, **form)
+    (page,) = set(threads.map(post, range(3)))
+    return page
+
+with Stage() as stage, ThreadPoolExecutor(3) as threads:
+    from shop.models import Event
+
+    stage.start_site()
+    for _ in range(5):
+        order = click("/", product="kettle", email="you@example.com", form_id=uuid4())
+        click(f"{order}pay/")
+        click(f"{order}refund/", reason="Dented")
+    print(dict(Counter(event.text for event in Event.objects.all())))
+"""
 
 
 @pytest.fixture
-def shop_database(database, tmp_path):
-    """An empty database of this pass's kind."""
-    if database == "sqlite":
-        yield f"sqlite:///{tmp_path}/shop.sqlite3"
-        return
-    name = f"test_delayqueue_shop_{os.getpid()}"
-    query(database_url(), f"CREATE DATABASE {name}")
-    yield with_name(database_url(), name)
-    query(database_url(), f"DROP DATABASE {name}")
-
-
-@pytest.fixture
-def start(shop_database, tmp_path):
+def start(empty_database, tmp_path):
     processes = []
 
     def start(*arguments, **variables):
-        env = os.environ | {"DATABASE_URL": shop_database, "PYTHONPATH": str(ROOT)} | variables
+        env = os.environ | {"DATABASE_URL": empty_database, "PYTHONPATH": str(ROOT)} | variables
         env["DJANGO_SETTINGS_MODULE"] = "config.settings"
         command = [sys.executable, *arguments]
         processes.append(Process(command, tmp_path / f"{len(processes)}.log", cwd=EXAMPLE, env=env))
@@ -44,6 +52,19 @@ def start(shop_database, tmp_path):
     yield start
     for process in processes:
         process.kill_all()
+
+
+def browser(site):
+    """Returns a function that gets a page, or fills in its form, and returns where that leads."""
+    opener = build_opener(ProxyHandler({}), HTTPCookieProcessor())
+
+    def visit(path, **form):
+        if form:
+            form |= dict(re.findall(r'type="hidden" name="(\w+)" value="(.*?)"', visit(path)))
+        with opener.open(site + path, urlencode(form).encode() or None) as page:
+            return page.read().decode()
+
+    return visit
 
 
 def assert_tells_the_story(process):
@@ -84,14 +105,22 @@ def test_the_refunds(start):
     assert demo.log.count("Credit note mailed") == 2
 
 
+def test_both_halves_of_a_double_click_can_arrive_at_once(start):
+    script = start("-c", DOUBLE_CLICKS)
+    assert script.wait(600) == 0, script.log
+    assert "{'Placed': 5, 'Paid, and the reminder dropped': 5, 'Refund requested': 5}" in script.log
+
+
 @pytest.mark.once
 @pytest.mark.spark
 def test_the_pipeline(start):
     demo = start("-m", "demos.pipeline")
     assert demo.wait(600) == 0, demo.log
     assert "Offered 24 messages to 'vouchers'." in demo.log
-    assert "Exported 24 messages" in demo.log
     assert "The customer has no address." in demo.log
+    assert "Cancelled 3 messages in 'vouchers'." in demo.log
+    assert "Exported 27 messages" in demo.log
+    assert "threads needed" in demo.log
 
 
 @pytest.mark.once
@@ -107,13 +136,20 @@ def test_run_sets_itself_up_in_a_fresh_checkout(start, tmp_path):
 
 
 @pytest.mark.once
-def test_serve_runs_the_site_and_a_worker_until_interrupted(start):
+def test_serve_shows_charts_and_outlives_its_worker_until_interrupted(start):
     port = free_port()
     serve = start("-m", "demos.serve", "--port", port).wait_for_log("thank you", count=12)
-    browser = build_opener(ProxyHandler({}))
-    for path, text in [("orders/3/", b"A reminder is due at"), ("admin/", b"Log in")]:
-        with browser.open(f"http://127.0.0.1:{port}/{path}") as page:
-            assert text in page.read()
+    assert "_busy_day" not in serve.log  # in a traceback
+    visit = browser(f"http://127.0.0.1:{port}/")
+    assert "A reminder is due at" in visit("orders/3/")
+    visit("admin/login/", username="admin", password=re.search(r"password (.+)\)", serve.log)[1])
+    for span in ("hour", "day"):
+        page = visit(f"admin/django_delayqueue/queuestate/?span={span}")
+        assert page.count("<figure") == page.count('<svg role="group"') == 5  # none is empty
+
+    os.kill(int(re.search(r"\[(\d+)\] Worker \S+ started", serve.log)[1]), signal.SIGTERM)
+    serve.wait_for_log("The shop stays open")
+    assert "Placed" in visit("", product="teapot", email="you@example.com")
 
     second = start("-m", "demos.serve", "--port", port)
     assert second.wait() == 1

@@ -2,15 +2,23 @@
 
 from django.contrib import admin
 
-from ..models import ArchivedMessage, DelayedMessage, QueueState, ScheduleState, WorkerRecord
+from ..models import (
+    ArchivedMessage,
+    DelayedMessage,
+    QueueState,
+    ScheduleState,
+    StoredSchedule,
+    WorkerRecord,
+)
 from .archive import ArchiveAdmin
 from .messages import MessageAdmin
 from .queued import QueuedAdminMixin
 from .reports.overview import OverviewAdmin
 from .reports.schedules import ScheduleAdmin
 from .reports.workers import WorkerAdmin
+from .schedules.pages import StoredScheduleAdmin
 
-__all__ = ["ArchiveAdmin", "MessageAdmin", "QueuedAdminMixin", "register"]
+__all__ = ["ArchiveAdmin", "MessageAdmin", "QueuedAdminMixin", "StoredScheduleAdmin", "register"]
 
 
 def register(site: admin.AdminSite) -> None:
@@ -20,6 +28,7 @@ def register(site: admin.AdminSite) -> None:
         DelayedMessage: MessageAdmin,
         ArchivedMessage: ArchiveAdmin,
         ScheduleState: ScheduleAdmin,
+        StoredSchedule: StoredScheduleAdmin,
         WorkerRecord: WorkerAdmin,
     }
     for model, model_admin in pages.items():

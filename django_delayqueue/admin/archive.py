@@ -7,7 +7,7 @@ from django.contrib import admin
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern
-from django.utils.translation import gettext
+from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from ..core import clock
@@ -27,6 +27,7 @@ class ArchiveAdmin(StoredMessageAdmin):
     list_display = ["key", "queue", "ending", "finished", "attemptCount", "error"]
     list_filter = [
         filters.DatabaseFilter,
+        filters.CampaignFilter,
         filters.ErrorFilter,
         filters.OutcomeFilter,
         filters.QueueFilter,
@@ -38,6 +39,14 @@ class ArchiveAdmin(StoredMessageAdmin):
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
+
+    def too_late(self, count: int) -> str:
+        note = ngettext(
+            "Too late for %d message: it had been retried or removed already.",
+            "Too late for %d messages: they had been retried or removed already.",
+            count,
+        )
+        return note % count
 
     def databases(self) -> list[str]:
         return list(dict.fromkeys([database_of(None, self.model), *inventory.databases()]))
@@ -53,7 +62,8 @@ class ArchiveAdmin(StoredMessageAdmin):
 
     def list_links(self, request: HttpRequest) -> list[tuple[str, str | None]]:
         url = self.page_url("errors", queue=request.GET.get("queue"))
-        return [(gettext("Dead letters by error"), url)]
+        campaigns = self.campaigns_page_url(request)
+        return [(gettext("Dead letters by error"), url), (gettext("Campaigns"), campaigns)]
 
     def get_urls(self) -> list[URLPattern]:
         return [self.page_path("errors/", self.errors_view, "errors"), *super().get_urls()]
@@ -76,6 +86,7 @@ class ArchiveAdmin(StoredMessageAdmin):
             and self.page_url("errors", queue=queue, all=1),
             buttons=[a for a in (actions.retry, actions.discard) if a.name in allowed],
             seen=seen,
+            in_queued_models=dead_letters.in_queued_models(self, request, queue),
         )
 
     def _group_url(self, group: dead_letters.Group) -> str | None:
@@ -89,14 +100,16 @@ class ArchiveAdmin(StoredMessageAdmin):
         table = Queue.of_kind(row.pKind).model or DelayedMessage
         live, group = self.list_url(request, table, **same_key), self.group_link(row)
         return {
-            "notes": list(waiting.of_dead_letter(row)),
+            "notes": [*waiting.of_dead_letter(row), *facts.supersession(row)],
             "facts": [
                 (gettext("Outcome"), self.ending(row)),
                 (gettext("Queue"), row.queue_name),
                 *([(gettext("Group"), group)] if group else []),
+                *self.campaign_facts(row),
                 *facts.of_fields(row, "errorSummary", "finishedAt", "startedAt"),
                 *facts.shared(row),
-                *facts.of_fields(row, "exportedAt", "pKind"),
+                *facts.of_fields(row, "exportedAt"),
+                facts.format_of(row),
             ],
             "links": [
                 (gettext("Live with this key"), live),
@@ -118,4 +131,4 @@ class ArchiveAdmin(StoredMessageAdmin):
 
     @admin.display(description=_("error"), ordering="errorSummary")
     def error(self, row: Any) -> str | None:
-        return display.headline(row.errorSummary)
+        return display.error_cell(row.errorSummary)

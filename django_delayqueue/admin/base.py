@@ -1,9 +1,10 @@
 """What all the pages share."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from typing import TYPE_CHECKING, Any
 
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.admin.options import get_content_type_for_model
 from django.core.exceptions import PermissionDenied
@@ -13,11 +14,14 @@ from django.forms import BaseForm
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import NoReverseMatch, URLPattern, path, reverse
+from django.utils.functional import Promise
 from django.utils.http import urlencode
 from django.utils.text import capfirst
+from django.utils.translation import ngettext
 
 from ..models import QueueState
 from ..status import inventory
+from . import submissions, themes
 from .lists import search
 
 if TYPE_CHECKING:
@@ -56,14 +60,38 @@ def group_parameters(using: str, queue: str, group: str) -> dict[str, Any]:
 class Pages(ModelAdmin):
     """Helpers for custom pages, named so as not to clash with a project's own admin methods."""
 
+    action_form = themes.action_form()
+    show_add_link = True  # or Unfold draws none
+
     class Media:
-        css = {"all": ["delayqueue/admin.css"]}
-        js = ["delayqueue/times.js"]
+        css = {"all": ["delayqueue/admin.css", "delayqueue/reports.css", "delayqueue/themes.css"]}
+        js = ["delayqueue/times.js", "delayqueue/filters.js"]
+
+    @property
+    def urls(self) -> list[URLPattern]:
+        """Every form is safe to submit twice, those that a subclass adds too."""
+        # Copies, since a subclass may give the same objects again, and two guards would deadlock.
+        urls = list(map(copy, super().urls))
+        for url in urls:
+            if isinstance(url, URLPattern):
+                url.callback = submissions.only_once(url.callback, self.admin_site)
+        return urls
+
+    def message_user(
+        self,
+        request: HttpRequest,
+        message: Any,
+        level: int | str = messages.INFO,
+        extra_tags: str = "",
+        fail_silently: bool = False,
+    ) -> None:
+        super().message_user(request, message, level, extra_tags, fail_silently)
+        submissions.remember(level, message)
 
     def page_path(self, route: str, view: Any, name: str) -> URLPattern:
         name = f"{self.opts.app_label}_{self.opts.model_name}_{name}"
         url: URLPattern = path(route, self.admin_site.admin_view(view), name=name)
-        return url
+        return next(without_request_transaction([url]))
 
     def page_url(
         self, name: str, *args: str, model: type[Model] | None = None, **query: Any
@@ -93,6 +121,10 @@ class Pages(ModelAdmin):
         allowed = self.may_view(request, QueueState)
         return self.page_url("groups", model=QueueState, queue=queue) if allowed else None
 
+    def campaigns_page_url(self, request: HttpRequest) -> str | None:
+        allowed = self.may_view(request, QueueState)
+        return self.page_url("campaigns", model=QueueState) if allowed else None
+
     def visible_urls(
         self, request: HttpRequest, model: Any, using: str, ids: Sequence[int]
     ) -> dict[int, str]:
@@ -107,22 +139,15 @@ class Pages(ModelAdmin):
 
     def render_page(self, request: HttpRequest, template: str, **context: Any) -> TemplateResponse:
         request.current_app = self.admin_site.name
-        shared = {
-            **self.admin_site.each_context(request),
-            "opts": self.opts,
-            "cl": {"opts": self.opts},  # for the breadcrumbs of Django's list template
-            "media": self.media,
-            "has_view_permission": self.has_view_or_change_permission(request),
-            "subtitle": None,
-        }
+        shared = themes.page_context(self, request)
+        if isinstance(context.get("original"), Promise):  # Unfold takes all but a str for a row
+            context["original"] = str(context["original"])
         return TemplateResponse(request, f"{TEMPLATES}/{template}.html", shared | context)
 
     def render_form(self, request: HttpRequest, form: BaseForm, **context: Any) -> TemplateResponse:
-        shown = {"fields": [field.name for field in form.visible_fields()]}
-        laid_out = admin.helpers.AdminForm(form, [(None, shown)], {})  # type: ignore[arg-type]
-        media = self.media + form.media
+        laid_out, media = themes.admin_form(self, form), self.media + form.media
         return self.render_page(
-            request, "form", form=form, fieldsets=laid_out, media=media, **context
+            request, "form", form=form, adminform=laid_out, media=media, **context
         )
 
     # Hooks that actions call
@@ -138,6 +163,20 @@ class Pages(ModelAdmin):
 
     def object_id(self, row: Any) -> str:
         return str(row.pk)
+
+    def too_late(self, count: int) -> str:
+        """The warning that so many of the chosen rows were no longer in the list."""
+        note = ngettext(
+            "Too late for %d message: it ran first, unless it left this list for another reason. "
+            "Nothing was done to it.",
+            "Too late for %d messages: they ran first, unless they left this list for another "
+            "reason. Nothing was done to them.",
+            count,
+        )
+        return note % count
+
+    def log_keys(self, entry: LogEntry, rows: QuerySet[Any]) -> None:
+        """Record the rows that one entry of the log is about, for their own histories."""
 
     def write_log(
         self,

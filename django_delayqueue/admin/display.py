@@ -86,6 +86,11 @@ def number(count: Count) -> str:
     return formats.number_format(count.value, force_grouping=True) + ("+" if count.capped else "")
 
 
+def error_cell(traceback: str | None) -> SafeString | None:
+    line = headline(traceback)
+    return format_html('<span class="dq-error" title="{0}">{0}</span>', line) if line else None
+
+
 def headline(traceback: str | None) -> str | None:
     """The line that names the exception: the first after the last of the indented frames."""
     lines = (traceback or "").strip().splitlines()

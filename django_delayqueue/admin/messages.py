@@ -27,9 +27,11 @@ class MessageAdmin(WritingPages, StoredMessageAdmin):
     list_display = ["key", "queue", "state", "due", "priority", "attemptCount", "error"]
     list_filter = [
         filters.DatabaseFilter,
+        filters.CampaignFilter,
         filters.QueueFilter,
         filters.StateFilter,
         filters.DueFilter,
+        *filters.FROM_REPORTS,
     ]
     actions = [
         actions.run_now,
@@ -58,10 +60,14 @@ class MessageAdmin(WritingPages, StoredMessageAdmin):
 
     def list_links(self, request: HttpRequest) -> list[tuple[str, str | None]]:
         groups = self.groups_page_url(request, request.GET.get("queue"))
-        links = [(gettext("Groups"), groups)] if shape_of(self.model).is_extended else []
+        reports = [
+            (gettext("Groups"), groups),
+            (gettext("Campaigns"), self.campaigns_page_url(request)),
+        ]
+        links = reports if shape_of(self.model).is_extended else []
         if not request.GET.get("q"):
             return links
-        same = {name: request.GET.get(name) for name in ("q", "queue", "db")}
+        same = {name: request.GET.get(name) for name in ("q", "queue", "campaign", "db")}
         url = self.list_url(request, ArchivedMessage, **same)
         return [(gettext("Search finished messages too"), url), *links]
 
@@ -80,9 +86,11 @@ class MessageAdmin(WritingPages, StoredMessageAdmin):
                 (gettext("State"), self.state(row)),
                 (gettext("Queue"), row.queue_name),
                 *([(gettext("Group"), group)] if group else []),
+                *self.campaign_facts(row),
                 *([(due, display.when_exactly(row.scheduledAt))] if has_time else []),
                 *facts.shared(row),
-                *facts.of_fields(row, "pKind", *own),
+                facts.format_of(row),
+                *facts.of_fields(row, *own),
             ],
             "links": [
                 (gettext("Finished with this key"), earlier),
@@ -104,4 +112,4 @@ class MessageAdmin(WritingPages, StoredMessageAdmin):
 
     @admin.display(description=_("last error"))
     def error(self, row: Any) -> str | None:
-        return display.headline(row.delayqueue_error)
+        return display.error_cell(row.delayqueue_error)

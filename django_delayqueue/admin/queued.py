@@ -34,7 +34,7 @@ class QueuedAdminMixin(Pages):
         return list(dict.fromkeys([*super().get_list_display(request), *COLUMNS]))
 
     def get_list_filter(self, request: HttpRequest) -> Any:
-        return [*super().get_list_filter(request), filters.QueuedFilter]
+        return [*super().get_list_filter(request), filters.QueuedFilter, *filters.FROM_REPORTS]
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> Any:
         return [*super().get_readonly_fields(request, obj), *FIELDS]
@@ -62,7 +62,7 @@ class QueuedAdminMixin(Pages):
 
     @admin.display(description=_("last error"))
     def queue_error(self, row: Any) -> str | None:
-        return display.headline(row.lastError)
+        return display.error_cell(row.lastError)
 
     @admin.display(description=_("last error"))
     def queue_traceback(self, row: Any) -> str:

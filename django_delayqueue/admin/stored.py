@@ -1,7 +1,7 @@
 """What the pages of live messages and of finished ones share."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from django.contrib import admin, messages
@@ -137,6 +137,7 @@ class StoredMessageAdmin(DetailPages):
             require(bool(self.get_actions(request)))
         context = {
             "title": capfirst(self.opts.verbose_name_plural),
+            "module_name": gettext("that match"),  # as in "Select all 120 that match"
             "seen": str(clock.now_ms()),
             "links": [link for link in self.list_links(request) if link[1]],
         }
@@ -170,6 +171,12 @@ class StoredMessageAdmin(DetailPages):
         url = self.page_url("changelist", **self.same_group(row))
         title = gettext("All in this group")
         return format_html('<a href="{}" title="{}">{}</a>', url, title, row.group)
+
+    def campaign_facts(self, row: Any) -> Iterator[tuple[str, str]]:
+        """Its campaign's name, if it has one, as a link to that campaign's rows in this table."""
+        if search.has_groups(self.model) and row.campaign is not None:
+            url = self.page_url("changelist", campaign=row.campaign, db=db_parameter(row._state.db))
+            yield gettext("Campaign"), format_html('<a href="{}">{}</a>', url, row.campaign)
 
 
 class _UnusableAddress(Exception):

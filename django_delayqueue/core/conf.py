@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from functools import cache
@@ -42,6 +42,10 @@ def _seconds_or_none(default: float) -> Any:
     return _option(default, expected, lambda value: value is None or seconds["accepts"](value))
 
 
+def _is_paths(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(path, str) for path in value)
+
+
 @dataclass(frozen=True)
 class Options:
     MAX_PAYLOAD_BYTES: int = _count(4 * 1024 * 1024, least=1)
@@ -54,6 +58,8 @@ class Options:
     DB_RETRY_MAX_DELAY: float = _seconds(2.0)
     PRUNE_ONLY_EXPORTED: bool = _flag(False)
     SWEEP_INTERVAL: float | None = _seconds_or_none(60.0)
+    METRICS: bool = _flag(True)
+    MIDDLEWARE: Sequence[str] = _option((), "a list of the dotted paths of classes", _is_paths)
 
 
 def _given() -> Any:

@@ -43,6 +43,10 @@ def group(value: object) -> str:
     return text(value, "group", MAX_KEY_LENGTH)
 
 
+def campaign(value: object) -> str:
+    return text(value, "campaign", MAX_KEY_LENGTH)
+
+
 def owner(value: object) -> str:
     return text(value, "owner", MAX_OWNER_LENGTH)
 

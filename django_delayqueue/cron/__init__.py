@@ -1,10 +1,11 @@
-"""Schedules at run time: future messages, installed ahead of their time by every worker."""
+"""Schedules at run time. Workers install declared ones ahead, and offer stored ones when due."""
 
 from ..schedules import CronMessage
 from .control import pause, remove, resume, run_now
 from .listing import ScheduleInfo, schedules
 from .primitives import ainstall_tick, auninstall_tick, install_tick, uninstall_tick
 from .refreshing import refresh
+from .stored import offer_stored
 
 __all__ = [
     "CronMessage",
@@ -12,6 +13,7 @@ __all__ = [
     "ainstall_tick",
     "auninstall_tick",
     "install_tick",
+    "offer_stored",
     "pause",
     "refresh",
     "remove",

@@ -4,10 +4,14 @@ import logging
 import secrets
 from functools import partial
 
+from django.db.models import ProtectedError, RestrictedError
+
 from ..core import clock
 from ..core.registry import QueueRef
 from ..exceptions import ConfigurationError, InvalidArgument
 from ..lifecycle.offer import offer_batch
+from ..maintenance.stored_schedules import editing
+from ..maintenance.stored_schedules.meaning import Row, message_of
 from ..offers import Offer, OfferResult
 from ..schedules import Schedule
 from ..schedules.generated import Generated
@@ -22,6 +26,10 @@ logger = logging.getLogger("django_delayqueue")
 
 def pause(queue: QueueRef, name: str) -> None:
     """Delete the ticks that have not started, and install no more until `resume`."""
+    if row := find_stored(queue, name):
+        row.enabled = False
+        row.save(update_fields=["enabled"])
+        return
     store, _ = _find(queue, name)
 
     def change(state: states.State) -> None:
@@ -33,6 +41,10 @@ def pause(queue: QueueRef, name: str) -> None:
 
 def resume(queue: QueueRef, name: str) -> None:
     """Go on with the next tick. Those that fell within the pause never run."""
+    if row := find_stored(queue, name):
+        row.enabled = True
+        row.save(update_fields=["enabled"])
+        return
     store, schedule = _find(queue, name)
 
     def change(state: states.State) -> None:
@@ -52,6 +64,8 @@ def resume(queue: QueueRef, name: str) -> None:
 
 def run_now(queue: QueueRef, name: str) -> OfferResult:
     """Offer one extra message, due now, even if the schedule is paused."""
+    if row := find_stored(queue, name):
+        return run_stored_now(row)
     store, schedule = _find(queue, name)
     if schedule is None:
         raise InvalidArgument(f"The schedule {name!r} is not declared here, so it has no payload.")
@@ -62,31 +76,59 @@ def run_now(queue: QueueRef, name: str) -> OfferResult:
         if not known:
             raise InvalidArgument(f"The {schedule} generates no message to run.")
         tick = next((each for each in known if each.due > now), known[-1])
-    key = f"{name}/now/{now}-{secrets.token_hex(4)}"
     tick = schedule.filled(tick)
-    offer = Offer(tick.payload, key=key, priority=schedule.priority, group=tick.group)
+    offer = Offer(
+        tick.payload, key=_extra_key(name, now), priority=schedule.priority, group=tick.group
+    )
     (result,) = offer_batch(store, [offer])
     states.change(store, name, lambda state: setattr(state, "lastRunAt", now))
     return result
 
 
+def run_stored_now(row: Row) -> OfferResult:
+    now, (store, offer) = clock.now_ms(), message_of(row)
+    offer.key = _extra_key(row.name, now)
+    (result,) = offer_batch(store, [offer])
+    editing.rows_in(row._state.db).filter(pk=row.pk).update(last_run_at=now)
+    return result
+
+
+def _extra_key(name: str, now: int) -> str:
+    return f"{name}/now/{now}-{secrets.token_hex(4)}"
+
+
 def remove(queue: QueueRef, name: str) -> int:
-    """Delete a schedule that is no longer declared, and return how many ticks it had left."""
+    """Delete a schedule that the code does not declare, and return how many ticks it had left."""
+    if row := find_stored(queue, name):
+        try:
+            row.delete()
+        except (ProtectedError, RestrictedError) as error:
+            raise InvalidArgument(error.args[0]) from error
+        return 0
     store, schedule = _find(queue, name)
     if schedule is not None:
         raise InvalidArgument(f"The {schedule} is declared: pause it, or take it out of the code.")
     return states.change(store, name, partial(installing.uninstall, store))
 
 
+def find_stored(queue: QueueRef, name: str) -> Row | None:
+    """The `StoredSchedule` of this name, unless the code declares one."""
+    store, name = Store.of(queue), checked_name(name)
+    if any(schedule.name == name for schedule in declared([store.queue])):
+        return None
+    rows = store.related_table("StoredSchedule").filter(queue=store.queue.name, name=name)
+    return store.run(rows.first)
+
+
 def _find(queue: QueueRef, name: str) -> tuple[Store, Schedule | None]:
-    """The schedule is None if it is only stored."""
+    """The schedule is None if only its state is in the database."""
     store, name = Store.of(queue), checked_name(name)
     for schedule in declared([store.queue]):
         if schedule.name == name:
             if schedule.problem:
                 raise ConfigurationError(schedule.problem)
             return Store.of(schedule.queue), schedule
-    stored = states.table(store).filter(queue=store.queue.name, name=name).exclude(configHash="")
-    if not store.run(stored.exists):
+    known = states.table(store).filter(queue=store.queue.name, name=name).exclude(configHash="")
+    if not store.run(known.exists):
         raise InvalidArgument(f"The queue {store.queue.name!r} has no schedule {name!r}.")
     return store, None

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from ..core import clock, registry
 from ..dialects import NewRow
 from ..lifecycle.offer import write_rows
+from ..schedules.downtime import Downtime
 from ..storage.store import Store
 from . import ticks
-from .downtime import Downtime
 from .states import State
 from .ticks import Installed
 

@@ -1,19 +1,24 @@
 """The schedules that the code declares or the database holds, for people to look at."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from ..core import clock, registry
+from ..maintenance.stored_schedules.checking import problems_for_workers
+from ..maintenance.stored_schedules.columns import TIMING
+from ..maintenance.stored_schedules.meaning import Row, message_of, timetable_of
 from ..schedules import Schedule
 from ..schedules.rules import LOOK_AHEAD, Recurrence
 from ..storage.store import Store, app_model, by_table, database_of
 from . import ticks
+from .staffing import Staffing
 from .states import State
 from .ticks import Installed
 
-Status = Literal["active", "paused", "pending", "failing", "undeclared", "invalid"]
+Status = Literal["active", "paused", "pending", "failing", "undeclared", "invalid", "ended"]
+MEANT_TO_RUN = ("active", "pending")
 
 
 @dataclass(frozen=True)
@@ -24,11 +29,17 @@ class ScheduleInfo:
     status: Status
     """Pending: no worker has installed it as it is declared. Undeclared: other code declares it."""
     declared: bool
-    """Whether this process's code has it, which `run_now` needs."""
+    """Whether this process's code has it."""
     missed: str | None
     next_runs: list[datetime]
     last_run: datetime | None
     """When a tick last fell due, or it was run by hand. Not tracked for `install_tick`."""
+    stored: bool = False
+    """Whether it is a `StoredSchedule`."""
+    lacks_worker: bool = False
+    """It is meant to run, but no live worker serves its queue, or none is keeping up with it."""
+    problem: str | None = None
+    """Why it is invalid or failing, or what is amiss with a stored one that runs all the same."""
 
     @property
     def paused(self) -> bool:
@@ -47,45 +58,62 @@ def declared(queues: Iterable[registry.Declaration]) -> list[Schedule]:
     return [each for queue in dict.fromkeys([*given, *namesakes]) for each in queue.schedules]
 
 
-def schedules(queue: registry.QueueRef | None = None) -> list[ScheduleInfo]:
-    """Every schedule of one queue or of all, in order of queue and name."""
+def schedules(queue: registry.QueueRef | None = None, *, stored: bool = True) -> list[ScheduleInfo]:
+    """Every schedule of one queue or of all, in order of queue and name.
+
+    Without `stored`, it leaves out the rows of `StoredSchedule`, which may be very many.
+    """
     queues = list(registry.kinds.values()) if queue is None else [registry.named(queue)]
     in_code = {(each.queue.name, str(each.name)): each for each in declared(queues)}
-    stored = {(state.queue, state.name): state for state in _stored(queues, queue is None)}
-    listed = sorted({*in_code, *[key for key, state in stored.items() if state.configHash]})
-    installed = _installed([stored[key] for key in listed if key in stored])
-    return [_info(key, in_code.get(key), stored.get(key), installed.get(key, [])) for key in listed]
+    # A queue that has moved to another database may have left its states behind.
+    states = {
+        (state.queue, state.name): state
+        for state in _rows("ScheduleState", queues, queue is None)
+        if Store.of(state.queue).using == state._state.db
+    }
+    listed = sorted({*in_code, *[key for key, state in states.items() if state.configHash]})
+    installed = _installed([states[key] for key in listed if key in states])
+    staffing = Staffing()
+    found = [
+        _info(key, in_code.get(key), states.get(key), installed.get(key, []), staffing)
+        for key in listed
+    ]
+    if stored:
+        rows = _rows("StoredSchedule", queues, queue is None)
+        found += [stored_info(row, staffing) for row in rows]
+    return sorted(found, key=lambda info: (info.queue, info.name))
 
 
-def _stored(queues: Sequence[registry.Declaration], everything: bool) -> list[State]:
-    model = app_model("ScheduleState")
+def _rows(
+    model_name: str, queues: Sequence[registry.Declaration], everything: bool
+) -> Iterator[Any]:
+    model = app_model(model_name)
     aliases = {Store.of(queue).using for queue in queues}
     rows = model.objects.all()
     if everything:
         aliases.add(database_of(None, model))
     else:
         rows = rows.filter(queue=queues[0].name)
-    # A queue that has moved to another database may have left its states behind.
-    return [
-        state
-        for alias in aliases
-        for state in rows.using(alias)
-        if Store.of(state.queue).using == alias
-    ]
+    for alias in aliases:
+        yield from rows.using(alias)
 
 
-def _installed(stored: Sequence[State]) -> dict[tuple[str, str], list[Installed]]:
+def _installed(states: Sequence[State]) -> dict[tuple[str, str], list[Installed]]:
     found: dict[tuple[str, str], list[Installed]] = {}
-    for group in by_table(Store.of(name) for name in {state.queue for state in stored}):
+    for group in by_table(Store.of(name) for name in {state.queue for state in states}):
         names = {store.queue.name for store in group}
-        here = [state for state in stored if state.queue in names]
+        here = [state for state in states if state.queue in names]
         by_id = ticks.find(group[0], here)
         found |= {(state.queue, state.name): by_id[state.pk] for state in here}
     return found
 
 
 def _info(
-    key: tuple[str, str], schedule: Schedule | None, state: State | None, there: list[Installed]
+    key: tuple[str, str],
+    schedule: Schedule | None,
+    state: State | None,
+    there: list[Installed],
+    staffing: Staffing,
 ) -> ScheduleInfo:
     now, status = clock.now_ms(), _status(schedule, state)
     coming = sorted(t.due for t in there if t.due > now and not (t.is_started or t.is_held))
@@ -97,7 +125,10 @@ def _info(
             coming = schedule.rule.coming(now)
     if state and status == "failing":
         description += f". {state.error}"
+    problem = (schedule and schedule.problem) or (state and state.error) or None
     last_run = state.lastRunAt if state and state.declared else None
+    store = Store.of(schedule.queue if schedule else key[0])
+    awaited = state.nextRunAt if state and state.declared and status == "active" else None
     return ScheduleInfo(
         *key,
         description=description,
@@ -106,6 +137,8 @@ def _info(
         missed=schedule.missed if schedule else None,
         next_runs=[clock.to_datetime(at) for at in coming[:LOOK_AHEAD]],
         last_run=clock.to_datetime(last_run) if last_run else None,
+        problem=problem,
+        lacks_worker=status in MEANT_TO_RUN and not staffing.runs(store, awaited, schedule),
     )
 
 
@@ -119,3 +152,38 @@ def _status(schedule: Schedule | None, state: State | None) -> Status:
     if schedule is None:
         return "undeclared" if state is not None and state.declared else "active"
     return "active" if state is not None and state.configHash == schedule.config_hash else "pending"
+
+
+def stored_info(row: Row, staffing: Staffing) -> ScheduleInfo:
+    problems = problems_for_workers(row)
+    status = _stored_status(row, is_valid=not problems.stop_workers)
+    has_times = problems.lacks(*TIMING)
+    reasons = [row.error if status != "invalid" else "", *problems.values()]
+    problem = " ".join(dict.fromkeys(filter(None, reasons))) or None
+    description = [timetable_of(row).description if has_times else "", problem]
+    awaited = clock.to_ms(row.next_run_at) if row.next_run_at else None
+    return ScheduleInfo(
+        row.queue,
+        row.name,
+        description=". ".join(filter(None, description)),
+        status=status,
+        declared=False,
+        missed=row.missed,
+        next_runs=row.next_runs() if status in MEANT_TO_RUN else [],
+        last_run=row.last_run_at,
+        stored=True,
+        problem=problem,
+        lacks_worker=status in MEANT_TO_RUN and not staffing.runs(message_of(row)[0], awaited),
+    )
+
+
+def _stored_status(row: Row, *, is_valid: bool) -> Status:
+    if not row.enabled:
+        return "paused"
+    if row.look_at is None:
+        return "ended"
+    if not is_valid:
+        return "invalid"
+    if row.error:
+        return "failing"
+    return "active" if row.next_run_at else "pending"

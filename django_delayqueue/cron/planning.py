@@ -1,12 +1,13 @@
 """Working out which ticks to install. The project's code runs here, so nothing is locked."""
 
 from ..dialects import NewRow
-from ..schedules import Schedule
+from ..lifecycle.context import write_in_middleware
+from ..schedules import Schedule, downtime
+from ..schedules.downtime import Downtime
 from ..schedules.generated import Generated
 from ..schedules.rules import Tick
 from ..storage.store import Store
-from . import downtime, ticks
-from .downtime import Downtime
+from . import ticks
 from .installing import Install, is_new
 from .states import State
 
@@ -54,6 +55,11 @@ class Plan:
                     rows.append(self._row(tick))
         except Exception as error:
             self.error = error
+        try:
+            # Here and not around the write, which many schedules share, so that it fails only this.
+            rows = write_in_middleware([self.store], rows, list)
+        except Exception as error:
+            rows, self.error = [], error
         if not (rows or self.is_change or self._has_moved_on()):
             return None
         config_hash = self.schedule.config_hash

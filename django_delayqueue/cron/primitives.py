@@ -1,6 +1,6 @@
 """Schedules that come from a project's own data, and that it installs itself."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,9 @@ from asgiref.sync import sync_to_async
 
 from ..core import clock, validation
 from ..core.registry import QueueRef
+from ..dialects import NewRow
 from ..exceptions import InvalidArgument
+from ..lifecycle.context import write_in_middleware
 from ..schedules.generated import CronMessage, ticks_of
 from ..schedules.schedule import checked_name
 from ..storage.store import Store
@@ -36,7 +38,7 @@ def install_tick(
         for tick in ticks_of(messages)
     ]
 
-    def install(state: states.State) -> int:
+    def install(rows: list[NewRow], state: states.State) -> int:
         if state.paused:
             return 0
         now = clock.now_ms()
@@ -48,7 +50,10 @@ def install_tick(
         next_run = min((row.scheduledAt for row in rows if row.scheduledAt > now), default=None)
         return installing.install(store, [Install(store, state, config_hash, rows, now, next_run)])
 
-    return states.change(store, name, install, declared=False)
+    def write(rows: Sequence[NewRow]) -> int:
+        return states.change(store, name, partial(install, list(rows)), declared=False)
+
+    return write_in_middleware([store], rows, write)
 
 
 def uninstall_tick(queue: QueueRef, name: str, config_hash: str) -> int:

@@ -12,11 +12,11 @@ from ..dialects.rows import chunks
 from ..exceptions import ConfigurationError
 from ..lifecycle import attempts
 from ..schedules import Schedule, declaring
+from ..schedules.downtime import LEAST_GRACE_MS
 from ..schedules.generated import Generated
 from ..storage.store import Store, by_table
 from . import installing, states, ticks
 from .deploys import LiveWorkers
-from .downtime import LEAST_GRACE_MS
 from .installing import Install
 from .planning import Plan
 

@@ -13,6 +13,7 @@ from ..core import clock
 from ..core.iterables import grouped
 from ..dialects import NewRow, RowRef
 from ..dialects.rows import chunks
+from ..lifecycle import trail
 from ..lifecycle.exits import Removal
 from ..lifecycle.finish import finish
 from ..lifecycle.groups import positions
@@ -61,6 +62,7 @@ def find(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
         *("pk", "pKind", "pKey", "scheduledAtInitially", "scheduledAt"),
         *_group_columns(store),
         _is_started(store),
+        "trail",
     )
     # Ranges, because `startswith` ignores case on SQLite. ":" follows the digits.
     ranges = [
@@ -68,7 +70,7 @@ def find(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
         for kind, name, config_hash in owners
     ]
     for part in chunks(ranges, RANGES_PER_QUERY):
-        for id, kind, key, nominal, due, group, position, is_started in rows.filter(
+        for id, kind, key, nominal, due, group, position, is_started, events in rows.filter(
             reduce(or_, part)
         ):
             name, config_hash, tail = key.rsplit("/", 2)
@@ -84,7 +86,7 @@ def find(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
                     at=at,
                     due=at if due is None else _due(at, clock.to_ms(due), position),
                     is_held=due is None,
-                    is_started=bool(is_started),
+                    is_started=bool(is_started or trail.without_due_time(events)),
                 )
                 found[owner].append(tick)
     return {id: sorted(ticks, key=lambda tick: tick.at) for id, ticks in found.items()}
@@ -97,7 +99,8 @@ def _group_columns(store: Store) -> tuple[Any, Any]:
 
 
 def _is_started(store: Store) -> Q:
-    is_started = Q(attemptCount__gt=0) | Q(trail__isnull=False)
+    """Any entry in its trail means so too, except that of a hold."""
+    is_started = Q(attemptCount__gt=0)
     if store.shape.is_extended:
         is_started |= Q(groupPosition__range=positions.ALL_MERGED) | Q(workflow__isnull=False)
     return is_started

@@ -51,6 +51,8 @@ COLUMNS = (
     Column("trail"),
     Column("group", offered=True, compared=True, claimed=True, extended=True),
     Column("groupPosition", offered=True, claimed=True, extended=True),
+    Column("context", offered=True, claimed=True, extended=True),
+    Column("campaign", offered=True, compared=True, extended=True),
     Column("workflow", claimed=True, extended=True),
     Column("waitsFor", extended=True),
 )

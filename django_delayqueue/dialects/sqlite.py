@@ -1,5 +1,6 @@
 """SQLite has one writer at a time, so taking the write lock first stands in for row locks."""
 
+import json
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -15,6 +16,10 @@ from .base.due_index import ABOVE_EVERY_PRIORITY, PAUSED
 from .base.sql import marks
 
 __all__ = ["Claimer", "DueIndex", "GroupIndex", "Server", "Table", "Upsert"]
+
+# How many seconds to wait for the write lock. Django's five are too few beside a busy writer.
+# A request has to be answered before its web server gives up on it, and a handler has more time.
+SITE_TIMEOUT, WORKER_TIMEOUT = 20, 60
 
 
 class Server(base.Server):
@@ -37,6 +42,45 @@ class Server(base.Server):
                 self.connection.needs_rollback = True
                 self.connection.connection.rollback()
 
+    def worker_options(self) -> dict[str, Any]:
+        if self._sets_pragma("query_only"):  # it would refuse to begin an immediate transaction
+            return {"timeout": WORKER_TIMEOUT}
+        return {"transaction_mode": "IMMEDIATE", "timeout": WORKER_TIMEOUT}
+
+    def missing_settings(self) -> list[str]:
+        missing = self._missing_options()
+        options = f'DATABASES["{self.connection.alias}"]["OPTIONS"]'
+        if missing and not self._options:
+            entries = [f'    "{name}": {json.dumps(value)},' for name, value in missing.items()]
+            return [f"{options} = {{", *entries, "}"]
+        # An init_command is added to and not repeated, since it may hold an encryption key.
+        return [
+            f'{options}["{name}"] += "; {value}"'
+            if name in self._options
+            else f'{options}["{name}"] = {json.dumps(value)}'
+            for name, value in missing.items()
+        ]
+
+    def _missing_options(self) -> dict[str, Any]:
+        """An option that the project has set is its own choice, whatever the value."""
+        missing: dict[str, Any] = {}
+        if "transaction_mode" not in self._options:
+            missing["transaction_mode"] = "IMMEDIATE"
+        if "timeout" not in self._options and not self._sets_pragma("busy_timeout"):
+            missing["timeout"] = SITE_TIMEOUT
+        # WAL mode is kept in the file, so another program may have turned it on.
+        if not self._sets_pragma("journal_mode") and self._scalar("PRAGMA journal_mode") != "wal":
+            missing["init_command"] = "PRAGMA journal_mode = WAL"
+        return missing
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        options: dict[str, Any] = self.connection.settings_dict["OPTIONS"]
+        return options
+
+    def _sets_pragma(self, name: str) -> bool:
+        return name in self._options.get("init_command", "").lower()
+
     def check_settings(self) -> Iterator[CheckMessage]:
         if sqlite3.sqlite_version_info < (3, 35):
             yield Error(
@@ -49,7 +93,7 @@ class Server(base.Server):
         yield from ()
 
     def check_deployment(self) -> Iterator[CheckMessage]:
-        mode = self.connection.settings_dict["OPTIONS"].get("transaction_mode") or ""
+        mode = self._options.get("transaction_mode") or ""
         if mode.upper() not in ("IMMEDIATE", "EXCLUSIVE"):
             yield Warning(
                 f"On the SQLite database {self.connection.alias!r}, a transaction that reads and "

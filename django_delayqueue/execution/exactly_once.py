@@ -12,6 +12,7 @@ from django.db import Error, transaction
 from ..core import clock
 from ..lifecycle import attempts, events, renew
 from ..lifecycle.attempts import NO_RESULT, Results
+from ..lifecycle.finish import emit_on_commit
 from ..lifecycle.lease import Lease
 from ..retry import Fail
 from ..storage.store import Store
@@ -82,8 +83,8 @@ class ExactlyOnce(Executor):
                 logger.warning("Could not commit %r, so it will run again: %s", leases, error)
                 pause_ms = round(1000 * backoff(leases[0].attempt))
                 return dict.fromkeys(leases, attempts.Snoozed(clock.after(pause_ms)))
-        run.attempting = ()
-        events.emit(completed.stored)
+        run.attempting, run.has_committed = (), True
+        emit_on_commit(self.store, completed.stored, events.emit)
         return dict.fromkeys(leases, NO_RESULT)
 
     def _after_losing(self, leases: Sequence[Lease], lost: list[Lease]) -> Results:

@@ -14,7 +14,7 @@ from django.db import Error
 
 from .. import signals
 from .._compat import was_awaiting_sync_call
-from ..core import clock
+from ..core import clock, middleware
 from ..core.validation import duration_ms
 from ..exceptions import (
     ConfigurationError,
@@ -39,6 +39,7 @@ from ..lifecycle.steps.journal import Suspension
 from ..retry import Fail
 from ..storage.store import Store, app_model
 from ..storage.transactions import backoff
+from . import in_middleware
 from .async_subprocesses import KilledIfCancelled
 from .at_most_once import AtMostOnce
 from .run import Run
@@ -58,6 +59,7 @@ class Executor:
         self._at_most_once = AtMostOnce(store, self.handler) if has_any else None
         self._gives_envelopes = store.shape.has_keys
         self._envelope = store.queue._envelope
+        self._has_middleware = bool(middleware.installed())
         if store.model is not app_model("DelayedMessage"):
             handler_context.watch_deletions(store.model)
 
@@ -143,15 +145,7 @@ class Executor:
     def _batch_then_singly(self, run: Run, leases: list[Lease]) -> Iterator[list[Lease]]:
         """A batch that fails is run again one by one, so that the bad message fails alone."""
         yield leases
-        if self.spec.is_debounced(leases[0].group):  # they are one piece of work
-            return
-        again = [
-            lease
-            for lease in leases
-            if run.has_raised
-            and isinstance(run.results[lease], attempts.Failed)
-            and not (self._is_at_most_once(lease) or handler_context.own_change(lease))
-        ]
+        again = self._to_run_singly(run, leases)
         run.results |= dict.fromkeys(again, SUSPECTED if run.timed_out else RELEASED)
         for lease in again:
             if run.timed_out or run.is_abandoned:
@@ -163,9 +157,48 @@ class Executor:
                 if self._holds_up_its_group(run, lease):
                     return
 
+    def _to_run_singly(self, run: Run, leases: list[Lease]) -> list[Lease]:
+        # A debounced group's messages are one piece of work.
+        if len(leases) == 1 or not run.has_raised or self.spec.is_debounced(leases[0].group):
+            return []
+        return [
+            lease
+            for lease in leases
+            if isinstance(run.results[lease], Failed)
+            and not (self._is_at_most_once(lease) or handler_context.own_change(lease))
+        ]
+
     def call(self, run: Run, leases: list[Lease]) -> None:
         """One call of the handler, whose results are left on the run."""
         messages = self._begin(run, leases)
+        if not self._has_middleware:
+            return self._call(run, leases, messages)
+        try:
+            with middleware.around("around_run", messages):
+                self._call(run, leases, messages)
+                in_middleware.report_and_raise(run, self._ended(run, leases))
+        except BaseException as error:
+            if in_middleware.fails_the_attempt(run, leases, error):
+                self._end(run, self._failures(run, leases, error))
+
+    async def acall(self, run: Run, leases: list[Lease]) -> None:
+        messages = self._begin(run, leases)
+        if not self._has_middleware:
+            return await self._acall(run, leases, messages)
+        try:
+            with middleware.around("around_run", messages):
+                await self._acall(run, leases, messages)
+                in_middleware.report_and_raise(run, self._ended(run, leases))
+        except BaseException as error:
+            if in_middleware.fails_the_attempt(run, leases, error):
+                self._end(run, self._failures(run, leases, error))
+
+    def _ended(self, run: Run, leases: list[Lease]) -> Iterator[Lease]:
+        """Without those of a failed batch whose own attempts are yet to come."""
+        again = set(self._to_run_singly(run, leases))
+        yield from (lease for lease in leases if lease not in again)
+
+    def _call(self, run: Run, leases: list[Lease], messages: list[Any]) -> None:
         try:
             for message in messages if signals.message_started.receivers else ():
                 signals.message_started.send_robust(self.store.queue, message=message)
@@ -173,8 +206,7 @@ class Executor:
         except BaseException as error:  # sys.exit() in a handler is a failure like any other
             self._end(run, self._failures(run, leases, error))
 
-    async def acall(self, run: Run, leases: list[Lease]) -> None:
-        messages = self._begin(run, leases)
+    async def _acall(self, run: Run, leases: list[Lease], messages: list[Any]) -> None:
         try:
             for message in messages if signals.message_started.receivers else ():
                 await signals.message_started.asend_robust(self.store.queue, message=message)
@@ -185,18 +217,19 @@ class Executor:
     # What surrounds a call of a handler, plain or async
 
     def _begin(self, run: Run, leases: list[Lease]) -> list[Any]:
-        """Start the clock, and return the envelopes."""
+        """Start the clock, enter the handler's context, and return the envelopes."""
+        handler_context.current.set(leases)
         now, messages = clock.now_ms(), []
         for lease in leases:
             lease.attempt += lease.started_at is not None  # it is run again, out of its batch
             lease.started_at = now
             messages.append(self._envelope(lease))
         run.timeout_ms, run.began, run.attempting = self.spec.timeout_ms, time.monotonic(), leases
+        run.error, run.has_committed = None, False
         return messages
 
     def _enter(self, run: Run, messages: list[Any]) -> Any:
-        """Enter the handler's context, and return its argument."""
-        handler_context.current.set(run.attempting)
+        """Start the timeout, and return the handler's argument."""
         if callable(timeout_of := self.spec.timeout):
             chosen = [timeout_of(message) for message in messages]
             if None not in chosen:
@@ -207,11 +240,11 @@ class Executor:
         return given if self.handler.batch else given[0]
 
     def _failures(self, run: Run, leases: list[Lease], error: BaseException) -> Results:
-        error = _as_meant(error, leases)
+        error = run.error = _as_meant(error, leases)
         interruption = error if isinstance(error, Interrupted) else None
         if interruption is not None and interruption.cause == "timeout":
             timeout = HandlerTimeout(run.timeout_ms).with_traceback(error.__traceback__)
-            error = run.timed_out = run.timed_out or timeout
+            error = run.error = run.timed_out = run.timed_out or timeout
         elif interruption is not None:
             return {lease: self._interrupted(lease, interruption) for lease in leases}
         run.has_raised = True

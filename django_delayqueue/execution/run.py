@@ -19,6 +19,10 @@ class Run:
     timeout_ms: int | None = None
     timed_out: HandlerTimeout | None = None
     has_raised = is_abandoned = False
+    error: BaseException | None = None
+    """What the last call of the handler raised."""
+    has_committed = False
+    """Whether that call was exactly-once, and has stored its own results."""
 
     def __init__(self, leases: list[Lease]) -> None:
         self.leases = leases

@@ -44,7 +44,8 @@ def end(leases: Iterable[Lease], result_of: Callable[[Lease], AttemptResult]) ->
     count = 0
     for store, group in by_store(leases).items():
         stored = store.run(partial(finish, store, {lease: result_of(lease) for lease in group}))
-        handler_context.after_finish(stored)
+        put_off = {lease for lease in stored if not isinstance(stored[lease], attempts.Succeeded)}
+        handler_context.after_finish(stored, put_off=put_off)
         count += len(stored)
     return count
 

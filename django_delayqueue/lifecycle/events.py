@@ -6,6 +6,7 @@ from datetime import timedelta
 from django.dispatch import Signal
 
 from .. import signals
+from ..core import middleware
 from .attempts import Expired, Failed, Snoozed, Succeeded
 from .exits import Exits
 from .lease import Lease
@@ -30,11 +31,10 @@ def emit(exits: Exits) -> None:
                 logger.debug("Message %r succeeded.", lease)
                 _send(signals.message_succeeded, lease, result=result)
             case Failed(error, delay_ms=None):
-                logger.error("Message %r is a dead letter.", lease, exc_info=error)
+                report_failure(lease, exit)
                 _send(signals.message_failed, lease, exception=error)
             case Failed(error, delay_ms=int(delay_ms)):
-                text = "Message %r failed on attempt %d, and is due again in %.1f s."
-                logger.warning(text, lease, lease.attempt, delay_ms / 1000, exc_info=error)
+                report_failure(lease, exit)
                 _retried(lease, error, delay_ms)
             case Snoozed(error=retry) if retry is not None:
                 logger.debug(
@@ -43,6 +43,26 @@ def emit(exits: Exits) -> None:
                 _retried(lease, retry, retry.delay_ms)
             case Expired() if isinstance(lease, Lease):
                 logger.info("Message %r expired.", lease)
+
+
+def report_failure(lease: Lease, failure: Failed, *, will_be_stored: bool = True) -> None:
+    """Tell middleware and the log, once for each attempt."""
+    error, delay_ms = failure.error, failure.delay_ms
+    if lease.reported_attempt == lease.attempt:
+        return
+    lease.reported_attempt = lease.attempt
+    for each in middleware.installed():
+        try:
+            each.attempt_failed(lease.envelope(), error, will_be_stored and delay_ms is not None)
+        except Exception:
+            logger.exception("%s.attempt_failed raised for %r.", type(each).__name__, lease)
+    if not will_be_stored:
+        return
+    if delay_ms is None:
+        logger.error("Message %r is a dead letter.", lease, exc_info=error)
+    else:
+        text = "Message %r failed on attempt %d, and is due again in %.1f s."
+        logger.warning(text, lease, lease.attempt, delay_ms / 1000, exc_info=error)
 
 
 def _retried(lease: Lease, error: BaseException, delay_ms: int) -> None:

@@ -34,6 +34,9 @@ class Reaction(Protocol):
 
 reactions: list[Reaction] = []
 
+observers: list[Callable[[Store, Exits], None]] = []
+"""Told of each batch of exits once it has committed. A worker counts its metrics this way."""
+
 
 def reactions_of(store: Store, rows: Iterable[Any]) -> list[Reaction]:
     return [reaction for reaction in reactions if reaction.applies_to(store, rows)]
@@ -75,7 +78,13 @@ def finish(
 def emit_on_commit(store: Store, stored: Exits, emit: Emit) -> None:
     """For a caller that wraps `finish` in a transaction of its own, and passes it no `emit`."""
     if stored and emit is not None:
-        after_commit(store.connection, partial(emit, stored))
+        after_commit(store.connection, partial(_committed, store, stored, emit))
+
+
+def _committed(store: Store, stored: Exits, emit: Callable[[Exits], None]) -> None:
+    for observe in observers:
+        observe(store, stored)
+    emit(stored)
 
 
 def _leaving(store: Store, exits: Exits) -> list[RowRef]:

@@ -5,7 +5,7 @@ then finds nothing, just as if another worker had taken over, and yet that run h
 """
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -23,6 +23,9 @@ current: ContextVar[Sequence[Lease]] = ContextVar("delayqueue_running", default=
 
 class OwnChange:
     """Left on a lease whose handler changed its own message while the lease was good."""
+
+    is_put_off = False
+    """Whether the result that the handler stored was no success."""
 
     def __init__(self, lease: Lease, *, row: Any = None, is_finished: bool = False) -> None:
         self.row = row
@@ -71,10 +74,10 @@ def _before_delete(instance: Any, using: str, **details: Any) -> None:
             before_change(own, [(store.kind, row.key)])
 
 
-def after_finish(leases: Iterable[Lease]) -> None:
+def after_finish(leases: Iterable[Lease], *, put_off: Container[Lease] = ()) -> None:
     """Call with the leases that the project's own code has finished, as with `ack()`."""
     for lease in set(leases).intersection(current.get()):
-        OwnChange(lease, is_finished=True)
+        OwnChange(lease, is_finished=True).is_put_off = lease in put_off
 
 
 def has_left_its_queue(lease: Lease) -> bool:

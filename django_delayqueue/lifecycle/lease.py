@@ -9,6 +9,7 @@ from django.apps import apps
 from django.core import signing
 
 from ..core import clock
+from ..core.task_kinds import is_task
 from ..dialects import RowRef
 from ..dialects.columns import ClaimedRow
 from ..exceptions import Cause, InvalidPayload
@@ -42,6 +43,8 @@ class Lease(RowRef):
     """By `time.monotonic`, when its handler's timeout passes."""
     atomic_depth = 0
     """How many `atomic()` blocks an exactly-once run had opened around its handler."""
+    reported_attempt: int | None = None
+    """The attempt whose failure has been reported. That may happen before it is stored."""
     is_wanted_back = False
     """Whether its worker is stopping, so that no further step should begin."""
 
@@ -56,6 +59,22 @@ class Lease(RowRef):
 
     def __repr__(self) -> str:
         return f"{self.key!r} of {self.store.queue.name!r}"
+
+    @property
+    def task_name(self) -> str | None:
+        """The path of the task that it calls, once its payload is decoded."""
+        return getattr(self.payload, "path", None) if is_task(self.store.kind) else None
+
+    @property
+    def lateness_ms(self) -> int:
+        """From when it fell due until its handler started."""
+        return max((self.started_at or clock.now_ms()) - int(self.row.scheduledAt), 0)
+
+    @property
+    def is_put_off(self) -> bool:
+        """Whether its handler has left off at a wait, or has rejected or failed it by a call."""
+        is_suspended = self.journal is not None and self.journal.suspended is not None
+        return is_suspended or (self.own_change is not None and self.own_change.is_put_off)
 
     def has_expired(self) -> bool:
         return (expires_at := self.row.expiresAt) is not None and expires_at <= clock.now_ms()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import serializers
-from ..core import clock
+from ..core import clock, strict_json
 from ..dialects import NewRow
 from ..dialects.base.sql import LONGEST_IDLE_MS
 from ..exceptions import InvalidArgument, KeyTaken
@@ -81,4 +81,7 @@ def _new_row(source: Store, row: Any, target: Store, changes: Mapping[str, Any])
         new = new._replace(payload=row.payload, payloadIsJson=row.payloadIsJson)
     if row.expiresAt is not None and "expires" not in changes:
         new = new._replace(expiresAt=clock.to_ms(row.expiresAt))
+    if source.shape.is_extended and target.shape.is_extended:
+        context = strict_json.sorted_text(row.context) if row.context else None
+        new = new._replace(context=context, campaign=row.campaign)
     return new._replace(createdAt=clock.to_ms(row.createdAt))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from ..storage import transactions
 from ..storage.notify import wake_workers
 from ..storage.store import Store, locate
 from . import handler_context
+from .context import write_in_middleware
 from .exits import Removal
 from .finish import finish, reactions_of
 from .groups import joining
@@ -36,18 +38,25 @@ def offer_batch(store: Store, offers: Iterable[Offer[Any]]) -> list[OfferResult]
 
 
 def offer_rows(store: Store, rows: Sequence[NewRow]) -> list[OfferResult]:
-    return _results(store, rows, write_rows(store, rows))
+    return write_in_middleware(
+        [store], rows, lambda rows: _results(store, rows, write_rows(store, rows))
+    )
 
 
 def offer_to_all(stores: Sequence[Store], offer: Offer[Any]) -> dict[Store, OfferResult]:
     """One copy, under one key, for each of these queues in one database. One write a table."""
     if not stores:
         return {}
-    rows: dict[Store, NewRow] = {}
+    copies = []
     for store in stores:
-        (rows[store],) = build_rows(store, [offer])
-        rows[store] = rows[store]._replace(key_is_new=False)  # `write_all` may be run again
-        offer = replace(offer, key=rows[store].pKey)
+        (row,) = build_rows(store, [offer])
+        copies.append(row._replace(key_is_new=False))  # `write_all` may be run again
+        offer = replace(offer, key=row.pKey)
+    return write_in_middleware(stores, copies, partial(_write_copies, stores))
+
+
+def _write_copies(stores: Sequence[Store], copies: Sequence[NewRow]) -> dict[Store, OfferResult]:
+    rows = dict(zip(stores, copies, strict=True))
     tables = grouped(stores, lambda store: store.model._meta.db_table)
 
     def write_all() -> dict[Store, Outcome]:

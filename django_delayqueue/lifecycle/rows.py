@@ -22,7 +22,11 @@ _last_stamp = 0
 
 
 def build_rows(
-    store: Store, offers: Iterable[Offer[Any]], *, encoded: bool = False
+    store: Store,
+    offers: Iterable[Offer[Any]],
+    *,
+    encoded: bool = False,
+    campaign: str | None = None,
 ) -> list[NewRow]:
     """With `encoded`, each payload is already what `serializers.encode` would make of it."""
     if not isinstance(offers, Iterable):
@@ -53,6 +57,7 @@ def build_rows(
                 replyTo=None if offer.reply_to is None else registry.named(offer.reply_to).name,
                 group=None if offer.group is None else _group(store, offer.group),
                 groupPosition=positions.BY_ID if offer.group is None else position(due_at, now),
+                campaign=campaign,
                 can_update=bool(offer.can_update),
                 key_is_new=offer.key is None,
             )

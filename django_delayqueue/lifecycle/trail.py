@@ -9,6 +9,9 @@ from .lease import Lease
 MAX_ENTRIES = 25
 MAX_TRACEBACK_LENGTH = 2000
 
+HELD, CANCELLED = "held", "cancelled"
+"""Entries that keep a due time which the row no longer has. They go when it gets one again."""
+
 Trail = list[dict[str, Any]]
 
 
@@ -26,4 +29,29 @@ def failed(trail: Any, lease: Lease, result: Failed) -> Trail:
         owner=lease.owner,
         error=storable(f"{error_type.__module__}.{error_type.__qualname__}", 200),
         traceback=storable(result.text, MAX_TRACEBACK_LENGTH),
+    )
+
+
+def with_due_time(trail: Any, event: str, due_at: int) -> Trail:
+    """One beyond the limit if need be, so that it pushes out no failure and no start."""
+    return [*without_due_time(trail), {"event": event, "at": clock.now_ms(), "due": due_at}]
+
+
+def without_due_time(trail: Any) -> Trail:
+    entries = trail if isinstance(trail, list) else []
+    return [entry for entry in entries if not _keeps_due_time(entry)]
+
+
+def due_time_entry(trail: Any) -> dict[str, Any] | None:
+    """Only the last entry counts: after anything else, the message has had another time."""
+    last = trail[-1] if trail and isinstance(trail, list) else None
+    return last if _keeps_due_time(last) else None
+
+
+def _keeps_due_time(entry: Any) -> bool:
+    """Another program may have written anything here."""
+    return (
+        isinstance(entry, dict)
+        and entry.get("event") in (HELD, CANCELLED)
+        and all(isinstance(entry.get(name), int) for name in ("at", "due"))
     )

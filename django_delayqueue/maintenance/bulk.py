@@ -1,6 +1,6 @@
 """Acting on every row of a queryset, a chunk at a time, so that memory and locks stay small."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,9 +8,10 @@ from django.db import connections
 from django.db.models import QuerySet
 
 from ..dialects import RowRef
+from ..dialects.rows import chunks
 from ..dialects.shapes import shape_of
-from ..lifecycle import handler_context
-from ..lifecycle.exits import Changed, Exit, Exits, Removal
+from ..lifecycle import handler_context, holds
+from ..lifecycle.exits import Changed, Exit, Exits
 from ..lifecycle.finish import finish
 from ..storage import transactions
 from ..storage.store import Store, locate
@@ -39,7 +40,7 @@ def unassign(rows: QuerySet[Any], due_at: Any) -> int:
 
 def cancel(rows: QuerySet[Any]) -> bool:
     """Running or not. Returns whether there were any."""
-    return bool(finish_all(rows, Removal.CANCELLED))
+    return bool(act(rows, holds.cancel))
 
 
 def finish_all(rows: QuerySet[Any], exit: Exit, *, wait: bool = True) -> int:
@@ -50,7 +51,17 @@ def act(rows: QuerySet[Any], decide: Decide, *, wait: bool = True) -> int:
     """Lock the matching rows and finish them as `decide` says. Each chunk is a transaction."""
     count = 0
     for store, refs in _chunks(rows):
-        count += store.run(partial(_act_on, store, refs, rows, decide, wait))
+        lock = partial(store.table.lock, store.kind, refs, wait=wait)
+        count += store.run(partial(_act_on, store, lock, rows, decide))
+    return count
+
+
+def act_on_keys(store: Store, keys: Iterable[str], rows: QuerySet[Any], decide: Decide) -> int:
+    """Like `act`, for those of `rows` that have one of these keys in the store's queue."""
+    count = 0
+    for chunk in chunks(sorted(set(keys)), CHUNK):
+        lock = partial(store.table.lock_keys, store.kind, chunk)
+        count += store.run(partial(_act_on, store, lock, rows, decide))
     return count
 
 
@@ -59,14 +70,11 @@ def _chunks(rows: QuerySet[Any]) -> Iterator[tuple[Store, list[RowRef]]]:
         yield from locate(rows.model, rows.db, chunk)
 
 
-def _act_on(
-    store: Store, refs: list[RowRef], rows: QuerySet[Any], decide: Decide, wait: bool
-) -> int:
+def _act_on(store: Store, lock: Callable[[], set[Any]], rows: QuerySet[Any], decide: Decide) -> int:
     with store.table.transaction():
-        locked = store.table.lock(store.kind, refs, wait=wait)
-        # A row may have been claimed or replaced since it was listed.
-        refs = store.table.refs(rows.filter(pk__in=locked).order_by())
-        handler_context.before_change(store, [(store.kind, ref.key) for ref in refs])
+        # Matched only under the lock, since until then a row may be claimed or replaced.
+        refs = store.table.refs_among(rows, lock())
+        handler_context.before_change(store, ((store.kind, ref.key) for ref in refs))
         return len(finish(store, decide(store, refs))) if refs else 0
 
 

@@ -23,7 +23,7 @@ from ..lifecycle.steps import gathers, outcomes, records
 from ..offers import Outcome
 from ..storage import own_columns, transactions
 from ..storage.store import Store, app_model
-from . import bulk
+from . import bulk, superseded
 from .sweep_workflows import count_missing_children
 
 _LIVE_ONLY = ("scheduledAt", "groupPosition")
@@ -87,6 +87,7 @@ def _restore(using: str, ids: Sequence[int], resume: bool) -> int:
                 if row.workflow is not None:
                     _resume(store, row)
             restored += created
+        superseded.note(archive, restored)
         # A success stays in the history. Anything else has been undone.
         archive.filter(pk__in=[row.pk for row in restored if row.outcome != "succeeded"]).delete()
     return len(restored)
@@ -150,6 +151,7 @@ def _new_row(store: Store, row: Any, goes_first: bool) -> NewRow:
         scheduledAtInitially=clock.to_ms(row.scheduledAtInitially),
         createdAt=now,
         headers=strict_json.sorted_text(row.headers) if row.headers else None,
+        context=strict_json.sorted_text(row.context) if row.context else None,
         expiresAt=None,
         groupPosition=positions.REQUEUED + row.pk if goes_first else positions.BY_ID,
     )

@@ -1,9 +1,11 @@
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from django.db import models, router
 from django.utils.translation import gettext_lazy as _
 
 from ..core.decorators import async_twin, queryset_action
+from ..core.registry import QueueRef
+from ..core.validation import MAX_KEY_LENGTH, MAX_KIND_LENGTH
 from ..lifecycle.attempts import MAX_SUMMARY_LENGTH
 from ..lifecycle.groups import stops
 from ..lifecycle.steps import cleanup
@@ -47,6 +49,26 @@ class ArchiveQuerySet(KindQuerySet["ArchivedMessage"]):
     arequeue = async_twin(requeue)
 
 
+_QuerySetMethods = models.Manager.from_queryset(ArchiveQuerySet)
+
+
+class _DeclaredMethods(models.Manager["ArchivedMessage", ArchiveQuerySet]):
+    """For pyright, which cannot see what `from_queryset` copies."""
+
+    if TYPE_CHECKING:
+
+        def in_queue(self, queue: QueueRef) -> ArchiveQuerySet: ...
+        def in_group(self, name: str) -> ArchiveQuerySet: ...
+        def in_campaign(self, name: str) -> ArchiveQuerySet: ...
+        def succeeded(self) -> ArchiveQuerySet: ...
+        def failed(self) -> ArchiveQuerySet: ...
+        def stopping(self) -> ArchiveQuerySet: ...
+
+
+class ArchiveManager(_DeclaredMethods, _QuerySetMethods["ArchivedMessage"]):
+    """The queryset's methods, less its actions."""
+
+
 class ArchivedMessage(Attempted, Content, Linked):
     """A message that has finished. A key has one row for each time that it did."""
 
@@ -67,7 +89,12 @@ class ArchivedMessage(Attempted, Content, Linked):
     source = ResultField(_("source row"), null=True, blank=True)
     """For a message from a table of the project's own: its `model` label and `fields`."""
 
-    objects = ArchiveQuerySet.as_manager()
+    # For a workflow's child, the message that gathered it.
+    parentKind = ExactCharField(max_length=MAX_KIND_LENGTH, null=True, blank=True, editable=False)
+    parentKey = ExactCharField(max_length=MAX_KEY_LENGTH, null=True, blank=True, editable=False)
+    parentWorkflow = ExactCharField(max_length=32, null=True, blank=True, editable=False)
+
+    objects: ClassVar[ArchiveManager] = ArchiveManager()
 
     class Meta:
         db_table = "delayed_queue_archive"

@@ -61,11 +61,18 @@ def state_of(row: Claimable) -> str:
 
 
 class Linked(models.Model):
-    """What ties a message to others."""
+    """What ties a message to others, and to the code that offered it."""
 
     group = ExactCharField(_("group"), max_length=validation.MAX_KEY_LENGTH, null=True, blank=True)
     workflow = ExactCharField(max_length=32, null=True, blank=True, editable=False)
     """The id that its step records carry, once it has some."""
+    context = models.JSONField(_("context"), null=True, blank=True, editable=False)
+    """What middleware stored with its offer, such as a tenant or a trace."""
+    campaign = ExactCharField(
+        _("campaign"), max_length=validation.MAX_KEY_LENGTH, null=True, blank=True, editable=False
+    )
+    """The label of the bulk write that offered it. It has no index, which every offer, claim and
+    ack would pay for on MySQL, where an index cannot leave out the rows that have no label."""
 
     class Meta:
         abstract = True

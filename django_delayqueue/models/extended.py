@@ -10,7 +10,7 @@ from .indexes import GroupIndex
 
 
 class ExtendedMessageMixin(Linked):
-    """The columns for groups and steps. A subclass of `AbstractDelayedMessage` may add them."""
+    """Columns for groups, steps, middleware and campaigns, for an `AbstractDelayedMessage`."""
 
     groupPosition = models.BigIntegerField(null=True, blank=True, db_default=0, editable=False)
     """Its place in its group's line. `lifecycle.groups.positions` says what the numbers mean."""

@@ -9,7 +9,7 @@ from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from .. import dialects
-from ..core import clock
+from ..core import clock, registry, schemas, strict_json
 from . import lookups, payload_lookups
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class EpochField(_EpochBase):
     def get_prep_value(self, value: Any) -> int | None:
         if value is None or isinstance(value, int):
             return value
-        return clock.to_ms(self.to_python(value))
+        return clock.to_ms(value if isinstance(value, datetime) else self.to_python(value))
 
     def get_db_prep_save(self, value: Any, connection: BaseDatabaseWrapper) -> Any:
         lookups.refuse_sql_times(value)
@@ -62,6 +62,13 @@ class ExactCharField(_CharBase):
     def db_parameters(self, connection: BaseDatabaseWrapper) -> Any:
         collation = dialects.server(connection).exact_collation()
         return {**super().db_parameters(connection), "collation": collation}
+
+
+class QueueNameField(ExactCharField):
+    """Takes a `Queue` too, in a filter as well."""
+
+    def to_python(self, value: Any) -> Any:
+        return value.name if isinstance(value, registry.Declaration) else super().to_python(value)
 
 
 class UnicodeTextField(_TextBase):
@@ -87,6 +94,30 @@ class ResultField(UnicodeTextField):
 
     def value_to_string(self, obj: models.Model) -> str:
         return json.dumps(self.value_from_object(obj))
+
+
+class JSONValueField(ResultField):
+    """The same, for people to edit. A dataclass or a Pydantic model is stored as its JSON."""
+
+    def from_db_value(self, value: str | None, *args: Any) -> Any:
+        try:
+            return super().from_db_value(value)
+        except ValueError:  # one row that SQL has spoilt must not keep the others from being read
+            return value
+
+    def get_prep_value(self, value: Any) -> str | None:
+        return None if value is None else strict_json.dumps(schemas.flatten(value)).decode()
+
+    def value_to_string(self, obj: models.Model) -> str:
+        return self.get_prep_value(self.value_from_object(obj)) or "null"
+
+    def clean(self, value: Any, model_instance: models.Model | None) -> Any:
+        """Without `to_python`, which would take a string for JSON that is yet to be parsed."""
+        self.validate(value, model_instance)
+        return value
+
+    def formfield(self, *args: Any, **kwargs: Any) -> Any:
+        return models.Field.formfield(self, *args, **{"form_class": forms.JSONField, **kwargs})
 
 
 class PayloadField(_BinaryBase):

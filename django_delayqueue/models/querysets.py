@@ -1,6 +1,7 @@
 """Live messages by state, and what an operator can do to them."""
 
 from datetime import datetime
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from django.db import models
@@ -10,10 +11,8 @@ from django.db.models.functions import Greatest, Least
 from ..core import clock, validation
 from ..core.clock import Duration
 from ..core.decorators import async_twin, queryset_action
-from ..dialects.shapes import shape_of
 from ..exceptions import InvalidArgument
-from ..lifecycle.exits import Removal
-from ..lifecycle.groups import positions
+from ..lifecycle import holds
 from ..lifecycle.reactions import deleting
 from ..maintenance import bulk
 from ..storage.states import bigint, states_at
@@ -74,7 +73,7 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
     def shift(self, by: Duration, *, force: bool = False) -> int:
         """Move each due time later, or by a negative amount earlier. Held messages stay held."""
         moved = _due_or_now(in_state("blocked")) + bigint(validation.offset_ms(by, "by"))
-        rows = self._unless_running(force).filter(scheduledAt__isnull=False)
+        rows = self._with_due_time(force)
         return rows._set_due_time(Least(Greatest(moved, bigint(0)), bigint(clock.LATEST)))
 
     @queryset_action
@@ -88,14 +87,10 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
         )
 
     def _set_due_time(self, due_at: Any) -> int:
-        # The position comes first because MySQL assigns from left to right.
-        is_extended = shape_of(self.model).is_extended
-        moved = {"groupPosition": positions.rescheduled(due_at)} if is_extended else {}
-        return bulk.change(self, **moved, scheduledAt=due_at)
+        return bulk.change(self, scheduledAt=due_at)
 
-    def _clear_due_time(self, force: bool) -> int:
-        rows = self._unless_running(force).filter(scheduledAt__isnull=False)
-        return bulk.change(rows, scheduledAt=None)
+    def _with_due_time(self, force: bool) -> Self:
+        return self._unless_running(force).filter(scheduledAt__isnull=False)
 
     areschedule = async_twin(reschedule)
     ashift = async_twin(shift)
@@ -114,6 +109,10 @@ class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[ov
         require_extended(self.model, "in_group() looks for a group")
         return super().in_group(name)
 
+    def in_campaign(self, name: str) -> Self:
+        require_extended(self.model, "in_campaign() looks for a campaign")
+        return super().in_campaign(name)
+
     @queryset_action
     def delete(self) -> tuple[int, dict[str, int]]:
         with deleting(self):
@@ -121,7 +120,8 @@ class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[ov
 
     @queryset_action
     def hold(self, *, force: bool = False) -> int:
-        return self._clear_due_time(force)
+        """Keep them from running until `unhold` or `reschedule`."""
+        return bulk.act(self._with_due_time(force), holds.hold)
 
     @queryset_action
     def unassign(self) -> int:
@@ -131,14 +131,16 @@ class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[ov
 
     @queryset_action
     def unhold(self, *, force: bool = False) -> int:
-        """Make held messages due at the time they were offered for, or now if that has passed."""
-        due_at = Greatest(bigint("scheduledAtInitially"), bigint(clock.now_ms()))
-        return bulk.change(self._unless_running(force).held(), scheduledAt=due_at)
+        """Make them due at the time that they had when they were held, or now if that is past."""
+        return bulk.act(self._unless_running(force).held(), holds.unhold)
 
     @queryset_action
     def cancel(self, *, force: bool = False) -> int:
         """Move them to the archive, from where they can be requeued."""
-        return bulk.finish_all(self._unless_running(force), Removal.CANCELLED)
+        return bulk.act(self._unless_running(force), holds.cancel)
+
+    def _set_due_time(self, due_at: Any) -> int:
+        return bulk.act(self, partial(holds.reschedule, due_at=due_at))
 
     aunassign = async_twin(unassign)
     ahold = async_twin(hold)

@@ -58,7 +58,7 @@ class QueuedQuerySet(ClaimableQuerySet[M]):
     @queryset_action
     def unschedule(self, *, force: bool = False) -> int:
         """Make no further attempt, and keep the record of those made."""
-        return self._clear_due_time(force)
+        return bulk.change(self._with_due_time(force), scheduledAt=None)
 
     aschedule = async_twin(schedule)
     aunschedule = async_twin(unschedule)

@@ -31,3 +31,6 @@ class KindQuerySet(PrimaryQuerySet[M]):
 
     def in_group(self, name: str) -> Self:
         return self.filter(group=validation.group(name))
+
+    def in_campaign(self, name: str) -> Self:
+        return self.filter(campaign=validation.campaign(name))

@@ -59,3 +59,40 @@ class HourlyStatistic(models.Model):
 
     def __str__(self) -> str:
         return f"{self.queue}: {self.hour}"
+
+
+class HourlyBreakdown(models.Model):
+    """The part of an `HourlyStatistic` that belongs to one campaign, group or queue of parents."""
+
+    class Dimension(models.TextChoices):
+        CAMPAIGN = "campaign", _("campaign")
+        GROUP = "group", _("group")
+        PARENT_QUEUE = "parent_queue", _("parent's queue")
+
+    id = models.BigAutoField(primary_key=True)
+    queue = ExactCharField(_("queue"), max_length=validation.MAX_KIND_LENGTH)
+    hour = EpochField(_("hour"))
+    dimension = models.CharField(_("dimension"), max_length=16, choices=Dimension)
+    name = ExactCharField(_("name"), max_length=validation.MAX_KEY_LENGTH)
+
+    succeeded = _count(_("succeeded"))
+    failed = _count(_("failed"))
+    cancelled = _count(_("cancelled"))
+    expired = _count(_("expired"))
+    retries = _count(_("retries"))
+    latenessMax = _milliseconds(_("greatest lateness (ms)"))
+    """Unlike a percentile, it can be combined over several hours."""
+
+    objects = PrimaryQuerySet.as_manager()
+
+    class Meta:
+        db_table = "delayed_queue_breakdown"
+        default_permissions = ()
+        constraints = [
+            models.UniqueConstraint(
+                fields=["dimension", "hour", "queue", "name"], name="delayed_queue_breakdown_key"
+            )
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.queue}: {self.hour}, {self.dimension} {self.name}"

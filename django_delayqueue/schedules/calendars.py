@@ -39,7 +39,7 @@ class Calendar(Recurrence):
     every_hour = False
 
     def __init__(self, tz: Zone) -> None:
-        self.zone = _zone(settings.TIME_ZONE if tz is None else tz)
+        self.zone = zone_of(settings.TIME_ZONE if tz is None else tz)
 
     def walls_after(self, wall: datetime) -> Iterator[datetime]:
         """The naive times that match, as if the clocks never changed."""
@@ -97,15 +97,15 @@ class Cron(Calendar):
     def __init__(self, expression: str, tz: Zone) -> None:
         super().__init__(tz)
         text = " ".join(validation.text(expression, "expression", MAX_EXPRESSION_LENGTH).split())
-        self._expression = NICKNAMES.get(text, text)
+        self.expression = NICKNAMES.get(text, text)
         try:
-            self.every_hour = len(CronSim(self._expression, clock.EPOCH).hours) == 24
+            self.every_hour = len(CronSim(self.expression, clock.EPOCH).hours) == 24
         except (CronSimError, TypeError) as error:
             raise InvalidArgument(f"{text!r} is not a valid cron expression: {error}.") from None
         self.description = f"{text} ({self.zone})"
 
     def walls_after(self, wall: datetime) -> Iterator[datetime]:
-        return CronSim(self._expression, wall)
+        return CronSim(self.expression, wall)
 
 
 class Daily(Calendar):
@@ -116,16 +116,16 @@ class Daily(Calendar):
             raise InvalidArgument(f"at must be one datetime.time or more, not {reprlib.repr(at)}.")
         if any(each.tzinfo or each.microsecond for each in times):
             raise InvalidArgument("Give at in whole seconds and without a zone, which goes in tz.")
-        self._times = sorted(set(times))
-        listed = [each.isoformat("seconds" if each.second else "minutes") for each in self._times]
+        self.times = sorted(set(times))
+        listed = [each.isoformat("seconds" if each.second else "minutes") for each in self.times]
         self.description = f"daily at {', '.join(listed)} ({self.zone})"
 
     def walls_after(self, wall: datetime) -> Iterator[datetime]:
         days = (wall.date() + timedelta(days) for days in count())
-        return (datetime.combine(day, at) for day in days for at in self._times)
+        return (datetime.combine(day, at) for day in days for at in self.times)
 
 
-def _zone(tz: object) -> tzinfo:
+def zone_of(tz: object) -> tzinfo:
     if isinstance(tz, tzinfo) and not hasattr(tz, "localize"):  # pytz's go by their name
         return tz
     try:

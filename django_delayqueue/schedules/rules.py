@@ -37,12 +37,21 @@ class Recurrence(Rule):
     """A rule whose ticks are known for all time."""
 
     _known: tuple[int, list[int]] = (0, [])
+    _known_first = (0, 0)
 
     def after(self, moment: int) -> Iterator[int]:
         raise NotImplementedError
 
+    def first_after(self, moment: int) -> int | None:
+        """The last answer is kept, since thousands of stored schedules may share this rule."""
+        asked_at, first = self._known_first
+        if not asked_at <= moment < first:
+            first = next(self.after(moment), 0)
+            self._known_first = moment, first
+        return first or None
+
     def ticks(self, now: int, *, since: int, visited_at: int, most: int) -> list[Tick]:
-        return [Tick(at, at) for at in (*self._newest(since, now, most), *self.coming(now))]
+        return [Tick(at, at) for at in (*self.newest(since, now, most), *self.coming(now))]
 
     def period_ms(self, now: int) -> int:
         return min((b - a for a, b in pairwise(self.coming(now))), default=clock.LATEST)
@@ -55,7 +64,7 @@ class Recurrence(Rule):
             self._known = now, times
         return times
 
-    def _newest(self, since: int, now: int, most: int) -> deque[int]:
+    def newest(self, since: int, now: int, most: int) -> deque[int]:
         """Looks back through ever wider windows, so that years of downtime cost little."""
         found: deque[int] = deque()
         start, width = now, 4000

@@ -6,9 +6,11 @@ from ..exceptions import ConfigurationError
 
 if not (find_spec("pyspark") and find_spec("pyarrow")):
     raise ConfigurationError(
-        "The pipeline needs PySpark and PyArrow: pip install 'pyspark>=4.2' 'pyarrow>=18'"
+        "The pipeline needs PySpark and PyArrow: pip install 'django-delayqueue[spark]', "
+        "or [spark-platform] beside a platform's own PySpark."
     )
 
+from . import versions  # noqa: F401 (first, because it refuses a PySpark that is too old)
 from .sessions import register, session
 
 __all__ = ["register", "session"]

@@ -16,6 +16,7 @@ from ..core.kinds import queue_name_of, serializer_name_of
 from ..dialects.rows import chunks
 from ..dialects.shapes import shape_of
 from ..exceptions import InvalidArgument
+from ..lifecycle.steps import parents
 from ..storage import transactions
 from ..storage.store import app_model
 
@@ -58,9 +59,16 @@ _SHARED = (
     Column("last_error", "lastError"),
     Column("trail", "trail"),
 )
-_GROUP = Column("group", "group", is_default=False)
+_LINKS = (
+    Column("group", "group", is_default=False),
+    Column("campaign", "campaign", is_default=False),
+    Column("workflow", "workflow", is_default=False),
+    Column("parent_queue", "parentKind", is_default=False),
+    Column("parent_key", "parentKey", is_default=False),
+    Column("parent_workflow", "parentWorkflow", is_default=False),
+)
 TABLES = {
-    "live": (*_SHARED, Column("due_at", "scheduledAt", _TIME), _GROUP),
+    "live": (*_SHARED, Column("due_at", "scheduledAt", _TIME), *_LINKS),
     "archive": (
         *_SHARED,
         Column("outcome", "outcome"),
@@ -70,7 +78,7 @@ TABLES = {
         Column("error", "errorSummary"),
         Column("source", "source"),
         Column("exported_at", "exportedAt", _TIME),
-        _GROUP,
+        *_LINKS,
     ),
 }
 
@@ -93,9 +101,12 @@ def schema(columns: Sequence[Column]) -> types.StructType:
 
 def batches(rows: QuerySet[Any], columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
     """Read up to BATCH_ROWS rows, in parts that fit in memory however large their payloads are."""
-    if _GROUP in columns and not _has_groups(rows.model):
-        rows = rows.annotate(no_group=Value(None, CharField()))
-        columns = [c._replace(field="no_group") if c == _GROUP else c for c in columns]
+    if not _has_links(rows.model):
+        rows = rows.annotate(no_link=Value(None, CharField()))
+        columns = [c._replace(field="no_link") if c in _LINKS else c for c in columns]
+    elif rows.model is not app_model("ArchivedMessage"):
+        wanted = {column.field for column in columns}
+        rows = rows.annotate(**{k: v for k, v in parents.lookups().items() if k in wanted})
     fields = list(dict.fromkeys(column.field for column in columns))
     parts = [rows]
     if large := [Coalesce(Length(name), 0) for name in ("payload", "result") if name in fields]:
@@ -108,8 +119,8 @@ def batches(rows: QuerySet[Any], columns: Sequence[Column]) -> Iterator[pa.Recor
             yield pa.record_batch({c.name: _array(c, values[c.field]) for c in columns})
 
 
-def _has_groups(model: type[Model]) -> bool:
-    """A table without the mixin may have a field of its own that is called `group`."""
+def _has_links(model: type[Model]) -> bool:
+    """A table without the mixin may have a `group` or a `campaign` of its own."""
     return model is app_model("ArchivedMessage") or shape_of(model).is_extended
 
 
@@ -121,6 +132,8 @@ def _fetch(rows: QuerySet[Any, Any]) -> list[Any]:
 def _array(column: Column, values: Sequence[Any]) -> pa.Array:
     if column.field == "pKind":
         values = list(map(queue_name_of if column.name == "queue" else serializer_name_of, values))
+    if column.name == "parent_queue":
+        values = [kind and queue_name_of(kind) for kind in values]
     if column.type != _TIME:
         return pa.array(values, column.type)
     if column.name == "due_at":

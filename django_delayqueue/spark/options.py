@@ -30,6 +30,9 @@ class Options:
             raise InvalidArgument('Name the queue, as in .option("queue", "reminders").')
         return validation.name(self.given["queue"])
 
+    def campaign(self) -> str | None:
+        return validation.campaign(self.given["campaign"]) if "campaign" in self.given else None
+
     def choice(self, name: str, *choices: str) -> str:
         """The first choice is the default."""
         value = self.given.get(name, choices[0]).lower()

@@ -9,7 +9,7 @@ from django.db.models import Count, Max, Min, QuerySet
 from pyspark.sql.datasource import DataSourceReader, InputPartition
 
 from ..exceptions import InvalidArgument
-from ..storage.store import app_model
+from ..storage.store import app_model, require_extended
 from .columns import BATCH_ROWS, Column, batches
 from .options import Options
 from .project import Project, closing_connections
@@ -22,8 +22,8 @@ class Reader(DataSourceReader):
     # There is no pushFilters: Spark would apply one query's filters to the next on the same frame.
 
     def __init__(self, project: Project, given: Mapping[str, str], columns: list[Column]) -> None:
-        known = "table", "queue", "since", "until", "exported", "columns", "partitions", "database"
-        options = Options(given, *known)
+        narrowing = "queue", "campaign", "since", "until", "exported"
+        options = Options(given, "table", *narrowing, "columns", "partitions", "database")
         self.project, self.columns = project, columns
         self.is_archive = options.choice("table", "live", "archive") == "archive"
         self.queue, self.database = options.text("queue"), options.text("database")
@@ -35,6 +35,7 @@ class Reader(DataSourceReader):
         filters = {
             f"{time}__gte": options.moment_ms("since"),
             f"{time}__lt": options.moment_ms("until"),
+            "campaign": options.campaign(),
             "exportedAt__isnull": None if exported is None else not exported,
         }
         self.filters = {lookup: value for lookup, value in filters.items() if value is not None}
@@ -69,4 +70,6 @@ class Reader(DataSourceReader):
             store = self.project.store(self.queue)
             manager = (model if self.is_archive else store.model).objects
             rows = manager.using(using if self.database else store.using).in_queue(store.queue)
+        if "campaign" in self.filters and not self.is_archive:
+            require_extended(rows.model, "A campaign is named")
         return rows.filter(**self.filters)

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import pyspark
 from py4j.protocol import Py4JJavaError  # type: ignore[import-untyped]
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
@@ -17,18 +16,14 @@ from pyspark.sql.datasource import DataSource
 from ..exceptions import ConfigurationError
 from .errors import PipelineError
 from .project import Project
+from .source import DelayQueueSource
 
 _JAVA = "The pipeline needs Java 17 or later: apt install default-jre-headless, or set JAVA_HOME"
 _RAISED = re.compile(r"^(?:[\w.]+\.)?(\w+(?:Error|Exception)|Invalid\w+): .+", re.MULTILINE)
 
-if tuple(map(int, pyspark.__version__.split(".")[:2])) < (4, 2):
-    raise ConfigurationError("The pipeline needs a newer PySpark: pip install 'pyspark>=4.2'")
-
 
 def register(spark: SparkSession) -> None:
     """Install the format "delayqueue", for the databases and the queues as they are now."""
-    from .source import DelayQueueSource  # it needs what the version check above ensures
-
     install(spark, DelayQueueSource)
 
 

@@ -6,7 +6,7 @@ from pyspark.sql.datasource import DataSource
 from pyspark.sql.types import StructType
 
 from ..exceptions import InvalidArgument
-from . import columns
+from . import columns, versions
 from .project import Project
 from .reader import Reader
 from .stream import StreamReader
@@ -28,6 +28,8 @@ class DelayQueueSource(DataSource):
         return Reader(self.project, self.options, self._columns(schema))
 
     def streamReader(self, schema: StructType) -> StreamReader:
+        # An older Spark does not tell a source where the last batch ended, which the ack needs.
+        versions.require((4, 2), "readStream")
         return StreamReader(self.project, self.options, self._columns(schema))
 
     def writer(self, schema: StructType, overwrite: bool) -> BatchWriter:

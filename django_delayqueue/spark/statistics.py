@@ -1,4 +1,4 @@
-"""From the history to HourlyStatistic."""
+"""From the history to HourlyStatistic and HourlyBreakdown."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -6,15 +6,16 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from django.db import connections
+from django.db import connections, transaction
 from django.db.models import Max
-from pyspark.sql import DataFrame, SparkSession, Window
+from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
 from ..core import clock, registry
+from ..core.iterables import grouped
 from ..core.kinds import kind_of
 from ..maintenance import bulk
-from ..models import ArchivedMessage, HourlyStatistic
+from ..models import ArchivedMessage, HourlyBreakdown, HourlyStatistic
 from ..storage import transactions
 from .history import DAY_MS, IDENTITY, History, alone, kept
 from .project import queue_databases
@@ -22,9 +23,15 @@ from .project import queue_databases
 HOUR_MS = 3_600_000
 PERCENTILES = (50, 95, 99)
 COMMONEST_ERRORS = 5
+WORST_GROUPS = 5
+LARGEST_PARTS = 100
+HOURS_PER_SAVE = 100
 
 _GROUP = ["queue", "hour"]
-_NEEDED = [*IDENTITY, "outcome", "attempts", "scheduled_at", "created_at", "started_at", "error"]
+_DIMENSIONS = HourlyBreakdown.Dimension.values
+"""Each is the name of a column too."""
+_TIMES = ["scheduled_at", "created_at", "started_at"]
+_NEEDED = [*IDENTITY, *_DIMENSIONS, *_TIMES, "outcome", "attempts", "error"]
 
 
 def summarise(spark: SparkSession, folder: str, report: Callable[[str], None]) -> int:
@@ -36,7 +43,7 @@ def summarise(spark: SparkSession, folder: str, report: Callable[[str], None]) -
         rows = _whole(history, stack)
         changed = list(_changed(rows))
         if changed:
-            report(f"Computing {len(changed):,} hours")
+            report(f"Hours to compute: {len(changed):,}")
             _save(_figures(_within(rows, changed)).toLocalIterator(), now, require_lock)
         # So that the admin can tell a quiet queue from a pipeline that has stopped.
         newest = HourlyStatistic.objects.aggregate(hour=Max("hour"))["hour"]
@@ -55,7 +62,8 @@ def _whole(history: History, stack: ExitStack) -> DataFrame:
 
 
 def _fingerprint() -> Any:
-    return F.bit_xor(F.xxhash64("id", "finished_at")).alias("fingerprint")
+    # A null leaves the hash as it is, so only an hour that lacks its breakdown is computed again.
+    return F.bit_xor(F.xxhash64("id", "finished_at", *_DIMENSIONS)).alias("fingerprint")
 
 
 def _changed(rows: DataFrame) -> Iterator[tuple[str, int]]:
@@ -74,26 +82,31 @@ def _within(rows: DataFrame, hours: Sequence[tuple[str, int]]) -> DataFrame:
 
 
 def _figures(rows: DataFrame) -> DataFrame:
-    counts = rows.groupBy(_GROUP).agg(
-        *[
-            F.count_if(F.col("outcome") == name).alias(name)
-            for name in ArchivedMessage.Outcome.values
-        ],
+    figures = rows.groupBy(_GROUP).agg(*_counts(), _fingerprint())
+    for more in (_percentiles(rows), _errors(rows), _breakdown(rows)):
+        figures = figures.join(more, _GROUP, "left")
+    return figures
+
+
+def _counts() -> list[Column]:
+    outcomes = ArchivedMessage.Outcome.values
+    return [
+        *[F.count_if(F.col("outcome") == name).alias(name) for name in outcomes],
         F.sum(F.greatest(F.col("attempts") - 1, F.lit(0))).alias("retries"),
-        _fingerprint(),
-    )
-    return counts.join(_percentiles(rows), _GROUP, "left").join(_errors(rows), _GROUP, "left")
+    ]
+
+
+def _lateness() -> Column:
+    # A message offered with a time in the past cannot have been waited for until it was offered.
+    ready = F.greatest("scheduled_at", "created_at")
+    ms = F.unix_millis("started_at") - F.unix_millis(ready)
+    return F.when(F.col("attempts") == 1, F.when(ms < 0, 0).otherwise(ms))
 
 
 def _percentiles(rows: DataFrame) -> DataFrame:
     """Exact, by nearest rank. Spark's own exact function holds a whole hour in memory."""
-    started = F.unix_millis("started_at")
-    # A message offered with a time in the past cannot have been waited for until it was offered.
-    ready = F.unix_millis(F.greatest("scheduled_at", "created_at"))
-    measures = {
-        "lateness": F.when(F.col("attempts") == 1, started - ready),
-        "runTime": F.unix_millis("finished_at") - started,
-    }
+    run_time = F.unix_millis("finished_at") - F.unix_millis("started_at")
+    measures = {"lateness": _lateness(), "runTime": run_time}
     tally = (
         rows.withColumns(measures)
         .unpivot([*_GROUP], [*measures], "measure", "ms")
@@ -120,25 +133,61 @@ def _errors(rows: DataFrame) -> DataFrame:
     return top.groupBy(_GROUP).agg(listed.alias("errors"))
 
 
-def _save(figures: Iterator[Any], now: int, require_lock: Callable[[], None]) -> None:
-    statistics = HourlyStatistic.objects.all()
-    connection = connections[statistics.db]
-    upsert = partial(
-        statistics.bulk_create,
-        update_conflicts=True,
-        update_fields=[
-            field.name
-            for field in HourlyStatistic._meta.concrete_fields
-            if field.name not in ("id", *_GROUP)
-        ],
-        unique_fields=_GROUP if connection.features.supports_update_conflicts_with_target else None,
+def _breakdown(rows: DataFrame) -> DataFrame:
+    """Only some of an hour's parts are kept, since there may be a group for each message."""
+    parts = (
+        rows.withColumn("lateness", _lateness())
+        .unpivot([*_GROUP, "outcome", "attempts", "lateness"], [*_DIMENSIONS], "dimension", "name")
+        .where(F.col("name").isNotNull())
+        .groupBy(*_GROUP, "dimension", "name")
+        .agg(*_counts(), F.max("lateness").alias("latenessMax"), F.count("*").alias("size"))
     )
-    while part := [_statistic(row.asDict(), now) for row in islice(figures, bulk.CHUNK)]:
+    alike = Window.partitionBy(*_GROUP, "dimension")
+
+    def is_among(most: int, column: str) -> Column:
+        place = F.row_number().over(alike.orderBy(F.desc(column), "name"))
+        return (place <= most) & (F.col(column) > 0)
+
+    is_worst = is_among(WORST_GROUPS, "failed") | is_among(WORST_GROUPS, "latenessMax")
+    is_group = F.col("dimension") == HourlyBreakdown.Dimension.GROUP.value
+    is_kept = F.when(is_group, is_worst).otherwise(is_among(LARGEST_PARTS, "size"))
+    part = F.struct(*parts.drop(*_GROUP, "size").columns)
+    chosen = parts.withColumn("is_kept", is_kept).where("is_kept")
+    return chosen.groupBy(_GROUP).agg(F.collect_list(part).alias("parts"))
+
+
+def _save(figures: Iterator[Any], now: int, require_lock: Callable[[], None]) -> None:
+    connection = connections[HourlyStatistic.objects.all().db]
+    while hours := list(islice(figures, HOURS_PER_SAVE)):
         require_lock()
-        transactions.run(connection, partial(upsert, part))
+        transactions.run(connection, partial(_replace, hours, now, connection))
+
+
+def _replace(hours: list[Any], now: int, connection: Any) -> None:
+    """In one transaction, because the fingerprint vouches for an hour's breakdown too."""
+    fields = [field.name for field in HourlyStatistic._meta.concrete_fields]
+    has_target = connection.features.supports_update_conflicts_with_target
+    breakdowns = HourlyBreakdown.objects.using(connection.alias)
+    with transaction.atomic(connection.alias):
+        HourlyStatistic.objects.bulk_create(
+            [_statistic(row.asDict(), now) for row in hours],
+            update_conflicts=True,
+            update_fields=[name for name in fields if name not in ("id", *_GROUP)],
+            unique_fields=_GROUP if has_target else None,
+        )
+        for queue, rows in grouped(hours, lambda row: row.queue).items():
+            starts = [row.hour for row in rows]
+            breakdowns.filter(dimension__in=_DIMENSIONS, hour__in=starts, queue=queue).delete()
+        parts = [
+            HourlyBreakdown(queue=row.queue, hour=row.hour, **part.asDict())
+            for row in hours
+            for part in row.parts or []
+        ]
+        breakdowns.bulk_create(parts, batch_size=bulk.CHUNK)
 
 
 def _statistic(figures: dict[str, Any], now: int) -> HourlyStatistic:
+    del figures["parts"]
     errors = [{"error": error, "count": count} for _, error, count in figures.pop("errors") or []]
     queue = registry.of_kind(kind_of(figures["queue"], "json"))
     return HourlyStatistic(

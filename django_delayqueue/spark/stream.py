@@ -15,7 +15,6 @@ from typing import Any
 import pyarrow as pa
 from django.db.models import F, Q
 from pyspark.sql.datasource import DataSourceStreamReader, InputPartition
-from pyspark.sql.streaming.datasource import ReadLimit, SupportsTriggerAvailableNow
 
 from .. import dialects
 from ..core import clock, conf
@@ -34,6 +33,7 @@ from .columns import Column, batches
 from .errors import PipelineError
 from .options import Options
 from .project import Project, closing_connections
+from .versions import ReadLimit, SupportsTriggerAvailableNow
 
 DEFAULT_LIMIT = 10_000
 ROWS_PER_PARTITION = 2500

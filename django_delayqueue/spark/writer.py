@@ -1,29 +1,30 @@
-"""`df.write` and `df.writeStream`: each task offers its Arrow batches, a transaction apiece."""
+"""`df.write` and `df.writeStream`: each task offers, cancels or reschedules its Arrow batches."""
 
 import json
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, TypeVar
 
 import pyarrow as pa
 from pyspark.sql import types
-from pyspark.sql.datasource import (
-    DataSourceArrowWriter,
-    DataSourceStreamArrowWriter,
-    WriterCommitMessage,
-)
+from pyspark.sql.datasource import DataSourceArrowWriter, WriterCommitMessage
 
 from .. import serializers
-from ..core import clock
+from ..core import clock, validation
 from ..dialects import NewRow
 from ..exceptions import InvalidArgument, InvalidPayload
 from ..lifecycle.groups import positions
 from ..lifecycle.offer import load_rows
 from ..lifecycle.rows import build_rows
+from ..maintenance import keys
 from ..offers import Offer
 from ..storage.store import Store, require_extended
 from .options import Options
 from .project import Project, closing_connections
 from .values import plain
+from .versions import DataSourceStreamArrowWriter
+
+T = TypeVar("T")
 
 _NESTED = (types.StructType, types.MapType, types.ArrayType)
 _COLUMNS: dict[str, tuple[tuple[type, ...], str]] = {
@@ -43,6 +44,12 @@ _COLUMNS: dict[str, tuple[tuple[type, ...], str]] = {
     ),
     "group": ((types.StringType, types.IntegralType, types.NullType), "a string or an integer"),
 }
+_REQUIRED = {
+    "offer": ("key", "payload"),
+    "cancel": ("key",),
+    "reschedule": ("key", "scheduled_at"),
+}
+"""The columns that each action needs, with no nulls. Only an offer takes others too."""
 
 
 class Writer:
@@ -51,37 +58,67 @@ class Writer:
     ) -> None:
         if overwrite:
             raise InvalidArgument('A queue cannot be overwritten: use the mode "append".')
-        options = Options(given, "queue", "can_update")
+        options = Options(
+            given, "queue", "action", "campaign", "can_update", "require_scheduled_at"
+        )
         self.project, self.queue = project, project.require_plain(options.queue())
+        self.action, self.campaign = options.choice("action", *_REQUIRED), options.campaign()
         self.can_update = options.flag("can_update") is not False
-        _check(schema, project.store(self.queue))
+        self.required = _REQUIRED[self.action]
+        if options.flag("require_scheduled_at") and self.action == "offer":
+            self.required += ("scheduled_at",)
+        if not self.can_update and self.action != "offer":
+            raise InvalidArgument(f"The option 'can_update' is for offers, not for {self.action}.")
+        self._check(schema, project.store(self.queue).require_keys())
         # Fixed here, so that a retried task offers just what it did before, and changes nothing.
         self.now_ms = clock.now_ms()
+
+    def _check(self, schema: types.StructType, store: Store) -> None:
+        if self.campaign is not None:
+            require_extended(store.model, "A campaign is named")
+        for name in self.required:
+            if name not in schema.names:
+                raise InvalidArgument(f"There is no column {name!r} among {schema.names}.")
+        others = [name for name in schema.names if name not in self.required]
+        if others and self.action != "offer":
+            # Whoever passes a payload here may have meant to offer it.
+            raise InvalidArgument(
+                f"The action {self.action!r} has no use for the column {others[0]!r}. "
+                f"Select only {' and '.join(self.required)}."
+            )
+        _check_columns(schema, store)
 
     def write(self, iterator: Iterator[pa.RecordBatch]) -> WriterCommitMessage:
         store = self.project.store(self.queue)
         with closing_connections():
             for batch in filter(len, iterator):
-                load_rows(store, self._rows_naming_errors(store, batch))
+                self._write(store, batch)
         return WriterCommitMessage()
 
-    def _rows_naming_errors(self, store: Store, batch: pa.RecordBatch) -> list[NewRow]:
+    def _write(self, store: Store, batch: pa.RecordBatch) -> None:
+        if self.action == "cancel":
+            keys.cancel(store, self._read(_keys, batch), self.campaign)
+        elif self.action == "reschedule":
+            keys.reschedule(store, dict(self._read(_due_times, batch)), self.campaign)
+        else:
+            load_rows(store, self._read(partial(self._rows, store), batch))
+
+    def _read(self, read: Callable[[pa.RecordBatch], list[T]], batch: pa.RecordBatch) -> list[T]:
+        """What `read` makes of each row, or an error that names a bad row's key."""
         try:
-            return self._rows(store, batch)
+            for name in self.required:
+                if batch[name].null_count:
+                    raise InvalidArgument(f"The {name} is null.")
+            return read(batch)
         except InvalidArgument as error:
             if len(batch) == 1:
                 key = batch["key"][0].as_py()
                 raise type(error)(f"The row with the key {key!r:.220}: {error}") from None
-        # Halve the batch until the row is found, so that the error can name it.
+        # Halve the batch until the row is found.
         half = len(batch) // 2
-        return self._rows_naming_errors(store, batch[:half]) + self._rows_naming_errors(
-            store, batch[half:]
-        )
+        return self._read(read, batch[:half]) + self._read(read, batch[half:])
 
     def _rows(self, store: Store, batch: pa.RecordBatch) -> list[NewRow]:
-        for name in ("key", "payload"):
-            if batch[name].null_count:
-                raise InvalidArgument(f"The {name} is null.")
         names, standard = batch.schema.names, _standard_columns(store)
 
         def column(name: str) -> pa.Array:
@@ -112,7 +149,7 @@ class Writer:
             )
             for index, (payload, key, at, priority, headers, group) in enumerate(values)
         )
-        rows = build_rows(store, offers, encoded=True)
+        rows = build_rows(store, offers, encoded=True, campaign=self.campaign)
         if column("group").null_count == len(batch):
             return rows
         # The job's start only stands in for "now". Such a row is undelayed, and so keeps its order.
@@ -137,13 +174,10 @@ def _standard_columns(store: Store) -> list[str]:
     return [name for name in _COLUMNS if name != "group" or store.shape.is_extended]
 
 
-def _check(schema: types.StructType, store: Store) -> None:
+def _check_columns(schema: types.StructType, store: Store) -> None:
     standard, own = _standard_columns(store), [field.attname for field in store.shape.own_fields]
     if "group" in schema.names and "group" not in own:
         require_extended(store.model, "There is a column 'group'")
-    for name in ("key", "payload"):
-        if name not in schema.names:
-            raise InvalidArgument(f"There is no column {name!r} among {schema.names}.")
     for field in schema:
         if schema.names.count(field.name) > 1:
             raise InvalidArgument(f"There are two columns named {field.name!r}.")
@@ -158,6 +192,16 @@ def _check(schema: types.StructType, store: Store) -> None:
                 f"A message has no place for the column {field.name!r}. Put it in the payload or "
                 f"drop it. The columns are {', '.join([*standard, *own])}."
             )
+
+
+def _keys(batch: pa.RecordBatch) -> list[str]:
+    return [validation.key(key) for key in batch["key"].cast(pa.string()).to_pylist()]
+
+
+def _due_times(batch: pa.RecordBatch) -> list[tuple[str, int]]:
+    micros = batch["scheduled_at"].cast(pa.int64()).to_pylist()
+    times = [validation.in_range(at // 1000, "scheduled_at") for at in micros]
+    return list(zip(_keys(batch), times, strict=True))
 
 
 def _payloads(store: Store, column: pa.Array) -> list[Any]:

@@ -1,15 +1,21 @@
 """How each queue is doing, for the commands, the metrics and the admin."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 
-from ..core import clock, registry, validation
-from ..storage.store import Store
+from ..core import clock, validation
+from ..dialects import NextDue
+from ..models import ArchivedMessage
+from ..storage.store import Place, Store, by_table
 from . import blocked, groups, inventory
-from .counting import LIVE_STATES, STATES, Count, Tally, count_dead, count_live
+from .counting import LIVE_STATES, STATES, Count, Tally, count_dead, count_failed_rows, count_live
 
 __all__ = ["LIVE_STATES", "STATES", "Count", "Overview", "QueueStatus", "of_queues"]
+
+KINDS_PER_PEEK = 100
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,7 @@ class QueueStatus:
     retrying: Count
     held: Count
     dead: Count
+    """Dead letters, and the rows of a `Queued` model that have failed for good."""
     oldest_due_age: timedelta | None
     """How long the message that has been due longest has waited, whatever the cap.
 
@@ -33,10 +40,14 @@ class QueueStatus:
     workers: int
     """The live worker processes that have a handler for it."""
     unserved_kinds: list[str]
-    """The kinds that have live messages which no live worker would claim."""
+    """The kinds that have live messages which no live worker would claim, unless polled."""
     blocked: Count = field(default_factory=Count)
     stopped_groups: Count = field(default_factory=Count)
     """The ordered groups that a dead letter has stopped."""
+    polled: bool = False
+    """Whether it is declared without a handler: people or the project's own code poll it."""
+    places: dict[Place, dict[str, Count]] = field(default_factory=dict, compare=False, repr=False)
+    """The same counts for each table and database, since a list can show only one of them."""
 
     @property
     def counts(self) -> dict[str, Count]:
@@ -56,24 +67,46 @@ class Overview:
         self._found = inventory.take()
         self.names = list(self._found)
         self.declared = [name for name, where in self._found.items() if where.declared]
+        self.stores = [store for where in self._found.values() for store in where.stores.values()]
 
     def whereabouts(self, name: str) -> inventory.Whereabouts:
         return self._found.get(name) or inventory.Whereabouts()
+
+    def fronts(self, store: Store) -> list[NextDue]:
+        """The earliest due time of each priority. The first call looks for all the queues."""
+        return self._fronts.get((store.kind, store.place), [])
+
+    @cached_property
+    def _fronts(self) -> dict[tuple[str, Place], list[NextDue]]:
+        found: dict[tuple[str, Place], list[NextDue]] = {}
+        for same in by_table(self.stores):
+            for start in range(0, len(same), KINDS_PER_PEEK):
+                kinds = [store.kind for store in same[start : start + KINDS_PER_PEEK]]
+                next_due = same[0].dialect.due_index.peek(kinds).next_due
+                found |= {(kind, same[0].place): fronts for kind, fronts in next_due.items()}
+        return found
 
     def of(self, name: str, *, cap: int | None = None) -> QueueStatus:
         """With a `cap`, about that many rows are read for each state."""
         cap = None if cap is None else validation.count(cap, "cap")
         where = self.whereabouts(name)
-        now, total, unserved = clock.now_ms(), Tally(), set()
+        now, unserved = clock.now_ms(), set()
+        places: defaultdict[Place, Tally] = defaultdict(Tally)
         for store in where.stores.values():
             tally = count_live(store, now, cap)
-            total.add(tally)
+            here = places[store.place]
+            here.add(tally)
             if store.shape.is_extended and tally.counts["blocked"]:
-                total.add(Tally(oldest_due_at=blocked.overdue_since(store, now)))
-            if any(tally.counts.values()) and not _is_served(store, where):
+                here.add(Tally(oldest_due_at=blocked.overdue_since(store, now)))
+            if any(tally.counts.values()) and where.lacks_a_worker(store):
                 unserved.add(store.kind)
+            if not store.shape.has_keys:
+                here.counts["dead"] += count_failed_rows(store, cap)
         for dead in where.dead:
-            total.counts["dead"] += count_dead(dead, cap)
+            places[Place(ArchivedMessage, dead.db)].counts["dead"] += count_dead(dead, cap)
+        total = Tally()
+        for tally in places.values():
+            total.add(tally)
         stopped = [groups.count_stopped(name, using, cap) for using in where.databases_with_dead]
         oldest = total.oldest_due_at
         return QueueStatus(
@@ -84,6 +117,8 @@ class Overview:
             workers=len(set().union(*where.workers.values())),
             unserved_kinds=sorted(unserved),
             stopped_groups=sum(stopped, Count()),
+            polled=where.is_polled,
+            places={place: tally.counts for place, tally in places.items()},
             **total.counts,
         )
 
@@ -92,10 +127,3 @@ def of_queues(names: Iterable[str] | None = None, *, cap: int | None = None) -> 
     """The status of these queues, or of all in order of name."""
     overview = Overview()
     return [overview.of(name, cap=cap) for name in (overview.names if names is None else names)]
-
-
-def _is_served(store: Store, where: inventory.Whereabouts) -> bool:
-    # A worker reads only the table that its declaration names.
-    declared = registry.kinds.get(store.kind)
-    in_place = declared is None or Store.of(declared).model is store.model
-    return in_place and (store.kind, store.using) in where.workers

@@ -16,6 +16,10 @@ from ..storage.store import Store
 LIVE_STATES = Shape.states
 STATES = (*LIVE_STATES, "dead")
 AHEAD = ("scheduled", "running", "retrying")
+FAILED_FOR_GOOD = Q(lastOutcome="failed", scheduledAt__isnull=True)
+"""The dead letters of a `Queued` model, which stay in its own table."""
+QUEUED_ROWS_TO_READ = 10_000
+SHORT_LEASE_MS = 10 * 60_000
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,8 @@ def count_live(store: Store, now: int, cap: int | None) -> Tally:
     for level in [store.rows.filter(priority=priority) for priority in levels]:
         # The index cannot tell running rows from waiting ones, so a limited number of rows are
         # read. Leases are short, so running rows come early among a priority's future ones.
-        ahead = level.filter(ahead_of(now)).order_by("scheduledAt")
         share = math.ceil(cap / len(levels))
+        ahead = _ending_after(level.filter(ahead_of(now)).order_by("scheduledAt"), share)
         total.add(_capped(ahead, {name: states[name] for name in AHEAD}, share))
         for name in states.keys() - AHEAD:
             if not total.counts[name].capped:
@@ -70,6 +74,32 @@ def count_live(store: Store, now: int, cap: int | None) -> Tally:
 def ahead_of(now: int) -> Q:
     """The range of the poll index with those in `AHEAD`. It ends before the blocked rows."""
     return Q(scheduledAt__gt=now, scheduledAt__lt=clock.BLOCKED)
+
+
+def falling_due(start: int, end: int, now: int) -> Q:
+    """The rows that wait for a time from `start` to `end`.
+
+    A worker renews its lease, so the end of that is not a due time. Longer leases are left in,
+    because telling them apart would mean reading every row, and not just the index.
+    """
+    during = Q(scheduledAt__gt=max(start - 1, now), scheduledAt__lt=end)
+    return during & Q(lockUuid__isnull=True) if start < now + SHORT_LEASE_MS else during
+
+
+def count_failed_rows(store: Store, cap: int | None) -> Count:
+    """Unless the project has indexed `lastOutcome`, a `cap` reads only the rows added last."""
+    failed = store.rows.filter(FAILED_FOR_GOOD).order_by()
+    if cap is None:
+        return Count(failed.count())
+    if any(index.fields[:1] == ["lastOutcome"] for index in store.model._meta.indexes):
+        return count_up_to(failed, "lastOutcome", cap)
+    most = max(cap, QUEUED_ROWS_TO_READ)
+    found = store.rows.order_by("-pk")[: most + 1].aggregate(
+        delayqueue_read=models.Count("lastOutcome"),
+        delayqueue_dead=models.Count("lastOutcome", filter=FAILED_FOR_GOOD),
+    )
+    dead = found["delayqueue_dead"]
+    return Count(min(dead, cap), capped=dead > cap or found["delayqueue_read"] > most)
 
 
 def count_dead(dead: QuerySet[Any], cap: int | None) -> Count:
@@ -96,6 +126,16 @@ def distinct(rows: QuerySet[Any], column: str, *following: str) -> Iterator[Any]
 
 def _has_at_most(rows: QuerySet[Any], cap: int) -> bool:
     return not rows.order_by("priority", "scheduledAt").values_list("priority")[cap : cap + 1]
+
+
+def _ending_after(rows: QuerySet[Any], count: int) -> QuerySet[Any]:
+    """Narrow a range of the poll index to little more than its first `count` rows.
+
+    Asked for whole rows from a wide range, MariaDB walks to it from the start of the priority,
+    through all that are held or due.
+    """
+    ends = rows.values_list("scheduledAt", flat=True)[count : count + 1]
+    return rows.filter(scheduledAt__lte=ends[0]) if ends else rows
 
 
 def _capped(rows: QuerySet[Any], states: dict[str, Q], cap: int) -> Tally:

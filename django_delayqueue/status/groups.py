@@ -39,15 +39,20 @@ class Large(NamedTuple):
 # Stopped groups
 
 
-def _stops(queue: str, using: str) -> QuerySet[Any]:
+def _stops(queues: Iterable[str], using: str) -> QuerySet[Any]:
     # A stop outlives its dead letter until the next claim, once that letter has been requeued.
     letter = ArchivedMessage.objects.filter(pk=OuterRef("deadLetter"))
-    rows = GroupPermit.objects.using(using).filter(queue=queue, expiresAt=permits.NEVER)
+    rows = GroupPermit.objects.using(using).filter(queue__in=queues, expiresAt=permits.NEVER)
     return rows.filter(Exists(letter))
 
 
+def with_stops(queues: Iterable[str], using: str) -> list[str]:
+    """Those of these queues that have a stopped group."""
+    return list(_stops(queues, using).values_list("queue", flat=True).distinct())
+
+
 def count_stopped(queue: str, using: str, cap: int | None) -> Count:
-    rows = _stops(queue, using).values("group")
+    rows = _stops([queue], using).values("group")
     found = (rows if cap is None else rows[: cap + 1]).aggregate(
         stops=models.Count("group"), groups=models.Count("group", distinct=True)
     )
@@ -58,7 +63,7 @@ def count_stopped(queue: str, using: str, cap: int | None) -> Count:
 
 def longest_stopped(queue: str, using: str, most: int) -> list[Stopped]:
     """The groups of the `most` oldest dead letters that stop one, in that order."""
-    oldest = _stops(queue, using).order_by("deadLetter").values_list("group", flat=True)[:most]
+    oldest = _stops([queue], using).order_by("deadLetter").values_list("group", flat=True)[:most]
     letters = grouped(stopping(queue, using, set(oldest)), lambda letter: letter.group)
     return [Stopped(using, queue, group, same) for group, same in letters.items()]
 

@@ -18,7 +18,7 @@ from ..models import (
     QueueState,
     WorkerRecord,
 )
-from ..storage.store import Store, database_of
+from ..storage.store import Place, Store, database_of
 from .counting import distinct
 
 
@@ -34,6 +34,26 @@ class Whereabouts:
     paused: bool = False
     workers: dict[tuple[str, str], set[str]] = field(default_factory=dict)
     """The names of the live workers, by kind and database."""
+    once_served: set[tuple[str, str]] = field(default_factory=set)
+    """The kinds and databases of every worker that has a record, live or silent."""
+    stalls: dict[str, str] = field(default_factory=dict)
+    """Why work does not move, by the name of each live worker that says so."""
+    occupied: set[tuple[str, Place]] = field(default_factory=set)
+    """The kinds and tables that have live messages. `Queued` models are not looked into."""
+
+    @property
+    def is_polled(self) -> bool:
+        """Whether people or the project's own code take its messages, so it needs no worker."""
+        has_handler = any(store.queue.handlers for store in self.stores.values())
+        return self.declared and not has_handler and not self.once_served
+
+    def lacks_a_worker(self, store: Store) -> bool:
+        """Whether messages in this store would wait for a worker that is not there."""
+        if not is_in_place(store):
+            return True
+        served = (store.kind, store.using)
+        expects_one = served in self.once_served or not _has_no_handler(store.kind)
+        return expects_one and served not in self.workers
 
     @property
     def databases_with_dead(self) -> list[str]:
@@ -41,6 +61,22 @@ class Whereabouts:
 
     def add(self, store: Store) -> None:
         self.stores.setdefault((store.kind, store.model, store.using), store)
+
+
+def is_in_place(store: Store) -> bool:
+    """A consumer reads only the table that its declaration names."""
+    declared = registry.kinds.get(store.kind)
+    return declared is None or Store.of(declared).model is store.model
+
+
+def is_polled(kind: str, using: str) -> bool:
+    """Whether a kind is declared without a handler, and no worker with other code has had one."""
+    served = WorkerRecord.objects.using(using).values_list("kinds", flat=True)
+    return _has_no_handler(kind) and not any(kind in kinds for kinds in served)
+
+
+def _has_no_handler(kind: str) -> bool:
+    return kind in registry.kinds and not registry.kinds[kind].handlers
 
 
 def declared_stores() -> list[Store]:
@@ -80,13 +116,26 @@ def take() -> dict[str, Whereabouts]:
     for model, using in tables():
         for kind in dialects.of(connections[using], model).due_index.kinds():
             found[queue_name_of(kind)].add(Store.of_kind(kind, model, using))
+            found[queue_name_of(kind)].occupied.add((kind, Place(model, using)))
     for using in databases():
         dead = ArchivedMessage.objects.using(using).failed()
         for kind in distinct(dead, "pKind", "finishedAt"):
             found[queue_name_of(kind)].dead.append(dead.filter(pKind=kind))
         for state in QueueState.objects.using(using).filter(paused=True):
             found[state.name].paused = True
-        for worker in WorkerRecord.objects.using(using).alive():
-            for kind in worker.kinds:
-                found[queue_name_of(kind)].workers.setdefault((kind, using), set()).add(worker.name)
+        _add_workers(found, using)
     return dict(sorted(found.items()))
+
+
+def _add_workers(found: defaultdict[str, Whereabouts], using: str) -> None:
+    records = WorkerRecord.objects.using(using)
+    for worker in records.alive():
+        for kind in worker.kinds:
+            where = found[queue_name_of(kind)]
+            where.workers.setdefault((kind, using), set()).add(worker.name)
+            if why := (worker.stalls or {}).get(kind):
+                where.stalls[worker.name] = why
+    for kinds in records.values_list("kinds", flat=True):
+        for kind in kinds:
+            if queue_name_of(kind) in found:
+                found[queue_name_of(kind)].once_served.add((kind, using))

@@ -3,10 +3,10 @@
 Tasks are built while models are still loading, so nothing here imports one.
 """
 
-from .backend import DelayQueueBackend, child
+from .backend import DelayQueueBackend, child, get_backend
 from .calls import TaskCancelled, TaskNotFound
 from .definitions import DelayQueueTask, task_options
-from .handling import DelayQueueContext
+from .handling import DelayQueueContext, get_message
 from .scheduling import schedule
 
 __all__ = [
@@ -16,6 +16,8 @@ __all__ = [
     "TaskCancelled",
     "TaskNotFound",
     "child",
+    "get_backend",
+    "get_message",
     "schedule",
     "task_options",
 ]

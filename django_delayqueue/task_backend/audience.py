@@ -10,16 +10,15 @@ from django.conf import settings
 from django.utils.log import RequireDebugTrue
 
 from .._compat import has_other_receivers
-from .framework import signals
-
-_OWN_RECEIVERS = {id(signals.log_task_started), id(signals.log_task_finished)}
+from .frameworks import Framework
 
 
-def is_listening() -> bool:
+def is_listening(framework: Framework) -> bool:
     """Whether a receiver or a log would notice a task's start or its success."""
+    signals = framework.signals
     return (
-        has_other_receivers(signals.task_started, _OWN_RECEIVERS)
-        or has_other_receivers(signals.task_finished, _OWN_RECEIVERS)
+        has_other_receivers(signals.task_started, {id(signals.log_task_started)})
+        or has_other_receivers(signals.task_finished, {id(signals.log_task_finished)})
         or _shows_info(signals.logger)
     )
 

@@ -1,5 +1,5 @@
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ParamSpec, cast
 
 from django.apps import apps
 
@@ -11,11 +11,13 @@ from ..offers import Child
 from ..queues import Queue
 from ..results import Progress
 from ..storage.store import Store
-from . import enqueuing, queues, results
+from . import enqueuing, frameworks, queues, results
 from .calls import Call
-from .definitions import DelayQueueTask
-from .framework import AnyResult, AnyTask, BaseTaskBackend, Task, TaskResultDoesNotExist
+from .definitions import AnyOfOurs, DelayQueueTask, TaskLike, invalid, with_options
+from .frameworks import AnyResult, AnyTask, BaseTaskBackend
 from .handling import TaskHandler
+
+P = ParamSpec("P")
 
 DEFAULT_QUEUE = "default"
 
@@ -30,6 +32,14 @@ class DelayQueueBackend(BaseTaskBackend):
     supports_get_result = True
     supports_priority = True
 
+    def __init__(self, alias: str, params: dict[str, Any]) -> None:
+        super().__init__(alias, params)
+        self._framework = framework = frameworks.calling()
+        if framework is not frameworks.DEFAULT:
+            framework.BaseTaskBackend.register(DelayQueueBackend)
+            if self.task_class is DelayQueueTask:  # a subclass may have its own
+                self.task_class = frameworks.version_for(framework, DelayQueueTask)
+
     def declare_delay_queues(self, *names: str) -> None:
         """Make these queues, or those in the settings, known to the worker."""
         own = self.options.get("queues", {})
@@ -43,7 +53,10 @@ class DelayQueueBackend(BaseTaskBackend):
         queues.declare(TaskHandler(type(self), self.alias), names or listed, self.options)
 
     def validate_task(self, task: AnyTask) -> None:
-        super().validate_task(task)
+        try:
+            super().validate_task(task)
+        except frameworks.DEFAULT.InvalidTask as error:
+            raise invalid(task, str(error)) from None
         # With QUEUES = [] any name will do, but a worker can serve only those seen at start-up.
         if not apps.ready:
             known = {queue.name for queue in queues.of_backend(self.alias)}
@@ -54,34 +67,35 @@ class DelayQueueBackend(BaseTaskBackend):
         return self.enqueue_all([(task, args, kwargs)])[0]
 
     def enqueue_all(
-        self, calls: Iterable[tuple[AnyTask, Sequence[Any], Mapping[str, Any]]]
+        self, calls: Iterable[tuple[TaskLike[..., Any], Sequence[Any], Mapping[str, Any]]]
     ) -> list[AnyResult]:
         """Enqueue each `(task, args, kwargs)`, all or none, and return the results in order."""
         entries = [enqueuing.Entry(*self.prepare(*call)) for call in calls]
         return enqueuing.enqueue(type(self), entries)
 
     def prepare(
-        self, task: AnyTask, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[DelayQueueTask, Queue[Any], Call]:
+        self, task: TaskLike[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[AnyOfOurs, Queue[Any], Call]:
         """Check a call, and return its task, its queue and its payload."""
         if isinstance(args, str) or not isinstance(args, Sequence):
             raise TypeError(f"args must be a list or a tuple, not {type(args).__name__}.")
         if not isinstance(kwargs, Mapping):
             raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
-        ours = DelayQueueTask.of(task)
+        ours = with_options(task)
         if ours.backend != self.alias:
             ours = ours.using(backend=self.alias)
         self.validate_task(ours)
         queue = queues.of_task(ours, ours.queue_name) or queues.of_task(ours, DEFAULT_QUEUE)
-        if queue is None or not apps.is_installed("django_delayqueue"):
+        # An app's __init__.py or apps.py may declare a schedule before the apps are known.
+        if queue is None or (apps.apps_ready and not apps.is_installed("django_delayqueue")):
             raise ConfigurationError("DelayQueueBackend needs django_delayqueue in INSTALLED_APPS.")
         call = Call.of(ours, args, kwargs)
         if queue.name != ours.queue_name:
-            call.changes["queue_name"] = ours.queue_name
+            call["queue_name"] = ours.queue_name
         return ours, queue, call
 
     def get_result(self, result_id: str) -> AnyResult:
-        return results.of_row(self._row(result_id), self.alias)
+        return results.of_row(self._row(result_id), self.alias, self._framework)
 
     def get_progress(self, result_id: str) -> Progress | None:
         """What the task last reported through `context.message.progress()`."""
@@ -97,7 +111,7 @@ class DelayQueueBackend(BaseTaskBackend):
         """For the task's `context.message.receive_event`. False if it has finished."""
         return any(events.send(*each, event, payload) for each in self._live(result_id))
 
-    def child(self, task: AnyTask, /, *args: Any, **kwargs: Any) -> Child:
+    def child(self, task: TaskLike[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Child:
         """A call for a handler's `gather` to enqueue."""
         return enqueuing.Entry(*self.prepare(task, args, kwargs)).as_child(type(self))
 
@@ -120,14 +134,22 @@ class DelayQueueBackend(BaseTaskBackend):
     def _row(self, result_id: str) -> Any:
         row = results.find(self._stores(), results.matching(result_id))
         if row is None:
-            raise TaskResultDoesNotExist(result_id)
+            raise self._framework.TaskResultDoesNotExist(result_id)
         return row
 
 
-def child(task: AnyTask, /, *args: Any, **kwargs: Any) -> Child:
+def get_backend(alias: str = "default") -> DelayQueueBackend:
+    """`task_backends[alias]`, for a type checker, which knows only the standard's methods."""
+    backend = frameworks.DEFAULT.task_backends[alias]
+    if not isinstance(backend, DelayQueueBackend):
+        raise ConfigurationError(f"TASKS[{alias!r}] is not a DelayQueueBackend.")
+    return backend
+
+
+def child(task: TaskLike[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Child:
     """A call of the task, on its own backend, for a handler's `gather` to enqueue."""
-    if not isinstance(task, Task):
+    if not frameworks.is_task(task):
         raise InvalidArgument(f"child() takes a task and its arguments, not {type(task).__name__}.")
-    if not isinstance(backend := task.get_backend(), DelayQueueBackend):
+    if not isinstance(backend := cast(AnyTask, task).get_backend(), DelayQueueBackend):
         raise ConfigurationError(f"{task.module_path} is not on a DelayQueueBackend.")
     return backend.child(task, *args, **kwargs)

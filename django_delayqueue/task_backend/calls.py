@@ -1,7 +1,8 @@
 """The payload of a task's message. Its format is public: other programs may write it."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from datetime import datetime, timedelta
+from operator import itemgetter, setitem
 from typing import Any
 
 from django.utils.module_loading import import_string
@@ -10,8 +11,8 @@ from ..core import repeats, strict_json
 from ..exceptions import DelayQueueError, InvalidPayload
 from ..retry import Backoff
 from ..serializers import JSON
-from .definitions import DelayQueueTask
-from .framework import AnyResult, AnyTask, InvalidTask, Task, normalize_json
+from .definitions import AnyOfOurs, invalid
+from .frameworks import AnyResult, AnyTask, is_task, normalize_json
 
 
 class TaskNotFound(DelayQueueError):
@@ -22,57 +23,79 @@ class TaskCancelled(DelayQueueError):
     """The error of a task that was cancelled, since the standard has no such status."""
 
 
-@dataclass(slots=True)
-class Call:
-    path: str
-    args: list[Any]
-    kwargs: dict[str, Any]
-    changes: dict[str, Any] = field(default_factory=dict)
-    """The options that `using()` changed and that have no column of their own."""
+def _item(name: str) -> Any:
+    """An attribute that stands for an item of the dict."""
+    return property(itemgetter(name), lambda call, value: setitem(call, name, value))
+
+
+class Call(dict[str, Any]):
+    """The dict that is stored, with attributes to read it by."""
+
+    path: str = _item("task")
+    args: list[Any] = _item("args")
+    kwargs: dict[str, Any] = _item("kwargs")
+
     group: str | None = None
     """The group that it is to be offered in. It is not read back from the payload."""
-
-    result: AnyResult | None = field(default=None, compare=False, repr=False)
+    result: AnyResult | None = None
     """Made when it starts, if the task or a signal's receiver will look at it."""
-    has_returned: bool = field(default=False, compare=False, repr=False)
+    has_returned = False
 
     @classmethod
-    def of(cls, task: DelayQueueTask, args: Any, kwargs: Any) -> "Call":
+    def of(cls, task: AnyOfOurs, args: Any, kwargs: Any) -> "Call":
         repeats.refuse_huge([args, kwargs], "payload")
-        arguments: Any = normalize_json([args, kwargs])
-        call = cls(task.module_path, *arguments)
+        call = cls(task=task.module_path, args=normalize_json(args), kwargs=normalize_json(kwargs))
         call.group = task._group_of(call.args, call.kwargs)
         declared = call.declared_or_none()
         # The column cannot tell whether `using()` chose the group, which `get_result` has to know.
         if call.group is not None and task.group != getattr(declared, "group", None):
-            call.changes["group"] = call.group
+            call["group"] = call.group
         if task.run_after is not None:
-            call.changes["run_after"] = task.run_after
+            call["run_after"] = task.run_after.isoformat()
         if task.key is not None:
-            call.changes["key"] = task.key
+            call["key"] = task.key
         if {task.delivery, getattr(declared, "delivery", task.delivery)} != {"at-least-once"}:
-            call.changes["delivery"] = task.delivery
+            call["delivery"] = task.delivery
         # What the declaration says is not stored, so a deploy changes it for waiting tasks too.
-        for name in ("retry", "timeout"):
-            if getattr(task, name) not in (None, getattr(declared, name, None)):
-                call.changes[name] = getattr(task, name)
-        if "retry" in call.changes and type(task.retry) is not Backoff:
-            raise InvalidTask(
-                "using(retry=...) takes a Backoff, because it is stored with the task. "
-                "Declare any other policy with @task_options."
-            )
+        if task.retry not in (None, getattr(declared, "retry", None)):
+            if type(task.retry) is not Backoff:
+                raise invalid(
+                    task,
+                    "using(retry=...) takes a Backoff, because it is stored with the task. "
+                    "Declare any other policy with @task_options.",
+                )
+            call["retry"] = {name: _plain(value) for name, value in asdict(task.retry).items()}
+        if task.timeout not in (None, getattr(declared, "timeout", None)):
+            call["timeout"] = _plain(task.timeout)
         return call
+
+    @classmethod
+    def from_json(cls, stored: Any) -> "Call":
+        call = cls(stored if isinstance(stored, dict) else {})
+        args, kwargs = call.setdefault("args", []), call.setdefault("kwargs", {})
+        if not (type(call.get("task")) is str and type(args) is list and type(kwargs) is dict):
+            raise InvalidPayload('Expected {"task": a path, "args": a list, "kwargs": an object}.')
+        call.changes  # noqa: B018, which raises for an option that cannot be read
+        return call
+
+    def as_json(self) -> dict[str, Any]:
+        return dict(self)
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """The options that `using()` changed. Names that a later release may add are left out."""
+        return {name: _READERS[name](value) for name, value in self.items() if name in _READERS}
 
     @property
     def is_at_most_once(self) -> bool:
-        return self.changes.get("delivery") == "at-most-once"
+        return self.get("delivery") == "at-most-once"
 
     def declared(self) -> AnyTask:
         try:
-            found = import_string(self.path)
+            found: AnyTask = import_string(self.path)
         except (Exception, SystemExit) as error:
             raise TaskNotFound(f"Cannot import the task {self.path!r}: {error}") from error
-        if not isinstance(found, Task):
+        if not is_task(found):
             raise TaskNotFound(f"{self.path!r} is not a task, so it was not called.")
         return found
 
@@ -83,38 +106,22 @@ class Call:
             return None
 
     def option(self, name: str) -> Any:
-        return self.changes.get(name) or getattr(self.declared_or_none(), name, None)
-
-    def as_json(self) -> dict[str, Any]:
-        changes = {name: _write(name, value) for name, value in self.changes.items()}
-        return {"task": self.path, "args": self.args, "kwargs": self.kwargs, **changes}
-
-    @classmethod
-    def from_json(cls, stored: Any) -> "Call":
-        if isinstance(stored, dict):
-            path, args = stored.pop("task", None), stored.pop("args", [])
-            kwargs = stored.pop("kwargs", {})
-            if isinstance(path, str) and isinstance(args, list) and isinstance(kwargs, dict):
-                # Names that a later release may add are passed over.
-                changes = {name: _READERS[name](stored[name]) for name in stored.keys() & _READERS}
-                return cls(path, args, kwargs, changes)
-        raise InvalidPayload('Expected {"task": a path, "args": a list, "kwargs": an object}.')
+        if name in self:
+            return _READERS[name](self[name])
+        return getattr(self.declared_or_none(), name, None)
 
 
 class CallSerializer(JSON[Any]):
-    def dumps(self, payload: Call | dict[str, Any], /) -> bytes:
+    def dumps(self, payload: dict[str, Any], /) -> bytes:
+        # A plain dict is quicker to check than a subclass.
         return strict_json.dumps(payload.as_json() if isinstance(payload, Call) else payload)
 
     def loads(self, data: bytes, /) -> Call:
         return Call.from_json(super().loads(data))
 
 
-def _write(name: str, value: Any) -> Any:
-    if name == "retry":
-        return {part: _write(part, each) for part, each in asdict(value).items()}
-    if isinstance(value, timedelta):
-        return value.total_seconds()
-    return value.isoformat() if isinstance(value, datetime) else value
+def _plain(value: Any) -> Any:
+    return value.total_seconds() if isinstance(value, timedelta) else value
 
 
 _READERS: dict[str, Any] = {

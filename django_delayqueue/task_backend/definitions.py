@@ -1,10 +1,23 @@
 """A task with the options that the standard lacks."""
 
 import inspect
+from abc import ABC
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
-from typing import Any, Self, TypedDict, TypeVar, Unpack, get_args
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    cast,
+    get_args,
+)
 
 from asgiref.sync import iscoroutinefunction
 
@@ -13,12 +26,32 @@ from ..core.clock import Duration
 from ..core.spec import Delivery
 from ..exceptions import InvalidArgument
 from ..retry import RetryPolicy
-from .framework import AnyTask, InvalidTask, Task
+from . import frameworks
+from .frameworks import Task
 
-T = TypeVar("T", bound=AnyTask)
+P = ParamSpec("P")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+# To a checker the mixin is a Task, whose attributes it uses. At run time it must not be one.
+if TYPE_CHECKING:
+    _MixinBase = Task
+
+    class _TaskBase: ...
+else:
+    _MixinBase, _TaskBase = Generic, Task
 
 TaskGroup = str | Callable[..., str | None]
 """A group's name, or a function of the task's arguments that gives one."""
+
+
+class TaskLike(Protocol[P, R_co]):
+    """A task of either framework."""
+
+    @property
+    def module_path(self) -> str: ...
+
+    def call(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
 
 class TaskOptions(TypedDict, total=False):
@@ -29,8 +62,12 @@ class TaskOptions(TypedDict, total=False):
     group: TaskGroup | None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DelayQueueTask(AnyTask):
+@dataclass(frozen=True, kw_only=True)
+class OptionsMixin(_MixinBase[P, R]):
+    """All that we add to a task, apart from any one framework's Task class."""
+
+    __slots__ = ()
+
     key: str | None = None
     """While a run of this task with this key is unfinished, enqueueing it again adds nothing."""
     retry: RetryPolicy | None = None
@@ -42,7 +79,7 @@ class DelayQueueTask(AnyTask):
         try:
             self._check_options()
         except InvalidArgument as error:
-            raise InvalidTask(f"{self.module_path}: {error}") from None
+            raise invalid(self, f"{self.module_path}: {error}") from None
         self.get_backend().validate_task(self)
 
     def using(
@@ -58,28 +95,22 @@ class DelayQueueTask(AnyTask):
         changes: dict[str, Any] = {**standard, "backend": backend, **options}
         return replace(self, **{name: new for name, new in changes.items() if new is not None})
 
-    @classmethod
-    def of(cls, task: AnyTask) -> "DelayQueueTask":
-        """A task that was declared for another backend has the default options."""
-        if isinstance(task, DelayQueueTask):
-            return task
-        return cls(**{field.name: getattr(task, field.name) for field in fields(Task)})
-
     def _group_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
         if not callable(self.group):
             return self.group
         try:
             group = self.group(*args, **kwargs)
         except Exception as error:
-            raise InvalidTask(
+            raise invalid(
+                self,
                 f"{self.module_path}: Its group function, which is called with the task's "
-                f"arguments, raised {error!r}."
+                f"arguments, raised {error!r}.",
             ) from error
         try:
             return None if group is None else validation.group(group)
         except InvalidArgument as error:
-            raise InvalidTask(
-                f"{self.module_path}: Its group function returned {group!r:.60}. {error}"
+            raise invalid(
+                self, f"{self.module_path}: Its group function returned {group!r:.60}. {error}"
             ) from None
 
     def _check_options(self) -> None:
@@ -101,12 +132,37 @@ class DelayQueueTask(AnyTask):
             raise InvalidArgument("Django has no async transactions, so it cannot be exactly-once.")
 
 
-def task_options(**options: Unpack[TaskOptions]) -> Callable[[T], T]:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DelayQueueTask(OptionsMixin[P, R], _TaskBase, ABC):
+    """What `@task` makes under our backend, and `@task_options` under any."""
+
+
+AnyOfOurs = DelayQueueTask[..., Any]
+
+
+def with_options(task: TaskLike[P, R]) -> DelayQueueTask[P, R]:
+    """A task that was declared for another backend has the default options."""
+    if isinstance(task, OptionsMixin):
+        return cast("DelayQueueTask[P, R]", task)
+    framework = frameworks.of(task)
+    standard = {field.name: getattr(task, field.name) for field in fields(framework.Task)}
+    ours: type[DelayQueueTask[P, R]] = frameworks.version_for(framework, DelayQueueTask)
+    return ours(**standard)
+
+
+def invalid(task: object, reason: str) -> Exception:
+    """The InvalidTask of the task's own framework."""
+    return frameworks.of(task).InvalidTask(reason)
+
+
+def task_options(
+    **options: Unpack[TaskOptions],
+) -> Callable[[TaskLike[P, R]], DelayQueueTask[P, R]]:
     """Goes above `@task`, on every Django version. Django's own backends ignore the options."""
 
-    def declare(task: T) -> T:
-        if not isinstance(task, Task):
-            raise InvalidTask(f"@task_options goes above @task, and {task!r} is not a task.")
-        return DelayQueueTask.of(task).using(**options)  # type: ignore[return-value]
+    def declare(task: TaskLike[P, R]) -> DelayQueueTask[P, R]:
+        if not frameworks.is_task(task):
+            raise invalid(task, f"@task_options goes above @task, and {task!r} is not a task.")
+        return with_options(task).using(**options)
 
     return declare

@@ -8,13 +8,14 @@ from django.db import transaction
 from ..core import clock
 from ..core.registry import Declaration
 from ..exceptions import DelayQueueError, InvalidArgument
-from ..lifecycle.offer import offer_batch
+from ..lifecycle.offer import offer_rows
+from ..lifecycle.rows import build_rows
 from ..offers import Child, Offer, Outcome
 from ..storage.store import Store
 from . import results
 from .calls import Call
-from .definitions import DelayQueueTask
-from .framework import AnyResult, TaskResultStatus, signals
+from .definitions import AnyOfOurs
+from .frameworks import AnyResult
 
 MERGE_TRIES = 5
 
@@ -22,7 +23,7 @@ MERGE_TRIES = 5
 class Entry:
     result: AnyResult
 
-    def __init__(self, task: DelayQueueTask, queue: Declaration, call: Call) -> None:
+    def __init__(self, task: AnyOfOurs, queue: Declaration, call: Call) -> None:
         self.task, self.queue, self.call = task, queue, call
         self.offer = Offer(
             call, at=task.run_after, priority=int(task.priority), can_update=False, group=call.group
@@ -36,13 +37,23 @@ class Entry:
         if self.task.key is not None:
             raise InvalidArgument(f"{self.call.path} has a key, which a child cannot have.")
 
-        def announce(key: str) -> None:
-            if signals.task_enqueued.receivers:
-                status, now = TaskResultStatus.READY, clock.now()
-                result = results.build(self.task, key, self.call, status, enqueued_at=now)
-                signals.task_enqueued.send_robust(sender, task_result=result)
+        def on_offered(key: str, created_at: int) -> None:
+            self.mark_stored(key, created_at)
+            self.announce(sender)
 
-        return Child(self.queue, self.offer, announce)
+        return Child(self.queue, self.offer, on_offered)
+
+    def mark_stored(self, key: str, created_at: int) -> None:
+        """Make the result that `get_result` would read from the new row."""
+        call, backend, priority = self.call, self.task.backend, self.offer.priority
+        declared = call.declared_or_none() or self.task
+        task = results.as_enqueued(declared, call, backend, self.queue.name, priority)
+        id, enqueued_at = results.id_of(key, self.offer.headers), clock.to_datetime(created_at)
+        self.result = results.build(task, id, call, "READY", enqueued_at=enqueued_at)
+        self.is_new = True
+
+    def announce(self, sender: type) -> None:
+        results.signals_of(self.result).task_enqueued.send_robust(sender, task_result=self.result)
 
 
 def enqueue(sender: type, entries: Sequence[Entry]) -> list[AnyResult]:
@@ -52,7 +63,7 @@ def enqueue(sender: type, entries: Sequence[Entry]) -> list[AnyResult]:
             _offer(store, batch)
     for entry in entries:
         if entry.is_new:
-            signals.task_enqueued.send_robust(sender, task_result=entry.result)
+            entry.announce(sender)
     return [entry.result for entry in entries]
 
 
@@ -75,14 +86,11 @@ def _batches(entries: Sequence[Entry]) -> list[list[Entry]]:
 
 def _offer(store: Store, entries: list[Entry]) -> None:
     for _ in range(MERGE_TRIES):
-        outcomes, now = offer_batch(store, [entry.offer for entry in entries]), clock.now()
+        rows = build_rows(store, [entry.offer for entry in entries])
         missed = []
-        for entry, (key, outcome) in zip(entries, outcomes, strict=True):
+        for entry, (key, outcome) in zip(entries, offer_rows(store, rows), strict=True):
             if outcome is Outcome.CREATED:
-                result_id, entry.is_new = results.id_of(key, entry.offer.headers), True
-                entry.result = results.build(
-                    entry.task, result_id, entry.call, TaskResultStatus.READY, enqueued_at=now
-                )
+                entry.mark_stored(key, rows[0].createdAt)  # a batch has one time
             elif row := store.run(store.rows.filter(pKey=key).first):
                 entry.result = results.of_row(row, entry.task.backend)
             else:  # the task with this key has just finished, and the key is free again

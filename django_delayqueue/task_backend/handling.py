@@ -1,5 +1,6 @@
 """Running the task that a message names, and telling the framework about it."""
 
+from abc import ABC
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,19 +8,36 @@ from asgiref.sync import sync_to_async
 
 from ..core import clock, repeats
 from ..envelope import Envelope
+from ..exceptions import InvalidArgument
 from ..lifecycle import attempts
-from . import audience, results
+from . import audience, frameworks, results
 from .calls import Call
-from .framework import AnyContext, AnyResult, AnyTask, normalize_json, signals
-from .framework import TaskResultStatus as Status
+from .frameworks import AnyContext, AnyResult, AnyTask, normalize_json
 
 Message = Envelope[Call]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DelayQueueContext(AnyContext):  # type: ignore[misc]  # the stubs omit that it is frozen
+@dataclass(frozen=True, kw_only=True)
+class _MessageMixin:
+    __slots__ = ()
+
     message: Message
     """For steps and `progress()`, and for the `scheduled_at` of a task on a schedule."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DelayQueueContext(_MessageMixin, AnyContext, ABC):  # type: ignore[misc]  # the stubs omit that it is frozen
+    """What a task with `takes_context=True` is given."""
+
+
+def get_message(context: object) -> Envelope[Any]:
+    """`context.message`, for a type checker, which knows the context only as the framework's."""
+    if not isinstance(context, DelayQueueContext):
+        raise InvalidArgument(
+            "get_message() takes the context of a task that runs on a DelayQueueBackend, "
+            f"not {type(context).__name__}."
+        )
+    return context.message
 
 
 @dataclass(frozen=True)
@@ -32,7 +50,9 @@ class TaskHandler:
         call = message.payload
         task = self._begin(message)
         if call.result is not None:
-            signals.task_started.send_robust(self.sender, task_result=call.result)
+            results.signals_of(call.result).task_started.send_robust(
+                self.sender, task_result=call.result
+            )
         return _checked_value(call, task.call(*_arguments(message, task), **call.kwargs))
 
     async def arun(self, message: Message) -> Any:
@@ -42,14 +62,16 @@ class TaskHandler:
         else:
             task = self._begin(message)
         if call.result is not None:
-            await signals.task_started.asend_robust(self.sender, task_result=call.result)
+            await results.signals_of(call.result).task_started.asend_robust(
+                self.sender, task_result=call.result
+            )
         return _checked_value(call, await task.acall(*_arguments(message, task), **call.kwargs))
 
     def succeeded(self, message: Message, value: Any) -> None:
         result = getattr(message.payload, "result", None)
         if result is not None:
             results.mark_successful(result, value)
-            signals.task_finished.send_robust(self.sender, task_result=result)
+            results.signals_of(result).task_finished.send_robust(self.sender, task_result=result)
 
     def failed(self, message: Message, error: BaseException) -> None:
         result, traceback = self._stored(message), error.__traceback__
@@ -59,12 +81,12 @@ class TaskHandler:
             raise error  # receivers, and Django's own among them, look at sys.exc_info()
         except BaseException:
             error.__traceback__ = traceback
-            signals.task_finished.send_robust(self.sender, task_result=result)
+            results.signals_of(result).task_finished.send_robust(self.sender, task_result=result)
 
     def _begin(self, message: Message) -> AnyTask:
         call = message.payload
         task = call.declared()
-        if task.takes_context or audience.is_listening():
+        if task.takes_context or audience.is_listening(frameworks.of(task)):
             call.result = self._running(message, task)
         return task
 
@@ -77,7 +99,7 @@ class TaskHandler:
             task,
             results.id_of(message.key, message.headers),
             call,
-            Status.RUNNING,
+            "RUNNING",
             enqueued_at=message.created_at,
             started_at=earlier.started_at if earlier else now,
             last_attempted_at=now,
@@ -95,7 +117,8 @@ class TaskHandler:
 def _arguments(message: Message, task: AnyTask) -> list[Any]:
     call = message.payload
     if task.takes_context and call.result is not None:
-        return [DelayQueueContext(task_result=call.result, message=message), *call.args]
+        context = frameworks.version_for(frameworks.of(task), DelayQueueContext)
+        return [context(task_result=call.result, message=message), *call.args]
     return call.args
 
 

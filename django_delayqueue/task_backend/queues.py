@@ -19,7 +19,7 @@ from ..exceptions import ConfigurationError, InvalidArgument, InvalidPayload
 from ..queues import Queue
 from ..retry import RetryPolicy
 from .calls import CallSerializer
-from .definitions import DelayQueueTask
+from .definitions import AnyOfOurs
 from .handling import Message, TaskHandler
 
 # The queue options that a project may set. The backend sets the others itself.
@@ -107,7 +107,10 @@ class TaskQueue(Queue[Any]):
     def _declare(self) -> None:
         # By kind alone, so that the bare name still means the project's own queue of that name.
         if earlier := registry.kinds.get(self.kind):
+            # A tasks.py that was imported before our `ready()` has declared this kind already.
             self.schedules = earlier.schedules
+            for schedule in self.schedules:
+                schedule.queue = self
         registry.kinds[self.kind] = self
 
 
@@ -130,7 +133,7 @@ def of_backend(alias: str | None = None) -> list[TaskQueue]:
     return [queue for queue in ours if alias in (None, queue.alias)]
 
 
-def of_task(task: DelayQueueTask, name: str) -> Queue[Any] | None:
+def of_task(task: AnyOfOurs, name: str) -> Queue[Any] | None:
     if task.delivery == "exactly-once":
         way = EXACTLY_ONCE
     else:

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from types import ModuleType
+from typing import Any, Literal
 
 from django.db.models import Q
 
@@ -14,10 +15,10 @@ from .. import _compat, serializers
 from ..core import clock, validation
 from ..exceptions import InvalidArgument, InvalidPayload
 from ..storage.store import Store
+from . import frameworks
 from .calls import Call, CallSerializer, TaskCancelled, TaskNotFound
-from .definitions import DelayQueueTask
-from .framework import AnyResult, AnyTask, TaskError, TaskResult
-from .framework import TaskResultStatus as Status
+from .definitions import DelayQueueTask, OptionsMixin
+from .frameworks import AnyResult, AnyTask, Framework
 
 # A dedupe key is used again once its run is over, so each run has an id of its own in this header.
 ID_HEADER = "result_id"
@@ -25,10 +26,12 @@ UNKNOWN = "unknown"
 
 _ID_SEPARATOR = "."
 
+Status = Literal["READY", "RUNNING", "SUCCESSFUL", "FAILED"]
+
 
 def keyed(call: Call) -> tuple[str, str]:
     """The message's key for a call with a dedupe key, and a new result id that leads to it."""
-    key = hashlib.sha256(f"{call.path}\0{call.changes['key']}".encode()).hexdigest()[:40]
+    key = hashlib.sha256(f"{call.path}\0{call['key']}".encode()).hexdigest()[:40]
     return key, key + _ID_SEPARATOR + secrets.token_hex(8)
 
 
@@ -61,11 +64,12 @@ def find(stores: Sequence[Store], which: Q) -> Any:
 
 
 def build(task: AnyTask, id: str, call: Call, status: Status, **known: Any) -> AnyResult:
+    framework = frameworks.of(task)
     blank = dict.fromkeys(("enqueued_at", "started_at", "last_attempted_at", "finished_at"))
-    return TaskResult(
+    return framework.TaskResult(
         task=task,
         id=id,
-        status=status,
+        status=framework.Status[status],
         args=call.args,
         kwargs=call.kwargs,
         backend=task.backend,
@@ -73,9 +77,13 @@ def build(task: AnyTask, id: str, call: Call, status: Status, **known: Any) -> A
     )
 
 
+def signals_of(result: AnyResult) -> ModuleType:
+    return frameworks.of(result.task).signals
+
+
 def mark_successful(result: AnyResult, value: Any) -> None:
     """In place, as Django's own backends do, although a TaskResult is frozen."""
-    object.__setattr__(result, "status", Status.SUCCESSFUL)
+    object.__setattr__(result, "status", frameworks.of(result.task).Status.SUCCESSFUL)
     object.__setattr__(result, "finished_at", clock.now())
     _compat.set_return_value(result, value)
 
@@ -86,19 +94,21 @@ def as_enqueued(task: AnyTask, call: Call, backend: str, queue_name: str, priori
     if all(getattr(task, name, None) == value for name, value in changes.items()):
         return task
     # Not validated again: what was accepted stays readable, whatever the settings say now.
-    copy = object.__new__(type(task) if isinstance(task, DelayQueueTask) else DelayQueueTask)
+    ours = frameworks.version_for(frameworks.of(task), DelayQueueTask)
+    copy: AnyTask = object.__new__(type(task) if isinstance(task, OptionsMixin) else ours)
     for field in fields(copy):
         value = changes.get(field.name, getattr(task, field.name, field.default))
         object.__setattr__(copy, field.name, value)
     return copy
 
 
-def of_row(row: Any, backend: str) -> AnyResult:
+def of_row(row: Any, backend: str, asking: Framework = frameworks.DEFAULT) -> AnyResult:
+    """In the framework of its task, or in the one that is `asking` if the task's code is gone."""
     try:
         call = serializers.decode(CallSerializer(), row.payload)
     except InvalidPayload:
-        call = Call(UNKNOWN, [], {})
-    declared = call.declared_or_none() or _MissingTask(
+        call = Call(task=UNKNOWN, args=[], kwargs={})
+    declared = call.declared_or_none() or frameworks.version_for(asking, _MissingTask)(
         path=call.path, func=_missing, priority=0, backend=backend, queue_name="", run_after=None
     )
     task = as_enqueued(declared, call, backend, row.queue_name, row.priority)
@@ -115,7 +125,10 @@ def of_row(row: Any, backend: str) -> AnyResult:
         started_at=attempted and min([attempted, *first]),
         last_attempted_at=attempted,
         finished_at=getattr(row, "finishedAt", None),
-        errors=_errors(row, failures, outcome),
+        errors=[
+            frameworks.of(task).TaskError(exception_class_path=path, traceback=text)
+            for path, text in _errors(row, failures, outcome)
+        ],
         worker_ids=_workers(row),
     )
     _compat.set_return_value(result, getattr(row, "result", None))
@@ -124,22 +137,25 @@ def of_row(row: Any, backend: str) -> AnyResult:
 
 def _status(row: Any, outcome: str | None) -> Status:
     if outcome is not None:
-        return Status.SUCCESSFUL if outcome == "succeeded" else Status.FAILED
-    return Status.RUNNING if row.is_running else Status.READY
+        return "SUCCESSFUL" if outcome == "succeeded" else "FAILED"
+    return "RUNNING" if row.is_running else "READY"
 
 
 def _failures(row: Any) -> list[Mapping[str, Any]]:
     return [entry for entry in row.trail or [] if entry["event"] == "failed"]
 
 
-def _errors(row: Any, failures: list[Mapping[str, Any]], outcome: str | None) -> list[TaskError]:
+def _errors(
+    row: Any, failures: list[Mapping[str, Any]], outcome: str | None
+) -> list[tuple[str, str]]:
+    """The path of each exception's class, and its traceback."""
     found = [(entry["error"], entry["traceback"]) for entry in failures]
     if found and row.lastError:  # the trail's copy is cut short
         found[-1] = (found[-1][0], row.lastError)
     if outcome in ("cancelled", "expired"):
         path = f"{TaskCancelled.__module__}.{TaskCancelled.__name__}"
         found.append((path, f"{path}: The task was {outcome} before it finished.\n"))
-    return [TaskError(exception_class_path=path, traceback=text) for path, text in found]
+    return found
 
 
 def _workers(row: Any) -> list[str]:
@@ -149,9 +165,9 @@ def _workers(row: Any) -> list[str]:
     return [known.get(attempt) or UNKNOWN for attempt in range(1, row.attemptCount + 1)]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class _MissingTask(DelayQueueTask):
-    """Stands in for code that is gone, so that its result can still be read."""
+@dataclass(frozen=True, kw_only=True)
+class _MissingMixin(OptionsMixin[..., Any]):
+    __slots__ = ()
 
     path: str
 
@@ -165,6 +181,11 @@ class _MissingTask(DelayQueueTask):
     @property
     def name(self) -> str:
         return self.path.rpartition(".")[2]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _MissingTask(_MissingMixin, DelayQueueTask[..., Any]):
+    """Stands in for code that is gone, so that its result can still be read."""
 
 
 def _missing(*args: Any, **kwargs: Any) -> None:

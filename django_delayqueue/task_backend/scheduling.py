@@ -7,13 +7,13 @@ from typing import Any
 from ..core.clock import Duration
 from ..exceptions import InvalidArgument
 from ..schedules.schedule import Missed
+from . import frameworks
 from .backend import DelayQueueBackend
-from .definitions import DelayQueueTask, TaskGroup
-from .framework import AnyTask, InvalidTask, Task
+from .definitions import TaskGroup, TaskLike, invalid, with_options
 
 
 def schedule(
-    task: AnyTask,
+    task: TaskLike[..., Any],
     *,
     cron: str | None = None,
     every: Duration | None = None,
@@ -25,20 +25,19 @@ def schedule(
     group: TaskGroup | None = None,
 ) -> None:
     """Declare this in an app's tasks.py. Under another backend, as in tests, it does nothing."""
-    if not isinstance(task, Task):
-        raise InvalidTask(f"schedule() takes a task, not {task!r}.")
+    if not frameworks.is_task(task):
+        raise invalid(task, f"schedule() takes a task, not {task!r}.")
     if (cron is None) == (every is None) or (cron is None and tz is not None):
         raise InvalidArgument("Give either cron, with or without tz, or every.")
-    if task.run_after is not None or getattr(task, "key", None) is not None:
-        raise InvalidTask("A schedule sets the time and the key: leave out run_after and key.")
-    backend = task.get_backend()
+    ours = with_options(task)
+    if ours.run_after is not None or ours.key is not None:
+        raise invalid(task, "A schedule sets the time and the key: leave out run_after and key.")
+    backend = ours.get_backend()
     if not isinstance(backend, DelayQueueBackend):
         return
-    if group is not None:
-        task = DelayQueueTask.of(task).using(group=group)
-    _, queue, call = backend.prepare(task, args, kwargs or {})
+    _, queue, call = backend.prepare(ours.using(group=group), args, kwargs or {})
     name = task.module_path if name is None else name
-    options: dict[str, Any] = {"payload": call, "priority": int(task.priority), "missed": missed}
+    options: dict[str, Any] = {"payload": call, "priority": int(ours.priority), "missed": missed}
     if cron is not None:
         queue.cron(name, cron, tz=tz, group=call.group, **options)
     elif every is not None:

@@ -1,7 +1,10 @@
 """What is waiting in a queue."""
 
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime
+from difflib import get_close_matches
 from typing import Any
 from unittest.mock import ANY
 
@@ -63,6 +66,8 @@ def assert_offered(
     if payload is not ANY:
         expected["payload"] = payload
     waiting = offered(queue)
+    if count == 0 and not waiting and isinstance(queue, str):
+        _question_spelling(queue)
     found = [
         message
         for message in waiting
@@ -80,8 +85,8 @@ def assert_not_offered(queue: Queue[Any] | str, payload: Any = ANY, **expected: 
 
 def assert_enqueued(task: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
     """Assert that a django.tasks task is waiting with these arguments, and return its results."""
-    waiting = enqueued(task)
-    found = [each for each in waiting if _as_stored([args, kwargs]) == [each.args, each.kwargs]]
+    waiting, expected = enqueued(task), _as_arguments([args, kwargs])
+    found = [each for each in waiting if expected == [each.args, each.kwargs]]
     what = f"of {task.module_path} with {(list(args), kwargs)}"
     _expect(found, None, what, [(each.args, each.kwargs) for each in waiting])
     return found
@@ -97,6 +102,29 @@ def enqueued(task: Any) -> list[Any]:
     rows = sorted((row for store in stores for row in store.rows), key=lambda row: row.pk)
     waiting = [results.of_row(row, task.backend) for row in rows]
     return [each for each in waiting if each.task.module_path == task.module_path]
+
+
+def _question_spelling(name: str) -> None:
+    """Nothing is ever offered to a misspelt queue. But a producer need not declare its queues."""
+    declared = {queue.name for queue in registry.kinds.values()}
+    if name in declared:
+        return
+    problem = f"No queue named {name!r} is declared, so this assertion may prove nothing."
+    advice = f"If the name is right, pass Queue({name!r})."
+    if similar := get_close_matches(name.lower(), declared, n=1, cutoff=0.8):
+        raise InvalidArgument(f"{problem} Did you mean {similar[0]!r}? {advice}")
+    warnings.warn(f"{problem} {advice}", stacklevel=2)
+
+
+def _as_arguments(value: Any) -> Any:
+    """As the Tasks framework stores them, but leaving what it would refuse, such as ANY."""
+    from ..task_backend.frameworks import normalize_json
+
+    if isinstance(value, Mapping):
+        return {_as_arguments(name): _as_arguments(item) for name, item in value.items()}
+    if isinstance(value, str | bytes):
+        return normalize_json(value)
+    return list(map(_as_arguments, value)) if isinstance(value, Sequence) else value
 
 
 def _as_stored(value: Any) -> Any:

@@ -13,6 +13,7 @@ from .. import cron
 from ..core import clock, registry, validation
 from ..core.decorators import async_twin
 from ..core.registry import Declaration, QueueRef
+from ..cron import stored
 from ..exceptions import InvalidArgument
 from ..execution.completion import complete
 from ..execution.exactly_once import executor_for
@@ -41,7 +42,7 @@ def drain(
     With `until`, a time or a duration from now, also run what falls due by then, without sleeping.
     A handler's error is stored as the worker would store it, and then raised if `raise_errors`.
     """
-    run = _Drain(_served(queues), raise_errors, validation.count(max_messages, "max_messages"))
+    run = _Drain(queues, raise_errors, validation.count(max_messages, "max_messages"))
     if until is None:
         run.while_due()
     elif isinstance(until, datetime):
@@ -69,11 +70,12 @@ def _served(asked: Sequence[QueueRef]) -> list[Declaration]:
 
 
 class _Drain:
-    def __init__(self, queues: Sequence[Declaration], raise_errors: bool, most: int) -> None:
+    def __init__(self, asked: Sequence[QueueRef], raise_errors: bool, most: int) -> None:
         self.count = 0
         self._raise_errors = raise_errors
         self._most = most
-        self._queues = queues
+        self._queues = queues = _served(asked)
+        self._stored = stored.of_queues(queues if asked else None)
         stores = [Store.of(queue) for queue in queues if queue.handlers]
         self._executors = list(map(_executor, stores))
 
@@ -87,7 +89,9 @@ class _Drain:
     def until(self, end: int) -> None:
         with travel.time_travel() as move_to:
             while True:
-                next_tick = cron.refresh(self._queues)
+                began_at, next_tick = clock.now_ms(), cron.refresh(self._queues)
+                for schedules in self._stored:
+                    schedules.offer_all()
                 looked_at = self.while_due()
                 times = [clock.to_ms(next_tick) if next_tick else None]
                 times += [
@@ -96,6 +100,8 @@ class _Drain:
                     for at in _next_claim_times(executor, looked_at)
                 ]
                 upcoming = [at for at in times if at is not None and at > looked_at]
+                # Asked only now, since a handler may have stored a schedule or edited one.
+                upcoming += filter(None, [each.next_run(began_at) for each in self._stored])
                 if not upcoming or min(upcoming) > end:
                     return
                 move_to(min(upcoming))

@@ -14,11 +14,10 @@ from ..lifecycle import limits
 from ..lifecycle.claim import Claimed, claim_due
 from ..lifecycle.exits import Exits
 from ..lifecycle.groups.claiming import awaits_limits, with_expiry
-from ..lifecycle.lease import Lease
 from ..storage.store import Place
 from .backoff import ErrorBackoff
 from .completer import Completer
-from .jobs import PATIENCE, Job, jobs_of
+from .jobs import Job, jobs_of
 from .periodic.schedules import DowntimeCheck
 from .poller import QueuePoller
 from .pools.base import Pool
@@ -182,11 +181,12 @@ class Dispatcher:
         poller.locked_out(claimed.was_locked_out)
         poller.claimed(claimed.leases, is_streaming=bool(ahead) and len(claimed.leases) == limit)
         poller.expects_suspect = self._is_isolating = claimed.met_suspect
-        if claimed.leases:
-            self._start(poller, claimed.leases, asked_at, ahead=bool(ahead))
+        started = jobs_of(poller, claimed.leases, asked_at)
+        if started:
+            self._start(poller, started, ahead=bool(ahead))
         if claimed.leases or not claimed.met_suspect:  # one that waits to be alone keeps its turn
             poller.turn = asked_at
-        if claimed.leases and took > max(poller.lease_ms / 1000, PATIENCE):
+        if started and started[0].stale_at < asked_at + took:
             # Its jobs are given back. If every claim is this slow, nothing runs, so say why.
             raise OperationalError(f"A claim took {took:.1f} s, which is longer than the lease.")
         return self._plan_next_look(poller, claimed, limit)
@@ -224,13 +224,10 @@ class Dispatcher:
             return claimed.was_limited
         return True
 
-    def _start(
-        self, poller: QueuePoller, leases: list[Lease], asked_at: float, *, ahead: bool
-    ) -> None:
-        jobs = jobs_of(poller, leases, asked_at)
+    def _start(self, poller: QueuePoller, jobs: list[Job], *, ahead: bool) -> None:
         self._completer.jobs.add(jobs)
         if self.allowance is not None:
-            self.allowance -= len(leases)
+            self.allowance -= sum(len(job.leases) for job in jobs)
         poller.pool.low_water = len(jobs) if ahead else 0
         self._watchdog.before_start(poller.store.spec)
         if self.is_stopping:

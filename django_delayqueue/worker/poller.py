@@ -61,6 +61,8 @@ class QueuePoller:
         self.table_errors = ErrorBackoff(f"claim messages from {store.place}")
         self.database_errors = ErrorBackoff(f"store acks and renew leases in {store.using!r}")
         self.takeover = Takeover()
+        self.run_times: list[float] | None = None
+        """Those that the worker's `Meter` has yet to count, if it has one."""
         self._pause = FIRST_PAUSE
         self._pace = math.inf
         self._peeked_at, self._peek_took, self._is_streaming = 0.0, 0.0, False
@@ -89,6 +91,8 @@ class QueuePoller:
     def ran(self, seconds: float) -> None:
         self._busy += seconds
         self._runs += 1
+        if self.run_times is not None:
+            self.run_times.append(seconds)
 
     def forget_pace(self) -> None:
         self._pace, self._busy, self._runs, self._last_jobs = math.inf, 0.0, 0, 0

@@ -7,7 +7,7 @@ from functools import partial
 
 from django.db import connections
 
-from ..core import registry
+from ..core import middleware, registry
 from ..storage.store import Store
 from ..storage.timekeeper import Timekeeper
 from .announcer import Announcer
@@ -21,6 +21,7 @@ from .jobs import Job
 from .log import logger
 from .options import Exit, WorkerOptions
 from .periodic import housekeeping, locks, schedules, statistics
+from .periodic.metrics import LiveMetrics
 from .periodic.runner import PeriodicRunner, PeriodicTask
 from .poller import QueuePoller, share_tables
 from .pools.base import Pool
@@ -88,10 +89,11 @@ class Worker:
         tasks: dict[str, PeriodicTask] = {
             "send a heartbeat": lambda: heartbeat.beat(health.stalls())
         }
-        tasks |= housekeeping.tasks(stores)
+        self._metrics = LiveMetrics(self._pollers)
+        tasks |= self._metrics.tasks() | housekeeping.tasks(stores)
         tasks |= statistics.tasks(self._pollers) | locks.tasks(self._pollers)
-        tasks |= schedules.tasks(stores) if options.cron else {}
-        self._periodic = PeriodicRunner(tasks, heartbeat.close, deadlines)
+        tasks |= schedules.tasks(stores, burst=options.burst) if options.cron else {}
+        self._periodic = PeriodicRunner(tasks, self._sign_off, deadlines)
         self._timekeeper = Timekeeper(stores[0].using, enabled=options.follow_database_clock)
 
     def stop(self, exit: Exit = Exit.DONE) -> None:
@@ -124,6 +126,7 @@ class Worker:
             stored = self._wind_down()
             self._periodic.close(finish=lambda: self._is_drained)
         finally:
+            self._metrics.close()
             self._deadlines.close()
             self._keepalive.close()
             self._watchdog.close()
@@ -133,11 +136,13 @@ class Worker:
             self._announcer.close()
             self._wakeup.close()
             self._timekeeper.close()
+        _tell_middleware()
         logger.info("Worker %s stopped.", self._heartbeat.name)
         return self._exit if stored and self._exit is not None else Exit.UNFINISHED
 
     def _start(self) -> None:
         self._timekeeper.keep_time()
+        self._metrics.start()
         self._periodic.start()
         self._completer.start(self._pollers)
         specs = [poller.store.spec for poller in self._pollers]
@@ -149,6 +154,10 @@ class Worker:
         logger.info(
             "Worker %s started on %s.", self._heartbeat.name, ", ".join(self.options.queues)
         )
+
+    def _sign_off(self) -> None:
+        self._heartbeat.close()
+        self._metrics.store_last()
 
     def _serve(self) -> None:
         connections = ThreadConnections(self._deadlines)
@@ -229,6 +238,14 @@ class Worker:
 
     def _has_work_to_wait_for(self) -> bool:
         return len(self._completer.jobs) > sum(map(_hung, self._pools))
+
+
+def _tell_middleware() -> None:
+    for each in middleware.installed():
+        try:
+            each.worker_stopped()
+        except Exception:
+            logger.exception("%s.worker_stopped raised.", type(each).__name__)
 
 
 def _hung(pool: Pool[Job]) -> int:

@@ -1,5 +1,6 @@
 """What the demos share: the database, the shop's processes, and a customer's browser."""
 
+import math
 import os
 import signal
 import socket
@@ -68,6 +69,11 @@ class Stage(ExitStack):
 
     def start_worker(self, quiet=True):
         return self.start("run_delayqueue_worker", quiet=quiet)
+
+    def outlive(self, process):
+        """Wait for this process to end, and go on without it."""
+        self.processes.remove(process)
+        self.wait_until(lambda: process.poll() is not None, "Ctrl-C", patience=math.inf)
 
     def wait_until(self, condition, what, patience=PATIENCE):
         deadline = time.monotonic() + patience

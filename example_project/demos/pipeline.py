@@ -1,7 +1,8 @@
-"""Import a campaign with Spark, let a worker send it, export the history and show statistics."""
+"""Preview and import a campaign with Spark, take part of it back, and forecast the rest."""
 
 import shlex
 import sys
+from datetime import date, timedelta
 from pathlib import Path
 
 from django.core.management import CommandError, call_command
@@ -9,32 +10,52 @@ from django.core.management import CommandError, call_command
 from demos._stage import Stage
 
 EXTRAS = ["spark"]
-CAMPAIGN = Path(__file__).with_name("campaign.csv")
+CUSTOMERS = Path(__file__).with_name("customers.csv")
+UNSUBSCRIBED = Path(__file__).with_name("unsubscribed.csv")
+
+
+def manage(*arguments):
+    # In this process, so that all the commands share one Spark session.
+    arguments = [str(argument) for argument in arguments]
+    print(f"$ manage.py {shlex.join(arguments)}", flush=True)
+    try:
+        call_command(*arguments)
+    except CommandError as error:
+        sys.exit(str(error))
 
 
 def pipeline(*arguments):
-    # In this process, so that both commands share one Spark session.
-    arguments = [str(argument) for argument in arguments]
-    print(f"\n$ manage.py delayqueue_pipeline {shlex.join(arguments)}", flush=True)
-    try:
-        call_command("delayqueue_pipeline", *arguments)
-    except CommandError as error:
-        sys.exit(str(error))
+    manage("delayqueue_pipeline", *arguments)
+
+
+def campaign(name):
+    """Each campaign has keys of its own, so that one does not replace another's messages."""
+    return "--queue", "vouchers", "--campaign", name, "--key-template", f"{name}/{{customer}}"
 
 
 def tell(stage):
     from django_delayqueue.models import DelayedMessage
 
-    columns = "--key", "customer", "--at", "send at", "--tz", "Europe/Berlin"
-    pipeline("import", CAMPAIGN, "--queue", "vouchers", *columns)
-
+    print("\n1. Every customer gets a welcome voucher now.\n")
+    pipeline("import", CUSTOMERS, *campaign("welcome"), "--columns", "email,voucher")
     print("\n$ manage.py run_delayqueue_worker", flush=True)
     stage.start_worker()
-    waiting = DelayedMessage.objects.in_queue("vouchers")
+    waiting = DelayedMessage.objects.in_campaign("welcome")
     stage.wait_until(lambda: not waiting.exists(), "the vouchers to be sent")
     print("Every voucher is sent, or a dead letter if its customer has no address.")
 
+    print("\n2. The spring campaign goes out between 09:00 and 13:00, wherever a customer lives.\n")
+    day = date.today() + timedelta(days=2)
+    when = "--all-at", f"{day} 09:00", "--tz-column", "Time Zone", "--spread", "4h"
+    pipeline("import", CUSTOMERS, *campaign("spring"), *when)
+
+    print("\n3. Some customers unsubscribe before then.\n")
+    pipeline("cancel", UNSUBSCRIBED, *campaign("spring"))
+
+    print("\n4. What has happened, and what is to come.\n")
     pipeline("run", stage.folder / "history")
+    print()
+    pipeline("forecast", stage.folder / "history", "--hours", 96)
 
 
 if __name__ == "__main__":

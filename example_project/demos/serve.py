@@ -4,11 +4,12 @@ import argparse
 import math
 import os
 import secrets
+import shlex
 import sys
 from contextlib import suppress
 from itertools import cycle, islice
 
-from demos._stage import Customer, Stage, free_port
+from demos._stage import MANAGE, Customer, Stage, free_port
 
 
 def reset_admin():
@@ -22,7 +23,7 @@ def reset_admin():
 
 
 def place_first_orders(site):
-    """Give the admin something to show: waiting reminders, retries, history and dead letters."""
+    """Give the admin something to show: reminders, retries, history, dead letters and charts."""
     from shop.models import Order, Product
 
     from demos import _busy_day
@@ -33,7 +34,9 @@ def place_first_orders(site):
             order = customer.order(product)
             if number % 3:
                 customer.pay(order)
+    if _busy_day.is_needed():
         _busy_day.make_up()
+        print("The last day's orders, and their figures in the admin's charts, are made up.")
 
 
 def serve(port):
@@ -43,7 +46,10 @@ def serve(port):
         place_first_orders(stage.url)
         print(f"Shop:  {stage.url}\nAdmin: {stage.url}admin/ (admin, password {password})")
         print("The worker's log and its mail follow. Stop with Ctrl-C.\n", flush=True)
-        stage.start_worker(quiet=False)
+        stage.outlive(stage.start_worker(quiet=False))
+        command = shlex.join([sys.executable, str(MANAGE), "run_delayqueue_worker"])
+        print("\nThe worker has stopped. The shop stays open, and its messages wait for another:")
+        print(f"WAREHOUSE_URL={os.environ['WAREHOUSE_URL']} {command}", flush=True)
         stage.wait_until(lambda: False, "Ctrl-C", patience=math.inf)
 
 

@@ -5,9 +5,10 @@ from django_delayqueue.models import AbstractDelayedMessage, Queued
 
 
 class RefundRequest(AbstractDelayedMessage):
-    """A table of messages with a column of its own, so that the desk can join on the order."""
+    """A table of messages with columns of its own, for the desk to join and filter on."""
 
     order = models.ForeignKey(Order, models.CASCADE)
+    passed_on_by = models.CharField(max_length=150, blank=True, default="")
 
 
 class CreditNote(Queued):

@@ -28,8 +28,13 @@ parcel_checks = Queue("parcel-checks")
 
 
 def approve(order, by):
-    order.log(f"Refund approved by {by}")
-    refunded.publish({"order": order.pk, "product": order.product}, key=order.key)
+    """A key is unique only in one queue, and only until its message is done. So what keeps an
+    order from being refunded twice is a row: it can have only one credit note.
+    """
+    _, is_first = CreditNote.objects.get_or_create(order=order)
+    if is_first:
+        order.log(f"Refund approved by {by}")
+        refunded.publish({"order": order.pk, "product": order.product}, key=order.key)
 
 
 @requests.handler(where=Q(order__total__lt=SMALL))
@@ -38,9 +43,8 @@ def approve_small_amount(message):
 
 
 @bookkeeping.handler
-def write_credit_note(message):
-    note, _ = CreditNote.objects.get_or_create(order_id=message.payload["order"])
-    note.schedule()
+def issue_credit_note(message):
+    CreditNote.objects.get(order=message.payload["order"]).schedule()
 
 
 @collections.handler

@@ -25,6 +25,13 @@ class Order(models.Model):
     total = models.DecimalField(max_digits=8, decimal_places=2)
     placed_at = models.DateTimeField(auto_now_add=True)
     paid_at = models.DateTimeField(null=True, blank=True)
+    # Each copy of the order form has an id, so that one that is sent twice makes one order.
+    form_id = models.UUIDField(null=True, editable=False)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["form_id", "product", "email"], name="shop_order_once")
+        ]
 
     def __str__(self):
         return f"Order {self.pk}"

@@ -1,6 +1,6 @@
 """Run with `manage.py test`. No worker is needed, and no test sleeps."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 from django.conf import settings
 from django.core import mail
@@ -9,6 +9,7 @@ from django.urls import reverse
 from warehouse.views import calls
 
 from django_delayqueue import Fail
+from django_delayqueue.models import DelayedMessage
 from django_delayqueue.testing import assert_not_offered, assert_offered, drain
 
 from .models import Event, Order
@@ -26,6 +27,38 @@ class Shopper:
     def buy(self, product):
         self.pay(order := self.place(product))
         return order
+
+
+class OrderTests(Shopper, TestCase):
+    def fill_in_form(self):
+        form_id = self.client.get(reverse("place-order")).context["form"]["form_id"].value()
+        return {"form_id": form_id, "product": "kettle", "email": "you@example.com"}
+
+    def test_a_double_click_orders_once(self):
+        form = self.fill_in_form()
+        first, second = [self.client.post(reverse("place-order"), form) for _ in range(2)]
+        assert first.url == second.url == Order.objects.get().get_absolute_url()
+        assert Event.objects.count() == 1
+
+    def test_a_new_form_or_a_changed_one_orders_again(self):
+        form = self.fill_in_form()
+        for each in [form, form | {"product": "teapot"}, self.fill_in_form()]:
+            self.client.post(reverse("place-order"), each)
+        assert_offered(confirmations, count=3)
+
+    def test_the_page_shows_when_the_reminder_is_due_now(self):
+        page, reminder = self.place().get_absolute_url(), DelayedMessage.objects.in_queue(reminders)
+        reminder.reschedule(at=datetime(2091, 1, 1, 9, 30, tzinfo=UTC))
+        with self.settings(TIME_ZONE="UTC"):
+            self.assertContains(self.client.get(page), "due at 09:30:00 UTC on Monday, 1 January")
+
+    def test_a_reminder_that_is_held_or_running_has_no_due_time(self):
+        page, reminder = self.place().get_absolute_url(), DelayedMessage.objects.in_queue(reminders)
+        reminder.hold()
+        self.assertNotContains(self.client.get(page), "A reminder")
+        reminder.reschedule()
+        assert reminders.poll()
+        self.assertNotContains(self.client.get(page), "A reminder")
 
 
 class MailTests(Shopper, TestCase):

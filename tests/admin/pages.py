@@ -11,6 +11,7 @@ from django_delayqueue import Fail
 APP = "/admin/django_delayqueue"
 OVERVIEW = f"{APP}/queuestate/"
 GROUPS = f"{OVERVIEW}groups/"
+CAMPAIGNS = f"{OVERVIEW}campaigns/"
 MESSAGES = f"{APP}/delayedmessage/"
 ARCHIVE = f"{APP}/archivedmessage/"
 ERRORS = f"{ARCHIVE}errors/"

@@ -1,7 +1,7 @@
 """An operator's errands, in Chromium, against a real server."""
 
-from contextlib import contextmanager
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 from django.contrib.auth.models import Permission, User
@@ -9,58 +9,17 @@ from django.contrib.auth.models import Permission, User
 from django_delayqueue import Offer
 from django_delayqueue.core import clock
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
+from tests.admin.browser import content, logged_in, press
 from tests.admin.pages import MESSAGES, OVERVIEW, kill
-from tests.support import tools
 
-pytestmark = [pytest.mark.browser, pytest.mark.once]
-
-POLICY = "default-src 'self'"
-
-
-def strict_policy(get_response):
-    """Middleware under which the browser refuses, and reports, anything inline or from a CDN."""
-
-    def respond(request):
-        response = get_response(request)
-        response["Content-Security-Policy"] = POLICY
-        return response
-
-    return respond
+pytestmark = [pytest.mark.browser, pytest.mark.only_on("sqlite", "postgresql")]
 
 
 @pytest.fixture
 def visit(live_server, settings):
-    """Logs a user in. Playwright runs an event loop, so the ORM is for before and after."""
-    from playwright.sync_api import sync_playwright
-
-    settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.strict_policy"]
-
-    @contextmanager
-    def logged_in(username, **options):
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=tools.chromium())
-            page, problems = browser.new_page(base_url=live_server.url, **options), []
-            page.on("pageerror", lambda error: problems.append(error))
-            page.on("console", lambda line: POLICY in line.text and problems.append(line.text))
-            page.goto(OVERVIEW)
-            page.fill("[name=username]", username)
-            page.fill("[name=password]", "password")
-            press(page, "Log in")
-            yield page
-            browser.close()
-        assert problems == []
-
-    return logged_in
-
-
-def press(scope, name, role="button"):
-    page = getattr(scope, "page", scope)
-    with page.expect_navigation():
-        scope.get_by_role(role, name=name, exact=True).click()
-
-
-def content(page):
-    return " ".join(page.inner_text("main").split())
+    """`visit(username)` logs a user in, under a strict Content-Security-Policy."""
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, "tests.admin.browser.strict_policy"]
+    return partial(logged_in, live_server.url)
 
 
 def test_find_inspect_reschedule_retry_and_pause(visit, admin_user, queue):
@@ -120,3 +79,65 @@ def test_a_view_only_user_on_a_phone_is_refused(visit, queue):
         assert (refused.status, "CSRF" in refused.text()) == (403, False)
         assert page.goto(address.replace("change", "edit")).status == 403
     assert DelayedMessage.objects.scheduled().count() == 1
+
+
+def test_forms_send_only_what_was_meant(visit, admin_user, queue):
+    exact = '{"amount":12345678901234567.89}'
+    with visit("admin", locale="en-US") as page:
+        page.goto(f"{MESSAGES}add/?queue=jobs")
+        page.get_by_label("Payload:").fill(exact)
+        due = page.get_by_label("Due")
+        due.press_sequentially("03012041")
+        page.get_by_role("button", name="Save").click()
+        is_refused = "input => input.validity.badInput && input === document.activeElement"
+        assert due.evaluate(is_refused)
+
+        due.fill("2041-03-01T09:00")
+        send_twice(page)
+        assert "was added" in content(page)
+        with page.expect_navigation():
+            page.click(".field-key a")
+        press(page, "Reschedule")
+        assert page.get_by_label("To this time").input_value() == "2041-03-01T09:00"
+        page.get_by_label("Or by").fill("1h")
+        send_twice(page)
+        assert "1 message was rescheduled." in content(page)
+
+        press(page, "Edit", "link")
+        press(page, "Save")
+        press(page, "Reschedule")
+        page.get_by_label("To this time").fill("2001-03-01T09:00")
+        press(page, "Reschedule")
+        assert "will go out at once" in content(page)
+    row = queue.messages.get()
+    assert (row.scheduledAt, row.payload) == (datetime(2041, 3, 1, 10, tzinfo=UTC), exact.encode())
+
+
+def send_twice(page):
+    """As a double click does, whose first response the browser drops."""
+    with page.expect_navigation():
+        page.locator("form.dq-form").evaluate("""form => {
+            const body = new URLSearchParams(new FormData(form));
+            fetch(location.href, {method: "POST", body, redirect: "manual", keepalive: true});
+            form.requestSubmit();
+        }""")
+
+
+def test_errors_can_be_read_and_filters_reached(visit, admin_user, queue):
+    queue.offer_batch(Offer(n, key=f"order/{n}") for n in range(30))
+    queue.poll().fail(ConnectionError("The mail server at smtp.example.com refused the connection"))
+    with visit("admin", viewport={"width": 1280, "height": 800}) as page:
+        page.goto(f"{MESSAGES}?state=retrying")
+        error = page.locator(".dq-error")
+        assert error.evaluate("line => line.scrollWidth === line.clientWidth")
+        assert (
+            400 < error.bounding_box()["width"] <= page.locator(".results").bounding_box()["width"]
+        )
+
+        page.set_viewport_size({"width": 390, "height": 700})
+        page.goto(MESSAGES)
+        by_state = page.get_by_text("By state")
+        assert by_state.bounding_box()["y"] < page.locator("#result_list").bounding_box()["y"] < 700
+        by_state.click()
+        press(page, "Retrying", "link")
+        assert "By state Retrying" in content(page)

@@ -30,6 +30,8 @@ def test_the_page_says_why_a_message_waits(boss, queue):
         envelope.fail(error)
     DelayedMessage.objects.all().reschedule(delay=timedelta(hours=3))
     queue.pause()
+    assert "No live worker" not in text(boss.get(page_of(queue.read("a"))))  # it is polled
+    queue.handler(print)
     with timezone.override("Asia/Tokyo"):
         page = text(boss.get(page_of(queue.read("a"))))
     for part in (
@@ -49,7 +51,7 @@ def test_the_page_says_why_a_message_waits(boss, queue):
         ("jobs|json", b"\xff", "cannot be decoded"),
         ("jobs|json", b'"\\ud800"', r"\ud800"),
         ("jobs|json", b"[" * 100_000, "cannot be decoded"),
-        ("jobs|avro", b"abc", "declares no serializer for jobs|avro"),
+        ("jobs|avro", b"abc", "no serializer for this queue's format, “avro”"),
         ("no separator", b"abc", "declares no serializer"),
         ("jobs|text", b"x" * 300_000, "only the beginning is shown"),
         ("jobs|task", b'{"task": "a.b", "args": [1], "kwargs": {"to": "x"}}', "a.b(1, to='x')"),

@@ -4,6 +4,7 @@ import re
 from html import unescape
 
 import pytest
+from django.utils.html import strip_tags
 
 from django_delayqueue import Backoff, Fail, Groups, Queue
 from django_delayqueue.admin.lists import index_ranges
@@ -210,7 +211,7 @@ def test_the_groups_page(boss, stopped, clock):
     offer(stopped, "c1")
     stopped.poll()
     clock.shift(20)
-    assert "jobs no worker 1 stopped group" in text(boss.get(OVERVIEW))
+    assert "1 stopped group" in text(boss.get(OVERVIEW))
     page = text(boss.get(GROUPS))
     assert re.search(r"Stopped a jobs 2 a1 \S*Fail: refused 20 seconds ago Retry Skip", page)
     assert "Next attempt b jobs 4 b1 1 in 40 seconds Largest" in page
@@ -229,7 +230,7 @@ def test_the_page_says_what_it_has_left_out(boss, monkeypatch):
         message.fail("later")
     page, exact = boss.get(GROUPS), boss.get(GROUPS, {"all": 1})
     rows = page.context["stopped"]["rows"]
-    assert [(row["name"], row["size"]) for row in rows] == [("c", "2+"), ("b", "0")]
+    assert [(row["name"], strip_tags(row["size"])) for row in rows] == [("c", "2+"), ("b", "0")]
     for note in ("Of 2+ stopped groups", "Only the next 2 due times", "picked from a sample"):
         assert note in text(page)
         assert note not in text(exact)

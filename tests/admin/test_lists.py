@@ -1,4 +1,5 @@
 import random
+import re
 from datetime import timedelta
 
 import pytest
@@ -153,3 +154,16 @@ def test_a_list_makes_no_query_per_row_and_loads_no_payload(boss, queue, url):
 def test_text_outside_ascii_is_found_as_it_is_written(boss, queue):
     queue.offer(1, key="der Ärger")
     assert keys(boss.get(MESSAGES, {"q": "text:Ärger"})) == ["der Ärger"]
+
+
+@pytest.mark.usefixtures("each_state")
+def test_a_time_range_replaces_a_preset(boss):
+    preset = boss.get(MESSAGES, {"due": "later", "queue": "jobs"})
+    form = preset.text.partition('class="dq-span"')[2].partition("</form>")[0]
+    assert re.findall(r'type="hidden" name="(\w+)"', form) == ["queue"]
+    span = {"after": "2031-03-01T14:00", "before": "2031-03-01T16:00"}
+    assert keys(boss.get(MESSAGES, {"due": "later", **span})) == ["scheduled"]
+    DelayedMessage.objects.filter(pKey="due").cancel()
+    both = {"finished": "earlier", "after": "2031-03-01T11:00"}
+    assert keys(boss.get(ARCHIVE, both)) == ["due"]
+    assert keys(boss.get(ARCHIVE, both | {"after": ""})) == []

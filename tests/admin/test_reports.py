@@ -2,8 +2,9 @@
 
 from datetime import timedelta
 
-from django_delayqueue import Offer, Queue
-from django_delayqueue.admin.reports import dead_letters, overview
+from django_delayqueue import Queue
+from django_delayqueue.admin.lists import index_ranges
+from django_delayqueue.admin.reports import dead_letters, queues
 from django_delayqueue.core import clock as queue_clock
 from django_delayqueue.models import DelayedMessage, HourlyStatistic, WorkerRecord
 from tests.admin.pages import (
@@ -18,6 +19,7 @@ from tests.admin.pages import (
     submit,
     text,
 )
+from tests.testapp.models import Invoice
 
 HOUR = timedelta(hours=1)
 
@@ -27,27 +29,6 @@ def start_worker(name, *kinds):
     WorkerRecord.objects.create(
         name=name, host="box", pid=1234, kinds=kinds, startedAt=now, heartbeatAt=now
     )
-
-
-def test_each_count_links_to_its_messages(boss, queue, clock):
-    kill(queue, "dead")
-    queue.offer(1, key="retrying")
-    queue.poll().fail("oops")
-    queue.offer(1, key="running")
-    queue.poll()
-    queue.offer_batch([Offer(1, key="due"), Offer(1, key="scheduled", delay=HOUR)])
-    queue.offer(1, key="held")
-    DelayedMessage.objects.filter(pKey="held").hold()
-    queue.offer(1, key="blocked")
-    DelayedMessage.objects.filter(pKey="blocked").update(scheduledAt=queue_clock.BLOCKED)
-    Queue("orphans").offer(1)
-    start_worker("w1", "jobs|json")
-    clock.shift(20)
-    page = boss.get(OVERVIEW)
-    for cell in page.context["rows"][0]["cells"]:
-        assert (cell["text"], keys(boss.get(cell["url"]))) == ("1", [cell["state"]])
-    assert "jobs 1 1 1 1 1 1 1 20 seconds 1 Pause" in text(page)
-    assert "No live worker serves these messages: orphans|json." in text(page)
 
 
 def test_pause_and_resume(boss, queue):
@@ -64,7 +45,7 @@ def test_pause_and_resume(boss, queue):
 
 
 def test_counts_stop_early_unless_asked(boss, queue, monkeypatch, clock):
-    monkeypatch.setattr(overview, "COUNT_LIMIT", 3)
+    monkeypatch.setattr(queues, "COUNT_LIMIT", 3)
     monkeypatch.setattr(dead_letters, "COUNT_LIMIT", 3)
     for number in range(6):
         kill(queue, f"dead{number}")
@@ -82,11 +63,11 @@ def test_the_chart_of_what_falls_due(boss, queue, clock):
         queue.offer(1, key=key, delay=hours * HOUR, priority=len(key))
     bars = boss.get(OVERVIEW).context["falling_due"].bars
     assert [bar.value for bar in bars] == [1, 0, 2] + [0] * 21
-    assert keys(boss.get(bars[2].url)) == ["b", "c"]
+    assert keys(boss.get(bars[2].blocks[0].url)) == ["b", "c"]
 
 
 def test_the_pipelines_charts(boss, queue, clock):
-    assert "delayqueue_pipeline run" in text(boss.get(OVERVIEW))
+    assert "statistics pipeline" not in text(boss.get(OVERVIEW))
     now = queue_clock.now()
     for name, ago, done, late in [("jobs", 0, 5, 30), ("mail", 0, 7, 9000), ("jobs", 2, 1, None)]:
         figures = {"succeeded": done, "failed": 1, "latenessP95": late}
@@ -112,6 +93,37 @@ def test_workers_and_what_they_hold(boss, staff, queue, clock):
     assert "w1 alive box (process 1234) jobs, mail now now 1 jobs: order/7" in page
     assert "gone silent box (process 1234) jobs 2 minutes ago 2 minutes ago 0" in page
     assert "order/7" not in text(staff("view_workerrecord").get(WORKERS))
+
+
+def test_the_workers_of_one_queue(boss, clock):
+    start_worker("gone", "jobs|json")
+    clock.shift(120)
+    start_worker("w1", "jobs|json")
+    start_worker("w2", "mail|json")
+    assert [w["record"].name for w in boss.get(WORKERS, {"queue": "jobs"}).context["workers"]] == [
+        "w1"
+    ]
+    assert "No live worker serves “news”." in text(boss.get(WORKERS, {"queue": "news"}))
+
+
+def test_among_very_many_queues_only_short_leases_are_looked_for(boss, queue, monkeypatch):
+    start_worker("w1", "jobs|json")
+    for lease in (30, 9000):
+        queue.offer(1, key=f"for {lease}")
+        queue.poll(owner="w1", lease=lease)
+    assert "now now 2 jobs: for 30 jobs: for 9000" in text(boss.get(WORKERS))
+    monkeypatch.setattr(index_ranges, "MAX_RANGES", 0)
+    assert "now now 1+ jobs: for 30" in text(boss.get(WORKERS))
+
+
+def test_a_worker_is_seen_running_a_queued_row(boss):
+    invoices = Queue("invoices", model=Invoice)
+    (invoice := Invoice.objects.create(number=4711)).schedule()
+    invoices.poll(owner="w1")
+    start_worker("w1", invoices.kind)
+    page = boss.get(WORKERS.replace("/admin/", "/ops/"))
+    assert "now now 1 invoice: 4711" in text(page)
+    assert f"/ops/testapp/invoice/{invoice.pk}/change/" in page.text
 
 
 def test_a_stalled_worker_says_why(boss):

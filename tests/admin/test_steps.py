@@ -291,8 +291,8 @@ def test_no_event_goes_to_a_message_that_was_offered_again(boss, order, clock):
 
 
 def test_ending_a_sleep_ends_only_the_one_on_the_page(boss, asleep):
-    stale = page(boss, asleep)
-    assert notices(press(stale, "end_sleep", "cool off")) == ["The sleep “cool off” was ended."]
+    first, stale = page(boss, asleep), page(boss, asleep)
+    assert notices(press(first, "end_sleep", "cool off")) == ["The sleep “cool off” was ended."]
     assert "Deadline" in text(stale)
     assert "Deadline" not in text(page(boss, asleep))
     run(asleep)

@@ -39,6 +39,7 @@ class Timeline:
         """What a worker would run if it came along at this time."""
         self.go(minutes)
         cron.refresh([queue])
+        cron.offer_stored([queue])
         return self.handle(queue)
 
 

@@ -6,6 +6,7 @@ import pytest
 from django.utils import timezone
 
 from django_delayqueue import JSON, Groups, InvalidArgument, Offer, Queue
+from django_delayqueue.models import DelayedMessage
 from django_delayqueue.testing import assert_not_offered, assert_offered, offered
 from tests.testapp.models import Lesson
 
@@ -74,3 +75,22 @@ def test_a_failure_shows_what_is_waiting():
 def test_a_mistyped_field_cannot_pass():
     with pytest.raises(InvalidArgument, match="'kye'"):
         assert_not_offered("jobs", kye="k")
+
+
+@pytest.mark.parametrize("misspelt", ["remindrs", "reminder", "REMINDERS"])
+def test_a_misspelt_queue_cannot_pass(misspelt):
+    Queue("reminders").offer(1)
+    with pytest.raises(InvalidArgument, match="Did you mean 'reminders'"):
+        assert_not_offered(misspelt)
+    with pytest.raises(InvalidArgument, match="Did you mean 'reminders'"):
+        assert_offered(misspelt, count=0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_undeclared_queue_is_questioned_until_it_is_seen_to_be_meant():
+    with pytest.warns(UserWarning, match="No queue named 'outbox'"):
+        assert_not_offered("outbox")
+    DelayedMessage.objects.offer("outbox", 1)
+    assert_not_offered("outbox", 2)
+    assert_not_offered(Queue("inbox"))
+    assert_not_offered("inbox")

@@ -45,7 +45,7 @@ def test_blocked_messages_and_stopped_groups_are_counted():
     assert jobs.poll() is None
     [found] = json.loads(run("status", "--json"))["queues"]
     assert (found["blocked"], found["scheduled"], found["stopped_groups"]) == (3, 0, 2)
-    assert run("status").endswith("; 2 stopped groups\n")
+    assert run("status").endswith(" 2 stopped groups\n")
     assert only("jobs", cap=1).capped == ["blocked", "dead", "stopped_groups"]
     registry = CollectorRegistry()
     registry.register(QueueCollector())
@@ -102,6 +102,7 @@ def test_retry_says_when_a_group_stays_stopped():
 @pytest.mark.parametrize("options", [{"debounce": 60}, {"rate": "1/m"}])
 def test_a_message_is_overdue_once_its_group_would_let_it_start(options, wait):
     jobs = Queue("jobs", groups=Groups(**options))
+    jobs.handler(print)
     batch(jobs, "a1", "a2")
     if first := jobs.poll():
         first.ack()

@@ -5,7 +5,10 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
 from django_delayqueue import Backoff, Offer, Queue
+from django_delayqueue.core.activity import OUTCOMES, Activity
+from django_delayqueue.core.histograms import Histogram
 from django_delayqueue.models import DelayedMessage
+from django_delayqueue.models.metrics import ALL_TIME, QueueMetric
 from django_delayqueue.prometheus import QueueCollector, metrics
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("time_stands_still")]
@@ -25,7 +28,7 @@ def scrape(client, url, queue):
         sample.labels.get("state", sample.name.removeprefix("delayqueue_")): sample.value
         for family in text_string_to_metric_families(client.get(url).content.decode())
         for sample in family.samples
-        if sample.labels["queue"] == queue
+        if sample.labels["queue"] == queue and family.type == "gauge"
     }
 
 
@@ -53,6 +56,27 @@ def test_a_scrape(client, add_worker, time_stands_still):
         "unserved_kinds": 0,
         "counts_capped": 0,
     }
+
+
+def test_counters_and_histograms_come_from_the_row_for_all_time(client):
+    Queue("jobs")
+    row = QueueMetric(period=ALL_TIME, startsAt=0, queue="jobs")
+    row.add(Activity(succeeded=2, retried=1, run_time=Histogram.of([0.5, 2, 10**6])))
+    row.save()
+
+    found = {
+        (sample.name, sample.labels.get("outcome") or sample.labels.get("le")): sample.value
+        for family in text_string_to_metric_families(client.get("/metrics").content.decode())
+        for sample in family.samples
+        if sample.labels["queue"] == "jobs"
+    }
+
+    outcomes = [found["delayqueue_outcomes_total", name] for name in OUTCOMES]
+    buckets = [found["delayqueue_run_time_seconds_bucket", le] for le in ("0.25", "0.5", "2.5")]
+    assert (outcomes, buckets) == ([2, 1, 0, 0, 0], [0, 1, 2])
+    assert found["delayqueue_run_time_seconds_count", None] == 3
+    assert found["delayqueue_run_time_seconds_sum", None] == 1_000_002.5
+    assert found["delayqueue_lateness_seconds_bucket", "+Inf"] == 0
 
 
 def test_undeclared_queues_and_the_cap(client):

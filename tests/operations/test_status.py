@@ -1,14 +1,20 @@
+import json
 import random
 from datetime import timedelta
+from io import StringIO
 
 import pytest
+from django.core.management import CommandError, call_command
+from django.db import models
+from prometheus_client import CollectorRegistry
 
-from django_delayqueue import Backoff, Offer, Queue, Text, status
+from django_delayqueue import Backoff, Fail, Offer, Queue, Text, status
 from django_delayqueue.core import clock
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from django_delayqueue.models.columns import state_of
-from django_delayqueue.status import Count
-from tests.testapp.models import OwnMessage
+from django_delayqueue.prometheus import QueueCollector
+from django_delayqueue.status import Count, counting
+from tests.testapp.models import Invoice, OwnMessage
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("time_stands_still")]
 
@@ -105,6 +111,7 @@ def test_queues_are_found_wherever_they_are(add_worker):
 @pytest.mark.django_db(databases=["default", "other"])
 def test_a_queue_in_another_database(add_worker):
     far = Queue("far", using="other", retry=Backoff(max_attempts=1))
+    far.handler(print)
     far.offer_batch([Offer(1), Offer(2)])
     far.poll().fail("no")
     far.pause()
@@ -128,3 +135,48 @@ def test_messages_left_in_the_table_that_a_queue_used_before_are_unserved(add_wo
     Queue("jobs", model=OwnMessage).offer(2)
     add_worker("a", ["jobs|json"])
     assert (only("jobs").due, only("jobs").unserved_kinds) == (Count(2), ["jobs|json"])
+
+
+def test_a_queue_that_people_poll_needs_no_worker(add_worker, time_stands_still):
+    def health(*options):
+        call_command("delayqueue", "health", "desk", *options, stdout=(output := StringIO()))
+        return output.getvalue()
+
+    Queue("desk").offer(1)
+    assert (only("desk").polled, only("desk").unserved_kinds) == (True, [])
+    assert health() == "Healthy: 1 queue.\n"
+    with pytest.raises(CommandError, match="no live worker"):
+        health("--local")
+    time_stands_still.shift(301)
+    with pytest.raises(CommandError, match="due for 301 s"):
+        health()
+
+    DelayedMessage.objects.offer(Queue.of_kind("desk|text"), "nobody polls for this")
+    assert only("desk").unserved_kinds == ["desk|text"]
+
+    add_worker("with other code, which has a handler", ["desk|json"], silent_for=31)
+    assert (only("desk").polled, only("desk").unserved_kinds) == (False, ["desk|json", "desk|text"])
+    with pytest.raises(CommandError, match="no live worker"):
+        health()
+
+
+def test_queued_rows_that_failed_for_good_are_dead(monkeypatch):
+    queue = Queue("invoices", model=Invoice, retry=Backoff(max_attempts=2, first=60))
+    for error in [Fail("for good"), Fail("for good"), Fail("for good"), "for now", None]:
+        Invoice.objects.create().schedule()
+        message = queue.poll()
+        assert message.fail(error) if error else message.ack()
+    Invoice.objects.create()
+
+    def dead():
+        return [str(only("invoices", cap=cap).dead) for cap in (None, 3, 2)]
+
+    assert (dead(), only("invoices").retrying) == (["3", "3", "2+"], Count(1))
+    call_command("delayqueue", "status", "--json", stdout=(output := StringIO()))
+    assert json.loads(output.getvalue())["queues"][0]["dead"] == 3
+    (collectors := CollectorRegistry()).register(QueueCollector())
+    assert collectors.get_sample_value("delayqueue_dead_letters", {"queue": "invoices"}) == 3
+    monkeypatch.setattr(counting, "QUEUED_ROWS_TO_READ", 4)
+    assert [count.endswith("+") for count in dead()] == [False, True, True]
+    monkeypatch.setattr(Invoice._meta, "indexes", [models.Index(fields=["lastOutcome"])])
+    assert dead() == ["3", "3", "2+"]

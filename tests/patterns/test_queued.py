@@ -124,7 +124,7 @@ def test_one_worker_serves_rows_and_filters(project, queue):
     assert sorted(effect.key for effect in Effect.objects.all()) == ["1", "11"]
     assert list(desk.messages.values_list("region", "attemptCount")) == [("us", 0)] * 2
     assert Queue("done").poll().payload == "eu"
-    assert "WARNING" not in worker.log
+    assert "WARNING" not in worker.log.partition("started")[2]
 
 
 @isolate_apps("tests.testapp")

@@ -11,6 +11,11 @@ from django.core.management import call_command
 from django.db import connections
 from pyspark.sql import SparkSession
 
+from django_delayqueue.core import clock
+from django_delayqueue.spark.files.layout import Layout
+from django_delayqueue.spark.importing.checker import Checker
+from django_delayqueue.spark.importing.inputs import Files
+from django_delayqueue.spark.importing.source import FileReader
 from django_delayqueue.spark.project import Project
 from tests.spark.support import QUICK_START, ZONE
 from tests.support.tools import ROOT
@@ -64,3 +69,19 @@ def as_executor(db, monkeypatch):
     """Captures a Project for use in this process, whose aliases end with the test."""
     monkeypatch.setitem(vars(connections), "settings", dict(connections.settings))
     return Project.capture
+
+
+@pytest.fixture
+def read(tmp_path, as_executor):
+    """Does what the import's tasks do with a file, without Spark, which takes long."""
+
+    def read(content, name="rows.csv", tz="Europe/Berlin", **flags):
+        path = tmp_path / name
+        if content is not None:
+            path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        found = Files([str(path)], Layout(tz, **flags))
+        checker = Checker(as_executor(), "mail", found.layout, clock.now_ms())
+        reader = FileReader(found.files, checker)
+        return [row for p in reader.partitions() for b in reader.read(p) for row in b.to_pylist()]
+
+    return read

@@ -43,6 +43,9 @@ def archive(count, *, seed=0, hours=(-2, 2), queues=("mail", "007"), **fields):
             "startedAt": started if ran else None,
             "finishedAt": finished,
             "errorSummary": f"Error: {choose.choice('aaAAbcdéf')}" if outcome == "failed" else None,
+            "campaign": [None, "spring", "Spring"][number % 3],
+            "group": [None, f"shop/{number % 40}"][number % 7 > 0],
+            "parentKind": [None, "flows|json"][number % 5 == 0],
         }
         rows.append(ArchivedMessage(**values | fields))
     ArchivedMessage.objects.bulk_create(rows, batch_size=500)

@@ -1,5 +1,6 @@
 """What the import's tasks make of a file. They are run here without Spark, which takes long."""
 
+import bz2
 import gzip
 import json
 from datetime import UTC, datetime
@@ -11,9 +12,9 @@ import pytest
 from django_delayqueue import InvalidArgument, Queue, Text
 from django_delayqueue.core import clock
 from django_delayqueue.spark.errors import PipelineError
-from django_delayqueue.spark.files import source, times
-from django_delayqueue.spark.files.layout import BadFile, Layout
-from django_delayqueue.spark.importing import Import
+from django_delayqueue.spark.files import formats, times
+from django_delayqueue.spark.files.layout import BadFile
+from django_delayqueue.spark.importing import source
 
 pytestmark = [pytest.mark.spark, pytest.mark.once]
 
@@ -30,19 +31,6 @@ LINES = [json.dumps({"Key": key, "at": f"{at}Z", **payload}) for key, at, payloa
 
 def separated(by):
     return CLEAN.replace(",", by).replace(f"a{by}b", "a,b").replace(f"r{by} J", "r, J")
-
-
-@pytest.fixture
-def read(tmp_path, as_executor):
-    def read(content, name="rows.csv", **flags):
-        path = tmp_path / name
-        if content is not None:
-            path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        job = Import(str(path), "mail", Layout("Europe/Berlin", **flags))
-        reader = source.FileReader(as_executor(), "mail", job.files, job.layout)
-        return [row for p in reader.partitions() for b in reader.read(p) for row in b.to_pylist()]
-
-    return read
 
 
 def messages(rows):
@@ -70,6 +58,9 @@ SPELLINGS = {
     "line break in a name": CLEAN.replace("full_name", '"Full\nName"'),
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "decomposed accents": CLEAN.replace("ë", "e\u0308"),
+    "row numbers": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
+    "the product's own name for the time": CLEAN.replace(",at,", ",scheduledAt,"),
+    "JSON array": "\ufeff [\n" + ",\n".join(LINES) + "]",
     "JSON Lines": "\ufeff" + "\r\n\r\n".join(LINES),
 }
 
@@ -81,6 +72,7 @@ def test_a_file_gives_the_same_messages_however_it_was_saved(read, spelling):
 
 def test_compressed_files_and_parquet_give_them_too(read, tmp_path):
     assert messages(read(gzip.compress(CLEAN.encode()), "rows.csv.gz")) == EXPECTED
+    assert messages(read(bz2.compress(CLEAN.encode("utf-16")), "ROWS.CSV.BZ2")) == EXPECTED
     local = [datetime(2031, 3, 14, 9, 30), datetime(2031, 4, 25, 18)]
     rows = [
         {"key": key, "at": at, **rest} for (key, _, rest), at in zip(EXPECTED, local, strict=True)
@@ -143,7 +135,7 @@ def test_flags_say_what_columns_hold(read):
         (b"1.23457E+15,2031-01-01,x", "rounded by a spreadsheet"),
         (b"Total,,12", "The time is empty"),
         (b"b,1969-01-01,x", "out of range"),
-        (b"b,2031-01-01,x,y", "has 4 cells"),
+        (b"b,2031-01-01,x,y", "the row has 4"),
         (b'b,2031-01-01,"{""a"": 1"', "is not JSON"),
         (b"b,2031-01-01,\xe9", "0xe9 does not fit"),
         (b"key,at,name", "repeats the header"),
@@ -164,7 +156,10 @@ def test_a_bad_row_has_its_line_and_reason(read, line, problem):
         ("key,when\n1,2031-01-01\n", {"at": "at"}, "no column 'at'.* --at"),
         ("key,Name,name\n", {}, "two columns named 'name'"),
         ('key,name\na,"open\nb,shut\n', {}, "line 2 has a quote that is not closed"),
-        ("key,name\na,Привет\n".encode("cp1251"), {}, "--encoding"),
+        ('key,text\n1,"He said \\"hi\\" twice"\n', {}, "--backslash-escapes"),
+        (gzip.compress(b"key\n1\n"), {}, "It is compressed"),
+        (b"\xd0\xcf\x11\xe0", {}, r"an \.xls workbook"),
+        ('[{"key": 1},\n{"key": 2]', {}, "not JSON: .* line 2, character 10"),
         (b"PK\x03\x04", {}, "Save it as CSV"),
         (b"PAR1 and no more", {}, "Parquet"),
         ('[{"key": 1}]', {"format": "jsonl"}, "one JSON document"),
@@ -183,6 +178,8 @@ def test_a_bad_file_is_refused_before_spark_starts(read, content, flags, cause):
         *("March 14th, 2031 at 9:30\u202fp.m.", "Fri, 14 Mar 2031 16:00:00 GMT"),
         *("2031-03-14T16:00Z", "2031-03-14 17:00:00+01", "2031-03-14 11:00 -0500"),
         *("2031-03-14 5pm Europe/Berlin", "1931270400", "1931270400000"),
+        *("20310314213000", "203103142130", "20310314160000Z", "2031-03-14T17:00[Europe/Berlin]"),
+        *("2031-03-14T17:00+01:00[Europe/Berlin]", "2031-03-14T16:00Z[Europe/Berlin]"),
     ],
 )
 def test_spellings_of_one_moment(text):
@@ -196,6 +193,10 @@ def test_spellings_of_one_moment(text):
         ("2031-03-30 02:30", "never comes in Europe/Berlin"),
         ("2031-10-26 02:30", "comes twice in Europe/Berlin"),
         ("2031-03-14 09:30 IST", "as an offset"),
+        ("14.03.2031 14:00-16:00", "no zone has the offset -1600"),
+        ("2031-03-14 09:00-10:30", "no zone has the offset -1030"),
+        ("2031-03-14T09:30+02:00[Europe/Berlin]", r"does not have the offset \+0200"),
+        ("2031-03-30T02:30[Europe/Berlin]", "never comes"),
         ("47921.4", "serial number"),
     ],
 )
@@ -228,3 +229,99 @@ def test_a_column_gives_the_group_only_if_it_is_named(read):
     assert row["problem"] == "The group [1] is neither text nor a whole number."
     with pytest.raises(PipelineError, match=r"no column 'shop'.* --group"):
         read(content, group="shop")
+
+
+def test_replacement_characters_do_not_make_utf_8_another_encoding(read):
+    rows = read("key,name\n1,José\n2,M\ufffdller\n3,Bj\ufffdrn\n")
+    assert (rows[0]["encoding"], json.loads(rows[0]["payload"])) == ("utf-8", {"name": "José"})
+
+
+def test_another_encoding_is_read_once_it_is_named(read):
+    [row] = read("key;city\n1;Łódź\n".encode("cp1250"), encoding="cp1250")
+    assert json.loads(row["payload"]) == {"city": "Łódź"}
+
+
+def test_a_stray_byte_far_down_spoils_only_its_row(read):
+    rows = read(("key,name\n" + "".join(f"{n},Zoë\n" for n in range(2000))).encode() + b"x,J\xe9r")
+    assert {row["payload"] for row in rows[:-1]} == {'{"name":"Zoë"}'.encode()}
+    assert "0xe9 does not fit" in rows[-1]["problem"]
+
+
+def test_backslashes_escape_only_inside_quotes(read):
+    text = 'key,a,b\n1,"say \\"hi\\",\nC:\\\\",\\\\host\\share\n2,"\\"",""\n'
+    assert [json.loads(row["payload"]) for row in read(text, backslash_escapes=True)] == [
+        {"a": 'say "hi",\nC:\\', "b": "\\\\host\\share"},
+        {"a": '"', "b": None},
+    ]
+
+
+def test_a_document_over_the_limit_is_refused(read, monkeypatch):
+    monkeypatch.setattr(formats, "MAX_DOCUMENT_BYTES", 1 << 20)
+    with pytest.raises(PipelineError, match=r"up to 1 MiB unpacked.*JSON Lines"):
+        read(gzip.compress(b"[" + b'{"key": 1},' * 100_000 + b"{}]"), "rows.json.gz")
+
+
+@pytest.mark.parametrize(
+    ("text", "order", "doubt"),
+    [
+        ("13/03/2031", "dmy", None),
+        ("03.04.2031", "dmy", None),
+        ("Fri, 3/14/2031 9:30 PM", "mdy", None),
+        ("03/03/2031", None, None),
+        ("14 Mar 2031", None, None),
+        ("2031-03-14 09:00-11:00", None, "range"),
+        ("2031-03-14 09:00-05:00", None, None),
+        ("2031-03-14T09:00-11:00", None, None),
+    ],
+)
+def test_a_row_says_what_its_time_took_for_granted(read, text, order, doubt):
+    [row] = read(f'key,at\na,"{text}"\n')
+    assert (row["problem"], row["date_order"], row["doubt"]) == (None, order, doubt)
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"key\n{name}\n")
+
+
+def test_a_glob_matches_files_and_folders(read, tmp_path):
+    touch(tmp_path, "a.csv", "b.csv", "c.txt", "_d.csv", "~$e.csv", "x/shop=1/f.csv", "x/shop=2/g")
+    assert [row["key"] for row in read(None, "*.csv")] == ["a.csv", "b.csv"]
+    assert [row["payload"] for row in read(None, "x/shop=[2-9]")] == [b'{"shop":"2"}']
+    assert [row["key"] for row in read(None, "?/*/*.csv")] == ["x/shop=1/f.csv"]
+    for pattern, cause in ("*.tsv", "matches it as a glob"), ("**/*.csv", r"cannot have \*\*"):
+        with pytest.raises(PipelineError, match=cause):
+            read(None, pattern)
+
+
+@pytest.mark.parametrize(
+    "path", ["", "t", "t/data", "t/data/day=1", "t/data/*/*", "t/data/day=1/a"]
+)
+@pytest.mark.parametrize(
+    ("log", "name"),
+    [
+        ("_delta_log/00000000000000000000.json", "Delta Lake"),
+        ("metadata/v1.metadata.json", "Iceberg"),
+        (".hoodie/hoodie.properties", "Hudi"),
+    ],
+)
+def test_no_part_of_a_table_with_a_log_is_read_as_files(read, tmp_path, path, log, name):
+    touch(tmp_path / "t", "data/day=1/a", log)
+    with pytest.raises(PipelineError, match=f"/t is a table of {name}.*--table"):
+        read(None, path)
+
+
+def test_of_a_streams_output_only_the_committed_files_are_read(read, tmp_path):
+    touch(tmp_path / "out", "part-1", "part-2", "_spark_metadata/0")
+    (tmp_path / "out/_spark_metadata/0").write_text('v1\n{"path":"file:///moved/part-2"}\n')
+    assert [row["key"] for row in read(None, "out")] == ["part-2"]
+
+
+@pytest.mark.parametrize(
+    "content", ["key,p\na,2.0\nb,2.5\n", '{"key":"a","p":2.0}\n{"key":"b","p":2.5}']
+)
+def test_a_whole_priority_may_have_a_point(read, content):
+    whole, broken = read(content, priority="p")
+    assert whole["priority"] == 2
+    assert "must be a whole number" in broken["problem"]

@@ -18,6 +18,8 @@ from tests.testapp.models import GroupedMessage, Lesson, OwnMessage
 pytestmark = pytest.mark.spark
 
 
+@pytest.mark.readstream
+@pytest.mark.once
 def test_rows_are_written_read_and_streamed_in_the_order_of_their_groups(spark, tmp_path):
     jobs = Queue("jobs", groups=Groups(ordered=True), keep=None)
     register(spark)
@@ -149,6 +151,7 @@ def test_the_group_is_read_on_request_and_a_blocked_row_has_no_due_time(source):
     [Groups(ordered=True), Groups(concurrency=1), Groups(rate="1/s")],
     ids=["ordered", "concurrency", "rate"],
 )
+@pytest.mark.readstream
 def test_available_now_takes_all_that_was_waiting_and_no_more(source, options):
     jobs = Queue("jobs", groups=options)
     batch(jobs, "a1", "a2", "b1")
@@ -161,6 +164,7 @@ def test_available_now_takes_all_that_was_waiting_and_no_more(source, options):
     assert sorted(jobs.messages.values_list("pKey", flat=True)) == ["a4", "a9", "c1"]
 
 
+@pytest.mark.readstream
 def test_a_group_with_no_limit_is_taken_in_full_batches(source):
     jobs = Queue("jobs", groups=Groups())
     jobs.offer_batch(Offer(n, group="a") for n in range(50))
@@ -169,6 +173,7 @@ def test_a_group_with_no_limit_is_taken_in_full_batches(source):
     assert sizes in ([20, 20, 10], [20, 20, 9, 1])
 
 
+@pytest.mark.readstream
 def test_available_now_waits_for_another_consumer_but_not_for_a_stopped_group(source, monkeypatch):
     jobs = Queue("jobs", groups=Groups(ordered=True), retry=lambda failures, error: None)
     batch(jobs, "a1", "a2", "b1", "b2")
@@ -188,6 +193,7 @@ def test_available_now_waits_for_another_consumer_but_not_for_a_stopped_group(so
 
 
 @pytest.mark.parametrize("restart", ["none", "before the ack", "with a repeat"])
+@pytest.mark.readstream
 def test_merged_messages_finish_with_the_one_that_was_delivered(source, restart):
     jobs = Queue("jobs", groups=Groups(debounce=60), keep=None)
     past = datetime(2020, 1, 1, tzinfo=UTC)

@@ -9,8 +9,10 @@ from django.db import connection
 
 from django_delayqueue import Queue
 from django_delayqueue.core import clock
-from django_delayqueue.models import ArchivedMessage, HourlyStatistic
+from django_delayqueue.models import ArchivedMessage, HourlyBreakdown, HourlyStatistic
+from django_delayqueue.spark import register
 from django_delayqueue.spark.history import History, alone
+from django_delayqueue.testing import drain
 from tests.spark.support import HOUR, archive, in_files
 
 pytestmark = pytest.mark.spark
@@ -45,7 +47,39 @@ def expected_statistics(messages):
     return expected
 
 
+def expected_breakdown(messages):
+    parts = defaultdict(lambda: defaultdict(list))
+    for m in messages:
+        hour = m.finishedAt.astimezone(UTC).replace(minute=0, second=0, microsecond=0)
+        names = {"campaign": m.campaign, "group": m.group, "parent_queue": m.parentKind and "flows"}
+        for dimension in filter(names.get, names):
+            parts[m.queue_name, hour, dimension][names[dimension]].append(m)
+    expected = {}
+    for key, by_name in parts.items():
+        figures = {name: figures_of(part) for name, part in sorted(by_name.items())}
+        kept = set() if key[2] == "group" else set(figures)
+        for column in ("failed", "latenessMax"):
+            ranked = sorted(figures, key=lambda name: -(figures[name][column] or 0))
+            kept |= {name for name in ranked[:5] if figures[name][column]}
+        expected |= {(*key, name): figures[name] for name in kept}
+    return expected
+
+
+def figures_of(part):
+    firsts = [m for m in part if m.attemptCount == 1]
+    late = [m.startedAt - max(m.scheduledAtInitially, m.createdAt) for m in firsts]
+    return {
+        **{o: sum(m.outcome == o for m in part) for o in ArchivedMessage.Outcome.values},
+        "retries": sum(max(m.attemptCount - 1, 0) for m in part),
+        "latenessMax": max(max(late) // clock.MILLISECOND, 0) if late else None,
+    }
+
+
 def assert_statistics_of(messages):
+    assert {
+        (row.queue, row.hour, row.dimension, row.name): {n: getattr(row, n) for n in figures_of([])}
+        for row in HourlyBreakdown.objects.all()
+    } == expected_breakdown(messages)
     expected = expected_statistics(messages)
     names = next(iter(expected.values()))
     assert {
@@ -55,7 +89,7 @@ def assert_statistics_of(messages):
 
 
 def test_history_goes_to_parquet_and_into_statistics(spark, pipeline, tmp_path):
-    Queue("mail", keep=3600), Queue("007", keep=None), Queue("forgetful")
+    Queue("mail", keep=3600), Queue("007", keep=None), Queue("forgetful"), Queue("amnesiac")
     archive(1200)
     messages = list(ArchivedMessage.objects.order_by("id"))
     HourlyStatistic.objects.create(
@@ -79,7 +113,11 @@ def test_history_goes_to_parquet_and_into_statistics(spark, pipeline, tmp_path):
     left = ArchivedMessage.objects.filter(exportedAt__isnull=False).order_by("id")
     assert list(left.values_list("id", flat=True)) == stays
     assert f"Exported 1,200 messages to {folder}, and pruned {1200 - len(stays)}." in output
-    assert "'forgetful' keeps no successes" in output
+    [line] = [line for line in output.splitlines() if "no successes" in line]
+    assert line.endswith(": 'amnesiac', 'forgetful'.")
+    spring = figures_of([m for m in messages if (m.campaign, m.queue_name) == ("spring", "mail")])
+    printed = ["spring", "mail", *[f"{figure:,}" for figure in spring.values()]]
+    assert printed in map(str.split, output.splitlines())
     assert_statistics_of(messages)
     with alone(), pytest.raises(CommandError, match="Another export or stats is running"):
         pipeline("export", folder)
@@ -87,6 +125,7 @@ def test_history_goes_to_parquet_and_into_statistics(spark, pipeline, tmp_path):
 
 @pytest.mark.only_on("sqlite")
 @pytest.mark.parametrize("step", ["export", "stats"])
+@pytest.mark.once
 def test_a_step_that_has_lost_its_lock_writes_nothing(spark, pipeline, tmp_path, monkeypatch, step):
     def lose_the_lock(*arguments, unexported=History.unexported):
         Path(f"{connection.settings_dict['NAME']}-pipeline").unlink()
@@ -137,3 +176,30 @@ def test_late_rows_are_counted_once_and_only_their_hours_again(
     with pytest.raises(CommandError, match="holds none"):
         pipeline("run", tmp_path / "misspelt")
     assert not (tmp_path / "misspelt").exists()
+
+
+@pytest.mark.once
+def test_children_are_joined_to_their_parent_live_and_in_the_files(spark, pipeline, tmp_path):
+    parts, flows = Queue("parts", keep=None), Queue("flows", keep=None)
+    parts.handler(lambda message: None)
+    flows.handler(lambda message: message.gather("all", map(parts.child, range(message.payload))))
+    flows.offer(2, key="a")
+    drain(flows, parts)
+    flows.offer(3, key="a")  # the key alone does not say which run a child belongs to
+    drain(flows)
+    flows.messages.update(campaign="spring")
+    register(spark)
+
+    def live(**options):
+        return list(map(tuple, spark.read.format("delayqueue").load(**options).collect()))
+
+    [(workflow,)] = live(campaign="spring", columns="workflow")
+    children = live(queue="parts", columns="parent_queue,parent_key,parent_workflow")
+    assert children == [("flows", "a", workflow)] * 3
+
+    drain(flows, parts)
+    pipeline("export", tmp_path)
+    rows = in_files(tmp_path)
+    sizes = {row["workflow"]: int(row["payload"]) for row in rows if row["queue"] == "flows"}
+    assert Counter(row["parent_workflow"] for row in rows if row["queue"] == "parts") == sizes
+    assert sorted(sizes.values()) == [2, 3]

@@ -39,12 +39,12 @@ def test_bad_rows_stop_an_import_or_go_to_the_rejects(spark, pipeline, tmp_path)
         "Nothing was imported. 3 of 6 rows are bad: mend them, or pass --rejects PATH.",
         f"{path}, line 8: The time 'someday' cannot be read: write it like 2027-03-14 09:30.",
         f"{path}, line 10: The key '008' is also on line 6, with another message.",
-        f"{path}, line 11: The row has 2 cells, and the header has 4.",
+        f"{path}, line 11: The header has 4 cells, and the row has 2.",
     ]
     assert "Would offer 2 messages" in pipeline(*command, "--rejects", rejects, "--dry-run")
     assert messages() == {}
 
-    assert "Passed over 1 rows" in pipeline(*command, "--rejects", rejects)
+    assert "Passed over 1 repeated row" in pipeline(*command, "--rejects", rejects)
     assert messages() == {
         "007": (datetime(2031, 3, 14, 4, tzinfo=UTC), {"name": "Zoë", "details": {"seats": 3}}),
         "008": (datetime(2031, 4, 3, 18, tzinfo=UTC), {"name": "two\r\nlines", "details": None}),
@@ -77,3 +77,55 @@ def test_a_folder_of_parquet_as_spark_writes_it(spark, pipeline, tmp_path):
         )
         for n in range(2)
     }
+
+
+def test_dates_in_both_orders_are_refused_with_both_lines(spark, pipeline, tmp_path):
+    (path := tmp_path / "a.csv").write_text("key,at\na,01/01/2031\nb,13/03/2031\nc,03/14/2031\n")
+    with pytest.raises(CommandError, match=r"day first \(.*line 3\).*month \(.*line 4\)"):
+        pipeline("import", path, "--queue", "mail", "--rejects", tmp_path / "rejects.csv")
+    assert messages() == {}
+
+
+def test_a_table_of_the_catalog_is_checked_like_a_file(spark, pipeline, tmp_path):
+    spark.range(3, numPartitions=1).selectExpr(
+        "nullif(id, 2) AS `customer.id`",
+        "timestamp_seconds(2000000000 + id) AS scheduled_at",
+        "1.50 AS price",
+        "parse_json('1') AS unused",
+    ).createOrReplaceTempView("campaign")
+    flags = "--queue", "mail", "--key", "customer.id", "--columns", "price"
+    rejects = tmp_path / "rejects.csv"
+
+    pipeline("import", "--table", "campaign", *flags, "--rejects", rejects)
+
+    assert messages() == {
+        str(n): (datetime.fromtimestamp(2_000_000_000 + n, UTC), {"price": "1.50"}) for n in (0, 1)
+    }
+    assert '"campaign, partition 0",3,The key is empty.' in rejects.read_text()
+    with pytest.raises(CommandError, match="`nowhere` cannot be found"):
+        pipeline("import", "--table", "nowhere", *flags)
+
+
+def test_csv_as_spark_writes_it(spark, read, tmp_path):
+    texts = ['say "hi"', "C:\\dir\\", "\\\\host\\a, b\\", '\\"', "two\nlines"]
+    rows = spark.createDataFrame(enumerate(texts), "key int, text string")
+    rows.coalesce(1).write.csv(str(tmp_path / "rows"), header=True)
+    found = read(None, "rows", backslash_escapes=True)
+    assert [json.loads(row["payload"])["text"] for row in found] == texts
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ((), "either a PATH, or a table"),
+        (("a.csv", "--table", "t"), "either a PATH, or a table"),
+        (("a.csv", "--all-at", "soon"), "--all-at: The time 'soon' cannot be read"),
+        (("a.csv", "--all-at", "2031-03-14", "--at", "when"), "not allowed with"),
+        (("a.csv", "--payload", "p", "--columns", "a"), "--payload takes whole payloads"),
+        (("a.csv", "--rename", "a"), "expected COLUMN=FIELD"),
+        (("a.csv", "--campaign", ""), "The campaign is empty"),
+    ],
+)
+def test_bad_flags_are_refused_before_spark_starts(db, pipeline, arguments, cause):
+    with pytest.raises(CommandError, match=cause):
+        pipeline("import", *arguments, "--queue", "mail")

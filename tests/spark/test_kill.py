@@ -9,7 +9,7 @@ from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from django_delayqueue.spark import register
 from tests.spark.support import QUICK_START, archive, in_files
 
-pytestmark = [pytest.mark.spark, pytest.mark.once]
+pytestmark = [pytest.mark.spark, pytest.mark.readstream, pytest.mark.once]
 
 QUEUES = """
 from django_delayqueue import Queue

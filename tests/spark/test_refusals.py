@@ -11,7 +11,8 @@ from django_delayqueue.spark.stream import pack, unpack
 
 pytestmark = [pytest.mark.spark, pytest.mark.once]
 
-MESSAGE = {"key": types.StringType(), "payload": types.StringType()}
+KEYS = {"key": types.StringType()}
+MESSAGE = KEYS | {"payload": types.StringType()}
 
 
 @pytest.fixture
@@ -37,6 +38,13 @@ def schema(columns):
         ({"queue": "q"}, {"payload": types.StringType()}, "no column 'key'"),
         ({"queue": "q"}, MESSAGE | {"at": types.TimestampType()}, "no place for the column 'at'"),
         ({"queue": "q"}, MESSAGE | {"scheduled_at": types.TimestampNTZType()}, "one moment"),
+        ({"queue": "q", "campaign": ""}, MESSAGE, "The campaign is empty"),
+        ({"queue": "q", "require_scheduled_at": "true"}, MESSAGE, "no column 'scheduled_at'"),
+        ({"queue": "q", "action": "drop"}, KEYS, "must be offer or cancel or reschedule"),
+        ({"queue": "q", "action": "cancel"}, MESSAGE, "no use for the column 'payload'"),
+        ({"queue": "q", "action": "cancel"}, {"key": types.DoubleType()}, "or an integer"),
+        ({"queue": "q", "action": "cancel", "can_update": "false"}, KEYS, "is for offers"),
+        ({"queue": "q", "action": "reschedule"}, KEYS, "no column 'scheduled_at'"),
     ],
 )
 def test_a_write_is_refused(source, options, columns, cause):
@@ -75,12 +83,14 @@ def test_a_read_is_refused(source, options, cause):
         source(**options).reader(None)
 
 
+@pytest.mark.readstream
 def test_a_stream_does_not_weaken_a_queues_guarantee(source):
     Queue("payments", delivery="exactly-once")
     with pytest.raises(DelayQueueError, match="'payments' is exactly-once"):
         source(queue="payments").streamReader(None)
 
 
+@pytest.mark.readstream
 def test_a_queue_of_tasks_is_not_mistaken_for_a_json_queue(source, settings):
     backend = "django_delayqueue.task_backend.DelayQueueBackend"
     settings.TASKS = {"default": {"BACKEND": backend, "QUEUES": ["emails"]}}
@@ -110,4 +120,4 @@ def test_missing_java_or_pyspark_gets_one_line(project, tmp_path):
 
     project.add_file("app/__init__.py", "import sys; sys.modules['pyspark'] = None")
     [line] = project.manage(*command, check=False).stderr.splitlines()
-    assert "pip install 'pyspark" in line
+    assert "pip install 'django-delayqueue[spark]'" in line

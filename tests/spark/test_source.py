@@ -128,6 +128,7 @@ def consume(spark, folder, queue, **options):
     return [keys for keys, _ in batches]
 
 
+@pytest.mark.readstream
 def test_a_stream_takes_what_is_due_in_order_beside_another_consumer(spark, tmp_path):
     jobs = Queue("jobs", keep=None)
     jobs.offer("taken", key="taken")
@@ -144,6 +145,7 @@ def test_a_stream_takes_what_is_due_in_order_beside_another_consumer(spark, tmp_
 
 
 @pytest.mark.once
+@pytest.mark.readstream
 def test_a_message_that_keeps_killing_a_checkpointed_stream_fails_alone(spark, tmp_path):
     jobs = Queue("jobs", keep=None, max_lapses=2)
     jobs.offer_batch(Offer(0, key=key) for key in ("good", "poison"))
@@ -166,6 +168,7 @@ def test_a_message_that_keeps_killing_a_checkpointed_stream_fails_alone(spark, t
 
 
 @pytest.mark.once
+@pytest.mark.readstream
 def test_a_stream_waits_out_a_pause_and_can_feed_another_queue(spark, tmp_path):
     source, target = Queue("source", serializer=Bytes()), Queue("target", serializer=Bytes())
     source.offer(b"\0\xff", key="k")

@@ -12,7 +12,7 @@ from django_delayqueue.spark import register
 from django_delayqueue.spark.sessions import install
 from django_delayqueue.spark.source import DelayQueueSource
 
-pytestmark = pytest.mark.spark
+pytestmark = [pytest.mark.spark, pytest.mark.readstream, pytest.mark.once]
 
 
 def offer(queue, keys):
@@ -76,7 +76,6 @@ def test_a_new_checkpoint_on_an_old_folder_loses_nothing(spark, tmp_path):
     assert not ArchivedMessage.objects.exists()
 
 
-@pytest.mark.once
 def test_a_batch_that_the_sink_has_already_is_acked_on_replay(spark, tmp_path):
     jobs, folder, checkpoint = Queue("jobs", keep=None), tmp_path / "handled", tmp_path / "state"
     offer(jobs, "ab")
@@ -91,7 +90,6 @@ def test_a_batch_that_the_sink_has_already_is_acked_on_replay(spark, tmp_path):
     assert [jobs.result(key).outcome for key in "ab"] == ["succeeded"] * 2
 
 
-@pytest.mark.once
 def test_a_restart_knows_that_the_last_batch_was_not_read(spark, tmp_path):
     offer(Queue("jobs"), "ab")
 
@@ -109,7 +107,6 @@ def test_a_restart_knows_that_the_last_batch_was_not_read(spark, tmp_path):
         assert as_offered() == "ab"
 
 
-@pytest.mark.once
 def test_a_batch_that_is_read_in_part_goes_back_whole(spark, tmp_path):
     offer(Queue("jobs"), "abcd")
     register(spark)
@@ -119,7 +116,6 @@ def test_a_batch_that_is_read_in_part_goes_back_whole(spark, tmp_path):
     assert as_offered() == "abcd"
 
 
-@pytest.mark.once
 def test_an_offset_of_the_first_release_is_acked(spark, tmp_path):
     jobs, token = Queue("jobs", keep=None), str(uuid4())
     offer(jobs, "ab")

@@ -30,6 +30,19 @@ def from_conda_forge(name, package):
     return prefix / "bin"
 
 
+def from_npm(package, version):
+    """The command that runs a package's program. Node comes from conda-forge if there is none."""
+    prefix = tools.CACHE / f"{package}{version}"
+    found = tools.first(tools.candidates("npm", "NODE_BIN", tools.CACHE / "nodejs" / "bin"))
+    folder = found.parent if found else from_conda_forge("nodejs", "nodejs")
+    with_node = ["env", f"PATH={folder}{os.pathsep}{os.environ['PATH']}"]
+    program = prefix / "node_modules" / ".bin" / package
+    if not program.exists():
+        install = ["npm", "install", "--silent", "--prefix", prefix, f"{package}@{version}"]
+        subprocess.run([*with_node, *install], check=True)
+    return [*with_node, program]
+
+
 def find_python(version):
     name = f"python{version}"
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
@@ -82,7 +95,7 @@ def suite_environment(python_version, django, base_python=sys.executable):
     name = f"python{python_version}-{django if at_lowest else f'django{django}'}"
     environment = Environment(name, base_python, at_lowest=at_lowest)
     series = [] if at_lowest else [f"Django=={django}.*"]
-    backport = EXTRAS["tasks"] if django in ("5.2", "lowest") else []
-    extras = [*EXTRAS["postgres"], *EXTRAS["prometheus"], *backport]
+    names = ("postgres", "prometheus", "opentelemetry", "sentry", "tasks")
+    extras = [each for name in names for each in EXTRAS[name]]
     environment.install([*series, *DEPENDENCIES, *extras, *GROUPS["test"]])
     return environment

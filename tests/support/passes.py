@@ -74,6 +74,18 @@ def start_databases(names, stack):
     return urls
 
 
+def with_a_pass_for_once(environments):
+    """These tests take as long as all of SQLite's others, so they get a pass beside them."""
+    without = listed("TESTS_WITHOUT")
+    if "sqlite" not in environments or "once" in without:
+        return environments
+    sqlite = environments["sqlite"]
+    return environments | {
+        "sqlite": sqlite | {"TESTS_WITHOUT": " ".join([*without, "once"])},
+        "once": sqlite | {"TESTS_ONLY_ONCE": "1"},
+    }
+
+
 def run_side_by_side(environments, stack):
     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="delayqueue-passes-"))
     passes = []
@@ -111,7 +123,7 @@ def main():
         if len(urls) == 1:  # It keeps the terminal, for colour and --pdb.
             [(name, env)] = environments.items()
             return subprocess.call(pytest_command(name), env=env)
-        passes = run_side_by_side(environments, stack)
+        passes = run_side_by_side(with_a_pass_for_once(environments), stack)
         reports = {each.database: each.split_report() for each in passes}
     for name, (body, _) in reports.items():
         print(f"\n{name}:\n{body}")

@@ -46,6 +46,8 @@ def is_selected(item):
         databases = [name for name in databases if name in marker.args]
     if item.get_closest_marker("once"):
         databases = [] if "once" in listed("TESTS_WITHOUT") else databases[:1]
+    elif listed("TESTS_ONLY_ONCE"):
+        return False
     return this_database() in databases
 
 

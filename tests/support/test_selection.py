@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.support.passes import with_a_pass_for_once
 from tests.support.tools import ROOT
 
 pytestmark = pytest.mark.once
@@ -50,3 +51,10 @@ def test_once_means_the_first_pass_that_can_run_the_test(tmp_path, url, selected
 
 def test_a_skip_fails_in_ci(tmp_path):
     assert outcomes(tmp_path, CI="1") == {"plain": "PASSED", "once": "PASSED", "skipping": "FAILED"}
+
+
+def test_the_pass_for_once_runs_just_what_the_sqlite_pass_then_leaves_out(tmp_path):
+    sqlite, once = with_a_pass_for_once({"sqlite": {"TESTS_DATABASES": "sqlite mysql"}}).values()
+
+    assert set(outcomes(tmp_path, **sqlite)) == {"plain", "skipping"}
+    assert set(outcomes(tmp_path, **once)) == {"once"}

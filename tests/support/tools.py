@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 from functools import cache
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -59,6 +60,10 @@ def module(name):
     return lambda: find_spec(name)
 
 
+def has_no_older_spark():
+    return not find_spec("pyspark") or not metadata.version("pyspark").startswith(("4.0.", "4.1."))
+
+
 MYSQLCLIENT = (
     module("MySQLdb"),
     "mysqlclient: apt install gcc pkg-config libmariadb-dev, so that pip can build it",
@@ -86,12 +91,14 @@ REQUIREMENTS = {
         (java, "Java 17 or later: apt install default-jre-headless, or set JAVA_HOME"),
         (module("pyspark"), "PySpark: pip install '.[spark]'"),
     ],
+    "readstream": [(has_no_older_spark, "Spark 4.2 or later: pip install --upgrade pyspark")],
+    "connect": [(module("grpc_status"), "Spark Connect's client: pip install 'pyspark[connect]'")],
     "browser": [
         (chromium, "Chromium: apt install chromium, or set CHROMIUM_BIN"),
         (module("playwright"), "Playwright: pip install playwright"),
     ],
 }
-FEATURES = ("pgbouncer", "spark", "browser")
+FEATURES = ("pgbouncer", "spark", "readstream", "connect", "browser")
 
 
 def missing(name):

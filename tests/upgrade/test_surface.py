@@ -47,6 +47,8 @@ def breaks(release, code, modules=MODULES):
         for aspect, value in old.items():
             if aspect == "takes":
                 found += [f"{name}: {each}" for each in broken_calls(value, facts[name][aspect])]
+            elif (aspect, value, facts[name][aspect]) == ("nargs", None, "*") and " #" in name:
+                continue  # a positional argument that took one value still takes one
             elif facts[name][aspect] != value:
                 found.append(f"{name}: {aspect} was {value}, is {facts[name][aspect]}")
     return sorted(found)

@@ -1,6 +1,5 @@
 """A project that the release filled is upgraded by `migrate` alone."""
 
-import secrets
 import shutil
 from collections import Counter
 from contextlib import closing
@@ -9,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.databases import connect, query, with_name
-from tests.support.selection import database_url
+from tests.support.databases import connect
 from tests.support.tools import ROOT
 from tests.support.waiting import wait_until
 
@@ -40,19 +38,6 @@ from django_delayqueue import Offer
 
 shared.offer_batch(Offer(n, key=f"shared {sys.argv[1]} {n}") for n in range(25))
 """
-
-
-@pytest.fixture
-def empty_database(database, tmp_path):
-    if database == "sqlite":
-        yield f"sqlite:///{tmp_path}/upgrade.sqlite3"
-        return
-    name = f"test_delayqueue_{secrets.token_hex(6)}"
-    charset = "" if database == "postgresql" else "CHARACTER SET utf8mb4"
-    query(database_url(), f"CREATE DATABASE {name} {charset}")
-    yield with_name(database_url(), name)
-    force = "WITH (FORCE)" if database == "postgresql" else ""
-    query(database_url(), f"DROP DATABASE {name} {force}")
 
 
 @pytest.fixture

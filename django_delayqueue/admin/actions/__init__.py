@@ -14,6 +14,8 @@ from ...models import ArchiveQuerySet, MessageQuerySet, QueuedQuerySet
 from ...models.columns import state_of
 from ...models.querysets import in_state
 from ...status import groups
+from .. import surprises
+from ..base import COUNT_LIMIT
 from ..editing.forms import PriorityForm, RescheduleForm
 from .running import action
 
@@ -32,6 +34,17 @@ def _waits_go_on(rows: QuerySet[Any]) -> str | None:
     )
 
 
+def _shared(rows: QuerySet[Any], column: str) -> Any:
+    """The value that the rows have in common, or None."""
+    values = set(rows.values_list(column, flat=True)[:COUNT_LIMIT])
+    return values.pop() if len(values) == 1 else None
+
+
+def _due_time(rows: QuerySet[Any]) -> dict[str, Any]:
+    has_none = rows.filter(in_state("running") | in_state("blocked")).exists()
+    return {"at": None if has_none else _shared(rows, "scheduledAt")}
+
+
 @action(
     _("Run now"),
     ngettext_lazy("%d message is due now.", "%d messages are due now."),
@@ -42,6 +55,7 @@ def _waits_go_on(rows: QuerySet[Any]) -> str | None:
         _("A blocked one has to wait for its group, its children or an event."),
         _("One that is due already keeps its place: raise its priority instead."),
     ),
+    surprises=lambda rows, values: surprises.of_ending_holds(rows),
     caveat=_waits_go_on,
 )
 def run_now(rows: Messages, force: bool = False) -> int:
@@ -52,7 +66,9 @@ def run_now(rows: Messages, force: bool = False) -> int:
     _("Reschedule"),
     ngettext_lazy("%d message was rescheduled.", "%d messages were rescheduled."),
     form=RescheduleForm,
-    passes_over=format_lazy("{} {}", _BUSY, _("A held message has no time for an offset to move.")),
+    passes_over=format_lazy("{} {}", _BUSY, _("An offset moves no held or finished message.")),
+    surprises=lambda rows, values: surprises.of_rescheduling(rows, **values),
+    initial=_due_time,
     caveat=_waits_go_on,
 )
 def reschedule(rows: Messages, at: datetime | None, offset: float, force: bool = False) -> int:
@@ -63,6 +79,7 @@ def reschedule(rows: Messages, at: datetime | None, offset: float, force: bool =
     _("Change priority"),
     ngettext_lazy("%d message has the new priority.", "%d messages have the new priority."),
     form=PriorityForm,
+    initial=lambda rows: {"priority": _shared(rows, "priority")},
     passes_over=_BUSY,
 )
 def prioritize(rows: Messages, priority: int, force: bool = False) -> int:
@@ -87,6 +104,7 @@ def hold(rows: Messages, force: bool = False) -> int:
     ngettext_lazy("%d message was taken off hold.", "%d messages were taken off hold."),
     suits=lambda row: state_of(row) == "held",
     passes_over=_("That happens to one that is not held."),
+    surprises=lambda rows, values: surprises.of_unholding(rows),
     can_force=False,
 )
 def unhold(rows: Messages) -> int:
@@ -120,7 +138,7 @@ def send_now(rows: QueuedQuerySet[Any], force: bool = False) -> int:
 @action(
     _("Stop"),
     ngettext_lazy("%d message was stopped.", "%d messages were stopped."),
-    passes_over=_("That happens to one that is running, or has no next attempt."),
+    passes_over=_("That happens to one that is running, has run already, or has no next attempt."),
 )
 def stop(rows: QueuedQuerySet[Any], force: bool = False) -> int:
     return rows.unschedule(force=force)
@@ -134,6 +152,7 @@ def stop(rows: QueuedQuerySet[Any], force: bool = False) -> int:
         "That happens to one that succeeded, is not its key's newest, or whose key is in its "
         "queue already."
     ),
+    surprises=lambda rows, values: surprises.of_retrying(rows),
     can_force=False,
 )
 def retry(rows: ArchiveQuerySet) -> int:
@@ -165,13 +184,13 @@ def skip(rows: ArchiveQuerySet) -> int:
     warning=_("What has succeeded once will be done a second time."),
     suits=lambda row: row.outcome == "succeeded",
     passes_over=_(
-        "That happens to one that did not succeed, is not its key's newest, or whose key is in "
-        "its queue already."
+        "That happens to one that is not its key's newest, or whose key is in its queue already."
     ),
+    surprises=lambda rows, values: surprises.of_retrying(rows),
     can_force=False,
 )
 def send_again(rows: ArchiveQuerySet) -> int:
-    return rows.succeeded().requeue()
+    return rows.requeue()
 
 
 @action(

@@ -1,6 +1,6 @@
 """Running an action on one row, on a selection, or on all the rows that match the filters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ from ...models.querysets import in_state
 from ...status.counting import count_up_to
 from .. import display
 from ..base import COUNT_LIMIT
+from ..detail import problems
+from ..surprises import Surprise, are_accepted
 
 NAMED = 10
 _CARRIED = (ACTION_CHECKBOX_NAME, "select_across", "q", "seen")
@@ -44,6 +46,10 @@ class Action:
     can_force: bool = True
     caveat: Callable[[QuerySet[Any]], str | None] = lambda rows: None
     """Asked before the rows are changed, for a note on what that will not achieve."""
+    surprises: Callable[[QuerySet[Any], dict[str, Any]], Iterable[Surprise]] = lambda *_: ()
+    """Takes the rows and the form's values, if any yet. Each has to be seen before it acts."""
+    initial: Callable[[QuerySet[Any]], dict[str, Any]] = lambda rows: {}
+    """The values that its form opens with."""
 
     @property
     def name(self) -> str:
@@ -87,26 +93,38 @@ class _Run:
         self.on_all = forms.BooleanField().to_python(request.POST.get("select_across"))
 
     def respond(self) -> HttpResponse | None:
-        confirmed = "confirmed" in self.request.POST
-        form = self.action.form(self.request.POST if confirmed else None)
+        if not self.rows.exists():
+            self._report_missing(0, self._count_unmatched())
+            return None
+        form = self._form()
+        values = form.cleaned_data if form.is_valid() else {}
+        surprises = list(self.action.surprises(self.rows, values))
+        must_ask = form.fields or self.action.warning or self.on_all
+        if (must_ask and not form.is_valid()) or not are_accepted(self.request, surprises):
+            return self._ask(form, surprises)
+        try:
+            self._carry_out(form, values)
+        except (DelayQueueError, IntegrityError) as error:
+            problem = gettext("The action stopped, perhaps part of the way through. %s")
+            self._tell(messages.ERROR, problem % problems.of_write(error))
+        return None
+
+    def _form(self) -> forms.Form:
+        if "confirmed" in self.request.POST:
+            form = self.action.form(self.request.POST)
+        else:
+            form = self.action.form(initial=self.action.initial(self.rows))
         if self.action.can_force and (
             self.on_all or self.rows.filter(in_state("running")).exists()
         ):
             form.fields["force"] = force_field()
-        must_ask = form.fields or self.action.warning or self.on_all
-        if must_ask and not form.is_valid():
-            return self._ask(form)
-        try:
-            self._carry_out(form)
-        except (DelayQueueError, IntegrityError) as error:
-            problem = gettext("The action stopped, perhaps part of the way through: %s") % error
-            self.admin.message_user(self.request, problem, messages.ERROR)
-        return None
+        return form
 
-    def _ask(self, form: forms.Form) -> HttpResponse:
+    def _ask(self, form: forms.Form, surprises: list[Surprise]) -> HttpResponse:
         count = count_up_to(self.rows, "pk", COUNT_LIMIT)
         lead = ngettext("This applies to %s message:", "This applies to %s messages:", count.value)
         carried = [(name, value) for name in _CARRIED for value in self.request.POST.getlist(name)]
+        own = {"action": self.action.name, "index": 0, "confirmed": 1, "announced": count.value}
         response: HttpResponse = self.admin.render_form(
             self.request,
             form,
@@ -115,37 +133,69 @@ class _Run:
             submit=self.action.short_description,
             is_dangerous=self.action.permission == "delete",
             warning=self.action.warning,
+            surprises=surprises,
             lead=lead % display.number(count),
             named=[str(row) for row in self.admin.for_list(self.rows)[:NAMED]],
             has_more=count.value > NAMED,
-            hidden=[*carried, ("action", self.action.name), ("index", 0), ("confirmed", 1)],
+            hidden=[*carried, *own.items()],
             back=self.request.get_full_path(),
         )
         return response
 
-    def _carry_out(self, form: forms.Form) -> None:
-        values = getattr(form, "cleaned_data", {})
-        given = [f"{form[name].label}: {form[name].value()}" for name in values if form[name].data]
+    def _carry_out(self, form: forms.Form, values: dict[str, Any]) -> None:
+        given = [_as_typed(form[name]) for name in values if form[name].data]
         text = ". ".join([str(self.action.short_description), *given]) + "."
         rows = self.admin.to_act_on(self.request, self.rows)
-        caveat = self.action.caveat(rows)
+        caveat, unmatched = self.action.caveat(rows), self._count_unmatched()
         changed, passed_over = (self._on_all if self.on_all else self._on_each)(rows, values, text)
-        if changed or not passed_over:
-            self.admin.message_user(self.request, self.action.done % changed, messages.SUCCESS)
+        if changed:
+            self._tell(messages.SUCCESS, self.action.done % changed)
         if changed and caveat:
-            self.admin.message_user(self.request, caveat, messages.WARNING)
+            self._tell(messages.WARNING, caveat)
         if passed_over:
             note = ngettext(
                 "%d message was left alone.", "%d messages were left alone.", passed_over
             )
-            note = f"{note % passed_over} {self.action.passes_over}"
-            self.admin.message_user(self.request, note, messages.WARNING)
+            self._tell(messages.WARNING, f"{note % passed_over} {self.action.passes_over}")
+        self._report_missing(changed + passed_over, unmatched)
+
+    def _count_unmatched(self) -> int:
+        """The selected rows that are still there, but that the list's filters now leave out."""
+        ids = set(self.request.POST.getlist(ACTION_CHECKBOX_NAME))
+        if self.on_all or (matching := self.rows.count()) >= len(ids):
+            return 0
+        table: QuerySet[Any] = self.admin.get_queryset(self.request).using(self.rows.db)
+        return table.filter(pk__in=ids).count() - matching
+
+    def _report_missing(self, found: int, unmatched: int) -> None:
+        """Warn of the rows that were chosen, but had moved on by the time of the action."""
+        if self.on_all:
+            announced = self.request.POST.get("announced", "")
+            chosen = int(announced) if announced.isdecimal() and len(announced) < 10 else 1
+        else:
+            chosen = len(set(self.request.POST.getlist(ACTION_CHECKBOX_NAME))) or 1
+        if (gone := chosen - found - unmatched) > 0:
+            self._tell(messages.WARNING, self.admin.too_late(gone))
+        if unmatched > 0:
+            note = ngettext(
+                "%d message was left alone, because it no longer matches the list's filters. It "
+                "may have fallen due or started.",
+                "%d messages were left alone, because they no longer match the list's filters. "
+                "They may have fallen due or started.",
+                unmatched,
+            )
+            self._tell(messages.WARNING, note % unmatched)
+
+    def _tell(self, level: int, text: str) -> None:
+        self.admin.message_user(self.request, text, level)
 
     def _on_all(self, rows: QuerySet[Any], values: dict[str, Any], text: str) -> tuple[int, int]:
         """Writes a single log entry, and does so first, in case the action fails part way."""
         query = "&".join(f"{name}={value}" for name, value in self.request.GET.items())
         subject = gettext("All that match ?%s") % query if query else gettext("All")
         entry = self.admin.write_log(self.request, subject, text, flag=self._flag)
+        spares_running = self.action.can_force and not values.get("force")
+        self.admin.log_keys(entry, rows.exclude(in_state("running")) if spares_running else rows)
         matching = self.rows.count()
         changed = self.action.apply(rows, **values)
         entry.change_message = f"{text} {self.action.done % changed}"
@@ -169,3 +219,8 @@ class _Run:
     @property
     def _flag(self) -> int:
         return DELETION if self.action.permission == "delete" else CHANGE
+
+
+def _as_typed(field: forms.BoundField) -> str:
+    is_ticked = isinstance(field.field, forms.BooleanField)
+    return str(field.label) if is_ticked else f"{field.label}: {field.value()}"

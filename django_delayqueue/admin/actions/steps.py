@@ -16,6 +16,7 @@ from ...models import ArchivedMessage
 from ...status import steps
 from ...status.steps import Entry
 from ..base import Pages
+from ..detail import problems
 from ..editing.forms import EventForm
 from .running import force_field
 
@@ -70,7 +71,7 @@ class SendEvent(StepAction):
         try:
             is_sent = is_live(self.row) and events.send(store, self.row.pKey, event, payload)
         except (InvalidArgument, InvalidPayload) as error:
-            form.add_error(None, str(error))
+            form.add_error(None, problems.of_payload(error))
             return self.ask(form)
         if is_sent:
             self.done(gettext("The event “%s” was sent.") % event)

@@ -1,7 +1,7 @@
 """What the page of a message says about it."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 from django.contrib.admin.utils import display_for_field
 from django.utils.html import format_html
@@ -9,10 +9,14 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext
 
 from ...core import clock
+from ...lifecycle.trail import due_time_entry
+from ...maintenance import superseded
 from ...models import QueueState, WorkerRecord
 from ...models.columns import state_of
 from ...models.fields import EpochField
+from ...status import inventory
 from .. import display
+from ..lists import search
 from . import payloads
 
 Fact = tuple[str, Any]
@@ -26,6 +30,10 @@ def of_fields(row: Any, *names: str) -> Iterator[Fact]:
             is_time = isinstance(field, EpochField)
             shown = display.when_exactly(value) if is_time else display_for_field(value, field, "")
             yield capfirst(field.verbose_name), shown
+
+
+def format_of(row: Any) -> Fact:
+    return gettext("Format"), payloads.format_name(row.pKind)
 
 
 def shared(row: Any) -> Iterator[Fact]:
@@ -50,6 +58,8 @@ def blocks(row: Any) -> Iterator[tuple[str, payloads.Shown]]:
         yield gettext("Result"), payloads.of_value(row.result)
     if row.headers:
         yield gettext("Headers"), payloads.of_value(row.headers)
+    if search.has_groups(type(row)) and row.context:  # another table's may be its own field
+        yield gettext("Context"), payloads.of_value(row.context)
     if getattr(row, "source", None):
         yield gettext("Its own table"), payloads.of_value(row.source)
 
@@ -58,20 +68,43 @@ def trail(row: Any) -> Iterator[dict[str, Any]]:
     """Newest first. Another program may have written anything here."""
     entries = row.trail if isinstance(row.trail, list) else []
     for entry in reversed([dict(entry) for entry in entries if isinstance(entry, dict)]):
-        at = entry.pop("at", None)
+        at, due = entry.pop("at", None), entry.pop("due", None)
+        if _is_time(due):
+            entry[gettext("was due")] = display.exact(clock.to_datetime(due))
+        if isinstance(entry.get("error"), str):
+            entry["error"] = entry["error"].removeprefix("builtins.")
         yield {
             "event": entry.pop("event", ""),
-            "at": display.when_exactly(clock.to_datetime(at)) if isinstance(at, int) else "",
+            "at": display.when_exactly(clock.to_datetime(at)) if _is_time(at) else "",
             "traceback": entry.pop("traceback", None),
             "details": ", ".join(f"{name}: {value}" for name, value in entry.items() if value),
         }
+
+
+def _is_time(value: Any) -> TypeGuard[int]:
+    return isinstance(value, int) and 0 <= value <= clock.LATEST
+
+
+def supersession(row: Any) -> Iterator[str]:
+    if superseded.is_noted(row.trail):
+        yield gettext("Its key has been retried since, with a newer payload.")
+
+
+def _on_hold(row: Any) -> str:
+    entry = due_time_entry(row.trail)
+    due_at = entry["due"] if entry else clock.to_ms(row.scheduledAtInitially)
+    held = gettext("It is held: it will not run until somebody unholds or reschedules it.")
+    if not clock.now_ms() < due_at <= clock.LATEST:
+        return f"{held} {gettext('Unhold makes it due at once.')}"
+    later = gettext("Unhold gives it back its time, %s.") % display.exact(clock.to_datetime(due_at))
+    return f"{held} {later}"
 
 
 def obstacles(row: Any) -> Iterator[str]:
     """Why a live message has not been handled, or will not be."""
     state, using = state_of(row), row._state.db
     if state == "held":
-        yield gettext("It is held: it will not run until somebody unholds or reschedules it.")
+        yield _on_hold(row)
     if state == "due" and row.lockUuid:
         yield gettext("Its last holder went silent, so it is due to be delivered again.")
     earliest = row.scheduledAt if state in ("scheduled", "retrying") else clock.now()
@@ -80,5 +113,6 @@ def obstacles(row: Any) -> Iterator[str]:
     if QueueState.objects.using(using).filter(name=row.queue_name, paused=True).exists():
         yield gettext("Its queue is paused.")
     served = WorkerRecord.objects.using(using).alive().values_list("kinds", flat=True)
-    if state != "running" and not any(row.pKind in kinds for kinds in served):
+    is_taken_care_of = state == "running" or any(row.pKind in kinds for kinds in served)
+    if not (is_taken_care_of or inventory.is_polled(row.pKind, using)):
         yield gettext("No live worker serves its queue.")

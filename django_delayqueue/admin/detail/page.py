@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from django.apps import apps
 from django.contrib import messages
+from django.contrib.admin.models import LogEntry
 from django.contrib.admin.templatetags.admin_urls import add_preserved_filters
 from django.contrib.admin.utils import quote, unquote
 from django.db.models import QuerySet
@@ -12,7 +14,9 @@ from django.urls import URLPattern
 from django.utils.translation import gettext
 
 from ...core import clock
+from ...models import AbstractDelayedMessage, ArchivedMessage
 from ...queues import Queue
+from .. import history
 from ..actions import steps as step_actions
 from ..actions.running import Action
 from ..base import Pages, require, without_request_transaction
@@ -68,6 +72,8 @@ class DetailPages(Pages):
 
     def gone(self, request: HttpRequest) -> HttpResponse:
         note = gettext("That message is no longer here. It may have finished, or been removed.")
+        if request.method == "POST":
+            note = self.too_late(1)
         self.message_user(request, note, messages.WARNING)
         return self.to_list(request)
 
@@ -144,6 +150,19 @@ class DetailPages(Pages):
         note = gettext("Nothing was done: the message has no steps, or has been offered again.")
         self.message_user(request, note, messages.WARNING)
         return None
+
+    def log_keys(self, entry: LogEntry, rows: QuerySet[Any]) -> None:
+        history.note_keys(entry, rows)
+
+    def history_view(
+        self, request: HttpRequest, object_id: str, extra_context: dict[str, Any] | None = None
+    ) -> HttpResponse:
+        if (row := self.viewable(request, object_id)) is None:
+            return self.gone(request)
+        tables = (AbstractDelayedMessage, ArchivedMessage)
+        models = [model for model in apps.get_models() if issubclass(model, tables)]
+        context = history.page_context(request, row, filter(self.admin_site.is_registered, models))
+        return super().history_view(request, object_id, context | (extra_context or {}))
 
     def delete_view(
         self, request: HttpRequest, object_id: str, extra_context: dict[str, Any] | None = None

@@ -10,16 +10,22 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext
 
 from ... import serializers
+from ...core import conf, strict_json
 from ...core.kinds import serializer_name_of
 from ...core.task_kinds import is_task
 from ...exceptions import InvalidPayload
 from ...queues import Queue
+from . import problems
 
 MAX_SHOWN = 20_000
 MAX_SHOWN_BYTES = 1024
 MAX_EDITED_BYTES = 256 * 1024
 
 _TASK_PATH = re.compile(rb'{"task": ?"([\w.]+)"')
+_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[][{}:,]|[^][{}:,"\s]+')
+_EMPTY = re.compile(r"(?<=[{[])\n *\n *")
+# Python reads such a number as zero or rounds it, but a database may refuse it.
+_has_extreme_number = re.compile(rb"[0-9][eE]-[0-9]{3,}(?:[]},]|$)|\.[0-9]{300}").search
 _unprintable = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f]").search
 
 
@@ -32,16 +38,22 @@ class Shown(NamedTuple):
 def why_unreadable(queue: Queue[Any]) -> str | None:
     if serializer_name_of(queue.kind) == queue.serializer.name:
         return None
-    return gettext("This project declares no serializer for %s.") % queue.kind
+    problem = gettext("This project declares no serializer for this queue's format, “%s”.")
+    return problem % format_name(queue.kind)
+
+
+def format_name(kind: str) -> str:
+    name = serializer_name_of(kind)
+    return "JSON" if name == "json" else name or gettext("none")
 
 
 def of_message(queue: Queue[Any], data: bytes) -> Shown:
     if problem := why_unreadable(queue):
         return _of_bytes(data)._replace(problem=problem)
     try:
-        value = serializers.decode(queue.serializer, data)
+        value = _decode(queue, data)
     except InvalidPayload as error:
-        return _of_bytes(data)._replace(problem=_cut(str(error), 1000).text)
+        return _of_bytes(data)._replace(problem=_cut(problems.of_payload(error), 1000).text)
     if isinstance(queue.serializer, serializers.JSON):
         # A large payload is not indented: that is slow, and only its start is shown.
         return _cut(_indented(data) if len(data) <= MAX_EDITED_BYTES else data.decode())
@@ -84,26 +96,67 @@ def for_editing(queue: Queue[Any], data: bytes) -> tuple[str, bool]:
     return text, False
 
 
-def from_text(queue: Queue[Any], text: str, is_base64: bool) -> Any:
-    """The payload that a consumer would get. Raises InvalidPayload if it would get none."""
+def is_unchanged(queue: Queue[Any], data: bytes, text: str, is_base64: bool) -> bool:
+    """Whether a form holds what it was opened with. A browser posts each line's end as CRLF."""
+    opened, was_base64 = for_editing(queue, data)
+    return (_with_newlines(text), is_base64) == (_with_newlines(opened), was_base64)
+
+
+def from_text(queue: Queue[Any], text: str, is_base64: bool) -> tuple[bytes, bool]:
+    """The bytes to store, and whether a search can read them. Raises InvalidPayload.
+
+    The serializer only checks them. To store what it makes of them would round long numbers, and
+    drop the fields that its schema does not know.
+    """
     if problem := why_unreadable(queue):
         raise InvalidPayload(problem)
-    data = text.replace("\r\n", "\n").encode()
+    data = _with_newlines(text).encode()
     if is_base64:
         try:
             data = base64.b64decode(b"".join(data.split()), validate=True)
         except ValueError:
             raise InvalidPayload(gettext("The payload is not valid Base64.")) from None
-    payload = serializers.decode(queue.serializer, data)
-    serializers.encode(queue.serializer, payload)
-    return payload
+    _, is_json = serializers.encode(queue.serializer, _decode(queue, data))
+    if isinstance(queue.serializer, serializers.JSON) and not problems.of_json(data):
+        data = _encodable("".join(_tokens(data)))
+    if len(data) > conf.options().MAX_PAYLOAD_BYTES:
+        raise InvalidPayload(gettext("The payload is too large."))
+    return data, is_json and strict_json.is_searchable(data) and not _has_extreme_number(data)
+
+
+def _decode(queue: Queue[Any], data: bytes) -> Any:
+    try:
+        return serializers.decode(queue.serializer, data)
+    except InvalidPayload as error:
+        if isinstance(queue.serializer, serializers.JSON) and (why := problems.of_json(data)):
+            raise InvalidPayload(f"{gettext('The payload cannot be decoded.')} {why}") from error
+        raise
+
+
+def _with_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _tokens(data: bytes) -> list[str]:
+    """Those of valid JSON. Numbers keep their digits, which parsing them would round."""
+    return [
+        json.dumps(json.loads(token), ensure_ascii=False) if "\\" in token else token
+        for token in _TOKEN.findall(data.decode())
+    ]
 
 
 def _indented(data: bytes) -> str:
-    try:
-        return json.dumps(json.loads(data), indent=2, ensure_ascii=False)
-    except (ValueError, RecursionError):
+    if problems.of_json(data):
         return data.decode()
+    parts, depth = [], 0
+    for token in _tokens(data):
+        depth += (token in ("{", "[")) - (token in ("}", "]"))
+        line = "\n" + "  " * min(depth, strict_json.MAX_DEPTH)
+        if token in ("}", "]"):
+            parts.append(line + token)
+        else:
+            parts.append(token + (line if token in ("{", "[", ",") else " " * (token == ":")))
+    return _EMPTY.sub("", "".join(parts))
 
 
 def _as_text(data: bytes) -> str | None:

@@ -1,7 +1,6 @@
 """Form fields that refuse what the queue would refuse."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -13,11 +12,9 @@ from django.utils import timezone
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ...core import validation
+from ...core import clock, durations, validation
 from ...exceptions import InvalidArgument
-
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_PART = r"(\d+(?:\.\d+)?) *(s|m|h|d|w|secs?|mins?|seconds?|minutes?|hours?|days?|weeks?) *"
+from ..detail import problems
 
 
 @contextmanager
@@ -42,6 +39,15 @@ class MomentField(forms.DateTimeField):
                 validation.moment_ms(value, gettext("The time"))
 
 
+class DueField(MomentField):
+    """A date alone is half-typed. Django would take it for midnight."""
+
+    def to_python(self, value: Any) -> Any:
+        if isinstance(value, str) and value.strip() and ":" not in value:
+            raise ValidationError(self.error_messages["invalid"])
+        return super().to_python(value)
+
+
 def zone_note() -> str:
     return gettext("Time zone: %s.") % timezone.get_current_timezone_name()
 
@@ -50,15 +56,14 @@ class OffsetField(forms.CharField):
     """Seconds, from text such as "1h 30m" or "-2 days"."""
 
     def clean(self, value: Any) -> float | None:
-        text = super().clean(value).lower()
+        text = super().clean(value)
         if not text:
             return None
-        if len(text) > 50 or not re.fullmatch(rf"[+-]? *(?:{_PART})+", text):
+        if (seconds := durations.seconds_in(text)) is None:
             raise ValidationError(gettext("Enter a length of time, such as 90s, 1h 30m or -2d."))
-        seconds = sum(float(n) * _SECONDS[unit[0]] for n, unit in re.findall(_PART, text))
-        with as_validation_error():
-            validation.duration_ms(seconds, gettext("The offset"))
-        return -seconds if text.startswith("-") else seconds
+        if abs(seconds) * 1000 >= clock.LATEST:
+            raise ValidationError(gettext("That is too long: times run from 1970 to 9999."))
+        return seconds
 
 
 class JSONTextField(forms.CharField):
@@ -67,14 +72,19 @@ class JSONTextField(forms.CharField):
     default_error_messages = {"invalid": _("Enter valid JSON.")}
 
     def clean(self, value: Any) -> Any:
-        try:
-            return json.loads(super().clean(value) or "null")
-        except (ValueError, RecursionError):
-            raise ValidationError(self.error_messages["invalid"]) from None
+        text = super().clean(value) or "null"
+        if problem := problems.of_json(text):
+            raise ValidationError(f"{self.error_messages['invalid']} {problem}")
+        return json.loads(text)
 
 
 class HeadersField(JSONTextField):
     default_error_messages = {"invalid": _("Enter a JSON object.")}
+
+    def clean(self, value: Any) -> Any:
+        if not isinstance(headers := super().clean(value), dict | None):
+            raise ValidationError(self.error_messages["invalid"])
+        return headers
 
 
 class PriorityField(forms.IntegerField):

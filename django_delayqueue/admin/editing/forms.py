@@ -12,11 +12,11 @@ from ...core import validation
 from ...exceptions import InvalidPayload
 from ...lifecycle.attempts import as_json
 from ...queues import Queue
-from ..detail import payloads
+from ..detail import payloads, problems
 from .fields import (
+    DueField,
     HeadersField,
     JSONTextField,
-    MomentField,
     OffsetField,
     PriorityField,
     as_validation_error,
@@ -25,7 +25,10 @@ from .fields import (
 
 
 class RescheduleForm(forms.Form):
-    at = MomentField(label=_("To this time"), required=False)
+    """It opens with the present due time, so a time counts as given only if it was changed."""
+
+    at = DueField(label=_("To this time"), required=False)
+    opened_with = forms.CharField(required=False, widget=forms.HiddenInput)
     offset = OffsetField(
         label=_("Or by"),
         required=False,
@@ -34,11 +37,23 @@ class RescheduleForm(forms.Form):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.fields["at"].help_text = zone_note()
+        at = self.fields["at"]
+        at.help_text = zone_note()
+        if not self.is_bound:
+            shown = at.prepare_value(self.initial.get("at"))
+            self.initial = {**self.initial, "opened_with": at.widget.format_value(shown)}
+        elif self.data.get("offset") and self._is_time_unchanged():
+            self.data = {name: self.data[name] for name in self.data if name != "at"}
+
+    def _is_time_unchanged(self) -> bool:
+        return bool(self.data.get("at", "") == self.data.get("opened_with", ""))
 
     def clean(self) -> None:
-        if not self.errors and [self.cleaned_data[n] for n in ("at", "offset")].count(None) != 1:
-            raise ValidationError(gettext("Give either a time or an offset."))
+        data = self.cleaned_data
+        data.pop("opened_with", None)
+        has_time = data.get("at") is not None and not self._is_time_unchanged()
+        if not self.errors and has_time == (data["offset"] is not None):
+            raise ValidationError(gettext("Give either a new time or an offset."))
 
 
 class PriorityForm(forms.Form):
@@ -69,12 +84,12 @@ class EventForm(forms.Form):
         try:
             as_json(self.cleaned_data["payload"], "payload")
         except InvalidPayload as error:
-            raise ValidationError(str(error)) from error
+            raise ValidationError(problems.of_payload(error)) from error
         return self.cleaned_data["payload"]
 
 
 class PayloadForm(forms.Form):
-    """Its cleaned `payload` is what the queue's serializer makes of the text."""
+    """Its cleaned `payload` is the bytes to store, and whether a search can read them."""
 
     payload = forms.CharField(
         label=_("Payload"),
@@ -94,7 +109,7 @@ class PayloadForm(forms.Form):
             try:
                 data["payload"] = payloads.from_text(queue, data["payload"], data["is_base64"])
             except InvalidPayload as error:
-                self.add_error("payload", str(error))
+                self.add_error("payload", problems.of_payload(error))
 
 
 class EditForm(PayloadForm):
@@ -106,6 +121,10 @@ class EditForm(PayloadForm):
 
     def get_queue(self) -> Queue[Any]:
         return self.queue
+
+    def leaves_unchanged(self, stored: bytes) -> bool:
+        text, is_base64 = self["payload"].data or "", self["is_base64"].data
+        return self.is_bound and payloads.is_unchanged(self.queue, stored, text, is_base64)
 
 
 class AddForm(PayloadForm):
@@ -124,7 +143,7 @@ class AddForm(PayloadForm):
         widget=forms.TextInput({"class": "vTextField"}),
         help_text=_("Left empty, it is in no group."),
     )
-    at = MomentField(label=_("Due"), required=False)
+    at = DueField(label=_("Due"), required=False)
     priority = PriorityField(required=False)
     headers = HeadersField(
         label=_("Headers"),
@@ -147,7 +166,7 @@ class AddForm(PayloadForm):
             del self.fields["group"]
         self.queues, self.own_names = queues, list(own_fields)
         choice: Any = self.fields["queue"]
-        choice.choices = [("", "---------"), *((label, label) for label in queues)]
+        choice.choices = [("", "---------"), *(_choice(name, queues[name]) for name in queues)]
         self.fields["at"].help_text = f"{gettext('Left empty, it is due now.')} {zone_note()}"
         # Prefixed, because a project's own column may be called "key" or "queue" too.
         self.fields |= {f"own_{name}": field for name, field in own_fields.items()}
@@ -165,3 +184,9 @@ class AddForm(PayloadForm):
             "headers": data["headers"],
             "fields": {name: data[f"own_{name}"] for name in self.own_names},
         }
+
+
+def _choice(value: str, queue: Queue[Any]) -> tuple[str, str]:
+    """A name with several serializers is chosen by its kind, which is not for people to read."""
+    with_format = f"{queue.name} ({payloads.format_name(queue.kind)})"
+    return value, queue.name if value == queue.name else with_format

@@ -7,22 +7,24 @@ from typing import Any
 from django.contrib import messages
 from django.contrib.admin.models import ADDITION
 from django.db import IntegrityError
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
 from django.urls import URLPattern
 from django.utils.translation import gettext
 
-from ... import serializers
 from ...core import clock, registry
 from ...dialects import RowRef
 from ...dialects.shapes import shape_of
 from ...exceptions import InvalidArgument
 from ...lifecycle.exits import Changed, Exits
+from ...lifecycle.offer import offer_rows
+from ...lifecycle.rows import build_rows
 from ...maintenance import bulk
-from ...offers import Outcome
+from ...offers import Offer, Outcome
 from ...queues import Queue
 from ...storage.store import Store
+from .. import surprises
 from ..base import require
-from ..detail import payloads
+from ..detail import payloads, problems
 from ..lists import index_ranges
 from ..stored import StoredMessageAdmin
 from .forms import AddForm, EditForm
@@ -44,12 +46,15 @@ class WritingPages(StoredMessageAdmin):
         }
         data = request.POST if request.method == "POST" else None
         has_groups = shape_of(self.model).is_extended
-        form = AddForm(self._offerable(request), own_fields, data, has_groups=has_groups)
-        if form.is_valid() and (response := self._offer(request, form)):
+        queues, initial = self._offerable(request), {"queue": _queue_in_view(request)}
+        form = AddForm(queues, own_fields, data, has_groups=has_groups, initial=initial)
+        warnings = list(surprises.of_time(form.cleaned_data["at"])) if form.is_valid() else []
+        is_ready = form.is_valid() and surprises.are_accepted(request, warnings)
+        if is_ready and (response := self._offer(request, form)):
             return response
         title = gettext("Add %s") % self.opts.verbose_name
         context = {"title": title, "add": True, "submit": gettext("Save"), **(extra_context or {})}
-        return self.render_form(request, form, **context)
+        return self.render_form(request, form, surprises=warnings, **context)
 
     def _offerable(self, request: HttpRequest) -> dict[str, Queue[Any]]:
         """By name, or by kind where a name has several serializers."""
@@ -64,18 +69,19 @@ class WritingPages(StoredMessageAdmin):
         return {q.name if names.count(q.name) == 1 else q.kind: q for q in queues}
 
     def _offer(self, request: HttpRequest, form: AddForm) -> HttpResponse | None:
-        queue, manager = form.get_queue(), self.model._default_manager
+        queue, manager = form.queues[form.cleaned_data["queue"]], self.model._default_manager
+        store = Store.of(queue, self.model)
         try:
-            payload, options = form.cleaned_data["payload"], form.offer_options()
-            key, outcome = manager.offer(queue, payload, can_update=False, **options)
+            offer = Offer(form.cleaned_data["payload"], can_update=False, **form.offer_options())
+            [(key, outcome)] = offer_rows(store, build_rows(store, [offer], encoded=True))
         except (InvalidArgument, IntegrityError) as error:
-            form.add_error(None, str(error))
+            form.add_error(None, problems.of_write(error))
             return None
         if outcome is not Outcome.CREATED:
             form.add_error("key", gettext("This queue has a message with this key already."))
             return None
         row = manager.read(queue, key)  # None if a worker has already finished it
-        subject = f"{form.cleaned_data['queue']}: {key}"
+        subject = f"{queue.name}: {key}"
         object_id = row and self.object_id(row)
         self.write_log(request, subject, gettext("Added."), object_id=object_id, flag=ADDITION)
         self.message_user(request, gettext("“%s” was added.") % subject, messages.SUCCESS)
@@ -103,8 +109,11 @@ class WritingPages(StoredMessageAdmin):
             text, is_base64 = payloads.for_editing(queue, row.payload)
             initial = {"payload": text, "is_base64": is_base64, "version": _version(row)}
             form = EditForm(queue, initial=initial)
+        if form.leaves_unchanged(row.payload):
+            self.message_user(request, gettext("The payload is as it was, so nothing was saved."))
+            return HttpResponseRedirect(back)
         if form.is_valid():
-            if _replace(row, form.cleaned_data["version"], form.cleaned_data["payload"]):
+            if _replace(row, form.cleaned_data["version"], *form.cleaned_data["payload"]):
                 done = gettext("The payload was changed.")
                 self.write_log(request, row, done, object_id=self.object_id(row))
                 self.message_user(request, done, messages.SUCCESS)
@@ -120,6 +129,12 @@ class WritingPages(StoredMessageAdmin):
         )
 
 
+def _queue_in_view(request: HttpRequest) -> str | None:
+    """The one that the address names, or that the list was filtered by."""
+    filters = QueryDict(request.GET.get("_changelist_filters", ""))
+    return request.GET.get("queue") or filters.get("queue")
+
+
 def _why_not_editable(row: Any) -> str | None:
     if row.is_running:
         return gettext("A running message cannot be edited. Hold it first.")
@@ -133,8 +148,7 @@ def _version(row: Any) -> str:
     return f"{clock.to_ms(row.createdAt)}-{hashlib.sha256(row.payload).hexdigest()}"
 
 
-def _replace(row: Any, version: str, payload: Any) -> bool:
-    data, is_json = serializers.encode(Queue.of_kind(row.pKind).serializer, payload)
+def _replace(row: Any, version: str, data: bytes, is_json: bool) -> bool:
     rows = type(row)._base_manager.using(row._state.db).filter(pk=row.pk)
 
     def decide(store: Store, locked: Sequence[RowRef]) -> Exits:

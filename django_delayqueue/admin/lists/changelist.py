@@ -1,7 +1,7 @@
 """A list that costs the same in a table of any size."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, Self
 
 from django.contrib import messages
 from django.contrib.admin.views.main import ALL_VAR, ORDER_VAR, SEARCH_VAR, ChangeList
@@ -19,6 +19,20 @@ from ..base import COUNT_LIMIT
 from . import index_ranges, search
 
 MAX_PAGE = 1000
+
+
+class _ShownCount(int):
+    """Prints as "1,000+" if counting stopped early, in Django's templates and in any theme's."""
+
+    text: str
+
+    def __new__(cls, count: Count) -> Self:
+        shown = super().__new__(cls, count.value)
+        shown.text = display.number(count)
+        return shown
+
+    def __str__(self) -> str:
+        return self.text
 
 
 class BoundedChangeList(ChangeList):
@@ -51,7 +65,7 @@ class BoundedChangeList(ChangeList):
         ids = index_ranges.first_ids(listed, self._index_ranges(), stop, limit + 1)
 
         self.counted = Count(min(len(ids), limit), capped=len(ids) > limit or bool(self.horizon))
-        self.result_count = self.counted.value
+        self.result_count = _ShownCount(self.counted)
         self.paginator = Paginator(ids[:limit], size)
         # An action may have emptied the page that it was taken on.
         page = self.paginator.get_page(self.page_num)
@@ -81,7 +95,8 @@ class BoundedChangeList(ChangeList):
 
     def _index_ranges(self) -> list[Any]:
         # A search that reads every row is quickest done in one pass.
-        if not self._has_default_order or not search.is_indexed(self.terms):
+        is_indexed = search.is_indexed(self.terms) and "campaign" not in self.params
+        if not (self._has_default_order and is_indexed):
             return index_ranges.EVERYTHING
         found: list[Any] = self.model_admin.get_index_ranges(self.queryset, self.params)
         thorough = self.show_all or self.terms
@@ -91,10 +106,6 @@ class BoundedChangeList(ChangeList):
 
     def url_for_result(self, result: Any) -> str:
         return str(self.model_admin.page_url("change", self.model_admin.object_id(result)))
-
-    @property
-    def page_numbers(self) -> Any:
-        return self.paginator.get_elided_page_range(self.page_num)
 
     @property
     def total(self) -> str:

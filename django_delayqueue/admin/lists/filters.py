@@ -1,6 +1,7 @@
 """The filters beside the lists. A value that makes no sense raises ValidationError."""
 
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import Any
 
 from django.contrib import admin
@@ -15,11 +16,13 @@ from django.utils.translation import gettext_lazy as _
 from ...core import clock
 from ...dialects.shapes import QueuedShape
 from ...models import ArchivedMessage, Queued
+from ...models.querysets import in_state
 from ...models.queued import queued_rows
-from ...status.counting import AHEAD
+from ...status.counting import AHEAD, FAILED_FOR_GOOD, falling_due
 from .. import display
 from ..base import TEMPLATES
 from ..editing.fields import MomentField
+from . import search
 
 HOUR = 3_600_000
 MAX_CHOICES = 50
@@ -105,12 +108,14 @@ class QueuedFilter(Filter):
     title = _("queue state")
     parameter_name = "queue_state"
     options = {state: display.STATES[state] for state in QueuedShape.states}
-    options |= dict(Queued.LastOutcome.choices)
+    options |= {**dict(Queued.LastOutcome.choices), "dead": _("failed for good")}
 
     def unknown_choice(self, value: str) -> Exception:
         return IncorrectLookupParameters()  # what Django's own changelist expects
 
     def narrow(self, rows: Any, value: str) -> Any:
+        if value == "dead":
+            return rows.filter(FAILED_FOR_GOOD)
         return rows.filter(pk__in=getattr(queued_rows(rows.model), value)())
 
 
@@ -123,18 +128,85 @@ class OutcomeFilter(Filter):
         return rows.filter(outcome=value)
 
 
-class ErrorFilter(Filter):
-    """Shown only once a group of dead letters has been chosen."""
-
-    title = _("error")
-    parameter_name = "error"
+class LinkedFilter(Filter):
+    """Selects what a number on a report page has counted. It is shown only once it is in use."""
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
         value = self.value()
-        return [(value, Truncator(value).chars(60))] if value else []
+        return [] if value is None else [(value, self.label(value))]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        value = self.value()
+        return queryset if value is None else self.narrow(queryset, value)
+
+    def label(self, value: str) -> str:
+        if "\0" in value:
+            raise IncorrectLookupParameters
+        return Truncator(value).chars(60)
+
+
+class ErrorFilter(LinkedFilter):
+    title = _("error")
+    parameter_name = "error"
+
+    def label(self, value: str) -> str:
+        return super().label(value) or gettext("(none recorded)")
 
     def narrow(self, rows: Any, value: str) -> Any:
-        return rows.filter(errorSummary=value)
+        matches = Q(errorSummary=value)
+        return rows.filter(matches if value else matches | Q(errorSummary__isnull=True))
+
+
+class CampaignFilter(LinkedFilter):
+    """To list the campaigns as choices would read the whole table for every page."""
+
+    title = _("campaign")
+    parameter_name = "campaign"
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        if not search.has_groups(rows.model):
+            raise ValidationError(gettext("The messages of this table have no campaigns."))
+        return rows.in_campaign(value)
+
+
+class HolderFilter(LinkedFilter):
+    title = _("holder")
+    parameter_name = "lease_holder"
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        return rows.filter(in_state("running"), lockOwner=value)
+
+
+class FallingDueFilter(LinkedFilter):
+    """An hour is named in UTC, since a local one may happen twice when the clocks go back."""
+
+    title = _("hour of falling due")
+    parameter_name = "falling_due"
+    FORMAT = "%Y-%m-%dT%H:%MZ"
+
+    @classmethod
+    def value_for(cls, start: int) -> str:
+        return datetime.fromtimestamp(start / 1000, UTC).strftime(cls.FORMAT)
+
+    def _start(self, value: str) -> int:
+        try:
+            start = clock.to_ms(datetime.strptime(value, self.FORMAT).replace(tzinfo=UTC))
+        except ValueError as error:
+            raise IncorrectLookupParameters from error
+        if not 0 <= start < clock.LATEST - 24 * HOUR:
+            raise IncorrectLookupParameters
+        return start
+
+    def label(self, value: str) -> str:
+        return gettext("From %s") % display.exact(clock.to_datetime(self._start(value)))
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        start = self._start(value)
+        return rows.filter(falling_due(start, start + HOUR, clock.now_ms()))
+
+
+FROM_REPORTS = [HolderFilter, FallingDueFilter]
+"""For every list of live messages, so that the report pages can link to it."""
 
 
 class TimeFilter(Filter):
@@ -149,9 +221,12 @@ class TimeFilter(Filter):
     def __init__(self, request: HttpRequest, params: dict[str, Any], *args: Any) -> None:
         self.given = {name: params.pop(name, [""])[-1] for name in self.bounds}
         self.inputs = [(name, self.bounds[name][0], text) for name, text in self.given.items()]
+        replaced = (*self.bounds, self.parameter_name, "p")
         self.other_parameters = [
-            (name, value) for name, value in request.GET.items() if name not in (*self.bounds, "p")
+            (name, value) for name, value in request.GET.items() if name not in replaced
         ]
+        if any(self.given.values()):  # a range wins over a preset, which would narrow it unseen
+            params.pop(str(self.parameter_name), None)
         self.options = {value: label for value, (label, *_hours) in self.spans.items()}
         super().__init__(request, params, *args)
 

@@ -27,7 +27,7 @@ MAX_TERMS = 10
 MAX_DEPTH = 20
 
 _TERM = re.compile(
-    r"""(?: (?P<operator>key|prefix|group|error|text): | (?P<path>[^\s"=]*)= )?
+    r"""(?: (?P<operator>key|prefix|schedule|group|error|text): | (?P<path>[^\s"=]*)= )?
         (?: "(?P<quoted>(?:[^"\\]|\\.)*)"(?!\S) | (?P<bare>\S*) ) \s*""",
     re.VERBOSE,
 )
@@ -84,7 +84,7 @@ def _term(match: re.Match[str]) -> Term:
 
 
 def is_indexed(terms: Sequence[Term]) -> bool:
-    return all(term.operator in ("key", "prefix") for term in terms)
+    return all(term.operator in ("key", "prefix", "schedule") for term in terms)
 
 
 def has_groups(model: Any) -> bool:
@@ -99,6 +99,8 @@ def apply(rows: QuerySet[Any], terms: Sequence[Term]) -> QuerySet[Any]:
                 rows = rows.filter(_in_any_kind(rows), pKey=value)
             case "prefix":
                 rows = rows.filter(_in_any_kind(rows), _starts_with(value))
+            case "schedule":
+                rows = rows.filter(_in_any_kind(rows), _is_tick_of(value))
             case "group":
                 if not has_groups(rows.model):
                     raise ValidationError(gettext("The messages of this table have no groups."))
@@ -124,6 +126,12 @@ def _in_any_kind(rows: QuerySet[Any]) -> Q:
 def _starts_with(prefix: str) -> Q:
     # A range, because `startswith` ignores case on SQLite.
     return Q(pKey__gte=prefix, pKey__lt=prefix + "\U0010ffff")
+
+
+def _is_tick_of(schedule: str) -> Q:
+    """The slashes are counted, since the keys of "daily/7" begin with "daily/" too."""
+    parts = "[^/]*/" * (schedule.count("/") + 2)
+    return _starts_with(f"{schedule}/") & Q(pKey__regex=f"^{parts}[0-9]+(-[0-9a-f]+)?$")
 
 
 def _with_field(rows: QuerySet[Any], alias: str, path: str, value: str) -> QuerySet[Any]:

@@ -1,1 +1,1 @@
-"""The summary pages: the overview, dead letters by error, schedules and workers."""
+"""The summary pages: queues, groups, dead letters by error, schedules and workers."""

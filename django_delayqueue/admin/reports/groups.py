@@ -12,10 +12,12 @@ from ... import status
 from ...core.iterables import grouped
 from ...models import ArchivedMessage
 from ...status import groups
-from ...storage.store import Store, by_table
+from ...storage.store import Place, Store, by_table
 from .. import actions, display
-from ..base import COUNT_LIMIT, Pages, group_parameters, require
+from ..base import COUNT_LIMIT, Pages, require
 from ..detail import waiting
+from ..lists import search
+from .links import Lists
 
 SHOWN = 50
 LARGEST_SHOWN = 20
@@ -23,6 +25,7 @@ SAMPLE = 10_000
 ACTIONS = {action.name: action for action in (actions.retry, actions.skip)}
 
 Row = dict[str, Any]
+Sizes = dict[Place, status.Count]
 
 
 class GroupsPage:
@@ -30,7 +33,7 @@ class GroupsPage:
 
     def __init__(self, pages: Pages, request: HttpRequest) -> None:
         self.pages, self.request = pages, request
-        self.overview = status.Overview()
+        self.overview, self.lists = status.Overview(), Lists(pages, request)
         self.queue = request.GET.get("queue") or None
         self.names = [name for name in self.overview.names if self.queue in (None, name)]
         self.is_exact = "all" in request.GET
@@ -62,12 +65,17 @@ class GroupsPage:
         stores = self.overview.whereabouts(name).stores.values()
         return [s for s in stores if s.shape.is_extended and using in (None, s.using)]
 
-    def _group(self, queue: str, using: str, group: str, size: status.Count) -> Row:
+    def _group(self, queue: str, using: str, group: str, sizes: Sizes | None = None) -> Row:
         """The cells that every table of the page has."""
-        stores = self._stores(queue, using)
-        query = group_parameters(using, queue, group)
-        url = stores and self.pages.list_url(self.request, stores[0].model, **query)
-        return {"queue": queue, "name": group, "url": url, "size": display.number(size)}
+        if sizes is None:
+            tables = by_table(self._stores(queue, using))
+            sizes = {same[0].place: groups.size(same, group, self.cap) for same in tables}
+        return {
+            "queue": queue,
+            "queue_url": self.pages.page_url("changelist", queue=queue),
+            "name": group,
+            "size": self.lists.number(sizes, queue=queue, q=search.term("group", group)),
+        }
 
     def _stopped(self) -> Row:
         found, total = [], status.Count()
@@ -87,8 +95,7 @@ class GroupsPage:
         archive = _archive_admin(self.pages)
         for (using, queue, group, (letter, *others)), url in zip(found, urls, strict=True):
             if url:
-                size = groups.size(self._stores(queue, using), group, self.cap)
-                yield self._group(queue, using, group, size) | {
+                yield self._group(queue, using, group) | {
                     "letter": letter,
                     "letter_url": url,
                     "others": len(others),
@@ -111,21 +118,23 @@ class GroupsPage:
         for front, url in zip(fronts, self._urls(fronts), strict=True):
             if url:
                 queue, using = front.queue_name, front._state.db
-                size = groups.size(self._stores(queue, using), front.group, self.cap)
                 cells = {"front": front, "front_url": url, "next": display.when(front.scheduledAt)}
-                rows.append(self._group(queue, using, front.group, size) | cells)
+                rows.append(self._group(queue, using, front.group) | cells)
         return {"rows": rows, "left_out": len(found) - len(fronts), "is_partial": is_partial}
 
     def _largest(self, stores: Sequence[Store]) -> Row:
         found, is_sampled, cap = [], False, None if self.is_exact else SAMPLE
         for sharing in by_table(stores):
             large, sampled = groups.largest(sharing, LARGEST_SHOWN, cap)
-            model, using = sharing[0].place
-            visible = self.pages.visible_urls(self.request, model, using, [g.first for g in large])
-            found += [(each, using) for each in large if each.first in visible]
+            place = sharing[0].place
+            visible = self.pages.visible_urls(self.request, *place, [g.first for g in large])
+            found += [(each, place) for each in large if each.first in visible]
             is_sampled |= sampled
         found.sort(key=lambda pair: -pair[0].size.value)
-        rows = [self._group(g.queue, using, g.group, g.size) for g, using in found[:LARGEST_SHOWN]]
+        rows = [
+            self._group(g.queue, place.using, g.group, {place: g.size})
+            for g, place in found[:LARGEST_SHOWN]
+        ]
         return {"rows": rows, "is_sampled": is_sampled}
 
     def _urls(self, rows: Sequence[Any]) -> list[str | None]:

@@ -1,4 +1,4 @@
-"""The schedules that the code declares or the database holds."""
+"""The schedules that the code declares or installs. Stored ones have a list of their own."""
 
 import logging
 from typing import Any
@@ -6,11 +6,15 @@ from typing import Any
 from django.contrib import messages
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ... import cron
-from ...exceptions import DelayQueueError
+from ...cron import control
+from ...exceptions import DelayQueueError, InvalidArgument
+from ...models import StoredSchedule
 from ...storage.store import Store
 from .. import display
 from ..base import ReportAdmin
@@ -25,6 +29,7 @@ STATUSES = {
     "failing": _("failing"),
     "undeclared": _("not in this code"),
     "invalid": _("invalid"),
+    "ended": _("ended"),
 }
 ACTIONS = {
     "pause": (cron.pause, _("“%s” is paused.")),
@@ -33,18 +38,32 @@ ACTIONS = {
 }
 
 
+def badges(schedule: cron.ScheduleInfo) -> SafeString:
+    label = STATUSES[schedule.status]
+    if not schedule.lacks_worker:
+        return display.badge(schedule.status, label)
+    alarm = display.badge("failing", gettext("no worker"))
+    return format_html("{} {}", display.badge("unattended", label), alarm)
+
+
 class ScheduleAdmin(ReportAdmin):
+    class Media:
+        css = {"all": ["delayqueue/schedules.css"]}
+
     def report(self, request: HttpRequest, context: dict[str, Any]) -> HttpResponse:
-        page = Paginator(cron.schedules(), self.list_per_page).get_page(request.GET.get("p"))
+        page = Paginator(cron.schedules(stored=False), self.list_per_page).get_page(
+            request.GET.get("p")
+        )
         rows = [self._row(request, schedule) for schedule in page]
+        context["stored_url"] = self.list_url(request, StoredSchedule)
         return self.render_page(request, "schedules", rows=rows, page=page, **context)
 
     def _row(self, request: HttpRequest, schedule: cron.ScheduleInfo) -> dict[str, Any]:
-        ticks = {"queue": schedule.queue, "q": search.term("prefix", f"{schedule.name}/")}
+        ticks = {"queue": schedule.queue, "q": search.term("schedule", schedule.name)}
         return {
             "schedule": schedule,
             "url": self.list_url(request, Store.of(schedule.queue).model, **ticks),
-            "status": display.badge(schedule.status, STATUSES[schedule.status]),
+            "status": badges(schedule),
             "next": display.when(schedule.next_run),
             "last": display.when(schedule.last_run),
         }
@@ -56,6 +75,9 @@ class ScheduleAdmin(ReportAdmin):
             return
         carry_out, done = ACTIONS[action]
         try:
+            # The functions of `cron` reach stored schedules too, which have their own permissions.
+            if control.find_stored(queue, name):
+                raise InvalidArgument(gettext("“%s” is among the stored schedules.") % name)
             carry_out(queue, name)
         except DelayQueueError as error:
             self.message_user(request, str(error), messages.ERROR)

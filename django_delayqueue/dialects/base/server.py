@@ -114,6 +114,16 @@ class Server:
     def abandon(self) -> None:
         """Free the locks of a connection whose thread hangs, if they would block our own writes."""
 
+    # Sharing the database with the site
+
+    def worker_options(self) -> dict[str, Any]:
+        """Defaults for the database's OPTIONS, in a process that a worker has to itself."""
+        return {}
+
+    def missing_settings(self) -> list[str]:
+        """The lines that settings.py lacks for the site to write beside a worker."""
+        return []
+
     # System checks
 
     def check_settings(self) -> Iterator[CheckMessage]:

@@ -1,6 +1,6 @@
 """Reading and writing given rows. A row that no longer has its `RowRef`'s token is left out."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -30,6 +30,10 @@ class Table(SqlWriter):
         """The rows of a queryset, in its order, with no tokens."""
         found = self.fetch(*self.compile(rows, self._ref_columns))
         return [self._ref(*row) for row in dict.fromkeys(found)]  # a join may repeat a row
+
+    def refs_among(self, rows: QuerySet[Any], ids: Collection[Any]) -> list[RowRef]:
+        """Those rows of a queryset that have one of these ids."""
+        return self.refs(rows.filter(pk__in=ids).order_by())
 
     def lock_anew(self, kind: str, refs: Sequence[RowRef], *, wait: bool = True) -> list[RowRef]:
         """Lock the rows, and return those that were locked as they are now, with no tokens."""
@@ -105,6 +109,10 @@ class Table(SqlWriter):
         """Return the ids of the rows that were locked."""
         lock = "wait" if wait else "skip"
         return {id for (id,) in self.select(kind, refs, self.pk, lock=lock)}
+
+    def lock_keys(self, kind: str, keys: Sequence[str]) -> set[Any]:
+        """The same, for rows whose ids are not known yet. The keys must be sorted."""
+        return {id for (id,) in self.find(("id",), "pKey", keys, lock=True, pKind=kind)}
 
     def _locking(self, lock: str | None) -> str:
         if lock is None or not self.connection.features.has_select_for_update:

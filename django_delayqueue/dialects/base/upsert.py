@@ -17,7 +17,7 @@ Names = tuple[str, ...]
 Outcomes = dict[tuple[str, str], Outcome]
 
 _UNEXTENDED = tuple(column.name for column in COLUMNS if column.offered and not column.extended)
-_group_of = attrgetter("group")
+_links_of = attrgetter("group", "context", "campaign")
 
 
 class Upsert:
@@ -57,8 +57,9 @@ class Upsert:
         parts = self._parts(rows) if len(rows) > 1 else [rows]
         with self.table.atomic_if(len(parts) > 1):
             for part in parts:
-                # The defaults of the last columns suit a row with no group, and cost nothing.
-                is_plain = part[0].own_columns is None and not any(map(_group_of, part))
+                # The defaults of the last columns suit most rows, and cost nothing to send.
+                has_more = any(map(any, map(_links_of, part)))
+                is_plain = part[0].own_columns is None and not has_more
                 columns = _UNEXTENDED if is_plain else self._offered_columns(part)[0]
                 source, params = self._source(part, columns)
                 self.table.execute(f"{self._into(columns)} {source}", params)
@@ -172,7 +173,7 @@ class Upsert:
 
 
 def _weight(row: NewRow) -> int:
-    weight = len(row.payload) + 4 * len(row.headers or "")
+    weight = len(row.payload) + 4 * (len(row.headers or "") + len(row.context or ""))
     if row.own_columns:
         weight += sum(4 * len(str(value)) for value in row.own_columns.values())
     return weight

@@ -22,6 +22,9 @@ class Table(base.Table):
         keys = [ref.key for ref in refs]
         return self.sql(f"{{pKind}} = %s AND {{pKey}} IN ({marks(keys)})"), [kind, *keys]
 
+    def lock_keys(self, kind: str, keys: Sequence[str]) -> set[Any]:
+        return self.lock(kind, [RowRef(None, key, None) for key in keys])
+
     def mark(self, field: "Field[Any, Any]") -> str:
         return "_binary %s" if field.get_internal_type() == "BinaryField" else "%s"
 

@@ -1,9 +1,10 @@
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, cached_property
 from typing import Any
 
-from django.db.models import Field
+from django.db.models import BooleanField, Field, QuerySet
+from django.db.models.expressions import RawSQL
 
 from .. import base
 from ..base.sql import Sql
@@ -45,6 +46,23 @@ class Table(base.Table):
     def one_of(self, field: "Field[Any, Any]", values: Sequence[Any]) -> Sql:
         array, params = self.array(field, values)
         return f"{self.column[field.name]} = ANY(ARRAY(SELECT unnest({array})))", params
+
+    def refs_among(self, rows: QuerySet[Any], ids: Collection[Any]) -> list[RowRef]:
+        # One array, because Django and the driver would handle each id of a `pk__in` by itself.
+        sql, params = self.one_of(self.model._meta.pk, list(ids))
+        return self.refs(
+            rows.filter(RawSQL(f"{self.name}.{sql}", params, BooleanField())).order_by()
+        )
+
+    def lock_keys(self, kind: str, keys: Sequence[str]) -> set[Any]:
+        # One lookup for each key, in their order. Given a list, a planner that has no statistics
+        # on this kind yet, as just after an import, would read all its rows.
+        array, params = self.array(self.fields["pKey"], keys)
+        one = self.sql("SELECT {pk} FROM {table} WHERE {pKind} = %s AND {pKey} = wanted.key")
+        sql = (
+            f"SELECT locked.* FROM unnest({array}) wanted (key), LATERAL ({one} FOR UPDATE) locked"
+        )
+        return {id for (id,) in self.fetch(sql, [*params, kind])}
 
     def values_of(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Sql:
         selected, params = [], []

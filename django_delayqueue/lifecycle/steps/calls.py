@@ -2,11 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import datetime
 from typing import Any
 
-from ...core import clock, validation
+from ...core import clock, middleware, validation
 from ...core.clock import Duration
 from ...exceptions import InvalidArgument, InvalidPayload, StepError
 from ..attempts import as_json
@@ -37,9 +37,16 @@ def inside(journal: Journal, call: Record, function: Function) -> Iterator[None]
         )
     token = running_step.set((journal.lease, call))
     try:
-        yield
+        with _middleware_around(journal, call):
+            yield
     finally:
         running_step.reset(token)
+
+
+def _middleware_around(journal: Journal, call: Record) -> AbstractContextManager[None]:
+    if not middleware.installed():
+        return nullcontext()
+    return middleware.around("around_step", journal.lease.envelope(), call.name)
 
 
 def finished(call: Record, value: Any) -> Record:

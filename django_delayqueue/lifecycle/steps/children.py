@@ -117,7 +117,8 @@ def _batches(
             offers = [replace(children[key].offer, key=key, can_update=False) for key in keys]
             rows = build_rows(stores[queue], offers)
             _require_reachable(journal.store, stores[queue], rows, turns)
-            batches.append((stores[queue], [row._replace(key_is_new=are_new) for row in rows]))
+            changes = {"key_is_new": are_new, "context": journal.lease.row.context}
+            batches.append((stores[queue], [row._replace(**changes) for row in rows]))
     except InvalidArgument as error:
         raise StepError(f"A child of the gather {call} was refused. {error}") from error
     return batches
@@ -142,7 +143,8 @@ def _require_reachable(
     require_extended(store.model, f"{store.queue} is given a child")
     if store.using != parent.using:
         raise InvalidArgument(f"{store.queue} is not in the same database as its parent.")
-    for _, group in turns and turns & {(store.queue.name, row.group) for row in rows}:
+    if behind := turns and turns & {(store.queue.name, row.group) for row in rows}:
+        _, group = min(behind)
         raise InvalidArgument(
             f"It is in the group {group!r}, where it would wait behind its ancestor for ever."
         )
@@ -156,9 +158,10 @@ def _queues(batches: Batches, earlier: str = "[]") -> str:
 def _offer(batches: Batches, children: Mapping[str, Child]) -> None:
     for store, rows in batches:
         offer_rows(store, rows)
+    created_at = {row.pKey: row.createdAt for _, rows in batches for row in rows}
     for key, child in children.items():
         if child.on_offered is not None:
-            child.on_offered(key)
+            child.on_offered(key, created_at[key])
 
 
 def _offer_failed_again(

@@ -11,6 +11,7 @@ from django.db import OperationalError, connections
 from ..._compat import is_from_command_line
 from ...core import registry
 from ...exceptions import DelayQueueError
+from ...worker.connections.options import report_missing_settings
 from ...worker.log import show_on_stderr
 from ...worker.options import Exit, WorkerOptions
 from ...worker.process import Worker, stores_named
@@ -89,10 +90,13 @@ class Command(BaseCommand):
     ) -> Exit:
         stores = stores_named(options.queues)
         require_migrated(stores)
+        aliases = {store.using for store in stores}
         if not skip_checks:
-            self.check(tags=["database"], databases=list({store.using for store in stores}))
+            self.check(tags=["database"], databases=list(aliases))
         show_on_stderr(options.verbosity)
         surroundings.report_platform()
+        if from_shell or not options.burst:  # a test that calls a burst has no site beside it
+            report_missing_settings(aliases)
         surroundings.fit_to_gevent(options.queues)
         # The only way to end a thread that has timed out is to replace its process.
         has_timeout = any(store.spec.timeout_ms for store in stores)

@@ -69,12 +69,18 @@ def _worker_problems(name: str, local: bool) -> Iterator[str]:
     alive = [worker for using in databases for worker in WorkerRecord.objects.using(using).alive()]
     serving = [worker for worker in alive if name in worker.queues]
     counting = [worker for worker in serving if not local or worker.host == socket.gethostname()]
-    if not counting:
+    # With --local the question is about this host's worker, whoever else takes the messages.
+    if not counting and (local or not _is_polled(name)):
         yield f"no live worker {'on this host ' if serving else ''}serves it."
     for worker in counting:
         stalls = (worker.stalls or {}).items()
         for why in dict.fromkeys(why for kind, why in stalls if queue_name_of(kind) == name):
             yield f"the worker {worker.name} {why}."
+
+
+def _is_polled(name: str) -> bool:
+    stores = [store for store in inventory.declared_stores() if store.queue.name == name]
+    return bool(stores) and all(inventory.is_polled(store.kind, store.using) for store in stores)
 
 
 def _backlog_problems(queue: QueueStatus, max_age: float) -> Iterator[str]:

@@ -49,6 +49,8 @@ class Command(Subcommand):
             runs = f"next runs ({timezone.get_current_timezone_name()})"
             heading = ["queue", "name", "when", "status", "last run", runs]
             self.stdout.write(table([heading, *map(_as_row, found)]))
+            for name in sorted({each.queue for each in found if each.lacks_worker}):
+                self.stderr.write(f"No worker is running the schedules of {name!r}.")
         else:
             self.stdout.write("There are no schedules.")
 

@@ -3,14 +3,16 @@ from argparse import ArgumentParser
 from datetime import timedelta
 from typing import Any
 
-from ...status import STATES, Count, Overview, QueueStatus
+from ...status import STATES, Count, Overview, QueueStatus, trends
 from ..arguments import positive_int
 from ..output import table
 from . import Subcommand, require_known
 
+RATES = ("in/min", "out/min", "failures/min")
+
 
 class Command(Subcommand):
-    help = "Counts each queue's messages and workers."
+    help = "Counts each queue's messages and workers, and shows how fast messages come and go."
 
     @staticmethod
     def add_arguments(parser: ArgumentParser) -> None:
@@ -28,19 +30,20 @@ class Command(Subcommand):
         require_known(options["queues"], overview.names)
         names = dict.fromkeys(options["queues"] or overview.names)
         queues = [overview.of(name, cap=options["cap"]) for name in names]
+        rates = trends.rates(names)
         if options["json"]:
-            self.stdout.write(json.dumps({"queues": [_as_json(q) for q in queues]}, indent=2))
+            listed = [_as_json(queue, rates[queue.name]) for queue in queues]
+            self.stdout.write(json.dumps({"queues": listed}, indent=2))
         elif queues:
-            heading = ["queue", *STATES, "oldest due", "workers", "notes"]
-            self.stdout.write(
-                table([heading, *map(_as_row, queues)], right=range(1, len(heading) - 1))
-            )
+            heading = ["queue", *STATES, "oldest due", "workers", *RATES, "notes"]
+            rows = [_as_row(queue, rates[queue.name]) for queue in queues]
+            self.stdout.write(table([heading, *rows], right=range(1, len(heading) - 1)))
         else:
             self.stdout.write("No queue is declared, and there are no messages.")
 
 
-def _as_json(queue: QueueStatus) -> dict[str, Any]:
-    age = queue.oldest_due_age
+def _as_json(queue: QueueStatus, rates: trends.Point) -> dict[str, Any]:
+    age, drain = queue.oldest_due_age, rates.time_to_drain
     return {
         "name": queue.name,
         "declared": queue.declared,
@@ -51,15 +54,31 @@ def _as_json(queue: QueueStatus) -> dict[str, Any]:
         "paused": queue.paused,
         "workers": queue.workers,
         "unserved_kinds": queue.unserved_kinds,
+        "polled": queue.polled,
+        "in_per_minute": round(rates.in_per_minute, 2),
+        "out_per_minute": round(rates.out_per_minute, 2),
+        "failures_per_minute": round(rates.failures_per_minute, 2),
+        "seconds_to_drain": None if drain is None else round(drain.total_seconds()),
     }
 
 
-def _as_row(queue: QueueStatus) -> list[object]:
+def _as_row(queue: QueueStatus, rates: trends.Point) -> list[object]:
     notes = ["paused"] if queue.paused else []
     notes += [] if queue.declared else ["not declared"]
+    notes += ["polled"] if queue.polled else []
     notes += [f"no worker for {', '.join(queue.unserved_kinds)}"] if queue.unserved_kinds else []
     if stopped := queue.stopped_groups:
         notes.append(f"{stopped} stopped group{'' if stopped == Count(1) else 's'}")
-    age = queue.oldest_due_age
-    shown = "-" if age is None else timedelta(seconds=int(age.total_seconds()))
-    return [queue.name, *queue.counts.values(), shown, queue.workers, "; ".join(notes)]
+    if rates.time_to_drain:
+        notes.append(f"caught up in {_whole_seconds(rates.time_to_drain)}")
+    age = "-" if queue.oldest_due_age is None else _whole_seconds(queue.oldest_due_age)
+    flow = map(_rate, (rates.in_per_minute, rates.out_per_minute, rates.failures_per_minute))
+    return [queue.name, *queue.counts.values(), age, queue.workers, *flow, "; ".join(notes)]
+
+
+def _whole_seconds(duration: timedelta) -> timedelta:
+    return timedelta(seconds=int(duration.total_seconds()))
+
+
+def _rate(per_minute: float) -> str:
+    return f"{per_minute:.1f}" if 0 < per_minute < 10 else f"{per_minute:,.0f}"

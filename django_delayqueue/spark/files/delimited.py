@@ -2,39 +2,54 @@
 
 import csv
 import io
+import re
 import unicodedata
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from itertools import islice, takewhile
 from typing import Any
 
 from ...core import conf
 from .formats import Format, parse_json
 from .header import DELIMITERS, find_header, has_width, row_reader
-from .layout import BadFile, Layout, Record, plain_name
-from .storage import File, require_decoded
+from .layout import BadFile, Layout, Record, plain_name, typed_name
+from .storage import BLOCK, File, require_decoded
 
 
 class Delimited(Format):
     def __init__(self, file: File, layout: Layout, encoding: str) -> None:
         super().__init__(file, layout, encoding)
         csv.field_size_limit(max(csv.field_size_limit(), conf.options().MAX_PAYLOAD_BYTES))
-        self.header = find_header(file, layout, encoding)
+        with closing(self.lines(BLOCK)) as lines:
+            self.header = find_header(lines, layout)
         self.names = self.header.names
+        self.fields = [*map(typed_name, self.header.cells)] if layout.keep_names else self.names
+        # pandas and R put their row numbers first, in columns with no name.
+        self.index_columns = len(list(takewhile(lambda name: not name, self.names)))
+        self.text_columns = {plain_name(layout.payload or "payload"), plain_name(layout.key)}
         self.json_columns = {plain_name(name) for name in layout.json_columns}
         for name in self.names:
             if name and self.names.count(name) > 1:
-                raise BadFile(f"Line {self.header.line} has two columns named {name!r}.")
+                raise BadFile(f"The header has two columns named {name!r}.")
         for name in sorted(self.json_columns - set(self.names)):
             raise BadFile(f"--json-columns names {name!r}, which is not among {self.names}.")
 
     def __str__(self) -> str:
-        line, delimiter = self.header.line, self.header.delimiter
-        return f"CSV in {self.encoding} with {DELIMITERS[delimiter]}, its header on line {line}"
+        return f"CSV with {DELIMITERS[self.header.delimiter]}, {self.heading()}"
+
+    def heading(self) -> str:
+        index = ", less its unnamed first column" if self.index_columns else ""
+        return f"its header on {self.unit} {self.header.line}{index}"
+
+    def lines(self, most_characters: int | None = None) -> Generator[str, None, None]:
+        with self.file.text(self.encoding) as text:
+            lines = io.StringIO(text.read(most_characters), newline="") if most_characters else text
+            yield from _with_doubled_quotes(lines) if self.layout.backslash_escapes else lines
 
     def records(self) -> Iterator[Record]:
         above = self.header.last_line
-        with self.file.text(self.encoding) as text:
-            rows, line = row_reader(islice(text, above, None), self.header.delimiter), above + 1
+        with closing(self.lines()) as lines:
+            rows, line = row_reader(islice(lines, above, None), self.header.delimiter), above + 1
             try:
                 for cells in rows:
                     if "".join(cells).strip():
@@ -43,28 +58,30 @@ class Delimited(Format):
             except csv.Error as error:
                 raise BadFile(
                     f"The row on line {line} has a quote that is not closed where its cell ends, "
-                    f"or a cell that is too large ({error}). Inside quotes, write a quote twice."
+                    f"or a cell that is too large ({error}). Inside quotes, write a quote twice. "
+                    'If the file has \\" for one, as Spark writes it, pass --backslash-escapes.'
                 ) from None
 
     def values(self, raw: list[str]) -> dict[str, Any]:
         require_decoded("".join(raw))
         width = len(self.names)
         if not has_width(raw, width):
-            raise ValueError(f"The row has {len(raw)} cells, and the header has {width}.")
+            raise ValueError(f"The header has {width} cells, and the row has {len(raw)}.")
         values = {}
-        for name, cell in zip(self.names, raw, strict=False):
+        cells = zip(self.names, self.fields, raw, strict=False)
+        for name, field, cell in islice(cells, self.index_columns, None):
             cell = unicodedata.normalize("NFC", cell.strip())
             if name:
-                values[name] = self._value(name, cell) if cell else None
+                values[field] = self._value(name, cell) if cell else None
             elif cell:
                 raise ValueError(f"The cell {cell!r:.60} is in a column that has no name.")
-        if all(isinstance(cell, str) and plain_name(cell) == name for name, cell in values.items()):
+        if all(isinstance(v, str) and plain_name(v) == plain_name(n) for n, v in values.items()):
             raise ValueError("The row repeats the header.")
         return values
 
     def _value(self, name: str, cell: str) -> Any:
         """Text, so that 007 stays 007, unless it is a JSON object or array or is said to be."""
-        if name in (self.whole_payload, plain_name(self.layout.key)):
+        if name in self.text_columns:
             return cell
         if name in self.json_columns:
             literal = cell.lower() if cell in ("TRUE", "FALSE", "True", "False") else cell
@@ -78,6 +95,22 @@ class Delimited(Format):
         return cell
 
     def show(self, raw: list[str]) -> str:
-        line = io.StringIO()
-        csv.writer(line, delimiter=self.header.delimiter).writerow(raw)
-        return line.getvalue().removesuffix("\r\n")
+        return as_line(raw, delimiter=self.header.delimiter)
+
+
+def as_line(cells: Iterable[str], **dialect: Any) -> str:
+    line = io.StringIO()
+    csv.writer(line, **dialect).writerow(cells)
+    return line.getvalue().removesuffix("\r\n")
+
+
+def _with_doubled_quotes(lines: Iterable[str]) -> Iterator[str]:
+    """Python's `escapechar` would also swallow the backslashes outside quotes, as in C:\\Users."""
+    is_quoted = False
+
+    def unescaped(found: re.Match[str]) -> str:
+        nonlocal is_quoted
+        is_quoted ^= found[0] == '"'
+        return {'\\"': '""', "\\\\": "\\"}.get(found[0], '"') if is_quoted else found[0]
+
+    return (re.sub(r'\\[\\"]|"', unescaped, line) for line in lines)

@@ -1,7 +1,7 @@
-"""JSON Lines and Parquet, and what every format has in common."""
+"""JSON and Parquet, and what every format has in common."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -12,6 +12,7 @@ from .layout import BadFile, Layout, Record, plain_name
 from .storage import File, require_decoded
 
 BLOCK_ROWS = 2000
+MAX_DOCUMENT_BYTES = 100 << 20
 
 
 class Format:
@@ -21,7 +22,6 @@ class Format:
 
     def __init__(self, file: File, layout: Layout, encoding: str) -> None:
         self.file, self.layout, self.encoding = file, layout, encoding
-        self.whole_payload = plain_name(layout.payload or "payload")
 
     def __str__(self) -> str:
         raise NotImplementedError
@@ -35,7 +35,7 @@ class Format:
 
     def show(self, raw: Any) -> str:
         """The row as the file of rejects has it."""
-        raise NotImplementedError
+        return as_json(raw)
 
     def share(self, index: int, count: int) -> Iterator[Record]:
         return (each for each in self.records() if each.place // BLOCK_ROWS % count == index)
@@ -43,7 +43,7 @@ class Format:
 
 class JSONLines(Format):
     def __str__(self) -> str:
-        return f"JSON Lines in {self.encoding}"
+        return "JSON Lines"
 
     def records(self) -> Iterator[Record]:
         with self.file.text(self.encoding) as lines:
@@ -53,20 +53,40 @@ class JSONLines(Format):
                     if is_first and (line == "{" or line.startswith("[")):
                         raise BadFile(
                             "It is one JSON document, and JSON Lines has an object on each line. "
-                            "Convert it, as with jq -c '.[]'."
+                            "Pass --format json for an array, or convert it, as with jq -c."
                         )
                     is_first = False
                     yield Record(number, line)
 
     def values(self, raw: str) -> dict[str, Any]:
         require_decoded(raw)
-        values = parse_json(raw, "The line")
-        if not isinstance(values, dict):
-            raise ValueError("The line is not a JSON object.")
-        return values
+        return _object(parse_json(raw, "The line"), "The line")
 
     def show(self, raw: str) -> str:
         return raw
+
+
+class JSONArray(Format):
+    unit = "item"
+
+    def __str__(self) -> str:
+        return "a JSON array"
+
+    def records(self) -> Iterator[Record]:
+        data = self.file.head(MAX_DOCUMENT_BYTES + 1)
+        require_small(len(data), "A JSON array", "Convert it to JSON Lines, as with jq -c '.[]'.")
+        try:
+            text = data.decode(self.encoding, "surrogateescape").lstrip("\ufeff")
+            items = parse_json(text, "It")
+        except ValueError as error:
+            raise BadFile(str(error)) from None
+        if not isinstance(items, list):
+            raise BadFile("It is JSON, but not an array of rows.")
+        yield from map(Record._make, enumerate(items, 1))
+
+    def values(self, raw: Any) -> dict[str, Any]:
+        require_decoded(as_json(raw))
+        return _object(raw, "The item")
 
 
 class Parquet(Format):
@@ -86,22 +106,32 @@ class Parquet(Format):
             start = 1
             for number, batch in enumerate(table.iter_batches(BLOCK_ROWS)):
                 if number % count == index:
-                    names = batch.schema.names
-                    columns = [self._column(batch[name], name, name in in_utc) for name in names]
-                    for place, row in enumerate(zip(*columns, strict=True), start):
-                        yield Record(place, dict(zip(names, row, strict=True)))
+                    rows = rows_of(batch, self.layout, in_utc)
+                    yield from map(Record._make, enumerate(rows, start))
                 start += len(batch)
-
-    def _column(self, column: pa.Array, name: str, in_utc: bool) -> list[Any]:
-        if plain_name(name) == self.whole_payload and pa.types.is_binary(column.type):
-            return list(column.to_pylist())
-        return plain(column, naive_is_utc=in_utc)
 
     def values(self, raw: dict[str, Any]) -> dict[str, Any]:
         return raw
 
-    def show(self, raw: dict[str, Any]) -> str:
-        return json.dumps(raw, ensure_ascii=False, default=repr)
+
+def rows_of(batch: pa.RecordBatch, layout: Layout, in_utc: Collection[str] = ()) -> list[Any]:
+    def column(name: str) -> list[Any]:
+        is_payload = plain_name(name) == plain_name(layout.payload or "payload")
+        if is_payload and pa.types.is_binary(batch[name].type):
+            return list(batch[name].to_pylist())
+        return plain(batch[name], naive_is_utc=name in in_utc)
+
+    names = batch.schema.names
+    return [dict(zip(names, row, strict=True)) for row in zip(*map(column, names), strict=True)]
+
+
+def require_small(size: int, what: str, advice: str) -> None:
+    if size > MAX_DOCUMENT_BYTES:
+        raise BadFile(f"{what} may be up to {MAX_DOCUMENT_BYTES >> 20} MiB unpacked. {advice}")
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=repr)
 
 
 def parse_json(text: str, what: str) -> Any:
@@ -110,4 +140,13 @@ def parse_json(text: str, what: str) -> Any:
     except RecursionError:
         raise ValueError(f"{what} is nested too deep.") from None
     except json.JSONDecodeError as error:
-        raise ValueError(f"{what} is not JSON: {error.msg} at character {error.pos + 1}.") from None
+        line = f"line {error.lineno}, " if error.lineno > 1 else ""
+        raise ValueError(
+            f"{what} is not JSON: {error.msg} at {line}character {error.colno}."
+        ) from None
+
+
+def _object(value: Any, what: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{what} is not a JSON object.")
+    return value

@@ -1,7 +1,6 @@
 """Telling the header of a CSV file from the titles above it and the rows below."""
 
 import csv
-import io
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -9,7 +8,6 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from .layout import BadFile, Layout, plain_name
-from .storage import BLOCK, File
 
 DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 HEADER_WITHIN = 50
@@ -22,6 +20,8 @@ class Header(NamedTuple):
     last_line: int
     delimiter: str
     names: list[str]
+    cells: list[str]
+    """The names as they were typed."""
     support: int
     """How many more of the rows below have its width than do not."""
     continued: set[int]
@@ -32,21 +32,20 @@ def row_reader(lines: Iterable[str], delimiter: str) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
 
 
-def find_header(file: File, layout: Layout, encoding: str) -> Header:
+def find_header(text: Iterable[str], layout: Layout) -> Header:
     above = (layout.header_line or 1) - 1
-    with file.text(encoding) as text:
-        lines = list(islice(io.StringIO(text.read(BLOCK), newline=""), above + HEADER_WITHIN))
+    lines = list(islice(text, above + HEADER_WITHIN))
     starts = range(above, above + 1 if layout.header_line else len(lines))
     readings = [list(_readings(lines, start)) for start in starts]
-    key = plain_name(layout.key)
-    keyed = [[row for row in line if key in row.names] for line in readings]
+    keys = layout.key_columns
+    keyed = [[row for row in line if {*keys} <= {*row.names}] for line in readings]
     if not any(keyed):
         widest = _widest([row for line in readings for row in line]) if any(readings) else None
         found = f" Line {widest.line} has {widest.names!r:.300}." if widest else ""
-        raise BadFile(f"No header has a column {key!r}.{found} Name the keys' with --key.")
+        wanted = " and ".join(f"a column {key!r}" for key in keys)
+        raise BadFile(f"No header has {wanted}.{found} Name the keys' with {layout.named[0][1]}.")
     candidates = [_widest(line) for line in keyed if line]
-    named = layout.at, layout.priority, layout.group, layout.payload
-    flagged = {plain_name(name) for name in named if name}
+    flagged = {name for name, _ in layout.named}
     return _choose([row for row in candidates if flagged <= set(row.names)] or candidates)
 
 
@@ -74,11 +73,12 @@ def _readings(lines: list[str], start: int) -> Iterator[Header]:
     for delimiter in DELIMITERS:
         rows = row_reader(lines[start:], delimiter)
         with suppress(csv.Error, StopIteration):
-            names = [plain_name(cell) for cell in next(rows)]
+            cells = next(rows)
+            names = [plain_name(cell) for cell in cells]
             while names and not names[-1]:
                 names.pop()
-            last_line = start + rows.line_num
-            yield Header(start + 1, last_line, delimiter, names, *_below(rows, start, len(names)))
+            last_line, below = start + rows.line_num, _below(rows, start, len(names))
+            yield Header(start + 1, last_line, delimiter, names, cells[: len(names)], *below)
 
 
 def _below(rows: Any, above: int, width: int) -> tuple[int, set[int]]:

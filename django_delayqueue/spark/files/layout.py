@@ -2,13 +2,16 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from ...exceptions import InvalidArgument
+from ..keys import KeyTemplate
+from ..timing import Timing
 
-TIME_COLUMNS = ("scheduled_at", "at")
+TIME_COLUMNS = ("scheduled_at", "at", "scheduledat")
 
 
 class BadFile(InvalidArgument):
@@ -19,27 +22,67 @@ class BadFile(InvalidArgument):
 class Layout:
     """The flags of `delayqueue_pipeline import`."""
 
-    tz: str
+    tz: str | None
+    """None if every row has to name its own, in `tz_column`."""
     key: str = "key"
+    key_template: KeyTemplate | None = None
     at: str | None = None
-    priority: str | None = None
-    payload: str | None = None
-    json_columns: tuple[str, ...] = ()
+    all_at: str | None = None
+    tz_column: str | None = None
     date_order: str | None = None
+    timing: Timing = Timing()  # noqa: RUF009 (it is frozen)
+    priority: str | None = None
+    group: str | None = None
+    payload: str | None = None
+    columns: tuple[str, ...] = ()
+    rename: tuple[tuple[str, str], ...] = ()
+    json_columns: tuple[str, ...] = ()
+    keep_names: bool = False
     format: str | None = None
     encoding: str | None = None
     header_line: int | None = None
-    group: str | None = None
+    backslash_escapes: bool = False
+    sheet: str | None = None
+
+    @cached_property
+    def key_columns(self) -> list[str]:
+        names = self.key_template.columns if self.key_template else [self.key]
+        return [plain_name(name) for name in names]
+
+    @cached_property
+    def outside_payload(self) -> set[str]:
+        """A template's columns stay in the payload, to spare handlers taking the key apart."""
+        key = None if self.key_template else self.key
+        names = key, self.at, self.tz_column, self.priority, self.group
+        return {plain_name(name) for name in names if name}
+
+    @cached_property
+    def named(self) -> list[tuple[str, str]]:
+        """Each column that has to be there, with the flag that names it."""
+        flags: dict[str, Sequence[str | None]] = {
+            "--key-template" if self.key_template else "--key": self.key_columns,
+            "--at": [self.at],
+            "--tz-column": [self.tz_column],
+            "--priority": [self.priority],
+            "--group": [self.group],
+            "--payload": [self.payload],
+            "--columns": self.columns,
+            "--rename": [old for old, _ in self.rename],
+        }
+        return [(plain_name(name), flag) for flag in flags for name in flags[flag] if name]
 
 
 class Record(NamedTuple):
     place: int
-    """The line on which it starts, or in Parquet its row. Both count from 1."""
+    """The line on which it starts, or its number among the rows. Both count from 1."""
     raw: Any
+
+
+def typed_name(name: str) -> str:
+    return unicodedata.normalize("NFC", name).replace("\ufeff", "").strip()
 
 
 @lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
     """`Send At`, ` send-at` and `SEND_AT` are all `send_at`."""
-    name = unicodedata.normalize("NFC", name).replace("\ufeff", "").strip().lower()
-    return re.sub(r"[\s-]+", "_", name)
+    return re.sub(r"[\s-]+", "_", typed_name(name).lower())

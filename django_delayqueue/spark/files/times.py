@@ -2,8 +2,8 @@
 
 import re
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
-from functools import lru_cache
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+from functools import cache, lru_cache
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from ...core import clock
 from .layout import BadFile
@@ -24,10 +24,12 @@ _SPELLING = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _OFFSET = re.compile(r"(?:UTC|GMT)?([+-])(\d\d?)(?::?([0-5]\d))?(?: UTC)?", re.IGNORECASE)
+_DAY_AND_MONTH = re.compile(r"\D*(\d\d?)([-./ ]) ?(\d\d?)[-./ ] ?\d{4}(?!\d)")
+_RANGE = re.compile(r" (\d\d?):\d\d ?-(\d\d?):\d\d$")
 
 
 @lru_cache(maxsize=4096)
-def parse(text: str, tz: str, order: str | None) -> datetime:
+def parse(text: str, tz: str | tzinfo, order: str | None) -> datetime:
     """`tz` is for a time without a zone, and `order` is "dmy" or "mdy"."""
     text = " ".join(text.split())
     if re.fullmatch(r"\d{10}(\.\d+)?|\d{13}(\.0+)?", text):
@@ -45,7 +47,7 @@ def parse(text: str, tz: str, order: str | None) -> datetime:
     except (ValueError, OverflowError) as error:
         raise ValueError(f"The time {text!r:.60} cannot be read: {error}.") from None
     if moment.tzinfo is None:
-        moment = moment.replace(tzinfo=ZoneInfo(tz))
+        moment = moment.replace(tzinfo=ZoneInfo(tz) if isinstance(tz, str) else tz)
     first, second = moment.utcoffset(), moment.replace(fold=1).utcoffset()
     if first != second:
         happens = (
@@ -58,9 +60,58 @@ def parse(text: str, tz: str, order: str | None) -> datetime:
     return moment
 
 
+def order_shown(text: str) -> str | None:
+    """ "dmy" or "mdy", if a date that `parse` has read unaided could be in no other order."""
+    found = _DAY_AND_MONTH.match(text)
+    if not found or int(found[1]) == int(found[3]):
+        return None
+    return "mdy" if int(found[3]) > 12 else "dmy"
+
+
+def may_be_range(text: str) -> bool:
+    """`09:00-11:00` is nine o'clock in Samoa, but is more often meant as two hours."""
+    found = _RANGE.search(text)
+    return bool(found and int(found[1]) <= int(found[2]))
+
+
+@lru_cache(maxsize=1024)
+def zone_in_cell(text: str) -> tzinfo:
+    """Stricter than --tz, because people fill cells with names like EST, which has no summer."""
+    try:
+        return _zone(text.strip())
+    except ValueError as error:
+        raise ValueError(f"The zone cannot be read: {error}.") from None
+
+
 def _parse(text: str, order: str | None) -> datetime:
-    if re.fullmatch(r"\d{8}(T\d{4}.*)?", text):
-        return datetime.fromisoformat(text)
+    bracketed = re.fullmatch(r"(.+?) ?\[!?(.+)]", text)
+    moment = _moment(bracketed[1] if bracketed else text, order)
+    if isinstance(moment.tzinfo, timezone) and moment.utcoffset() not in _offsets(moment.year):
+        raise ValueError(f"no zone has the offset {moment:%z}. Give one time, and not a range")
+    if not bracketed:
+        return moment
+    zone = _zone(bracketed[2])
+    if moment.tzinfo is None:
+        return moment.replace(tzinfo=zone)
+    if not bracketed[1].endswith("Z") and moment.astimezone(zone).utcoffset() != moment.utcoffset():
+        raise ValueError(f"{zone} does not have the offset {moment:%z} then")
+    return moment
+
+
+@lru_cache(maxsize=64)
+def _offsets(year: int) -> set[timedelta | None]:
+    seasons = datetime(year, 1, 15), datetime(year, 7, 15)
+    return {zone.utcoffset(season) for zone in _all_zones() for season in seasons}
+
+
+@cache
+def _all_zones() -> list[tzinfo]:
+    return [UTC, *map(ZoneInfo, available_timezones())]
+
+
+def _moment(text: str, order: str | None) -> datetime:
+    if found := re.fullmatch(r"(\d{8})(?:[T _]?(\d{4}(?:\d\d)?(?!\d).*))?", text):
+        return datetime.fromisoformat("T".join(filter(None, found.groups())))
     found = _SPELLING.fullmatch(_WEEKDAY.sub("", text))
     if found is None:
         raise ValueError("it is empty")
@@ -71,7 +122,8 @@ def _parse(text: str, order: str | None) -> datetime:
         hour = hour % 12 + 12 * (found["half"].lower() == "p")
     micros = int((found["fraction"] or "")[:6].ljust(6, "0"))
     of_day = time(hour, minute, second, micros)
-    return datetime.combine(_date(found["date"], order), of_day, _zone(found["zone"]))
+    zone = _zone(found["zone"]) if found["zone"] else None
+    return datetime.combine(_date(found["date"], order), of_day, zone)
 
 
 def _date(text: str, order: str | None) -> date:
@@ -110,9 +162,7 @@ def _evident_order(text: str, first: int, second: int, year_digits: int) -> str:
     )
 
 
-def _zone(text: str | None) -> tzinfo | None:
-    if text is None:
-        return None
+def _zone(text: str) -> tzinfo:
     if text.upper() in ("Z", "UTC", "GMT"):
         return UTC
     if found := _OFFSET.fullmatch(text):
@@ -121,6 +171,6 @@ def _zone(text: str | None) -> tzinfo | None:
     try:
         if "/" in text:  # short names such as IST and CST each stand for several zones
             return ZoneInfo(text)
-    except (ZoneInfoNotFoundError, OSError):
+    except (ZoneInfoNotFoundError, OSError, ValueError):
         pass
     raise ValueError(f"write the zone {text!r:.40} as an offset or like Europe/Berlin")

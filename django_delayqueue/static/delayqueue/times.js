@@ -1,10 +1,10 @@
 // Times are drawn in Django's current time zone. Where the browser's differs, add that too.
 "use strict";
-document.addEventListener("DOMContentLoaded", () => {
+["DOMContentLoaded", "delayqueue:refreshed"].forEach((name) => document.addEventListener(name, (event) => {
     const format = new Intl.DateTimeFormat(undefined, {
         month: "short", day: "numeric", hour: "numeric", minute: "numeric", timeZoneName: "short",
     });
-    for (const time of document.querySelectorAll("time.dq-time")) {
+    for (const time of event.target.querySelectorAll("time.dq-time")) {
         const offset = /([+-])(\d\d):(\d\d)$/.exec(time.dateTime);
         const moment = new Date(time.dateTime);
         if (!offset || Number.isNaN(moment.getTime())) {
@@ -20,4 +20,4 @@ document.addEventListener("DOMContentLoaded", () => {
             time.append(` · ${format.format(moment)}`);
         }
     }
-});
+}));

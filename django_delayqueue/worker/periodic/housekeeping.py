@@ -3,7 +3,7 @@
 import os
 import secrets
 import socket
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -19,11 +19,9 @@ from ...models import DelayedMessage, WorkerRecord
 from ...models.workers import HEARTBEAT_SECONDS
 from ...storage.store import Store, by_table
 from ..log import logger
-from .runner import PeriodicTask
+from .runner import PeriodicTask, in_steps
 
 FORGET_WORKERS_MS = 3_600_000
-# After a chunk in which nothing had to be done, the next is in no hurry.
-IDLE_STEP_PAUSE = 0.05
 
 
 class Heartbeat:
@@ -75,32 +73,17 @@ def tasks(stores: Sequence[Store]) -> dict[str, PeriodicTask]:
     keeps = [store.spec.keep_ms / 1000 for store in stores if store.spec.keep_ms]
     tables = {store.place for store in stores} | {(DelayedMessage, store.using) for store in stores}
     every: dict[str, PeriodicTask] = {
-        "prune history": _in_steps(lambda: prune_history(stores), every=max(min([*keeps, 60]), 2)),
-        "clear expired messages": _in_steps(
+        "prune history": in_steps(lambda: prune_history(stores), every=max(min([*keeps, 60]), 2)),
+        "clear expired messages": in_steps(
             lambda: chain.from_iterable(clear_expired(*table) for table in tables), every=5
         ),
         "look for unreadable messages": lambda: _report_unreadable(stores),
     }
     if (interval := conf.options().SWEEP_INTERVAL) is not None:
-        every["sweep blocked messages"] = _in_steps(lambda: sweep(stores), every=interval)
+        every["sweep blocked messages"] = in_steps(lambda: sweep(stores), every=interval)
         sample = partial(sweep_workflows, stores, whole=False)
-        every["sweep workflows"] = _in_steps(sample, every=interval)
+        every["sweep workflows"] = in_steps(sample, every=interval)
     return every
-
-
-def _in_steps(start: Callable[[], Iterator[int]], every: float) -> PeriodicTask:
-    """One chunk a run, so that a large backlog does not keep the other periodic tasks waiting."""
-    steps: Iterator[int] | None = None
-
-    def step() -> float:
-        nonlocal steps
-        current, steps = steps or start(), None
-        if (count := next(current, None)) is None:
-            return every
-        steps = current
-        return 0 if count else IDLE_STEP_PAUSE
-
-    return step
 
 
 def _report_unreadable(stores: Sequence[Store]) -> float:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from ..backoff import ErrorBackoff
 from ..connections.deadlines import Deadlines
@@ -12,6 +12,23 @@ PeriodicTask = Callable[[], float]
 """Does a little work, and returns the seconds until it wants to run again: 0 if there is more."""
 
 CLOSE_TIMEOUT = 3.0
+# After a chunk in which nothing had to be done, the next is in no hurry.
+IDLE_STEP_PAUSE = 0.05
+
+
+def in_steps(start: Callable[[], Iterator[int]], every: float) -> PeriodicTask:
+    """One chunk a run, so that a large backlog does not keep the other periodic tasks waiting."""
+    steps: Iterator[int] | None = None
+
+    def step() -> float:
+        nonlocal steps
+        current, steps = steps or start(), None
+        if (count := next(current, None)) is None:
+            return every
+        steps = current
+        return 0 if count else IDLE_STEP_PAUSE
+
+    return step
 
 
 class PeriodicRunner:

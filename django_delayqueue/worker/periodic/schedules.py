@@ -1,25 +1,62 @@
-"""Keeping the declared schedules installed, and stale ticks away from the handlers."""
+"""Keeping the declared schedules installed, offering the stored ones, and dropping stale ticks."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from ...core import clock
-from ...cron import deploys, refreshing
-from ...cron.downtime import LEAST_GRACE_MS
+from ...cron import deploys, refreshing, stored
 from ...cron.refreshing import Visit
 from ...dialects import NextDue
 from ...schedules import Schedule
+from ...schedules.downtime import LEAST_GRACE_MS
+from ...schedules.timetables import LOOK_EVERY_MS
 from ...storage.store import Store, by_table
 from ..backoff import ErrorBackoff
+from ..log import logger
 from .runner import PeriodicTask
 
 SWEEP_EVERY_MS = 10_000
+LOCKED_PAUSE_MS = 250
 
 
-def tasks(stores: Sequence[Store]) -> dict[str, PeriodicTask]:
+def tasks(stores: Sequence[Store], *, burst: bool = False) -> dict[str, PeriodicTask]:
     """One for each table, so that a database that is down holds up no other."""
-    return {
+    found: dict[str, PeriodicTask] = {
         f"install schedules in {group[0].place}": Installer(group) for group in by_table(stores)
     }
+    for schedules in stored.of(stored.with_polled(stores)):
+        where = f"stored schedules in {schedules.using!r}"
+        found[f"offer the {where}"] = partial(_offer_all if burst else _offer_some, schedules)
+        found[f"look for stranded {where}"] = partial(_report_stranded, schedules.using)
+    return found
+
+
+def _offer_some(schedules: stored.StoredSchedules) -> float:
+    """A transaction for each queue, so that a crowd in one holds up no other, nor the heartbeat."""
+    now = clock.now_ms()
+    wake_at = now + LOOK_EVERY_MS
+    for queue_name, first in schedules.first_looks(until=wake_at).items():
+        if first > now:
+            wake_at = min(wake_at, first)
+        elif schedules.offer_some(queue_name, now):
+            wake_at = now
+        else:  # another worker has the rows that are due, or a view that is editing them
+            wake_at = min(wake_at, now + LOCKED_PAUSE_MS)
+    return max(wake_at - clock.now_ms(), 0) / 1000
+
+
+def _offer_all(schedules: stored.StoredSchedules) -> float:
+    """A burst ends once no message is due, so it cannot leave ticks for later."""
+    schedules.offer_all()
+    return LOOK_EVERY_MS / 1000
+
+
+def _report_stranded(using: str) -> float:
+    for name in stored.stranded_queues(using):
+        logger.warning(
+            "Stored schedules of %r are due, but no such queue is declared in %r.", name, using
+        )
+    return 300
 
 
 class Installer:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ...core import registry
 from ...exceptions import ConfigurationError
 from ...execution import process_tree
+from ..connections.options import apply_worker_options
 from ..log import logger
 from . import subprocesses
 
@@ -21,6 +22,9 @@ _NO_ASYNC = (
 def own_process(mark: str) -> None:
     """For a worker that has a process to itself, and is no guest in another program's."""
     subprocesses.take_charge(mark)
+    # Under gevent, a wait for SQLite's lock would also stop the greenlet that has to release it.
+    if not _is_under_gevent():
+        apply_worker_options()
     # What is loaded by now stays, and every full garbage collection would walk through it all.
     gc.freeze()
 
@@ -43,8 +47,7 @@ def fit_to_gevent(names: Sequence[str]) -> None:
 
     Every queue of django.tasks has both, whether or not the project has an async task.
     """
-    monkey = sys.modules.get("gevent.monkey")
-    if monkey is None or not monkey.is_module_patched("threading"):
+    if not _is_under_gevent():
         return
     served = [queue for queue in registry.served() if queue.name in names]
     awaited = [queue for queue in served if any(each.is_async for each in queue.handlers)]
@@ -57,3 +60,8 @@ def fit_to_gevent(names: Sequence[str]) -> None:
             )
         logger.warning("Async tasks in %r are left for other workers. %s", queue.name, _NO_ASYNC)
         queue.handlers.clear()
+
+
+def _is_under_gevent() -> bool:
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey is not None and monkey.is_module_patched("threading")

@@ -87,7 +87,8 @@ class Watchdog:
                 error.add_note("It was at:\n" + "".join(traceback.format_stack(frame)))
             job.timed_out = error
         if job.is_hung:
-            logger.error(
+            # A warning, since the timeout itself is reported as the attempt's failure.
+            logger.warning(
                 "The handler of %r timed out, so this process will be replaced.", job.attempting
             )
             self._on_hang()

@@ -3,7 +3,8 @@
 Each page is requested through Django's test client, with 1,000 rows in each table and with
 1,000,000. The rows are spread over four queues and three priorities. Of the live ones, 10% are due,
 5% held, 200 running or retrying, and the rest due within two days; 10% of the finished ones are
-dead letters. A figure is the median of five requests. Then all the live messages of one queue
+dead letters. Each queue has an hour's and a day's live metrics, the same at both sizes.
+A figure is the median of five requests. Then all the live messages of one queue
 are put on hold by one action, in a process whose peak memory is read before and after.
 """
 
@@ -28,9 +29,14 @@ APP = "/admin/django_delayqueue/"
 STATES = ("due", "scheduled", "running", "retrying", "held")
 PAGES = {
     "overview": "queuestate/",
+    "overview of the last day": "queuestate/?span=day",
+    "a queue's page": "queuestate/?queue=q1",
+    "groups": "queuestate/groups/",
     "messages": "delayedmessage/",
     "messages of one queue": "delayedmessage/?queue=q1",
     **{f"{state} messages": f"delayedmessage/?state={state}" for state in STATES},
+    "messages of one worker": "delayedmessage/?state=running&lease_holder=w1",
+    "messages that fall due in one hour": "delayedmessage/?falling_due={hour}",
     "search for a key": "delayedmessage/?q=order/0000777",
     "finished messages": "archivedmessage/",
     "dead letters": "archivedmessage/?outcome=failed",
@@ -49,12 +55,14 @@ CONTENT = """
 """
 COLUMNS = '"pKey", "pKind", payload, priority, "scheduledAtInitially", "createdAt"'
 FILL = [
-    f"""INSERT INTO delayed_queue ({COLUMNS}, "scheduledAt", "lockUuid", "failureCount")
+    f"""INSERT INTO delayed_queue ({COLUMNS}, "scheduledAt", "lockUuid", "lockOwner",
+        "failureCount")
     SELECT {CONTENT},
         CASE WHEN n <= 200 THEN {{now}} + 7200000 + n
             WHEN n % 100 < 10 THEN {{now}} - n
             WHEN n % 100 >= 15 THEN {{now}} + 7300000 + n * 104729 % 165000000 END,
         CASE WHEN n <= 100 THEN 'lock' END,
+        CASE WHEN n <= 100 THEN 'w1' END,
         CASE WHEN n <= 200 THEN 1 ELSE 0 END
     FROM {{numbers}}""",
     f"""INSERT INTO delayed_queue_archive ({COLUMNS}, "finishedAt", outcome, "errorSummary")
@@ -77,6 +85,26 @@ def fill(trial, database, count):
     trial.query(SETTLE[database])
 
 
+def record_metrics():
+    """An hour of minutes and a day of hours for each queue, as its workers would have left."""
+    from django_delayqueue.core.activity import Activity
+    from django_delayqueue.core.histograms import Histogram
+    from django_delayqueue.models.metrics import HOUR, MINUTE, QueueMetric
+
+    durations = Histogram.of([0.1, 2])
+    activity = Activity(succeeded=90, retried=9, lateness=durations, run_time=durations)
+    rows = [
+        QueueMetric(period=period, startsAt=start, queue=f"q{number}", backlog=25)
+        for period, count in [(MINUTE, 60), (HOUR, 24)]
+        for ago in range(count)
+        for start in [(int(time.time()) // period - ago) * period * 1000]
+        for number in range(4)
+    ]
+    for row in rows:
+        row.add(activity)
+    QueueMetric.objects.bulk_create(rows)
+
+
 def operator():
     from django.contrib.auth.models import User
     from django.test import Client
@@ -88,11 +116,16 @@ def operator():
 
 
 def open_pages():
+    from django_delayqueue.models import DelayedMessage
+
     client = operator()
+    # The hour of the retrying messages, which fills a page at both sizes.
+    retrying = DelayedMessage.objects.get(pKind="q2|json", pKey="order/0000150")
+    hour = time.strftime("%Y-%m-%dT%H:00Z", time.gmtime(retrying.scheduledAt.timestamp()))
 
     def milliseconds(path):
         start = time.perf_counter()
-        if (status := client.get(APP + path).status_code) != 200:
+        if (status := client.get(APP + path.format(hour=hour)).status_code) != 200:
             raise AssertionError(f"{path} answered {status}.")
         return 1000 * (time.perf_counter() - start)
 
@@ -123,6 +156,7 @@ def compare(bench, database):
         trials = {"small": small, "large": large}
         for name, trial in trials.items():
             fill(trial, database, sizes[name])
+            trial.call(record_metrics)
         samples = bench.interleave(lambda name: trials[name].call(open_pages), [*trials])
         growth = large.call(hold_a_queue)
     times = {page: pick(samples, page) for page in PAGES}

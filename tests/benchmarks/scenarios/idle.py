@@ -1,7 +1,7 @@
 """An idle worker with 100 queues, on PostgreSQL.
 
 The worker's processor time over 15 seconds, and every statement that the server logs for it in
-that time, BEGIN and COMMIT included.
+that time, BEGIN and COMMIT included. That time begins 12 seconds after its last message.
 """
 
 import re
@@ -15,7 +15,8 @@ for number in range(99):
     Queue(f"idle-{number}").handler(handle)
 """
 IDLE = OURS.but("100 queues", queues=jobs_queue() + MORE_QUEUES)
-SETTLING = 2
+# The worker handles one message first, and stores its metrics with its next heartbeat.
+SETTLING = 12
 
 
 def processor_seconds(process):

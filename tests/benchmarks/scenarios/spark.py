@@ -3,8 +3,9 @@
 A new `local[*]` session with a heap of 1 GiB, warmed up with 20,000 rows, writes 100,000 or
 1,000,000 messages that each have a key, a struct of three fields and a time. The bare writer gets
 the same frame, turns the struct into JSON in Spark, and for each Arrow batch runs a COPY into a
-temporary table and one upsert into the same table, checking nothing. The messages are then moved to
-the archive, spread over ten days, and exported and summarised. Memory is the peak of the Python
+temporary table and one upsert into the same table, checking nothing. Straight after our write,
+every tenth message is cancelled through the writer. As many messages as were written are then put
+in the archive, spread over ten days, and exported and summarised. Memory is the peak of the Python
 driver; the JVM's is bounded by its heap, which is the same for both sizes.
 """
 
@@ -18,6 +19,7 @@ from tests.benchmarks.results import Figures, Target, pick
 EXTRAS = ["spark"]
 QUEUES = 'from django_delayqueue import Queue\njobs = Queue("jobs", keep=None)'
 PIPELINE = replace(OURS, queues=QUEUES)
+CANCEL_EVERY = 10
 
 UPSERT = """
 INSERT INTO delayed_queue ("pKind", "pKey", payload, "payloadIsJson", "scheduledAt",
@@ -29,9 +31,12 @@ ON CONFLICT ("pKind", "pKey") DO UPDATE SET payload = excluded.payload,
 FINISH = """
 INSERT INTO delayed_queue_archive ("pKind", "pKey", payload, "scheduledAtInitially", "createdAt",
     outcome, "errorSummary", "attemptCount", "startedAt", "finishedAt")
-SELECT "pKind", "pKey", payload, at, at, CASE WHEN id % 50 = 0 THEN 'failed' ELSE 'succeeded' END,
+SELECT 'jobs|json', 'order/' || id,
+    convert_to(format('{{"order":%s,"email":"%s@example.com","kind":"due"}}', id, id), 'UTF8'),
+    at, at, CASE WHEN id % 50 = 0 THEN 'failed' ELSE 'succeeded' END,
     CASE WHEN id % 50 = 0 THEN 'Error ' || id % 7 END, 1, at + id % 997, at + id % 997 + id % 89
-FROM delayed_queue, LATERAL (SELECT 1700000000000 + id * 864000000 / {count} AS at) AS due;
+FROM generate_series(1::bigint, {count}) AS id,
+    LATERAL (SELECT 1700000000000 + id * 864000000 / {count} AS at) AS due;
 TRUNCATE delayed_queue RESTART IDENTITY;
 ANALYZE delayed_queue_archive
 """
@@ -96,8 +101,19 @@ def measure(count, warm_up, bare_first):
         assert DelayedMessage.objects.count() == rows
         return seconds
 
+    def cancel(rows):
+        frame = spark.range(0, rows, CANCEL_EVERY).selectExpr("concat('order/', id) AS key")
+        writer = frame.write.format("delayqueue").mode("append")
+        seconds = timed(lambda: writer.save(queue="jobs", action="cancel"))
+        assert DelayedMessage.objects.count() == rows - rows // CANCEL_EVERY
+        return seconds
+
     def everything(rows):
-        times = {"bare" if b else "write": write(rows, b) for b in (bare_first, not bare_first)}
+        times = {}
+        for bare in (bare_first, not bare_first):
+            times["bare" if bare else "write"] = write(rows, bare)
+            if not bare:
+                times["cancel"] = cancel(rows)
         sql("TRUNCATE delayed_queue_archive, delayed_queue_statistic")
         sql(FINISH.format(count=rows))
         times["export"] = timed(lambda: export(spark, f"history{rows}", print))
@@ -131,6 +147,13 @@ def run(bench):
     }
     yield (writes := Figures(f"Writing {large:,} rows", "rows/s", rates))
     yield Target("Share of the bare rate", writes.ratio(*rates), at_least=0.7)
+    cancelled = large // CANCEL_EVERY
+    rates = {
+        "cancel": [cancelled / sample["cancel"] for sample in samples[str(large)]],
+        "write": rates[PIPELINE.name],
+    }
+    yield (cancels := Figures(f"Cancelling {cancelled:,} of them", "rows/s", rates))
+    yield Target("Cancelling, as a share of the write rate", cancels.ratio(*rates), at_least=0.5)
     sized = {f"{int(count):,} rows": rounds for count, rounds in samples.items()}
     for step in ("write", "export", "stats"):
         yield (times := Figures(f"Time for {step}", "s", pick(sized, step)))

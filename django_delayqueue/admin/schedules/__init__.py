@@ -1,0 +1,1 @@
+"""The pages of stored schedules. Declared ones are in `reports.schedules`."""

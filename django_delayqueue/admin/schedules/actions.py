@@ -1,0 +1,112 @@
+"""Pausing, resuming and running stored schedules, from their list or from one's own page."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import admin, messages
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
+from django.contrib.admin.models import CHANGE, LogEntry
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.utils.translation import gettext, ngettext
+from django.utils.translation import gettext_lazy as _
+
+from ...cron.control import run_stored_now
+from ...exceptions import DelayQueueError
+from ...lifecycle.attempts import summary_of
+from ...models import StoredSchedule
+from ..base import Pages
+
+Rows = QuerySet[StoredSchedule]
+
+MOST_RUN_AT_ONCE = 1000
+MOST_NAMED = 10
+
+
+@admin.action(description=_("Pause"), permissions=["change"])
+def pause(pages: Pages, request: HttpRequest, rows: Rows) -> None:
+    count = _set_enabled(request, rows, False, gettext("Paused."))
+    text = ngettext("%d schedule was paused.", "%d schedules were paused.", count)
+    _report(pages, request, count, text)
+
+
+@admin.action(description=_("Resume"), permissions=["change"])
+def resume(pages: Pages, request: HttpRequest, rows: Rows) -> None:
+    count = _set_enabled(request, rows, True, gettext("Resumed."))
+    text = ngettext("%d schedule was resumed.", "%d schedules were resumed.", count)
+    _report(pages, request, count, text)
+
+
+@admin.action(description=_("Run now"), permissions=["change"])
+def run_now(pages: Pages, request: HttpRequest, rows: Rows) -> HttpResponse | None:
+    chosen = list(rows[: MOST_RUN_AT_ONCE + 1])
+    if len(chosen) > MOST_RUN_AT_ONCE:
+        text = gettext("Choose at most %d schedules to run at once.") % MOST_RUN_AT_ONCE
+        pages.message_user(request, text, messages.ERROR)
+        return None
+    if len(chosen) > 1 and "confirmed" not in request.POST:
+        return _ask_first(pages, request, chosen)
+    ran, failures = [], []
+    for row in chosen:
+        try:
+            run_stored_now(row)
+        except Exception as error:  # a serializer or a middleware may raise anything
+            reason = error if isinstance(error, DelayQueueError) else summary_of(error)
+            failures.append(
+                gettext("“%(name)s” could not run: %(why)s") % {"name": row, "why": reason}
+            )
+        else:
+            ran.append(row)
+    for text in failures[:MOST_NAMED]:
+        pages.message_user(request, text, messages.ERROR)
+    _log(request, ran, gettext("Run now."))
+    text = ngettext(
+        "%d schedule has an extra message, which is due now.",
+        "%d schedules have an extra message, which is due now.",
+        len(ran),
+    )
+    _report(pages, request, len(ran), text)
+    return None
+
+
+BY_NAME = {"pause": pause, "resume": resume, "run_now": run_now}
+
+
+def _ask_first(pages: Pages, request: HttpRequest, chosen: list[StoredSchedule]) -> HttpResponse:
+    hidden = [("action", "run_now"), ("confirmed", "yes")]
+    hidden += [(ACTION_CHECKBOX_NAME, pk) for pk in request.POST.getlist(ACTION_CHECKBOX_NAME)]
+    hidden += [("select_across", request.POST.get("select_across", "0"))]
+    return pages.render_form(
+        request,
+        forms.Form(),
+        title=gettext("Run now"),
+        lead=gettext(
+            "Each of these %d schedules will send a message at once, even if it is paused:"
+        )
+        % len(chosen),
+        named=chosen[:MOST_NAMED],
+        has_more=len(chosen) > MOST_NAMED,
+        hidden=hidden,
+        submit=gettext("Run now"),
+        back=request.get_full_path(),
+    )
+
+
+def _set_enabled(request: HttpRequest, rows: Rows, enabled: bool, note: str) -> int:
+    others = rows.exclude(enabled=enabled)
+    named = list(others.only("queue", "name"))
+    count = others.update(enabled=enabled)
+    _log(request, named, note)
+    return count
+
+
+def _log(request: HttpRequest, rows: Any, note: str) -> None:
+    user_id: Any = request.user.pk
+    LogEntry.objects.log_actions(user_id, rows, CHANGE, note)
+
+
+def _report(pages: Pages, request: HttpRequest, count: int, text: str) -> None:
+    if count:
+        pages.message_user(request, text % count, messages.SUCCESS)
+    else:
+        pages.message_user(request, gettext("Nothing was changed."), messages.WARNING)

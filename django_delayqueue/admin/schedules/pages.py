@@ -1,0 +1,188 @@
+"""Django's own list and form for stored schedules, with their status and their next runs."""
+
+from typing import Any
+
+from django.contrib import admin, messages
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
+from django.contrib.admin.options import IncorrectLookupParameters
+from django.contrib.admin.utils import unquote
+from django.core.exceptions import ValidationError
+from django.db.models import QuerySet
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
+from django.urls import URLPattern
+from django.utils.html import format_html
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+from django.views.decorators.http import require_POST
+
+from ...core import registry
+from ...cron.listing import stored_info
+from ...cron.staffing import Staffing
+from ...maintenance.stored_schedules.meaning import has_tasks
+from ...models import DelayedMessage, StoredSchedule
+from ...status import inventory
+from ...storage.store import Store, database_of
+from .. import display
+from ..base import TEMPLATES, Pages, db_parameter, require, without_request_transaction
+from ..lists import search
+from ..lists.filters import DatabaseFilter
+from ..reports.schedules import badges
+from . import actions, filters, preview
+from .fields import PayloadField, period_text
+from .forms import TIMES, StoredScheduleForm
+
+
+class StoredScheduleAdmin(Pages):
+    form = StoredScheduleForm
+    change_list_template = f"{TEMPLATES}/stored_schedules.html"
+    change_form_template = f"{TEMPLATES}/stored_schedule.html"
+    actions = list(actions.BY_NAME.values())
+    list_display = ["name", "status", "target", "times", "next_run", "last_run"]
+    list_filter = [DatabaseFilter, filters.QueueFilter, filters.StatusFilter]
+    search_fields = ["name", "task", "group"]
+    readonly_fields = ["saved_status", "last_run", "next_runs", "shown_payload"]
+    ordering = ["name", "queue"]
+    show_facets = admin.ShowFacets.NEVER
+    show_full_result_count = False
+
+    class Media:
+        css = {"all": ["delayqueue/schedules.css"]}
+        js = ["delayqueue/next_runs.js", "delayqueue/save_first.js"]
+
+    def get_urls(self) -> list[URLPattern]:
+        return [
+            self.page_path("next-runs/", self.next_runs_view, "next_runs"),
+            self.page_path("<path:object_id>/act/", require_POST(self.act_view), "act"),
+            *without_request_transaction(super().get_urls()),
+        ]
+
+    # Schedules are in their queue's database
+
+    def databases(self) -> list[str]:
+        return inventory.databases()
+
+    def _database(self, request: HttpRequest) -> str:
+        """Django's links carry the list's filters along to the pages behind it."""
+        of_list = QueryDict(request.GET.get("_changelist_filters", ""))
+        wanted = request.GET.get("db") or of_list.get("db")
+        return wanted if wanted in self.databases() else database_of(None, self.model)
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
+        return super().get_queryset(request).using(self._database(request))
+
+    # The list
+
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        try:
+            changelist, staffing = super().get_changelist_instance(request), Staffing()
+        except ValidationError as error:  # from a filter
+            raise IncorrectLookupParameters(error) from error
+        for row in changelist.result_list:
+            row._staffing = staffing  # so that the workers are read once for the whole page
+        return changelist
+
+    def response_action(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        try:
+            for pk in request.POST.getlist(ACTION_CHECKBOX_NAME):
+                self.opts.pk.clean(pk, None)
+        except ValidationError:
+            self.message_user(request, gettext("There is no such schedule."), messages.ERROR)
+            return None
+        return super().response_action(request, *args, **kwargs)
+
+    @admin.display(description=_("status"))
+    def status(self, row: Any) -> str:
+        info = stored_info(row, row._staffing)
+        return format_html(
+            '{} <span class="dq-trouble">{}</span>', badges(info), info.problem or ""
+        )
+
+    @admin.display(description=_("queue"), ordering="queue")
+    def target(self, row: StoredSchedule) -> str:
+        return format_html('{} <span class="dq-aside">{}</span>', row.queue, row.task)
+
+    @admin.display(description=_("when"))
+    def times(self, row: StoredSchedule) -> str:
+        if row.every is not None:
+            return gettext("every %s") % period_text(row.every)
+        return format_html('<code>{}</code> <span class="dq-aside">{}</span>', row.cron, row.tz)
+
+    @admin.display(description=_("next run"), ordering="next_run_at")
+    def next_run(self, row: StoredSchedule) -> str:
+        return display.when(row.next_run_at) or self.get_empty_value_display()
+
+    @admin.display(description=_("last run"), ordering="last_run_at")
+    def last_run(self, row: StoredSchedule) -> str:
+        return display.when(row.last_run_at) or self.get_empty_value_display()
+
+    # One schedule
+
+    def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
+        if self.fieldsets or self.fields:
+            return super().get_fieldsets(request, obj)
+        task = ["task"] if has_tasks() or (obj and obj.task) else []
+        is_editable = obj is None or self.has_change_permission(request, obj)
+        what = ["name", "queue", *task, "payload" if is_editable else "shown_payload", "enabled"]
+        return [
+            (None, {"fields": [*(["saved_status", "last_run"] if obj else []), *what]}),
+            (_("When"), {"fields": [*TIMES[:3], "next_runs", *TIMES[3:], "missed"]}),
+            (_("Its messages"), {"fields": ["priority", "group"]}),
+        ]
+
+    def get_form(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        form: Any = super().get_form(request, *args, **kwargs)
+        form.using = self._database(request)  # Django makes the class anew for each request
+        return form
+
+    @admin.display(description=_("status"))
+    def saved_status(self, row: StoredSchedule) -> str:
+        """The row is read again, since a form with errors has left its values in this one."""
+        saved: Any = self.model._base_manager.using(row._state.db).get(pk=row.pk)
+        saved._staffing = Staffing()
+        return self.status(saved)
+
+    @admin.display(description=_("payload"))
+    def shown_payload(self, row: StoredSchedule) -> str:
+        return format_html('<pre class="dq-code">{}</pre>', PayloadField.shown(row.payload))
+
+    @admin.display(description=_("next runs"))
+    def next_runs(self, row: StoredSchedule) -> str:
+        html = '<div class="dq-next-runs" data-url="{}" aria-live="polite">{}</div>'
+        return format_html(html, self.page_url("next_runs"), preview.of(row))
+
+    def next_runs_view(self, request: HttpRequest) -> HttpResponse:
+        """The runs for a form's values as they are typed. It saves nothing."""
+        require(self.has_add_permission(request) or self.has_view_or_change_permission(request))
+        form = self.get_form(request, fields=TIMES)(request.GET)
+        errors = [str(text) for name in TIMES for text in form.errors.get(name, ())]
+        return HttpResponse(preview.of(form.instance, errors))
+
+    def render_change_form(
+        self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> HttpResponse:
+        if row := kwargs.get("obj"):
+            context["messages_url"] = self._messages_url(request, row)
+        return super().render_change_form(request, context, *args, **kwargs)
+
+    def _messages_url(self, request: HttpRequest, row: StoredSchedule) -> str | None:
+        ticks = {"q": search.term("schedule", row.name), "db": db_parameter(row._state.db)}
+        queue = next(iter(registry.kinds_named(row.queue)), None)
+        model = Store.of(queue).model if queue else DelayedMessage
+        return self.list_url(request, model, queue=row.queue, **ticks)
+
+    def act_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        """The buttons on a schedule's own page."""
+        row = self.get_object(request, unquote(object_id))
+        require(self.has_change_permission(request, row))
+        action = actions.BY_NAME.get(request.POST.get("action", ""))
+        if action is None:
+            raise Http404
+        if row is None:
+            text = gettext("This schedule has been deleted, so nothing was done.")
+            self.message_user(request, text, messages.WARNING)
+            db = db_parameter(self._database(request))
+            return HttpResponseRedirect(str(self.page_url("changelist", db=db)))
+        action(self, request, self.get_queryset(request).filter(pk=row.pk))
+        return HttpResponseRedirect(
+            f"{self.page_url('change', object_id)}?{request.GET.urlencode()}"
+        )

@@ -1,0 +1,133 @@
+"""What an operator is told before an action, because it would send what they may not expect."""
+
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest
+from django.utils.translation import gettext, ngettext_lazy
+
+from ..core import clock
+from ..dialects.shapes import shape_of
+from ..lifecycle import trail
+from ..maintenance import bulk, superseded
+from ..models.querysets import in_state
+from ..status.counting import Count, count_up_to
+from . import display
+from .base import COUNT_LIMIT
+
+Rows = QuerySet[Any]
+
+
+class Surprise(NamedTuple):
+    name: str
+    """The form posts it back to show that the text was seen. Another time has another name."""
+    text: str
+
+
+def are_accepted(request: HttpRequest, surprises: Iterable[Surprise]) -> bool:
+    return all(each.name in request.POST.getlist("warned") for each in surprises)
+
+
+def of_time(at: datetime | None) -> Iterator[Surprise]:
+    if at is not None and clock.to_ms(at) <= clock.now_ms():
+        text = gettext("%s is in the past. What is due then will go out at once.")
+        yield Surprise(f"past {clock.to_ms(at)}", text % display.exact(at))
+
+
+def of_rescheduling(
+    rows: Rows, at: datetime | None = None, offset: float | None = None, force: bool = False
+) -> Iterator[Surprise]:
+    """Before the form is filled in, there is neither a time nor an offset."""
+    rows = rows if force else rows.exclude(in_state("running"))
+    yield from of_time(at)
+    if offset is not None:
+        due = Q(scheduledAt__lte=clock.now_ms() - round(offset * 1000))
+        text = ngettext_lazy(
+            "That puts %(count)s message in the past, so it will go out at once.",
+            "That puts %(count)s messages in the past, so they will go out at once.",
+            "number",
+        )
+        yield from _about(_count(rows.filter(due)), f"offset {offset}", text)
+    elif shape_of(rows.model).has_keys:
+        yield from of_ending_holds(rows)
+    else:
+        text = ngettext_lazy(
+            "%(count)s message has succeeded already. With a new time it is sent a second time.",
+            "%(count)s messages have succeeded already. With a new time they are sent again.",
+            "number",
+        )
+        done = rows.filter(lastOutcome="succeeded", scheduledAt__isnull=True)
+        yield from _about(_count(done), "succeeded", text)
+
+
+def of_ending_holds(rows: Rows) -> Iterator[Surprise]:
+    text = ngettext_lazy(
+        "%(count)s message is on hold. A new time takes it off hold.",
+        "%(count)s messages are on hold. A new time takes them off hold.",
+        "number",
+    )
+    yield from _about(_count(rows.filter(in_state("held"))), "held", text)
+
+
+def of_unholding(rows: Rows) -> Iterator[Surprise]:
+    now = clock.now_ms()
+
+    def fell_due(events: Any, first_due: datetime) -> bool:
+        if (entry := trail.due_time_entry(events)) is None:  # held by an earlier version
+            return clock.to_ms(first_due) <= now
+        return bool(entry["at"] < entry["due"] <= now)
+
+    text = ngettext_lazy(
+        "%(count)s message fell due while it was held, so it will go out at once.",
+        "%(count)s messages fell due while they were held, so they will go out at once.",
+        "number",
+    )
+    count = _count_if(fell_due, rows.filter(in_state("held")), "trail", "scheduledAtInitially")
+    yield from _about(count, "overdue", text)
+
+
+def of_retrying(rows: Rows) -> Iterator[Surprise]:
+    now = clock.now_ms()
+
+    def was_due_later(events: Any, first_due: datetime) -> bool:
+        entry = trail.due_time_entry(events)
+        return bool((entry["due"] if entry else clock.to_ms(first_due)) > now)
+
+    text = ngettext_lazy(
+        "%(count)s cancelled message was not due until later, but will go out at once.",
+        "%(count)s cancelled messages were not due until later, but will go out at once.",
+        "number",
+    )
+    cancelled = rows.filter(outcome="cancelled")
+    count = _count_if(was_due_later, cancelled, "trail", "scheduledAtInitially")
+    yield from _about(count, "early", text)
+    text = ngettext_lazy(
+        "The key of %(count)s message has been retried with a newer payload. This sends the older "
+        "payload, at once.",
+        "The keys of %(count)s messages have been retried with newer payloads. This sends the "
+        "older payloads, at once.",
+        "number",
+    )
+    noted = rows.exclude(outcome="succeeded").filter(trail__icontains=superseded.SUPERSEDED)
+    yield from _about(_count_if(superseded.is_noted, noted, "trail"), "stale", text)
+
+
+def _about(count: Count, name: str, text: Any) -> Iterator[Surprise]:
+    if count.value:
+        yield Surprise(name, text % {"number": count.value, "count": display.number(count)})
+
+
+def _count(rows: Rows) -> Count:
+    return count_up_to(rows, "pk", COUNT_LIMIT)
+
+
+def _count_if(test: Callable[..., bool], rows: Rows, *columns: str) -> Count:
+    """For what no database can be asked. `test` takes the values of the columns."""
+    chunks = ([pk for (pk,) in chunk] for chunk in bulk.walk(rows))
+    table = rows.model._base_manager.using(rows.db)
+    values = chain.from_iterable(table.filter(pk__in=ids).values_list(*columns) for ids in chunks)
+    found = sum(1 for _ in islice((each for each in values if test(*each)), COUNT_LIMIT + 1))
+    return Count(min(found, COUNT_LIMIT), found > COUNT_LIMIT)

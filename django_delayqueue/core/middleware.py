@@ -1,0 +1,76 @@
+"""Loading the project's middleware, and nesting its hooks."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+from django.core.signals import setting_changed
+from django.dispatch import receiver
+from django.utils.module_loading import import_string
+
+from ..exceptions import ConfigurationError
+from . import conf
+
+AROUND = ("around_offer", "around_run", "around_step")
+HOOKS = (*AROUND, "attempt_failed", "worker_stopped")
+
+
+@cache
+def installed() -> tuple[Any, ...]:
+    """One object of each class, outermost first."""
+    return tuple(map(_load, conf.options().MIDDLEWARE))
+
+
+@contextmanager
+def around(hook: str, *arguments: Any) -> Iterator[None]:
+    """Enter one hook of every middleware."""
+    with ExitStack() as stack:
+        for each in installed():
+            manager = getattr(each, hook)(*arguments)
+            if not hasattr(manager, "__enter__"):
+                raise _not_a_context_manager(type(each), hook)
+            manager.__enter__()
+            stack.push(partial(_exit, manager))
+        yield
+
+
+def _exit(manager: Any, *exception: Any) -> None:
+    # Its answer is dropped, because a failure that it swallowed would pass for a success.
+    manager.__exit__(*exception)
+
+
+def _load(path: str) -> Any:
+    try:
+        found = import_string(path)
+    except ImportError as error:
+        raise ConfigurationError(f"Cannot import the middleware {path!r}: {error}") from error
+    if not (inspect.isclass(found) and all(hasattr(found, hook) for hook in HOOKS)):
+        raise ConfigurationError(f"{path!r} is not a subclass of django_delayqueue.Middleware.")
+    for hook in HOOKS:
+        method = getattr(found, hook)
+        if hook in AROUND and inspect.isgeneratorfunction(method):
+            raise _not_a_context_manager(found, hook)
+        if _is_async(inspect.unwrap(method)):
+            raise ConfigurationError(
+                f"{path}.{hook} is async. Make it a plain method, which serves async handlers too."
+            )
+    return found()
+
+
+def _is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _not_a_context_manager(middleware: type, hook: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"{middleware.__module__}.{middleware.__qualname__}.{hook} gives no context manager. "
+        "Decorate it with @contextmanager, and yield once."
+    )
+
+
+@receiver(setting_changed)
+def _forget_installed(setting: str, **kwargs: Any) -> None:
+    if setting == "DELAYQUEUE":
+        installed.cache_clear()

@@ -1,0 +1,224 @@
+"""Offering the ticks of stored schedules. A due row is offered and moved on in one transaction."""
+
+import logging
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+from django.db import connections
+from django.db.models import Min, QuerySet
+
+from .. import dialects
+from ..core import clock, registry
+from ..core.iterables import grouped
+from ..exceptions import DelayQueueError
+from ..lifecycle.attempts import MAX_SUMMARY_LENGTH, storable, summary_of
+from ..lifecycle.offer import offer_batch
+from ..maintenance.stored_schedules import editing
+from ..maintenance.stored_schedules.meaning import Row, message_of, timetable_of
+from ..offers import Offer
+from ..storage import transactions
+from ..storage.store import Store
+
+logger = logging.getLogger("django_delayqueue")
+
+CONFIG_HASH = "stored"
+"""For the keys of ticks. None is offered ahead of time, so none ever has to be replaced."""
+
+ROWS_PER_TRANSACTION = 500
+# After downtime, one row may have a thousand ticks to make up for.
+TICKS_PER_TRANSACTION = 2000
+SOONEST_RETRY_MS, LATEST_RETRY_MS = 2000, 60_000
+
+
+@dataclass(eq=False)
+class Firing:
+    """The ticks that one row is about to offer."""
+
+    row: Row
+    store: Store
+    message: Offer[Any]
+    ticks: list[int]
+    leaves_out: bool
+    next_run: int | None
+
+    def offers(self) -> Iterator[Offer[Any]]:
+        for at in self.ticks:
+            key = f"{self.row.name}/{CONFIG_HASH}/{at}"
+            yield replace(self.message, key=key, at=clock.to_datetime(at))
+
+
+class StoredSchedules:
+    """Those of some queues in one database."""
+
+    def __init__(self, using: str, queue_names: Collection[str]) -> None:
+        self.using, self._names = using, sorted(queue_names)
+
+    @property
+    def _rows(self) -> QuerySet[Row]:
+        return editing.rows_in(self.using).filter(queue__in=self._names)
+
+    def first_looks(self, until: int) -> dict[str, int]:
+        """By queue, when its first row has to be looked at. It reads only the index up to then."""
+        firsts = self._rows.filter(look_at__lte=until).values_list("queue").annotate(Min("look_at"))
+        found = transactions.run(connections[self.using], lambda: list(firsts.all()))
+        return {name: clock.to_ms(at) for name, at in found}
+
+    def next_run(self, after: int) -> int | None:
+        """A failing schedule does not count, or `drain` would stop for each of its retries."""
+        coming = self._rows.filter(look_at__gt=after, error="")
+        first = coming.aggregate(first=Min("look_at"))["first"]
+        return None if first is None else clock.to_ms(first)
+
+    def offer_all(self) -> None:
+        """Offer all that is due now, but for rows that somebody else has locked."""
+        now = clock.now_ms()
+        for name in self.first_looks(now):
+            while self.offer_some(name, now):
+                pass
+
+    def offer_some(self, queue_name: str, due_by: int) -> bool:
+        """One transaction's worth. False if each row that is due is locked, or there is none."""
+        due = editing.rows_in(self.using).filter(queue=queue_name, look_at__lte=due_by)
+        due = editing.locked(due.order_by("look_at"), skip=True)
+
+        def attempt() -> bool:
+            with editing.table(self.using).transaction():
+                rows = list(due[:ROWS_PER_TRANSACTION])
+                editing.save_progress(self.using, _fire(rows, clock.now_ms()))
+            return bool(rows)
+
+        return transactions.run(connections[self.using], attempt)
+
+
+def offer_stored(queues: Iterable[registry.QueueRef] | None = None) -> datetime | None:
+    """Offer what is due of these queues' stored schedules, or of all, as a worker would.
+
+    Returns when the next one is due.
+    """
+    if isinstance(queues, registry.Declaration | str):
+        queues = [queues]
+    now, found = clock.now_ms(), of_queues(queues)
+    for schedules in found:
+        schedules.offer_all()
+    times = list(filter(None, [schedules.next_run(now) for schedules in found]))
+    return clock.to_datetime(min(times)) if times else None
+
+
+def of(stores: Iterable[Store]) -> list[StoredSchedules]:
+    by_database = grouped(stores, lambda store: store.using)
+    return [
+        StoredSchedules(using, {store.queue.name for store in same})
+        for using, same in by_database.items()
+    ]
+
+
+def of_queues(queues: Iterable[registry.QueueRef] | None) -> list[StoredSchedules]:
+    """None is for all the queues that workers look after."""
+    stores = [Store.of(queue) for queue in (registry.served() if queues is None else queues)]
+    return of(with_polled(stores) if queues is None else stores)
+
+
+def with_polled(stores: Sequence[Store]) -> list[Store]:
+    """These, and the queues in their databases that no worker would serve: they have no handler."""
+    served = {queue.name for queue in registry.served()}
+    polled = [Store.of(queue) for queue in registry.kinds.values() if queue.name not in served]
+    databases = {store.using for store in stores or polled}
+    return [*stores, *[store for store in polled if store.using in databases]]
+
+
+def stranded_queues(using: str) -> list[str]:
+    """Those with schedules that are due, and that no worker with this code would offer."""
+    stores = map(Store.of, list(registry.kinds.values()))
+    declared = {store.queue.name for store in stores if store.using == using}
+    due = editing.rows_in(using).filter(look_at__lte=clock.now_ms()).exclude(queue__in=declared)
+    return sorted(due.values_list("queue", flat=True).distinct())
+
+
+def _fire(rows: Sequence[Row], now: int) -> list[Row]:
+    """Offer the ticks of locked rows and move those on. Returns the rows that it got to."""
+    firings: list[Firing] = []
+    errors: dict[Row, Exception] = {}
+    reached, ticks = [], 0
+    for row in rows:
+        if ticks >= TICKS_PER_TRANSACTION:
+            break
+        reached.append(row)
+        try:
+            if firing := _plan(row, now):
+                firings.append(firing)
+                ticks += len(firing.ticks)
+        except Exception as error:
+            errors[row] = error
+    for _, same in sorted(grouped(firings, lambda firing: firing.store.kind).items()):
+        errors |= _offer(same)
+    _move_on([firing for firing in firings if firing.row not in errors])
+    _put_off(errors, now)
+    return reached
+
+
+def _plan(row: Row, now: int) -> Firing | None:
+    """A row from SQL or a data migration may be paused though it is due, or have no next run."""
+    if not row.enabled:
+        editing.move_on(row, None)
+        return None
+    timetable, (store, message) = timetable_of(row), message_of(row)
+    mark = row.mark or 0
+    if row.next_run_at is None:
+        return Firing(row, store, message, [], False, timetable.first_after(max(mark, now)))
+    first = clock.to_ms(row.next_run_at)
+    ticks, leaves_out = timetable.overdue(first, mark, row.missed, now)
+    next_run = timetable.first_after(max(first, mark, now))
+    return Firing(row, store, message, ticks, leaves_out, next_run)
+
+
+def _offer(firings: Sequence[Firing]) -> dict[Row, Exception]:
+    """All in one batch. If that is refused, by halves, until the rows at fault are found."""
+    store = firings[0].store
+    offers = [offer for firing in firings for offer in firing.offers()]
+    try:
+        with store.table.transaction(savepoint=True):
+            offer_batch(store, offers)
+    except Exception as error:
+        if dialects.server(store.connection).is_transient(error) or store.connection.needs_rollback:
+            raise
+        if len(firings) == 1:
+            return {firings[0].row: error}
+        half = len(firings) // 2
+        return _offer(firings[:half]) | _offer(firings[half:])
+    return {}
+
+
+def _move_on(firings: Sequence[Firing]) -> None:
+    for firing in firings:
+        row = firing.row
+        if firing.ticks:
+            last = firing.ticks[-1]
+            row.last_run_at, row.mark = clock.to_datetime(last), max(last, row.mark or 0)
+        row.error = ""
+        editing.move_on(row, firing.next_run)
+    if behind := [firing.row for firing in firings if firing.leaves_out]:
+        logger.warning("After downtime, `missed` leaves out ticks of %s.", _named(behind))
+
+
+def _put_off(errors: dict[Row, Exception], now: int) -> None:
+    """Their ticks stay due: during a deploy, the next worker may have the code that we lack."""
+    news: dict[str, list[Row]] = {}
+    for row, error in errors.items():
+        is_ours = isinstance(error, DelayQueueError)
+        text = storable(str(error), MAX_SUMMARY_LENGTH) if is_ours else summary_of(error)
+        if text != row.error:
+            news.setdefault(text, []).append(row)
+        late = now - clock.to_ms(row.next_run_at) if row.next_run_at else LATEST_RETRY_MS
+        row.error = text
+        row.look_at = clock.to_datetime(now + min(max(late, SOONEST_RETRY_MS), LATEST_RETRY_MS))
+    for text, rows in news.items():
+        error = errors[rows[0]]
+        trace = None if isinstance(error, DelayQueueError) else error
+        logger.error("Cannot run %s, and will keep trying: %s", _named(rows), text, exc_info=trace)
+
+
+def _named(rows: Sequence[Row]) -> str:
+    first = f"the stored schedule {rows[0].name!r} of {rows[0].queue!r}"
+    return first if len(rows) == 1 else f"{first} and {len(rows) - 1} more"

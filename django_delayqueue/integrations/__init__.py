@@ -1,0 +1,1 @@
+"""Middleware for other packages. Each module imports only the package that it is for."""

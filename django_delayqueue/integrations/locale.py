@@ -1,0 +1,50 @@
+"""The offer's language and time zone, in the handler."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.utils import timezone, translation
+
+from ..envelope import Envelope
+from ..middleware import Middleware
+from ..offers import OfferContext
+from ..queues import Queue
+
+
+class LocaleMiddleware(Middleware):
+    @contextmanager
+    def around_offer(self, queue: Queue[Any], context: OfferContext) -> Iterator[None]:
+        context["locale"] = {"language": translation.get_language(), "timezone": _current_zone()}
+        yield
+
+    @contextmanager
+    def around_run(self, messages: Sequence[Envelope[Any]]) -> Iterator[None]:
+        """A batch of mixed locales gets none of them, since any one would be wrong for some."""
+        first, *others = [message.context.get("locale") for message in messages]
+        with _activated(first) if all(each == first for each in others) else nullcontext():
+            yield
+
+
+def override(message: Envelope[Any]) -> ExitStack:
+    """Activate the locale of one message of a batch: `with override(message): ...`."""
+    return _activated(message.context.get("locale"))
+
+
+def _activated(locale: dict[str, Any] | None) -> ExitStack:
+    with ExitStack() as stack:
+        if locale is not None:
+            zone = locale["timezone"]
+            if not isinstance(zone, str):
+                zone = timezone.get_fixed_timezone(zone)
+            stack.enter_context(translation.override(locale["language"]))
+            stack.enter_context(timezone.override(zone))
+        return stack.pop_all()
+
+
+def _current_zone() -> str | int:
+    """Its name in the time zone database, or else its offset in minutes."""
+    zone = timezone.get_current_timezone()
+    offset = datetime.now(zone).utcoffset() or timedelta()
+    return getattr(zone, "key", None) or offset // timedelta(minutes=1)

@@ -1,0 +1,62 @@
+"""Which message gathered a child.
+
+A live child's key leads to its `Gather`, which names the parent. That row is deleted with the
+parent, so an archived child is given a copy.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from django.db.models import Case, OuterRef, Subquery, When
+from django.db.models.functions import Substr
+
+from ...dialects.rows import chunks
+from ...dialects.shapes import Shape
+from ...storage.store import Store, app_model
+from ..attempts import Expired, Failed, Succeeded
+from ..exits import Exit, Exits, Removal
+from .gathers import KEY_START
+
+KEYS_PER_QUERY = 500
+_COPIED = {"parentKind": "pKind", "parentKey": "pKey", "parentWorkflow": "workflow"}
+
+
+def lookups() -> dict[str, Case]:
+    """An expression for each of the archive's parent fields, for any table of messages."""
+    gather_id = Substr(OuterRef("pKey"), len(KEY_START) + 1, 32)
+    gather = app_model("Gather").objects.filter(pk=gather_id)
+    return {
+        name: Case(When(pKey__startswith=KEY_START, then=Subquery(gather.values(source))))
+        for name, source in _COPIED.items()
+    }
+
+
+class ParentReaction:
+    def rows_of(self, shape: Shape) -> None:
+        """A deleted row is not archived."""
+
+    def applies_to(self, store: Store, rows: Iterable[Any]) -> bool:
+        return store.shape.is_extended and any(row.key.startswith(KEY_START) for row in rows)
+
+    def lock_first(self, store: Store, exits: Exits, wait: bool) -> Exits:
+        return exits
+
+    def react(self, store: Store, exits: Exits) -> None:
+        children = [row for row in exits if row.key.startswith(KEY_START)]
+        keys = [row.key for row in children if _is_archived(store, exits[row])]
+        archive = store.related_table("ArchivedMessage")
+        for part in chunks(keys, KEYS_PER_QUERY):
+            # Updated by id, so that InnoDB does not wait for the keys' earlier rows.
+            new = archive.filter(pKind=store.kind, pKey__in=part, parentKey=None)
+            archive.filter(pk__in=list(new.values_list("pk", flat=True))).update(**lookups())
+
+
+PARENTS = ParentReaction()
+
+
+def _is_archived(store: Store, exit: Exit) -> bool:
+    if isinstance(exit, Succeeded | Expired):
+        return store.spec.keep_ms != 0
+    if isinstance(exit, Failed):
+        return exit.delay_ms is None
+    return exit in (Removal.CANCELLED, Removal.ABANDONED)

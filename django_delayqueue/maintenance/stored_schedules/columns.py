@@ -1,0 +1,39 @@
+"""Who writes which of a stored schedule's columns, and what each takes."""
+
+from contextlib import suppress
+from datetime import timedelta, tzinfo
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.db.models import DateTimeField
+
+from ...core import registry, schemas
+
+MAX_TASK_LENGTH = 255
+
+TIMING = frozenset({"cron", "every", "tz", "starts_at", "ends_at", "enabled"})
+DEFINITION = TIMING | {"queue", "name", "task", "payload", "priority", "group", "missed"}
+"""What people write."""
+PROGRESS = frozenset({"next_run_at", "last_run_at", "error", "mark", "look_at"})
+"""What workers write. An edit never takes these from its instance, which may be stale."""
+
+
+def plain(name: str, value: Any) -> Any:
+    """The value for a column, from any that a declared schedule's argument of that name takes."""
+    match name, value:
+        case "cron" | "tz" | "task" | "group", None:
+            return ""
+        case "queue", registry.Declaration():
+            return value.name
+        case "tz", tzinfo():
+            return str(value)
+        case "every", int() | float() if abs(value) < timedelta.max.total_seconds():
+            return timedelta(seconds=value)
+        case "task", _:
+            return getattr(value, "module_path", value)
+        case "payload", _:
+            return schemas.flatten(value)
+        case "starts_at" | "ends_at", _:
+            with suppress(ValidationError, TypeError):  # for the checks to report
+                return DateTimeField().to_python(value)
+    return value

@@ -1,0 +1,124 @@
+"""How an edit changes a stored schedule's next run. Every way of writing one comes here."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from django.db import connections, transaction
+from django.db.models import QuerySet
+
+from ... import dialects
+from ...core import clock
+from ...dialects import PerRow, RowRef
+from ...exceptions import DelayQueueError
+from ...storage.store import app_model
+from .checking import require_valid
+from .columns import DEFINITION, PROGRESS, TIMING, plain
+from .meaning import Row, tasks, timetable_of
+
+
+def table(using: str) -> dialects.Table:
+    return dialects.of(connections[using], app_model("StoredSchedule")).table
+
+
+def rows_in(using: str) -> QuerySet[Row]:
+    rows: QuerySet[Row] = app_model("StoredSchedule")._base_manager.using(using)
+    return rows
+
+
+@contextmanager
+def edit_transaction(using: str) -> Iterator[None]:
+    """Django begins it, so that a slow receiver of `post_save` meets no idle limit."""
+    with transaction.atomic(using), table(using).transaction():
+        yield
+
+
+def locked(rows: QuerySet[Row], *, skip: bool = False) -> QuerySet[Row]:
+    # On PostgreSQL a full lock would conflict with inserting a row that has a foreign key to it.
+    no_key = connections[rows.db].features.has_select_for_no_key_update
+    return rows.select_for_update(skip_locked=skip, no_key=no_key)
+
+
+def make_plain(row: Row, names: Iterable[str]) -> None:
+    for name in names:
+        setattr(row, name, plain(name, getattr(row, name)))
+
+
+def tidy(row: Row) -> None:
+    make_plain(row, DEFINITION)
+    if row.task and not row.queue:
+        with suppress(DelayQueueError):
+            tasks().require_registered(row.task)  # a path from a form must not be imported
+            row.queue = tasks().queue_of(row.task, "").name
+
+
+def follow_edit(row: Row, before: Row | None, using: str, *, check: bool = True) -> None:
+    """Set the row's progress, given what was stored before the edit. That has to be locked."""
+    if before is None:
+        changed = set(DEFINITION)
+        row.next_run_at = row.last_run_at = row.mark = None
+    else:
+        changed = {name for name in DEFINITION if getattr(row, name) != getattr(before, name)}
+        copy_fields(before, row, PROGRESS)
+    # Even a schedule that has stopped being valid can be paused and resumed.
+    if check and changed - {"enabled"}:
+        require_valid(row, using)
+    if changed & TIMING:
+        start_afresh(row, clock.now_ms())
+    if changed:
+        row.error = ""
+    if changed and row.next_run_at is not None:
+        row.look_at = row.next_run_at
+
+
+def start_afresh(row: Row, now: int) -> None:
+    """Go on with the first tick after `now`, and after any that has been offered."""
+    awaited = clock.to_ms(row.next_run_at) if row.next_run_at else clock.LATEST
+    row.mark = max(row.mark or now, now)
+    row.next_run_at = row.look_at = None
+    if not row.enabled:
+        return
+    try:
+        timetable = timetable_of(row)
+    except DelayQueueError:
+        row.look_at = clock.to_datetime(now)  # for a worker to report
+        return
+    # A tick whose time has just come still runs, though no worker has got to it yet.
+    has_come = awaited <= now and not timetable.is_missed(awaited, now)
+    is_kept = has_come and timetable.covers(awaited)
+    move_on(row, awaited if is_kept else timetable.first_after(row.mark))
+
+
+def move_on(row: Row, next_run: int | None) -> None:
+    row.next_run_at = row.look_at = None if next_run is None else clock.to_datetime(next_run)
+
+
+@contextmanager
+def following_edits(rows: QuerySet[Row]) -> Iterator[None]:
+    """Around SQL that may edit these rows. Call it in a transaction, which a bad edit undoes."""
+    before = {row.pk: row for row in locked(rows.order_by("pk"))}
+    yield
+    edited = list(rows_in(rows.db).filter(pk__in=before))
+    for row in edited:
+        had_queue = bool(row.queue)
+        tidy(row)
+        follow_edit(row, before[row.pk], rows.db)
+        if not had_queue:  # it has now been given its task's
+            rows_in(rows.db).filter(pk=row.pk).update(queue=row.queue)
+    save_progress(rows.db, edited)
+
+
+def save_progress(using: str, rows: Sequence[Row]) -> None:
+    """Write locked rows. Not with `bulk_update`, which takes a second for a thousand."""
+    sql = table(using)
+    changes: dict[str, Any] = {
+        name: PerRow({row.pk: sql.fields[name].get_prep_value(getattr(row, name)) for row in rows})
+        for name in sorted(PROGRESS)
+    }
+    # Without waiting, since MySQL may scan a small table, and meet a row that a view has locked.
+    sql.update("", [RowRef(row.pk, str(row.pk), None) for row in rows], changes, wait=False)
+
+
+def copy_fields(source: Row, target: Row, names: Iterable[str]) -> None:
+    for name in names:
+        setattr(target, name, getattr(source, name))

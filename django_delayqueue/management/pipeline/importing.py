@@ -1,0 +1,127 @@
+import sys
+from argparse import ArgumentParser, ArgumentTypeError
+from dataclasses import asdict
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from django.conf import settings
+from django.core.management import CommandError
+
+from ..arguments import names
+from ..output import counted
+from . import Result
+from .preview import lines_of
+from .reading import ReadingCommand, add_reading_arguments, known
+
+
+def _renaming(text: str) -> tuple[str, str]:
+    old, _, new = map(str.strip, text.rpartition("="))
+    if not (old and new):
+        raise ArgumentTypeError(f"expected COLUMN=FIELD, not {text!r}")
+    return old, new
+
+
+class Import(ReadingCommand):
+    help = "Show what the rows of some files or of a table would send, and offer them to a queue."
+    nothing_done = "Nothing was imported."
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        add_reading_arguments(parser)
+        add = parser.add_argument
+        add("--campaign", metavar="NAME", help="a label, to count, hold or cancel them by later")
+        add("--no-update", action="store_true", help="leave keys that are in the queue as they are")
+        add(
+            "--noinput",
+            "--no-input",
+            action="store_false",
+            dest="interactive",
+            help="go on after a warning without asking",
+        )
+
+        when = parser.add_argument_group("when each message is due")
+        add = when.add_mutually_exclusive_group().add_argument
+        add("--at", metavar="COLUMN", help="the due times (default: scheduled_at or at, else now)")
+        add("--all-at", metavar="TIME", help="one time for all, like '2027-03-14 09:00'")
+        add = when.add_argument
+        add(
+            "--tz",
+            type=known(ZoneInfo, "a zone like Europe/Berlin"),
+            metavar="ZONE",
+            help="of times that name none (default: TIME_ZONE)",
+        )
+        add("--tz-column", metavar="COLUMN", help="each row's own zone")
+        add("--date-order", choices=["dmy", "mdy"], help="how to read 03/04/2027")
+        add("--spread", metavar="LENGTH", help="delay each by up to so long, like 4h, by its key")
+        add("--quiet-hours", metavar="FROM-TO", help="when none is due, like 21:00-08:00")
+
+        add = parser.add_argument_group("what each message holds").add_argument
+        add("--priority", metavar="COLUMN", help="the priorities (default: 0 for all)")
+        add("--group", metavar="COLUMN", help="the groups (default: none has a group)")
+        add("--payload", metavar="COLUMN", help="whole payloads (default: the other columns)")
+        add("--columns", metavar="A,B", help="the payload's fields (default: the other columns)")
+        add(
+            "--rename",
+            type=_renaming,
+            action="append",
+            metavar="COLUMN=FIELD",
+            help="a field's name in the payload; may be repeated",
+        )
+        add("--keep-names", action="store_true", help="name fields just as the header does")
+        add("--json-columns", metavar="A,B", help="CSV columns that hold numbers or booleans")
+
+    def layout_flags(self) -> dict[str, Any]:
+        from ...spark.files import times
+        from ...spark.timing import Timing
+
+        options = self.options
+        if options["payload"] and (options["columns"] or options["rename"]):
+            raise CommandError(
+                "--payload takes whole payloads, so it has no --columns or --rename."
+            )
+        tz = options["tz"] or (None if options["tz_column"] else settings.TIME_ZONE)
+        if options["all_at"] is not None:
+            try:
+                times.parse(options["all_at"], tz or "UTC", options["date_order"])
+            except ValueError as error:
+                raise CommandError(f"--all-at: {error}") from None
+        same = "at", "all_at", "tz_column", "date_order", "priority", "group", "payload"
+        return super().layout_flags() | {
+            **{name: options[name] for name in (*same, "keep_names")},
+            **{name: tuple(names(options[name])) for name in ("columns", "json_columns")},
+            "tz": tz,
+            "timing": Timing.parse(options["spread"], options["quiet_hours"]),
+            "rename": tuple(options["rename"] or ()),
+        }
+
+    def handle(self) -> Result:
+        from ...spark.importing.offering import offer
+        from ...spark.importing.preview import preview
+
+        options, is_dry = self.options, self.options["dry_run"]
+        how = {"campaign": options["campaign"], "can_update": not options["no_update"]}
+        with self.checked_rows() as (rows, checker):
+            self.progress("Comparing with the queue")
+            found = preview(rows, checker, connections=self.connections, **how)
+            self.say("\n".join(lines_of(found, checker.layout)) + "\n\n")
+            for warning in found.warnings:
+                self.warn(warning)
+            rows.refuse_or_reject(options["rejects"])
+            if rows.good and not is_dry:
+                if found.warnings:
+                    self._confirm()
+                self.progress(f"Offering {counted(rows.good, 'message')}")
+                offer(rows, self.queue, connections=self.connections, **how)
+        verb = "Would offer" if is_dry else "Offered"
+        self.say(f"{verb} {counted(rows.good, 'message')} to {self.queue!r}.")
+        self.say_what_was_left(rows)
+        counts = {"messages": rows.good, "repeated": rows.repeated}
+        return {"queue": self.queue, "dry_run": is_dry, **counts, **asdict(found)}
+
+    def _confirm(self) -> None:
+        stderr = self.command.stderr
+        if self.options["interactive"] and sys.stdin and sys.stdin.isatty() and stderr.isatty():
+            stderr.write("Import them all the same? [y/N] ", str, ending="")
+            stderr.flush()
+            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+                raise CommandError(self.nothing_done)

@@ -1,0 +1,61 @@
+"""An import's preview, as text."""
+
+import math
+from collections.abc import Iterator
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from ..output import printable, table
+
+if TYPE_CHECKING:
+    from ...spark.files.layout import Layout
+    from ...spark.importing.preview import Preview
+
+LONGEST_BAR = 40
+
+
+def lines_of(preview: "Preview", layout: "Layout") -> Iterator[str]:
+    yield (
+        f"{preview.new:,} new, {preview.replaced:,} replaced, {preview.unchanged:,} unchanged, "
+        f"{preview.refused:,} refused."
+    )
+    if preview.finished_before:
+        yield (
+            f"{preview.finished_before:,} of the new keys have finished or been cancelled before, "
+            "and would run again."
+        )
+    if preview.new or preview.replaced:
+        yield from _times(preview, layout)
+    if preview.samples:
+        yield "\nAs the handler will get them:"
+        yield from map(_sample, preview.samples)
+    if preview.guessed_encoding:
+        yield (
+            f"The text was read as {preview.guessed_encoding}. If its accents are wrong, name its "
+            "encoding, as in --encoding cp1250 or --encoding shift_jis."
+        )
+
+
+def _times(preview: "Preview", layout: "Layout") -> Iterator[str]:
+    if preview.earliest is None:
+        yield "Every message is due at once, since neither --at nor --all-at was given."
+        return
+    source = f" from the column {layout.at!r}," if layout.at else ""
+    yield f"\nDue times,{source} shown in {preview.tz}:"
+    yield f"  The earliest is {_time(preview.earliest)}, and the latest {_time(preview.latest)}."
+    overdue = f", with {preview.overdue:,} overdue" if preview.overdue else ""
+    yield f"  Due at once: {preview.at_once:,}{overdue}."
+    if bars := preview.histogram:
+        scale = LONGEST_BAR / max(bars.values())
+        rows = [["", label, f"{n:,}", "#" * math.ceil(n * scale)] for label, n in bars.items()]
+        yield table(rows, right=[2])
+
+
+def _sample(sample: dict[str, Any]) -> str:
+    facts = [f"key {sample['key']!r}", f"due {_time(sample['due'])}"]
+    facts += [f"{name} {sample[name]!r}" for name in ("priority", "group") if sample[name]]
+    return f"  {', '.join(facts)}\n    {printable(sample['payload'])}"
+
+
+def _time(moment: datetime | None) -> str:
+    return "at once" if moment is None else f"{moment:%Y-%m-%d %H:%M:%S}"

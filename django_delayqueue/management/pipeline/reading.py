@@ -1,0 +1,128 @@
+"""What `import` and `cancel` share: the flags that say what to read, and reading it."""
+
+import codecs
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from django.conf import settings
+from django.core.management import CommandError
+
+from ... import dialects
+from ...core import clock, registry, validation
+from ...storage.store import Store, require_extended
+from ..arguments import positive_int
+from ..output import counted
+from . import Subcommand
+
+if TYPE_CHECKING:
+    from ...spark.importing.checker import Checker
+    from ...spark.importing.checking import CheckedRows
+
+FORMATS = ["csv", "jsonl", "json", "parquet", "xlsx"]
+
+
+def known(look_up: Callable[[str], object], expected: str) -> Callable[[str], str]:
+    def check(text: str) -> str:
+        try:
+            look_up(text)
+        except (LookupError, OSError, ValueError):
+            raise ArgumentTypeError(f"expected {expected}, not {text!r}") from None
+        return text
+
+    return check
+
+
+def add_reading_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("path", nargs="*", metavar="PATH", help="a file, a folder of them, or a glob")
+    add("--table", metavar="NAME", help="instead of PATH, a table of Spark's catalog")
+    add("--queue", required=True, metavar="NAME")
+    keys = parser.add_mutually_exclusive_group().add_argument
+    keys("--key", default="key", metavar="COLUMN", help="the keys (default: key)")
+    keys("--key-template", metavar="TEXT", help="keys from columns, like spring/{shop}/{customer}")
+    add("--dry-run", action="store_true", help="show what would happen, and change nothing")
+    add("--rejects", metavar="PATH", help="list bad rows in this CSV file, and go on with the rest")
+    add("--connections", type=positive_int, default=4, metavar="N", help="at most (default: 4)")
+
+    add = parser.add_argument_group("how the file is written").add_argument
+    add("--format", choices=FORMATS, help="default: by the contents")
+    add(
+        "--encoding",
+        type=known(codecs.lookup, "an encoding like cp1251"),
+        help="default: UTF-8, UTF-16 or Windows-1252, by the contents",
+    )
+    add("--header-line", type=positive_int, metavar="N", help="default: by the contents")
+    add("--sheet", metavar="NAME", help="of a workbook that has several")
+    add("--backslash-escapes", action="store_true", help='CSV with \\" for a quote, as from Spark')
+
+
+class ReadingCommand(Subcommand):
+    keys_only = False
+    nothing_done = ""
+
+    def layout_flags(self) -> dict[str, Any]:
+        from ...spark.keys import KeyTemplate
+
+        same = "key", "format", "encoding", "header_line", "sheet", "backslash_escapes"
+        template = self.options["key_template"]
+        return {name: self.options[name] for name in same} | {
+            "tz": settings.TIME_ZONE,
+            "key_template": None if template is None else KeyTemplate(template),
+        }
+
+    @property
+    def queue(self) -> str:
+        return validation.name(self.options["queue"])
+
+    @property
+    def connections(self) -> int:
+        is_single = dialects.server(Store.of(self.queue).connection).single_writer
+        return 1 if is_single else int(self.options["connections"])
+
+    @contextmanager
+    def checked_rows(self) -> Iterator[tuple["CheckedRows", "Checker"]]:
+        """Whatever can be refused without Spark is, since Spark takes a while to start."""
+        from ...spark.files.layout import Layout
+        from ...spark.importing import checking, inputs
+        from ...spark.importing.checker import Checker
+        from ...spark.project import Project
+
+        options, project = self.options, Project.capture()
+        project.require_plain(self.queue)
+        self._require_usable(Store.of(self.queue).require_keys())
+        layout, spark = Layout(**self.layout_flags()), None
+        source: inputs.Input
+        if options["table"] is None:
+            source = inputs.Files(options["path"], layout)
+        else:
+            spark = self.session()
+            source = inputs.Table(spark, options["table"], layout, keys_only=self.keys_only)
+        checking.require_not_input(options["rejects"], source)
+        self.progress(f"Reading {source}")
+        if self.queue not in registry.declared:
+            self.progress(f"This project declares no queue {self.queue!r}. Is that the name?")
+        spark = spark or self.session()
+        checker = Checker(project, self.queue, source.layout, clock.now_ms(), self.keys_only)
+        self.progress("Checking every row")
+        with checking.checked(spark, source, checker, self.nothing_done) as rows:
+            yield rows, checker
+
+    def _require_usable(self, store: Store) -> None:
+        if bool(self.options["path"]) == (self.options["table"] is not None):
+            raise CommandError("Name what to read: either a PATH, or a table with --table.")
+        for flag in ("group", "campaign"):
+            if self.options.get(flag) is not None:
+                require_extended(store.model, f"--{flag} needs each message to have a {flag}")
+        if self.options["campaign"] is not None:
+            validation.campaign(self.options["campaign"])
+
+    def warn(self, text: str) -> None:
+        self.command.stderr.write(f"Warning: {text}", self.command.style.WARNING)
+
+    def say_what_was_left(self, rows: "CheckedRows") -> None:
+        if rows.repeated:
+            self.say(f"Passed over {counted(rows.repeated, 'repeated row')}.")
+        if rows.bad:
+            self.say(f"Rejected {counted(rows.bad, 'row')}: see {self.options['rejects']}.")

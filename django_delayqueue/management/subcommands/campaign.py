@@ -1,0 +1,93 @@
+import difflib
+import json
+from argparse import ArgumentParser
+from typing import Any
+
+from django.core.management import CommandError
+
+from ...core import validation
+from ...models import MessageQuerySet
+from ...status import campaigns
+from ...status.campaigns import STATES, Campaign
+from ..output import counted, printable, table
+from . import Subcommand
+
+DONE = {"hold": "held", "unhold": "unheld", "cancel": "cancelled"}
+
+
+class Command(Subcommand):
+    help = "Counts the messages of each campaign, or holds, unholds or cancels those of one."
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        add = parser.add_argument
+        add("name", nargs="?", metavar="NAME", help="By default, all are listed.")
+        add("action", nargs="?", choices=DONE, help="Running messages are left alone.")
+        add("--json", action="store_true", help="Write JSON, not text.")
+
+    def handle(self, **options: Any) -> None:
+        if options["name"] is None:
+            self._list(_all(), options["json"])
+        elif options["action"] is None:
+            self._show(_named(options["name"]), options["json"])
+        else:
+            self._act(_named(options["name"]), options["action"], options["json"])
+
+    def _list(self, found: list[Campaign], as_json: bool) -> None:
+        if as_json:
+            self.stdout.write(json.dumps({"campaigns": list(map(_as_json, found))}, indent=2))
+        elif found:
+            rows = [[each.name, *_numbers(each), ", ".join(sorted(each.queues))] for each in found]
+            heading = ["campaign", *STATES, "queues"]
+            self.stdout.write(table([heading, *rows], right=range(1, len(heading) - 1)))
+        else:
+            self.stdout.write("No message has a campaign.")
+
+    def _show(self, campaign: Campaign, as_json: bool) -> None:
+        if as_json:
+            self.stdout.write(json.dumps(_as_json(campaign), indent=2))
+            return
+        size = counted(campaign.total(*STATES), "message")
+        queues = ", ".join(map(printable, sorted(campaign.queues)))
+        self.stdout.write(f"{printable(campaign.name)}: {size} in {queues}.")
+        self.stdout.write(table(list(zip(STATES, _numbers(campaign), strict=True)), right=[1]))
+
+    def _act(self, campaign: Campaign, action: str, as_json: bool) -> None:
+        tables = [
+            MessageQuerySet[Any](model, using=using).in_campaign(campaign.name)
+            for model, using in campaigns.live_places()
+        ]
+        changed = sum(getattr(rows, action)() for rows in tables)
+        # Counted afterwards. One that has finished by now needs no second try.
+        running = 0 if action == "unhold" else sum(rows.running().count() for rows in tables)
+        if as_json:
+            outcome = {"name": campaign.name, "action": action, "changed": changed}
+            self.stdout.write(json.dumps(outcome | {"running": running}, indent=2))
+            return
+        report = f"{printable(campaign.name)}: {DONE[action]} {counted(changed, 'message')}."
+        if running:
+            report += f" Left {counted(running, 'running message')}, which may yet be retried."
+        self.stdout.write(report)
+
+
+def _all() -> list[Campaign]:
+    return campaigns.count(map(campaigns.rows_of, campaigns.places()))
+
+
+def _named(name: str) -> Campaign:
+    validation.campaign(name)
+    tables = map(campaigns.rows_of, campaigns.places())
+    if found := campaigns.count(rows.filter(campaign=name) for rows in tables):
+        return found[0]
+    close = difflib.get_close_matches(name, [each.name for each in _all()], n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else "`delayqueue campaign` lists them all."
+    raise CommandError(f"No message, live or finished, has the campaign {name!r}. {hint}")
+
+
+def _numbers(campaign: Campaign) -> list[str]:
+    return [f"{campaign.total(state):,}" for state in STATES]
+
+
+def _as_json(campaign: Campaign) -> dict[str, Any]:
+    counts = {state: campaign.total(state) for state in STATES}
+    return {"name": campaign.name, "queues": sorted(campaign.queues), **counts}

@@ -1,0 +1,37 @@
+"""The base class of code that runs around every offer and every run."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from .envelope import Envelope
+from .offers import OfferContext
+from .queues import Queue
+
+
+class Middleware:
+    """Override what you need, and list the class in `DELAYQUEUE["MIDDLEWARE"]`.
+
+    Write each `around_` method as a `@contextmanager`. One object serves every thread, so keep
+    what belongs to a call in local variables.
+    """
+
+    def around_offer(self, queue: Queue[Any], context: OfferContext) -> AbstractContextManager[Any]:
+        """Once for a call. What is in `context` when it yields is stored with each message."""
+        return nullcontext()
+
+    def around_run(self, messages: Sequence[Envelope[Any]]) -> AbstractContextManager[Any]:
+        """In the handler's own thread or task. It sees the handler's exception."""
+        return nullcontext()
+
+    def around_step(self, message: Envelope[Any], name: str) -> AbstractContextManager[Any]:
+        """Around the function of a step. A step that is answered from its record has no call."""
+        return nullcontext()
+
+    def attempt_failed(
+        self, message: Envelope[Any], exception: BaseException, will_retry: bool
+    ) -> None:
+        """Once for each failed attempt, also one that no handler raised, such as a timeout."""
+
+    def worker_stopped(self) -> None:
+        """Send what is buffered. A worker whose handler hangs exits without running `atexit`."""

@@ -1,0 +1,23 @@
+from django.db import models
+
+from .fields import EpochField, ExactCharField
+from .routing import PrimaryQuerySet
+
+
+class Submission(models.Model):
+    """A form that was posted to the admin. Its primary key lets only one copy be carried out."""
+
+    fingerprint = ExactCharField(max_length=64, primary_key=True)
+    createdAt = EpochField()
+    answer = models.JSONField(null=True)
+    """Where the user was sent and what they were told. Null while it is being carried out."""
+
+    objects = PrimaryQuerySet.as_manager()
+
+    class Meta:
+        db_table = "delayed_queue_submission"
+        default_permissions = ()
+        indexes = [models.Index(fields=["createdAt"], name="delayed_queue_submission_age")]
+
+    def __str__(self) -> str:
+        return str(self.fingerprint)

@@ -1,0 +1,149 @@
+"""On the driver: where the rows come from, and what their first few say about the columns."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from itertools import count, islice
+from typing import Any
+
+import pyarrow as pa
+from pyspark import TaskContext
+from pyspark.sql import DataFrame, SparkSession
+
+from ..errors import PipelineError
+from ..files import finding
+from ..files.delimited import Delimited
+from ..files.formats import as_json, rows_of
+from ..files.layout import TIME_COLUMNS, Layout, plain_name, typed_name
+from ..files.opening import open_file
+from ..files.storage import File
+from ..sessions import install
+from .checker import SCHEMA, Checked, Checker, batches
+from .mapping import map_batches
+from .source import UNREADABLE, FileSource, values_of
+
+SAMPLE_ROWS = 100
+
+
+class Input:
+    unit = "row"
+    paths: Sequence[str] = ()
+
+    def __init__(self, name: str, sample: list[dict[str, Any]], layout: Layout) -> None:
+        self.name, self.sample = name, sample
+        self.layout = _with_defaults(layout, name, [*{name: 0 for row in sample for name in row}])
+
+    def rows(self, spark: SparkSession, checker: Checker) -> DataFrame:
+        """With the columns of `Checked`."""
+        raise NotImplementedError
+
+    def part(self, file: int) -> str:
+        raise NotImplementedError
+
+    def as_typed(self, column: str) -> str:
+        return column
+
+    def where(self, file: int, place: int) -> str:
+        return f"{self.part(file)}, {self.unit} {place}" if place else self.part(file)
+
+
+class Files(Input):
+    """Creating one reads the start of the first file, to find mistakes before Spark starts."""
+
+    def __init__(self, paths: Sequence[str], layout: Layout) -> None:
+        found: dict[str, File] = {}
+        for path in paths:
+            with naming(path):
+                found |= {file.path: file for file in finding.find(path)}
+        self.paths, self.files, sample = list(found), list(found.values()), []
+        with naming(self.paths[0]):
+            self.first = open_file(self.files[0], layout, whole=False)
+            records: Any = self.first.records()
+            with closing(records):
+                for record in islice(records, SAMPLE_ROWS):
+                    with suppress(ValueError):
+                        sample.append(values_of(self.first, record.raw))
+        self.unit = self.first.unit
+        super().__init__(self.paths[0], sample, layout)
+
+    def __str__(self) -> str:
+        more = f", and {len(self.files) - 1:,} more" if len(self.files) > 1 else ""
+        return f"{self.name} as {self.first}{more}"
+
+    def rows(self, spark: SparkSession, checker: Checker) -> DataFrame:
+        install(spark, FileSource, files=self.files, checker=checker)
+        return spark.read.format(FileSource.name()).load()
+
+    def part(self, file: int) -> str:
+        return self.paths[file]
+
+    def as_typed(self, column: str) -> str:
+        cells = self.first.header.cells if isinstance(self.first, Delimited) else []
+        return next((typed_name(c) for c in cells if plain_name(c) == plain_name(column)), column)
+
+
+class Table(Input):
+    """Any table of the session's catalog. Its partitions stand in for files."""
+
+    def __init__(self, spark: SparkSession, name: str, layout: Layout, *, keys_only: bool) -> None:
+        table = spark.table(name)
+        columns = table.columns
+        _require_named(layout, name, columns)
+        if keys_only or layout.columns or layout.payload:  # the rest need not be read
+            needed = {*TIME_COLUMNS, *[name for name, _ in layout.named]}
+            columns = [column for column in columns if plain_name(column) in needed]
+        # By number, because PySpark takes a dot in a name for a field of a struct.
+        numbered = table.toDF(*[f"c{number}" for number in range(len(table.columns))])
+        self.table = numbered.select(*[f"c{table.columns.index(column)}" for column in columns])
+        self.columns = columns
+        first = self.table.limit(SAMPLE_ROWS).toArrow().rename_columns(columns).to_batches()
+        super().__init__(name, [row for batch in first for row in rows_of(batch, layout)], layout)
+
+    def __str__(self) -> str:
+        return f"the table {self.name}"
+
+    def rows(self, spark: SparkSession, checker: Checker) -> DataFrame:
+        columns = self.columns
+
+        def check(given: Iterator[pa.RecordBatch]) -> Iterator[Checked]:
+            store, places, task = checker.store(), count(1), TaskContext.get()
+            for batch in given:
+                for row in rows_of(batch.rename_columns(columns), checker.layout):
+                    at = Checked(task.partitionId() if task else 0, next(places), as_json(row))
+                    yield checker.check(store, at, row.copy)
+
+        return map_batches(self.table, lambda given: batches(check(given)), SCHEMA)
+
+    def part(self, file: int) -> str:
+        return f"{self.name}, partition {file}"
+
+
+def _require_named(layout: Layout, source: str, names: list[str]) -> None:
+    plain = [plain_name(name) for name in names]
+    for column, flag in layout.named:
+        if names and column not in plain:
+            raise PipelineError(
+                f"{source} has no column {column!r}, only {names!r:.300}. "
+                f"Name the right one with {flag}."
+            )
+
+
+def _with_defaults(layout: Layout, source: str, names: list[str]) -> Layout:
+    """Fill in the columns of the time and of the whole payload, where no flag names them."""
+    _require_named(layout, source, names)
+    plain = [plain_name(name) for name in names]
+    if not (layout.at or layout.all_at):
+        found = [names[plain.index(name)] for name in TIME_COLUMNS if name in plain]
+        layout = replace(layout, at=next(map(typed_name, found), None))
+    rest = set(plain) - layout.outside_payload - set(layout.key_columns)
+    if rest == {"payload"} and not (layout.payload or layout.columns or layout.rename):
+        layout = replace(layout, payload="payload")
+    return layout
+
+
+@contextmanager
+def naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except UNREADABLE as error:
+        raise PipelineError(f"{path}: {error}") from error

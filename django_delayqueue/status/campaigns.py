@@ -1,0 +1,69 @@
+"""Counting each campaign's messages. The label has no index, so this reads whole tables."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.db import models
+from django.db.models import Case, QuerySet, Value, When
+
+from ..core import clock
+from ..core.kinds import queue_name_of
+from ..dialects.shapes import shape_of
+from ..models import ArchivedMessage
+from ..storage.states import states_at
+from ..storage.store import Place
+from . import inventory
+from .counting import LIVE_STATES, Count
+
+STATES = (*LIVE_STATES, *ArchivedMessage.Outcome.values)
+"""The state of a live message, or the outcome of a finished one."""
+
+
+@dataclass
+class Campaign:
+    name: str
+    queues: set[str] = field(default_factory=set)
+    counts: dict[str, dict[Place, Count]] = field(
+        default_factory=lambda: {state: {} for state in STATES}
+    )
+    """By state, and then by the table that holds them."""
+
+    def total(self, *states: str) -> int:
+        return sum(count.value for state in states for count in self.counts[state].values())
+
+
+def live_places() -> list[Place]:
+    """The tables whose messages can have a campaign."""
+    return [Place(*table) for table in inventory.tables() if shape_of(table[0]).is_extended]
+
+
+def places() -> list[Place]:
+    return [*live_places(), *[Place(ArchivedMessage, using) for using in inventory.databases()]]
+
+
+def rows_of(place: Place) -> QuerySet[Any]:
+    rows: QuerySet[Any] = place.model._base_manager.using(place.using)
+    return rows
+
+
+def count(tables: Iterable[QuerySet[Any]]) -> list[Campaign]:
+    """Those that have any of these rows, by name. It takes one query for each table."""
+    found: dict[str, Campaign] = {}
+    for rows in tables:
+        place = Place(rows.model, rows.db)
+        labelled = rows.filter(campaign__isnull=False).order_by()
+        grouped = labelled.values_list("campaign", "pKind", _state(rows.model))
+        for name, kind, state, number in grouped.annotate(delayqueue_count=models.Count("*")):
+            campaign = found.setdefault(name, Campaign(name))
+            campaign.queues.add(queue_name_of(kind))
+            counts = campaign.counts[state]
+            counts[place] = counts.get(place, Count()) + Count(number)
+    return [found[name] for name in sorted(found)]
+
+
+def _state(model: type[Any]) -> Any:
+    if issubclass(model, ArchivedMessage):
+        return "outcome"
+    states = states_at(clock.now_ms())
+    return Case(*[When(rule, then=Value(name)) for name, rule in states.items()])

@@ -1,0 +1,57 @@
+import pytest
+from django.utils import timezone, translation
+
+from django_delayqueue import Queue
+from django_delayqueue.integrations import locale
+from django_delayqueue.testing import drain
+
+pytestmark = pytest.mark.once
+
+
+@pytest.fixture(autouse=True)
+def _locale(use):
+    use("locale.LocaleMiddleware")
+
+
+def active():
+    return translation.gettext("January"), timezone.get_current_timezone_name()
+
+
+def offer_in(queue, language, zone):
+    with translation.override(language), timezone.override(zone):
+        queue.offer(1)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_handler_has_the_language_and_zone_of_its_offer(is_async):
+    jobs, seen = Queue("jobs"), []
+
+    async def note(message):
+        seen.append(active())
+
+    jobs.handler(note if is_async else lambda message: seen.append(active()))
+    offer_in(jobs, "de", "Asia/Tokyo")
+    offer_in(jobs, None, timezone.get_fixed_timezone(-330))
+    jobs.offer(1)
+
+    drain()
+
+    assert seen == [("Januar", "Asia/Tokyo"), ("January", "-0530"), ("January", "UTC")]
+    assert active() == ("January", "UTC")
+
+
+def test_a_mixed_batch_has_the_defaults_and_can_activate_each_messages_own():
+    jobs, seen = Queue("jobs"), []
+
+    @jobs.handler(batch=2)
+    def handle(messages):
+        seen.append(active()[0])
+        for message in messages:
+            with locale.override(message):
+                seen.append(active()[0])
+
+    for language in ("de", "fr", "fr", "fr"):
+        offer_in(jobs, language, "UTC")
+    drain()
+
+    assert seen == ["January", "Januar", "janvier", "janvier", "janvier", "janvier"]

@@ -1,0 +1,89 @@
+import io
+import json
+import re
+import zipfile
+from datetime import date, datetime
+
+import openpyxl
+import pytest
+
+from django_delayqueue.core import clock
+from django_delayqueue.spark.errors import PipelineError
+from django_delayqueue.spark.files import formats
+
+pytestmark = [pytest.mark.spark, pytest.mark.once]
+
+
+def book(*rows):
+    made = openpyxl.Workbook()
+    for row in rows:
+        made.active.append(row)
+    return made
+
+
+def saved(made, edit=lambda sheet: sheet):
+    """`edit` changes the XML of the sheets, to what other programs write."""
+    made.save(plain := io.BytesIO())
+    with zipfile.ZipFile(plain) as before, zipfile.ZipFile(data := io.BytesIO(), "w", 8) as after:
+        for name in before.namelist():
+            after.writestr(name, (edit if "sheets/" in name else bytes)(before.read(name)))
+    return data.getvalue()
+
+
+def test_a_sheet_gives_what_its_csv_would(read):
+    made = book(
+        ["Spring campaign"],
+        [],
+        [None, "Key", "At", "Full Name", "Price", "Born", "VIP"],
+        [None, 7, datetime(2031, 3, 14, 9, 30), 'Zoë,\n"Z"', 0.1 + 0.2, date(1990, 1, 2), True],
+        [],
+        [None, "008", "14.03.2031"],
+        [None, 1234567890123456, "14.03.2031"],
+    )
+    made.active["B4"].number_format = "000"
+    first, second, third = read(saved(made), "rows.xlsx")
+    fields = {"full_name": 'Zoë,\n"Z"', "price": "0.3", "born": "1990-01-02", "vip": "TRUE"}
+    assert (first["place"], first["key"], json.loads(first["payload"])) == (4, "007", fields)
+    assert f"{clock.to_datetime(first['due_ms']):%d %H:%M}" == "14 08:30"
+    assert (second["place"], json.loads(second["payload"])) == (6, dict.fromkeys(fields))
+    assert "rounded by a spreadsheet" in third["problem"]
+
+
+def test_a_sheet_that_understates_its_size_is_read_whole(read):
+    def understate(sheet):
+        assert b'ref="A1:B3"' in sheet
+        return sheet.replace(b'ref="A1:B3"', b'ref="A1:A2"')
+
+    rows = read(saved(book(["key", "n"], ["a", 1], ["b", 2]), understate))
+    assert [row["payload"] for row in rows] == [b'{"n":"1"}', b'{"n":"2"}']
+
+
+def test_a_formula_gives_its_value_and_is_refused_without_one(read):
+    def calculate(sheet):
+        sheet = re.sub(rb"<f>1\+1</f><v ?/?>(</v>)?", b"<f>1+1</f><v>2</v>", sheet)
+        return sheet.replace(b'<c r="C2"', b'<c r="C2" t="str"')
+
+    made = book(["key", "sum", "blank"], ["a", "=1+1", '=""'])
+    assert read(saved(made, calculate))[0]["payload"] == b'{"sum":"2","blank":null}'
+    with pytest.raises(PipelineError, match="formula in B2 has never been calculated"):
+        read(saved(made))
+
+
+def test_of_several_sheets_one_has_to_be_named(read):
+    made = book()
+    made.create_sheet("March").append(["key"])
+    made["March"].append(["a"])
+    assert read(saved(made))[0]["key"] == "a"
+    made.copy_worksheet(made["March"])["A2"] = "b"
+    with pytest.raises(PipelineError, match=r"'March', 'March Copy'.*--sheet"):
+        read(saved(made))
+    assert read(saved(made), sheet="March Copy")[0]["key"] == "b"
+
+
+def test_a_workbook_that_is_damaged_or_too_large_is_refused(read, monkeypatch):
+    made = book(["key"], *[["k" * 100] for _ in range(1000)])
+    with pytest.raises(PipelineError, match="is damaged"):
+        read(saved(made, lambda sheet: sheet.replace(b'<row r="60"', b"<row <")))
+    monkeypatch.setattr(formats, "MAX_DOCUMENT_BYTES", 1 << 20)
+    with pytest.raises(PipelineError, match=r"up to 1 MiB unpacked\. Save it as CSV"):
+        read(saved(made, lambda sheet: sheet + b" " * (1 << 20)))
