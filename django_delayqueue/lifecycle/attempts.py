@@ -1,13 +1,13 @@
 """The results that an attempt can have."""
 
 import logging
-import traceback
 from dataclasses import dataclass
 from typing import Any
 
 from ..core import clock, conf, strict_json, validation
 from ..exceptions import InvalidPayload, WorkflowError
 from ..retry import Backoff, Fail, Retry
+from . import tracebacks
 from .lease import Lease
 
 logger = logging.getLogger("django_delayqueue")
@@ -121,7 +121,7 @@ def summary_of(error: BaseException) -> str:
 def _failed(error: BaseException, delay_ms: int | None) -> Failed:
     summary = summary_of(error)
     try:
-        text = "".join(traceback.format_exception(error))
+        text = tracebacks.text_of(error)
     except Exception:
         text = summary
     return Failed(error, storable(text, MAX_ERROR_LENGTH), summary, delay_ms)
@@ -129,7 +129,9 @@ def _failed(error: BaseException, delay_ms: int | None) -> Failed:
 
 def storable(text: str, most: int) -> str:
     """Make any text safe for a column, keeping both of its ends if it is too long."""
-    text = text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+    text = text.replace("\0", "\\x00")
+    if not text.isascii():
+        text = text.encode(errors="backslashreplace").decode()
     half = (most - 5) // 2
     return text if len(text) <= most else f"{text[:half]} ... {text[-half:]}"
 

@@ -34,6 +34,8 @@ class Claimed:
     """Whether another consumer had the lock on the queue's limits."""
     has_changed: bool = False
     """Whether messages of groups were blocked or unblocked, so that another claim may find more."""
+    start_by: int | None = None
+    """A message that starts later would break the `rate`, and has to be given back."""
 
 
 def next_due(store: Store) -> list[NextDue]:
@@ -51,13 +53,14 @@ def claim_due(
     owner: str | None = None,
     where: Q | None = None,
     batch: int | None = None,
+    ahead: int = 0,
     wait: bool = True,
     payloads: bool = True,
     alone: bool = True,
     lapsed_before: int = clock.LATEST,
     emit: Emit = events.emit,
 ) -> Claimed:
-    """Claim up to `limit` due messages.
+    """Claim up to `limit` due messages, of which `ahead` will have to wait for a thread.
 
     Without `wait`, do not wait for another consumer's claim on a limited queue. Without `alone`,
     the consumer has other work, which a suspect must not crash along with it. A lease that ended
@@ -89,7 +92,8 @@ def claim_due(
     with store.table.transaction(idle_ms=min(lease_ms, store.table.idle_ms)):
         if not limits.lock(store, wait=wait):
             return Claimed([], was_limited=True, was_locked_out=True)
-        allowed, has_changed = limits.available(store, limit, lapsed_before=lapsed_before), False
+        allowed = limits.available(store, limit, ahead=ahead, lapsed_before=lapsed_before)
+        has_changed = False
         if spec.groups is None:
             rows = _take(store, due, query._replace(limit=allowed), stamp())
         else:
@@ -97,7 +101,10 @@ def claim_due(
             claim.take(fronts, query)
             rows, has_changed = claim.rows, claim.has_changed
         claimed = _sort_out(store, [Lease(store, token, owner, row) for row in rows], alone, None)
-        limits.take(store, claimed.leases, clock.after(lease_ms))
+        if spec.rate_limit is not None and len(claimed.leases) > limit - ahead:
+            claimed.start_by = clock.after(spec.rate_limit.ahead_ms)
+        start_by = claimed.start_by or clock.now_ms()
+        limits.take(store, claimed.leases, clock.after(lease_ms), start_by=start_by)
     emit_on_commit(store, claimed.discarded, emit)
     claimed.has_changed = has_changed
     claimed.was_limited = len(rows) == allowed < limit and (

@@ -7,6 +7,7 @@ from django.dispatch import Signal
 
 from .. import signals
 from ..core import middleware
+from . import failure_log
 from .attempts import Expired, Failed, Snoozed, Succeeded
 from .exits import Exits
 from .lease import Lease
@@ -56,13 +57,8 @@ def report_failure(lease: Lease, failure: Failed, *, will_be_stored: bool = True
             each.attempt_failed(lease.envelope(), error, will_be_stored and delay_ms is not None)
         except Exception:
             logger.exception("%s.attempt_failed raised for %r.", type(each).__name__, lease)
-    if not will_be_stored:
-        return
-    if delay_ms is None:
-        logger.error("Message %r is a dead letter.", lease, exc_info=error)
-    else:
-        text = "Message %r failed on attempt %d, and is due again in %.1f s."
-        logger.warning(text, lease, lease.attempt, delay_ms / 1000, exc_info=error)
+    if will_be_stored:
+        failure_log.log(lease, failure)
 
 
 def _retried(lease: Lease, error: BaseException, delay_ms: int) -> None:
@@ -70,4 +66,5 @@ def _retried(lease: Lease, error: BaseException, delay_ms: int) -> None:
 
 
 def _send(signal: Signal, lease: Lease, **details: object) -> None:
-    signal.send_robust(lease.store.queue, message=lease.envelope(), **details)
+    if signal.receivers:
+        signal.send_robust(lease.store.queue, message=lease.envelope(), **details)

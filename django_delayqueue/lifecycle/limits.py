@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from django.db.models import F, Min, Q, QuerySet, Sum
+from django.db.models import F, Q, QuerySet
 
 from ..core import clock
 from ..dialects import RowRef
+from ..dialects.permits import STARTS, Usage, usage
 from ..storage.store import Store
 from .groups import line
 from .groups import permits as group_permits
-
-_STARTS = ""
 
 
 def ensure_state(store: Store) -> None:
@@ -21,44 +20,57 @@ def ensure_state(store: Store) -> None:
 
 def lock(store: Store, *, wait: bool) -> bool:
     """Keep other claims out until this transaction ends. False if one is in, and we do not wait."""
-    state = store.related_table("QueueState").filter(name=store.queue.name).values_list("name")
-    if state.select_for_update(skip_locked=not wait):
+    states, name = store.related_sql("QueueState"), store.queue.name
+    state = [RowRef(name, name, None)]
+    if states.lock(store.kind, state, wait=wait):
         return True
-    if not wait and state.exists():
+    if not wait and states.read(store.kind, state, "name"):
         return False
     ensure_state(store)
-    return bool(state.select_for_update(skip_locked=not wait))
+    return bool(states.lock(store.kind, state, wait=wait))
 
 
-def available(store: Store, wanted: int, *, lapsed_before: int) -> int:
-    """How many may be claimed, by a consumer that has the lock."""
+def available(store: Store, wanted: int, *, ahead: int, lapsed_before: int) -> int:
+    """How many may be claimed, by a consumer that has the lock. `ahead` of them would wait."""
     if not store.spec.is_limited:
         return wanted
-    permits = _permits(store)
-    ended = Q(holder=_STARTS) | Q(expiresAt__lte=lapsed_before)
-    permits.filter(ended, expiresAt__lte=clock.now_ms()).delete()
-    used = permits.aggregate(
-        starts=Sum("amount", filter=Q(holder=_STARTS), default=0),
-        places=Sum("amount", filter=~Q(holder=_STARTS), default=0),
-    )
+    used, now = _usage(store), clock.now_ms()
+    if used.first_expiry is not None and used.first_expiry <= now:
+        ended = Q(holder=STARTS) | Q(expiresAt__lte=lapsed_before)
+        _permits(store).filter(ended, expiresAt__lte=now).delete()
+        used = _usage(store)
     if store.spec.concurrency is not None:
-        wanted = min(wanted, store.spec.concurrency - used["places"])
+        # Half of the places are kept for messages that start at once, here or in other workers.
+        wanted = max(wanted - ahead, min(wanted, store.spec.concurrency // 2 - used.places))
+    return _within_limits(store, used, wanted)
+
+
+def full_until(store: Store) -> int | None:
+    """If a claim would get nothing now, when the first permit expires. It takes no lock."""
+    used = _usage(store)
+    is_current = used.first_expiry is not None and used.first_expiry > clock.now_ms()
+    return used.first_expiry if is_current and not _within_limits(store, used, 1) else None
+
+
+def _within_limits(store: Store, used: Usage, wanted: int) -> int:
+    if store.spec.concurrency is not None:
+        wanted = min(wanted, store.spec.concurrency - used.places)
     if store.spec.rate_limit is not None:
-        wanted = min(wanted, store.spec.rate_limit.starts - used["starts"])
+        wanted = min(wanted, store.spec.rate_limit.starts - used.starts)
     return max(wanted, 0)
 
 
-def take(store: Store, holders: Sequence[RowRef], until: int) -> None:
-    permits, name, rate = _permits(store), store.queue.name, store.spec.rate_limit
+def take(store: Store, holders: Sequence[RowRef], until: int, *, start_by: int) -> None:
+    """Give them places `until` a time, and count them against the rate from `start_by`."""
+    name, rate, permits = store.queue.name, store.spec.rate_limit, []
     if store.spec.concurrency is not None:
-        permits.bulk_create(
-            permits.model(queue=name, holder=_holder(holder), expiresAt=until) for holder in holders
-        )
+        permits += [(name, 1, until, _holder(holder)) for holder in holders]
     if rate is not None and holders:
-        ends = min(rate.counts_until(clock.now_ms()), clock.LATEST)
-        starts = permits.filter(holder=_STARTS, expiresAt=ends)
+        ends = min(rate.counts_until(start_by), clock.LATEST)
+        starts = _permits(store).filter(holder=STARTS, expiresAt=ends)
         if not starts.update(amount=F("amount") + len(holders)):
-            permits.create(queue=name, holder=_STARTS, amount=len(holders), expiresAt=ends)
+            permits.append((name, len(holders), ends, STARTS))
+    store.related_sql("Permit").insert(("queue", "amount", "expiresAt", "holder"), permits)
 
 
 def extend(store: Store, holders: Sequence[RowRef], until: int, *, wait: bool = True) -> set[Any]:
@@ -90,8 +102,11 @@ def keep(store: Store, holders: Sequence[RowRef]) -> None:
 
 
 def next_expiry(store: Store) -> int | None:
-    first = _permits(store).aggregate(first=Min("expiresAt"))["first"]
-    return None if first is None else clock.to_ms(first)
+    return _usage(store).first_expiry
+
+
+def _usage(store: Store) -> Usage:
+    return usage(store.related_sql("Permit"), store.queue.name)
 
 
 def _group_places(store: Store, holders: Sequence[RowRef]) -> dict[str, RowRef]:

@@ -100,7 +100,7 @@ class _Writer:
         stored = self.store.table.read(self.store.kind, leases, "trail")
 
         def extended(lease: Lease) -> str:
-            before = json.loads(stored.get(lease.id) or "[]")
+            before = (text := stored.get(lease.id)) and json.loads(text)
             return json.dumps(trail.failed(before, lease, self.exits[lease]))
 
         return {"trail": _each(leases, extended)}

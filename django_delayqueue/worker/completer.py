@@ -167,7 +167,8 @@ class Completer:
             results |= job.to_store
         completed = complete(poller.store, results, wait=False, emit=self._emit)
         is_due_again = not set(map(type, completed.stored.values())) <= {Succeeded}
-        poller.woken |= is_due_again or poller.is_urgent
+        if is_due_again or poller.is_urgent:
+            poller.wake()
         if locked := set(completed.locked):
             for job in jobs:
                 job.leases = [lease for lease in job.leases if lease in locked]
@@ -178,4 +179,6 @@ class Completer:
     def _forget(self, jobs: list[Job]) -> None:
         for job in jobs:
             del self._unstored[job]
+            if job.error is not None and not job.is_abandoned:
+                job.drop_errors()
         self.jobs.remove(jobs)

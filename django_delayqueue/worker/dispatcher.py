@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
@@ -10,18 +11,20 @@ from django.db import OperationalError
 from django.db.models import Q
 
 from ..core import clock, conf
+from ..core.iterables import grouped
 from ..lifecycle import limits
 from ..lifecycle.claim import Claimed, claim_due
 from ..lifecycle.exits import Exits
 from ..lifecycle.groups.claiming import awaits_limits, with_expiry
-from ..storage.store import Place
+from ..maintenance.pause import paused_names
 from .backoff import ErrorBackoff
 from .completer import Completer
-from .jobs import Job, jobs_of
+from .jobs import Job, jobs_of, latest_start
 from .periodic.schedules import DowntimeCheck
 from .poller import QueuePoller
 from .pools.base import Pool
 from .supervision.watchdog import Watchdog
+from .turns import Turns
 from .wakeup import Wakeup
 
 TAKEOVER_CHECK_MS = 100
@@ -39,7 +42,9 @@ class Dispatcher:
         allowance: int | None,
     ) -> None:
         self.pollers = pollers
-        self.pools = list({poller.pool: None for poller in pollers})
+        by_pool = grouped(pollers, attrgetter("pool"))
+        self._turns: dict[Pool[Job], Turns] = {pool: Turns(by_pool[pool]) for pool in by_pool}
+        self.pools = list(by_pool)
         self.allowance = allowance
         """How many more messages this process may claim."""
         self._downtime = DowntimeCheck([poller.store for poller in pollers])
@@ -60,42 +65,47 @@ class Dispatcher:
         self._give_back_stale()
         if not self._may_claim():
             return True
+        hungry = [turns for pool, turns in self._turns.items() if pool.is_hungry]
+        pollers = [poller for turns in hungry for poller in turns.take(everywhere=everywhere)]
+        try:
+            found = self._give_turns(pollers, everywhere)
+        finally:
+            for poller in pollers:
+                self._turns[poller.pool].put_back(poller)
+        return found or (everywhere and any(map(_awaits_group_limits, self.pollers)))
+
+    def _give_turns(self, pollers: list[QueuePoller], everywhere: bool) -> bool:
         due: list[QueuePoller] = []
         found = False
-        for pollers in self._worth_a_look(everywhere).values():
+        for sharing in grouped(pollers, lambda poller: poller.store.place).values():
             try:
-                with pollers[0].takeover.attempt():
-                    due += self._peek(pollers, everywhere)
-                pollers[0].table_errors.ended()
+                with sharing[0].takeover.attempt():
+                    due += self._peek(sharing, everywhere)
+                sharing[0].table_errors.ended()
             except Exception as error:
-                found = _put_off(pollers, pollers[0].table_errors, error)
-        due.sort(key=attrgetter("turn"))
-        for position, poller in enumerate(due):
-            rivals = sum(other.pool is poller.pool for other in due[position:])
-            if self._may_claim() and poller.pool.is_hungry:
+                found = _put_off(sharing, sharing[0].table_errors, error)
+        waiting = Counter(poller.pool for poller in due)
+        for poller in sorted(due, key=attrgetter("turn")):
+            pool, turns = poller.pool, self._turns[poller.pool]
+            if pool.is_hungry and turns.is_next(poller) and self._may_claim():
                 try:
-                    found |= self._take_turn(poller, rivals)
+                    found |= self._take_turn(poller, rivals=waiting[pool] + turns.in_line)
                     found = found or (everywhere and _awaits_takeover(poller))
                     poller.claim_errors.ended()
                 except Exception as error:
                     found = _put_off([poller], poller.claim_errors, error)
-        return found or (everywhere and any(map(_awaits_group_limits, self.pollers)))
+            waiting[pool] -= 1
+        return found
 
     def sleep_time(self) -> float:
         """How long nothing is left to do, unless somebody rings."""
         wake_at = math.inf
-        for pool in self.pools:
+        for pool, turns in self._turns.items():
             pool.awaited = True  # before the test, or a thread that finishes now would not ring
-            pool.awaited = not pool.is_hungry
+            pool.awaited = is_full = not pool.is_hungry
             wake_at = min(wake_at, _stale_at(pool))
-        if self._may_claim():
-            hungry = [pool for pool in self.pools if not pool.awaited]
-            looks = [
-                0 if poller.woken else poller.look_at
-                for poller in self.pollers
-                if poller.pool in hungry
-            ]
-            wake_at = min([wake_at, *looks])
+            if not is_full and self._may_claim():
+                wake_at = min(wake_at, turns.look_at)
         return wake_at - time.monotonic()
 
     def _may_claim(self) -> bool:
@@ -112,23 +122,15 @@ class Dispatcher:
                 for job in pool.take_back():
                     self._completer.add(job, job.give_back())
 
-    def _worth_a_look(self, everywhere: bool) -> dict[Place, list[QueuePoller]]:
-        """The queues whose time has come, by table."""
-        now = time.monotonic()
-        tables: dict[Place, list[QueuePoller]] = {}
-        for poller in self.pollers:
-            if (everywhere or poller.woken or poller.look_at <= now) and poller.pool.is_hungry:
-                if poller.woken:
-                    poller.woken = False
-                    poller.look_again()
-                tables.setdefault(poller.store.place, []).append(poller)
-        return tables
-
     def _peek(self, pollers: list[QueuePoller], afresh: bool) -> list[QueuePoller]:
         """Which of one table's queues are due. It takes one query, and one for each with groups."""
         began = time.monotonic()
         due = [] if afresh else [poller for poller in pollers if poller.may_resume(began)]
-        if unknown := [poller for poller in pollers if poller not in due]:
+        if any(poller.has_slow_peeks for poller in due):  # a pause cannot wait for the next one
+            names = paused_names(pollers[0].store)
+            due = [poller for poller in due if poller.store.queue.name not in names]
+        resuming = set(due)
+        if unknown := [poller for poller in pollers if poller not in resuming]:
             peek = pollers[0].store.dialect.due_index.peek(
                 [poller.store.kind for poller in unknown]
             )
@@ -146,15 +148,19 @@ class Dispatcher:
 
     def _take_turn(self, poller: QueuePoller, rivals: int) -> bool:
         pool, ahead = poller.pool, poller.jobs_ahead()
-        if not ahead and pool.idle <= 0:
+        idle = pool.idle
+        # Under a limit, messages must not use up their share while others are queued before them.
+        if idle <= 0 and (poller.is_limited or not ahead):
             pool.low_water = 0  # it keeps its turn, and quicker queues wait with it for a thread
             return True
         if self._completer.is_behind(poller):
             poller.rest(conf.options().POLL_INTERVAL)  # or it would take over its own running work
             return True
-        jobs = min(ahead or math.ceil(pool.idle / rivals), self._threads_left(poller))
+        jobs = min(ahead or math.ceil(idle / rivals), self._threads_left(poller))
         if jobs <= 0:
             poller.rest(conf.options().POLL_INTERVAL)  # its next ack wakes it
+            return True
+        if poller.was_limited and self._waits_for_limits(poller):
             return True
         limit = jobs * poller.job_size
         limit = 1 if poller.expects_suspect else min(limit, self.allowance or limit)
@@ -170,6 +176,7 @@ class Dispatcher:
                 owner=self._owner,
                 where=poller.executor.handler.where,
                 batch=poller.executor.handler.batch,
+                ahead=max(limit - max(idle, 0) * poller.job_size, 0),
                 wait=False,
                 alone=not self._completer.jobs,
                 lapsed_before=poller.takeover.lapsed_before(poller.lease_ms),
@@ -177,19 +184,32 @@ class Dispatcher:
             )
         if claimed.leases or claimed.discarded:
             poller.takeover.wrote()
-        took = time.monotonic() - asked_at
+        answered_at = time.monotonic()
         poller.locked_out(claimed.was_locked_out)
+        poller.was_limited = claimed.was_limited and poller.executor.handler.where is None
         poller.claimed(claimed.leases, is_streaming=bool(ahead) and len(claimed.leases) == limit)
         poller.expects_suspect = self._is_isolating = claimed.met_suspect
-        started = jobs_of(poller, claimed.leases, asked_at)
+        started = jobs_of(poller, claimed, asked_at)
         if started:
-            self._start(poller, started, ahead=bool(ahead))
+            is_ahead = ahead and not poller.is_limited
+            # With rivals, several small claims make up a turn's work, and can share one peek.
+            pool.low_water = min(len(started) * rivals, poller.jobs_in_a_turn) if is_ahead else 0
+            self._start(poller, started)
         if claimed.leases or not claimed.met_suspect:  # one that waits to be alone keeps its turn
             poller.turn = asked_at
-        if started and started[0].stale_at < asked_at + took:
+        if started and answered_at > latest_start(poller, asked_at):
             # Its jobs are given back. If every claim is this slow, nothing runs, so say why.
+            took = answered_at - asked_at
             raise OperationalError(f"A claim took {took:.1f} s, which is longer than the lease.")
         return self._plan_next_look(poller, claimed, limit)
+
+    def _waits_for_limits(self, poller: QueuePoller) -> bool:
+        """One query tells, where a claim would take several and keep other workers' claims out."""
+        with poller.takeover.attempt():
+            until = limits.full_until(poller.store) if poller.store.spec.is_limited else None
+        if until is not None:
+            poller.rest(self._wakeup.poll_interval(poller), [until])
+        return until is not None
 
     def _threads_left(self, poller: QueuePoller) -> int:
         if poller.most_threads is None:
@@ -212,7 +232,7 @@ class Dispatcher:
             # That was all, and a look right now would only keep the GIL from the handlers.
             poller.look_again()
             poller.rest(longest)
-        elif not (is_second_look or has_just_written):
+        elif not (is_second_look or has_just_written or claimed.was_locked_out):
             # What is due may be a lapsed lease, which is ours to take once a write has worked.
             with poller.takeover.attempt():
                 poller.store.table.write_nothing()
@@ -224,11 +244,10 @@ class Dispatcher:
             return claimed.was_limited
         return True
 
-    def _start(self, poller: QueuePoller, jobs: list[Job], *, ahead: bool) -> None:
+    def _start(self, poller: QueuePoller, jobs: list[Job]) -> None:
         self._completer.jobs.add(jobs)
         if self.allowance is not None:
             self.allowance -= sum(len(job.leases) for job in jobs)
-        poller.pool.low_water = len(jobs) if ahead else 0
         self._watchdog.before_start(poller.store.spec)
         if self.is_stopping:
             for job in jobs:

@@ -9,6 +9,7 @@ from ..core import clock
 from ..execution.run import Run, split
 from ..lifecycle import consume, renew
 from ..lifecycle.attempts import RELEASED, Results
+from ..lifecycle.claim import Claimed
 from ..lifecycle.lease import Lease
 from .poller import QueuePoller
 
@@ -48,6 +49,12 @@ class Job(Run):
         self.poller.forget_pace()
         return dict.fromkeys(self.leases, RELEASED)
 
+    def drop_errors(self) -> None:
+        """A traceback refers back to its job, so both would wait for the garbage collector."""
+        self.error = None
+        self.results.clear()
+        self.to_store.clear()
+
     def watched(self, now: float) -> list[Lease]:
         """Those that a handler is at work on, unless it has only just begun."""
         if not (self.attempting and now > self.began + WATCH_EVERY / 5):
@@ -58,12 +65,19 @@ class Job(Run):
         return [lease for lease in self.attempting if lease.unsent_progress is not None]
 
 
-def jobs_of(poller: QueuePoller, leases: list[Lease], asked_at: float) -> list[Job]:
-    seconds = poller.lease_ms / 1000
-    stale_at = min(time.monotonic() + PATIENCE, asked_at + max(seconds, PATIENCE))
-    renew_at = asked_at + seconds / 3
+def jobs_of(poller: QueuePoller, claimed: Claimed, asked_at: float) -> list[Job]:
+    now, leases = time.monotonic(), claimed.leases
+    stale_at = min(now + PATIENCE, latest_start(poller, asked_at))
+    if claimed.start_by is not None:
+        stale_at = min(stale_at, now + (claimed.start_by - clock.now_ms()) / 1000)
+    renew_at = asked_at + poller.lease_ms / 3000
     parts = split(poller.store.spec, leases, poller.job_size)
     return [Job(part, {}, poller, stale_at, renew_at) for part in parts]
+
+
+def latest_start(poller: QueuePoller, asked_at: float) -> float:
+    """After this, a claim's leases may have run out before anybody could renew them."""
+    return asked_at + max(poller.lease_ms / 1000, PATIENCE)
 
 
 def renew_jobs(poller: QueuePoller, jobs: list[Job]) -> None:

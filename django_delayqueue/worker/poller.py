@@ -1,6 +1,7 @@
 """One queue as a worker sees it: when to look at it next, and how much to take."""
 
 import math
+import sys
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -11,15 +12,19 @@ from ..core.iterables import grouped
 from ..dialects import NextDue
 from ..execution.exactly_once import executor_for
 from ..lifecycle.lease import Lease
-from ..maintenance.pause import is_paused
 from ..storage.store import Store
 from .backoff import ErrorBackoff
 from .connections.keepalive import KeepAlive
 from .pools.base import Pool
+from .pools.threads import QUICK
 from .takeover import Takeover
 
 # One claim takes this many seconds of work for the pool, or else one message for each idle thread.
 TURN = 0.05
+# Claiming ahead grows by this factor, because a few quick messages say little about the next.
+GROWTH = 64
+# About what the worker spends on a message outside its handler, in seconds.
+OVERHEAD = 0.00003
 FIRST_PAUSE = 0.002
 # While an old snapshot keeps dead rows from vacuum, a peek has to step over them all.
 SLOW_PEEK = 0.02
@@ -41,14 +46,19 @@ class QueuePoller:
         self.groups = groups = store.spec.groups
         self.most_threads = None if self.pool is loop else store.spec.threads
         has_group_rate = groups is not None and groups.rate is not None
-        self.is_limited = store.spec.is_limited or has_group_rate or self.most_threads is not None
+        self._starts_at_once = has_group_rate or self.most_threads is not None
         """Whether each message has to start as soon as it is claimed."""
+        self.is_limited = store.spec.is_limited or self._starts_at_once
+        self.was_limited = False
+        """Whether its `concurrency` or `rate` kept messages back from the last claim."""
+        self.jobs_in_a_turn = 0
+        """The most that it would claim ahead at its present pace."""
         self.next_due: list[NextDue] = []
         self.turn = 0.0
         """When it last claimed. The queue that has waited longest goes first."""
         self.look_at = 0.0
-        self.woken = False
-        """Set by any thread that has reason to think that something is due."""
+        self.wake_list: set[QueuePoller] = set()
+        """Shared by the queues of its pool, and emptied by their `Turns`."""
         self.expects_suspect = False
         self.is_second_look = False
         """Whether this look follows a test write, and so may take over lapsed leases."""
@@ -71,7 +81,9 @@ class QueuePoller:
     @property
     def is_urgent(self) -> bool:
         """Whether the next claim is waiting for the last ack."""
-        return self.is_limited or self.expects_suspect or self.store.spec.has_places
+        lacks_places = self.store.spec.concurrency is not None and not self._is_streaming
+        has_group_places = self.groups is not None and self.groups.has_places
+        return self._starts_at_once or self.expects_suspect or lacks_places or has_group_places
 
     def locked_out(self, was_it: bool) -> None:
         """Note whether a claim found the queue's limits locked by another consumer."""
@@ -103,12 +115,23 @@ class QueuePoller:
         if runs:
             self._pace, self._busy, self._runs = max(busy / runs, 1e-6), 0.0, 0
         width = self.pool.width
-        jobs = int(width * TURN / self._pace)
-        if jobs <= width or self.is_limited or self.expects_suspect:
+        jobs = min(int(width * TURN / self._pace), self._most_within_limits())
+        if jobs <= width or self._starts_at_once or self.expects_suspect:
             return 0
-        most = max(conf.options().MAX_BATCH_SIZE // self.job_size, 1)
-        # Growing by steps, because a few quick messages say little about the next thousand.
-        return min(jobs, most, 4 * max(self._last_jobs, width))
+        self.jobs_in_a_turn = min(jobs, max(conf.options().MAX_BATCH_SIZE // self.job_size, 1))
+        return min(self.jobs_in_a_turn, GROWTH * max(self._last_jobs, width))
+
+    def _most_within_limits(self) -> int:
+        spec, most = self.store.spec, sys.maxsize
+        if spec.concurrency is not None:
+            most = spec.concurrency // 2 // self.job_size
+        if (rate := spec.rate_limit) is not None:
+            # A start that is not used in time is lost, so take only what is sure to be.
+            threads = 1 if self._pace < QUICK else self.pool.width
+            by_pace = self._pace / threads + OVERHEAD * self.job_size
+            by_rate = rate.period_ms / 1000 / rate.starts * self.job_size
+            most = min(most, int(rate.ahead_ms / 3000 / max(by_pace, by_rate)))
+        return most
 
     # Where to claim from
 
@@ -130,16 +153,23 @@ class QueuePoller:
         """Whether to do without a peek, and so miss for now what has turned up further ahead."""
         if self.groups or not self.is_due():
             return False
-        if self._peek_took < SLOW_PEEK:
-            return self._is_streaming and now < self._peeked_at + 2 * TURN
-        is_recent = now < self._peeked_at + RESUME_FACTOR * self._peek_took
-        return is_recent and not is_paused(self.store)
+        if self.has_slow_peeks:
+            return now < self._peeked_at + RESUME_FACTOR * self._peek_took
+        return self._is_streaming and now < self._peeked_at + 2 * TURN
+
+    @property
+    def has_slow_peeks(self) -> bool:
+        return self._peek_took >= SLOW_PEEK
 
     # When to look
 
     def is_due(self) -> bool:
         now = clock.now_ms()
         return any(front.due_at <= now for front in self.next_due)
+
+    def wake(self) -> None:
+        """For any thread that has reason to think that something is due."""
+        self.wake_list.add(self)
 
     def look_again(self) -> None:
         self.look_at, self._pause = 0.0, FIRST_PAUSE

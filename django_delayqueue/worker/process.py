@@ -8,6 +8,7 @@ from functools import partial
 from django.db import connections
 
 from ..core import middleware, registry
+from ..lifecycle import failure_log
 from ..storage.store import Store
 from ..storage.timekeeper import Timekeeper
 from .announcer import Announcer
@@ -87,7 +88,8 @@ class Worker:
             options.max_messages,
         )
         tasks: dict[str, PeriodicTask] = {
-            "send a heartbeat": lambda: heartbeat.beat(health.stalls())
+            "send a heartbeat": lambda: heartbeat.beat(health.stalls()),
+            "log repeated failures": failure_log.log_counts,
         }
         self._metrics = LiveMetrics(self._pollers)
         tasks |= self._metrics.tasks() | housekeeping.tasks(stores)
@@ -114,6 +116,14 @@ class Worker:
         for connection in connections.all(initialized_only=True):
             if not connection.in_atomic_block:
                 connection.close()
+        with failure_log.counting():
+            stored = self._work()
+        _tell_middleware()
+        logger.info("Worker %s stopped.", self._heartbeat.name)
+        return self._exit if stored and self._exit is not None else Exit.UNFINISHED
+
+    def _work(self) -> bool:
+        """Until it is told to stop. False if some results could not be stored."""
         self._deadlines.start()
         try:
             self.thread.start()
@@ -136,9 +146,7 @@ class Worker:
             self._announcer.close()
             self._wakeup.close()
             self._timekeeper.close()
-        _tell_middleware()
-        logger.info("Worker %s stopped.", self._heartbeat.name)
-        return self._exit if stored and self._exit is not None else Exit.UNFINISHED
+        return stored
 
     def _start(self) -> None:
         self._timekeeper.keep_time()

@@ -91,7 +91,7 @@ class Wakeup:
             self._stop_listening(alias)
             kinds = set(pollers)
         for kind in kinds & pollers.keys():
-            pollers[kind].woken = True
+            pollers[kind].wake()
 
     def _stop_listening(self, alias: str) -> None:
         # By its number, since a connection that has been lost no longer tells it.

@@ -1,3 +1,4 @@
+import json
 import re
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, cached_property
@@ -9,9 +10,11 @@ from django.db.models.expressions import RawSQL
 from .. import base
 from ..base.sql import Sql
 from ..base.table import Changes, Save, Statement
-from ..rows import RowRef
+from ..rows import PerRow, RowRef
 
 _FEW_ROWS, _MANY_ROWS = 1000, 10_000
+_FEW_VALUES = 4
+_JSON_TYPES = {int, str, type(None)}
 
 
 def array_literal(values: Sequence[Any]) -> str | list[Any]:
@@ -79,6 +82,15 @@ class Table(base.Table):
 
     def constant(self, field: "Field[Any, Any]", value: Any) -> Sql:
         return f"%s::{self._type(field)}", [value]
+
+    def _each(self, field: "Field[Any, Any]", each: PerRow, refs: Sequence[RowRef]) -> Sql:
+        values = {ref.id: each[ref.id] for ref in refs}
+        fits_json = type(refs[0].id) is int and set(map(type, values.values())) <= _JSON_TYPES
+        if not fits_json or len(set(values.values())) <= _FEW_VALUES:
+            return super()._each(field, each, refs)
+        # A CASE with a branch for each row takes long to plan, and every row goes through it.
+        sql = f"(%s::jsonb ->> {self.pk}::text)::{self._type(field)}"
+        return sql, [json.dumps(values, ensure_ascii=False)]
 
     def update_and_save(
         self, kind: str, ref: RowRef, changes: Changes, save: Save, *, wait: bool
