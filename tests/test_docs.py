@@ -9,7 +9,11 @@ from tests.support.tools import ROOT
 
 pytestmark = pytest.mark.once
 
-PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+DOCS = ROOT / "docs"
+MANUAL = {
+    page.relative_to(DOCS).with_suffix("").as_posix(): page for page in sorted(DOCS.rglob("*.md"))
+}
+PAGES = {"../README": ROOT / "README.md", **MANUAL}
 MODELS = """
 from django.db import models
 
@@ -66,7 +70,23 @@ def outcomes(project):
 
 @pytest.mark.parametrize(
     "name",
-    ["README", "quickstart", "lifecycle", "groups", "steps", "patterns", "cron", "tasks", "typing"],
+    [
+        "../README",
+        "quickstart",
+        "how-to/avoid-doing-work-twice",
+        "how-to/change-or-cancel-a-message",
+        "how-to/keep-messages-in-order",
+        "how-to/let-people-edit-schedules",
+        "how-to/limit-concurrency-and-rate",
+        "how-to/merge-a-burst-of-messages",
+        "how-to/retry-failed-messages",
+        "how-to/route-messages",
+        "how-to/run-django-tasks",
+        "how-to/run-on-a-schedule",
+        "how-to/use-your-own-table",
+        "how-to/write-a-workflow",
+        "reference/typing",
+    ],
 )
 def test_a_page_can_be_followed_as_far_as_a_worker(follow, name):
     project, script = follow(name)
@@ -76,33 +96,47 @@ def test_a_page_can_be_followed_as_far_as_a_worker(follow, name):
     assert "failed" not in outcomes(project)
 
 
-@pytest.mark.parametrize("name", ["reference", "deployment", "middleware", "monitoring"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "how-to/carry-a-tenant-to-handlers",
+        "how-to/hand-work-to-people",
+        "how-to/monitor-queues",
+        "how-to/tune-the-database",
+        "reference/api",
+        "reference/groups",
+        "reference/settings",
+        "reference/tasks",
+    ],
+)
 def test_a_pages_snippets_run(follow, name):
     project, script = follow(name)
     assert project.script(script).stderr == ""
 
 
 def test_the_results_page(follow):
-    project, script = follow("results")
+    project, script = follow("how-to/get-results-and-progress")
     worker = project.worker()
     project.script(script)
     worker.wait_for_log("sales has 3 rows")
 
 
 def test_the_testing_page(follow):
-    project, _ = follow("testing")
+    project, _ = follow("how-to/test-your-queues")
     assert "Ran 1 test" in project.manage("test", "shop").stderr
 
 
 def test_the_admin_page(follow):
-    project, _ = follow("patterns", "admin")
+    project, _ = follow("how-to/use-your-own-table", "how-to/use-the-admin")
     assert "no issues" in project.manage("check").stdout
 
 
 @pytest.mark.spark
 @pytest.mark.readstream
 def test_the_pipelines_pages(follow):
-    project, script = follow("pipeline", "importing", "campaigns")
+    project, script = follow(
+        "how-to/use-spark", "how-to/import-a-campaign", "how-to/steer-a-campaign"
+    )
     checks = "assert spark.read.parquet('handled').count() == 1000"
     project.script(CUSTOMERS + script + checks, timeout=600)
     assert project.query("SELECT pKey, campaign FROM delayed_queue") == [("spring/a/7", "spring")]
@@ -120,3 +154,8 @@ def test_imports_and_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_index_lists_every_page():
+    listed = re.findall(r"\]\(([^)#]+)\.md\)", MANUAL["README"].read_text())
+    assert {"README", *listed} == MANUAL.keys()

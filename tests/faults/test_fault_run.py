@@ -1,4 +1,4 @@
-"""FAULT_RUN=long makes it long, and FAULT_SEED picks other faults. See docs/deployment.md."""
+"""FAULT_RUN=long makes it long, and FAULT_SEED picks other faults. See docs/fault-run.md."""
 
 import json
 import os

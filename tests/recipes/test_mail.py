@@ -11,7 +11,8 @@ from tests.recipes.smtp import smtp_server
 
 pytestmark = pytest.mark.once
 
-RECIPE = section("recipes.md", "Send Django's mail through a queue").replace("shop.", "app.")
+PAGE = "send-mail-through-a-queue.md"
+RECIPE = section(PAGE, "Send Django's mail through a queue").replace("shop.", "app.")
 EVERYTHING = r"""
     import django
     from email.message import MIMEPart

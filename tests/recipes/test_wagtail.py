@@ -12,7 +12,7 @@ from tests.support.tools import ROOT
 
 pytestmark = pytest.mark.only_on("postgresql", "sqlite")
 
-RECIPE = blocks(section("recipes.md", "Wagtail"))
+RECIPE = blocks(section("send-mail-through-a-queue.md", "Wagtail"))
 SETTINGS = """
 import environ
 from cms.settings.dev import *

@@ -25,7 +25,7 @@ class Problem(NamedTuple):
 
 
 def app_of(page):
-    return f"pages.{Path(page).stem.lower()}"
+    return "pages." + re.sub(r"\W", "_", page.removeprefix("docs/").removesuffix(".md").lower())
 
 
 class Project:
@@ -49,7 +49,10 @@ class Project:
     def add_page(self, page, builds_on):
         """A block headed `# shop/x.py` goes in the app's x.py, and the others in one script."""
         text, app = (ROOT / page).read_text(), app_of(page)
-        files = defaultdict(str, {"models.py": "from .order import Order as Order, models\n"})
+        files = defaultdict(str)
+        if "class Order(" not in text:
+            files["order.py"] = ORDER
+            files["models.py"] = "from .order import Order as Order, models\n"
         for block in BLOCK.finditer(text):
             name, line = block[1] or "script.py", text.count("\n", 0, block.start(2))
             code = re.sub(r"\bfrom shop\b", f"from {app_of(builds_on)}", block[2])
@@ -57,7 +60,7 @@ class Project:
                 code = code.replace("from .", f"from {app_of(builds_on)}.")
             files[name] += "\n" * (line - files[name].count("\n")) + code
         files.pop("settings.py", None)  # they add to settings that are not shown
-        for name, code in {"order.py": ORDER, **files}.items():
+        for name, code in files.items():
             self.write(f"{app.replace('.', '/')}/{name}", code, page)
         self._apps.append(app)
 
