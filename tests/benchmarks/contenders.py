@@ -12,6 +12,8 @@ PEER_PACKAGES = [
     "dbos",
     "absurd-sdk",
     "absurdctl",
+    "awa-pg",
+    "django-ox",
 ]
 
 
@@ -114,6 +116,26 @@ PGQUEUER = Contender(
     packages=("pgqueuer",),
     install=(*RUN_PGQUEUER, "install"),
 )
+RUN_AWA = ("-m", "tests.benchmarks.producers.awa")
+AWA = Contender(
+    "awa",
+    producer="awa",
+    worker=(*RUN_AWA, "4", "200"),
+    unfinished="awa.jobs WHERE state <> 'completed'",
+    backlog=15_000,
+    packages=("awa-pg",),
+    install=(*RUN_AWA, "install"),
+)
+OX = Contender(
+    "django-ox",
+    producer="django_tasks",
+    worker=("manage.py", "ox_worker", "--verbosity=0"),
+    unfinished="django_ox_oxtask WHERE status <> 'SUCCESSFUL'",
+    backlog=400,
+    apps=("django_ox",),
+    packages=("django-ox",),
+    settings=task_backend("django_ox.backend.OxBackend"),
+)
 
 # Those above are at their defaults. These are as their documentation advises for throughput.
 FAST_DJ_QUEUE = DJ_QUEUE.but(
@@ -127,6 +149,8 @@ FAST_PROCRASTINATE = PROCRASTINATE.but(
     "concurrency 16", worker=(*PROCRASTINATE.worker, "--concurrency=16")
 )
 FAST_PGQUEUER = PGQUEUER.but("batch 500", worker=(*RUN_PGQUEUER, "500"))
+FAST_AWA = AWA.but("500 at once, 10 ms poll", worker=(*RUN_AWA, "500", "10"))
+FAST_OX = OX.but("concurrency 4", worker=(*OX.worker, "--concurrency=4"))
 RUN_DBOS = ("-m", "tests.benchmarks.producers.dbos")
 FAST_DBOS = Contender(
     "DBOS, 500 partitions, 10 ms poll",

@@ -1,6 +1,8 @@
 """Limits and pauses across real workers."""
 
 import signal
+from collections import Counter
+from itertools import accumulate
 
 import pytest
 from django.db import transaction
@@ -116,3 +118,57 @@ def test_a_burst_ends_though_a_limited_queue_has_messages_for_somebody_else(
 
     assert project.worker("--burst").wait() == 0
     assert messages.get().pKey == "theirs"
+
+
+def claims_by_size():
+    return Counter(ArchivedMessage.objects.values_list("lastAttemptAt", flat=True))
+
+
+def test_quick_messages_are_claimed_ahead_within_half_the_places(project, declare):
+    declare('Queue("jobs", concurrency=40, keep=None).handler(lambda message: None)')
+    messages.offer_batch("jobs", map(Offer, range(300)))
+
+    assert project.worker("--threads", 1, "--burst").wait() == 0
+
+    assert claims_by_size().total() == 300
+    assert 1 < max(claims_by_size().values()) <= 20
+    assert not Permit.objects.exists()
+
+
+def test_concurrency_holds_when_quick_messages_turn_slow(project, declare, open_gate):
+    declare("""
+        @Queue("jobs", concurrency=12).handler
+        def handle(message):
+            if message.payload >= 200:
+                note(message)
+                gate()
+                note(message, "end")
+    """)
+    messages.offer_batch("jobs", map(Offer, range(260)))
+    for _ in range(3):
+        project.worker("--threads", 5)
+
+    project.wait_for_records(12)  # so no place is left with a message that waits for a thread
+    assert Permit.objects.count() == 12
+    open_gate()
+    wait_until(lambda: not messages.exists())
+
+    changes = [1 if entry["event"] == "start" else -1 for entry in project.records()]
+    assert max(accumulate(changes)) == 12
+
+
+def test_a_message_that_waited_too_long_for_its_rate_is_claimed_again(project, declare):
+    declare("""
+        @Queue("jobs", rate="100000/s", keep=None).handler
+        def handle(message):
+            if message.payload == 30:
+                time.sleep(0.2)  # beyond the margin of this rate
+    """)
+    messages.offer_batch("jobs", [Offer(number, key=f"{number:02}") for number in range(60)])
+
+    assert project.worker("--threads", 1, "--burst").wait() == 0
+
+    slow, following = (ArchivedMessage.objects.get(pKey=key) for key in ("30", "31"))
+    assert max(claims_by_size().values()) > 1
+    assert following.lastAttemptAt > slow.lastAttemptAt
+    assert following.attemptCount == 1
