@@ -1,6 +1,6 @@
 """The values that go into and come out of a `Table`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,6 +23,11 @@ class RowRef:
     token: str | None
     group: str | None = field(default=None, kw_only=True)
     workflow: str | None = field(default=None, kw_only=True)
+
+
+def text_refs(ids: Iterable[str]) -> list[RowRef]:
+    """For a table whose primary key is text, such as that of steps or of group permits."""
+    return [RowRef(id, id, None) for id in ids]
 
 
 class PerRow(dict[Any, Any]):

@@ -29,7 +29,7 @@ def block(store: Store, locked: Sequence[RowRef], **changes: Any) -> None:
 
 
 def unblock(store: Store, rows: Sequence[RowRef], still: Q) -> set[Any]:
-    """Make them due now, behind all that is due already. Returns the ids of those not locked.
+    """Make them due now, behind all that is due already. Returns the ids that it could lock.
 
     The rows may have changed since they were read, so only those that `still` match are moved.
     """

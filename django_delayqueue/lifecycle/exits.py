@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from .attempts import AttemptResult
+from .attempts import AttemptResult, Expired, Failed, Succeeded
 
 
 class Removal(Enum):
@@ -32,3 +32,14 @@ class Changed:
 Exit = AttemptResult | Removal | Changed
 Exits = Mapping[Any, Exit]
 """By `RowRef`. An attempt's result has a `Lease`, except that a prune also gives `Expired`."""
+
+
+def is_dead_letter(exit: Exit) -> bool:
+    return isinstance(exit, Failed) and exit.delay_ms is None
+
+
+def is_archived(exit: Exit, keep_ms: int | None) -> bool:
+    """Whether the row goes to the archive, in a queue that keeps its history for `keep_ms`."""
+    if isinstance(exit, Succeeded | Expired):
+        return keep_ms != 0
+    return is_dead_letter(exit) or exit in (Removal.CANCELLED, Removal.ABANDONED)

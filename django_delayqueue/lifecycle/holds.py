@@ -24,7 +24,10 @@ class _Row(NamedTuple):
     lockUuid: str | None
 
     def due_at(self, now: int) -> int:
-        """A lease is no due time. Nor is being blocked: what it waits for may end unseen."""
+        """The time to restore later, which is now for a row that is held, leased or blocked.
+
+        A blocked row must not be restored as blocked: what it waits for may end meanwhile.
+        """
         if self.scheduledAt is None or self.scheduledAt == clock.BLOCKED or self.lockUuid:
             return now
         return self.scheduledAt
@@ -56,7 +59,10 @@ def reschedule(store: Store, refs: Sequence[RowRef], due_at: Any) -> Exits:
 
 
 def cancel(store: Store, refs: Sequence[RowRef]) -> Exits:
-    """The archive keeps only the first due time, so note another, unless both have passed."""
+    """The archive keeps only a row's first due time, so a changed one is noted in its trail.
+
+    That is not needed if both times have passed.
+    """
     now = clock.now_ms()
     moved = {
         row.id: row

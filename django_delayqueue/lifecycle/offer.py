@@ -12,12 +12,11 @@ from .. import signals
 from ..core.iterables import grouped
 from ..dialects import Dialect, NewRow, RowRef
 from ..dialects.base.upsert import Outcomes
-from ..dialects.columns import COMPARED
 from ..offers import Offer, OfferOptions, OfferResult, Outcome
 from ..storage import transactions
 from ..storage.notify import wake_workers
 from ..storage.store import Store, locate
-from . import handler_context
+from . import handler_context, repeated_keys
 from .context import write_in_middleware
 from .exits import Removal
 from .finish import finish, reactions_of
@@ -93,7 +92,8 @@ def write_rows(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:
         nonlocal keys_are_new
         if not keys_are_new:
             return _upsert(store, dialect, rows)
-        keys_are_new = False  # to a second attempt, since this one may commit unseen
+        # A second attempt has to upsert, since this one may commit and then lose its connection.
+        keys_are_new = False
         dialect.upsert.insert(joining.blocked_behind_firsts(store, rows)[0])
         return [Outcome.CREATED] * len(rows)
 
@@ -104,7 +104,7 @@ def load_rows(store: Store, rows: Sequence[NewRow]) -> None:
     """Store rows of one kind, with no outcomes asked for. Of those that share a key, one wins."""
     distinct = list({row.pKey: row for row in rows}.values())
     may_meet_workflows = store.shape.is_extended and store.run(store.related_table("Step").exists)
-    if may_meet_workflows or reactions_of(store, rows):  # they have to hear what is replaced
+    if may_meet_workflows or reactions_of(store, rows):  # both need to know what is replaced
         write_rows(store, distinct)
     else:
         _commit(store, distinct, lambda: store.dialect.upsert.load(distinct))
@@ -120,7 +120,7 @@ def _commit(store: Store, rows: Sequence[NewRow], attempt: Callable[[], R]) -> R
 
 
 def _upsert(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> list[Outcome]:
-    rounds, outcomes = _plan(rows)
+    rounds, outcomes = repeated_keys.plan(rows)
     handler_context.before_change(store, ((row.pKind, row.pKey) for row in rows))
     reacting = _with_reactions(store, rows)
     if reacting and len(rows) == 1:
@@ -160,7 +160,7 @@ def _upsert_round(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> Out
         return written
     ignored = [row for row in rows if row.can_update and row[:2] not in written]
     for kind, same in grouped(ignored, attrgetter("pKind")).items():
-        own = store if kind == store.kind else Store.of_kind(kind, *store.place)
+        own = store.with_kind(kind)
         with dialect.table.transaction():
             stored = _find(own, [row.pKey for row in same])
             locked = dialect.table.lock_anew(kind, list(stored.values()))
@@ -172,8 +172,7 @@ def _upsert_round(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> Out
 
 def _with_reactions(store: Store, rows: Sequence[NewRow]) -> list[Store]:
     """Nothing else in `finish` applies to a replacement, so the other queues need not go there."""
-    kinds = sorted({row.pKind for row in rows})
-    stores = [store if kind == store.kind else Store.of_kind(kind, *store.place) for kind in kinds]
+    stores = map(store.with_kind, sorted({row.pKind for row in rows}))
     return [each for each in stores if reactions_of(each, rows)]
 
 
@@ -181,50 +180,6 @@ def _find(store: Store, keys: Iterable[str]) -> dict[str, RowRef]:
     columns = ("id", *store.shape.key_fields)
     rows = store.table.find(columns, "pKey", list(keys), pKind=store.kind)
     return {ref.key: ref for _, refs in locate(*store.place, rows) for ref in refs}
-
-
-def _plan(rows: Sequence[NewRow]) -> tuple[list[Sequence[int]], dict[int, Outcome]]:
-    """Split rows into at most four rounds without repeated keys, and foresee what can be."""
-    if len({(row.pKind, row.pKey) for row in rows}) == len(rows):
-        return [range(len(rows))], {}
-    by_key = grouped(range(len(rows)), lambda index: rows[index][:2])
-    rounds: list[list[int]] = [[], [], [], []]
-    foreseen: dict[int, Outcome] = {}
-    for indexes in by_key.values():
-        for round_, index in zip(rounds, _worth_sending(rows, indexes, foreseen), strict=False):
-            round_.append(index)
-    return [round_ for round_ in rounds if round_], foreseen
-
-
-def _worth_sending(
-    rows: Sequence[NewRow], indexes: list[int], foreseen: dict[int, Outcome]
-) -> list[int]:
-    """Of one key's offers, only the first, and the first that may update, depend on the table."""
-    asked, changes = indexes[:1], []
-    stored = rows[indexes[0]] if rows[indexes[0]].can_update else None
-    for index in indexes[1:]:
-        row = rows[index]
-        if not row.can_update or (stored is not None and _same(stored, row)):
-            foreseen[index] = Outcome.IGNORED
-            continue
-        if stored is None:
-            asked.append(index)
-        else:
-            foreseen[index] = Outcome.UPDATED
-            changes.append(index)
-        stored = row
-    # The last change alone might match the stored row again, and then would not void its lease.
-    return asked + changes[-2:]
-
-
-def _same(one: NewRow, other: NewRow) -> bool:
-    return _compared(one) == _compared(other)
-
-
-def _compared(row: NewRow) -> list[Any]:
-    # psycopg's wrappers of JSON and bytes keep their value in `obj`, and compare by identity.
-    own = [repr(getattr(value, "obj", value)) for value in (row.own_columns or {}).values()]
-    return [*[getattr(row, name) for name in COMPARED], list(row.own_columns or ()), own]
 
 
 def drop(store: Store, key: str) -> bool:

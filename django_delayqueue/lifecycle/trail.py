@@ -33,7 +33,7 @@ def failed(trail: Any, lease: Lease, result: Failed) -> Trail:
 
 
 def with_due_time(trail: Any, event: str, due_at: int) -> Trail:
-    """One beyond the limit if need be, so that it pushes out no failure and no start."""
+    """The trail may pass `MAX_ENTRIES` by one, so that this pushes out no failure or start."""
     return [*without_due_time(trail), {"event": event, "at": clock.now_ms(), "due": due_at}]
 
 

@@ -36,9 +36,10 @@ def requeue(archived: QuerySet[Any], *, force: bool, resume: bool = True) -> int
     using = archived.db
     whole = archived.model._base_manager.using(using)
     newer = Q(pKind=OuterRef("pKind"), pKey=OuterRef("pKey"), pk__gt=OuterRef("pk"))
-    # Oldest first: a key's newest row leaves the archive only once its older ones are behind us.
+    # Rows are walked oldest first. Otherwise, once a key's newest row had left the archive, the
+    # one before it would pass for the newest.
     newest = archived.filter(~Exists(archived.filter(newer))).annotate(size=Length("payload"))
-    if not force:  # a later message of that key has had the last word
+    if not force:  # leave a failure archived if its key has finished again since
         newest = newest.filter(Q(outcome="succeeded") | ~Exists(whole.filter(newer)))
     # What fails again while this runs is not retried a second time.
     last = whole.order_by("-pk").values_list("pk").first()

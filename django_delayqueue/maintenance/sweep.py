@@ -16,7 +16,7 @@ from ..storage.states import bigint
 from ..storage.store import Store, by_table
 from . import bulk
 
-# A row that has just been unblocked is due at the time of another clock, which may be ahead.
+# Another machine, whose clock may be this far ahead, sets the due time of a row that it unblocks.
 CLOCK_MARGIN_MS = 60_000
 
 

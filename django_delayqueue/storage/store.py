@@ -1,3 +1,5 @@
+"""Finding the table and the database that hold a queue's messages."""
+
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
@@ -150,6 +152,10 @@ class Store(NamedTuple):
     def related_sql(self, model_name: str) -> dialects.Table:
         """The same, for statements that are too frequent for the ORM."""
         return dialects.of(self.connection, app_model(model_name), self.spec.lease_ms).table
+
+    def with_kind(self, kind: str) -> Self:
+        """The queue of this kind in the same table, which may be this one."""
+        return self if kind == self.kind else self.of_kind(kind, *self.place)
 
     def beside(self, label: str, kind: str) -> Self:
         """Another queue in the same database, by its model's label and its kind."""

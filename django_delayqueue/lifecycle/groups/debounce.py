@@ -11,7 +11,7 @@ from ...storage.store import Store
 from .. import attempts
 from ..archive import archive_copy
 from ..attempts import Failed, Succeeded
-from ..exits import Exit, Exits, Removal
+from ..exits import Exit, Exits, Removal, is_dead_letter
 from ..finish import finish
 from ..lease import Lease
 from . import line, positions
@@ -70,13 +70,12 @@ def finish_merged(store: Store, exits: Exits) -> None:
 
 
 def _is_final(exit: Exit) -> bool:
-    if isinstance(exit, Failed):
-        return exit.delay_ms is None
-    return isinstance(exit, Succeeded) or exit in (Removal.STARTED, Removal.MOVED)
+    is_done = isinstance(exit, Succeeded) or exit in (Removal.STARTED, Removal.MOVED)
+    return is_done or is_dead_letter(exit)
 
 
 def _merged_into(store: Store, leases: Sequence[Any]) -> dict[Lease, list[Lease]]:
-    """Lock them, and stand each in for a lease, which is what `finish` writes a result from."""
+    """Lock the rows merged into each lease. They become leases too, since `finish` needs those."""
     by_position = {positions.MERGED + lease.id: lease for lease in leases}
     groups = {lease.group for lease in leases}
     lines = line.read_ranges(store, groups, [positions.ALL_MERGED], 2 * MOST_MERGED)

@@ -9,7 +9,11 @@ from . import line, permits, positions
 
 
 def ranked(store: Store, rows: Sequence[NewRow]) -> list[NewRow]:
-    """For an upsert, which keeps a replaced row's id and gives out new ids in order of key."""
+    """Put undelayed rows at the back of their lines, by an explicit position.
+
+    After an upsert the ids cannot show the order: a replaced row keeps its id, and new ids are
+    given out in order of key.
+    """
     options = store.spec.groups
     if options is not None and not options.is_serial:
         return list(rows)
@@ -58,7 +62,7 @@ def blocked_behind_firsts(store: Store, rows: Sequence[NewRow]) -> tuple[list[Ne
 
 
 def stand_in_for(store: Store, ignored_firsts: Iterable[NewRow]) -> None:
-    """No claim would come to the rows that were blocked behind these."""
+    """Set a timer for each group whose first offer was ignored, or the rest would stay blocked."""
     permits.look_again(store, {row.group: 0 for row in ignored_firsts})
 
 

@@ -105,8 +105,7 @@ def unblock(store: Store, rows: Iterable[InLine]) -> None:
     """It waits for no lock. A row that is locked is left to a later claim."""
     missed = []
     for kind, same in grouped(rows, attrgetter("pKind")).items():
-        own = store if kind == store.kind else Store.of_kind(kind, *store.place)
-        moved = blocking.unblock(own, refs(same), _IS_WAITING)
+        moved = blocking.unblock(store.with_kind(kind), refs(same), _IS_WAITING)
         missed += [row.group for row in same if row.id not in moved]
     permits.look_again_soon(store, missed)
 

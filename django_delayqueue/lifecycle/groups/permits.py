@@ -19,7 +19,8 @@ from ... import dialects
 from ...core import clock
 from ...core.groups import Groups
 from ...core.iterables import grouped
-from ...dialects import PerRow, RowRef
+from ...dialects import PerRow
+from ...dialects.rows import text_refs
 from ...storage.notify import wake_workers
 from ...storage.store import Store
 
@@ -100,7 +101,7 @@ def count_starts(store: Store, starts: Mapping[str, int], known: Permits, until:
         else:
             new.append(Permit(_unique(START), group, count, until))
     add(store, new)
-    _table(store).update(store.kind, _refs(amounts), {"amount": amounts})
+    _table(store).update(store.kind, text_refs(amounts), {"amount": amounts})
 
 
 def look_again(store: Store, times: Mapping[str, int]) -> None:
@@ -116,17 +117,17 @@ def look_again_soon(store: Store, groups: Iterable[str]) -> None:
 
 def lock(store: Store, holders: Iterable[str]) -> set[str]:
     """Return those that could be locked at once."""
-    return _table(store).lock(store.kind, _refs(holders), wait=False)
+    return _table(store).lock(store.kind, text_refs(holders), wait=False)
 
 
 def extend(store: Store, holders: Collection[str], until: int, *, wait: bool) -> set[str]:
     """Return those that were extended."""
-    return _table(store).update(store.kind, _refs(holders), {"expiresAt": until}, wait=wait)
+    return _table(store).update(store.kind, text_refs(holders), {"expiresAt": until}, wait=wait)
 
 
 def end(store: Store, holders: Collection[str]) -> None:
-    """Delete them. A claim has locked those that it is blocking rows behind: those end later."""
-    deleted = _table(store).delete(store.kind, _refs(holders), wait=False)
+    """Delete them. One that a claim has locked to block rows behind it is left to a later claim."""
+    deleted = _table(store).delete(store.kind, text_refs(holders), wait=False)
     end_at_next_claim(store, [holder for holder in holders if holder not in deleted])
 
 
@@ -142,16 +143,12 @@ def expire(store: Store, lapsed_before: int) -> set[str]:
     rows = rows.exclude(holder__startswith=PLACE, expiresAt__gt=lapsed_before)
     found = dict(rows.values_list("holder", "group")[:MOST_EXPIRED])
     named = {holder.split("/", 2)[2] for holder in found if holder.startswith(ENDED)}
-    _table(store).delete(store.kind, _refs(found.keys() | named), wait=False)
+    _table(store).delete(store.kind, text_refs(found.keys() | named), wait=False)
     return set(found.values())
 
 
 def _unique(sort: str) -> str:
     return sort + secrets.token_hex(12)
-
-
-def _refs(holders: Iterable[str]) -> list[RowRef]:
-    return [RowRef(holder, holder, None) for holder in holders]
 
 
 def _table(store: Store) -> dialects.Table:

@@ -37,7 +37,7 @@ ALL_RANKED = Positions(1, 2**63 - 1)
 
 
 def in_line(now: int) -> list[Positions]:
-    """All but those that are delayed beyond `now`. The three have to be read apart and merged."""
+    """All positions but those delayed beyond `now`. Read each range alone, and merge the rows."""
     return [Positions(REQUEUED, DELAYED + now), ALL_BY_ID, ALL_RANKED]
 
 

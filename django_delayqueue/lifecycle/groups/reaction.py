@@ -9,8 +9,7 @@ from ...core import clock
 from ...dialects import in_callers_transaction
 from ...dialects.shapes import Shape
 from ...storage.store import Store
-from ..attempts import Failed
-from ..exits import Exits, Removal
+from ..exits import Exits, Removal, is_dead_letter
 from ..lease import Lease
 from . import debounce, line, permits, stops
 
@@ -32,8 +31,7 @@ class GroupReaction:
         options = store.spec.groups
         exits = {row: exit for row, exit in exits.items() if row.group is not None}
         if options is not None and options.stops_on_failure:
-            failed = [row for row, exit in exits.items() if isinstance(exit, Failed)]
-            stops.add(store, [row for row in failed if exits[row].delay_ms is None])  # type: ignore[union-attr]
+            stops.add(store, [row for row, exit in exits.items() if is_dead_letter(exit)])
         if options is not None and options.debounce is not None:
             debounce.finish_merged(store, exits)
         if unleased := {row: exit for row, exit in exits.items() if row.token is None}:

@@ -7,7 +7,7 @@ from typing import Any
 from django.db import transaction
 from django.db.models import QuerySet
 
-from ...dialects.rows import chunks
+from ...dialects.rows import chunks, text_refs
 from ...storage.store import Store, app_model
 from .. import handler_context
 from ..exits import Removal
@@ -33,14 +33,14 @@ def discard(store: Store, workflows: Iterable[str]) -> None:
 
 
 def delete_records(store: Store, doomed: Sequence[tuple[str, str | None]]) -> None:
-    """Each is given by its id and its gather's. What is locked just now is left to the sweep."""
+    """`doomed` holds (record id, gather id) pairs. Rows that are locked are left to the sweep."""
     found = gathers.read(store, [gather for _, gather in doomed if gather is not None])
     cancel_children(store, found.values())
-    deleted = gathers.table(store).delete(store.kind, records.refs(found), wait=False)
+    deleted = gathers.table(store).delete(store.kind, text_refs(found), wait=False)
     for id in deleted:
         gathers.results_of(store, id).delete()
     ids = [id for id, gather in doomed if gather in deleted or gather not in found]
-    records.table(store).delete(store.kind, records.refs(ids), wait=False)
+    records.table(store).delete(store.kind, text_refs(ids), wait=False)
 
 
 @contextmanager

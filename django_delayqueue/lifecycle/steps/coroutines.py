@@ -20,7 +20,7 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.01, 0.5
 
 async def step(journal: Journal, name: str, function: Any, args: Any, kwargs: Any) -> Any:
     call = _next_call(journal, STEP, name)
-    # A recorded step must let the other tasks start too, or a replay would number calls otherwise.
+    # Let other tasks start even if this step is recorded, or a replay would reorder their calls.
     await asyncio.sleep(0)
     if not journal.is_loaded:
         await sync_to_async(journal.load)()

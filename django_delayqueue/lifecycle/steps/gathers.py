@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from django.db.models import Q, QuerySet
 
 from ...dialects import Table
+from ...dialects.rows import text_refs
 from ...storage.store import Store
 from . import records
 
@@ -16,7 +17,7 @@ _child_key = re.compile(KEY_START + r"([0-9a-f]{32})/(\d{6})").fullmatch
 
 
 class Gather(NamedTuple):
-    """A row of the model of this name."""
+    """A row of `models.Gather`."""
 
     workflow: str
     table: str
@@ -67,7 +68,7 @@ def table(store: Store) -> Table:
 def read(store: Store, ids: Iterable[str], *, lock: str | None = None) -> dict[str, Gather]:
     """`lock` is None, "wait" or "skip"."""
     sql = table(store)
-    rows = sql.select(store.kind, records.refs(ids), sql.listed(Gather._fields), lock=lock)
+    rows = sql.select(store.kind, text_refs(ids), sql.listed(Gather._fields), lock=lock)
     return {gather.id: gather for gather in map(Gather._make, rows)}
 
 
@@ -77,4 +78,4 @@ def of_workflows(store: Store, workflows: Collection[str]) -> list[Gather]:
 
 
 def update(store: Store, ids: Iterable[str], **changes: Any) -> None:
-    table(store).update(store.kind, records.refs(ids), changes)
+    table(store).update(store.kind, text_refs(ids), changes)

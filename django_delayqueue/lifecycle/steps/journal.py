@@ -82,6 +82,11 @@ class Journal:
         self.records: dict[str, Record] = {}
         self.events: dict[tuple[str, int], Record] = {}
         """By name and occurrence."""
+        self._calls: Counter[str] = Counter()
+        self._is_exactly_once = self.store.spec.delivery == "exactly-once"
+        self._owes_fence = False
+
+        # Only `coroutines.py` sets the rest. It is kept here because it lasts for one run.
         self.refusal: StepError | None = None
         """Raised in an asyncio task, where the handler might never see it."""
         self.open_wait: Record | None = None
@@ -89,9 +94,7 @@ class Journal:
         self.tasks: set[object] = set()
         """The asyncio tasks that have made a call."""
         self.task_of_name: dict[str, object] = {}
-        self._calls: Counter[str] = Counter()
-        self._is_exactly_once = self.store.spec.delivery == "exactly-once"
-        self._owes_fence = False
+        """Which task uses each name, not counting a task's first call."""
 
     # Replaying
 
@@ -172,7 +175,7 @@ class Journal:
             record = record._replace(position=len(self.records))
 
         def attempt() -> None:
-            # The answer to a commit may have been lost.
+            # On a retry, look first: the last try may have committed and then lost its connection.
             if not (next(tries) and record in records.read(self.store, self.workflow)):
                 self._store(record, is_new, along_with)
 
@@ -209,7 +212,10 @@ class Journal:
             steps.save(row, is_new)
 
     def fence(self) -> bool:
-        """An exactly-once run leaves this to its end, or its lock would hold up producers."""
+        """Note new records on the message's row. False if the lease has been lost.
+
+        An exactly-once run does this only at its end, or the row's lock would hold up producers.
+        """
         store, is_owed, self._owes_fence = self.store, self._owes_fence, False
         wait, rows = waits_for_locks.get(), [self.lease]
         return not is_owed or bool(store.table.update(store.kind, rows, self._progress, wait=wait))
@@ -225,7 +231,7 @@ class Journal:
     # Losing the lease
 
     def without_records(self) -> BaseException:
-        """What to raise on finding that some are gone, as when the message is replaced just now."""
+        """What to raise when records are missing, as when the message has just been replaced."""
         if self._is_still_leased():
             return StepError("Some records of its steps have been deleted. Offer it again.")
         return self._lost()

@@ -10,11 +10,12 @@ from typing import Any
 
 from ...core.iterables import grouped
 from ...dialects import PerRow, RowRef
+from ...dialects.rows import text_refs
 from ...exceptions import InvalidPayload
 from ...storage.store import Store
 from .. import attempts, blocking
 from ..attempts import Expired, Failed, Succeeded
-from ..exits import Exit, Exits, Removal
+from ..exits import Exit, Exits, Removal, is_dead_letter
 from . import gathers, records
 from .gathers import Gather
 
@@ -39,11 +40,9 @@ def ending_children(exits: Exits) -> list[Any]:
 
 
 def _is_final(exit: Exit) -> bool:
-    if isinstance(exit, Failed):
-        return exit.delay_ms is None
-    return isinstance(exit, Succeeded | Expired) or (
-        isinstance(exit, Removal) and exit in _OF_REMOVAL
-    )
+    if isinstance(exit, Removal):
+        return exit in _OF_REMOVAL
+    return isinstance(exit, Succeeded | Expired) or is_dead_letter(exit)
 
 
 def ending_of(exit: Exit) -> Ending:
@@ -87,12 +86,12 @@ def record(store: Store, endings: Mapping[str, Ending]) -> None:
 
 
 def reopen(store: Store, keys: Iterable[str]) -> None:
-    """Have parents wait again for these children, unless they have gone on with their failures."""
+    """Have parents wait for these children again, unless they caught the failure and went on."""
     by_id, results = _by_gather(keys, str), store.related_sql("ChildResult")
     for id, gather in gathers.read(store, by_id, lock="wait").items():
         if gather.pending or gather.isFatal:
             stored = results.find(("key", "outcome"), "key", by_id[id])
-            failed = records.refs(key for key, outcome in stored if outcome != SUCCEEDED)
+            failed = text_refs(key for key, outcome in stored if outcome != SUCCEEDED)
             count = len(results.delete(store.kind, failed))
             gathers.update(store, [id], pending=gather.pending + count)
 

@@ -13,8 +13,7 @@ from django.db.models.functions import Substr
 from ...dialects.rows import chunks
 from ...dialects.shapes import Shape
 from ...storage.store import Store, app_model
-from ..attempts import Expired, Failed, Succeeded
-from ..exits import Exit, Exits, Removal
+from ..exits import Exits, is_archived
 from .gathers import KEY_START
 
 KEYS_PER_QUERY = 500
@@ -43,7 +42,7 @@ class ParentReaction:
 
     def react(self, store: Store, exits: Exits) -> None:
         children = [row for row in exits if row.key.startswith(KEY_START)]
-        keys = [row.key for row in children if _is_archived(store, exits[row])]
+        keys = [row.key for row in children if is_archived(exits[row], store.spec.keep_ms)]
         archive = store.related_table("ArchivedMessage")
         for part in chunks(keys, KEYS_PER_QUERY):
             # Updated by id, so that InnoDB does not wait for the keys' earlier rows.
@@ -52,11 +51,3 @@ class ParentReaction:
 
 
 PARENTS = ParentReaction()
-
-
-def _is_archived(store: Store, exit: Exit) -> bool:
-    if isinstance(exit, Succeeded | Expired):
-        return store.spec.keep_ms != 0
-    if isinstance(exit, Failed):
-        return exit.delay_ms is None
-    return exit in (Removal.CANCELLED, Removal.ABANDONED)

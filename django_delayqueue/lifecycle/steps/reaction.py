@@ -12,7 +12,7 @@ from ...exceptions import ChildFailed
 from ...storage.store import Store
 from .. import blocking
 from ..attempts import Expired, Failed, Succeeded, Suspended
-from ..exits import Exits, Removal
+from ..exits import Exits, Removal, is_archived
 from . import children, cleanup, events, gathers, outcomes, records
 from .gathers import KEY_START
 
@@ -62,14 +62,14 @@ def _note_fatal_gathers(store: Store, exits: Exits) -> None:
 
 
 def _clean_up(store: Store, exits: Exits) -> None:
-    """Records go wherever the row goes. Only a dead letter's children run on without it."""
+    """Cancel a workflow's children as it ends, and delete its records unless it is archived.
+
+    A dead letter keeps both, so that a requeue can resume it.
+    """
     archived: list[str] = []
     deleted: list[str] = []
     for row, exit in exits.items():
-        if isinstance(exit, Succeeded | Expired):
-            (deleted if store.spec.keep_ms == 0 else archived).append(row.workflow)
-        elif isinstance(exit, Removal):
-            is_kept = exit in (Removal.CANCELLED, Removal.ABANDONED)
-            (archived if is_kept else deleted).append(row.workflow)
+        if isinstance(exit, Succeeded | Expired | Removal):
+            (archived if is_archived(exit, store.spec.keep_ms) else deleted).append(row.workflow)
     cleanup.cancel_children(store, gathers.of_workflows(store, archived))
     cleanup.discard(store, deleted)

@@ -5,7 +5,8 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ...dialects import RowRef, Table
+from ...dialects import Table
+from ...dialects.rows import text_refs
 from ...storage.store import Store
 
 # The sorts of record. They are stored, so they must not change.
@@ -64,9 +65,4 @@ def find(store: Store, columns: Sequence[str], workflows: Iterable[str], **same:
 
 
 def update(store: Store, id: str, **changes: Any) -> None:
-    table(store).update(store.kind, refs([id]), changes)
-
-
-def refs(ids: Iterable[str]) -> list[RowRef]:
-    """For any table with a text as its primary key."""
-    return [RowRef(id, id, None) for id in ids]
+    table(store).update(store.kind, text_refs([id]), changes)
