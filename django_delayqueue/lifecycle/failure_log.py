@@ -16,6 +16,7 @@ logger = logging.getLogger("django_delayqueue")
 # In each period, one error is logged this many times with its traceback. The rest are counted.
 IN_FULL = 10
 PERIOD = 10.0
+INNER_CALLS = 10
 
 
 @dataclass
@@ -76,9 +77,11 @@ def log_counts() -> float:
 
 
 def _count(lease: Lease, failure: Failed) -> int:
-    # Not by its text, which often names the message.
+    # Not by its text, which often names the message, nor by the outer calls, which pile up when
+    # one exception object is raised again.
     error = failure.error
-    same = lease.store.kind, failure.delay_ms is None, type(error), site_of(error)
+    types = type(error), type(error.__cause__ or error.__context__)
+    same = lease.store.kind, failure.delay_ms is None, types, site_of(error)[-INNER_CALLS:]
     with _lock:
         if (repeats := _repeats.get(same)) is None:
             repeats = _repeats[same] = _Repeats(time.monotonic(), 0, lease, failure)

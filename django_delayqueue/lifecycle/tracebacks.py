@@ -5,6 +5,8 @@ from types import TracebackType
 from typing import Any
 
 MOST_REMEMBERED = 1000
+# An exception object that is raised again and again has a new and longer stack each time.
+DEEPEST_REMEMBERED = 100
 _CALLER = "django_delayqueue.execution"
 
 Site = tuple[tuple[str, str, int, int], ...]
@@ -46,10 +48,12 @@ def text_of(error: BaseException) -> str:
 def _stack_of(error: BaseException) -> _FormattedStack:
     site = site_of(error)
     if (stack := _stacks.get(site)) is None:
+        lines: list[Any] = format_tb(_from_the_handler(error.__traceback__))
+        stack = _FormattedStack(lines)
         if len(_stacks) >= MOST_REMEMBERED:
             _stacks.clear()
-        lines: list[Any] = format_tb(_from_the_handler(error.__traceback__))
-        stack = _stacks[site] = _FormattedStack(lines)
+        if len(site) <= DEEPEST_REMEMBERED:
+            _stacks[site] = stack
     return stack
 
 

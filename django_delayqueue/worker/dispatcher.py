@@ -184,7 +184,7 @@ class Dispatcher:
             )
         if claimed.leases or claimed.discarded:
             poller.takeover.wrote()
-        answered_at = time.monotonic()
+        poller.claim_took = took = time.monotonic() - asked_at
         poller.locked_out(claimed.was_locked_out)
         poller.was_limited = claimed.was_limited and poller.executor.handler.where is None
         poller.claimed(claimed.leases, is_streaming=bool(ahead) and len(claimed.leases) == limit)
@@ -197,9 +197,8 @@ class Dispatcher:
             self._start(poller, started)
         if claimed.leases or not claimed.met_suspect:  # one that waits to be alone keeps its turn
             poller.turn = asked_at
-        if started and answered_at > latest_start(poller, asked_at):
+        if started and asked_at + took > latest_start(poller, asked_at):
             # Its jobs are given back. If every claim is this slow, nothing runs, so say why.
-            took = answered_at - asked_at
             raise OperationalError(f"A claim took {took:.1f} s, which is longer than the lease.")
         return self._plan_next_look(poller, claimed, limit)
 

@@ -56,6 +56,7 @@ class QueuePoller:
         self.next_due: list[NextDue] = []
         self.turn = 0.0
         """When it last claimed. The queue that has waited longest goes first."""
+        self.claim_took = 0.0
         self.look_at = 0.0
         self.wake_list: set[QueuePoller] = set()
         """Shared by the queues of its pool, and emptied by their `Turns`."""
@@ -130,7 +131,8 @@ class QueuePoller:
             threads = 1 if self._pace < QUICK else self.pool.width
             by_pace = self._pace / threads + OVERHEAD * self.job_size
             by_rate = rate.period_ms / 1000 / rate.starts * self.job_size
-            most = min(most, int(rate.ahead_ms / 3000 / max(by_pace, by_rate)))
+            margin = rate.ahead_ms / 1000 - self.claim_took
+            most = min(most, int(margin / 3 / max(by_pace, by_rate)))
         return most
 
     # Where to claim from

@@ -54,7 +54,7 @@ def test_a_new_run_replaces_its_own_section_of_the_page(tmp_path):
 
     write("drain", [11.11])
     page.write_text(page.read_text() + "\nProse.\n")
-    write("drain_peers", [2500])
+    write("drain_databases", [2500])
     write("drain", [1234, 900, 56789])
 
     drain, peers = page.read_text().split("Prose.")

@@ -172,3 +172,28 @@ def test_a_message_that_waited_too_long_for_its_rate_is_claimed_again(project, d
     assert max(claims_by_size().values()) > 1
     assert following.lastAttemptAt > slow.lastAttemptAt
     assert following.attemptCount == 1
+
+
+def test_nothing_is_claimed_ahead_while_claims_take_longer_than_the_margin_of_the_rate(
+    project, declare
+):
+    declare("""
+        from django.db.backends.signals import connection_created
+
+        def slow_claims(execute, sql, *arguments):
+            if sql.startswith("INSERT") and "permit" in sql:
+                record(event="claim")
+                time.sleep(0.06)
+            return execute(sql, *arguments)
+
+        def watch(connection, **_):
+            connection.execute_wrappers.append(slow_claims)
+
+        connection_created.connect(watch)
+        Queue("jobs", rate="1000/s").handler(lambda message: None)
+    """)
+    messages.offer_batch("jobs", map(Offer, range(20)))
+
+    assert project.worker("--threads", 1, "--burst").wait() == 0
+
+    assert len(project.records(event="claim")) == 20

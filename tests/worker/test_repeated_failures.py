@@ -6,7 +6,7 @@ import traceback
 import pytest
 
 from django_delayqueue import Offer
-from django_delayqueue.lifecycle.tracebacks import text_of
+from django_delayqueue.lifecycle.tracebacks import DEEPEST_REMEMBERED, text_of
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 
 messages = DelayedMessage.objects
@@ -49,6 +49,28 @@ def test_each_failure_is_stored_and_signalled_but_repeats_are_logged_as_a_count(
         assert "queues.py" in row.lastError.splitlines()[1]
     for row in ArchivedMessage.objects.all():
         assert f"Order {row.pKey} is gone." in row.errorSummary
+
+
+def test_one_exception_object_is_counted_and_wrapped_errors_are_told_apart(project, declare):
+    declare("""
+        from django_delayqueue.lifecycle import tracebacks
+
+        outage = ConnectionError("The last answer was no.")
+
+        @Queue("jobs", retry=lambda failures, error: 3600).handler
+        def handle(message):
+            record(deepest=max(map(len, tracebacks._stacks), default=0))
+            if message.payload < 60:
+                raise outage
+            raise ValueError from (KeyError("rare") if message.payload == 89 else OSError())
+    """)
+    messages.offer_batch("jobs", map(Offer, range(90)))
+    worker = project.worker("--burst", "--threads", 1)
+    assert worker.wait() == 0
+
+    assert re.search(r"more times .*: ConnectionError: The last answer", worker.log)
+    assert re.search(r"^KeyError: 'rare'", worker.log, re.MULTILINE)
+    assert max(each["deepest"] for each in project.records()) <= DEEPEST_REMEMBERED
 
 
 def raised(error, cause=None, during=None):

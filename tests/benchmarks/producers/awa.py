@@ -44,8 +44,14 @@ async def offer_batches(client, batches):
         await client.enqueue_many_copy(list(map(Numbered, numbers)), queue="jobs")
 
 
+@with_client
+async def install(client):
+    await client.migrate()
+    await client.install_queue_storage()  # its fast engine, which its first worker would turn on
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "install":
-        with_client(awa.AsyncClient.migrate)()
+        install()
     else:
         work(*map(int, sys.argv[1:]))

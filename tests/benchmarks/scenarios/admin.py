@@ -4,8 +4,9 @@ Each page is requested through Django's test client, with 1,000 rows in each tab
 1,000,000. The rows are spread over four queues and three priorities. Of the live ones, 10% are due,
 5% held, 200 running or retrying, and the rest due within two days; 10% of the finished ones are
 dead letters. Each queue has an hour's and a day's live metrics, the same at both sizes.
-A figure is the median of five requests. Then all the live messages of one queue
-are put on hold by one action, in a process whose peak memory is read before and after.
+A figure is the median of five requests. The tables show the main pages and the slowest, and the
+target covers every page. Then all the live messages of one queue are put on hold by one action,
+in a process whose peak memory is read before and after.
 """
 
 import resource
@@ -44,6 +45,7 @@ PAGES = {
     "schedules": "schedulestate/",
     "workers": "workerrecord/",
 }
+SHOWN = ("overview", "messages", "search for a key", "dead letters by error")
 
 NUMBERS = {
     "postgresql": "generate_series(1::bigint, {count}) AS numbers (n)",
@@ -160,9 +162,9 @@ def compare(bench, database):
         samples = bench.interleave(lambda name: trials[name].call(open_pages), [*trials])
         growth = large.call(hold_a_queue)
     times = {page: pick(samples, page) for page in PAGES}
-    for name, size in sizes.items():
-        by_page = {page: times[page][name] for page in PAGES}
-        yield Figures(f"{title}, {size:,} rows", "ms", by_page)
+    slowest = max(PAGES, key=lambda page: statistics.median(times[page]["large"]))
+    shown = {page: times[page]["large"] for page in (*SHOWN, slowest)}
+    yield Figures(f"{title}, {sizes['large']:,} rows", "ms", shown)
     ratios = [Figures(page, "ms", times[page]).ratio("large", "small") for page in PAGES]
     yield Target(f"{title}: the most that a page slows, as a factor", max(ratios), at_most=3)
     yield Target(f"{title}: MB of memory that the action adds", growth, at_most=10)

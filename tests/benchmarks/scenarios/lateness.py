@@ -13,10 +13,10 @@ from statistics import quantiles
 
 from tests.benchmarks import producers
 from tests.benchmarks.bench import TITLES
-from tests.benchmarks.contenders import DJ_QUEUE, OURS, PGQUEUER, PROCRASTINATE, TASKS_DB
+from tests.benchmarks.contenders import AWA, DJ_QUEUE, OURS, OX, PGQUEUER, PROCRASTINATE, TASKS_DB
 from tests.benchmarks.results import Figures, Target, pick
 
-PEERS = [PGQUEUER, PROCRASTINATE, TASKS_DB, DJ_QUEUE]
+PEERS = [PGQUEUER, AWA, PROCRASTINATE, TASKS_DB, DJ_QUEUE, OX]
 ELSEWHERE = {OURS.but(TITLES[name]).name: name for name in ("mariadb", "mysql", "sqlite")}
 
 
@@ -69,13 +69,14 @@ def run(bench):
         return percentiles(bench, *where)
 
     samples = bench.interleave(measure, [OURS, *PEERS, *ELSEWHERE])
-    for kind in KINDS:
+    for kind, most in zip(KINDS, (0.8, 0.2), strict=True):
         p50, p99 = (
             Figures(key, "ms", pick(samples, key)) for key in (f"{kind}, p50", f"{kind}, p99")
         )
         yield from (p50, p99)
         yield Target(f"{p50.title} on PostgreSQL, in ms", p50[OURS], at_most=5)
-        share = max(p99.ratio(OURS, peer) for peer in PEERS)
-        yield Target(f"{p99.title}, as a share of the best peer's", share, at_most=0.2)
+        for times in (p50, p99):
+            share = max(times.ratio(OURS, peer) for peer in PEERS)
+            yield Target(f"{times.title}, as a share of the best peer's", share, at_most=most)
         for name, database in ELSEWHERE.items():
             yield Target(f"{p99.title} on {TITLES[database]}, in ms", p99[name], at_most=250)

@@ -9,9 +9,11 @@ from dataclasses import replace
 
 from tests.benchmarks import producers
 from tests.benchmarks.contenders import (
+    AWA,
     DJ_QUEUE,
     FAST_DJANGO_Q,
     OURS,
+    OX,
     PGQUEUER,
     PROCRASTINATE,
     TASKS_DB,
@@ -20,7 +22,7 @@ from tests.benchmarks.results import Figures, Target
 
 KEYED = OURS.but("with keys", producer="delayqueue_keyed")
 BARE = replace(OURS, name="Bare INSERT through Django", producer="bare_insert")
-PEERS = [PGQUEUER, PROCRASTINATE, FAST_DJANGO_Q, TASKS_DB, DJ_QUEUE]
+PEERS = [PGQUEUER, AWA, OX, PROCRASTINATE, FAST_DJANGO_Q, TASKS_DB, DJ_QUEUE]
 
 
 def offer_rate(bench, contender, produce, count):
@@ -36,6 +38,6 @@ def run(bench):
         return offer_rate(bench, contender, producers.offer_singly, count)
 
     # PgQueuer is close, so it goes right beside ours, and in more rounds than usual.
-    samples = bench.interleave(measure, [KEYED, BARE, OURS, *PEERS], rounds=9)
+    samples = bench.interleave(measure, [KEYED, BARE, OURS, *PEERS], rounds=5)
     yield (rates := Figures("One offer", "messages/s", samples))
-    yield Target("Times the fastest peer", min(rates.ratio(OURS, p) for p in PEERS), at_least=1)
+    yield Target("Times the fastest peer", min(rates.ratio(OURS, p) for p in PEERS), at_least=1.15)
