@@ -1,6 +1,7 @@
 """What .ci/run does: installs what is missing (on Debian), lints, and tests on each Django."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -21,19 +22,23 @@ from tests.support.environments import (
     suite_environment,
 )
 
-# Python, Django and the arguments of tests/run. The newest pair runs everything, on Debian's
-# PostgreSQL. The lowest versions run the contract on every database, since Django and the drivers
-# write much of that SQL, and the rest on one. Their PostgreSQL is the newest. Spark's tests
-# run once more, on the oldest PySpark.
+# Python, Django and the arguments of tests/run. Every test on every database and every Django
+# would take hours, so each database gets the whole suite on one Django: MySQL on the lowest, and
+# the others on the newest. The contract runs on every database with both, since Django and the
+# drivers write much of its SQL. The newest Django has Debian's PostgreSQL, and the rest this one.
 NEW_POSTGRESQL = "18"
 SLIM = "--without spark,browser"
-SLOW = "--ignore tests/faults --ignore tests/benchmarks --ignore tests/test_packaging.py"
-NEWEST = ("3.13", "6.1", "--durations 10")
-OLDER = [
-    ("3.11", "lowest", f"{SLIM} tests/contract"),
-    ("3.11", "lowest", f"{SLIM} --databases postgresql --ignore tests/contract {SLOW}"),
+CORE = "tests/contract tests/test_schema.py tests/worker/test_delivery.py"
+COSTLY = ("faults", "benchmarks", "test_packaging.py", "test_example.py", "recipes/test_wagtail.py")
+CHEAP = " ".join(f"--ignore tests/{path}" for path in COSTLY)
+NEWEST = ("3.13", "6.1", "--databases sqlite,postgresql,mariadb --durations 10")
+OTHERS = [
+    ("3.11", "lowest", f"{SLIM},once --databases mysql"),
     ("3.11", "lowest", "--without browser,readstream,connect --databases sqlite tests/spark"),
+    ("3.11", "lowest", f"{SLIM} --databases postgresql -m 'once or only_on' {CHEAP}"),
+    ("3.11", "lowest", f"{SLIM} --databases sqlite,postgresql,mariadb {CORE}"),
     ("3.12", "6.0", f"{SLIM} --databases sqlite tests/contract tests/tasks"),
+    ("3.13", "6.1", f"{SLIM} --databases mysql {CORE} tests/test_checks.py"),
 ]
 
 # These have no suffix, so ruff must be told about them.
@@ -95,18 +100,30 @@ def checks():
 def run_suite(python, django, arguments, log=sys.stdout, env=None):
     command = [find_python(python), "tests/run", "--complete", "--django", django]
     title = f"Python {python}, Django {django}: {arguments}"
-    return step(title, command + arguments.split(), log, env)
+    return step(title, command + shlex.split(arguments), log, env)
 
 
-def tests():
-    """The older versions run beside the newest, since much of their time goes on waiting."""
-    env = os.environ | {"POSTGRESQL_BIN": str(new_postgresql())}
-    with tempfile.TemporaryFile("w+", errors="replace") as log, ThreadPoolExecutor(1) as lane:
-        older = [lane.submit(run_suite, *each, log, env) for each in OLDER]
-        results = [run_suite(*NEWEST), *[each.result() for each in older]]
+def run_suite_aside(suite, env):
+    """Keep its output back, so that it does not mix with that of the runs beside it."""
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        result = run_suite(*suite, log, env)
         log.seek(0)
-        print(log.read())
-    return results
+        return result, log.read()
+
+
+def checks_and_tests():
+    """The other runs go on beside the newest, two at a time, since they spend time waiting."""
+    env = os.environ | {"POSTGRESQL_BIN": str(new_postgresql())}
+    for python, _, _ in OTHERS:
+        find_python(python)  # It may install that Python, which two runs must not do at once.
+    with ThreadPoolExecutor(2) as pool:
+        others = [pool.submit(run_suite_aside, suite, env) for suite in OTHERS]
+        yield from checks()
+        yield run_suite(*NEWEST)
+        for other in others:
+            result, output = other.result()
+            print(output)
+            yield result
 
 
 def main():
@@ -116,7 +133,7 @@ def main():
     install_debian_packages()
     if not tools.mysqld():
         from_conda_forge("mysql", "mysql-server=8.4")
-    passed, lines = zip(*checks(), *tests(), strict=True)
+    passed, lines = zip(*checks_and_tests(), strict=True)
     print("\n### Summary", *lines, sep="\n")
     return 0 if all(passed) else 1
 

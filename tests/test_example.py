@@ -14,6 +14,8 @@ from tests.support.processes import Process, is_alive
 from tests.support.servers import free_port
 from tests.support.tools import ROOT
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = ROOT / "example_project"
 DOUBLE_CLICKS = """
 from collections import Counter

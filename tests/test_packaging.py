@@ -11,7 +11,7 @@ import pytest
 from tests.support.checkout import copy_checkout
 from tests.support.environments import DEPENDENCIES, EXTRAS, lowest
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.slow]
 
 QUEUES = """
 from pathlib import Path

@@ -10,7 +10,7 @@ from tests.benchmarks.contenders import ORDERED, OURS
 from tests.benchmarks.report import Section
 from tests.benchmarks.results import Figures, Target
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.slow]
 
 
 def test_every_scenario_states_its_method():

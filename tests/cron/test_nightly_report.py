@@ -21,6 +21,7 @@ call_command("run_delayqueue_worker", "--burst", "--queues", "reports")
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_the_example_shop_reports_yesterdays_sales(tmp_path):
     env = os.environ | {
         "DATABASE_URL": f"sqlite:///{tmp_path}/shop.sqlite3",

@@ -9,6 +9,7 @@ from tests.support.tools import ROOT
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_the_example_shops_own_tests_pass():
     variables = {
         "DJANGO_SETTINGS_MODULE": "config.settings",

@@ -1,6 +1,5 @@
 """The site that `wagtail start` makes, with the recipe's settings and two real workers."""
 
-import fcntl
 import sys
 
 import django
@@ -8,7 +7,6 @@ import pytest
 
 from tests.recipes.pages import blocks, section
 from tests.support.environments import DEPENDENCIES, EXTRAS, Environment
-from tests.support.tools import ROOT
 
 pytestmark = pytest.mark.only_on("postgresql", "sqlite")
 
@@ -101,15 +99,12 @@ EDITOR = """
 
 @pytest.fixture
 def wagtail_python():
-    """Beside this pass's own version of Django. Passes that run at once take turns to install."""
+    """Beside this pass's own version of Django."""
     series = "{}.{}".format(*django.VERSION)
     name = "wagtail-python{}.{}-django{}".format(*sys.version_info[:2], series)
-    (ROOT / ".venvs").mkdir(exist_ok=True)
-    with (ROOT / ".venvs" / f"{name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        environment = Environment(name)
-        ours = [*DEPENDENCIES, *EXTRAS["postgres"], "django-environ"]
-        environment.install(["wagtail", f"Django=={series}.*", *ours])
+    environment = Environment(name)
+    ours = [*DEPENDENCIES, *EXTRAS["postgres"], "django-environ"]
+    environment.install(["wagtail", f"Django=={series}.*", *ours])
     return environment.python
 
 

@@ -1,11 +1,13 @@
 """Pythons and virtual environments, made on demand. Needs only the standard library."""
 
+import fcntl
 import os
 import re
 import shutil
 import subprocess
 import sys
 import tomllib
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support import tools
@@ -64,16 +66,28 @@ class Environment:
         self.folder = ROOT / ".venvs" / name
         self.python = self.folder / "bin" / "python"
         self._installed = self.folder / "installed.txt"
-        if not self._installed.exists():
-            subprocess.run([base_python, "-m", "venv", "--clear", self.folder], check=True)
-            self._installed.touch()
+        with self._locked():
+            if not self._installed.exists():
+                subprocess.run([base_python, "-m", "venv", "--clear", self.folder], check=True)
+                self._installed.touch()
 
     def install(self, requirements, *, optional=False):
         """Install what was not installed before. A failure is fatal unless `optional`."""
         if self.at_lowest:
             requirements = [lowest(each) for each in requirements]
-        if set(requirements) <= set(self._installed.read_text().splitlines()):
-            return
+        with self._locked():
+            if not set(requirements) <= set(self._installed.read_text().splitlines()):
+                self._pip_install(requirements, optional)
+
+    @contextmanager
+    def _locked(self):
+        """Runs that go on at the same time take turns to change the environment."""
+        self.folder.parent.mkdir(exist_ok=True)
+        with Path(f"{self.folder}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def _pip_install(self, requirements, optional):
         print(f"Installing into {self.folder.relative_to(ROOT)}:", *requirements, flush=True)
         pip = [self.python, "-m", "pip", "install", "--quiet", *requirements]
         done = subprocess.run(pip, capture_output=True, text=True)

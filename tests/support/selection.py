@@ -11,6 +11,8 @@ from tests.support.databases import DATABASES, kind_of
 
 # A test module that imports one of these cannot even be collected without it.
 IMPORTS = {"spark": "pyspark|pyarrow", "browser": "playwright"}
+# A quick run keeps these slow tests, so that it still tries a real worker.
+QUICK_WITH_A_WORKER = "tests/worker/test_delivery.py"
 
 
 def database_url():
@@ -34,7 +36,14 @@ def left_out():
     }
 
 
+def is_slow(item):
+    """Each process that a test starts takes about a second to set Django up."""
+    return bool(item.get_closest_marker("slow")) or "make_project" in item.fixturenames
+
+
 def is_selected(item):
+    if listed("TESTS_QUICK") and is_slow(item) and not item.nodeid.startswith(QUICK_WITH_A_WORKER):
+        return False
     if any(item.get_closest_marker(name) for name in left_out()):
         return False
     if "server" in item.fixturenames and tools.missing(this_database()):

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.support.passes import with_a_pass_for_once
+from tests.support.selection import QUICK_WITH_A_WORKER
 from tests.support.tools import ROOT
 
 pytestmark = pytest.mark.once
@@ -29,10 +30,23 @@ def test_once_on_a_server(): pass
 
 def test_skipping(): skip()
 """
+SLOW_SUITE = """
+from pytest import fixture, mark
+
+@fixture
+def make_project(): pass
+
+def test_plain(): pass
+
+@mark.slow
+def test_marked(): pass
+
+def test_with_a_project(make_project): pass
+"""
 
 
-def outcomes(folder, **variables):
-    (folder / "test_suite.py").write_text(SUITE)
+def outcomes(folder, suite=SUITE, **variables):
+    (folder / "test_suite.py").write_text(suite)
     env = {"PATH": os.environ["PATH"], "PYTHONPATH": str(ROOT), **variables}
     flags = ["--disable-plugin-autoload", "-p", "tests.support.selection", "-v"]
     command = [sys.executable, "-m", "pytest", *flags]
@@ -47,6 +61,14 @@ def outcomes(folder, **variables):
 def test_once_means_the_first_pass_that_can_run_the_test(tmp_path, url, selected):
     found = outcomes(tmp_path, DATABASE_URL=url, TESTS_DATABASES="sqlite postgresql mysql")
     assert found == {"plain": "PASSED", selected: "PASSED", "skipping": "SKIPPED"}
+
+
+def test_a_quick_run_leaves_out_slow_tests_and_those_with_a_project(tmp_path):
+    everything = outcomes(tmp_path, SLOW_SUITE).keys()
+    quick = outcomes(tmp_path, SLOW_SUITE, TESTS_QUICK="1").keys()
+
+    assert (everything - quick, quick) == ({"marked", "with_a_project"}, {"plain"})
+    assert (ROOT / QUICK_WITH_A_WORKER).exists()
 
 
 def test_a_skip_fails_in_ci(tmp_path):

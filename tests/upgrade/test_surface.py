@@ -12,7 +12,7 @@ import pytest
 from tests.support.tools import ROOT
 from tests.upgrade.surface import PACKAGE, UNSTATED
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.slow]
 
 PUBLIC = "admin apps cron models prometheus signals status task_backend testing"
 NAMED_BY_MIGRATIONS = "models.fields models.indexes"
