@@ -4,6 +4,9 @@ The handler inserts one row a message, which commits with the ack: 2,000 message
 30,000 through a batch handler and `bulk_create`. The bare loop runs the same transactions in Django
 with no queue: the same INSERT, and a raw DELETE by primary key in place of the ack. A loop of the
 INSERTs alone shows what the ack itself costs.
+
+The worker sends one statement more than the bare loop in each transaction. It sets the idle limit
+after which the server frees the locks of a worker that has frozen.
 """
 
 import time
