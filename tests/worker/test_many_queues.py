@@ -54,12 +54,24 @@ def test_resting_queues_wake_for_an_offer_a_due_time_and_a_resume(project, decla
 def test_slow_peeks_add_no_pause_query_for_each_queue(project, declare):
     declare(f"""
         from django.db.backends.signals import connection_created
+        from django_delayqueue.worker import poller
+        from django_delayqueue.worker.dispatcher import Dispatcher
+
+        # On a busy machine, a round could outlast the time for which a slow peek is trusted.
+        poller.RESUME_FACTOR = 10_000
+        rounds, dispatch = [], Dispatcher.dispatch
+
+        def count_rounds(*arguments, **options):
+            rounds.append(None)
+            return dispatch(*arguments, **options)
+
+        Dispatcher.dispatch = count_rounds
 
         def slow_peeks(execute, sql, *arguments):
             if "WHERE paused" in sql:
                 time.sleep(0.05)
             elif "paused" in sql:
-                record(event="pause query")
+                record(event="pause query", round=len(rounds))
             return execute(sql, *arguments)
 
         def watch(connection, **_):
@@ -74,4 +86,5 @@ def test_slow_peeks_add_no_pause_query_for_each_queue(project, declare):
     assert project.worker("--burst").wait() == 0
 
     assert not messages.exists()
-    assert 0 < len(project.records(event="pause query")) < len(NAMES)
+    in_each_round = Counter(each["round"] for each in project.records(event="pause query"))
+    assert set(in_each_round.values()) == {1}
