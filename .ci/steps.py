@@ -39,6 +39,7 @@ OTHERS = [
     ("3.11", "lowest", f"{SLIM} --databases sqlite,postgresql,mariadb {CORE}"),
     ("3.12", "6.0", f"{SLIM} --databases sqlite tests/contract tests/tasks"),
     ("3.13", "6.1", f"{SLIM} --databases mysql {CORE} tests/test_checks.py"),
+    ("3.13", "6.1", "--without browser,once --databases mysql tests/spark"),
 ]
 
 # These have no suffix, so ruff must be told about them.

@@ -12,7 +12,7 @@ from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from tests.admin.browser import content, logged_in, press
 from tests.admin.pages import MESSAGES, OVERVIEW, kill
 
-pytestmark = [pytest.mark.browser, pytest.mark.only_on("sqlite")]
+pytestmark = [pytest.mark.browser, pytest.mark.only_on("sqlite", "postgresql")]
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from tests.admin.test_browser import content, press, visit  # noqa: F401
 from tests.admin.test_overview import declare
 from tests.admin.test_reports import start_worker
 
-pytestmark = [pytest.mark.browser, pytest.mark.only_on("sqlite")]
+pytestmark = [pytest.mark.browser, pytest.mark.only_on("sqlite", "postgresql")]
 
 LONG = "notifications-to-customers-" * 3
 PAGES = [OVERVIEW, f"{OVERVIEW}?queue={LONG}", WORKERS, GROUPS, ERRORS, CAMPAIGNS]
