@@ -1,6 +1,6 @@
 """A delayed message queue that lives in your Django project's own database."""
 
-from .core.groups import Groups
+from .cron.declaring import CronMessage
 from .envelope import Envelope
 from .exceptions import (
     ChildFailed,
@@ -19,13 +19,12 @@ from .exceptions import (
     TooManyLapses,
     WaitInTransaction,
 )
-from .lifecycle.log_fields import LogFilter
+from .groups.options import Groups
+from .lifecycle.announce import LogFilter
 from .middleware import Middleware
-from .offers import Child, Offer, OfferContext, OfferResult, Outcome
+from .offers import Child, Offer, OfferContext, OfferResult, Outcome, Progress, Result
 from .queues import Queue
-from .results import Progress, Result
 from .retry import Backoff, Fail, Retry
-from .schedules import CronMessage
 from .serializers import JSON, Bytes, Serializer, Text
 from .topics import Topic
 

@@ -29,14 +29,14 @@ class DelayQueueConfig(AppConfig):
 
 
 def _register_reactions() -> None:
-    from .lifecycle import deleting, finish
-    from .lifecycle.groups.reaction import GROUPS
-    from .lifecycle.steps.parents import PARENTS
-    from .lifecycle.steps.reaction import STEPS
+    from .groups.exits import GROUPS
+    from .lifecycle import bulk, finish
+    from .steps.exits import STEPS
+    from .steps.gathers import PARENTS
 
     # PARENTS comes before STEPS, which may delete the gathers that it reads.
     finish.reactions[:] = [GROUPS, PARENTS, STEPS]
-    deleting.watch_tables()
+    bulk.watch_tables()
 
 
 def declare_task_queues() -> bool:

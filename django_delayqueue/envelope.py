@@ -7,20 +7,20 @@ from django.utils.asyncio import async_unsafe
 
 from .core import clock, validation
 from .core.clock import Duration
-from .core.decorators import alters_data, async_twin
 from .core.generics import T
 from .core.registry import QueueRef
+from .core.utils import alters_data, async_twin
+from .db.store import Store
 from .exceptions import InvalidArgument
 from .lifecycle import consume, handler_context
+from .lifecycle.consume import move
 from .lifecycle.lease import Lease
-from .lifecycle.move import move
 from .lifecycle.offer import offer_one
-from .lifecycle.steps import calls, coroutines, events
-from .lifecycle.steps.children import gather, listing
-from .lifecycle.steps.journal import journal_of
-from .lifecycle.steps.records import GATHER, RECEIVE, SLEEP
 from .offers import Child, OfferOptions, OfferResult
-from .storage.store import Store
+from .steps import calls, events
+from .steps.children import gather, listing
+from .steps.journal import journal_of
+from .steps.records import GATHER, RECEIVE, SLEEP
 
 
 class Envelope(Generic[T]):
@@ -150,7 +150,7 @@ class Envelope(Generic[T]):
         self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """The function may be async or plain."""
-        return await coroutines.step(journal_of(self._lease), name, function, args, kwargs)
+        return await calls.astep(journal_of(self._lease), name, function, args, kwargs)
 
     @alters_data
     def sleep(
@@ -164,7 +164,7 @@ class Envelope(Generic[T]):
     async def asleep(
         self, name: str, duration: Duration | None = None, *, until: datetime | None = None
     ) -> None:
-        await coroutines.wait(journal_of(self._lease), SLEEP, name, calls.sleep, duration, until)
+        await calls.wait(journal_of(self._lease), SLEEP, name, calls.sleep, duration, until)
 
     @alters_data
     def receive_event(self, event: str, *, timeout: Duration | None = None) -> Any:
@@ -175,7 +175,7 @@ class Envelope(Generic[T]):
     @alters_data
     async def areceive_event(self, event: str, *, timeout: Duration | None = None) -> Any:
         journal = journal_of(self._lease)
-        return await coroutines.wait(journal, RECEIVE, event, events.receive, timeout)
+        return await calls.wait(journal, RECEIVE, event, events.receive, timeout)
 
     @alters_data
     def gather(
@@ -190,7 +190,7 @@ class Envelope(Generic[T]):
         self, name: str, children: Iterable[Child], *, return_exceptions: bool = False
     ) -> list[Any]:
         journal, given = journal_of(self._lease), listing(children)
-        return await coroutines.wait(journal, GATHER, name, gather, given, return_exceptions)
+        return await calls.wait(journal, GATHER, name, gather, given, return_exceptions)
 
     aprogress = async_twin(progress)
     amove = async_twin(move)

@@ -14,12 +14,12 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.debug import sensitive_variables
 from django.views.decorators.http import require_safe
 
-from . import status
 from .core import validation
-from .core.activity import OUTCOMES, Activity
-from .core.histograms import BOUNDS
+from .core.activity import BOUNDS, OUTCOMES, Activity
 from .exceptions import ConfigurationError
 from .status import trends
+from .status.counting import LIVE_STATES
+from .status.overview import Overview, QueueStatus
 
 try:
     from prometheus_client import CollectorRegistry
@@ -84,7 +84,7 @@ class QueueCollector(Collector):
 
     def _read(self) -> Iterator[Metric]:
         with _closing_new_connections():
-            families, overview = _families(), status.Overview()
+            families, overview = _families(), Overview()
             names = overview.names if self._undeclared else _lasting(overview)
             for name, activity in trends.totals(names).items():
                 _add_gauges(families, overview.of(name, cap=self._cap))
@@ -116,7 +116,7 @@ def metrics(
     return HttpResponse(encode(collectors), content_type=content_type)
 
 
-def _lasting(overview: status.Overview) -> list[str]:
+def _lasting(overview: Overview) -> list[str]:
     """The declared queues, and a bounded number of others, those that have had a worker first."""
     names = [name for name in overview.names if not overview.is_temporary(name)]
     others = [name for name in names if not overview.whereabouts(name).declared]
@@ -171,8 +171,8 @@ def _add_totals(families: dict[str, Any], queue: str, activity: Activity) -> Non
         families[name].add_metric([queue], buckets, histogram.seconds)
 
 
-def _add_gauges(families: dict[str, Any], queue: status.QueueStatus) -> None:
-    for state in status.LIVE_STATES:
+def _add_gauges(families: dict[str, Any], queue: QueueStatus) -> None:
+    for state in LIVE_STATES:
         families["messages"].add_metric([queue.name, state], queue.counts[state].value)
     age = queue.oldest_due_age
     values = {

@@ -14,28 +14,25 @@ from django.dispatch import Signal
 from . import signals
 from .core import registry, validation
 from .core.clock import Duration
-from .core.decorators import alters_data, async_twin
 from .core.generics import T
-from .core.groups import Groups
-from .core.handlers import Handler
-from .core.registry import Declaration, QueueRef
+from .core.registry import Declaration, Handler, QueueRef
 from .core.spec import DEFAULT_RETRY, DEFAULT_SERIALIZER, OPTIONS, Delivery, QueueSpec
-from .dialects.shapes import shape_of
+from .core.utils import alters_data, async_twin
+from .cron.declaring import Schedulable
+from .db.columns import shape_of
+from .db.store import Store
 from .envelope import Envelope, Envelopes
 from .exceptions import ConfigurationError, InvalidArgument
+from .groups.options import Groups
 from .lifecycle import consume, lookup
-from .lifecycle.move import move
+from .lifecycle.bulk import cancel
+from .lifecycle.consume import Poll, PollOptions, claim_key, first, move
+from .lifecycle.limits import is_paused, set_paused
 from .lifecycle.offer import drop, offer_batch, offer_one
-from .lifecycle.poll import Poll, PollOptions, claim_key, first
-from .lifecycle.steps import events
-from .maintenance.bulk import cancel
-from .maintenance.pause import is_paused, set_paused
-from .offers import Child, ChildOptions, Offer, OfferOptions, OfferResult
-from .results import Progress, Result
+from .offers import Child, ChildOptions, Offer, OfferOptions, OfferResult, Progress, Result
 from .retry import RetryPolicy
-from .schedules import Schedulable
 from .serializers import Serializer
-from .storage.store import Store
+from .steps import events
 
 if TYPE_CHECKING:
     from .models import ArchiveQuerySet, Queued

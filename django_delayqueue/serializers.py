@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, Generic, Protocol, TypeVar, overload
 
-from .core import conf, repeats, round_trip, schemas, strict_json
+from .core import conf, schemas, strict_json
 from .exceptions import InvalidArgument, InvalidPayload
 
 T = TypeVar("T")
@@ -42,10 +42,10 @@ class JSON(Generic[T]):
             return strict_json.dumps(payload)
         if not isinstance(payload, self.schema | dict):
             raise _wrong_type(self.schema, payload)
-        repeats.refuse_huge(payload, "payload")
+        strict_json.refuse_huge(payload, "payload")
         data = strict_json.dumps(schemas.flatten(payload))
         # Refuse now what the consumer would refuse later, or would read as something else.
-        round_trip.require_same(payload, self.loads(data))
+        schemas.require_same(payload, self.loads(data))
         return data
 
     def loads(self, data: bytes, /) -> T:

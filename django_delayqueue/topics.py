@@ -6,13 +6,13 @@ from typing import Generic, Unpack
 from django.apps import apps
 
 from .core import registry, validation
-from .core.decorators import alters_data, async_twin
 from .core.generics import T
 from .core.registry import QueueRef
+from .core.utils import alters_data, async_twin
+from .db.store import Store
 from .exceptions import ConfigurationError, InvalidArgument
 from .lifecycle.offer import offer_to_all
 from .offers import Offer, OfferOptions, OfferResult
-from .storage.store import Store
 
 
 class Topic(Generic[T]):

@@ -16,7 +16,7 @@ from django_delayqueue import Queue, _compat
 from django_delayqueue.models import DelayedMessage
 from django_delayqueue.task_backend import results
 from django_delayqueue.task_backend.calls import Call
-from tests.tasks.framework import IMMEDIATE, PACKAGE, signals, task, task_backends
+from tests.task_backend.framework import IMMEDIATE, PACKAGE, signals, task, task_backends
 from tests.testapp.models import Invoice
 
 

@@ -5,7 +5,7 @@ from django.db import models
 from django.test.utils import isolate_apps
 
 from django_delayqueue import ConfigurationError, Queue
-from django_delayqueue.checks import queues as checks
+from django_delayqueue import checks as checks
 from django_delayqueue.models import AbstractDelayedMessage, Queued
 from tests.testapp.models import Invoice
 

@@ -5,9 +5,9 @@ from django.db import IntegrityError, connection
 
 from django_delayqueue import Offer, Queue
 from django_delayqueue.core import clock
+from django_delayqueue.db.store import Store
 from django_delayqueue.models import DelayedMessage
 from django_delayqueue.status.counting import count_live
-from django_delayqueue.storage.store import Store
 from tests.testapp.models import OwnMessage
 
 

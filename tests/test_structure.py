@@ -2,13 +2,14 @@
 
 import ast
 import inspect
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
 import pytest
 
 from django_delayqueue import Queue
 from django_delayqueue.core.spec import OPTIONS
-from django_delayqueue.dialects.columns import COLUMNS, NAMES
+from django_delayqueue.db.columns import COLUMNS, NAMES
 from django_delayqueue.models import DelayedMessage, Queued
 from tests.support.tools import ROOT
 
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.once
 
 
 def import_graph():
-    """Every import counts, also one that is only for types or inside a function."""
+    """What each module imports as it loads. Imports that are only for types do not count."""
     files = {
         ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
         for path in (ROOT / "django_delayqueue").rglob("*.py")
@@ -24,7 +25,7 @@ def import_graph():
     graph = {module: set() for module in files}
     for module, path in files.items():
         package = ".".join(path.parent.relative_to(ROOT).parts)
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in ast.parse(path.read_text()).body:
             if isinstance(node, ast.ImportFrom):
                 source = resolve_name("." * node.level + (node.module or ""), package)
                 named = [f"{source}.{alias.name}" for alias in node.names]
@@ -32,22 +33,11 @@ def import_graph():
     return graph
 
 
-def reachable(graph, start):
-    found, todo = set(), [start]
-    while todo:
-        new = graph[todo.pop()] - found
-        found |= new
-        todo += new
-    return found
-
-
-def test_no_ring_of_imports_has_more_than_ten_files():
+def test_no_import_leads_back_to_its_module():
     graph = import_graph()
-    reach = {module: reachable(graph, module) for module in graph}
-    rings = [{other for other in reach[module] if module in reach[other]} for module in graph]
 
-    assert "django_delayqueue.core.spec" in reach["django_delayqueue.queues"]
-    assert len(largest := max(rings, key=len)) <= 10, sorted(largest)
+    assert "django_delayqueue.core.spec" in graph["django_delayqueue.queues"]
+    TopologicalSorter(graph).prepare()  # raises CycleError, which names the modules
 
 
 def test_the_list_of_columns_is_the_models():

@@ -5,10 +5,13 @@ from copy import copy
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
+from django import forms
+from django.apps import apps
 from django.conf import settings
 from django.contrib import admin, messages
+from django.contrib.admin import helpers
 from django.contrib.admin.models import CHANGE, LogEntry
-from django.contrib.admin.options import get_content_type_for_model
+from django.contrib.admin.options import IS_POPUP_VAR, TO_FIELD_VAR, get_content_type_for_model
 from django.core.exceptions import PermissionDenied
 from django.db import connections, transaction
 from django.db.models import Model, QuerySet
@@ -16,16 +19,59 @@ from django.forms import BaseForm
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import NoReverseMatch, URLPattern, path, reverse
+from django.utils import dateformat
 from django.utils.functional import Promise
 from django.utils.http import urlencode
+from django.utils.module_loading import import_string
 from django.utils.text import capfirst
 from django.utils.translation import ngettext
 
-from ..maintenance.stored_schedules.meaning import is_schedulable
+from ..core import clock
+from ..cron.timetables import is_schedulable
 from ..models import QueueState
 from ..status import inventory
-from . import submissions, themes
-from .lists import search
+from . import display, search, submissions
+
+# JOINED What a theme's templates expect of any ModelAdmin, for pages that are no list or model
+# JOINED form.
+
+
+def page_context(model_admin: Any, request: HttpRequest) -> dict[str, Any]:
+    """The names that Django's change form and change list are drawn with."""
+    opts = model_admin.opts
+    return {
+        **model_admin.admin_site.each_context(request),
+        "opts": opts,
+        "app_label": opts.app_label,
+        "media": model_admin.media,
+        "subtitle": None,
+        "preserved_filters": model_admin.get_preserved_filters(request),
+        "has_view_permission": model_admin.has_view_or_change_permission(request),
+        # The pages have their own buttons, so a theme is to draw none.
+        **dict.fromkeys(("has_add_permission", "has_change_permission"), False),
+        **dict.fromkeys(("has_delete_permission", "has_editable_inline_admin_formsets"), False),
+        **dict.fromkeys(("add", "change", "is_popup", "save_as", "save_on_top"), False),
+        "is_popup_var": IS_POPUP_VAR,
+        "to_field_var": TO_FIELD_VAR,
+        "adminform": admin_form(model_admin, forms.Form()),
+        "inline_admin_formsets": [],
+        "errors": [],
+        "cl": {"opts": opts, "model": model_admin.model, "model_admin": model_admin},
+        # Without it Django adds an inline style, which `default-src 'self'` refuses.
+        "actions_on_top": True,
+    }
+
+
+def admin_form(model_admin: Any, form: forms.BaseForm) -> helpers.AdminForm:
+    fieldsets: Any = [(None, {"fields": [field.name for field in form.visible_fields()]})]
+    return helpers.AdminForm(form, fieldsets, {}, model_admin=model_admin)  # type: ignore[arg-type]
+
+
+def themed_action_form() -> Any:
+    """Unfold shows the button that runs an action only beside a list of its own."""
+    has_own = apps.is_installed("unfold")
+    return import_string("unfold.forms.ActionForm") if has_own else helpers.ActionForm
+
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -63,7 +109,7 @@ def group_parameters(using: str, queue: str, group: str) -> dict[str, Any]:
 class Pages(ModelAdmin):
     """Helpers for custom pages, named so as not to clash with a project's own admin methods."""
 
-    action_form = themes.action_form()
+    action_form = themed_action_form()
     show_add_link = True  # or Unfold draws none
     shown_to_tenants = False
     """Whether django-tenants' tenants get these pages, which have every tenant's messages."""
@@ -165,13 +211,13 @@ class Pages(ModelAdmin):
 
     def render_page(self, request: HttpRequest, template: str, **context: Any) -> TemplateResponse:
         request.current_app = self.admin_site.name
-        shared = themes.page_context(self, request)
+        shared = page_context(self, request)
         if isinstance(context.get("original"), Promise):  # Unfold takes all but a str for a row
             context["original"] = str(context["original"])
         return TemplateResponse(request, f"{TEMPLATES}/{template}.html", shared | context)
 
     def render_form(self, request: HttpRequest, form: BaseForm, **context: Any) -> TemplateResponse:
-        laid_out, media = themes.admin_form(self, form), self.media + form.media
+        laid_out, media = admin_form(self, form), self.media + form.media
         return self.render_page(
             request, "form", form=form, adminform=laid_out, media=media, **context
         )
@@ -254,3 +300,21 @@ class ReportAdmin(Pages):
     def act(self, request: HttpRequest, action: str) -> None:
         """Handle a POST from one of the page's buttons."""
         raise NotImplementedError
+
+
+# JOINED The server's side of refresh.js, which fetches a page again and swaps its figures.
+
+HEADER = "X-Delayqueue-Refresh"
+SECONDS = 15
+
+
+def context(request: HttpRequest) -> dict[str, Any]:
+    found: dict[str, Any] = {
+        # Exact counts read every row, which nobody should leave running by accident.
+        "refresh_seconds": None if "all" in request.GET else SECONDS,
+        "drawn_at": dateformat.format(display.local(clock.now()), "H:i:s T"),
+    }
+    if HEADER in request.headers:
+        # Drawing the user's notices would use them up, and they are meant for another tab.
+        found["messages"] = []
+    return found

@@ -10,9 +10,8 @@ from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
 from ..models.queued import queued_rows
-from . import actions, display
+from . import actions, display, filters
 from .base import Pages, without_request_transaction
-from .lists import filters
 
 ACTIONS = (actions.send_now, actions.reschedule, actions.prioritize, actions.stop)
 COLUMNS = ("queue_state", "attemptCount", "queue_next_attempt", "queue_error")

@@ -17,14 +17,13 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ..core import clock, registry, task_kinds
+from ..core import clock, kinds, registry
 from ..core.kinds import queue_name_of
-from ..storage.store import database_of
+from ..db.store import database_of
+from . import index_ranges, payloads, search
 from .base import TEMPLATES, db_parameter, group_parameters, require
-from .detail import payloads
-from .detail.page import DetailPages
-from .lists import index_ranges, search
-from .lists.changelist import BoundedChangeList
+from .changelist import BoundedChangeList
+from .detail import DetailPages
 
 BULKY = ("payload", "headers", "lastError", "trail")
 CALL_BYTES = 500
@@ -70,7 +69,7 @@ class StoredMessageAdmin(DetailPages):
         return queryset, False  # BoundedChangeList searches, as it needs the parsed terms
 
     def for_list(self, rows: QuerySet[Any]) -> QuerySet[Any]:
-        if tasks := [kind for kind in registry.kinds if task_kinds.is_task(kind)]:
+        if tasks := [kind for kind in registry.kinds if kinds.is_task(kind)]:
             start = Substr("payload", 1, CALL_BYTES, output_field=BinaryField())
             rows = rows.annotate(delayqueue_call=Case(When(pKind__in=tasks, then=start)))
         return rows.defer(*BULKY)

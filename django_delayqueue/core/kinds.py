@@ -32,3 +32,21 @@ def bounds_of(queue_name: str) -> tuple[str, str]:
 def template_of(name: str) -> str:
     """Replace the ids in a name that was made on demand: `answers/7` becomes `answers/{id}`."""
     return _ID.sub("{id}", name)
+
+
+# JOINED The serializer names that mark a kind as a task's. They are known without the Tasks
+# JOINED framework.
+
+WAYS = PLAIN, ASYNC, EXACTLY_ONCE = "task", "task-async", "task-exactly-once"
+
+
+def serializer_name(way: str, backend_alias: str) -> str:
+    return way if backend_alias == "default" else f"{way}@{backend_alias}"
+
+
+def way_of(kind: str) -> str:
+    return serializer_name_of(kind).partition("@")[0]
+
+
+def is_task(kind: str) -> bool:
+    return way_of(kind) in WAYS

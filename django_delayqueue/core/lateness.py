@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from .rates import Rate
+from .validation import Rate
 
 HOUR_MS = 3_600_000
 

@@ -1,21 +1,46 @@
 """The queues that the project has declared, and which declaration speaks for each kind."""
 
+import inspect
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from asgiref.sync import iscoroutinefunction
 from django.apps import apps
-from django.db.models import Model
+from django.db.models import Model, Q
 
 from ..exceptions import ConfigurationError
 from ..serializers import Bytes, Serializer, Text
 from . import validation
-from .handlers import Handler
 from .kinds import queue_name_of, serializer_name_of
 from .spec import DEFAULT_SERIALIZER, QueueSpec
 
 if TYPE_CHECKING:
-    from ..schedules.schedule import Schedule
+    from ..cron.declaring import Schedule
+
+
+@dataclass(frozen=True)
+class Handler:
+    """A function declared with `@queue.handler`, and how it is to be called."""
+
+    function: Callable[[Any], Any]
+    batch: int | None = None
+    where: Q | None = None
+    is_at_most_once: Callable[[Any], bool] | None = None
+    """Picks, by their payloads, the messages of an at-least-once queue that must not run twice."""
+    obstacle: Callable[[Any], Exception | None] | None = None
+    """Tells from a payload why this worker lacks the code for it, so that another can take it."""
+
+    @cached_property
+    def is_async(self) -> bool:
+        call = inspect.getattr_static(type(self.function), "__call__", None)
+        return iscoroutinefunction(self.function) or iscoroutinefunction(call)
+
+    def __str__(self) -> str:
+        named = self.function if hasattr(self.function, "__qualname__") else type(self.function)
+        return f"{named.__module__}.{named.__qualname__}"
+
 
 _BUILT_IN: dict[str, Serializer[Any]] = {
     each.name: each for each in (DEFAULT_SERIALIZER, Text(), Bytes())

@@ -5,6 +5,7 @@ Errors name the place and the type but never the value, because they end up in l
 
 import dataclasses
 import json
+from collections import deque
 from collections.abc import Mapping, Sequence
 from datetime import date, datetime, time
 from decimal import Decimal
@@ -161,3 +162,182 @@ def _build_model(model: Any, value: Any, path: str) -> Any:
         found = error.errors()  # type: ignore[attr-defined]  # Pydantic's ValidationError
         reasons = [f"{'.'.join([path, *map(str, each['loc'])])}: {each['msg']}" for each in found]
         raise InvalidPayload("; ".join(reasons) + ".") from None
+
+
+# JOINED Checks that a typed payload reads back as it was offered, and names the field if it does
+# JOINED not.  `==` would not do: it tells a tuple from a list, never equates two zones in the
+# JOINED hour that clocks repeat, and may ignore fields. As in `schemas`, errors never show a
+# JOINED value.
+
+_PLAIN = frozenset({str, int, float, bool, type(None)})
+_LISTS, _SETS = (list, tuple, deque), (set, frozenset)
+_UNSET = object()
+
+
+class _Differs(Exception):
+    """The path grows as this is passed up, so that a payload with no difference builds none."""
+
+    def __init__(self, how: str) -> None:
+        self.path, self.how = "", how
+
+
+def require_same(offered: Any, read: Any) -> None:
+    """Raise InvalidPayload unless `read` has the classes and the fields of `offered`."""
+    try:
+        _compare(offered, read, is_json=isinstance(offered, Mapping))
+    except _Differs as found:
+        raise InvalidPayload(f"payload{found.path} {found.how}") from None
+
+
+def _compare(offered: Any, read: Any, is_json: bool) -> None:
+    """With `is_json`, `offered` is part of a dict that stands for a schema.
+
+    Its values are then meant to be converted, so only the typed objects among them are compared.
+    """
+    kind: type = type(offered)
+    if kind in _PLAIN and (is_json or offered == read):
+        return
+    if (names := _field_names(kind)) is not None:
+        _compare_fields(names, offered, read)
+    elif isinstance(offered, Mapping) and _field_names(type(read)) is not None:  # type: ignore[arg-type]
+        _compare_keys(offered, read, is_json)
+    elif isinstance(offered, Mapping) and isinstance(read, Mapping):
+        if not is_json and offered.keys() != read.keys():
+            raise _Differs("would reach the handler with other keys.")
+        for key, item in offered.items():
+            if key in read:
+                _compare_at("[...]", item, read[key], is_json)
+    elif isinstance(offered, _LISTS + _SETS) and isinstance(read, _LISTS + _SETS):
+        _compare_items(offered, read, is_json)
+    elif not (is_json or _is_same_value(offered, read)):
+        raise _other_value(offered, read)
+
+
+def _compare_at(step: str, offered: Any, read: Any, is_json: bool) -> None:
+    try:
+        _compare(offered, read, is_json)
+    except _Differs as found:
+        found.path = step + found.path
+        raise
+
+
+def _compare_keys(offered: Mapping[str, Any], read: Any, is_json: bool) -> None:
+    """Compare a dict with the object that it is read as."""
+    kind: type = type(read)
+    names = _names_by_key(kind)
+    if not is_json and dataclasses.is_dataclass(kind) and offered.keys() - names.keys():
+        raise _Differs(
+            f"is a dict, but would reach the handler as {kind.__name__}, without some of its keys."
+        )
+    for key, name in names.items():
+        if key in offered:
+            _compare_at(f".{name}", offered[key], getattr(read, name, _UNSET), True)
+
+
+def _compare_fields(names: Sequence[str], offered: Any, read: Any) -> None:
+    generic = getattr(offered, "__pydantic_generic_metadata__", {}).get("origin")
+    if type(read) not in (type(offered), generic):
+        lost = [name for name in names if not hasattr(read, name)]
+        without = f", without {', '.join(lost)}" if lost and is_schema(type(read)) else ""
+        raise _Differs(
+            f"is {type(offered).__name__}, but would reach the handler as "
+            f"{type(read).__name__}{without}. Declare that very class. In a union, give classes "
+            "with the same fields a Literal field that tells them apart."
+        )
+    for name in names:
+        value, got = getattr(offered, name, _UNSET), getattr(read, name, _UNSET)
+        if value is not _UNSET and not (type(value) in _PLAIN and value == got):
+            try:
+                _compare_at(f".{name}", value, got, False)
+            except _Differs:
+                if (default := _validated_default(offered, name)) is _UNSET:
+                    raise
+                _compare_at(f".{name}", default, got, False)
+    if extra := getattr(offered, "__pydantic_extra__", None):
+        _compare(extra, read.__pydantic_extra__, False)
+
+
+def _validated_default(model: Any, name: str) -> Any:
+    """What a field that was left at its default stands for, such as a Decimal for "0.00".
+
+    Pydantic does not validate defaults, but the handler's copy is validated like any other value.
+    """
+    if not hasattr(model, "model_fields_set") or name in model.model_fields_set:
+        return _UNSET
+    copy = model.model_copy()
+    try:
+        model.__pydantic_validator__.validate_assignment(copy, name, getattr(model, name))
+    except ValueError:
+        return _UNSET
+    return getattr(copy, name)
+
+
+def _compare_items(offered: Any, read: Any, is_json: bool) -> None:
+    if len(offered) != len(read):
+        if is_json:
+            return
+        raise _Differs(f"has {len(offered)} items, but would reach the handler with {len(read)}.")
+    if isinstance(read, _SETS):
+        if is_json or offered == read:
+            return
+        offered, read = (sorted(each, key=_as_text) for each in (offered, read))
+    for index, (item, got) in enumerate(zip(offered, read, strict=True)):
+        if not (type(item) in _PLAIN and item == got):
+            _compare_at(f"[{index}]", item, got, is_json)
+
+
+def _as_text(value: Any) -> str:
+    return repr(flatten(value))
+
+
+def _is_same_value(offered: Any, read: Any) -> bool:
+    if isinstance(offered, datetime) and isinstance(read, datetime):
+        ours, theirs = offered.utcoffset(), read.utcoffset()
+        if ours is not None and theirs is not None:
+            return offered.replace(tzinfo=None) - read.replace(tzinfo=None) == ours - theirs
+    if isinstance(offered, time) and offered.tzinfo and offered.utcoffset() is None:
+        return False  # a zone has no offset without a date, so it is not written
+    if isinstance(offered, Decimal) and offered.is_nan():
+        return isinstance(read, Decimal) and read.is_nan()
+    is_same_class = type(offered) is type(read)
+    equality: object = type(offered).__eq__
+    if is_same_class and equality is object.__eq__ and not isinstance(offered, Enum):
+        return True  # its instances never equal one another
+    try:
+        return bool(offered == read)
+    except (TypeError, ValueError):  # or one with no truth value, as an array's
+        return is_same_class
+
+
+def _other_value(offered: Any, read: Any) -> _Differs:
+    if hasattr(offered, "get_secret_value"):
+        return _Differs("is a secret, which is stored as asterisks. Offer a reference to it.")
+    if type(offered) is not type(read) and read is not None:
+        return _Differs(
+            f"is {type(offered).__name__}, but would reach the handler as {type(read).__name__}. "
+            "Declare it as the type that it has."
+        )
+    return _Differs(
+        "would reach the handler with another value. It may be left out (exclude=True, "
+        "init=False), be written under an alias that is not read, or be changed as it is read."
+    )
+
+
+@cache
+def _field_names(kind: type) -> tuple[str, ...] | None:
+    """None unless it is a schema. A field that is neither stored nor compared is no data."""
+    if dataclasses.is_dataclass(kind):
+        return tuple(each.name for each in dataclasses.fields(kind) if each.init or each.compare)
+    return tuple(kind.model_fields) if is_schema(kind) else None  # type: ignore[attr-defined]
+
+
+@cache
+def _names_by_key(schema: type) -> dict[str, str]:
+    """The name of each field, by the key that it is read from."""
+    fields = getattr(schema, "model_fields", {})
+    keys = {name: name for name in _field_names(schema) or ()}
+    return keys | {
+        field.validation_alias: name
+        for name, field in fields.items()
+        if isinstance(field.validation_alias, str)
+    }

@@ -9,12 +9,12 @@ from django.apps import apps
 from django.db.models import Model
 
 from ..exceptions import InvalidArgument
+from ..groups.options import Groups
 from ..retry import Backoff, RetryPolicy
 from ..serializers import JSON, Serializer
 from . import validation
 from .clock import Duration
-from .groups import Groups
-from .rates import Rate
+from .validation import Rate
 
 Delivery = Literal["at-least-once", "exactly-once", "at-most-once"]
 

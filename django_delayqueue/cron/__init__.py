@@ -1,10 +1,10 @@
 """Schedules at run time. Workers install declared ones ahead, and offer stored ones when due."""
 
-from ..schedules import CronMessage
 from .control import pause, remove, resume, run_now
-from .listing import ScheduleInfo, schedules
-from .primitives import ainstall_tick, auninstall_tick, install_tick, uninstall_tick
+from .declaring import CronMessage
+from .installing import ainstall_tick, auninstall_tick, install_tick, uninstall_tick
 from .refreshing import refresh
+from .status import ScheduleInfo, schedules
 from .stored import offer_stored
 
 __all__ = [

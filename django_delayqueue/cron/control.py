@@ -8,18 +8,15 @@ from django.db.models import ProtectedError, RestrictedError
 
 from ..core import clock
 from ..core.registry import QueueRef
+from ..db.store import Store
 from ..exceptions import ConfigurationError, InvalidArgument
 from ..lifecycle.offer import offer_batch
-from ..maintenance.stored_schedules import editing
-from ..maintenance.stored_schedules.meaning import Row, message_of
 from ..offers import Offer, OfferResult
-from ..schedules import Schedule
-from ..schedules.generated import Generated
-from ..schedules.rules import Tick
-from ..schedules.schedule import checked_name
-from ..storage.store import Store
-from . import installing, refreshing, states
-from .listing import declared
+from . import editing, installing, refreshing, ticks
+from .declaring import Generated, Schedule, checked_name
+from .rules import Tick
+from .status import declared
+from .timetables import Row, message_of
 
 logger = logging.getLogger("django_delayqueue")
 
@@ -32,11 +29,11 @@ def pause(queue: QueueRef, name: str) -> None:
         return
     store, _ = _find(queue, name)
 
-    def change(state: states.State) -> None:
+    def change(state: ticks.State) -> None:
         installing.withdraw(store, state, spare=lambda tick: tick.is_held)
         state.paused = True
 
-    states.change(store, name, change)
+    ticks.change(store, name, change)
 
 
 def resume(queue: QueueRef, name: str) -> None:
@@ -47,13 +44,13 @@ def resume(queue: QueueRef, name: str) -> None:
         return
     store, schedule = _find(queue, name)
 
-    def change(state: states.State) -> None:
+    def change(state: ticks.State) -> None:
         if state.paused:
             state.paused = False
             state.resetAt = state.visitedAt = now = clock.now_ms()
             state.mark = max(state.mark or now, now)
 
-    states.change(store, name, change)
+    ticks.change(store, name, change)
     if schedule is not None:
         refreshing.visit([visit := refreshing.Visit(store, schedule)])
         if visit.error:
@@ -81,7 +78,7 @@ def run_now(queue: QueueRef, name: str) -> OfferResult:
         tick.payload, key=_extra_key(name, now), priority=schedule.priority, group=tick.group
     )
     (result,) = offer_batch(store, [offer])
-    states.change(store, name, lambda state: setattr(state, "lastRunAt", now))
+    ticks.change(store, name, lambda state: setattr(state, "lastRunAt", now))
     return result
 
 
@@ -108,7 +105,7 @@ def remove(queue: QueueRef, name: str) -> int:
     store, schedule = _find(queue, name)
     if schedule is not None:
         raise InvalidArgument(f"The {schedule} is declared: pause it, or take it out of the code.")
-    return states.change(store, name, partial(installing.uninstall, store))
+    return ticks.change(store, name, partial(installing.uninstall_ticks, store))
 
 
 def find_stored(queue: QueueRef, name: str) -> Row | None:
@@ -128,7 +125,7 @@ def _find(queue: QueueRef, name: str) -> tuple[Store, Schedule | None]:
             if schedule.problem:
                 raise ConfigurationError(schedule.problem)
             return Store.of(schedule.queue), schedule
-    known = states.table(store).filter(queue=store.queue.name, name=name).exclude(configHash="")
+    known = ticks.table(store).filter(queue=store.queue.name, name=name).exclude(configHash="")
     if not store.run(known.exists):
         raise InvalidArgument(f"The queue {store.queue.name!r} has no schedule {name!r}.")
     return store, None

@@ -3,15 +3,22 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from ..core import clock, registry
-from ..dialects import NewRow
+from asgiref.sync import sync_to_async
+
+from ..core import clock, registry, validation
+from ..core.registry import QueueRef
+from ..db import NewRow
+from ..db.store import Store
+from ..exceptions import InvalidArgument
 from ..lifecycle.offer import write_rows
-from ..schedules.downtime import Downtime
-from ..storage.store import Store
-from . import ticks
-from .states import State
-from .ticks import Installed
+from ..lifecycle.rows import write_in_middleware
+from . import declaring, ticks
+from .declaring import CronMessage, Downtime, Generated, Schedule, checked_name, ticks_of
+from .rules import Tick
+from .ticks import Installed, State
 
 logger = logging.getLogger("django_delayqueue")
 
@@ -37,7 +44,7 @@ def is_new(at: int, due: int, mark: int | None, reset_at: int | None) -> bool:
     return (mark is not None and at > mark) or (reset_at is not None and due > reset_at)
 
 
-def install(store: Store, installs: Sequence[Install]) -> int:
+def install_ticks(store: Store, installs: Sequence[Install]) -> int:
     """Carry out installs on one table, and return how many ticks are new."""
     # Most installs only add ticks, so the existing ones need not be read or locked.
     involved = [each.state for each in installs if each.downtime or _is_change(each)]
@@ -88,7 +95,7 @@ def withdraw(
     return len(removed)
 
 
-def uninstall(store: Store, state: State, config_hash: str | None = None) -> int:
+def uninstall_ticks(store: Store, state: State, config_hash: str | None = None) -> int:
     """Withdraw the ticks, and end the schedule if they were those of its present configuration."""
     count = withdraw(store, state, config_hash)
     if config_hash in (None, state.configHash):
@@ -171,3 +178,134 @@ def _note_runs(install: Install, installed: list[int], added: list[NewRow]) -> N
     if past := [at for at in runs if at <= install.now]:
         state.lastRunAt = max(*past, state.lastRunAt or 0)
     state.nextRunAt, state.visitedAt = install.next_run, install.now
+
+
+# JOINED Working out which ticks to install. The project's code runs here, so nothing is locked.
+
+
+class Plan:
+    def __init__(self, store: Store, schedule: Schedule, state: State, now: int) -> None:
+        self.store, self.schedule, self.state, self.now = store, schedule, state, now
+        self.is_change = state.configHash != schedule.config_hash
+        self.reset_at = state.resetAt
+        if self.is_change and self.reset_at is None:
+            self.reset_at = now  # provisional: `install` sets it once the old ticks are locked
+        visited_at = state.visitedAt or now
+        if state.resetAt is not None:
+            # A deleted tick may have come from an earlier call of `generate`, so replay those.
+            visited_at = min(visited_at, now - 2 * schedule.rule.period_ms(now))
+        known = schedule.rule.ticks(
+            now,
+            since=min(at for at in (state.mark, self.reset_at, now) if at is not None),
+            visited_at=visited_at,
+            most=declaring.worth_knowing(schedule.missed),
+        )
+        self.new = [t for t in known if is_new(t.at, t.due, state.mark, self.reset_at)]
+        if self.reset_at is not None and isinstance(schedule.rule, Generated):
+            # Its mark can be old without any downtime, so ticks since then were not missed.
+            seen_until = min(state.visitedAt or now, self.reset_at)
+            self.new = [tick for tick in self.new if tick.due > seen_until]
+        self.next_run = min((tick.due for tick in known if tick.due > now), default=None)
+        self.downtime = self._downtime()
+        self.error: Exception | None = None
+
+    def _downtime(self) -> Downtime | None:
+        late_before = self.now - declaring.grace_ms(self.schedule.rule.period_ms(self.now))
+        overdue = [tick.due for tick in self.new if tick.due <= self.now]
+        if min([self.state.nextRunAt or self.now, *overdue]) >= late_before:
+            return None
+        return Downtime(self.schedule.missed, self.now, late_before, overdue)
+
+    def install(self) -> Install | None:
+        """None if nothing has to change. If a payload fails, it stops there and sets `error`."""
+        first_kept = self.downtime.first_kept() if self.downtime else 0
+        rows = []
+        try:
+            for tick in self.new:
+                if tick.due >= first_kept:
+                    rows.append(self._row(tick))
+        except Exception as error:
+            self.error = error
+        try:
+            # Here and not around the write, which many schedules share, so that it fails only this.
+            rows = write_in_middleware([self.store], rows, list)
+        except Exception as error:
+            rows, self.error = [], error
+        if not (rows or self.is_change or self._has_moved_on()):
+            return None
+        config_hash = self.schedule.config_hash
+        return Install(
+            self.store, self.state, config_hash, rows, self.now, self.next_run, self.downtime
+        )
+
+    def _row(self, tick: Tick) -> NewRow:
+        ours = self.schedule
+        return ticks.row(self.store, ours.name, ours.config_hash, ours.filled(tick), ours.priority)
+
+    def _has_moved_on(self) -> bool:
+        # A generated schedule records every call, to replay those missed during downtime.
+        return self.state.nextRunAt != self.next_run or isinstance(self.schedule.rule, Generated)
+
+
+# JOINED Schedules that come from a project's own data, and that it installs itself.
+
+MAX_HASH_LENGTH = 80
+
+
+def install_tick(
+    queue: QueueRef,
+    name: str,
+    config_hash: str,
+    messages: Iterable[CronMessage[Any]],
+    *,
+    group: str | None = None,
+) -> int:
+    """Replace the name's ticks of other configurations with these, and return how many are new.
+
+    `group` is for the messages that have none of their own.
+    """
+    store, name, config_hash = _checked(queue, name, config_hash)
+    rows = [
+        ticks.row(store, name, config_hash, tick._replace(group=tick.group or group))
+        for tick in ticks_of(messages)
+    ]
+
+    def install(rows: list[NewRow], state: ticks.State) -> int:
+        if state.paused:
+            return 0
+        now = clock.now_ms()
+        if state.mark is None and state.resetAt is None:
+            state.resetAt = -1  # nothing has run yet, so even a past tick is new
+        elif state.configHash != config_hash:
+            state.mark, state.resetAt = max(state.mark or now, now), None
+        state.declared, state.description = False, ""
+        next_run = min((row.scheduledAt for row in rows if row.scheduledAt > now), default=None)
+        return install_ticks(store, [Install(store, state, config_hash, rows, now, next_run)])
+
+    def write(rows: Sequence[NewRow]) -> int:
+        return ticks.change(store, name, partial(install, list(rows)), declared=False)
+
+    return write_in_middleware([store], rows, write)
+
+
+def uninstall_tick(queue: QueueRef, name: str, config_hash: str) -> int:
+    """Delete this configuration's ticks that have not started, and return how many."""
+    store, name, config_hash = _checked(queue, name, config_hash)
+    if not store.run(ticks.table(store).filter(queue=store.queue.name, name=name).exists):
+        return 0
+    uninstall = partial(uninstall_ticks, store, config_hash=config_hash)
+    return ticks.change(store, name, uninstall, declared=False)
+
+
+ainstall_tick = sync_to_async(install_tick)
+auninstall_tick = sync_to_async(uninstall_tick)
+
+
+def _checked(queue: QueueRef, name: str, config_hash: str) -> tuple[Store, str, str]:
+    store, name = Store.of(queue), checked_name(name)
+    config_hash = validation.text(config_hash, "configuration hash", MAX_HASH_LENGTH)
+    if "/" in config_hash:
+        raise InvalidArgument(f"The configuration hash {config_hash!r} contains '/'.")
+    if any(schedule.name == name for schedule in store.queue.schedules):
+        raise InvalidArgument(f"{store.queue.name!r} declares {name!r}, so its workers install it.")
+    return store, name, config_hash

@@ -1,24 +1,84 @@
 """Installing the coming ticks of declared schedules, many in one transaction."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
+from typing import Any
+
+from django.db.models import Q
 
 from ..core import clock, registry
-from ..dialects.rows import chunks
+from ..db.columns import chunks
+from ..db.store import Store, by_table
 from ..exceptions import ConfigurationError
-from ..lifecycle import attempts
-from ..schedules import Schedule, declaring
-from ..schedules.downtime import LEAST_GRACE_MS
-from ..schedules.generated import Generated
-from ..storage.store import Store, by_table
-from . import installing, states, ticks
-from .deploys import LiveWorkers
-from .installing import Install
-from .planning import Plan
+from ..lifecycle import exits
+from . import declaring, installing, ticks
+from .declaring import LEAST_GRACE_MS, Generated, Schedule
+from .installing import Install, Plan
+
+# JOINED During a deploy, workers run different code. Each one's heartbeat lists its schedules.
+
+logger = logging.getLogger("django_delayqueue")
+
+# A removed schedule's state is kept this long, in case its worker was only restarting.
+REMEMBER_MS = 3_600_000
+
+
+class LiveWorkers:
+    """The schedules that a database's live workers declare. They are read only when needed."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    @cached_property
+    def _declared(self) -> list[dict[str, dict[str, str]]]:
+        records: Any = self._store.related_table("WorkerRecord")
+        return list(records.alive().values_list("schedules", flat=True))
+
+    def hashes_of(self, queue: str, name: str) -> set[str]:
+        return {each[queue][name] for each in self._declared if name in each.get(queue, ())}
+
+    def overrule(self, schedule: Schedule, state: ticks.State) -> bool:
+        """Whether the installed configuration is newer than ours, and still has a worker."""
+        ours, theirs, history = schedule.config_hash, state.configHash, state.history
+        is_older = ours in history and theirs in history[history.index(ours) + 1 :]
+        return is_older and theirs in self.hashes_of(state.queue, state.name)
+
+
+def sweep(stores: Sequence[Store]) -> list[Schedule]:
+    """Remove what no live worker declares from these queues, which are of one table.
+
+    Returns this process's schedules that are missing, or installed with another configuration.
+    """
+    by_name = {store.queue.name: store for store in stores}
+    ours = {(s.queue.name, s.name): s for store in stores for s in store.queue.schedules}
+    rows = ticks.table(stores[0]).filter(queue__in=by_name)
+    columns = ("queue", "name", "configHash", "visitedAt", "revision")
+    workers, long_ago = LiveWorkers(stores[0]), clock.now_ms() - REMEMBER_MS
+    for row in rows.filter(Q(declared=True) | Q(configHash="")).values_list(*columns):
+        queue, name, config_hash, visited_at, revision = row
+        if (queue, name) in ours:
+            if ours[queue, name].config_hash == config_hash:
+                del ours[queue, name]
+        elif config_hash:
+            if not workers.hashes_of(queue, name):
+                store = by_name[queue]
+                ticks.change(store, name, partial(_retire, store, revision))
+        elif visited_at and visited_at < long_ago and not workers.hashes_of(queue, name):
+            rows.filter(queue=queue, name=name, revision=revision).delete()
+    return list(ours.values())
+
+
+def _retire(store: Store, revision: int, state: ticks.State) -> None:
+    if state.revision == revision:  # or somebody has just installed it
+        logger.info("Removing the schedule %r of %r: no worker has it.", state.name, state.queue)
+        installing.withdraw(store, state, spare=lambda tick: installing.is_backlog(tick, state))
+        state.configHash = ""
+
 
 SCHEDULES_PER_TRANSACTION = 250
 STAND_BY_MS = 8000
@@ -93,7 +153,7 @@ def visit(visits: Sequence[Visit]) -> None:
 
 def _plan(visits: Sequence[Visit]) -> dict[Visit, Install]:
     store = visits[0].store
-    found = store.run(partial(states.read, [(each.store, each.schedule.name) for each in visits]))
+    found = store.run(partial(ticks.read, [(each.store, each.schedule.name) for each in visits]))
     workers, installs = LiveWorkers(store), {}
     for each, state in zip(visits, found, strict=True):
         each.stood_by = state.paused or workers.overrule(each.schedule, state)
@@ -104,14 +164,14 @@ def _plan(visits: Sequence[Visit]) -> dict[Visit, Install]:
         except Exception as error:
             each.error, now = error, clock.now_ms()
             # A worker is here, so the installed ticks that fall due meanwhile are not missed.
-            passed = states.table(store).filter(pk=state.pk, nextRunAt__lte=now)
+            passed = ticks.table(store).filter(pk=state.pk, nextRunAt__lte=now)
             store.run(partial(passed.update, nextRunAt=now + 1))
         else:
             if install := plan.install():
                 installs[each] = install
             each.next_run, each.error = plan.next_run, plan.error
-        if (summary := attempts.summary_of(each.error) if each.error else "") != state.error:
-            store.run(partial(states.table(store).filter(pk=state.pk).update, error=summary))
+        if (summary := exits.summary_of(each.error) if each.error else "") != state.error:
+            store.run(partial(ticks.table(store).filter(pk=state.pk).update, error=summary))
     return installs
 
 
@@ -119,7 +179,7 @@ def _commit(store: Store, installs: dict[Visit, Install]) -> list[Visit]:
     """Install the plans, and return the visits whose state changed after it was read."""
     overtaken, current = [], []
     with store.table.transaction():
-        locked = states.lock(store, [install.state for install in installs.values()])
+        locked = ticks.lock(store, [install.state for install in installs.values()])
         for each, install in installs.items():
             state = locked.get(install.state.pk)
             if state is None or state.revision != install.state.revision:
@@ -129,8 +189,8 @@ def _commit(store: Store, installs: dict[Visit, Install]) -> list[Visit]:
             if not state.history and state.resetAt is None:
                 state.resetAt = install.now
             current.append(replace(install, state=state))
-        installing.install(store, current)
-        states.save(store, [install.state for install in current])
+        installing.install_ticks(store, current)
+        ticks.save(store, [install.state for install in current])
     return overtaken
 
 
@@ -138,7 +198,7 @@ def drop_missed(store: Store) -> None:
     """Delete a queue's ticks that must not run after downtime. It installs nothing."""
     ours = {schedule.name: schedule for schedule in store.queue.schedules}
     now = clock.now_ms()
-    late = states.table(store).filter(queue=store.queue.name, nextRunAt__lt=now - LEAST_GRACE_MS)
+    late = ticks.table(store).filter(queue=store.queue.name, nextRunAt__lt=now - LEAST_GRACE_MS)
     downtimes = {}
     for state in late:
         if state.name in ours:
@@ -147,7 +207,7 @@ def drop_missed(store: Store) -> None:
                     downtimes[state] = downtime
     for part in chunks(list(downtimes), SCHEDULES_PER_TRANSACTION):
         with store.table.transaction():
-            locked = states.lock(store, part)
+            locked = ticks.lock(store, part)
             unchanged = [s for s in part if s.pk in locked and locked[s.pk].revision == s.revision]
             found = ticks.find_and_lock(store, unchanged)
             missed = [installing.missed_among(found[s.pk], s, downtimes[s]) for s in unchanged]

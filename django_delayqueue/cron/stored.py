@@ -11,19 +11,17 @@ from typing import Any
 from django.db import connections
 from django.db.models import Min, Q, QuerySet
 
-from .. import dialects
+from .. import db
 from ..core import clock, registry
-from ..core.iterables import grouped
+from ..core.utils import grouped
+from ..db import transactions
+from ..db.store import Store
 from ..exceptions import DelayQueueError
-from ..lifecycle.attempts import MAX_SUMMARY_LENGTH, storable, summary_of
+from ..lifecycle.exits import MAX_SUMMARY_LENGTH, storable, summary_of
 from ..lifecycle.offer import offer_batch
-from ..maintenance.stored_schedules import editing
-from ..maintenance.stored_schedules.columns import PROGRESS, TIMING
-from ..maintenance.stored_schedules.meaning import Row, message_of, timetable_of
 from ..offers import Offer
-from ..schedules.timetables import LEAST_GRACE_MS
-from ..storage import transactions
-from ..storage.store import Store
+from . import editing
+from .timetables import LEAST_GRACE_MS, PROGRESS, TIMING, Row, message_of, timetable_of
 
 logger = logging.getLogger("django_delayqueue")
 
@@ -242,7 +240,7 @@ def _offer(firings: Sequence[Firing]) -> dict[Row, Exception]:
         with store.table.transaction(savepoint=True):
             offer_batch(store, offers)
     except Exception as error:
-        if dialects.server(store.connection).is_transient(error) or store.connection.needs_rollback:
+        if db.server(store.connection).is_transient(error) or store.connection.needs_rollback:
             raise
         if len(firings) == 1:
             return {firings[0].row: error}

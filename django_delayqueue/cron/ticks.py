@@ -1,26 +1,96 @@
 """A schedule's rows in the table of messages."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import chain
 from operator import or_
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from ..core import clock
-from ..core.iterables import grouped
-from ..dialects import NewRow, RowRef
-from ..dialects.rows import chunks
+from ..core.utils import grouped
+from ..db import NewRow, RowRef
+from ..db.columns import chunks
+from ..db.store import Store
+from ..groups import line
 from ..lifecycle import trail
 from ..lifecycle.exits import Removal
 from ..lifecycle.finish import finish
-from ..lifecycle.groups import positions
 from ..lifecycle.rows import build_rows
 from ..offers import Offer
-from ..schedules.rules import Tick
-from ..storage.store import Store
-from .states import State
+from .rules import Tick
+
+# JOINED Reading, locking and writing the schedules' own rows.
+
+if TYPE_CHECKING:
+    from ..models import ScheduleState
+
+    State = ScheduleState
+else:
+    State = Any  # so that `cron` can be imported before the apps are loaded
+
+R = TypeVar("R")
+Named = tuple[Store, str]
+"""A schedule, by its queue and its name."""
+
+
+def table(store: Store) -> QuerySet[State]:
+    return store.related_table("ScheduleState")
+
+
+def read(named: Sequence[Named], *, declared: bool = True) -> list[State]:
+    """The states of schedules in one database, in the same order. Those missing are created."""
+    store, keys = named[0][0], [(store.queue.name, name) for store, name in named]
+    rows = table(store).filter(
+        queue__in={queue for queue, _ in keys}, name__in={name for _, name in keys}
+    )
+    found = {(state.queue, state.name): state for state in rows}
+    missing = {
+        key: store.kind for key, (store, _) in zip(keys, named, strict=True) if key not in found
+    }
+    if missing:
+        blanks = [
+            rows.model(queue=queue, name=name, kind=kind, declared=declared)
+            for (queue, name), kind in sorted(missing.items())
+        ]
+        rows.bulk_create(blanks, ignore_conflicts=True)
+        found |= {(state.queue, state.name): state for state in rows.all()}
+    return [found[key] for key in keys]
+
+
+def lock(store: Store, states: Iterable[State]) -> dict[int, State]:
+    """The same states as they are now, by id. Call it in a transaction."""
+    rows = table(store).filter(pk__in=[state.pk for state in states])
+    return {state.pk: state for state in rows.order_by("pk").select_for_update()}
+
+
+def save(store: Store, states: Sequence[State]) -> None:
+    """Write locked states. An upsert, because `bulk_update` takes a second for a thousand."""
+    rows = table(store)
+    for state in states:
+        state.revision += 1
+    names = [field.name for field in rows.model._meta.concrete_fields if not field.primary_key]
+    target: Any = store.connection.features.supports_update_conflicts_with_target and ["id"]
+    rows.bulk_create(states, update_conflicts=True, update_fields=names, unique_fields=target)
+
+
+def change(store: Store, name: str, action: Callable[[State], R], *, declared: bool = True) -> R:
+    """Pass one schedule's state to `action`, and save it, in a transaction."""
+
+    def attempt() -> R:
+        while True:
+            # Created outside the transaction, where concurrent inserts would deadlock InnoDB.
+            found = read([(store, name)], declared=declared)
+            with store.table.transaction():
+                for state in lock(store, found).values():  # none, if it has just been deleted
+                    result = action(state)
+                    save(store, [state])
+                    return result
+
+    return store.run(attempt)
+
 
 RANGES_PER_QUERY = 100
 
@@ -42,7 +112,7 @@ def row(store: Store, name: str, config_hash: str, tick: Tick, priority: int = 0
     offer = Offer(tick.payload, key=key, priority=priority, can_update=False, group=tick.group)
     (built,) = build_rows(store, [offer])
     if tick.group is not None:  # it joins its group's line when it falls due
-        built = built._replace(groupPosition=positions.DELAYED + tick.due)
+        built = built._replace(groupPosition=line.DELAYED + tick.due)
     return built._replace(scheduledAt=tick.due, scheduledAtInitially=tick.at)
 
 
@@ -91,7 +161,7 @@ def find(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
 
 
 _IS_STARTED = (
-    Q(attemptCount__gt=0) | Q(groupPosition__range=positions.ALL_MERGED) | Q(workflow__isnull=False)
+    Q(attemptCount__gt=0) | Q(groupPosition__range=line.ALL_MERGED) | Q(workflow__isnull=False)
 )
 """Any entry in a tick's trail means so too, except that of a hold."""
 
@@ -101,9 +171,9 @@ def _due(at: int, scheduled_at: int, position: int | None) -> int:
     now = clock.now_ms()
     if now < scheduled_at < clock.BLOCKED:
         return scheduled_at
-    if position is not None and positions.is_delayed(position):
-        return min(position - positions.DELAYED, scheduled_at, now)
-    has_waited = scheduled_at == clock.BLOCKED or (position or 0) < positions.DELAYED
+    if position is not None and line.is_delayed(position):
+        return min(position - line.DELAYED, scheduled_at, now)
+    has_waited = scheduled_at == clock.BLOCKED or (position or 0) < line.DELAYED
     return min(at, scheduled_at, now) if has_waited else scheduled_at
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..envelope import Envelope
 from ..exceptions import ConfigurationError
-from ..lifecycle.attempts import summary_of
+from ..lifecycle.exits import summary_of
 from ..middleware import Middleware
 from ..offers import OfferContext
 from ..queues import Queue

@@ -10,10 +10,9 @@ from typing import Any
 from django.db.models import Case, F, Q, When
 
 from ..core import clock
-from ..dialects import RowRef
-from ..storage.notify import wake_workers
-from ..storage.states import bigint
-from ..storage.store import Store
+from ..db import RowRef
+from ..db.store import Store, bigint
+from ..db.transactions import wake_workers
 
 IS_BLOCKED = Q(scheduledAt=clock.BLOCKED)
 BY_ITS_GROUP = IS_BLOCKED & Q(waitsFor__isnull=True)

@@ -6,17 +6,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from django.db.models import Q
+from django.db.models.functions import Greatest
 
 from ..core import clock
 from ..core.spec import QueueSpec
-from ..dialects import ClaimQuery, NextDue
-from ..exceptions import TooManyLapses
-from ..storage.store import Store
-from . import attempts, events, keys, limits
+from ..db import ClaimQuery, NextDue
+from ..db.store import Store, bigint
+from ..exceptions import Cause, TooManyLapses
+from ..groups.claiming import GroupClaim, with_expiry
+from ..groups.turns import Demand
+from . import announce, keys, limits
+from . import exits as attempts
 from .exits import Deferred, Exit, Exits
 from .finish import Emit, emit_on_commit, finish
-from .groups.claiming import GroupClaim, with_expiry
-from .groups.turns import Demand
 from .lease import Lease
 
 
@@ -62,7 +64,7 @@ def claim_due(
     payloads: bool = True,
     alone: bool = True,
     lapsed_before: int = clock.LATEST,
-    emit: Emit = events.emit,
+    emit: Emit = announce.emit,
 ) -> Claimed:
     """Claim up to `limit` due messages, of which `ahead` will have to wait for a thread.
 
@@ -187,3 +189,52 @@ def _choose(
             if lease.group is not None:  # each suspect is a run of its own, and must not overtake
                 stopped.add(lease.group)
     return Claimed(good, met_suspect=met_suspect), results
+
+
+# JOINED Keeping a lease, with its place under `concurrency`, and finding that it has been lost.
+
+
+def extend(store: Store, leases: Sequence[Lease], until: int) -> set[Any]:
+    """Return the ids of those that had not been lost."""
+    limits.extend(store, leases, until)
+    return store.table.update(store.kind, leases, {"scheduledAt": until})
+
+
+def renew(store: Store, leases: Sequence[Lease], until: int) -> set[Any]:
+    """Like `extend`, but it neither waits for a locked row nor shortens a lease."""
+    missed = limits.extend(store, leases, until, wait=False)
+    later = Greatest(bigint("scheduledAt"), bigint(until))
+    renewed = store.table.update(store.kind, leases, {"scheduledAt": later}, wait=False)
+    keys.renew(store, [lease for lease in leases if lease.id not in renewed], until)
+    return renewed - missed
+
+
+def let_lapse(store: Store, leases: Sequence[Lease], at: int) -> None:
+    """Free the keys and places of runs at a time by which their process will have gone."""
+    limits.extend(store, leases, at, wait=False)
+    keys.release(store, leases, at=at)
+
+
+def still_leased(store: Store, leases: Sequence[Lease]) -> list[Lease]:
+    tokens = store.table.read(store.kind, leases, "lockUuid")
+    return [lease for lease in leases if tokens.get(lease.id) == lease.token]
+
+
+def interrupt_lost(store: Store, leases: Sequence[Lease]) -> None:
+    """Tell the handlers of those that have been cancelled, replaced or taken over."""
+    kept = set(still_leased(store, leases))
+    # Read afterwards, since a handler notes a change to its own message before it makes it.
+    lost = [lease for lease in leases if lease not in kept and lease.own_change is None]
+    for lease, cause in zip(lost, causes_of_loss(store, lost), strict=True):
+        lease.interruption = cause
+
+
+def causes_of_loss(store: Store, leases: Sequence[Lease]) -> list[Cause]:
+    """A message that was cancelled as it ran is in the archive, with the marks of this claim."""
+    columns, keys = ("outcome", "pKey", "lockOwner", "createdAt"), [each.key for each in leases]
+    rows = store.related_sql("ArchivedMessage").find(columns, "pKey", keys, pKind=store.kind)
+    found = set(map(tuple, rows))
+    return [
+        "cancelled" if ("cancelled", each.key, each.owner, each.row.createdAt) in found else "lost"
+        for each in leases
+    ]

@@ -5,30 +5,41 @@ Each call takes one or many of either, and counts those whose leases had not bee
 
 import json
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict, TypeVar
 
-from ..core import clock, validation
+from django.db.models import Q
+
+from .. import serializers
+from ..core import clock, strict_json, validation
 from ..core.clock import Duration
-from ..exceptions import InvalidArgument, ReportedFailure
-from ..storage.store import Store
-from . import attempts, handler_context, renew
-from .attempts import AttemptResult
+from ..db import NewRow
+from ..db.base.sql import LONGEST_IDLE_MS
+from ..db.store import Store
+from ..exceptions import InvalidArgument, InvalidPayload, KeyTaken, ReportedFailure
+from ..offers import Offer, Outcome
+from ..steps import events
+from . import claim, exits, handler_context, trail
+from .claim import Claimed, claim_due, next_due
+from .exits import AttemptResult, Removal
 from .finish import finish
 from .lease import Lease
+from .lookup import Wait
+from .offer import write_rows
+from .rows import build_rows, require_time_to_run
 
 
 def ack(envelopes: Any, result: Any) -> int:
-    succeeded = attempts.returned(result)
+    succeeded = exits.returned(result)
     return end(leases_of(envelopes), lambda _: succeeded)
 
 
 def reject(envelopes: Any, delay: Duration, at: datetime | None) -> int:
     due_at = validation.due_ms(at, None if at is not None and delay == 0 else delay, clock.now_ms())
     handler_context.require_row(leases := leases_of(envelopes), "reject")
-    return end(leases, lambda _: attempts.Snoozed(due_at))
+    return end(leases, lambda _: exits.Snoozed(due_at))
 
 
 def fail(envelopes: Any, error: BaseException | str) -> int:
@@ -38,14 +49,14 @@ def fail(envelopes: Any, error: BaseException | str) -> int:
         )
     exception = ReportedFailure(error) if isinstance(error, str) else error
     handler_context.require_row(leases := leases_of(envelopes), "fail")
-    return end(leases, lambda lease: attempts.raised(lease, exception))
+    return end(leases, lambda lease: exits.raised(lease, exception))
 
 
 def end(leases: Iterable[Lease], result_of: Callable[[Lease], AttemptResult]) -> int:
     count = 0
     for store, group in by_store(leases).items():
         stored = store.run(partial(finish, store, {lease: result_of(lease) for lease in group}))
-        put_off = {lease for lease in stored if not isinstance(stored[lease], attempts.Succeeded)}
+        put_off = {lease for lease in stored if not isinstance(stored[lease], exits.Succeeded)}
         handler_context.after_finish(stored, put_off=put_off)
         count += len(stored)
     return count
@@ -54,7 +65,7 @@ def end(leases: Iterable[Lease], result_of: Callable[[Lease], AttemptResult]) ->
 def extend(envelopes: Any, lease: Duration) -> int:
     until, count = clock.after(validation.duration_ms(lease, "lease", positive=True)), 0
     for store, leases in by_store(leases_of(envelopes)).items():
-        count += len(store.run(partial(renew.extend, store, leases, until)))
+        count += len(store.run(partial(claim.extend, store, leases, until)))
         count += sum(map(handler_context.has_left_its_queue, leases))
     return count
 
@@ -78,7 +89,7 @@ def _report(lease: Lease, progress: str) -> bool:
     if in_handler and not store.table.server.single_writer:
         # In the handler's transaction nobody would see it, and its row lock would block producers.
         lease.unsent_progress = progress
-        return bool(renew.still_leased(store, [lease]))
+        return bool(claim.still_leased(store, [lease]))
     return bool(store.table.update(store.kind, [lease], {"progress": progress}))
 
 
@@ -111,3 +122,155 @@ def by_store(leases: Iterable[Lease]) -> dict[Store, list[Lease]]:
         store = stores.setdefault((lease.store.kind, *lease.store.place), lease.store)
         groups.setdefault(store, []).append(lease)
     return dict(sorted(groups.items(), key=lambda group: group[0].kind))
+
+
+# JOINED `poll`, `poll_many` and `claim`, which give envelopes.
+
+T = TypeVar("T")
+
+DEFAULT_LEASE_MS = 5 * 60 * 1000
+
+
+class PollOptions(TypedDict, total=False):
+    wait: Duration | None
+    lease: Duration | None
+    where: Q | None
+    owner: str | None
+
+
+class Poll(Wait[list[Any]]):
+    def __init__(
+        self,
+        store: Store,
+        limit: int,
+        *,
+        wait: Duration | None = 0,
+        lease: Duration | None = None,
+        where: Q | None = None,
+        owner: str | None = None,
+    ) -> None:
+        super().__init__(store, wait)
+        self.limit = validation.count(limit, "limit")
+        self.lease_ms = (
+            store.spec.lease_ms or DEFAULT_LEASE_MS
+            if lease is None
+            else validation.duration_ms(lease, "lease", positive=True)
+        )
+        self.where = None if where is None else store.checked_filter(where)
+        self.owner = None if owner is None else validation.owner(owner)
+
+    def look(self) -> list[Any]:
+        envelopes: list[Any] = []
+        while len(envelopes) < self.limit:
+            claimed = self.store.run(partial(self._claim, self.limit - len(envelopes)))
+            opened = [envelope for lease in claimed.leases if (envelope := _open(lease))]
+            envelopes += opened
+            # Claim again only if some of those claimed could not be delivered.
+            suspect = claimed.met_suspect and opened
+            has_more = claimed.discarded or (claimed.has_changed and not claimed.leases)
+            if suspect or not (has_more or len(opened) < len(claimed.leases)):
+                break
+        return envelopes
+
+    def _claim(self, limit: int) -> Claimed:
+        fronts, now = next_due(self.store), clock.now_ms()
+        self.next_due = min((front.due_at for front in fronts if front.due_at > now), default=None)
+        return claim_due(
+            self.store, fronts, limit, lease_ms=self.lease_ms, owner=self.owner, where=self.where
+        )
+
+
+def claim_key(store: Store, key: str, *, owner: str | None, lease: Duration | None) -> list[Any]:
+    """The envelope of a chosen message, if it is due."""
+    where = Q(pKey=validation.key(key))
+    return Poll(store.require_keys(), 1, where=where, owner=owner, lease=lease).run()
+
+
+def first(envelopes: list[T]) -> T | None:
+    return envelopes[0] if envelopes else None
+
+
+def _open(lease: Lease) -> Any | None:
+    try:
+        lease.started_at = clock.now_ms()
+        return lease.envelope() if lease.open() else None
+    except InvalidPayload as error:
+        dead = exits.fatal(error)
+    end([lease], lambda _: dead)
+    return None
+
+
+# JOINED Passing a leased message on to another queue.
+
+
+def move(envelopes: Any, target: Store, changes: Mapping[str, Any]) -> int:
+    """`changes` are keywords of `Offer`. What they leave out is carried over."""
+    sources = by_store(leases := leases_of(envelopes))
+    for source in sources:
+        if source.require_keys().using != target.using:
+            raise InvalidArgument(
+                f"{source.queue} and {target.queue} are in different databases, "
+                "so a move could not be atomic."
+            )
+    handler_context.require_row(leases, "move")
+
+    def move_all() -> list[Lease]:
+        # With a savepoint, so that a refusal leaves the caller's transaction usable.
+        # The project's serializers run in it, so a short lease is no limit for it.
+        with target.table.transaction(savepoint=True, idle_ms=LONGEST_IDLE_MS):
+            return [lease for each in sources.items() for lease in _move(*each, target, changes)]
+
+    moved = target.run(move_all)
+    handler_context.after_finish(moved)
+    return len(moved)
+
+
+def _move(
+    source: Store, leases: list[Lease], target: Store, changes: Mapping[str, Any]
+) -> list[Lease]:
+    rows = source.by_id(source.table.lock(source.kind, leases))
+    kept = events.set_aside(source, rows.values())
+    # First, or a row would clash with itself in the unique columns of a table of the project's.
+    moved = list(finish(source, dict.fromkeys(leases, Removal.MOVED)))
+    new_rows = [_new_row(source, rows[lease.id], target, changes) for lease in moved]
+    for lease, new, outcome in zip(moved, new_rows, write_rows(target, new_rows), strict=True):
+        if outcome is not Outcome.CREATED:
+            raise KeyTaken(f"{target.queue} already has a message with the key {new.pKey!r}.")
+        names = {"source": source.queue.name, "to": target.queue.name}
+        extended = trail.extended(rows[lease.id].trail, "moved", owner=lease.owner, **names)
+        target.rows.filter(pKey=new.pKey).update(trail=extended)
+        if lease.id in kept:
+            events.hand_over(target, new.pKey, kept[lease.id])
+    return moved
+
+
+def _new_row(source: Store, row: Any, target: Store, changes: Mapping[str, Any]) -> NewRow:
+    reader, writer = source.spec.serializer, target.spec.serializer
+    # Between serializers of one name, the target reads the bytes as its consumers will.
+    same_format = reader.name == writer.name
+    payload = serializers.decode(writer if same_format else reader, row.payload)
+    if same_format:  # a typed serializer would drop the fields that it does not know
+        payload = row.payload, row.payloadIsJson
+    ours = {field.attname for field in source.shape.own_fields}
+    shared = [field.attname for field in target.shape.own_fields if field.attname in ours]
+    given = changes.get("fields") or {}
+    kept = {name: getattr(row, name) for name in shared if name.removesuffix("_id") not in given}
+    carried = {
+        "key": row.pKey,
+        "priority": row.priority,
+        "headers": row.headers,
+        "reply_to": row.replyTo,
+        "group": row.group,
+    }
+    offer = Offer(
+        payload, **{**carried, **changes, "fields": {**kept, **given}, "can_update": False}
+    )
+    (new,) = build_rows(target, [offer], encoded=same_format)
+    if row.expiresAt is not None and "expires" not in changes:
+        new = new._replace(
+            expiresAt=require_time_to_run(new.scheduledAt, clock.to_ms(row.expiresAt))
+        )
+    context = strict_json.sorted_text(row.context) if row.context else None
+    return new._replace(
+        context=context, campaign=row.campaign, createdAt=clock.to_ms(row.createdAt)
+    )

@@ -1,11 +1,231 @@
 """Every way that a message can leave its place in a queue. Each goes through `finish`."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from traceback import StackSummary, TracebackException, format_tb
+from types import TracebackType
 from typing import Any
 
-from .attempts import AttemptResult, Expired, Failed, Succeeded
+from ..core import clock, conf, strict_json, validation
+from ..exceptions import InvalidPayload, WorkflowError
+from ..retry import Backoff, Fail, Retry
+from .lease import Lease
+
+# JOINED An exception as text. When every message fails, formatting one stack anew is most of the
+# JOINED work.
+
+MOST_REMEMBERED = 1000
+# An exception object that is raised again and again has a new and longer stack each time.
+DEEPEST_REMEMBERED = 100
+_CALLERS = ("django_delayqueue.worker.", "django_delayqueue.steps.handlers")
+
+Site = tuple[tuple[str, str, int, int], ...]
+"""The calls through which an exception was raised."""
+
+
+class _FormattedStack(StackSummary):
+    """Holds its lines of text in place of frames."""
+
+    def format(self, **options: Any) -> list[Any]:
+        return self
+
+
+_stacks: dict[Site, _FormattedStack] = {}
+
+
+def site_of(error: BaseException) -> Site:
+    calls, call = [], error.__traceback__
+    while call is not None:
+        code = call.tb_frame.f_code
+        calls.append((code.co_filename, code.co_name, call.tb_lineno, call.tb_lasti))
+        call = call.tb_next
+    return tuple(calls)
+
+
+def text_of(error: BaseException) -> str:
+    """What `traceback.format_exception` gives, without the calls that lead to the handler."""
+    report = TracebackException.from_exception(error, limit=0, compact=True)
+    parts: list[tuple[TracebackException | None, Any]] = [(report, error)]
+    for part, raised in parts:
+        if part is not None:
+            part.stack = _stack_of(raised)
+            parts += [(part.__cause__, raised.__cause__), (part.__context__, raised.__context__)]
+            if part.exceptions:
+                parts += zip(part.exceptions, raised.exceptions, strict=True)
+    return "".join(report.format())
+
+
+def _stack_of(error: BaseException) -> _FormattedStack:
+    site = site_of(error)
+    if (stack := _stacks.get(site)) is None:
+        lines: list[Any] = format_tb(_from_the_handler(error.__traceback__))
+        stack = _FormattedStack(lines)
+        if len(_stacks) >= MOST_REMEMBERED:
+            _stacks.clear()
+        if len(site) <= DEEPEST_REMEMBERED:
+            _stacks[site] = stack
+    return stack
+
+
+def _from_the_handler(call: TracebackType | None) -> TracebackType | None:
+    while (
+        call and call.tb_next and str(call.tb_frame.f_globals.get("__name__")).startswith(_CALLERS)
+    ):
+        call = call.tb_next
+    return call
+
+
+# JOINED The results that an attempt can have.
+
+logger = logging.getLogger("django_delayqueue")
+
+MAX_ERROR_LENGTH = 16_000
+MAX_SUMMARY_LENGTH = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Succeeded:
+    result: Any = None
+    result_json: str | None = None
+    why_not_stored: str | None = None
+    """Why the handler's value cannot be kept. The archive has it in `errorSummary`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Snoozed:
+    """Due again, with no failure counted."""
+
+    due_at: int
+    error: Retry | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Suspended:
+    """Its handler has come to a wait, and will be run again from the top once that is over."""
+
+    due_at: int
+    waits_for: str
+    """The sort of the wait, a slash, and the name of its event or the id of its gather."""
+    events_taken: int = 0
+    """How many events of that name it has received already."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    error: BaseException
+    text: str
+    summary: str
+    delay_ms: int | None
+    """None makes it a dead letter."""
+
+
+@dataclass(frozen=True, slots=True)
+class Released:
+    """Given back, to its old place in line, with no failure counted."""
+
+    suspected: bool = False
+    """Whether it has to run with fewer others next time, as if it had lapsed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Expired:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class NoResult:
+    """There is nothing to store: the lease was lost, or the result has been stored already."""
+
+
+AttemptResult = Succeeded | Snoozed | Suspended | Failed | Released | Expired | NoResult
+Results = dict[Lease, AttemptResult]
+
+NO_RESULT = NoResult()
+SUCCEEDED = Succeeded()
+RELEASED = Released()
+SUSPECTED = Released(suspected=True)
+EXPIRED = Expired()
+
+
+def returned(result: Any) -> Succeeded:
+    """Raises InvalidPayload for a result that cannot be stored."""
+    return SUCCEEDED if result is None else Succeeded(result, as_json(result, "result"))
+
+
+def not_stored(reason: str, result: Any = None) -> Succeeded:
+    """A success whose value cannot be read later. Hooks still get `result`."""
+    return Succeeded(result, why_not_stored=storable(reason, MAX_SUMMARY_LENGTH))
+
+
+def as_json(value: Any, what: str) -> str | None:
+    """The text to store for a value, or None for None."""
+    if value is None:
+        return None
+    data, limit = strict_json.dumps(value, what), conf.options().MAX_PAYLOAD_BYTES
+    if len(data) > limit:
+        raise InvalidPayload(
+            f"The {what} is too large: {len(data)} bytes, and MAX_PAYLOAD_BYTES is {limit}."
+        )
+    return data.decode()
+
+
+def raised(lease: Lease, error: BaseException) -> Snoozed | Failed:
+    if lease.journal is not None and lease.journal.failures.fatal(error):
+        return fatal(error)  # every replay would raise it again
+    if isinstance(error, Retry):
+        return Snoozed(clock.after(error.delay_ms), error)
+    if isinstance(error, Fail | WorkflowError):
+        return fatal(error)
+    return _failed(error, _retry_delay_ms(lease, error))
+
+
+def fatal(error: BaseException) -> Failed:
+    return _failed(error, None)
+
+
+def summary_of(error: BaseException) -> str:
+    """Its type and first line."""
+    try:
+        reason = str(error)
+    except Exception:
+        reason = "(its message could not be shown)"
+    name = type(error).__name__
+    summary = name + ": " + reason.strip().partition("\n")[0] if reason.strip() else name
+    return storable(summary, MAX_SUMMARY_LENGTH)
+
+
+def _failed(error: BaseException, delay_ms: int | None) -> Failed:
+    summary = summary_of(error)
+    try:
+        text = text_of(error)
+    except Exception:
+        text = summary
+    return Failed(error, storable(text, MAX_ERROR_LENGTH), summary, delay_ms)
+
+
+def storable(text: str, most: int) -> str:
+    """Make any text safe for a column, keeping both of its ends if it is too long."""
+    text = text.replace("\0", "\\x00")
+    if not text.isascii():
+        text = text.encode(errors="backslashreplace").decode()
+    half = (most - 5) // 2
+    return text if len(text) <= most else f"{text[:half]} ... {text[-half:]}"
+
+
+def _retry_delay_ms(lease: Lease, error: BaseException) -> int | None:
+    failures = lease.row.failureCount + 1
+    try:
+        policy = lease.store.spec.retry
+        if hasattr(policy, "for_message"):
+            policy = policy.for_message(lease.envelope())
+        delay = policy(failures, error)
+        return None if delay is None else validation.duration_ms(delay, "A retry delay")
+    except Exception:
+        logger.exception("The retry policy failed for %r, so the default one is used.", lease)
+        delay = Backoff()(failures)
+        return None if delay is None else round(delay * 1000)
 
 
 class Removal(Enum):

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Protocol
 
-from ..dialects import RowRef
-from ..storage.store import Store
-from ..storage.transactions import after_commit
-from . import events, handler_context, keys, limits, writes
+from ..db import RowRef
+from ..db.store import Store
+from ..db.transactions import after_commit
+from . import announce, handler_context, keys, limits, writes
 from .exits import Changed, Exits, Removal
 
 Emit = Callable[[Exits], None] | None
@@ -43,7 +43,7 @@ def finish(
     wait: bool = True,
     written: bool = False,
     runs_are_over: bool = False,
-    emit: Emit = events.emit,
+    emit: Emit = announce.emit,
 ) -> Exits:
     """Write each row's exit, react, free its place under a limit, and emit events on commit.
 

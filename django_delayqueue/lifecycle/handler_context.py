@@ -13,8 +13,8 @@ from django.db.models import Model
 from django.db.models.signals import pre_delete
 
 from .._compat import commit_callbacks
+from ..db.store import Store, locate_instance
 from ..exceptions import Interrupted, InvalidArgument
-from ..storage.store import Store, locate_instance
 from .lease import Lease
 
 current: ContextVar[Sequence[Lease]] = ContextVar("delayqueue_running", default=())

@@ -12,14 +12,13 @@ from django.db.models import BigIntegerField, ExpressionWrapper, QuerySet
 from django.db.models.lookups import GreaterThanOrEqual
 
 from ..core import clock
-from ..dialects import PerRow, RowRef
+from ..db import PerRow, RowRef
+from ..db.store import Store, bigint
 from ..exceptions import InvalidArgument
-from ..storage.states import bigint
-from ..storage.store import Store
+from ..groups import line
+from ..steps import records
 from . import trail
 from .exits import Changed, Exits, Removal
-from .groups import positions
-from .steps import records
 
 
 class _Row(NamedTuple):
@@ -75,7 +74,7 @@ def refuse_past_expiry(rows: QuerySet[Any], due_at: Any) -> None:
 def reschedule(store: Store, refs: Sequence[RowRef], due_at: Any) -> Exits:
     """`due_at` is an expression. To get a due time ends the hold of any that is held."""
     # The position comes first because MySQL assigns from left to right.
-    changes = {"groupPosition": positions.rescheduled(due_at), "scheduledAt": due_at}
+    changes = {"groupPosition": line.rescheduled(due_at), "scheduledAt": due_at}
     rows = _rows(store, refs)
     if expiring := [row.id for row in rows if row.expiresAt is not None]:
         refuse_past_expiry(store.rows.filter(pk__in=expiring), due_at)

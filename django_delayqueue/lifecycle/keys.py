@@ -18,13 +18,11 @@ from django.db.models import Case, Q, When
 
 from ..core import clock
 from ..core.validation import MAX_KEY_LENGTH
-from ..dialects import RowRef
-from ..dialects.columns import WORKER_TOKEN
-from ..dialects.keys import earlier_versions
-from ..dialects.rows import text_refs
-from ..storage.notify import wake_workers
-from ..storage.states import bigint
-from ..storage.store import Store
+from ..db import RowRef
+from ..db.columns import WORKER_TOKEN, text_refs
+from ..db.queries import earlier_versions
+from ..db.store import Store, bigint
+from ..db.transactions import wake_workers
 from .lease import Lease
 
 EARLIER_RUN = "an earlier run of its key"

@@ -9,17 +9,17 @@ from django.apps import apps
 from django.core import signing
 
 from ..core import clock
-from ..core.task_kinds import is_task
-from ..dialects import RowRef
-from ..dialects.columns import ClaimedRow
+from ..core.kinds import is_task
+from ..db import RowRef
+from ..db.columns import ClaimedRow
+from ..db.store import Store
 from ..exceptions import Cause, InvalidPayload
+from ..groups import permits
 from ..serializers import decode
-from ..storage.store import Store
-from .groups import permits
 
 if TYPE_CHECKING:
+    from ..steps.journal import Journal
     from .handler_context import OwnChange
-    from .steps.journal import Journal
 
 logger = logging.getLogger("django_delayqueue")
 

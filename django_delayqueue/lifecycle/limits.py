@@ -6,11 +6,12 @@ from typing import Any
 from django.db.models import F, Q, QuerySet
 
 from ..core import clock
-from ..dialects import RowRef
-from ..dialects.permits import STARTS, Usage, usage
-from ..storage.store import Store
-from .groups import line
-from .groups import permits as group_permits
+from ..db import RowRef
+from ..db.queries import STARTS, Usage, usage
+from ..db.store import Store
+from ..db.transactions import wake_workers
+from ..groups import line
+from ..groups import permits as group_permits
 
 
 def ensure_state(store: Store) -> None:
@@ -126,3 +127,32 @@ def _held_by(store: Store, holders: Sequence[RowRef]) -> QuerySet[Any]:
 
 def _holder(holder: RowRef) -> str:
     return f"{holder.token}/{holder.id}"
+
+
+def set_paused(store: Store, paused: bool) -> None:
+    states = store.related_table("QueueState")
+
+    def write() -> None:
+        # One statement, since a row that is not paused may be pruned at any time.
+        names_target = store.connection.features.supports_update_conflicts_with_target
+        states.bulk_create(
+            [states.model(name=store.queue.name, paused=paused)],
+            update_conflicts=True,
+            update_fields=["paused"],
+            unique_fields=["name"] if names_target else None,
+        )
+
+    store.run(write)
+    wake_workers(store.connection, store.kind, clock.now_ms())
+
+
+def paused_names(store: Store) -> set[str]:
+    """Of all the queues in its database."""
+    paused = store.related_table("QueueState").filter(paused=True)
+    return set(paused.values_list("name", flat=True))
+
+
+def is_paused(store: Store) -> bool:
+    return store.run(
+        store.related_table("QueueState").filter(name=store.queue.name, paused=True).exists
+    )

@@ -9,20 +9,71 @@ from typing import Any, TypeVar
 from django.db import transaction
 
 from .. import signals
-from ..core.iterables import grouped
-from ..dialects import Dialect, NewRow, RowRef
-from ..dialects.base.upsert import Outcomes
+from ..core.utils import grouped
+from ..db import Dialect, NewRow, RowRef, transactions
+from ..db.base.upsert import Outcomes
+from ..db.columns import COMPARED
+from ..db.store import Store, locate
+from ..db.transactions import wake_workers
+from ..groups import line
 from ..offers import Offer, OfferOptions, OfferResult, Outcome
-from ..storage import transactions
-from ..storage.notify import wake_workers
-from ..storage.store import Store, locate
-from . import deleting, handler_context, keys, repeated_keys
-from .context import write_in_middleware
+from ..steps import cleanup
+from . import bulk, handler_context, keys
 from .exits import Removal
 from .finish import finish, reactions_of
-from .groups import joining
-from .rows import build_rows
-from .steps import cleanup
+from .rows import build_rows, write_in_middleware
+
+# JOINED A batch that offers one key several times.  One upsert can write a key only once, so
+# JOINED such a batch is sent in rounds. The outcomes must be those of offering its rows one
+# JOINED after the other.
+
+
+def plan(rows: Sequence[NewRow]) -> tuple[list[Sequence[int]], dict[int, Outcome]]:
+    """Split rows into at most four rounds, none of which repeats a key.
+
+    Returns the indexes of each round's rows, and the outcomes that are known without a query.
+    """
+    if len({(row.pKind, row.pKey) for row in rows}) == len(rows):
+        return [range(len(rows))], {}
+    by_key = grouped(range(len(rows)), lambda index: rows[index][:2])
+    rounds: list[list[int]] = [[], [], [], []]
+    foreseen: dict[int, Outcome] = {}
+    for indexes in by_key.values():
+        for round_, index in zip(rounds, _worth_sending(rows, indexes, foreseen), strict=False):
+            round_.append(index)
+    return [round_ for round_ in rounds if round_], foreseen
+
+
+def _worth_sending(
+    rows: Sequence[NewRow], indexes: list[int], foreseen: dict[int, Outcome]
+) -> list[int]:
+    """Of one key's offers, only the first, and the first that may update, depend on the table."""
+    asked, changes = indexes[:1], []
+    stored = rows[indexes[0]] if rows[indexes[0]].can_update else None
+    for index in indexes[1:]:
+        row = rows[index]
+        if not row.can_update or (stored is not None and _same(stored, row)):
+            foreseen[index] = Outcome.IGNORED
+            continue
+        if stored is None:
+            asked.append(index)
+        else:
+            foreseen[index] = Outcome.UPDATED
+            changes.append(index)
+        stored = row
+    # The last change alone might match the stored row again, and then would not void its lease.
+    return asked + changes[-2:]
+
+
+def _same(one: NewRow, other: NewRow) -> bool:
+    return _compared(one) == _compared(other)
+
+
+def _compared(row: NewRow) -> list[Any]:
+    # psycopg's wrappers of JSON and bytes keep their value in `obj`, and compare by identity.
+    own = [repr(getattr(value, "obj", value)) for value in (row.own_columns or {}).values()]
+    return [*[getattr(row, name) for name in COMPARED], list(row.own_columns or ()), own]
+
 
 R = TypeVar("R")
 
@@ -93,7 +144,7 @@ def write_rows(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:
             return _upsert(store, dialect, rows)
         # A second attempt has to upsert, since this one may commit and then lose its connection.
         keys_are_new = False
-        dialect.upsert.insert(joining.blocked_behind_firsts(store, rows)[0])
+        dialect.upsert.insert(line.blocked_behind_firsts(store, rows)[0])
         return [Outcome.CREATED] * len(rows)
 
     return _commit(store, rows, attempt)
@@ -109,7 +160,7 @@ def _commit(store: Store, rows: Sequence[NewRow], attempt: Callable[[], R]) -> R
 
 
 def _upsert(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> list[Outcome]:
-    rounds, outcomes = repeated_keys.plan(rows)
+    rounds, outcomes = plan(rows)
     handler_context.before_change(store, ((row.pKind, row.pKey) for row in rows))
     reacting = _with_reactions(store, rows)
     if reacting and len(rows) == 1:
@@ -122,16 +173,16 @@ def _upsert(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> list[Outc
         # An upsert cannot tell which group a row was in, so that is read beforehand.
         before = [_find(each, [row.pKey for row in rows]) for each in reacting]
         for each in reacting:
-            rows = joining.still_waiting(each, joining.ranked(each, rows))
-        rows, firsts = joining.blocked_behind_firsts(store, rows)
+            rows = line.still_waiting(each, line.ranked(each, rows))
+        rows, firsts = line.blocked_behind_firsts(store, rows)
         for indexes in rounds:
             written = _upsert_round(store, dialect, [rows[index] for index in indexes])
             for index in indexes:
                 outcomes.setdefault(index, written.get(rows[index][:2], Outcome.IGNORED))
-        joining.stand_in_for(store, [rows[i] for i in firsts if outcomes[i] is Outcome.IGNORED])
+        line.stand_in_for(store, [rows[i] for i in firsts if outcomes[i] is Outcome.IGNORED])
         if reacting:
             changed = [row for i, row in enumerate(rows) if outcomes[i] is not Outcome.IGNORED]
-            joining.renumber_ties(store, changed)
+            line.renumber_ties(store, changed)
         for each, old in zip(reacting, before, strict=True):
             updated = [rows[i] for i, outcome in outcomes.items() if outcome is Outcome.UPDATED]
             replaced = {row.pKey for row in updated if row.pKind == each.kind}
@@ -179,7 +230,7 @@ def drop(store: Store, key: str) -> bool:
     rows = store.with_key(key)
 
     def delete() -> bool:
-        if deleting.needs_django(store.model):
+        if bulk.needs_django(store.model):
             # Django begins the transaction, so the project's receivers have no idle limit. On
             # SQLite ours then takes the write lock, which cannot be waited for after a read.
             with transaction.atomic(store.using, savepoint=False), store.table.transaction():

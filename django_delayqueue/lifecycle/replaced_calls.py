@@ -11,9 +11,9 @@ from typing import Any
 from django.db.models import Q
 
 from ..core import clock
-from ..storage.store import Store, app_model
+from ..db.store import Store, app_model
 from . import trail
-from .attempts import AttemptResult, Failed, Succeeded
+from .exits import AttemptResult, Failed, Succeeded
 from .lease import Lease
 
 REPLACED = "replaced"

@@ -1,19 +1,23 @@
 """From offers to rows. Everything is checked here, before any SQL runs."""
 
+import json
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from operator import attrgetter
+from typing import Any, TypeVar
 
-from ..core import clock, registry, strict_json, validation
-from ..dialects import NewRow
+from ..core import clock, middleware, registry, strict_json, validation
+from ..core.utils import grouped
+from ..db import NewRow
+from ..db import store as own_columns
+from ..db.store import Store
 from ..exceptions import InvalidArgument
-from ..offers import Offer
+from ..groups import line
+from ..offers import Offer, OfferContext
 from ..serializers import encode
-from ..storage import own_columns
-from ..storage.store import Store
-from .groups import positions
 
 MAX_HEADERS_BYTES = 16 * 1024
 
@@ -55,7 +59,7 @@ def build_rows(
                 expiresAt=None if offer.expires is None else _expiry(offer.expires, now, due_at),
                 replyTo=None if offer.reply_to is None else registry.named(offer.reply_to).name,
                 group=None if offer.group is None else validation.group(offer.group),
-                groupPosition=positions.BY_ID if offer.group is None else position(due_at, now),
+                groupPosition=line.BY_ID if offer.group is None else position(due_at, now),
                 can_update=bool(offer.can_update),
                 key_is_new=offer.key is None,
             )
@@ -70,7 +74,7 @@ def build_rows(
 
 
 def position(due_at: int, now: int) -> int:
-    return positions.BY_ID if due_at == now else positions.DELAYED + due_at
+    return line.BY_ID if due_at == now else line.DELAYED + due_at
 
 
 def _stamp() -> int:
@@ -116,3 +120,47 @@ def require_time_to_run(due_at: int, expires_at: int) -> int:
             "give one that includes the delay."
         )
     return expires_at
+
+
+# JOINED Running middleware around offers, and giving their rows the context that it fills in.
+
+R = TypeVar("R")
+
+MAX_CONTEXT_BYTES = 16 * 1024
+
+
+def write_in_middleware(
+    stores: Iterable[Store], rows: Sequence[NewRow], write: Callable[[Sequence[NewRow]], R]
+) -> R:
+    """Call `write` with the rows, inside `around_offer` once for each of their queues.
+
+    Rows may come with a context, as children do with their parent's, and middleware adds to that.
+    """
+    if not middleware.installed():
+        return write(rows)
+    by_kind, contexts, is_written = grouped(rows, attrgetter("pKind")), {}, False
+    try:
+        with ExitStack() as stack:
+            for store in stores:
+                if own := by_kind.pop(store.kind, None):
+                    contexts[store.kind] = _enter(stack, store, own)
+            result = write([row._replace(context=contexts[row.pKind]) for row in rows])
+            is_written = True
+    except Exception as error:
+        if is_written:
+            error.add_note(
+                "Middleware raised this after the offer was written. "
+                "The offer stands, unless its transaction rolls back."
+            )
+        raise
+    return result
+
+
+def _enter(stack: ExitStack, store: Store, rows: Sequence[NewRow]) -> str | None:
+    """Return the context as it is stored."""
+    context = OfferContext(json.loads(rows[0].context or "{}"))
+    context.message_keys = [row.pKey for row in rows]
+    stack.enter_context(middleware.around("around_offer", store.queue, context))
+    if not (context and store.shape.has_keys):
+        return None
+    return strict_json.column_text(context, "context from middleware", MAX_CONTEXT_BYTES)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..core import clock
-from .attempts import Failed, storable
+from .exits import Failed, storable
 from .lease import Lease
 
 MAX_ENTRIES = 25

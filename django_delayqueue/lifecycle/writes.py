@@ -1,22 +1,76 @@
 """What each exit does to its row. Only `finish` comes here."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from django.db.models import F
 
 from ..core import clock
-from ..core.iterables import grouped
-from ..dialects import PerRow
-from ..storage.notify import wake_workers
-from ..storage.store import Store
+from ..core.utils import grouped
+from ..db import PerRow, RowRef
+from ..db import store as own_columns
+from ..db.store import Store, app_model
+from ..db.transactions import wake_workers
 from . import trail
-from .archive import archive
-from .attempts import Expired, Failed, NoResult, Released, Snoozed, Succeeded, Suspended
-from .exits import Changed, Deferred, Exits, Removal
+from .exits import (
+    Changed,
+    Deferred,
+    Exits,
+    Expired,
+    Failed,
+    NoResult,
+    Released,
+    Removal,
+    Snoozed,
+    Succeeded,
+    Suspended,
+)
 from .keys import EARLIER_RUN
 from .lease import Lease
+
+# JOINED Moving rows to the archive.
+
+
+def archive(
+    store: Store,
+    refs: Sequence[RowRef],
+    outcome: str,
+    changes: Mapping[str, Any],
+    *,
+    wait: bool = True,
+) -> set[Any]:
+    changes = {**changes, "outcome": outcome, "finishedAt": clock.now_ms()}
+    if store.model is not app_model("DelayedMessage"):
+        names = [field.name for field in store.shape.own_fields]
+        rows = store.by_id([ref.id for ref in refs], "id", *names)
+        refs = [ref for ref in refs if ref.id in rows]
+        changes["source"] = PerRow(
+            {id: json.dumps(own_columns.dump(row)) for id, row in rows.items()}
+        )
+    archive_model = app_model("ArchivedMessage")
+    return store.table.archive(store.kind, refs, archive_model, changes, wait=wait)
+
+
+def archive_copy(lease: Lease, result: Succeeded | Failed, row: Any) -> None:
+    """Archive an attempt from a copy of its row, when the row itself left before the end."""
+    archive_model = app_model("ArchivedMessage")
+    shared = {field.name for field in archive_model._meta.concrete_fields}
+    archived = archive_model(
+        **{name: getattr(row, name) for name in shared & lease.store.shape.column_names},
+        startedAt=lease.started_at,
+        finishedAt=clock.now_ms(),
+        source=own_columns.dump(row),
+    )
+    if isinstance(result, Succeeded):
+        archived.outcome, archived.errorSummary = "succeeded", result.why_not_stored
+        archived.result, archived.isOutdated = json.loads(result.result_json or "null"), None
+    else:
+        archived.outcome, archived.errorSummary = "failed", result.summary
+        archived.lastError, archived.trail = result.text, trail.failed(row.trail, lease, result)
+        archived.failureCount += 1
+    archived.save(using=lease.store.using)
+
 
 Ids = set[Any]
 Rows = Sequence[Any]

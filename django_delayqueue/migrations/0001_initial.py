@@ -4,12 +4,12 @@ from django.db.migrations.state import StateApps
 
 import django_delayqueue.models.fields
 import django_delayqueue.models.indexes
-from django_delayqueue import dialects
+from django_delayqueue import db
 
 
 def tune_storage(apps: StateApps, schema_editor: BaseDatabaseSchemaEditor) -> None:
     indexes = ["delayed_queue_pkey", "django_delayqueue_delayedmessage_key"]
-    server = dialects.server(schema_editor.connection)
+    server = db.server(schema_editor.connection)
     # Deferred, as the making of the key's index is.
     schema_editor.deferred_sql.extend(server.tuning_sql("delayed_queue", indexes))
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from django.db import migrations
 
-from django_delayqueue import dialects
+from django_delayqueue import db
 from django_delayqueue.models.indexes import GroupIndex
 
 from ._tuning import tune_busy_table
@@ -14,7 +14,7 @@ class AddIndexOnline(migrations.AddIndex):
     def database_forwards(self, app_label: str, schema_editor: Any, *states: Any) -> None:
         model = states[-1].apps.get_model(app_label, self.model_name)
         if self.allow_migrate_model(schema_editor.connection.alias, model):
-            dialects.server(schema_editor.connection).add_index(schema_editor, model, self.index)
+            db.server(schema_editor.connection).add_index(schema_editor, model, self.index)
 
 
 class Migration(migrations.Migration):

@@ -18,7 +18,7 @@ from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 from django.db.migrations.operations.base import Operation
 from django.db.migrations.state import ProjectState, StateApps
 
-from .. import dialects
+from .. import db
 from ..exceptions import ConfigurationError
 from ..models import AbstractDelayedMessage, Queued
 from ..models.queued import POLL_INDEX
@@ -59,7 +59,7 @@ def _wrap_operations(migration: migrations.Migration, connection: BaseDatabaseWr
     # A transaction would keep one table locked while it waits for the next. SQLite has only one
     # lock anyway, and needs the transaction when it copies a table.
     is_all_ours = all(isinstance(each, OnlineOperation) for each in migration.operations)
-    if is_all_ours and not dialects.server(connection).single_writer:
+    if is_all_ours and not db.server(connection).single_writer:
         migration.atomic = False  # type: ignore[misc]
 
 
@@ -136,7 +136,7 @@ def _careful_statements(editor: BaseDatabaseSchemaEditor) -> Iterator[None]:
 
     Offers would queue up behind a statement that waits, for as long as any transaction is open.
     """
-    server, execute = dialects.server(editor.connection), editor.execute
+    server, execute = db.server(editor.connection), editor.execute
 
     def execute_carefully(sql: Any, params: Any = ()) -> None:
         while True:
@@ -166,7 +166,7 @@ def _add_index(
 
     def build() -> None:
         with _careful_statements(editor):
-            dialects.server(connection).add_index(editor, model, index)
+            db.server(connection).add_index(editor, model, index)
 
     if models.QuerySet(model, using=connection.alias).exists():
         transaction.on_commit(build, using=connection.alias)
@@ -176,7 +176,7 @@ def _add_index(
 
 def _finish_indexes(connection: BaseDatabaseWrapper, apps: StateApps) -> None:
     """Build the indexes of migrations that committed, and were killed before they had done so."""
-    server, tables = dialects.server(connection), connection.introspection.table_names()
+    server, tables = db.server(connection), connection.introspection.table_names()
     for model in apps.get_models():
         table = model._meta.db_table
         for index in model._meta.indexes:

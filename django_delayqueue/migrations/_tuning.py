@@ -4,7 +4,7 @@ from typing import Any
 
 from django.db import migrations, models
 
-from django_delayqueue import dialects
+from django_delayqueue import db
 
 
 def tune_busy_table(model_name: str) -> migrations.RunPython:
@@ -15,7 +15,7 @@ def tune_busy_table(model_name: str) -> migrations.RunPython:
             apps.get_model("django_delayqueue", model_name),
             schema_editor.connection,
         )
-        for sql in dialects.server(connection).vacuum_sql(model._meta.db_table):
+        for sql in db.server(connection).vacuum_sql(model._meta.db_table):
             schema_editor.execute(sql)
         # Django adds a second index to such a key on PostgreSQL, for LIKE. Nothing uses it.
         with connection.cursor() as cursor:

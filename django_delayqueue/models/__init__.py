@@ -1,21 +1,14 @@
 from . import pipeline as pipeline  # its tables are internal
-from .abstract import AbstractDelayedMessage
+from .admin_records import LoggedKeys, Submission
 from .archive import ArchivedMessage, ArchiveQuerySet
-from .forecasts import QueueForecast
-from .logged_keys import LoggedKeys
 from .manager import MessageManager
-from .messages import DelayedMessage
-from .metrics import QueueMetric
+from .messages import AbstractDelayedMessage, DelayedMessage
+from .metrics import HourlyBreakdown, HourlyStatistic, QueueForecast, QueueMetric
 from .querysets import MessageQuerySet
 from .queued import Queued, QueuedQuerySet
-from .schedules import ScheduleState
-from .state import GroupPermit, KeyLease, Permit, QueueState
-from .statistics import HourlyBreakdown, HourlyStatistic
+from .schedules import ScheduleState, StoredSchedule, StoredScheduleQuerySet
+from .state import GroupPermit, KeyLease, Permit, QueueState, WorkerRecord
 from .steps import ChildResult, Gather, Step
-from .stored_querysets import StoredScheduleQuerySet
-from .stored_schedules import StoredSchedule
-from .submissions import Submission
-from .workers import WorkerRecord
 
 __all__ = [
     "AbstractDelayedMessage",

@@ -3,16 +3,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from django.db import models, router
 from django.utils.translation import gettext_lazy as _
 
-from ..core.decorators import async_twin, queryset_action
 from ..core.registry import QueueRef
+from ..core.utils import async_twin, queryset_action
 from ..core.validation import MAX_KEY_LENGTH, MAX_KIND_LENGTH
-from ..lifecycle.attempts import MAX_SUMMARY_LENGTH
-from ..lifecycle.groups import stops
-from ..lifecycle.steps import cleanup
-from ..maintenance.requeue import requeue
+from ..groups import exits
+from ..lifecycle.exits import MAX_SUMMARY_LENGTH
+from ..lifecycle.requeue import requeue
+from ..steps import cleanup
 from .columns import Attempted, Content, Linked
 from .fields import EpochField, ExactCharField, ResultField
-from .routing import KindQuerySet
+from .querysets import KindQuerySet
 
 
 class ArchiveQuerySet(KindQuerySet["ArchivedMessage"]):
@@ -25,16 +25,16 @@ class ArchiveQuerySet(KindQuerySet["ArchivedMessage"]):
 
     def stopping(self) -> Self:
         """The dead letters that have stopped their ordered groups."""
-        return stops.among(self)
+        return exits.among(self)
 
     @queryset_action
     def skip(self) -> int:
         """Let the groups that these have stopped go on, and return how many. They stay here."""
-        return stops.lift(self)
+        return exits.lift(self)
 
     @queryset_action
     def delete(self) -> tuple[int, dict[str, int]]:
-        with stops.discarding(self), cleanup.discarding(self):
+        with exits.discarding(self), cleanup.discarding(self):
             return super().delete()
 
     @queryset_action
@@ -113,5 +113,5 @@ class ArchivedMessage(Attempted, Content, Linked):
     def delete(self, using: Any = None, keep_parents: bool = False) -> tuple[int, dict[str, int]]:
         using = using or router.db_for_write(type(self), instance=self)
         row = ArchivedMessage.objects.using(using).filter(pk=self.pk)
-        with stops.discarding(row), cleanup.discarding(row):
+        with exits.discarding(row), cleanup.discarding(row):
             return super().delete(using, keep_parents)

@@ -5,13 +5,73 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from django import forms
+from django.core.exceptions import FieldError
 from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import lookups
 
-from .. import dialects
+from .. import db
 from ..core import clock, registry, strict_json
-from ..maintenance.stored_schedules.columns import plain
-from . import lookups, payload_lookups
+from ..cron.timetables import plain
+from ..exceptions import InvalidArgument
+from . import payload_lookups
+
+# JOINED How queries may use the time columns.
+
+
+def refuse_sql_times(value: Any) -> None:
+    """MySQL and SQLite would mix them with a column's milliseconds, and say nothing."""
+    for part in value if isinstance(value, list | tuple) else [value]:
+        try:
+            field = getattr(part, "output_field", None)
+        except FieldError:  # its own parts are of mixed types
+            refuse_sql_times(part.get_source_expressions())
+            continue
+        if isinstance(field, models.DateField | models.DurationField):
+            raise InvalidArgument(
+                f"A queue's times are stored as numbers, so SQL cannot combine them with {part!r}. "
+                "Pass a datetime, such as timezone.now(), or use reschedule() or shift()."
+            )
+
+
+class _OfMilliseconds:
+    rhs: Any
+
+    def process_rhs(self, compiler: Any, connection: Any) -> Any:
+        refuse_sql_times(self.rhs)
+        return super().process_rhs(compiler, connection)  # type: ignore[misc]
+
+
+class Exact(_OfMilliseconds, lookups.Exact): ...
+
+
+class GreaterThan(_OfMilliseconds, lookups.GreaterThan): ...
+
+
+class GreaterThanOrEqual(_OfMilliseconds, lookups.GreaterThanOrEqual): ...
+
+
+class LessThan(_OfMilliseconds, lookups.LessThan): ...
+
+
+class LessThanOrEqual(_OfMilliseconds, lookups.LessThanOrEqual): ...
+
+
+class Range(_OfMilliseconds, lookups.Range): ...
+
+
+class IsHeld(lookups.IsNull):
+    """`isnull=True`, in a form for which the database reads an index in order, and stops early."""
+
+    lookup_name = "held"
+
+    def as_sql(self, compiler: Any, connection: Any) -> Any:
+        column, _ = compiler.compile(self.lhs)
+        return db.server(connection).null_in_index.format(column), ()
+
+
+OF_TIMES = (Exact, GreaterThan, GreaterThanOrEqual, LessThan, LessThanOrEqual, Range, IsHeld)
+
 
 if TYPE_CHECKING:
     _EpochBase = models.Field[Any, Any]
@@ -27,14 +87,14 @@ class EpochField(_EpochBase):
     """A datetime in Python, and epoch milliseconds in the column."""
 
     empty_strings_allowed = False
-    class_lookups = {str(each.lookup_name): each for each in lookups.OF_TIMES}
+    class_lookups = {str(each.lookup_name): each for each in OF_TIMES}
 
     def get_internal_type(self) -> str:
         return "BigIntegerField"
 
     def db_check(self, connection: BaseDatabaseWrapper) -> str | None:
         # Other programs write these columns too, and a date in one would break every poll.
-        return dialects.server(connection).number_check(str(self.column))
+        return db.server(connection).number_check(str(self.column))
 
     def from_db_value(self, value: int | None, *args: Any) -> datetime | None:
         return None if value is None else clock.to_datetime(value)
@@ -50,7 +110,7 @@ class EpochField(_EpochBase):
         return clock.to_ms(value if isinstance(value, datetime) else self.to_python(value))
 
     def get_db_prep_save(self, value: Any, connection: BaseDatabaseWrapper) -> Any:
-        lookups.refuse_sql_times(value)
+        refuse_sql_times(value)
         return super().get_db_prep_save(value, connection)
 
     def formfield(self, *args: Any, **kwargs: Any) -> Any:
@@ -61,7 +121,7 @@ class ExactCharField(_CharBase):
     """Compared byte for byte, so that `a`, `A`, `á` and `a ` are four different keys."""
 
     def db_parameters(self, connection: BaseDatabaseWrapper) -> Any:
-        collation = dialects.server(connection).exact_collation()
+        collation = db.server(connection).exact_collation()
         return {**super().db_parameters(connection), "collation": collation}
 
 
@@ -76,7 +136,7 @@ class UnicodeTextField(_TextBase):
     """Holds any character, even in a MariaDB database whose default is Latin-1."""
 
     def db_parameters(self, connection: BaseDatabaseWrapper) -> Any:
-        collation = dialects.server(connection).unicode_collation()
+        collation = db.server(connection).unicode_collation()
         return {**super().db_parameters(connection), "collation": collation}
 
 

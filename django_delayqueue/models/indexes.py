@@ -5,7 +5,7 @@ from typing import Any
 
 from django.db import models
 
-from .. import dialects
+from .. import db
 
 
 class KeyConstraint(models.UniqueConstraint):
@@ -30,7 +30,7 @@ class KeyConstraint(models.UniqueConstraint):
 
     def _cluster_sql(self, model: Any, schema_editor: Any, *, undo: bool = False) -> str | None:
         names = model._meta.db_table, self.name, model._meta.pk.column
-        server = dialects.server(schema_editor.connection)
+        server = db.server(schema_editor.connection)
         return server.cluster_sql(*map(schema_editor.quote_name, names), undo=undo)
 
 
@@ -54,7 +54,7 @@ class PollIndex(SparseIndex):
     """Its condition is always true, and keeps the planner from using it without a pKind."""
 
     def _is_partial(self, connection: Any) -> bool:
-        return dialects.server(connection).mistakes_indexes
+        return db.server(connection).mistakes_indexes
 
 
 class GroupIndex(SparseIndex):

@@ -7,19 +7,17 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 from django.db import models
 
 from ..core.clock import Duration
-from ..core.decorators import alters_data, async_twin
 from ..core.registry import QueueRef
+from ..core.utils import alters_data, async_twin
+from ..db.store import Store
 from ..envelope import Envelope, Envelopes
 from ..lifecycle import consume, lookup
-from ..lifecycle.move import move
+from ..lifecycle.bulk import cancel
+from ..lifecycle.consume import Poll, PollOptions, claim_key, first, move
+from ..lifecycle.limits import is_paused, set_paused
 from ..lifecycle.offer import drop, offer_batch, offer_one
-from ..lifecycle.poll import Poll, PollOptions, claim_key, first
-from ..lifecycle.steps import events
-from ..maintenance.bulk import cancel
-from ..maintenance.pause import is_paused, set_paused
-from ..offers import Offer, OfferOptions, OfferResult
-from ..results import Progress, Result
-from ..storage.store import Store
+from ..offers import Offer, OfferOptions, OfferResult, Progress, Result
+from ..steps import events
 from .querysets import MessageQuerySet
 from .queued import QueuedQuerySet
 

@@ -1,6 +1,56 @@
+from typing import Any, ClassVar, Self
+
+from django.apps import apps
+from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from .abstract import AbstractDelayedMessage
+from ..core import registry
+from ..db import RowRef
+from ..db.store import Store, app_model, database_of
+from ..lifecycle.lease import sign_receipt
+from .columns import Claimable, Content, Linked
+from .fields import ExactCharField
+from .indexes import GroupIndex, KeyConstraint, PollIndex, SparseIndex
+from .manager import MessageManager
+
+
+class AbstractDelayedMessage(Claimable, Content, Linked):
+    """A table of messages. A subclass with a Meta of its own must inherit this one."""
+
+    id = models.BigAutoField(primary_key=True)
+    groupPosition = models.BigIntegerField(null=True, blank=True, db_default=0, editable=False)
+    """Its place in its group's line. `lifecycle.groups.positions` says what the numbers mean."""
+    waitsFor = ExactCharField(max_length=250, null=True, blank=True, editable=False)
+    """The wait at which its handler last left off. It may be over by now."""
+
+    objects: ClassVar[MessageManager[Self]] = MessageManager()
+
+    class Meta:
+        abstract = True
+        constraints = [KeyConstraint(fields=["pKind", "pKey"], name="%(app_label)s_%(class)s_key")]
+        # Unnamed, so that Django gives each subclass's indexes names that fit every database.
+        indexes = [
+            PollIndex(fields=["pKind", "priority", "scheduledAt", "id"]),
+            SparseIndex(fields=["expiresAt"]),
+            GroupIndex(fields=["pKind", "group", "groupPosition", "id"]),
+        ]
+
+    @property
+    def receipt(self) -> str | None:
+        """The receipt of its current lease, with which a view can ack a message that it lists."""
+        if self.lockUuid is None:
+            return None
+        store = Store.of_kind(self.pKind, type(self), str(self._state.db))
+        return sign_receipt(store, RowRef(self.id, self.pKey, self.lockUuid), self.lockOwner)
+
+
+def message_tables() -> list[tuple[Any, str]]:
+    """Every model and database that may hold messages with keys."""
+    known = [model for model in apps.get_models() if issubclass(model, AbstractDelayedMessage)]
+    found: list[tuple[Any, str]] = [(m, database_of(None, m)) for m in known if not m._meta.proxy]
+    found += [(store.model, store.using) for store in map(Store.of, registry.kinds.values())]
+    found += [(app_model("DelayedMessage"), using) for _, using in found]
+    return [table for table in dict.fromkeys(found) if table[0] in known]
 
 
 class DelayedMessage(AbstractDelayedMessage):

@@ -9,9 +9,9 @@ from django.db import NotSupportedError, models
 from django.db.models import lookups
 from django.db.models.fields import json as standard
 
-from .. import _compat, dialects
-from ..dialects import json_values
-from ..dialects.json_values import Path, Sql
+from .. import _compat, db
+from ..db import json_values
+from ..db.json_values import Path, Sql
 
 
 def _located(value: Any, compiler: Any, connection: Any) -> tuple[Sql, Path]:
@@ -197,6 +197,6 @@ class PayloadAsJSON(models.Transform):
         flag_field = column.target.model._meta.get_field("payloadIsJson")
         flag, flag_params = compiler.compile(flag_field.get_col(column.alias))
         payload, params = compiler.compile(column)
-        parsed = dialects.server(connection).json_of_bytes.format(payload)
+        parsed = db.server(connection).json_of_bytes.format(payload)
         parsed = json_values.of(connection).searchable(parsed)
         return f"(CASE WHEN {flag} THEN {parsed} END)", [*flag_params, *params]

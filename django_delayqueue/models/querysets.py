@@ -8,15 +8,44 @@ from django.db import models, transaction
 from django.db.models import Q
 from django.db.models.functions import Greatest, Least
 
-from ..core import clock, validation
+from .._compat import explicit_database
+from ..core import clock, registry, validation
 from ..core.clock import Duration
-from ..core.decorators import async_twin, queryset_action
+from ..core.kinds import bounds_of
+from ..core.utils import async_twin, queryset_action
+from ..db.store import bigint, database_of, states_at
 from ..exceptions import InvalidArgument
-from ..lifecycle import deleting, holds
+from ..lifecycle import bulk, holds
 from ..lifecycle.exits import Removal
-from ..maintenance import bulk
-from ..storage.states import bigint, states_at
-from .routing import KindQuerySet, PrimaryQuerySet
+
+# JOINED Querysets that know which database a queue lives in.
+
+Row = TypeVar("Row", bound=models.Model)
+
+
+class PrimaryQuerySet(models.QuerySet[Row]):
+    """Reads where messages are written, since a replica would show a queue as it no longer is."""
+
+    @property
+    def db(self) -> str:
+        return explicit_database(self) or database_of(None, self.model)
+
+
+class KindQuerySet(PrimaryQuerySet[Row]):
+    def in_queue(self, queue: registry.QueueRef) -> Self:
+        """The messages of this name, whichever serializer wrote them."""
+        queue = registry.named(queue)
+        # A range, because `startswith` ignores case on SQLite.
+        low, high = bounds_of(queue.name)
+        rows = self.filter(pKind__gt=low, pKind__lt=high)
+        return rows.using(explicit_database(self) or database_of(queue, self.model))
+
+    def in_group(self, name: str) -> Self:
+        return self.filter(group=validation.group(name))
+
+    def in_campaign(self, name: str) -> Self:
+        return self.filter(campaign=validation.campaign(name))
+
 
 M = TypeVar("M", bound=models.Model)
 
@@ -108,7 +137,7 @@ class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[ov
     def delete(self) -> tuple[int, dict[str, int]]:
         query = self.query
         is_refused = query.is_sliced or query.combinator or query.distinct_fields
-        if is_refused or query.values_select or deleting.needs_django(self.model):
+        if is_refused or query.values_select or bulk.needs_django(self.model):
             return super().delete()  # It raises, or loads each row for the project's code.
         with transaction.atomic(self.db, savepoint=False):
             count = bulk.finish_all(self, Removal.DELETED)

@@ -10,10 +10,10 @@ from django.utils.translation import gettext_lazy as _
 
 from .. import _compat
 from ..core import clock, registry, validation
-from ..core.decorators import alters_data, async_twin, queryset_action
+from ..core.utils import alters_data, async_twin, queryset_action
+from ..db.store import Store
 from ..exceptions import InvalidArgument
-from ..maintenance import bulk
-from ..storage.store import Store
+from ..lifecycle import bulk
 from .columns import Claimable
 from .querysets import ClaimableQuerySet
 

@@ -13,11 +13,11 @@ from pyspark.sql import types
 from .._compat import raw_rows
 from ..core import clock
 from ..core.kinds import queue_name_of, serializer_name_of
-from ..dialects.rows import chunks
+from ..db import transactions
+from ..db.columns import chunks
+from ..db.store import app_model
 from ..exceptions import InvalidArgument
-from ..lifecycle.steps import parents
-from ..storage import transactions
-from ..storage.store import app_model
+from ..steps import gathers
 
 BATCH_ROWS = 10_000
 
@@ -102,7 +102,7 @@ def batches(rows: QuerySet[Any], columns: Sequence[Column]) -> Iterator[pa.Recor
     """Read up to BATCH_ROWS rows, in parts that fit in memory however large their payloads are."""
     if rows.model is not app_model("ArchivedMessage"):
         wanted = {column.field for column in columns}
-        rows = rows.annotate(**{k: v for k, v in parents.lookups().items() if k in wanted})
+        rows = rows.annotate(**{k: v for k, v in gathers.lookups().items() if k in wanted})
     fields = list(dict.fromkeys(column.field for column in columns))
     parts = [rows]
     if large := [Coalesce(Length(name), 0) for name in ("payload", "result") if name in fields]:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import TypeVar
 
 from ..core import clock, validation
-from ..exceptions import InvalidArgument
+from ..exceptions import DelayQueueError, InvalidArgument
 
 T = TypeVar("T")
 _SPARKS_OWN = {"checkpointlocation", "queryname"}
@@ -72,3 +72,7 @@ class Options:
 
     def _refusal(self, name: str, expected: str) -> InvalidArgument:
         return InvalidArgument(f"The option {name!r} must be {expected}, not {self.given[name]!r}.")
+
+
+class PipelineError(DelayQueueError):
+    """A step of the pipeline stopped. It is safe to run it again."""

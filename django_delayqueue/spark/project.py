@@ -19,8 +19,8 @@ from pyspark import cloudpickle
 
 from ..core import conf, registry
 from ..core.spec import OPTIONS, QueueSpec
+from ..db.store import Store, app_model, database_of
 from ..exceptions import ConfigurationError, InvalidArgument
-from ..storage.store import Store, app_model, database_of
 
 _SETTINGS = ("DELAYQUEUE", "TIME_ZONE", "USE_TZ")
 

@@ -8,8 +8,8 @@ import pyarrow as pa
 from django.db.models import Count, Max, Min, QuerySet
 from pyspark.sql.datasource import DataSourceReader, InputPartition
 
+from ..db.store import app_model
 from ..exceptions import InvalidArgument
-from ..storage.store import app_model
 from .columns import BATCH_ROWS, Column, batches
 from .options import Options
 from .project import Project, closing_connections

@@ -14,7 +14,7 @@ from pyspark.sql import SparkSession
 from pyspark.sql.datasource import DataSource
 
 from ..exceptions import ConfigurationError
-from .errors import PipelineError
+from .options import PipelineError
 from .project import Project
 from .source import DelayQueueSource
 

@@ -12,11 +12,11 @@ from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
 from ..core import clock, registry
-from ..core.iterables import grouped
 from ..core.kinds import kind_of
-from ..maintenance import bulk
+from ..core.utils import grouped
+from ..db import transactions
+from ..lifecycle import bulk
 from ..models import ArchivedMessage, HourlyBreakdown, HourlyStatistic
-from ..storage import transactions
 from .history import DAY_MS, IDENTITY, History, alone, kept
 from .project import queue_databases
 

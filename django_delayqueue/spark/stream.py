@@ -17,30 +17,54 @@ from typing import Any
 
 import pyarrow as pa
 from django.db import Error
-from django.db.models import F, Q
+from django.db.models import F, Q, QuerySet, Value
+from django.db.models.functions import Replace
 from pyspark.sql.datasource import DataSourceStreamReader, InputPartition
 
-from .. import dialects
+from .. import db
 from ..core import clock, conf
-from ..core.iterables import grouped
-from ..dialects.rows import chunks
+from ..core.utils import grouped
+from ..db import RowRef
+from ..db.columns import chunks
+from ..db.store import Store
+from ..db.timekeeper import Timekeeper
 from ..exceptions import ConfigurationError
-from ..lifecycle import attempts, consume, renew
+from ..groups.claiming import awaits_limits
+from ..lifecycle import bulk, claim, consume, exits, prune
 from ..lifecycle.blocking import IS_BLOCKED
 from ..lifecycle.claim import Claimed, claim_due, next_due
-from ..lifecycle.groups.claiming import awaits_limits
+from ..lifecycle.consume import DEFAULT_LEASE_MS
 from ..lifecycle.lease import Lease
-from ..lifecycle.poll import DEFAULT_LEASE_MS
-from ..maintenance import bulk, retention
-from ..maintenance.prune import prune_history
-from ..storage.store import Store
-from ..storage.timekeeper import Timekeeper
-from . import unread
+from ..lifecycle.prune import prune_history
 from .columns import Column, batches
-from .errors import PipelineError
-from .options import Options
+from .options import Options, PipelineError
 from .project import Project, closing_connections
 from .versions import ReadAllAvailable, ReadLimit, ReadMaxRows, SupportsTriggerAvailableNow
+
+# JOINED Which of a stream's claimed messages Spark has not read yet.  A stream claims under an
+# JOINED owner that ends in " (unread)", and the executor that has read a partition removes that
+# JOINED suffix. Because it is stored in the rows, the driver can see it, even after a restart.
+# JOINED The next claim overwrites it.
+
+SUFFIX = " (unread)"
+PLAIN_OWNER = Replace("lockOwner", Value(SUFFIX))
+
+
+def mark_read(store: Store, token: str, rows: QuerySet[Any]) -> None:
+    def mark() -> None:
+        # A frame that is read a second time finds none, and so waits for no lock.
+        found = store.table.refs(rows.filter(lockOwner__endswith=SUFFIX))
+        leased = [RowRef(ref.id, ref.key, token) for ref in found]
+        store.table.update(store.kind, leased, {"lockOwner": PLAIN_OWNER})
+
+    store.run(mark)
+
+
+def count(store: Store, leases: Sequence[RowRef]) -> int:
+    """Counts only rows that are still leased: any others could not be acked anyway."""
+    owners = store.run(lambda: store.table.read(store.kind, leases, "lockOwner"))
+    return sum(owner.endswith(SUFFIX) for owner in owners.values())
+
 
 DEFAULT_LIMIT = 10_000
 ROWS_PER_PARTITION = 2500
@@ -104,7 +128,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         return {"token": "", "ids": "", "taken": 0}
 
     def prepareForTriggerAvailableNow(self) -> None:
-        self.cut_off = self.store.run(dialects.server(self.store.connection).now_ms)
+        self.cut_off = self.store.run(db.server(self.store.connection).now_ms)
 
     def latestOffset(self, start: Offset, limit: ReadLimit) -> Offset:
         if isinstance(limit, ReadAllAvailable):  # Spark asks so only for a query's one batch
@@ -147,10 +171,10 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         with closing_connections():
             parts = _leased(store, token, ids)
             for rows in parts:
-                yield from batches(rows.annotate(plain_owner=unread.PLAIN_OWNER), columns)
+                yield from batches(rows.annotate(plain_owner=PLAIN_OWNER), columns)
             # Last, so that a task which stops part of the way leaves its partition unread.
             for rows in parts:
-                unread.mark_read(store, token, rows)
+                mark_read(store, token, rows)
 
     def _keep_renewing(self, leases: list[Lease]) -> None:
         """Renew until the ack, which a slow sink or a long trigger interval may put off."""
@@ -162,7 +186,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
             while not has_ended.wait(lease_ms / 3000):
                 with closing_connections():
                     try:
-                        store.run(lambda: renew.renew(store, leases, clock.after(lease_ms)))
+                        store.run(lambda: claim.renew(store, leases, clock.after(lease_ms)))
                     except Error as error:
                         logger.warning("Could not renew the leases of a micro-batch: %s", error)
 
@@ -173,11 +197,11 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         """Spark also moves on from a batch that its sink has skipped."""
         if not leases:
             return
-        store, missed = self.store, unread.count(self.store, leases)
+        store, missed = self.store, count(self.store, leases)
         if not missed:
-            mark = partial(retention.mark, store.using, retention.STREAM_ACKED + store.kind)
+            mark = partial(prune.mark, store.using, prune.STREAM_ACKED + store.kind)
             mark()  # before, so that nothing is pruned at once, and after, so that none is early
-            consume.end(leases, lambda _: attempts.SUCCEEDED)
+            consume.end(leases, lambda _: exits.SUCCEEDED)
             mark()
             # A queue that only a stream consumes may have no worker to do this.
             pruning = prune_history([self.project.store(self.queue)])
@@ -185,7 +209,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
             return
         for lease in leases:
             lease.started_at = None  # so that no attempt is counted
-        consume.end(leases, lambda _: attempts.RELEASED)
+        consume.end(leases, lambda _: exits.RELEASED)
         raise PipelineError(
             f"The sink finished a batch without reading {missed:,} of its {len(leases):,} "
             f"messages, so none was acked, and all are due again in {self.queue!r}. A file sink "
@@ -235,7 +259,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         # A message suspected of crashing its consumer runs alone, and is often followed by more.
         # Claiming a full batch would only release most of it again.
         limit = 1 if self.met_suspect else self.limit
-        owner = f"{OWNER_START}{socket.gethostname()[:150]}:{os.getpid()}{unread.SUFFIX}"
+        owner = f"{OWNER_START}{socket.gethostname()[:150]}:{os.getpid()}{SUFFIX}"
         return claim_due(
             self.store,
             due,
@@ -269,14 +293,14 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         A suspect is to blame only if the sink works, which is known if it has finished a batch
         since its last failure. Otherwise a sink that is down would make dead letters of them all.
         """
-        store, marks = self.store, retention.marks(self.store.using)
-        acked, failed = retention.STREAM_ACKED + store.kind, retention.STREAM_FAILED + store.kind
+        store, marks = self.store, prune.marks(self.store.using)
+        acked, failed = prune.STREAM_ACKED + store.kind, prune.STREAM_FAILED + store.kind
         may_blame = len(leases) == 1 and marks.get(acked, 0) > marks.get(failed, 0)
         counted = [x for x in leases if may_blame or not store.spec.is_suspect(x.row.lapseCount)]
-        retention.mark(store.using, failed)
+        prune.mark(store.using, failed)
         changes = {"lapseCount": F("lapseCount") + 1}
         store.run(lambda: store.table.update(store.kind, counted, changes))
-        consume.end(leases, lambda _: attempts.Snoozed(due_at))
+        consume.end(leases, lambda _: exits.Snoozed(due_at))
         self.set_aside = [] if may_blame or len(leases) > 1 else [leases[0].id]
 
     def _take_back_lapsed(self) -> None:
@@ -308,7 +332,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
             lease.row = lease.row._replace(scheduledAt=offset["taken"])
             lease.started_at = offset["taken"]
         if leases:
-            renew.extend(store, leases, clock.after(self.lease_ms))
+            claim.extend(store, leases, clock.after(self.lease_ms))
         return leases
 
 

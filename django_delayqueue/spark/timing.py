@@ -7,7 +7,7 @@ from functools import lru_cache
 from hashlib import blake2b
 from typing import NamedTuple, Self
 
-from ..core import clock, durations, validation
+from ..core import clock, validation
 from ..exceptions import InvalidArgument
 
 LONGEST_SPREAD = timedelta(days=31)
@@ -59,7 +59,7 @@ class Timing:
 
     @classmethod
     def parse(cls, spread: str | clock.Duration | None, quiet_hours: str | None) -> Self:
-        length = durations.seconds_in(spread) if isinstance(spread, str) else spread or 0
+        length = clock.seconds_in(spread) if isinstance(spread, str) else spread or 0
         if length is None:
             raise InvalidArgument(f"The spread must be like 4h, 90m or 2d, not {spread!r}.")
         spread_ms = validation.duration_ms(length, "The spread")

@@ -20,18 +20,17 @@ from pyspark.sql import types
 from pyspark.sql.datasource import DataSourceArrowWriter, WriterCommitMessage
 
 from .. import serializers
+from ..campaigns import memory, staging
+from ..campaigns.memory import Terms
+from ..campaigns.staging import Staged, WriteCounts
 from ..core import registry, validation
 from ..core.registry import QueueRef
-from ..dialects import NewRow
+from ..db import NewRow
+from ..db import store as own_columns
+from ..db.store import Store
 from ..exceptions import InvalidArgument, InvalidPayload
 from ..lifecycle.rows import headers_text
-from ..maintenance import keys, staging
-from ..maintenance.keys import Terms
-from ..maintenance.staging import Staged, WriteCounts
-from ..storage import own_columns
-from ..storage.store import Store
-from .errors import PipelineError
-from .options import Options
+from .options import Options, PipelineError
 from .project import Project, closing_connections
 from .values import plain, widened
 from .versions import DataSourceStreamArrowWriter
@@ -171,7 +170,7 @@ class Writer:
         terms = self.terms
         may_replace = terms.action == "offer" and terms.campaign and terms.can_update
         if may_replace and "other-campaign" not in self.accepted and store.run(store.rows.exists):
-            found = store.run(partial(keys.survey, store, [row.key for row in rows], terms))
+            found = store.run(partial(memory.survey, store, [row.key for row in rows], terms))
             for key, campaign in found.taken_from_others(terms).items():
                 raise InvalidArgument(
                     f"The key {key!r} is waiting in the campaign {campaign!r}, whose message this "

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..core import clock
-from ..core.groups import Groups
-from ..dialects import InLine, Positions
+from ..db import InLine, Positions
+from ..db.store import Store
+from ..groups import debounce, line, permits
+from ..groups.options import Groups
+from ..groups.permits import Permit
 from ..lifecycle.blocking import IS_BLOCKED
-from ..lifecycle.groups import debounce, line, permits, positions
-from ..lifecycle.groups.permits import Permit
-from ..storage.store import Store
 
 EXPIRED_TO_READ = 200
 LINE_TO_READ = 20
@@ -34,9 +34,9 @@ class Causes:
 
 
 def causes(store: Store, row: Any) -> Causes:
-    low, high = positions.ALL_MERGED
+    low, high = line.ALL_MERGED
     if low <= (row.groupPosition or 0) <= high:
-        return Causes(merged_into=row.groupPosition - positions.MERGED)
+        return Causes(merged_into=row.groupPosition - line.MERGED)
     options, now, found = store.spec.groups, clock.now_ms(), Causes()
     held = _unexpired(permits.of_groups(store, [row.group]).get(row.group, ()), now)
     places = permits.of_sort(permits.PLACE, held)
@@ -85,7 +85,7 @@ def _rate_until(options: Groups | None, starts: Sequence[Permit]) -> int | None:
 def _front(store: Store, group: str, now: int) -> InLine | None:
     if store.spec.groups is not None and not store.spec.groups.is_serial:
         # The line of such a group has only those that had to wait, and a due one goes before them.
-        lines = line.read_ranges(store, [group], positions.in_line(now), LINE_TO_READ)
+        lines = line.read_ranges(store, [group], line.in_line(now), LINE_TO_READ)
         if due := [row for row in lines.get(group, ()) if row.scheduledAt <= now]:
             return min(due, key=lambda row: (row.scheduledAt, row.id))
     return next(iter(line.read(store, [group], 1).get(group, ())), None)
@@ -108,9 +108,9 @@ def _behind_others_since(store: Store, now: int) -> Iterator[int]:
     is_paced = options is None or options.rate is not None or options.debounce is not None
     groups = last_starts.keys() | _groups_of_oldest(store)
     # A batch that has started may be long, so it is read apart from the rows behind it.
-    started = Positions(positions.REQUEUED, positions.MERGED - 1)
-    placed = Positions(positions.ALL_WAITING.low, positions.DELAYED + now)
-    ranges = [started, placed, positions.ALL_BY_ID, positions.ALL_RANKED]
+    started = Positions(line.REQUEUED, line.MERGED - 1)
+    placed = Positions(line.ALL_WAITING.low, line.DELAYED + now)
+    ranges = [started, placed, line.ALL_BY_ID, line.ALL_RANKED]
     lines = line.read_ranges(store, groups, ranges, 2)
     rows = [row for each in lines.values() for row in each]
     behind_a_wait = {r.group for r in rows if r.waitsFor and r.groupPosition <= started.high}

@@ -9,9 +9,8 @@ from django.db import models
 from django.db.models import Min, Q, QuerySet
 
 from ..core import clock
-from ..dialects.shapes import Shape
-from ..storage.states import states_at
-from ..storage.store import Store
+from ..db.columns import Shape
+from ..db.store import Store, states_at
 
 LIVE_STATES = Shape.states
 STATES = (*LIVE_STATES, "dead")

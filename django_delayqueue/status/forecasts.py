@@ -9,10 +9,10 @@ from django.utils import formats
 from django.utils.translation import gettext, ngettext
 
 from ..core import clock, lateness, registry
-from ..core.handlers import Handler
 from ..core.lateness import HOUR_MS, Burst, Workload
+from ..core.registry import Handler
+from ..db import transactions
 from ..models import QueueForecast
-from ..storage import transactions
 from . import inventory, trends
 from .inventory import Whereabouts
 

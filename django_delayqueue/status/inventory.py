@@ -7,16 +7,16 @@ from typing import Any
 from django.db import connections
 from django.db.models import QuerySet
 
-from .. import dialects
+from .. import db
 from ..core import registry
 from ..core.kinds import queue_name_of
+from ..db.store import Place, Store
 from ..models import (
     ArchivedMessage,
     QueueState,
     WorkerRecord,
 )
-from ..models.abstract import message_tables
-from ..storage.store import Place, Store
+from ..models.messages import message_tables
 from .counting import distinct
 
 tables = message_tables
@@ -105,7 +105,7 @@ def take() -> dict[str, Whereabouts]:
         found[store.queue.name].add(store)
         found[store.queue.name].declared = True
     for model, using in tables():
-        for kind in dialects.of(connections[using], model).due_index.kinds():
+        for kind in db.of(connections[using], model).due_index.kinds():
             found[queue_name_of(kind)].add(Store.of_kind(kind, model, using))
             found[queue_name_of(kind)].occupied.add((kind, Place(model, using)))
     for using in databases():

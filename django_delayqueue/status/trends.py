@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 
 from ..core import clock
 from ..core.activity import Activity
-from ..core.iterables import grouped
+from ..core.utils import grouped
 from ..models.metrics import ALL_TIME, HOUR, MINUTE, QueueMetric
 from . import inventory
 

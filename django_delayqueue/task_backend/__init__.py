@@ -3,11 +3,10 @@
 Tasks are built while models are still loading, so nothing here imports one.
 """
 
-from .backend import DelayQueueBackend, child, get_backend
+from .backend import DelayQueueBackend, child, get_backend, schedule
 from .calls import TaskCancelled, TaskNotFound
 from .definitions import DelayQueueTask, task_options
 from .handling import DelayQueueContext, get_message
-from .scheduling import schedule
 
 __all__ = [
     "DelayQueueBackend",

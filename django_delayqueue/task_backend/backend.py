@@ -1,20 +1,22 @@
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, tzinfo
 from typing import Any, ParamSpec, cast
 
 from django.apps import apps
 from django.db.models import Q
 
-from ..core.decorators import async_twin
+from ..core.clock import Duration
+from ..core.utils import async_twin
+from ..cron.declaring import Missed
+from ..db.store import Store
 from ..exceptions import ConfigurationError, InvalidArgument
-from ..lifecycle.steps import events
-from ..maintenance import bulk
-from ..offers import Child
+from ..lifecycle import bulk
+from ..offers import Child, Progress
 from ..queues import Queue
-from ..results import Progress
-from ..storage.store import Store
-from . import enqueuing, frameworks, ids, queues, results
+from ..steps import events
+from . import enqueuing, frameworks, queues, results
 from .calls import Call
-from .definitions import AnyOfOurs, DelayQueueTask, TaskLike, invalid, with_options
+from .definitions import AnyOfOurs, DelayQueueTask, TaskGroup, TaskLike, invalid, with_options
 from .frameworks import AnyResult, AnyTask, BaseTaskBackend
 from .handling import TaskHandler
 
@@ -128,7 +130,7 @@ class DelayQueueBackend(BaseTaskBackend):
         return [Store.of(queue) for queue in queues.of_backend(self.alias)]
 
     def _matching(self, result_id: str) -> Q:
-        return ids.matching(self._stores(), result_id)
+        return results.matching(self._stores(), result_id)
 
     def _live(self, which: Q) -> list[tuple[Store, str]]:
         """The store and the key of this task's message, unless it has finished."""
@@ -160,3 +162,41 @@ def child(task: TaskLike[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Child
     if not isinstance(backend := cast(AnyTask, task).get_backend(), DelayQueueBackend):
         raise ConfigurationError(f"{task.module_path} is not on a DelayQueueBackend.")
     return backend.child(task, *args, **kwargs)
+
+
+# JOINED A task on a schedule is a schedule of its queue, with the call as payload.
+
+
+def schedule(
+    task: TaskLike[..., Any],
+    *,
+    cron: str | None = None,
+    every: Duration | None = None,
+    tz: str | tzinfo | None = None,
+    starts_at: datetime | None = None,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    name: str | None = None,
+    missed: Missed = "latest",
+    group: TaskGroup | None = None,
+) -> None:
+    """Declare this in an app's tasks.py. Under another backend, as in tests, it does nothing."""
+    if not frameworks.is_task(task):
+        raise invalid(task, f"schedule() takes a task, not {task!r}.")
+    if (cron is None) == (every is None) or (cron is None and tz is not None):
+        raise InvalidArgument("Give either cron, with or without tz, or every.")
+    if cron is not None and starts_at is not None:
+        raise InvalidArgument("starts_at goes with every, not with cron.")
+    ours = with_options(task)
+    if ours.run_after is not None or ours.key is not None:
+        raise invalid(task, "A schedule sets the time and the key: leave out run_after and key.")
+    backend = ours.get_backend()
+    if not isinstance(backend, DelayQueueBackend):
+        return
+    _, queue, call = backend.prepare(ours.using(group=group), args, kwargs or {})
+    name = task.module_path if name is None else name
+    options: dict[str, Any] = {"payload": call, "priority": int(ours.priority), "missed": missed}
+    if cron is not None:
+        queue.cron(name, cron, tz=tz, group=call.group, **options)
+    elif every is not None:
+        queue.every(name, every, starts_at=starts_at, group=call.group, **options)

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from django.utils.module_loading import import_string
 
-from ..core import repeats, strict_json
+from ..core import strict_json
 from ..exceptions import DelayQueueError, InvalidPayload
 from ..retry import Backoff
 from ..serializers import JSON
@@ -41,7 +41,7 @@ class Call(dict[str, Any]):
 
     @classmethod
     def of(cls, task: AnyOfOurs, args: Any, kwargs: Any) -> "Call":
-        repeats.refuse_huge([args, kwargs], "payload")
+        strict_json.refuse_huge([args, kwargs], "payload")
         call = cls(task=task.module_path, args=normalize_json(args), kwargs=normalize_json(kwargs))
         call.group = task._group_of(call.args, call.kwargs)
         declared = call.declared_or_none()

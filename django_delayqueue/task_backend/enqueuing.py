@@ -2,21 +2,92 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from django.db import Error, transaction
 
 from ..core import clock
+from ..core.kinds import EXACTLY_ONCE, way_of
 from ..core.registry import Declaration
+from ..core.utils import grouped
+from ..db import transactions
+from ..db.columns import chunks
+from ..db.store import Store
 from ..exceptions import DelayQueueError, InvalidArgument
-from ..lifecycle.offer import offer_rows
+from ..lifecycle import replaced_calls
+from ..lifecycle.offer import drop, offer_rows
 from ..lifecycle.rows import build_rows
 from ..offers import Child, Offer, Outcome
-from ..storage import transactions
-from ..storage.store import Store
-from . import audience, frameworks, ids, keyed, results
+from . import audience, frameworks, queues, results
 from .calls import Call
-from .definitions import AnyOfOurs
+from .definitions import AnyOfOurs, invalid
 from .frameworks import AnyResult
+
+# JOINED What a call does to an unfinished call of the same task that has its key.  With the same
+# JOINED arguments it is absorbed. With others it takes the earlier call's place, and that one
+# JOINED goes to the archive under its own id, so that its caller reads what really became of it.
+
+KEYS_PER_QUERY = 500
+
+
+def make_way(entries: Sequence["Entry"]) -> list["Entry"]:
+    """Return the entries that have to be offered, and give the absorbed ones their results.
+
+    Call it in the transaction that offers them. No two of them may have the same key.
+    """
+    absorbed = set()
+    with_keys = [entry for entry in entries if entry.offer.key is not None]
+    for name, same in sorted(grouped(with_keys, lambda entry: entry.queue.name).items()):
+        # A deploy, or `using(delivery=...)`, may have put the earlier call in another kind.
+        ours = queues.of_backend(same[0].task.backend)
+        stores = {queue.kind: Store.of(queue) for queue in ours if queue.name == name}
+        for part in chunks(sorted(same, key=lambda entry: str(entry.offer.key)), KEYS_PER_QUERY):
+            absorbed |= _meet(stores, {str(entry.offer.key): entry for entry in part})
+    return [entry for entry in entries if entry not in absorbed]
+
+
+def _meet(stores: dict[str, Store], entries: dict[str, "Entry"]) -> set["Entry"]:
+    """Deal with the earlier calls that have these keys. Return the entries that they absorb."""
+    for entry in entries.values():
+        entry.is_new = entry.offer.can_update = False
+    # Locked until the caller commits. One that absorbs a call must not start before then, or it
+    # would miss what the caller has written.
+    rows = [
+        row
+        for kind, store in sorted(stores.items())
+        for row in store.by_id(store.table.lock_keys(kind, list(entries))).values()
+    ]
+    absorbed = set()
+    for row in rows:
+        if _is_identical(entry := entries[row.pKey], row):
+            entry.result = results.of_row(row, entry.task.backend)
+            absorbed.add(entry)
+    for row in rows:
+        if (entry := entries[row.pKey]) not in absorbed:
+            _replace(stores[row.pKind], row, entry)
+    return absorbed
+
+
+def _is_identical(entry: "Entry", row: Any) -> bool:
+    return entry.call.has_arguments_of(results.call_of(row))
+
+
+def _replace(store: Store, row: Any, entry: "Entry") -> None:
+    if store.kind != entry.queue.kind and row.is_running:
+        # Only within a kind does a message wait for its key. Any kind can call any function.
+        if EXACTLY_ONCE in (way_of(store.kind), way_of(entry.queue.kind)):
+            raise invalid(
+                entry.task,
+                f"A call with the key {entry.task.key!r} is running, and only one of the two is "
+                "exactly-once, so they could overlap. Give all calls of a key the same delivery.",
+            )
+        entry.queue = store.queue
+    replaced_calls.archive(store, row)
+    if store.kind == entry.queue.kind:
+        entry.offer.can_update = True
+    else:
+        drop(store, row.pKey)
+
 
 logger = logging.getLogger("django_delayqueue")
 
@@ -36,14 +107,14 @@ class Entry:
             call, at=task.run_after, priority=int(task.priority), can_update=False, group=call.group
         )
         if task.key is not None:
-            self.offer.key = ids.key_of(call)
-            self.offer.headers = ids.keyed_headers(self.offer.key)
+            self.offer.key = results.key_of(call)
+            self.offer.headers = results.keyed_headers(self.offer.key)
 
     def as_child(self, sender: type) -> Child:
         if self.task.key is not None:
             raise InvalidArgument(f"{self.call.path} has a key, which a child cannot have.")
 
-        self.offer.headers = ids.child_headers()
+        self.offer.headers = results.child_headers()
 
         def on_offered(key: str, created_at: int) -> None:
             self.mark_stored(key, created_at)
@@ -56,7 +127,7 @@ class Entry:
         call, backend, priority = self.call, self.task.backend, self.offer.priority
         declared = call.declared_or_none() or self.task
         task = results.as_enqueued(declared, call, backend, self.queue.name, priority)
-        id, enqueued_at = ids.id_of(key, self.offer.headers), clock.to_datetime(created_at)
+        id, enqueued_at = results.id_of(key, self.offer.headers), clock.to_datetime(created_at)
         self.result = results.build(task, id, call, "READY", enqueued_at=enqueued_at)
         self.is_new = True
 
@@ -120,7 +191,7 @@ def _without_repeats(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
 
 def _store(entries: Sequence[Entry]) -> None:
     for _ in range(KEY_TRIES):
-        batches = _batches(keyed.make_way(entries))
+        batches = _batches(make_way(entries))
         if not (entries := [entry for batch in batches for entry in _offer(batch)]):
             return
     raise DelayQueueError(

@@ -7,11 +7,11 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 
-from ..core import clock, repeats
+from ..core import clock, strict_json
 from ..envelope import Envelope
 from ..exceptions import InvalidArgument
-from ..lifecycle import attempts, handler_context
-from . import audience, frameworks, ids, results
+from ..lifecycle import exits, handler_context
+from . import audience, frameworks, results
 from .calls import Call
 from .frameworks import AnyContext, AnyResult, AnyTask, normalize_json
 
@@ -115,7 +115,7 @@ class TaskHandler:
         workers = earlier.worker_ids[: message.attempt - 1] if earlier else []
         return results.build(
             task,
-            ids.id_of(message.key, message.headers),
+            results.id_of(message.key, message.headers),
             call,
             "RUNNING",
             enqueued_at=message.created_at,
@@ -126,7 +126,7 @@ class TaskHandler:
         )
 
     def _stored(self, message: Message) -> AnyResult | None:
-        row = results.find([message._lease.store], ids.of_run(message.key, message.headers))
+        row = results.find([message._lease.store], results.of_run(message.key, message.headers))
         return None if row is None else results.of_row(row, self.alias)
 
 
@@ -146,5 +146,5 @@ def _arguments(message: Message, task: AnyTask) -> list[Any]:
 def _checked_value(call: Call, value: Any) -> Any:
     """Raises for a value that cannot be stored, so that the task fails as on other backends."""
     call.may_retry = False  # which would do the work again
-    repeats.refuse_huge(value, "result")
-    return None if value is None else attempts.returned(normalize_json(value)).result
+    strict_json.refuse_huge(value, "result")
+    return None if value is None else exits.returned(normalize_json(value)).result

@@ -11,11 +11,10 @@ from asgiref.sync import iscoroutinefunction
 from .. import serializers
 from ..core import registry, spec, validation
 from ..core.clock import Duration
-from ..core.groups import Groups
-from ..core.handlers import Handler
-from ..core.kinds import kind_of
-from ..core.task_kinds import ASYNC, EXACTLY_ONCE, PLAIN, WAYS, serializer_name
+from ..core.kinds import ASYNC, EXACTLY_ONCE, PLAIN, WAYS, kind_of, serializer_name
+from ..core.registry import Handler
 from ..exceptions import ConfigurationError, InvalidArgument, InvalidPayload
+from ..groups.options import Groups
 from ..queues import Queue
 from ..retry import RetryPolicy
 from .calls import Call, CallSerializer

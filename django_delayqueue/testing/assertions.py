@@ -10,9 +10,9 @@ from unittest.mock import ANY
 
 from .. import serializers
 from ..core import registry
+from ..db.store import Store
 from ..exceptions import InvalidArgument
 from ..queues import Queue
-from ..storage.store import Store
 
 __unittest = __tracebackhide__ = True  # both runners then report a failure at the test's own line
 

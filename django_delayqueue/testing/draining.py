@@ -1,32 +1,109 @@
 """The worker's claim, run and ack, one handler call at a time and in the caller's thread."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import copy_context
-from datetime import datetime
+from datetime import datetime, tzinfo
 from functools import partial
+from typing import Any
+from unittest import mock
 
 from asgiref.sync import async_to_sync
-from django.db import transaction
+from django.db import Error, connections, transaction
 from django.db.models import Min, Q
+from django.utils import timezone
 
-from .. import cron
+from .. import _compat, cron
 from ..core import clock, registry, validation
-from ..core.decorators import async_twin
 from ..core.registry import Declaration, QueueRef
+from ..core.utils import async_twin
 from ..cron import stored
+from ..db.store import Store
 from ..exceptions import InvalidArgument
-from ..execution.completion import complete
-from ..execution.exactly_once import executor_for
-from ..execution.executor import Executor
-from ..execution.run import Run, split
-from ..lifecycle import events, limits
-from ..lifecycle.attempts import RELEASED, Failed, Results
+from ..groups import permits
+from ..lifecycle import announce, limits
 from ..lifecycle.claim import claim_due, next_due
-from ..lifecycle.exits import Exit, Exits
-from ..lifecycle.groups import permits
+from ..lifecycle.exits import RELEASED, Exit, Exits, Failed, Results
 from ..lifecycle.lease import Lease
-from ..storage.store import Store
-from . import commits, travel
+from ..worker.completion import complete
+from ..worker.exactly_once import executor_for
+from ..worker.executor import Executor
+from ..worker.run import Run, split
+
+# JOINED Running handlers in a TestCase's transaction, which never commits and which an error
+# JOINED breaks.
+
+
+@contextmanager
+def running_callbacks() -> Iterator[None]:
+    """Run the block's `on_commit` callbacks when it ends, as a commit would have."""
+    earlier = {each: len(_compat.commit_callbacks(each)) for each in _in_test_transaction()}
+    yield
+    for connection, count in earlier.items():
+        while len(_compat.commit_callbacks(connection)) > count:
+            callback, robust = _compat.pop_commit_callback(connection, count)
+            with suppress(Exception) if robust else nullcontext():
+                callback()
+
+
+def _in_test_transaction() -> list[Any]:
+    """The connections whose innermost `atomic()` is a TestCase's."""
+    opened = connections.all(initialized_only=True)
+    return [each for each in opened if _compat.blocks_from_testcase(each)[-1:] == [True]]
+
+
+def savepoints() -> ExitStack:
+    """A block after which the test's transaction is usable, even if a query in it has failed."""
+    stack = ExitStack()
+    for connection in _in_test_transaction():
+        block = _compat.testcase_atomic(connection.alias)  # so that waits are allowed in it
+        block.__enter__()
+        stack.callback(_leave, block)
+    return stack
+
+
+def _leave(block: transaction.Atomic) -> None:
+    # A worker keeps what a failing handler has written, and so does this. Django rolls back to the
+    # savepoint only if the transaction is broken.
+    with suppress(Error):
+        block.__exit__(None, None, None)
+
+
+# JOINED Moving time forward, for the queue and for `timezone.now()` in its handlers.
+
+
+class _MovedDatetime:
+    """Stands in for the class in `django.utils.timezone`, and so reaches every name of `now`."""
+
+    def __init__(self, original: type[datetime]) -> None:
+        self._original = original
+
+    def now(self, tz: tzinfo | None = None) -> datetime:
+        return self._original.now(tz) + clock.correction * clock.MILLISECOND
+
+    def __call__(self, *args: Any, **kwargs: Any) -> datetime:
+        return self._original(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, self._original)
+
+
+@contextmanager
+def time_travel() -> Iterator[Callable[[int], None]]:
+    """Yield a way to move on to a time. It adds to whatever time-machine or freezegun has done."""
+
+    def move_to(at_ms: int) -> None:
+        clock.correction += max(at_ms - clock.now_ms(), 0)
+
+    with (
+        mock.patch.object(clock, "correction", clock.correction),
+        mock.patch.object(timezone, "datetime", _MovedDatetime(vars(timezone)["datetime"])),
+    ):
+        yield move_to
+
 
 OWNER = "drain"
 
@@ -87,7 +164,7 @@ class _Drain:
                 return looked_at
 
     def until(self, end: int) -> None:
-        with travel.time_travel() as move_to:
+        with time_travel() as move_to:
             while True:
                 began_at, next_tick = clock.now_ms(), cron.refresh(self._queues)
                 for schedules in self._stored:
@@ -108,7 +185,7 @@ class _Drain:
 
     def _take_turn(self, executor: Executor) -> bool:
         store, handler = executor.store, executor.handler
-        with commits.running_callbacks():
+        with running_callbacks():
             claimed = claim_due(
                 store,
                 next_due(store),
@@ -148,7 +225,7 @@ def _executor(store: Store) -> Executor:
     call = async_to_sync(executor.acall) if executor.handler.is_async else executor.call
 
     def call_in_savepoints(run: Run, leases: list[Lease]) -> None:
-        with commits.savepoints():
+        with savepoints():
             copy_context().run(call, run, leases)
 
     executor.call = call_in_savepoints  # type: ignore[method-assign]
@@ -156,9 +233,9 @@ def _executor(store: Store) -> Executor:
 
 
 def _emit(exits: Exits) -> None:
-    for lease, exit in events.of_interest(exits).items():
-        with commits.savepoints():
-            events.emit({lease: exit})
+    for lease, exit in announce.of_interest(exits).items():
+        with savepoints():
+            announce.emit({lease: exit})
 
 
 def _next_claim_times(executor: Executor, after: int) -> list[int | None]:

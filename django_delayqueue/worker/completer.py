@@ -5,22 +5,25 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextvars import Context
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 
 from ..core import clock, conf
-from ..core.iterables import grouped
-from ..execution.completion import complete
-from ..lifecycle.attempts import NO_RESULT, Results, Succeeded
-from ..lifecycle.exits import Exits
-from ..lifecycle.renew import let_lapse
-from ..storage.transactions import close_if_broken
-from .backoff import ErrorBackoff
-from .connections.deadlines import Deadlines
-from .connections.upkeep import ThreadConnections
+from ..core.utils import grouped
+from ..db.transactions import close_if_broken
+from ..lifecycle import announce
+from ..lifecycle.claim import let_lapse
+from ..lifecycle.exits import NO_RESULT, Exits, Results, Succeeded
+from .completion import complete
+from .connections import ThreadConnections
+from .deadlines import Deadlines
 from .jobs import WATCH_EVERY, Job, LeasedJobs, interrupt_lost_jobs, renew_jobs
-from .log import logger
+from .options import ErrorBackoff, logger
 from .poller import QueuePoller
+from .run import Session
+from .threads import ThreadPool
 
 # Acks are delayed by this many seconds so that they can be written in one batch.
 LINGER = 0.01
@@ -227,3 +230,38 @@ class Completer:
             if job.error is not None and not job.is_abandoned:
                 job.drop_errors()
         self.jobs.remove(jobs)
+
+
+# JOINED Logs, signals and hooks run on a thread of their own, so that a slow receiver costs no
+# JOINED lease.
+
+
+@dataclass(eq=False)
+class _Batch:
+    exits: Exits
+    announcer: "Announcer"
+    session: Session | None = None
+
+    def run(self, now: float) -> None:
+        for lease, exit in self.exits.items():
+            Context().run(announce.emit, {lease: exit})  # so that no hook inherits from another
+            if self.session:
+                self.session.renew()
+            self.announcer.moved_at = time.monotonic()
+
+
+class Announcer(ThreadPool[_Batch]):
+    def __init__(self, ring: Callable[[], None], deadlines: Deadlines) -> None:
+        super().__init__(1, lambda *_: ring(), ring, deadlines)
+        self.moved_at = 0.0
+        """When the receivers last got through a message."""
+
+    def emit(self, exits: Exits) -> None:
+        if wanted := announce.of_interest(exits):
+            self.submit([_Batch(wanted, self)])
+
+    @property
+    def is_behind(self) -> bool:
+        return (
+            sum(len(batch.exits) for batch in self.waiting.copy()) > conf.options().MAX_BATCH_SIZE
+        )

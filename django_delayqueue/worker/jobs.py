@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from ..core import clock
-from ..execution.run import Run, split
-from ..lifecycle import consume, renew
-from ..lifecycle.attempts import RELEASED, Results
+from ..lifecycle import claim, consume
 from ..lifecycle.claim import Claimed
+from ..lifecycle.exits import RELEASED, Results
 from ..lifecycle.lease import Lease
 from .poller import QueuePoller
+from .run import Run, split
 
 # Claimed work that has not started after this many seconds is given back.
 PATIENCE = 0.5
@@ -92,7 +92,7 @@ def renew_jobs(poller: QueuePoller, jobs: list[Job]) -> None:
     now = time.monotonic()
     if ageing := [job for job in jobs if job.renew_at <= now]:
         leases = [lease for job in ageing for lease in job.leases]
-        renewed = renew.renew(poller.store, leases, clock.after(poller.lease_ms))
+        renewed = claim.renew(poller.store, leases, clock.after(poller.lease_ms))
         for job in ageing:
             if all(lease.id in renewed for lease in job.leases):
                 job.renew_at = now + poller.lease_ms / 3000
@@ -103,7 +103,7 @@ def renew_jobs(poller: QueuePoller, jobs: list[Job]) -> None:
 
 def interrupt_lost_jobs(poller: QueuePoller, jobs: list[Job]) -> None:
     now = time.monotonic()
-    renew.interrupt_lost(poller.store, [lease for job in jobs for lease in job.watched(now)])
+    claim.interrupt_lost(poller.store, [lease for job in jobs for lease in job.watched(now)])
     for job in jobs:
         # A message that was only replaced or taken over leaves the choice to its handler.
         if {lease.interruption for lease in job.attempting} == {"cancelled"}:

@@ -2,22 +2,76 @@
 
 import math
 import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from ..core import clock, conf
-from ..core.iterables import grouped
-from ..dialects import NextDue
-from ..execution.exactly_once import executor_for
+from ..core.utils import grouped
+from ..db import NextDue
+from ..db.store import Store
 from ..lifecycle.lease import Lease
-from ..storage.store import Store
-from .backoff import ErrorBackoff
-from .connections.keepalive import KeepAlive
-from .pools.base import Pool
-from .pools.threads import QUICK
-from .takeover import Takeover
+from .deadlines import KeepAlive
+from .exactly_once import executor_for
+from .options import ErrorBackoff
+from .threads import QUICK, Pool
+
+# JOINED Deciding when a lease that has run out may be taken over.  A lease also runs out when
+# JOINED its holder is alive but could not write, because the table was locked or the database
+# JOINED was down. So a worker takes over only leases that had already ended when it last wrote
+# JOINED to the table itself, and after any trouble it first gives the holders time to renew.
+
+# A statement that takes longer than this many seconds was probably waiting for a lock.
+HELD_UP = 0.25
+# The holders get as long as the trouble lasted, within these bounds, after their next retry.
+SHORTEST_GRACE, LONGEST_GRACE = 1.0, 10.0
+
+
+class Takeover:
+    """For one table. The threads that claim and renew both report to it."""
+
+    def __init__(self) -> None:
+        self.wrote_at = 0
+        self._lock = threading.Lock()
+        self._troubled_since: int | None = None
+        self._grace_ends: dict[int, float] = {}
+        """By the time at which each spell of trouble began."""
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Wrap a use of the table, to notice if it fails or is held up."""
+        began, has_failed = time.monotonic(), True
+        try:
+            yield
+            has_failed = False
+        finally:
+            if (took := time.monotonic() - began) > HELD_UP or has_failed:
+                self._troubled(took)
+
+    def wrote(self) -> None:
+        with self._lock:
+            self.wrote_at, self._troubled_since = clock.now_ms(), None
+
+    def lapsed_before(self, lease_ms: int) -> int:
+        with self._lock:
+            now = time.monotonic()
+            self._grace_ends = {since: end for since, end in self._grace_ends.items() if end > now}
+            # The holders' trouble may have begun up to a lease before we met it.
+            return min([self.wrote_at, *[since - lease_ms for since in self._grace_ends]])
+
+    @property
+    def is_in_grace(self) -> bool:
+        return bool(self._grace_ends)
+
+    def _troubled(self, took: float) -> None:
+        with self._lock:
+            since = self._troubled_since = self._troubled_since or clock.after(-int(took * 1000))
+            grace = min(max((clock.now_ms() - since) / 1000, SHORTEST_GRACE), LONGEST_GRACE)
+            self._grace_ends[since] = time.monotonic() + conf.options().DB_RETRY_MAX_DELAY + grace
+
 
 # One claim takes this many seconds of work for the pool, or else one message for each idle thread.
 TURN = 0.05

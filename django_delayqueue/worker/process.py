@@ -9,32 +9,26 @@ from pathlib import Path
 from django.db import connections
 
 from ..core import conf
-from ..execution import process_tree
-from ..lifecycle import failure_log
-from ..storage.store import Store
-from ..storage.timekeeper import Timekeeper
-from .announcer import Announcer
-from .backoff import ErrorBackoff
-from .completer import Completer
-from .connections.deadlines import Deadlines
-from .connections.keepalive import KeepAlive
-from .connections.upkeep import ThreadConnections
+from ..db.store import Store
+from ..db.timekeeper import Timekeeper
+from ..lifecycle import announce
+from . import housekeeping, periodic, schedules
+from .completer import Announcer, Completer
+from .connections import ThreadConnections
+from .deadlines import Deadlines, KeepAlive
 from .dispatcher import Dispatcher
+from .event_loop import EventLoop
 from .isolation.pool import ProcessPool
 from .jobs import Job
-from .log import logger, megabytes
-from .metrics.meter import ByQueue
-from .options import Exit, WorkerOptions
-from .periodic import housekeeping, locks, schedules, statistics
-from .periodic.metrics import LiveMetrics
-from .periodic.runner import PeriodicRunner, PeriodicTask
+from .metrics import ByQueue, LiveMetrics
+from .options import ErrorBackoff, Exit, WorkerOptions, logger, megabytes
+from .periodic import PeriodicRunner, PeriodicTask
 from .poller import QueuePoller, share_tables
-from .pools.base import Pool
-from .pools.event_loop import EventLoop
-from .pools.threads import ThreadPool
+from .supervision import process_tree
 from .supervision.health import Health
 from .supervision.surroundings import stores_named, tell_middleware
 from .supervision.watchdog import CANCEL_PATIENCE, LoopProbe, Watchdog
+from .threads import Pool, ThreadPool
 from .wakeup import Wakeup
 
 # How long the last acks may take, once the grace period is over.
@@ -107,11 +101,11 @@ class Worker:
         )
         tasks: dict[str, PeriodicTask] = {
             "send a heartbeat": self._beat,
-            "log repeated failures": failure_log.log_counts,
+            "log repeated failures": announce.log_counts,
         }
         self._metrics = LiveMetrics(self._pollers)
         tasks |= self._metrics.tasks() | housekeeping.tasks(stores)
-        tasks |= statistics.tasks(self._pollers) | locks.tasks(self._pollers)
+        tasks |= periodic.statistics_updates(self._pollers) | periodic.lock_reports(self._pollers)
         cron = schedules.tasks(stores, burst=options.burst) if options.cron else {}
         tasks |= {name: self._while_current(task) for name, task in cron.items()}
         self._periodic = PeriodicRunner(tasks, self._sign_off, deadlines)
@@ -155,7 +149,7 @@ class Worker:
         for connection in connections.all(initialized_only=True):
             if not connection.in_atomic_block:
                 connection.close()
-        with failure_log.counting():
+        with announce.counting():
             stored = self._work()
         tell_middleware()
         logger.info("Worker %s stopped.", self._heartbeat.name)

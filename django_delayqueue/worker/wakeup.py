@@ -8,10 +8,10 @@ from contextlib import suppress
 
 from django.db import Error, connections
 
-from .. import dialects
+from .. import db
 from ..core import conf
-from .connections.deadlines import Deadlines
-from .log import logger
+from .deadlines import Deadlines
+from .options import logger
 from .poller import QueuePoller
 
 LISTEN_RETRY = 2.0
@@ -28,7 +28,7 @@ class Wakeup:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._bell, selectors.EVENT_READ)
         self._pollers: dict[str, dict[str, QueuePoller]] = {}
-        self._listeners: dict[str, dialects.Listener] = {}
+        self._listeners: dict[str, db.Listener] = {}
         self._listen_at: dict[str, float] = {}
 
     def watch(self, pollers: Sequence[QueuePoller]) -> None:
@@ -64,7 +64,7 @@ class Wakeup:
             if due > time.monotonic():
                 continue
             try:
-                listener = dialects.server(connections[alias]).listen()
+                listener = db.server(connections[alias]).listen()
             except Error as error:
                 logger.debug("Could not listen on %r: %s", alias, error)
                 self._listen_at[alias] = time.monotonic() + LISTEN_RETRY

@@ -7,8 +7,7 @@ from collections import Counter, defaultdict
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from django_delayqueue.core.activity import Activity
-from django_delayqueue.core.histograms import Histogram
+from django_delayqueue.core.activity import Activity, Histogram
 from django_delayqueue.models.metrics import HOUR, MINUTE, QueueMetric
 
 

@@ -4,7 +4,7 @@ import pytest
 from django.db import connection
 
 from django_delayqueue import Offer
-from django_delayqueue.maintenance import bulk
+from django_delayqueue.lifecycle import bulk
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from tests.admin.pages import (
     ARCHIVE,

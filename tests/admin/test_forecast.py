@@ -8,8 +8,7 @@ from django.test.utils import CaptureQueriesContext
 
 from django_delayqueue import Groups, Queue
 from django_delayqueue.core import clock as queue_clock
-from django_delayqueue.core.activity import Activity
-from django_delayqueue.core.histograms import Histogram
+from django_delayqueue.core.activity import Activity, Histogram
 from django_delayqueue.core.lateness import HOUR_MS, Burst
 from django_delayqueue.models import QueueForecast, QueueMetric
 from django_delayqueue.status import forecasts, inventory

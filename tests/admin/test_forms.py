@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from django_delayqueue import JSON, Offer, Queue, Text
-from django_delayqueue.admin.detail import payloads
+from django_delayqueue.admin import payloads
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from tests.admin.pages import ARCHIVE, MESSAGES, choose, log, notices, page_of, submit, text
 

@@ -8,7 +8,7 @@ from django.test.utils import CaptureQueriesContext
 from hypothesis import given, strategies
 
 from django_delayqueue import Offer, Queue
-from django_delayqueue.admin.lists import changelist, index_ranges
+from django_delayqueue.admin import changelist, index_ranges
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from tests.admin.pages import ARCHIVE, MESSAGES, keys, kill, notices, text
 

@@ -9,10 +9,9 @@ from django.db.models import Q
 from django.test.utils import CaptureQueriesContext
 
 from django_delayqueue import Groups, Offer, Queue, Text
-from django_delayqueue.admin.reports import queues, refreshing
+from django_delayqueue.admin import base, overview
 from django_delayqueue.core import clock as queue_clock
-from django_delayqueue.core.activity import Activity
-from django_delayqueue.core.histograms import Histogram
+from django_delayqueue.core.activity import Activity, Histogram
 from django_delayqueue.models import DelayedMessage, WorkerRecord
 from django_delayqueue.models.metrics import HOUR, MINUTE, QueueMetric
 from tests.admin.pages import OVERVIEW, kill, notices, submit, text
@@ -110,7 +109,7 @@ def test_the_worst_queues_come_first_across_pages(boss, monkeypatch):
     assert conditions(page) == WORST_FIRST
     assert "11 queues need attention." in text(page)
     assert "growing falling behind +30 a minute Backlog, at most 300 80 50 0 60 s 1 0" in text(page)
-    monkeypatch.setattr(queues, "QUEUES_PER_PAGE", 7)
+    monkeypatch.setattr(overview, "QUEUES_PER_PAGE", 7)
     pages = [boss.get(OVERVIEW, {"p": number}) for number in (1, 2, 3)]
     assert [row for page in pages for row in conditions(page)] == WORST_FIRST
     assert "11 queues need attention." in text(pages[2])
@@ -203,15 +202,13 @@ def test_a_viewer_gets_no_button_and_no_link_to_other_tables(staff, queue):
 
 def test_a_refresh_leaves_notices_for_the_tab_that_they_are_for(boss, queue):
     boss.post(OVERVIEW, {"action": "pause", "queue": "jobs"})
-    assert "Running messages finish" not in text(
-        boss.get(OVERVIEW, headers={refreshing.HEADER: "1"})
-    )
+    assert "Running messages finish" not in text(boss.get(OVERVIEW, headers={base.HEADER: "1"}))
     assert "is paused" in notices(boss.get(OVERVIEW))[0]
     assert "Refresh every" not in text(boss.get(OVERVIEW, {"all": 1}))
 
 
 def test_queues_beyond_the_page_cost_no_query_each(boss, monkeypatch):
-    monkeypatch.setattr(queues, "QUEUES_PER_PAGE", 2)
+    monkeypatch.setattr(overview, "QUEUES_PER_PAGE", 2)
 
     def queries(numbers):
         for number in numbers:

@@ -3,8 +3,7 @@
 from datetime import timedelta
 
 from django_delayqueue import Queue
-from django_delayqueue.admin.lists import index_ranges
-from django_delayqueue.admin.reports import dead_letters, queues
+from django_delayqueue.admin import archive, index_ranges, overview
 from django_delayqueue.core import clock as queue_clock
 from django_delayqueue.models import DelayedMessage, HourlyStatistic, WorkerRecord
 from tests.admin.pages import (
@@ -45,8 +44,8 @@ def test_pause_and_resume(boss, queue):
 
 
 def test_counts_stop_early_unless_asked(boss, queue, monkeypatch, clock):
-    monkeypatch.setattr(queues, "COUNT_LIMIT", 3)
-    monkeypatch.setattr(dead_letters, "COUNT_LIMIT", 3)
+    monkeypatch.setattr(overview, "COUNT_LIMIT", 3)
+    monkeypatch.setattr(archive, "COUNT_LIMIT", 3)
     for number in range(6):
         kill(queue, f"dead{number}")
         queue.offer(1, delay=HOUR * 2.5)

@@ -9,9 +9,9 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from django_delayqueue import EventTimeout, Fail, Groups, Queue
-from django_delayqueue.admin.detail import family, timeline
-from django_delayqueue.lifecycle.steps import events
+from django_delayqueue.admin import workflows
 from django_delayqueue.models import Step
+from django_delayqueue.steps import events
 from tests.admin.pages import GROUPS, MESSAGES, choose, keys, log, notices, page_of, submit, text
 from tests.steps.helpers import Calls, run
 from tests.testapp.models import GroupedMessage
@@ -169,7 +169,7 @@ def test_names_and_results_are_text_and_a_large_result_is_cut(boss):
 
 
 def test_many_steps_come_in_pages_from_the_newest(boss, monkeypatch):
-    monkeypatch.setattr(timeline, "PAGE_SIZE", 3)
+    monkeypatch.setattr(workflows, "PAGE_SIZE", 3)
 
     def handle(message):
         for number in range(7):
@@ -227,7 +227,7 @@ def test_children_that_left_no_history_are_counted_without_a_link(boss):
 
 
 def test_counting_children_stops_early(boss, monkeypatch):
-    monkeypatch.setattr(family, "COUNT_LIMIT", 3)
+    monkeypatch.setattr(workflows, "COUNT_LIMIT", 3)
     parents, _ = gathering(9)
     assert list(counts(page(boss, parents))) == ["3+ due", "0+ retrying"]
     assert "0 of 9 ended" in text(page(boss, parents))

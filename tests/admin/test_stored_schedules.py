@@ -12,8 +12,8 @@ from django_delayqueue.models import DelayedMessage, StoredSchedule, WorkerRecor
 from tests.admin.browser import content, press
 from tests.admin.pages import APP, SCHEDULES, log, notices, submit, text
 from tests.admin.test_browser import visit  # noqa: F401
-from tests.tasks import samples
-from tests.tasks.framework import backend
+from tests.task_backend import samples
+from tests.task_backend.framework import backend
 
 STORED = f"{APP}/storedschedule/"
 ADD = f"{STORED}add/"
@@ -149,7 +149,7 @@ def test_only_registered_tasks_can_be_chosen(boss, settings):
     page, form = boss.get(ADD), FORM | {"queue": "", "payload": '{"args": [2]}'}
     assert f'<option value="{samples.add.module_path}">' in page.text
     assert list(errors(submit(page, **form, task="os.system"))) == ["task"]
-    assert "default tests.tasks.samples.add" in text(
+    assert "default tests.task_backend.samples.add" in text(
         submit(page, **form, task=samples.add.module_path)
     )
 

@@ -11,7 +11,7 @@ from django_delayqueue.task_backend import task_options
 from tests.admin.pages import MESSAGES, notices, submit
 from tests.admin.pages import page_of as message_page
 from tests.admin.test_stored_schedules import ADD, FORM, STORED, errors, page_of
-from tests.tasks.framework import backend, task
+from tests.task_backend.framework import backend, task
 
 pytestmark = pytest.mark.once
 

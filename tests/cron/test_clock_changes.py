@@ -11,7 +11,7 @@ from dateutil import tz
 
 from django_delayqueue import cron
 from django_delayqueue.core import clock
-from django_delayqueue.schedules.calendars import Cron, Daily
+from django_delayqueue.cron.rules import Cron, Daily
 
 STEP = timedelta(minutes=15)
 START, END = datetime(2031, 1, 1, tzinfo=UTC), datetime(2032, 1, 1, tzinfo=UTC)

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from django_delayqueue import Queue, cron
 from django_delayqueue.cron import refreshing
+from django_delayqueue.db.store import Store
 from django_delayqueue.models import DelayedMessage, ScheduleState, WorkerRecord
-from django_delayqueue.storage.store import Store
-from django_delayqueue.worker.periodic.housekeeping import Heartbeat
-from django_delayqueue.worker.periodic.schedules import Installer
+from django_delayqueue.worker.housekeeping import Heartbeat
+from django_delayqueue.worker.schedules import Installer
 
 pytestmark = pytest.mark.django_db
 

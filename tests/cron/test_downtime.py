@@ -4,8 +4,8 @@ import pytest
 
 from django_delayqueue import Groups, Queue, cron
 from django_delayqueue.cron import CronMessage, refreshing
+from django_delayqueue.db.store import Store
 from django_delayqueue.models import DelayedMessage
-from django_delayqueue.storage.store import Store
 
 
 def declare(queue, how, missed):

@@ -9,9 +9,9 @@ from asgiref.sync import async_to_sync
 from django.db import connections, transaction
 
 from django_delayqueue import DelayQueueError, cron
-from django_delayqueue.cron import CronMessage, deploys
+from django_delayqueue.cron import CronMessage, refreshing
+from django_delayqueue.db.store import Store
 from django_delayqueue.models import DelayedMessage
-from django_delayqueue.storage.store import Store
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_rival_installs_leave_one_configuration(queue, ticks):
 
 def test_no_worker_removes_it(queue, timeline, ticks):
     cron.install_tick("jobs", "rent", "v1", ticks(10))
-    deploys.sweep([Store.of(queue)])
+    refreshing.sweep([Store.of(queue)])
     assert timeline.installed(queue) == [10]
 
 

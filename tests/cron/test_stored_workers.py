@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from django_delayqueue.models import DelayedMessage, StoredSchedule
 from tests.support.waiting import wait_until
-from tests.tasks.framework import PACKAGE, backend
+from tests.task_backend.framework import PACKAGE, backend
 
 schedules = StoredSchedule.objects
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from math import inf
 
-from django_delayqueue.core.iterables import grouped
+from django_delayqueue.core.utils import grouped
 from tests.faults.group_plan import (
     EXACTLY_ONCE,
     JOURNAL_FILE,

@@ -24,11 +24,11 @@ LONG = {"postgresql": 24_000, "mariadb": 24_000, "mysql": 12_000, "sqlite": 12_0
 MESSAGES_FOR_A_LONG_FAULT = 1500
 
 WITHOUT_THE_FENCE = """
-from django_delayqueue.dialects.base.sql import SqlWriter
+from django_delayqueue.db.base.sql import SqlWriter
 SqlWriter.fenced = lambda self, kind, refs: self.address(kind, refs)
 """
 WITHOUT_THE_TRANSACTION = """
-from django_delayqueue.execution.exactly_once import ExactlyOnce, Executor
+from django_delayqueue.worker.exactly_once import ExactlyOnce, Executor
 ExactlyOnce._handle = Executor._handle
 """
 WITHOUT_THE_OPTIONS = """
@@ -36,7 +36,7 @@ from tests.faults.group_plan import GROUPS
 GROUPS.update({name: {} for name in GROUPS if not name.startswith("debounced")})
 """
 WITH_A_GREEDY_DEBOUNCE = """
-from django_delayqueue.lifecycle.groups import debounce, line
+from django_delayqueue.groups import debounce, line
 
 def finish_the_whole_group(store, exits):
     groups = {row.group for row, exit in exits.items() if row.token and debounce._is_final(exit)}
@@ -46,11 +46,11 @@ def finish_the_whole_group(store, exits):
 debounce.finish_merged = finish_the_whole_group
 """
 WITHOUT_THE_UNBLOCKING = """
-from django_delayqueue.lifecycle.groups import line
+from django_delayqueue.groups import line
 line.advance = line.advance_on_commit = lambda store, groups: None
 """
 WITH_CARELESS_STEPS = """
-from django_delayqueue.lifecycle.steps import calls, children, cleanup, events
+from django_delayqueue.steps import calls, children, cleanup, events
 
 def step_that_always_runs(journal, name, function, args, kwargs):
     value = function(*args, **kwargs)

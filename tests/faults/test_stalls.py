@@ -39,7 +39,7 @@ EVERY_KIND = """
 """
 NAMES = ("plain", "atomic", "limited", "async")
 QUICK_HEARTBEAT = """
-    from django_delayqueue.worker.periodic import housekeeping
+    from django_delayqueue.worker import housekeeping
     from django_delayqueue.worker.supervision import health
     housekeeping.HEARTBEAT_SECONDS = 0.2
     health.SHORTEST_STALL = 1
@@ -99,7 +99,7 @@ def test_a_signal_stops_a_worker_whose_network_is_silent(project, declare, proxy
 def test_a_slow_query_is_not_taken_for_silence(project, declare):
     declare("""
         from django.db import connection
-        from django_delayqueue.worker.connections import deadlines
+        from django_delayqueue.worker import deadlines
         deadlines.HANDLERS_DEADLINE = 1
 
         @Queue("jobs", keep=None).handler
@@ -176,9 +176,9 @@ def test_a_claim_that_waits_for_a_lock_does_not_outlive_its_worker(project, decl
 def test_a_burst_ends_even_if_its_empty_claims_are_slow(project, declare):
     declare("""
         from django.db.models import Q
-        from django_delayqueue.worker import takeover
+        from django_delayqueue.worker import poller
 
-        takeover.HELD_UP = 0
+        poller.HELD_UP = 0
         Queue("jobs").handler(where=Q(priority=1))(note)
     """)
     messages.offer("jobs", 0)

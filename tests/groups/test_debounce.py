@@ -1,7 +1,7 @@
 import pytest
 
 from django_delayqueue import Fail, Offer, Queue
-from django_delayqueue.lifecycle.groups import debounce
+from django_delayqueue.groups import debounce
 from django_delayqueue.models import GroupPermit
 from django_delayqueue.testing import drain
 from tests.groups.helpers import batch, blocked, offer, on_both_tables, payloads, run_all

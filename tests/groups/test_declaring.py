@@ -3,7 +3,7 @@ from django.db import models
 from django.test.utils import isolate_apps
 
 from django_delayqueue import ConfigurationError, Groups, InvalidArgument, Queue
-from django_delayqueue.checks.queues import check_queues
+from django_delayqueue.checks import check_queues
 from django_delayqueue.models import AbstractDelayedMessage, DelayedMessage
 from tests.groups.helpers import payloads
 from tests.testapp.models import Invoice, OwnMessage

@@ -6,11 +6,11 @@ from django.db import connection, transaction
 
 from django_delayqueue import Backoff, Fail, Offer, Queue, Retry, Topic
 from django_delayqueue.core import registry
-from django_delayqueue.execution.exactly_once import executor_for
-from django_delayqueue.execution.run import Run
-from django_delayqueue.maintenance.prune import clear_expired, delete_in_chunks
+from django_delayqueue.lifecycle.prune import clear_expired, delete_in_chunks
 from django_delayqueue.models import DelayedMessage, GroupPermit
 from django_delayqueue.testing import drain
+from django_delayqueue.worker.exactly_once import executor_for
+from django_delayqueue.worker.run import Run
 from tests.groups.helpers import batch, blocked, offer, on_both_tables, payloads, run_all
 from tests.testapp.models import Effect, GroupedMessage
 

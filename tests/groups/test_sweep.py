@@ -6,9 +6,9 @@ import pytest
 from django.core.management import call_command
 
 from django_delayqueue import Groups, Queue
-from django_delayqueue.maintenance.sweep import sweep
+from django_delayqueue.db.store import Store
+from django_delayqueue.groups.repair import sweep
 from django_delayqueue.models import ArchivedMessage, GroupPermit
-from django_delayqueue.storage.store import Store
 from tests.groups.helpers import batch, blocked, run_all
 
 

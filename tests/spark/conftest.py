@@ -13,13 +13,12 @@ from django.db import connections
 from pyspark.sql import SparkSession
 from pyspark.sql.pandas.types import from_arrow_schema
 
+from django_delayqueue.campaigns import staging
 from django_delayqueue.core import clock
-from django_delayqueue.maintenance import staging
 from django_delayqueue.spark import write_counts
 from django_delayqueue.spark.files.layout import Layout
 from django_delayqueue.spark.importing.checker import Checker
-from django_delayqueue.spark.importing.inputs import Files
-from django_delayqueue.spark.importing.source import FileReader
+from django_delayqueue.spark.importing.inputs import FileReader, Files
 from django_delayqueue.spark.project import Project, closing_connections
 from django_delayqueue.spark.writer import BatchWriter
 from tests.spark.support import QUICK_START, ZONE

@@ -11,10 +11,10 @@ import pytest
 
 from django_delayqueue import InvalidArgument, Queue, Text
 from django_delayqueue.core import clock
-from django_delayqueue.spark.errors import PipelineError
 from django_delayqueue.spark.files import formats, times
 from django_delayqueue.spark.files.layout import BadFile
-from django_delayqueue.spark.importing import source
+from django_delayqueue.spark.importing import inputs
+from django_delayqueue.spark.options import PipelineError
 
 pytestmark = [pytest.mark.spark, pytest.mark.once]
 
@@ -83,7 +83,7 @@ def test_compressed_files_and_parquet_give_them_too(read, tmp_path):
 
 
 def test_tasks_share_a_large_file(read, monkeypatch):
-    monkeypatch.setattr(source, "BYTES_PER_TASK", 400_000)
+    monkeypatch.setattr(inputs, "BYTES_PER_TASK", 400_000)
     text = "key,text\n" + "".join(f'{n},"a\n{"b" * 250}"\n' for n in range(5000)) + "last,é\n"
     rows = sorted(read(text.encode("cp1252"), encoding="cp1252"), key=lambda row: row["place"])
     assert [(row["place"], row["key"]) for row in rows[:-1]] == [

@@ -10,7 +10,7 @@ from django.db import connection
 
 from django_delayqueue import Queue
 from django_delayqueue.core import clock
-from django_delayqueue.maintenance import retention
+from django_delayqueue.lifecycle import prune
 from django_delayqueue.models import ArchivedMessage, HourlyBreakdown, HourlyStatistic
 from django_delayqueue.spark import register
 from django_delayqueue.spark.history import History, alone
@@ -115,7 +115,7 @@ def test_history_goes_to_parquet_and_into_statistics(spark, pipeline, tmp_path):
     left = ArchivedMessage.objects.filter(exportedAt__isnull=False).order_by("id")
     assert list(left.values_list("id", flat=True)) == stays
     assert f"Exported 1,200 messages to {folder}, and pruned {1200 - len(stays)}." in output
-    assert retention.EXPORTED in retention.marks("default")
+    assert prune.EXPORTED in prune.marks("default")
     [line] = [line for line in output.splitlines() if "no successes" in line]
     assert line.endswith(": 'amnesiac', 'forgetful'.")
     spring = figures_of([m for m in messages if (m.campaign, m.queue_name) == ("spring", "mail")])
@@ -215,7 +215,7 @@ def test_once_history_is_exported_pruning_waits_for_the_next_export(db, settings
     for key in "abc":
         jobs.offer(1, key=key)
         assert jobs.poll().ack()
-    retention.mark("default", retention.EXPORTED)
+    prune.mark("default", prune.EXPORTED)
     jobs.history.filter(pKey="a").update(exportedAt=clock.now_ms())
 
     with after(days=4):

@@ -9,7 +9,7 @@ from django.core.management import call_command
 from django.db import transaction
 
 from django_delayqueue import Backoff, InvalidArgument, Queue
-from django_delayqueue.maintenance import staging
+from django_delayqueue.campaigns import staging
 from tests.spark.support import handle_all, prune_after, queued, rows
 from tests.support.waiting import wait_until
 

@@ -12,8 +12,8 @@ from django.core.management import CommandError, call_command
 from django_delayqueue import Queue
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from django_delayqueue.spark.files.layout import Layout
-from django_delayqueue.spark.importing.hints import at_once_warning, unused_column_warnings
 from django_delayqueue.spark.importing.inputs import Files
+from django_delayqueue.spark.importing.preview import at_once_warning, unused_column_warnings
 
 pytestmark = pytest.mark.spark
 

@@ -16,10 +16,10 @@ from django.db import connection
 from pyspark import TaskContext
 
 from django_delayqueue import Bytes, DelayQueueError, Groups, InvalidArgument, Queue
-from django_delayqueue.maintenance import keys, staging
+from django_delayqueue.campaigns import memory, staging
 from django_delayqueue.models.pipeline import BulkWrite, StagedChunk
 from django_delayqueue.spark import write_counts
-from django_delayqueue.spark.errors import PipelineError
+from django_delayqueue.spark.options import PipelineError
 from django_delayqueue.spark.writer import StreamWriter
 from tests.groups.helpers import run_all
 from tests.spark.support import handle_all, prune_after, queued, rows
@@ -145,7 +145,7 @@ def test_a_cancel_list_covers_unpublished_rows(interrupted, write, jobs):
 
 @pytest.mark.only_on("postgresql", "mariadb", "mysql")
 def test_a_cancel_list_waits_for_rows_that_are_being_published(write, jobs, monkeypatch):
-    write_rows, wait, cancels = keys.write_rows, staging._wait_for_publishers, []
+    write_rows, wait, cancels = memory.write_rows, staging._wait_for_publishers, []
     is_waiting = Event()
 
     def cancel_before_the_commit(*arguments):
@@ -156,7 +156,7 @@ def test_a_cancel_list_waits_for_rows_that_are_being_published(write, jobs, monk
         assert not futures.wait(cancels, 0.3).done
         return write_rows(*arguments)
 
-    monkeypatch.setattr(keys, "write_rows", cancel_before_the_commit)
+    monkeypatch.setattr(memory, "write_rows", cancel_before_the_commit)
     monkeypatch.setattr(staging, "_wait_for_publishers", lambda *a: (is_waiting.set(), wait(*a)))
     with ThreadPoolExecutor() as pool:
         write(rows("ab"))

@@ -7,7 +7,7 @@ import pytest
 from pyspark import TaskContext
 
 from django_delayqueue import Groups, InvalidArgument, Offer, Queue
-from django_delayqueue.maintenance import bulk
+from django_delayqueue.lifecycle import bulk
 from django_delayqueue.models import ArchivedMessage
 from django_delayqueue.spark.sessions import install
 from django_delayqueue.spark.source import DelayQueueSource

@@ -8,8 +8,8 @@ import openpyxl
 import pytest
 
 from django_delayqueue.core import clock
-from django_delayqueue.spark.errors import PipelineError
 from django_delayqueue.spark.files import formats
+from django_delayqueue.spark.options import PipelineError
 
 pytestmark = [pytest.mark.spark, pytest.mark.once]
 

@@ -4,11 +4,11 @@ import pytest
 from django.core.management import call_command
 
 from django_delayqueue import ChildFailed, Fail, Groups, InvalidArgument, Queue
-from django_delayqueue.lifecycle.steps import children
-from django_delayqueue.maintenance.prune import clear_expired
-from django_delayqueue.maintenance.sweep_workflows import sweep_workflows
+from django_delayqueue.db.store import Store
+from django_delayqueue.lifecycle.prune import clear_expired
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
-from django_delayqueue.storage.store import Store
+from django_delayqueue.steps import children
+from django_delayqueue.steps.repair import sweep_workflows
 from django_delayqueue.testing import drain
 from tests.steps.helpers import (
     Calls,

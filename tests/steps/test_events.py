@@ -4,8 +4,8 @@ import pytest
 from django.db import transaction
 
 from django_delayqueue import EventTimeout, Groups, InvalidArgument, Offer
-from django_delayqueue.lifecycle.steps import events
 from django_delayqueue.models import DelayedMessage, Step
+from django_delayqueue.steps import events
 from django_delayqueue.testing import drain
 from tests.steps.helpers import (
     Calls,

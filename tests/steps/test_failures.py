@@ -12,9 +12,9 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 
 from django_delayqueue import EventTimeout, Fail, Interrupted, Retry, StepError
-from django_delayqueue.maintenance import workflows
+from django_delayqueue.db.store import Store
 from django_delayqueue.models import Step
-from django_delayqueue.storage.store import Store
+from django_delayqueue.steps import control
 from tests.steps.helpers import Calls, dead_letter, on_both_tables, run, under_both_guarantees
 from tests.testapp.models import Effect
 
@@ -112,7 +112,7 @@ def test_one_that_escapes_later_is_a_dead_letter_and_a_requeue_clears_it(flow, h
 def test_a_retry_from_a_later_step_keeps_the_failure_for_good(flow):
     calls, ends = Calls(), [again, lambda error: again(Fail("no")), lambda error: None]
     queue = played(flow, order(calls, lambda error: ends.pop(0)(error)))
-    assert workflows.retry_from(queue.history.get(), Step.objects.get(name="cancel").pk)
+    assert control.retry_from(queue.history.get(), Step.objects.get(name="cancel").pk)
     run(until=60)
     queue.history.requeue()
     run(until=60)

@@ -3,10 +3,10 @@
 import pytest
 
 from django_delayqueue import EventTimeout
-from django_delayqueue.execution.completion import complete
-from django_delayqueue.lifecycle.attempts import SUCCEEDED
+from django_delayqueue.lifecycle.exits import SUCCEEDED
 from django_delayqueue.models import Step
 from django_delayqueue.testing import drain
+from django_delayqueue.worker.completion import complete
 from tests.steps.helpers import stored, under_both_guarantees
 from tests.support.interleaving import with_row_locks
 

@@ -5,13 +5,13 @@ from contextlib import suppress
 
 import pytest
 
-from django_delayqueue.lifecycle.steps import coroutines, side_by_side
+from django_delayqueue.steps import calls, side_by_side
 from tests.steps.helpers import Calls, dead_letter, run
 
 
 @pytest.fixture
 def impatient(monkeypatch):
-    for module in (coroutines, side_by_side):
+    for module in (calls, side_by_side):
         monkeypatch.setattr(module, "PATIENCE", 0.02)
 
 

@@ -9,11 +9,10 @@ from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
 from django_delayqueue import ConfigurationError, Groups, Offer, Outcome, Queue
-from django_delayqueue.lifecycle.steps import journal
-from django_delayqueue.maintenance import workflows
-from django_delayqueue.maintenance.prune import prune_history
+from django_delayqueue.db.store import Store
+from django_delayqueue.lifecycle.prune import prune_history
 from django_delayqueue.models import Step
-from django_delayqueue.storage.store import Store
+from django_delayqueue.steps import control, journal
 from django_delayqueue.testing import drain
 from tests.steps.helpers import (
     Calls,
@@ -368,10 +367,10 @@ def test_an_operator_ends_a_sleep_but_rescheduling_does_not(flow):
     drain()
     assert calls == ["first 1"]
 
-    assert workflows.end_sleep(row := queue.read("k"))
+    assert control.end_sleep(row := queue.read("k"))
     drain()
     assert calls == ["first 1", "second 1"]
-    assert not workflows.end_sleep(row)
+    assert not control.end_sleep(row)
 
 
 def test_a_sleep_that_has_not_begun_cannot_be_ended(flow):
@@ -381,12 +380,12 @@ def test_a_sleep_that_has_not_begun_cannot_be_ended(flow):
         try:
             message.sleep("pause", DAY)
         finally:
-            answers.append(workflows.end_sleep(queue.read("k")))
+            answers.append(control.end_sleep(queue.read("k")))
 
     queue = flow(handle)
     queue.offer(None, key="k")
     drain()
-    assert (answers, workflows.end_sleep(queue.read("k"))) == ([False], True)
+    assert (answers, control.end_sleep(queue.read("k"))) == ([False], True)
 
 
 @pytest.mark.parametrize("state", ["live", "cancelled", "succeeded"])
@@ -406,8 +405,8 @@ def test_an_operator_retries_from_a_step(flow, state):
         queue.cancel("k")
     row = queue.read("k") or queue.history.get()
 
-    assert not workflows.retry_from(row, "no such step")
-    assert workflows.retry_from(row, Step.objects.get(sort="receive").pk)
+    assert not control.retry_from(row, "no such step")
+    assert control.retry_from(row, Step.objects.get(sort="receive").pk)
 
     drain(until=5)
     assert calls == ["a", "b", "b"]

@@ -8,7 +8,7 @@ from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from tests.support.processes import is_alive
 from tests.support.project import MANAGE
 from tests.support.waiting import wait_until
-from tests.tasks.framework import PACKAGE, backend
+from tests.task_backend.framework import PACKAGE, backend
 
 messages, archive = DelayedMessage.objects, ArchivedMessage.objects
 

@@ -176,7 +176,7 @@ def test_handlers_get_time_to_clean_up_when_the_grace_is_over(project, declare):
 @pytest.mark.once
 def test_max_messages_does_not_wait_for_a_long_job_up_to_a_bound(project, declare, open_gate):
     declare("""
-        from django_delayqueue.worker.periodic import housekeeping
+        from django_delayqueue.worker import housekeeping
         from django_delayqueue.worker.supervision import supervisor
         supervisor.MOST_OLD, housekeeping.HEARTBEAT_SECONDS = 1, 0.2
 
@@ -255,7 +255,7 @@ def test_an_old_process_does_not_wait_for_coroutines_that_cannot_finish(project,
 def test_a_call_that_cannot_be_cut_costs_its_message_no_failure(project, declare):
     declare("""
         from django.db import connection
-        from django_delayqueue.worker.connections import deadlines
+        from django_delayqueue.worker import deadlines
         deadlines.HANDLERS_DEADLINE = deadlines.HOPELESS_AFTER = 0.5
 
         @Queue("jobs", keep=None).handler

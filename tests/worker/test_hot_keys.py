@@ -4,12 +4,12 @@ import pytest
 from django.db import connection, transaction
 
 from django_delayqueue import Queue
-from django_delayqueue.execution.completion import complete
-from django_delayqueue.lifecycle.attempts import NO_RESULT, RELEASED
+from django_delayqueue.db.store import Store
 from django_delayqueue.lifecycle.claim import claim_due, next_due
+from django_delayqueue.lifecycle.exits import NO_RESULT, RELEASED
 from django_delayqueue.models import DelayedMessage, KeyLease
-from django_delayqueue.storage.store import Store
-from tests.contract.test_keys import end, payloads, start
+from django_delayqueue.worker.completion import complete
+from tests.lifecycle.test_keys import end, payloads, start
 from tests.support.interleaving import with_row_locks
 from tests.support.waiting import wait_until
 

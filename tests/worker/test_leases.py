@@ -8,8 +8,8 @@ from django.db import OperationalError, transaction
 from django.utils import timezone
 
 from django_delayqueue import Offer
+from django_delayqueue.db import transactions
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
-from django_delayqueue.storage import notify
 from tests.support.waiting import wait_until
 
 messages, archive = DelayedMessage.objects, ArchivedMessage.objects
@@ -187,7 +187,7 @@ def test_waking(project, declare, settings, worker_polls, producer_notifies):
     project.worker().wait_until_started()
 
     for count in (1, 2, 3):
-        notify._paid_off_at.clear()
+        transactions._paid_off_at.clear()
         messages.offer("jobs", 1)
         assert project.wait_for_records(count)
         wait_until(lambda: not messages.exists())

@@ -6,7 +6,7 @@ import traceback
 import pytest
 
 from django_delayqueue import Offer
-from django_delayqueue.lifecycle.tracebacks import DEEPEST_REMEMBERED, text_of
+from django_delayqueue.lifecycle.exits import DEEPEST_REMEMBERED, text_of
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 
 messages = DelayedMessage.objects
@@ -53,7 +53,7 @@ def test_each_failure_is_stored_and_signalled_but_repeats_are_logged_as_a_count(
 
 def test_one_exception_object_is_counted_and_wrapped_errors_are_told_apart(project, declare):
     declare("""
-        from django_delayqueue.lifecycle import tracebacks
+        from django_delayqueue.lifecycle import exits
 
         outage = ConnectionError("The last answer was no.")
 

@@ -55,7 +55,7 @@ def test_a_configured_log_level_is_kept(project, declare, logger):
 @pytest.mark.once
 def test_on_windows_it_says_what_is_not_supported(project, declare):
     declare(f"""
-        from django_delayqueue.execution import process_tree
+        from django_delayqueue.worker.supervision import process_tree
         from django_delayqueue.worker.supervision import surroundings
         surroundings.IS_WINDOWS, process_tree.is_readable = True, lambda: False
         {NOTED}

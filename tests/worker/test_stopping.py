@@ -129,7 +129,7 @@ def test_reload(project):
 def test_threads_grow_with_the_backlog_and_retire_when_idle(project, declare):
     declare("""
         import threading
-        from django_delayqueue.worker.pools import threads
+        from django_delayqueue.worker import threads
         threads.IDLE_SECONDS = 0.2
         together = threading.Barrier(6)
 

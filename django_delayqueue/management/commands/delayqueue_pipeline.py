@@ -6,10 +6,10 @@ from django.core.management import BaseCommand, CommandError
 from django.core.serializers.json import DjangoJSONEncoder
 
 from ...core import registry
+from ...db.store import Store
 from ...exceptions import DelayQueueError
-from ...storage.store import Store
+from ..base import require_migrated
 from ..pipeline import Subcommand, cancelling, forecast, history, importing
-from ..readiness import require_migrated
 
 SUBCOMMANDS: dict[str, type[Subcommand]] = {
     "import": importing.Import,

@@ -11,14 +11,11 @@ from django.db import OperationalError, connections
 from ..._compat import is_from_command_line
 from ...core import registry
 from ...exceptions import DelayQueueError
-from ...execution import process_tree
-from ...worker.connections.options import report_missing_settings
-from ...worker.log import megabytes, show_on_stderr
-from ...worker.options import Exit, WorkerOptions
-from ...worker.supervision import child, stopping, subprocesses, surroundings
+from ...worker.connections import report_missing_settings
+from ...worker.options import Exit, WorkerOptions, megabytes, show_on_stderr
+from ...worker.supervision import child, process_tree, stopping, subprocesses, surroundings
 from ...worker.supervision.supervisor import INHERITED, Supervisor
-from ..arguments import names, positive_int, seconds, size
-from ..readiness import require_migrated
+from ..base import names, positive_int, require_migrated, seconds, size
 
 # What a worker's threads and connections add to a process that has loaded the project.
 WORKERS_OWN_MEMORY = 8 * 2**20

@@ -1,7 +1,7 @@
 from argparse import ArgumentParser
 
-from ...maintenance.keys import Terms
-from ..output import counted
+from ...campaigns.memory import Terms
+from ..base import counted
 from . import Result
 from .reading import KEY_WARNINGS, ReadingCommand, add_reading_arguments
 
@@ -20,8 +20,7 @@ class Cancel(ReadingCommand):
         add("--missed", metavar="PATH", help="list the keys that are not queued in this CSV file")
 
     def handle(self) -> Result:
-        from ...spark.importing.cancelling import matches
-        from ...spark.importing.offering import write
+        from ...spark.importing.writing import matches, write
 
         options, queue = self.options, self.queue
         campaign, is_dry, is_once = options["campaign"], options["dry_run"], options["once"]

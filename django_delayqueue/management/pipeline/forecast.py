@@ -12,8 +12,7 @@ from ...core.lateness import Hour
 from ...models import QueueForecast
 from ...status import forecasts, inventory
 from ...worker.options import WorkerOptions
-from ..arguments import names, positive_int, seconds
-from ..output import counted, printable, table
+from ..base import counted, names, positive_int, printable, seconds, table
 from . import Result, Subcommand
 
 MOST_HOURS = 7 * 24

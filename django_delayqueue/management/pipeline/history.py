@@ -7,7 +7,7 @@ from ...core import clock, registry
 from ...models import HourlyStatistic
 from ...status import breakdowns
 from ...status.breakdowns import COUNTS, Total
-from ..output import counted, table
+from ..base import counted, table
 from . import Result, Subcommand
 
 ROWS_SHOWN = 24
@@ -25,7 +25,7 @@ class HistoryCommand(Subcommand):
         parser.add_argument("folder", metavar="DIR", help="any path that Spark can write")
 
     def export(self, spark: Any) -> Result:
-        from ...spark.export import export
+        from ...spark.history import export
 
         folder = self.options["folder"]
         exported, pruned = export(spark, folder, self.progress)

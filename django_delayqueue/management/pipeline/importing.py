@@ -6,10 +6,9 @@ from zoneinfo import ZoneInfo
 from django.conf import settings
 from django.core.management import CommandError
 
-from ...maintenance.keys import SHARED_MEMORY_DAYS, Terms
-from ...maintenance.staging import WriteCounts
-from ..arguments import names
-from ..output import counted
+from ...campaigns.memory import SHARED_MEMORY_DAYS, Terms
+from ...campaigns.staging import WriteCounts
+from ..base import counted, names
 from . import Result
 from .preview import lines_of, skipped
 from .reading import KEY_WARNINGS, ReadingCommand, add_reading_arguments, known
@@ -107,8 +106,8 @@ class Import(ReadingCommand):
         }
 
     def handle(self) -> Result:
-        from ...spark.importing.offering import offer
         from ...spark.importing.preview import preview
+        from ...spark.importing.writing import offer
 
         options, is_dry = self.options, self.options["dry_run"]
         campaign = options["campaign"]

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from ..output import printable, table
+from ..base import printable, table
 
 if TYPE_CHECKING:
     from ...spark.files.layout import Layout

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 from django.conf import settings
 from django.core.management import CommandError
 
-from ... import dialects
+from ... import db
 from ...core import clock, registry, validation
-from ...storage.store import Store
-from ..arguments import positive_int
-from ..output import counted
+from ...db.store import Store
+from ..base import counted, positive_int
 from . import Subcommand
 
 if TYPE_CHECKING:
@@ -95,7 +94,7 @@ class ReadingCommand(Subcommand):
 
     @property
     def connections(self) -> int:
-        is_single = dialects.server(Store.of(self.queue).connection).single_writer
+        is_single = db.server(Store.of(self.queue).connection).single_writer
         return 1 if is_single else int(self.options["connections"])
 
     @contextmanager

@@ -7,9 +7,9 @@ from typing import Any
 
 from django.core.management import BaseCommand, CommandError
 
+from ...db.store import Store
 from ...status import inventory
-from ...storage.store import Store
-from ..readiness import require_migrated
+from ..base import require_migrated
 
 
 class Subcommand:

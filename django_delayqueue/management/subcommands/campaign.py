@@ -5,12 +5,12 @@ from typing import Any
 
 from django.core.management import CommandError
 
+from ...campaigns import staging, status
+from ...campaigns.status import STATES, Campaign
 from ...core import validation
-from ...maintenance import staging
 from ...models import MessageQuerySet
-from ...status import campaigns, inventory
-from ...status.campaigns import STATES, Campaign
-from ..output import counted, printable, table
+from ...status import inventory
+from ..base import counted, printable, table
 from . import Subcommand
 
 DONE = {"hold": "held", "unhold": "unheld", "cancel": "cancelled"}
@@ -52,7 +52,7 @@ class Command(Subcommand):
             self.stdout.write("No message has a campaign.")
 
     def _show(self, campaign: Campaign, as_json: bool) -> None:
-        remembered = sum(memory.rows.count() for memory in campaigns.memories(campaign.name))
+        remembered = sum(memory.rows.count() for memory in status.memories(campaign.name))
         if as_json:
             self.stdout.write(json.dumps(_as_json(campaign) | {"remembered": remembered}, indent=2))
             return
@@ -63,7 +63,7 @@ class Command(Subcommand):
         self.stdout.write(f"It remembers {counted(remembered, 'key')}.")
 
     def _forget(self, campaign: Campaign, as_json: bool) -> None:
-        count = sum(memory.forget() for memory in campaigns.memories(campaign.name))
+        count = sum(memory.forget() for memory in status.memories(campaign.name))
         outcome = {"name": campaign.name, "action": "forget", "changed": count}
         report = f"{printable(campaign.name)}: forgot {counted(count, 'key')}."
         self.stdout.write(json.dumps(outcome, indent=2) if as_json else report)
@@ -73,7 +73,7 @@ class Command(Subcommand):
             staging.steer(using, campaign.name, action)
         tables = [
             MessageQuerySet[Any](model, using=using).in_campaign(campaign.name)
-            for model, using in campaigns.live_places()
+            for model, using in status.live_places()
         ]
         changed = sum(getattr(rows, action)() for rows in tables)
         # Counted afterwards. One that has finished by now needs no second try.
@@ -89,14 +89,14 @@ class Command(Subcommand):
 
 
 def _all() -> list[Campaign]:
-    return campaigns.with_remembered(campaigns.count(map(campaigns.rows_of, campaigns.places())))
+    return status.with_remembered(status.count(map(status.rows_of, status.places())))
 
 
 def _named(name: str) -> Campaign:
     validation.campaign(name)
-    tables = map(campaigns.rows_of, campaigns.places())
-    with_rows = campaigns.count(rows.filter(campaign=name) for rows in tables)
-    if found := [each for each in campaigns.with_remembered(with_rows) if each.name == name]:
+    tables = map(status.rows_of, status.places())
+    with_rows = status.count(rows.filter(campaign=name) for rows in tables)
+    if found := [each for each in status.with_remembered(with_rows) if each.name == name]:
         return found[0]
     close = difflib.get_close_matches(name, [each.name for each in _all()], n=1)
     hint = f"Did you mean {close[0]!r}?" if close else "`delayqueue campaign` lists them all."

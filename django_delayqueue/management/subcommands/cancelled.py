@@ -4,10 +4,10 @@ from typing import Any
 
 from django.core.management import CommandError
 
+from ...campaigns.memory import Memory
 from ...core import registry, validation
-from ...maintenance.keys import Memory
-from ...storage.store import Store
-from ..output import counted, printable
+from ...db.store import Store
+from ..base import counted, printable
 from . import Subcommand, require_known
 
 

@@ -6,13 +6,14 @@ from typing import Any
 from django.core.management import CommandError
 
 from ...core import clock, registry
-from ...core.iterables import grouped
 from ...core.kinds import queue_name_of
-from ...maintenance.retention import UNEXPORTED_DAYS, Retention
+from ...core.utils import grouped
+from ...groups import status
+from ...lifecycle.prune import UNEXPORTED_DAYS, Retention
 from ...models import WorkerRecord
-from ...status import Overview, QueueStatus, groups, inventory
-from ..arguments import seconds
-from ..output import counted, printable
+from ...status import inventory
+from ...status.overview import Overview, QueueStatus
+from ..base import counted, printable, seconds
 from . import Subcommand, require_known
 
 NAMED_GROUPS = 10
@@ -135,7 +136,7 @@ def _unexported(names: Collection[str]) -> Iterator[tuple[str, str]]:
 def _group_problems(overview: Overview, name: str, max_age: float) -> Iterator[str]:
     """These count in a paused queue too, since resuming it would not end them."""
     for using in overview.whereabouts(name).databases_with_dead if max_age else ():
-        for stopped in groups.longest_stopped(name, using, NAMED_GROUPS):
+        for stopped in status.longest_stopped(name, using, NAMED_GROUPS):
             letter = stopped.letters[0]
             age = (clock.now_ms() - clock.to_ms(letter.finishedAt)) / 1000
             if age > max_age:

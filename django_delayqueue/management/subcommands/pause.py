@@ -1,9 +1,9 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from ...maintenance.pause import set_paused
+from ...lifecycle.limits import set_paused
 from ...status import inventory
-from ..output import printable
+from ..base import printable
 from . import Subcommand, require_known
 
 

@@ -1,17 +1,15 @@
 from argparse import ArgumentParser
 from typing import Any
 
+from ...campaigns import staging
 from ...core import validation
-from ...maintenance import staging
-from ...maintenance.prune import clear_expired, delete_in_chunks, prune_history
-from ...maintenance.retention import Retention
-from ...maintenance.sweep import sweep
-from ...maintenance.sweep_workflows import sweep_workflows
+from ...groups.repair import sweep
+from ...lifecycle.prune import Retention, clear_expired, delete_in_chunks, prune_history
 from ...models import ArchivedMessage
 from ...status import inventory
-from ...worker.periodic.leftovers import prune_leftovers
-from ..arguments import seconds
-from ..output import counted
+from ...steps.repair import sweep_workflows
+from ...worker.housekeeping import prune_leftovers
+from ..base import counted, seconds
 from . import Subcommand, require_known
 
 

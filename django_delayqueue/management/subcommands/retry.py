@@ -6,12 +6,12 @@ from django.db.models import Value
 from django.db.models.functions import StrIndex
 from django.db.models.lookups import GreaterThan
 
+from ...campaigns.memory import Memory
 from ...core import validation
-from ...maintenance.keys import Memory
+from ...db.store import Store
 from ...models import ArchivedMessage
 from ...status import inventory
-from ...storage.store import Store
-from ..output import counted, printable
+from ..base import counted, printable
 from . import Subcommand, require_known
 
 

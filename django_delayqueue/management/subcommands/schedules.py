@@ -8,7 +8,7 @@ from django.core.management import CommandError
 from django.utils import timezone
 
 from ... import cron
-from ..output import counted, table
+from ..base import counted, table
 from . import Subcommand, require_known
 
 ACTIONS = ("pause", "resume", "run_now", "remove")

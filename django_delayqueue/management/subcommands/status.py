@@ -3,9 +3,10 @@ from argparse import ArgumentParser
 from datetime import timedelta
 from typing import Any
 
-from ...status import STATES, Count, Overview, QueueStatus, trends
-from ..arguments import positive_int
-from ..output import table
+from ...status import trends
+from ...status.counting import STATES, Count
+from ...status.overview import Overview, QueueStatus
+from ..base import positive_int, table
 from . import Subcommand, require_known
 
 RATES = ("in/min", "out/min", "failures/min")

@@ -19,8 +19,7 @@ from openpyxl.worksheet.cell_range import CellRange
 
 from .delimited import Delimited, as_line
 from .formats import MAX_DOCUMENT_BYTES, require_small
-from .layout import BadFile, Layout, Record, plain_name
-from .storage import File
+from .layout import BadFile, File, Layout, Record, plain_name
 
 # What openpyxl lets through from a damaged file. An error in XML is a SyntaxError.
 _DAMAGE = (LookupError, SyntaxError, TypeError, ValueError, zipfile.BadZipFile, zlib.error)

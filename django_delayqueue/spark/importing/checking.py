@@ -9,9 +9,9 @@ from itertools import chain
 from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
-from ..errors import PipelineError
-from ..files import storage
+from ..files import layout
 from ..history import kept
+from ..options import PipelineError
 from .checker import Checker
 from .inputs import Input, naming
 
@@ -95,7 +95,7 @@ class CheckedRows:
 
 def write_csv(path: str, header: list[str], rows: Iterable[Sequence[object]]) -> None:
     with naming(path):
-        system, inner = storage.locate(path)
+        system, inner = layout.locate(path)
         stream = system.open_output_stream(inner)
     with io.TextIOWrapper(stream, "utf-8", newline="") as text:
         csv.writer(text).writerows(map(_as_text, row) for row in chain([header], rows))
@@ -117,7 +117,7 @@ def checked(
 def require_not_input(flag: str, path: str | None, source: Input) -> None:
     if path:
         with naming(path):
-            if storage.locate(path)[1] in source.paths:
+            if layout.locate(path)[1] in source.paths:
                 raise PipelineError(f"{flag} names a file that is being read.")
 
 

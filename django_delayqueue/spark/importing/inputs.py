@@ -1,26 +1,150 @@
 """On the driver: where the rows come from, and what their first few say about the columns."""
 
-from collections.abc import Iterator, Sequence
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import cache, partial
 from itertools import count, islice
-from typing import Any
+from typing import Any, ClassVar
 
 import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.datasource import DataSource, DataSourceReader, InputPartition
 
-from ..errors import PipelineError
-from ..files import finding
+from ...db.store import Store
+from ..files import formats
 from ..files.delimited import Delimited
-from ..files.formats import as_json, rows_of
-from ..files.layout import TIME_COLUMNS, Layout, plain_name, typed_name
-from ..files.opening import open_file
-from ..files.storage import File
+from ..files.formats import Format, JSONArray, JSONLines, Parquet, as_json, rows_of
+from ..files.layout import TIME_COLUMNS, BadFile, File, Layout, plain_name, typed_name
+from ..files.workbook import Workbook
+from ..options import PipelineError
+from ..project import Project, closing_connections
 from ..sessions import install
-from .checker import SCHEMA, Checked, Checker, batches
-from .mapping import map_batches
-from .source import UNREADABLE, FileSource, values_of
+from .checker import SCHEMA, Checked, Checker, batches, problem_of
+
+# JOINED Telling which format a file has.
+
+_HEAD = 4096
+_BINARY: dict[str, tuple[type[Format], bytes]] = {
+    "parquet": (Parquet, b"PAR1"),
+    "xlsx": (Workbook, b"PK\x03\x04"),
+}
+_TEXT: dict[str, type[Format]] = {"csv": Delimited, "json": JSONArray, "jsonl": JSONLines}
+_COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"7z\xbc\xaf")
+
+
+def open_file(file: File, layout: Layout) -> Format:
+    head = file.head(_HEAD)
+    for name, (kind, magic) in _BINARY.items():
+        if layout.format == name or (layout.format is None and head.startswith(magic)):
+            return kind(file, layout, "")
+    if head.startswith(b"\xd0\xcf\x11\xe0"):
+        raise BadFile("It is an .xls workbook, or has a password. Save it as CSV, or as .xlsx.")
+    if head.startswith(_COMPRESSED):
+        raise BadFile("It is compressed. Unpack it, or name it .gz, .bz2 or .zst if it is one.")
+    encoding = file.encoding(layout.encoding)
+    start = head.decode(encoding, "ignore").lstrip("\ufeff \t\r\n")
+    if not start and len(head) < _HEAD:
+        raise BadFile("It is empty.")
+    return _TEXT[layout.format or _text_format(file, start)](file, layout, encoding)
+
+
+def _text_format(file: File, start: str) -> str:
+    if re.match(r"\[\s*[{\]]", start):
+        return "json"
+    is_json = start.startswith("{") or re.search(r"\.(nd)?jsonl?(\.\w+)?$", file.path.lower())
+    return "jsonl" if is_json else "csv"
+
+
+# JOINED A data source that reads files, and checks each of their rows.
+
+BYTES_PER_TASK = 8 << 20
+MOST_TASKS_PER_FILE = 8
+UNREADABLE = (BadFile, OSError, UnicodeError, pa.ArrowException)
+
+
+class FileSource(DataSource):
+    files: ClassVar[list[File]]
+    checker: ClassVar[Checker]
+
+    @classmethod
+    def name(cls) -> str:
+        return "delayqueue_files"
+
+    def schema(self) -> str:
+        return SCHEMA
+
+    def reader(self, schema: Any) -> "FileReader":
+        return FileReader(self.files, self.checker)
+
+
+class FileReader(DataSourceReader):
+    def __init__(self, files: list[File], checker: Checker) -> None:
+        self.files, self.checker = files, checker
+
+    def partitions(self) -> Sequence[InputPartition]:
+        # Only a reader that starts at the top knows where a row of CSV begins. So each of a
+        # file's tasks skims all of it, and does the costly work on its own share.
+        counts = [min(math.ceil(f.size / BYTES_PER_TASK), MOST_TASKS_PER_FILE) for f in self.files]
+        return [
+            InputPartition((number, index, max(count, 1)))
+            for number, count in enumerate(counts)
+            for index in range(max(count, 1))
+        ]
+
+    def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
+        return batches(self._rows(*partition.value))
+
+    def _rows(self, number: int, index: int, count: int) -> Iterator[Checked]:
+        store = self.checker.store()
+        try:
+            table = open_file(self.files[number], self.checker.layout)
+            everything = (partial(values_of, table, raw) for _, raw in table.records())
+            settled = cache(partial(self.checker.with_order_of, everything))
+            for place, raw in table.share(index, count):
+                shown = table.show(raw).encode(errors="backslashreplace").decode()
+                at = Checked(number, place, shown)
+                yield self.checker.check(store, at, partial(values_of, table, raw), settled)
+        except UNREADABLE as error:
+            yield Checked(number, 0, "", problem=problem_of(error), is_fatal=True)
+
+
+def values_of(table: Format, raw: Any) -> dict[str, Any]:
+    return table.file.partition | table.values(raw)
+
+
+# JOINED Running our own code on the Arrow batches of a frame.
+
+
+def map_batches(rows: DataFrame, function: Callable[[Any], Any], schema: str) -> DataFrame:
+    with warnings.catch_warnings():
+        # PySpark checks the version of pandas, but does not use it here.
+        warnings.filterwarnings("ignore", ".*pandas", FutureWarning)
+        return rows.mapInArrow(function, schema)
+
+
+def look_up(
+    rows: DataFrame,
+    queue: str,
+    connections: int,
+    find: Callable[[Store, pa.RecordBatch], pa.RecordBatch],
+    schema: str,
+) -> DataFrame:
+    """Ask the queue's database about each batch, by key. The queue may be far too long to read."""
+    project = Project.capture()
+
+    def each(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        store = project.store(queue)
+        with closing_connections():
+            for batch in filter(len, batches):
+                yield store.run(partial(find, store, batch))
+
+    return map_batches(rows.coalesce(connections), each, schema)
+
 
 SAMPLE_ROWS = 100
 
@@ -54,7 +178,7 @@ class Files(Input):
         found: dict[str, File] = {}
         for path in paths:
             with naming(path):
-                found |= {file.path: file for file in finding.find(path)}
+                found |= {file.path: file for file in formats.find(path)}
         self.paths, self.files, sample = list(found), list(found.values()), []
         with naming(self.paths[0]):
             self.first = open_file(self.files[0], layout)

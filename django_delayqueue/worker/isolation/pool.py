@@ -17,21 +17,18 @@ from django.db import Error, connections
 
 from ...core import clock
 from ...exceptions import HandlerCrashed, HandlerTimeout, InvalidPayload
-from ...execution import process_tree
-from ...execution.run import Run
-from ...lifecycle.attempts import NO_RESULT, SUSPECTED, Results, Succeeded, raised
+from ...lifecycle.exits import NO_RESULT, SUSPECTED, Results, Succeeded, raised
 from ...lifecycle.handler_context import OwnChange
 from ...lifecycle.lease import Lease
-from ..backoff import ErrorBackoff
 from ..jobs import Job
-from ..log import logger, megabytes
-from ..metrics.meter import ByQueue
-from ..options import WorkerOptions
-from ..pools.base import Pool
-from ..supervision import subprocesses
+from ..metrics import ByQueue
+from ..options import ErrorBackoff, WorkerOptions, logger, megabytes
+from ..run import Run
+from ..supervision import process_tree, subprocesses
 from ..supervision.child import Child, ending
 from ..supervision.stopping import STRAY_THREADS
 from ..supervision.watchdog import CANCEL_PATIENCE, TICK
+from ..threads import Pool
 from . import runner
 from .runner import Began, Changed, Done, Imported, Interruption, Order, Progressed, Timed, TimedOut
 

@@ -23,24 +23,20 @@ from django.utils.autoreload import iter_all_python_module_files
 
 from ... import signals
 from ...core import clock
-from ...execution import process_tree
-from ...execution.completion import complete
-from ...execution.exactly_once import executor_for
-from ...execution.executor import Executor
-from ...execution.run import Run
-from ...lifecycle import failure_log, finish
-from ...lifecycle.attempts import NoResult, Released, Results, Succeeded
+from ...db.store import Store
+from ...db.transactions import close_if_broken
+from ...lifecycle import announce, finish
+from ...lifecycle.exits import NoResult, Released, Results, Succeeded
 from ...lifecycle.lease import Lease
-from ...storage.store import Store
-from ...storage.transactions import close_if_broken
-from ..backoff import ErrorBackoff
-from ..connections.deadlines import Deadlines
-from ..connections.keepalive import KeepAlive
-from ..connections.upkeep import ThreadConnections
-from ..log import logger, show_on_stderr
-from ..metrics.meter import ByQueue, Meter
-from ..options import Exit, WorkerOptions
-from ..supervision import stopping, surroundings
+from ..completion import complete
+from ..connections import ThreadConnections
+from ..deadlines import Deadlines, KeepAlive
+from ..exactly_once import executor_for
+from ..executor import Executor
+from ..metrics import ByQueue, Meter
+from ..options import ErrorBackoff, Exit, WorkerOptions, logger, show_on_stderr
+from ..run import Run
+from ..supervision import process_tree, stopping, surroundings
 from ..supervision.child import Link
 from ..supervision.watchdog import TICK, timeout_of
 
@@ -259,7 +255,7 @@ class Runner:
                     run.report_changes()
                     self._check_timeout(run)
             if time.monotonic() >= log_at:
-                log_at = time.monotonic() + failure_log.log_counts()
+                log_at = time.monotonic() + announce.log_counts()
 
     def _interrupt(self, news: Interruption) -> None:
         if (run := self._run) is None:
@@ -317,7 +313,7 @@ def serve(work: Link, control: Link) -> None:
         show_on_stderr(options.verbosity)
         faulthandler.enable(file=2)  # so that the log says where a crash happened
         surroundings.own_process(os.environ[process_tree.MARK])
-        with failure_log.counting():
+        with announce.counting():
             Runner(options, work, control).serve()
         surroundings.tell_middleware()
         stopping.exit_despite_threads(Exit.DONE)

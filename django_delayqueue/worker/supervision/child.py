@@ -20,7 +20,7 @@ from django.apps import apps
 from django.db import connections
 from django.utils.module_loading import import_string
 
-from ...execution import process_tree
+from . import process_tree
 
 BRIEF = "DELAYQUEUE_CHILD"
 """The environment variable that tells a child what to run, and so that it is one."""

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from ...lifecycle import attempts
-from ..backoff import ErrorBackoff
-from ..connections.deadlines import Deadlines
+from ...lifecycle import exits
+from ..deadlines import Deadlines
 from ..isolation.pool import ProcessPool
+from ..options import ErrorBackoff
 from ..poller import QueuePoller
 
 # A queue is stalled once its work has not moved for a lease, within these bounds.
@@ -80,5 +80,5 @@ class Health:
         for backoff in (*claims, poller.database_errors, poller.ack_errors, poller.renewal_errors):
             is_recent = backoff.failed_at > now - lease - FORGET_AFTER
             if (error := backoff.error) and is_recent and (backoff.began_at or now) < long_ago:
-                return f"cannot {backoff.activity}: {attempts.summary_of(error)}"
+                return f"cannot {backoff.activity}: {exits.summary_of(error)}"
         return None

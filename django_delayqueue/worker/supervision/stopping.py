@@ -9,8 +9,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
-from ..log import logger
-from ..options import Exit
+from ..options import Exit, logger
 from . import subprocesses
 
 if TYPE_CHECKING:

@@ -18,12 +18,10 @@ from typing import NoReturn, Self
 
 from django.utils.autoreload import StatReloader
 
-from ...execution import process_tree
 from ..completer import LAST_LEASE
-from ..log import logger, show_on_stderr
-from ..options import Exit, WorkerOptions
+from ..options import Exit, WorkerOptions, logger, show_on_stderr
 from ..process import Worker
-from . import stopping, subprocesses, surroundings
+from . import process_tree, stopping, subprocesses, surroundings
 from .child import Child, Link, ending, wait_for_news
 from .stopping import HURRY
 

@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from django.db import connections
 
 from ...core import middleware, registry
+from ...db.store import Store
 from ...exceptions import ConfigurationError
-from ...execution import process_tree
-from ...storage.store import Store
-from ..connections.options import apply_worker_options
-from ..log import logger
-from . import subprocesses
+from ..connections import apply_worker_options
+from ..options import logger
+from . import process_tree, subprocesses
 
 IS_WINDOWS = sys.platform == "win32"
 

@@ -15,7 +15,7 @@ from ..._compat import is_awaiting_sync_call
 from ...core.spec import QueueSpec
 from ...exceptions import HandlerTimeout
 from ..jobs import Job, LeasedJobs
-from ..pools.base import Pool
+from ..threads import Pool
 
 TICK = 0.05
 # At its timeout, a coroutine is cancelled and a thread can hear of it. One that is still there

@@ -89,8 +89,7 @@ def fill(trial, database, count):
 
 def record_metrics():
     """An hour of minutes and a day of hours for each queue, as its workers would have left."""
-    from django_delayqueue.core.activity import Activity
-    from django_delayqueue.core.histograms import Histogram
+    from django_delayqueue.core.activity import Activity, Histogram
     from django_delayqueue.models.metrics import HOUR, MINUTE, QueueMetric
 
     durations = Histogram.of([0.1, 2])

@@ -17,8 +17,8 @@ PAUSE = 0.01
 def time_steps(count):
     from django.db import connection
 
+    from django_delayqueue.db.store import Store
     from django_delayqueue.lifecycle.claim import claim_due, next_due
-    from django_delayqueue.storage.store import Store
 
     store, times = Store.of("jobs"), {}
     connection.ensure_connection()

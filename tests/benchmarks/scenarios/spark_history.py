@@ -30,7 +30,7 @@ def measure(count, warm_up):
 
     from django_delayqueue.models import HourlyStatistic
     from django_delayqueue.spark import session
-    from django_delayqueue.spark.export import export
+    from django_delayqueue.spark.history import export
     from django_delayqueue.spark.statistics import summarise
 
     spark, sql = session(), connection.cursor().execute

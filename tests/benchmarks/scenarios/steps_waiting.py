@@ -51,9 +51,9 @@ def wake_a_copy():
     """SQL cannot compute the ids that a replay looks for, so this copy's are put right first."""
     from app.queues import jobs
 
-    from django_delayqueue.lifecycle.steps.records import digest
     from django_delayqueue.models import DelayedMessage
     from django_delayqueue.models.steps import Step
+    from django_delayqueue.steps.records import digest
 
     workflow = DelayedMessage.objects.get(pKind="jobs|json", pKey="receiver/1").workflow
     for step in Step.objects.filter(workflow=workflow):

@@ -1,7 +1,7 @@
 import os
 
 from django_delayqueue.task_backend import schedule, task_options
-from tests.tasks.framework import task
+from tests.task_backend.framework import task
 
 
 @task

@@ -6,7 +6,7 @@ from pathlib import Path
 from django_delayqueue import Queue, cron
 from django_delayqueue.models import WorkerRecord
 from tests.support.waiting import TIMEOUT, wait_until
-from tests.tasks.framework import default_task_backend
+from tests.task_backend.framework import default_task_backend
 
 from . import tasks
 from .filling import BLOB, HEADERS, PAYLOAD, RENT, finished, notes, offer

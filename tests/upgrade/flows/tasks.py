@@ -1,5 +1,5 @@
 from django_delayqueue.task_backend import child
-from tests.tasks.framework import task
+from tests.task_backend.framework import task
 
 
 @task

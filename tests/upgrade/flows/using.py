@@ -9,7 +9,7 @@ from app.using import names, same, task_result
 from django_delayqueue.models import ArchivedMessage, QueueMetric, StoredSchedule
 from tests.support import records
 from tests.support.waiting import TIMEOUT, wait_until
-from tests.tasks.framework import default_task_backend
+from tests.task_backend.framework import default_task_backend
 
 from .filling import TIMED_WAITS, TOMORROW, WAITS, next_runs
 from .queues import (

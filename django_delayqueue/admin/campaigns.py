@@ -1,0 +1,97 @@
+"""The Campaigns page. Its buttons post to the list of a campaign's messages, which acts on all."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from django.core.paginator import Paginator
+from django.http import HttpRequest, HttpResponse
+from django.utils.translation import gettext
+
+from ..campaigns import status
+from ..campaigns.status import Campaign
+from ..core import clock
+from ..db.store import Place
+from ..models import ArchivedMessage
+from ..status.counting import LIVE_STATES
+from . import actions, display
+from .base import Pages
+from .links import Lists
+
+PER_PAGE = 50
+OUTCOMES = dict(ArchivedMessage.Outcome.choices)
+ACTS_ON = {
+    actions.hold: [state for state in LIVE_STATES if state != "held"],
+    actions.unhold: ["held"],
+    actions.cancel: list(LIVE_STATES),
+}
+"""The states of the messages that each button is for."""
+
+Row = dict[str, Any]
+
+
+class CampaignsPage:
+    """It counts only what each table's own admin would show to this user."""
+
+    def __init__(self, pages: Pages, request: HttpRequest) -> None:
+        self.pages, self.request, self.lists = pages, request, Lists(pages, request)
+        self.admins: dict[Place, Any] = {
+            place: pages.admin_site.get_model_admin(place.model)
+            for place in status.places()
+            if pages.may_view(request, place.model)
+        }
+
+    def render(self) -> HttpResponse:
+        seen = str(clock.now_ms())
+        found = status.count(
+            admin.get_queryset(self.request).using(place.using)
+            for place, admin in self.admins.items()
+        )
+        found.sort(key=lambda campaign: not campaign.total(*LIVE_STATES))
+        page = Paginator(found, PER_PAGE).get_page(self.request.GET.get("p"))
+        return self.pages.render_page(
+            self.request,
+            "campaigns",
+            title=gettext("Campaigns"),
+            original=gettext("Campaigns"),
+            page=page,
+            rows=[self._row(campaign) for campaign in page],
+            states=display.STATES.values(),
+            outcomes=OUTCOMES.values(),
+            seen=seen,
+        )
+
+    def _row(self, campaign: Campaign) -> Row:
+        return {
+            "name": campaign.name,
+            "queues": sorted(campaign.queues),
+            "cells": [
+                {
+                    "label": label,
+                    "state": state,
+                    "is_some": bool(campaign.counts[state]),
+                    "number": self.lists.number(
+                        campaign.counts[state], state=state, campaign=campaign.name
+                    ),
+                }
+                for state, label in (display.STATES | OUTCOMES).items()
+            ],
+            "forms": list(self._forms(campaign)),
+        }
+
+    def _forms(self, campaign: Campaign) -> Iterator[Row]:
+        """One for each table that has live messages of it, since a list shows one table."""
+        live = [place for place in self.admins if _has_any(campaign, place, LIVE_STATES)]
+        for place in live:
+            allowed = self.admins[place].get_actions(self.request)
+            buttons = [
+                action
+                for action, states in ACTS_ON.items()
+                if action.name in allowed and _has_any(campaign, place, states)
+            ]
+            if buttons and (url := self.lists.url(place, campaign=campaign.name)):
+                where = self.lists.describe(place) if len(live) > 1 else None
+                yield {"url": url, "buttons": buttons, "place": where}
+
+
+def _has_any(campaign: Campaign, place: Place, states: Iterable[str]) -> bool:
+    return any(place in campaign.counts[state] for state in states)

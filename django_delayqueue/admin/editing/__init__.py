@@ -1,1 +1,0 @@
-"""Forms, and the pages that add or edit a message."""

@@ -1,0 +1,282 @@
+"""The filters beside the lists. A value that makes no sense raises ValidationError."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from django.contrib import admin
+from django.contrib.admin.options import IncorrectLookupParameters
+from django.core.exceptions import ValidationError
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest
+from django.utils.text import Truncator, capfirst
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+
+from ..core import clock
+from ..db.columns import QueuedShape
+from ..models import ArchivedMessage, Queued
+from ..models.querysets import in_state
+from ..models.queued import queued_rows
+from ..status.counting import AHEAD, FAILED_FOR_GOOD, falling_due
+from . import display
+from .base import TEMPLATES
+from .forms import MomentField
+
+HOUR = 3_600_000
+MAX_CHOICES = 50
+BEFORE_BLOCKED = Q(scheduledAt__lt=clock.BLOCKED)
+"""Blocked rows come last in the poll index, and their due time is not a real one."""
+
+
+class Filter(admin.SimpleListFilter):
+    """A filter that refuses any value that is not one of its choices."""
+
+    options: dict[str, Any] = {}
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        return [(value, capfirst(label)) for value, label in self.options.items()]
+
+    def has_output(self) -> bool:
+        # Django does not apply a filter that it does not show.
+        return len(self.lookup_choices) > 1 or self.value() is not None
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        value = self.value()
+        if not value:
+            return queryset
+        if value not in dict(self.lookup_choices):
+            raise self.unknown_choice(value)
+        narrowed: QuerySet[Any] = self.narrow(queryset, value)
+        return narrowed
+
+    def unknown_choice(self, value: str) -> Exception:
+        problem = gettext("The filter by %(title)s has no choice “%(value)s”.")
+        return ValidationError(problem % {"title": self.title, "value": Truncator(value).chars(50)})
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        raise NotImplementedError
+
+
+class DatabaseFilter(Filter):
+    title = _("database")
+    parameter_name = "db"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        return [(alias, alias) for alias in model_admin.databases()]
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        return rows.using(value)
+
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        """A list reads one database, so there is no "All"."""
+        for alias, label in self.lookup_choices:
+            yield {
+                "selected": alias == changelist.root_queryset.db,
+                "query_string": changelist.get_query_string({"db": alias}, remove=["queue"]),
+                "display": label,
+            }
+
+
+class QueueFilter(Filter):
+    title = _("queue")
+    parameter_name = "queue"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        # Any name will do: a queue that has just been emptied is not a mistake.
+        names = {*model_admin.queue_names(request)[:MAX_CHOICES], self.value() or ""} - {""}
+        return [(name, name) for name in sorted(names)]
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        return rows.in_queue(value)
+
+
+class StateFilter(Filter):
+    title = _("state")
+    parameter_name = "state"
+    options = display.STATES
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        found = getattr(rows, value)()
+        return found.filter(BEFORE_BLOCKED) if value in AHEAD else found
+
+
+class QueuedFilter(Filter):
+    """For a `Queued` model, whose own manager has no `due()`, `running()` and so on."""
+
+    title = _("queue state")
+    parameter_name = "queue_state"
+    options = {state: display.STATES[state] for state in QueuedShape.states}
+    options |= {**dict(Queued.LastOutcome.choices), "dead": _("failed for good")}
+
+    def unknown_choice(self, value: str) -> Exception:
+        return IncorrectLookupParameters()  # what Django's own changelist expects
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        if value == "dead":
+            return rows.filter(FAILED_FOR_GOOD)
+        return rows.filter(pk__in=getattr(queued_rows(rows.model), value)())
+
+
+class OutcomeFilter(Filter):
+    title = _("outcome")
+    parameter_name = "outcome"
+    options = {**dict(ArchivedMessage.Outcome.choices), "failed": _("failed (dead letters)")}
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        return rows.filter(outcome=value)
+
+
+class LinkedFilter(Filter):
+    """Selects what a number on a report page has counted. It is shown only once it is in use."""
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        value = self.value()
+        return [] if value is None else [(value, self.label(value))]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        value = self.value()
+        return queryset if value is None else self.narrow(queryset, value)
+
+    def label(self, value: str) -> str:
+        if "\0" in value:
+            raise IncorrectLookupParameters
+        return Truncator(value).chars(60)
+
+
+class ErrorFilter(LinkedFilter):
+    title = _("error")
+    parameter_name = "error"
+
+    def label(self, value: str) -> str:
+        return super().label(value) or gettext("(none recorded)")
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        matches = Q(errorSummary=value)
+        return rows.filter(matches if value else matches | Q(errorSummary__isnull=True))
+
+
+class CampaignFilter(LinkedFilter):
+    """To list the campaigns as choices would read the whole table for every page."""
+
+    title = _("campaign")
+    parameter_name = "campaign"
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        return rows.in_campaign(value)
+
+
+class HolderFilter(LinkedFilter):
+    title = _("holder")
+    parameter_name = "lease_holder"
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        return rows.filter(in_state("running"), lockOwner=value)
+
+
+class FallingDueFilter(LinkedFilter):
+    """An hour is named in UTC, since a local one may happen twice when the clocks go back."""
+
+    title = _("hour of falling due")
+    parameter_name = "falling_due"
+    FORMAT = "%Y-%m-%dT%H:%MZ"
+
+    @classmethod
+    def value_for(cls, start: int) -> str:
+        return datetime.fromtimestamp(start / 1000, UTC).strftime(cls.FORMAT)
+
+    def _start(self, value: str) -> int:
+        try:
+            start = clock.to_ms(datetime.strptime(value, self.FORMAT).replace(tzinfo=UTC))
+        except ValueError as error:
+            raise IncorrectLookupParameters from error
+        if not 0 <= start < clock.LATEST - 24 * HOUR:
+            raise IncorrectLookupParameters
+        return start
+
+    def label(self, value: str) -> str:
+        return gettext("From %s") % display.exact(clock.to_datetime(self._start(value)))
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        start = self._start(value)
+        return rows.filter(falling_due(start, start + HOUR, clock.now_ms()))
+
+
+FROM_REPORTS = [HolderFilter, FallingDueFilter]
+"""For every list of live messages, so that the report pages can link to it."""
+
+
+class TimeFilter(Filter):
+    """Some spans around now, and a form for any other."""
+
+    template = f"{TEMPLATES}/time_filter.html"
+    column: str
+    spans: dict[str, tuple[Any, int, int]]
+    """For each choice: its label, and its first and last hour, counted from now."""
+    bounds = {"after": (_("From"), "gte"), "before": (_("Before"), "lt")}
+
+    def __init__(self, request: HttpRequest, params: dict[str, Any], *args: Any) -> None:
+        self.given = {name: params.pop(name, [""])[-1] for name in self.bounds}
+        self.inputs = [(name, self.bounds[name][0], text) for name, text in self.given.items()]
+        replaced = (*self.bounds, self.parameter_name, "p")
+        self.other_parameters = [
+            (name, value) for name, value in request.GET.items() if name not in replaced
+        ]
+        if any(self.given.values()):  # a range wins over a preset, which would narrow it unseen
+            params.pop(str(self.parameter_name), None)
+        self.options = {value: label for value, (label, *_hours) in self.spans.items()}
+        super().__init__(request, params, *args)
+
+    def expected_parameters(self) -> list[str | None]:
+        return [self.parameter_name, *self.bounds]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        for name, text in self.given.items():
+            if moment := MomentField(required=False).clean(text):
+                queryset = queryset.filter(**{f"{self.column}__{self.bounds[name][1]}": moment})
+        return super().queryset(request, queryset)
+
+    def narrow(self, rows: Any, value: str) -> Any:
+        span = [clock.now_ms() + hours * HOUR for hours in self.spans[value][1:]]
+        return rows.filter(**{f"{self.column}__range": span})
+
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        for value, label in [(None, gettext("All")), *self.lookup_choices]:
+            query = dict.fromkeys(self.bounds) | {self.parameter_name: value}
+            yield {
+                "selected": value == self.value() and not any(self.given.values()),
+                "query_string": changelist.get_query_string(query),
+                "display": label,
+            }
+
+
+_EVER = clock.LATEST // HOUR
+
+
+class DueFilter(TimeFilter):
+    title = _("due time")
+    parameter_name = "due"
+    column = "scheduledAt"
+    spans = {
+        "late": (_("over an hour ago"), -_EVER, -1),
+        "hour": (_("in the next hour"), 0, 1),
+        "day": (_("in the next 24 hours"), 0, 24),
+        "week": (_("in the next 7 days"), 0, 7 * 24),
+        "later": (_("later"), 7 * 24, _EVER),
+    }
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        is_used = self.value() or any(self.given.values())
+        return super().queryset(request, queryset.filter(BEFORE_BLOCKED) if is_used else queryset)
+
+
+class FinishedFilter(TimeFilter):
+    title = _("finishing time")
+    parameter_name = "finished"
+    column = "finishedAt"
+    spans = {
+        "hour": (_("in the past hour"), -1, _EVER),
+        "day": (_("in the past 24 hours"), -24, _EVER),
+        "week": (_("in the past 7 days"), -7 * 24, _EVER),
+        "earlier": (_("earlier"), -_EVER, -7 * 24),
+    }

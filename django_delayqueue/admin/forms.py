@@ -1,0 +1,268 @@
+"""The forms of the actions, and those that write a payload."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
+
+from django import forms
+from django.core.exceptions import ValidationError
+from django.utils import timezone
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+
+from ..core import clock, validation
+from ..exceptions import InvalidArgument, InvalidPayload
+from ..lifecycle.exits import as_json
+from ..queues import Queue
+from . import display, payloads
+
+# JOINED Form fields that refuse what the queue would refuse.
+
+
+@contextmanager
+def as_validation_error() -> Iterator[None]:
+    try:
+        yield
+    except InvalidArgument as error:
+        raise ValidationError(str(error)) from error
+
+
+class MomentField(forms.DateTimeField):
+    default_error_messages = {"invalid": _("Enter a date and time, such as 2031-03-01 14:30.")}
+
+    def __init__(self, **options: Any) -> None:
+        widget = forms.DateTimeInput({"type": "datetime-local"}, "%Y-%m-%dT%H:%M")
+        super().__init__(widget=widget, **options)
+
+    def validate(self, value: datetime | None) -> None:
+        super().validate(value)
+        if value is not None:
+            with as_validation_error():
+                validation.moment_ms(value, gettext("The time"))
+
+
+class DueField(MomentField):
+    """A date alone is half-typed. Django would take it for midnight."""
+
+    def to_python(self, value: Any) -> Any:
+        if isinstance(value, str) and value.strip() and ":" not in value:
+            raise ValidationError(self.error_messages["invalid"])
+        return super().to_python(value)
+
+
+def zone_note() -> str:
+    return gettext("Time zone: %s.") % timezone.get_current_timezone_name()
+
+
+class OffsetField(forms.CharField):
+    """Seconds, from text such as "1h 30m" or "-2 days"."""
+
+    def clean(self, value: Any) -> float | None:
+        text = super().clean(value)
+        if not text:
+            return None
+        if (seconds := clock.seconds_in(text)) is None:
+            raise ValidationError(gettext("Enter a length of time, such as 90s, 1h 30m or -2d."))
+        if abs(seconds) * 1000 >= clock.LATEST:
+            raise ValidationError(gettext("That is too long: times run from 1970 to 9999."))
+        return seconds
+
+
+class JSONTextField(forms.CharField):
+    """Django's JSONField fails on some JSON while it draws the form again."""
+
+    default_error_messages = {"invalid": _("Enter valid JSON.")}
+
+    def clean(self, value: Any) -> Any:
+        text = super().clean(value) or "null"
+        if problem := display.of_json(text):
+            raise ValidationError(f"{self.error_messages['invalid']} {problem}")
+        return json.loads(text)
+
+
+class HeadersField(JSONTextField):
+    default_error_messages = {"invalid": _("Enter a JSON object.")}
+
+    def clean(self, value: Any) -> Any:
+        if not isinstance(headers := super().clean(value), dict | None):
+            raise ValidationError(self.error_messages["invalid"])
+        return headers
+
+
+class PriorityField(forms.IntegerField):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(
+            label=_("Priority"),
+            min_value=validation.PRIORITIES[0],
+            max_value=validation.PRIORITIES[-1],
+            initial=0,
+            help_text=_("From -100 to 100. Of the messages that are due, the highest goes first."),
+            **options,
+        )
+
+
+class RescheduleForm(forms.Form):
+    """It opens with the present due time, so a time counts as given only if it was changed."""
+
+    at = DueField(label=_("To this time"), required=False)
+    opened_with = forms.CharField(required=False, widget=forms.HiddenInput)
+    offset = OffsetField(
+        label=_("Or by"),
+        required=False,
+        help_text=_("Moves each due time: 2h is two hours later, and -30m half an hour earlier."),
+    )
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        at = self.fields["at"]
+        at.help_text = zone_note()
+        if not self.is_bound:
+            shown = at.prepare_value(self.initial.get("at"))
+            self.initial = {**self.initial, "opened_with": at.widget.format_value(shown)}
+        elif self.data.get("offset") and self._is_time_unchanged():
+            self.data = {name: self.data[name] for name in self.data if name != "at"}
+
+    def _is_time_unchanged(self) -> bool:
+        return bool(self.data.get("at", "") == self.data.get("opened_with", ""))
+
+    def clean(self) -> None:
+        data = self.cleaned_data
+        data.pop("opened_with", None)
+        has_time = data.get("at") is not None and not self._is_time_unchanged()
+        if not self.errors and has_time == (data["offset"] is not None):
+            raise ValidationError(gettext("Give either a new time or an offset."))
+
+
+class PriorityForm(forms.Form):
+    priority = PriorityField()
+
+
+class EventForm(forms.Form):
+    event = forms.CharField(
+        label=_("Event"),
+        strip=False,
+        widget=forms.TextInput({"class": "vTextField"}),
+        help_text=_("If the handler does not wait for it yet, it is kept until it does."),
+    )
+    payload = JSONTextField(
+        label=_("Payload"),
+        required=False,
+        widget=forms.Textarea({"class": "vLargeTextField dq-code", "spellcheck": "false"}),
+        help_text=_("JSON. Left empty, the handler receives None."),
+    )
+
+    def clean_event(self) -> str:
+        with as_validation_error():
+            return validation.text(
+                self.cleaned_data["event"], "name of an event", validation.MAX_KEY_LENGTH
+            )
+
+    def clean_payload(self) -> Any:
+        try:
+            as_json(self.cleaned_data["payload"], "payload")
+        except InvalidPayload as error:
+            raise ValidationError(display.of_payload(error)) from error
+        return self.cleaned_data["payload"]
+
+
+class PayloadForm(forms.Form):
+    """Its cleaned `payload` is the bytes to store, and whether a search can read them."""
+
+    payload = forms.CharField(
+        label=_("Payload"),
+        required=False,
+        strip=False,
+        widget=forms.Textarea({"class": "vLargeTextField dq-code", "spellcheck": "false"}),
+        help_text=_("As it is stored: JSON, unless the queue has another serializer."),
+    )
+    is_base64 = forms.BooleanField(label=_("The payload is written in Base64"), required=False)
+
+    def get_queue(self) -> Queue[Any] | None:
+        raise NotImplementedError
+
+    def clean(self) -> None:
+        queue, data = self.get_queue(), self.cleaned_data
+        if queue is not None and "payload" in data:
+            try:
+                data["payload"] = payloads.from_text(queue, data["payload"], data["is_base64"])
+            except InvalidPayload as error:
+                self.add_error("payload", display.of_payload(error))
+
+
+class EditForm(PayloadForm):
+    version = forms.CharField(widget=forms.HiddenInput)
+
+    def __init__(self, queue: Queue[Any], *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.queue = queue
+
+    def get_queue(self) -> Queue[Any]:
+        return self.queue
+
+    def leaves_unchanged(self, stored: bytes) -> bool:
+        text, is_base64 = self["payload"].data or "", self["is_base64"].data
+        return self.is_bound and payloads.is_unchanged(self.queue, stored, text, is_base64)
+
+
+class AddForm(PayloadForm):
+    queue = forms.ChoiceField(label=_("Queue"))
+    key = forms.CharField(
+        label=_("Key"),
+        required=False,
+        max_length=validation.MAX_KEY_LENGTH,
+        widget=forms.TextInput({"class": "vTextField"}),
+        help_text=_("Left empty, a unique one is made."),
+    )
+    group = forms.CharField(
+        label=_("Group"),
+        required=False,
+        max_length=validation.MAX_KEY_LENGTH,
+        widget=forms.TextInput({"class": "vTextField"}),
+        help_text=_("Left empty, it is in no group."),
+    )
+    at = DueField(label=_("Due"), required=False)
+    priority = PriorityField(required=False)
+    headers = HeadersField(
+        label=_("Headers"),
+        required=False,
+        widget=forms.Textarea({"class": "vLargeTextField dq-code", "rows": 2}),
+        help_text=_("A JSON object."),
+    )
+    field_order = ["queue", "key", "group"]
+
+    def __init__(
+        self,
+        queues: Mapping[str, Queue[Any]],
+        own_fields: Mapping[str, forms.Field],
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.queues, self.own_names = queues, list(own_fields)
+        choice: Any = self.fields["queue"]
+        choice.choices = [("", "---------"), *(_choice(name, queues[name]) for name in queues)]
+        self.fields["at"].help_text = f"{gettext('Left empty, it is due now.')} {zone_note()}"
+        # Prefixed, because a project's own column may be called "key" or "queue" too.
+        self.fields |= {f"own_{name}": field for name, field in own_fields.items()}
+
+    def get_queue(self) -> Queue[Any] | None:
+        return self.queues.get(self.cleaned_data.get("queue", ""))
+
+    def offer_options(self) -> dict[str, Any]:
+        data = self.cleaned_data
+        return {
+            "key": data["key"] or None,
+            "group": data.get("group") or None,
+            "at": data["at"],
+            "priority": data["priority"] or 0,
+            "headers": data["headers"],
+            "fields": {name: data[f"own_{name}"] for name in self.own_names},
+        }
+
+
+def _choice(value: str, queue: Queue[Any]) -> tuple[str, str]:
+    """A name with several serializers is chosen by its kind, which is not for people to read."""
+    with_format = f"{queue.name} ({payloads.format_name(queue.kind)})"
+    return value, queue.name if value == queue.name else with_format

@@ -1,1 +1,0 @@
-"""Lists that stay quick in a table of any size."""

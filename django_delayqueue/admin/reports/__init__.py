@@ -1,1 +1,0 @@
-"""The summary pages: queues, groups, dead letters by error, schedules and workers."""

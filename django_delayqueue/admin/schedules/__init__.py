@@ -1,1 +1,0 @@
-"""The pages of stored schedules. Declared ones are in `reports.schedules`."""

@@ -1,0 +1,137 @@
+"""The language of the search box. Every term must match."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from django.core.exceptions import ValidationError
+from django.db.models import F, Q, QuerySet
+from django.db.models.functions import Lower
+from django.db.models.lookups import Contains
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+
+from ..models.payload_lookups import Key
+from . import index_ranges
+
+HELP = _(
+    "A key or its beginning, words from an error, or a payload field such as customer.country=DE. "
+    'To be precise, use key:…, prefix:…, group:…, error:… or text:…, and "quotes" around '
+    "spaces."
+)
+MAX_LENGTH = 500
+MAX_TERMS = 10
+MAX_DEPTH = 20
+
+_TERM = re.compile(
+    r"""(?: (?P<operator>key|prefix|schedule|group|error|text): | (?P<path>[^\s"=]*)= )?
+        (?: "(?P<quoted>(?:[^"\\]|\\.)*)"(?!\S) | (?P<bare>\S*) ) \s*""",
+    re.VERBOSE,
+)
+# A number is an index into a list, and databases refuse one that is negative or too large.
+_FIELD = re.compile(r"\d{1,9}|(?![\d_]+$)[\w$@][\w$@:/-]*|_+")
+_LITERAL = re.compile(r"true|false|null|-?(0|[1-9][0-9]{0,39})(\.[0-9]+)?")
+
+
+class Term(NamedTuple):
+    operator: str
+    value: str
+    path: str = ""
+
+
+def make_explicit(rows: QuerySet[Any], text: str) -> str:
+    """Rewrite text that some key starts with as `prefix:text`, which can use an index."""
+    text = text.strip()
+    if "\0" in text or len(text) > MAX_LENGTH:
+        limit = {"limit": MAX_LENGTH}
+        raise ValidationError(gettext("A search is up to %(limit)d characters, none NUL.") % limit)
+    if text and rows.filter(_in_any_kind(rows), _starts_with(text)).exists():
+        return term("prefix", text)
+    return text
+
+
+def term(operator: str, value: str) -> str:
+    if re.search(r'[\s"]', value):
+        value = '"{}"'.format(re.sub(r'["\\]', r"\\\g<0>", value))
+    return f"{operator}:{value}"
+
+
+def parse(text: str) -> list[Term]:
+    terms = [_term(match) for match in _TERM.finditer(text.strip()) if match[0]]
+    if len(terms) > MAX_TERMS:
+        raise ValidationError(gettext("A search has up to %d terms.") % MAX_TERMS)
+    return terms
+
+
+def _term(match: re.Match[str]) -> Term:
+    shown, path, value = {"term": match[0].strip()}, match["path"], match["bare"]
+    if value is None:
+        value = re.sub(r"\\(.)", r"\1", match["quoted"])
+    elif value.startswith('"'):
+        raise ValidationError(gettext("The quote in %(term)s does not end with it.") % shown)
+    elif not value:
+        raise ValidationError(gettext("A value must follow “%(term)s”.") % shown)
+    if path is None:
+        return Term(match["operator"] or "text", value)
+    names = path.split(".")
+    if len(names) > MAX_DEPTH or not all(map(_FIELD.fullmatch, names)):
+        problem = gettext("“%(term)s” names no payload field. Write it like customer.country=DE.")
+        raise ValidationError(problem % shown)
+    return Term("field", value, path)
+
+
+def is_indexed(terms: Sequence[Term]) -> bool:
+    return all(term.operator in ("key", "prefix", "schedule") for term in terms)
+
+
+def apply(rows: QuerySet[Any], terms: Sequence[Term]) -> QuerySet[Any]:
+    for index, (operator, value, path) in enumerate(terms):
+        match operator:
+            case "key":
+                rows = rows.filter(_in_any_kind(rows), pKey=value)
+            case "prefix":
+                rows = rows.filter(_in_any_kind(rows), _starts_with(value))
+            case "schedule":
+                rows = rows.filter(_in_any_kind(rows), _is_tick_of(value))
+            case "group":
+                rows = rows.filter(_in_any_kind(rows), group=value)
+            case "error":
+                rows = rows.filter(lastError__icontains=value)
+            case "text":
+                # Under a key's binary collation, `icontains` would heed case on MySQL.
+                # And some databases put only ASCII in lower case.
+                in_key = Q(Contains(Lower("pKey"), value.lower())) | Q(pKey__contains=value)
+                rows = rows.filter(in_key | Q(lastError__icontains=value))
+            case _:
+                rows = _with_field(rows, f"delayqueue_field{index}", path, value)
+    return rows
+
+
+def _in_any_kind(rows: QuerySet[Any]) -> Q:
+    """Matches every row, but lets the query use the index on (pKind, pKey)."""
+    kinds = index_ranges.kinds(rows)
+    return Q(pKind__in=kinds) if len(kinds) <= index_ranges.MAX_RANGES else Q()
+
+
+def _starts_with(prefix: str) -> Q:
+    # A range, because `startswith` ignores case on SQLite.
+    return Q(pKey__gte=prefix, pKey__lt=prefix + "\U0010ffff")
+
+
+def _is_tick_of(schedule: str) -> Q:
+    """The slashes are counted, since the keys of "daily/7" begin with "daily/" too."""
+    parts = "[^/]*/" * (schedule.count("/") + 2)
+    return _starts_with(f"{schedule}/") & Q(pKey__regex=f"^{parts}[0-9]+(-[0-9a-f]+)?$")
+
+
+def _with_field(rows: QuerySet[Any], alias: str, path: str, value: str) -> QuerySet[Any]:
+    # Built by hand, or a field called "contains" or "in" would be taken for a lookup.
+    field: Any = F("payload__json")
+    for name in path.split("."):
+        field = Key(name, field)
+    matches = Q((alias, value))
+    if _LITERAL.fullmatch(value):  # match both 3345 and "3345"
+        matches |= Q((alias, json.loads(value)))
+    found: QuerySet[Any] = rows.alias(**{alias: field}).filter(matches)
+    return found

@@ -1,0 +1,146 @@
+"""The list of workers, read from their heartbeats."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.contrib.admin.utils import quote
+from django.db.models import Q
+from django.http import HttpRequest, HttpResponse
+
+from ..core import clock
+from ..db.store import Place, Store, by_table
+from ..models import QueueState, WorkerRecord
+from ..models.querysets import in_state
+from ..status import inventory
+from ..status.counting import SHORT_LEASE_MS, Count
+from ..status.overview import Overview
+from . import base, display, index_ranges
+from .base import COUNT_LIMIT, ReportAdmin
+from .links import Lists
+
+NAMED = 5
+QUEUES_SHOWN = 12
+
+
+@dataclass
+class Worker:
+    """A worker has a record in each database that it serves."""
+
+    record: WorkerRecord
+    is_alive: bool = False
+    queues: set[str] = field(default_factory=set)
+    stalls: set[str] = field(default_factory=set)
+
+
+@dataclass
+class Running:
+    """The running messages of one table."""
+
+    ids: dict[str, list[Any]]
+    """By their holder."""
+    is_partial: bool
+
+
+class WorkerAdmin(ReportAdmin):
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def report(self, request: HttpRequest, context: dict[str, Any]) -> HttpResponse:
+        queue = request.GET.get("queue") or None
+        workers, lists = _workers(queue), Lists(self, request)
+        overview = Overview()
+        running = {same[0].place: _running(overview, same) for same in by_table(overview.stores)}
+        names = self._names(request, running, workers)
+        rows = []
+        for worker in workers:
+            name = worker.record.name
+            counts = {p: Count(len(r.ids[name]), r.is_partial) for p, r in running.items()}
+            queues = sorted(worker.queues)
+            rows.append(
+                {
+                    "record": worker.record,
+                    "is_alive": worker.is_alive,
+                    "stalls": sorted(worker.stalls),
+                    "queues": [self._queue_link(request, each) for each in queues[:QUEUES_SHOWN]],
+                    "more_queues": queues[QUEUES_SHOWN:],
+                    "started": display.when(worker.record.startedAt),
+                    "heartbeat": display.when(worker.record.heartbeatAt),
+                    "count": lists.number(counts, state="running", lease_holder=name),
+                    "named": names[name][:NAMED],
+                }
+            )
+        context |= {"workers": rows, "subtitle": queue, **base.context(request)}
+        return self.render_page(request, "workers", **context)
+
+    def _queue_link(self, request: HttpRequest, name: str) -> tuple[str, str | None]:
+        return name, self.list_url(request, QueueState, queue=name)
+
+    def _names(
+        self, request: HttpRequest, running: dict[Place, Running], workers: list[Worker]
+    ) -> dict[str, list[tuple[str, str | None]]]:
+        """By worker, the name and URL of a few running messages that the user may view."""
+        found = defaultdict(list)
+        for place, table in running.items():
+            ids = [pk for worker in workers for pk in table.ids[worker.record.name][:NAMED]]
+            for row, name, url in self._visible(request, place, ids):
+                found[row.lockOwner].append((name, url))
+        return found
+
+    def _visible(
+        self, request: HttpRequest, place: Place, ids: list[Any]
+    ) -> Iterator[tuple[Any, str, str | None]]:
+        if not (ids and self.may_view(request, place.model)):
+            return
+        owner: Any = self.admin_site.get_model_admin(place.model)
+        rows = owner.get_queryset(request).using(place.using)
+        if hasattr(owner, "row_url"):
+            for row in owner.for_list(rows).filter(pk__in=ids).order_by("pk"):
+                yield row, str(row), owner.row_url(row)
+        else:
+            for pk, row in rows.in_bulk(ids).items():
+                name = f"{place.model._meta.verbose_name}: {row}"
+                yield row, name, self.page_url("change", quote(str(pk)), model=place.model)
+
+
+def _workers(queue: str | None) -> list[Worker]:
+    """All of them, the live ones first; or just the live ones that serve a queue."""
+    found: dict[str, Worker] = {}
+    serving = set()
+    for using in inventory.databases():
+        records = WorkerRecord.objects.using(using)
+        alive = set(records.alive().values_list("pk", flat=True))
+        for record in records.order_by("-heartbeatAt")[:COUNT_LIMIT]:
+            worker = found.setdefault(record.name, Worker(record))
+            worker.is_alive |= record.name in alive
+            worker.queues.update(record.queues)
+            worker.stalls.update((record.stalls or {}).values())
+            if record.name in alive and queue in record.queues:
+                serving.add(record.name)
+    chosen = [worker for name, worker in found.items() if queue is None or name in serving]
+    return sorted(chosen, key=lambda worker: (not worker.is_alive, worker.record.name))
+
+
+def _running(overview: Overview, stores: list[Store]) -> Running:
+    """In the table that these stores share. No index holds them, so the next due times are read."""
+    model, using = stores[0].place
+    rows, now = model._base_manager.using(using), clock.now_ms()
+    ranges = [
+        Q(**store.shape.of_kind(store.kind), priority=front.priority)
+        for store in stores
+        for front in overview.fronts(store)
+    ]
+    if len(ranges) <= index_ranges.MAX_RANGES:
+        near, horizon = index_ranges.near_future(rows, ranges)
+        is_partial = horizon is not None
+    else:  # one query for all, which finds the leases that workers keep short by renewing
+        soon = Q(priority__in=index_ranges.priorities(ranges), scheduledAt__lt=now + SHORT_LEASE_MS)
+        kinds = Q(pKind__in=[store.kind for store in stores]) if stores[0].shape.has_keys else Q()
+        near, is_partial = [kinds & soon], True
+    leases = rows.filter(in_state("running")).order_by("scheduledAt").values_list("lockOwner", "pk")
+    ids = defaultdict(list)
+    for part in near:
+        for holder, pk in leases.filter(part):
+            ids[holder].append(pk)
+    return Running(ids, is_partial)

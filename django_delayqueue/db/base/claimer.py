@@ -1,0 +1,267 @@
+"""Taking due rows."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import product
+from typing import Any, NamedTuple
+
+from django.db import transaction
+from django.db.models import Expression, Q, QuerySet
+
+from ..columns import CLAIMED, ClaimQuery, NextDue, Peek, RowRef, chunks
+from .sql import Sql
+from .table import Changes, Table
+
+# A claim carries payloads up to this size, so that a full batch fits in memory whatever it holds.
+INLINE_BYTES = 8 * 1024
+
+
+class Blank(Expression):
+    """A parameter of a queryset that is compiled once and filled in for each run."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def as_sql(self, compiler: Any, connection: Any) -> Sql:  # type: ignore[override]
+        return "%s", [self]
+
+
+class Claimer:
+    limit_sql = "LIMIT %s"
+    byte_length = "LENGTH"
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self._compiled: dict[bool, Sql] = {}
+
+    def claim(self, query: ClaimQuery, stamp: Changes) -> Sequence[Any]:
+        """Stamp the wanted rows, and return their `claimed_columns`."""
+        with self.table.transaction():
+            rows = self.lock_due(query)
+            self.stamp(query.kind, [RowRef(row[0], row[1], None) for row in rows], stamp)
+        return rows
+
+    def lock_due(self, query: ClaimQuery) -> Sequence[Any]:
+        """The first half of `claim`, for a caller that chooses among the rows."""
+        if query.where is None:
+            return self.table.fetch(*self._due(query))
+        return self._lock_matching(query)
+
+    def stamp(self, kind: str, locked: Sequence[RowRef], stamp: Changes) -> None:
+        """The second half."""
+        for part in chunks(locked, self.table.rows_per_write):
+            changes, params = self._stamp(stamp, part)
+            address, address_params = self.table.address(kind, part)
+            sql = f"UPDATE {self.table.addressed()} SET {changes} WHERE {address}"
+            self.table.execute(sql, params + address_params)
+
+    def _stamp(self, stamp: Changes, refs: Sequence[RowRef] = ()) -> Sql:
+        # lapseCount comes first because MySQL assigns from left to right.
+        changes = [f"{self.table.column['lapseCount']} = {self._lapses}"]
+        changes += [self.table.sql("{attemptCount} = {attemptCount} + 1")]
+        params = []
+        for name, value in stamp.items():
+            sql, more = self.table.value(self.table.fields[name], value, refs)
+            changes.append(f"{self.table.column[name]} = {sql}")
+            params += more
+        return ", ".join(changes), params
+
+    @cached_property
+    def _lapses(self) -> str:
+        # A due row that still carries a token was left by a consumer whose lease ran out.
+        return self.table.sql(
+            "{table}.{lapseCount} + CASE WHEN {table}.{lockUuid} IS NULL THEN 0 ELSE 1 END"
+        )
+
+    def claimed_columns(self, *, stamped: bool, payloads: bool = True) -> str:
+        """The columns of a `ClaimedRow`, with its counts as they are once the row is stamped."""
+        table, present = self.table, self.table.shape.column_names
+        read = {
+            c.name: table.qualified(c.name if c.name in present else c.stand_in) for c in CLAIMED
+        }
+        for name in read.keys() & present:
+            if table.fields[name].get_internal_type() == "JSONField":
+                read[name] = table.json_as_text.format(read[name])
+        small = f"{self.byte_length}({read['payload']}) <= {INLINE_BYTES}"
+        is_inline = payloads and "payload" in present
+        read["payload"] = f"CASE WHEN {small} THEN {read['payload']} END" if is_inline else "NULL"
+        if not stamped:
+            read["attemptCount"] += " + 1"
+            read["lapseCount"] = self._lapses
+        return ", ".join([f"{table.name}.{table.pk}", *read.values()])
+
+    def _due_rows(self, query: ClaimQuery) -> QuerySet[Any]:
+        rows = QuerySet[Any](self.table.model, using=self.table.connection.alias).filter(
+            query.where or Q(),
+            Q(**self.table.shape.of_kind(query.kind)),
+            Q(lockUuid__isnull=True) | Q(scheduledAt__lte=query.lapsed_before),
+            priority=query.priority,
+            scheduledAt__range=(query.since, query.now),
+        )
+        return rows.order_by(*self.table.shape.due_order)
+
+    def _due(self, query: ClaimQuery) -> Sql:
+        """Select and lock the next due rows."""
+        if query.where is None and query.payloads not in self._compiled:
+            self._compiled[query.payloads] = self._compile(query)
+        sql, params = (
+            self._compiled[query.payloads] if query.where is None else self._compile(query)
+        )
+        filled = [getattr(query, p.name) if isinstance(p, Blank) else p for p in params]
+        return sql, [*filled, query.limit]
+
+    def _compile(self, query: ClaimQuery) -> Sql:
+        blanks: dict[str, Any] = {
+            name: Blank(name) for name in ("kind", "priority", "since", "now", "lapsed_before")
+        }
+        only = ("self",) if self.table.connection.features.has_select_for_update_of else ()
+        rows = self._due_rows(query._replace(**blanks)).select_for_update(skip_locked=True, of=only)
+        columns = self.claimed_columns(stamped=False, payloads=query.payloads)
+        # Django compiles FOR UPDATE only inside a transaction.
+        with transaction.atomic(self.table.connection.alias, savepoint=False):
+            sql, params = self.table.compile(rows[:1], columns)
+        before, _, after = sql.rpartition("LIMIT 1")
+        return before + self.limit_sql + after, params
+
+    def _lock_matching(self, query: ClaimQuery) -> list[Any]:
+        # InnoDB would lock every row that a filter passes over. So look first, then lock.
+        table, matching = self.table, self._due_rows(query)
+        columns = self.claimed_columns(stamped=False, payloads=query.payloads)
+        rows: list[Any] = []
+        tried: list[Any] = []
+        while len(rows) < query.limit:
+            most = min(query.limit - len(rows), table.rows_per_write)
+            seen = table.refs(matching.exclude(pk__in=tried)[:most])
+            if not seen:
+                break
+            tried += [ref.id for ref in seen]
+            locked = {row[0]: row for row in table.select(query.kind, seen, columns, lock="skip")}
+            rows += [locked[ref.id] for ref in table.refs(matching.filter(pk__in=locked))]
+        return rows
+
+
+# JOINED Finding out what is due, and what comes next, without locking anything.
+
+ABOVE_EVERY_PRIORITY = 2**15
+PAUSED = "delayed_queue_state WHERE paused"
+
+
+class DueIndex:
+    def __init__(self, table: Table) -> None:
+        self.table = table
+
+    def peek(self, kinds: Sequence[str]) -> Peek:
+        """Find each priority's earliest due time, with one index lookup for each and no scan."""
+        peek = Peek({kind: [] for kind in kinds}, set())
+        for name, priority, due_at in self._fronts(kinds):
+            if priority is None:
+                peek.paused.add(name)
+            elif due_at is not None:  # or all of this priority are held
+                peek.next_due[name].append(NextDue(priority, due_at))
+        for fronts in peek.next_due.values():
+            fronts.sort(reverse=True)
+        return peek
+
+    def levels(self, kind: str) -> dict[int, int | None]:
+        """Each priority that a kind has, with its first due time, or None if all of it is held."""
+        fronts = self._fronts([kind])
+        return {level: at for _, level, at in fronts if level is not None}
+
+    def _fronts(self, kinds: Sequence[str]) -> Sequence[Any]:
+        """Rows of kind, priority and first due time, and the name alone of each paused queue."""
+        raise NotImplementedError
+
+    def kinds(self) -> list[str]:
+        """Every kind in the table, at one step through the index for each."""
+        step = "(SELECT {pKind} FROM {table} WHERE {pKind} > %s ORDER BY {pKind} LIMIT 1)"
+        first, later = step % "''", step % "kinds.kind"
+        sql = f"""WITH RECURSIVE kinds (kind) AS (
+            SELECT {first} UNION ALL SELECT {later} FROM kinds WHERE kind IS NOT NULL
+        ) SELECT kind FROM kinds WHERE kind IS NOT NULL"""
+        return [kind for (kind,) in self.table.fetch(self.table.sql(sql))]
+
+
+# JOINED Reading the ends of groups' lines, without locking anything.
+
+# SQLite allows 500 SELECTs in one statement.
+LOOKUPS_PER_STATEMENT = 300
+
+
+class Positions(NamedTuple):
+    """A range of `groupPosition`, with both its ends."""
+
+    low: int
+    high: int
+
+
+class InLine(NamedTuple):
+    """What decides whose turn it is, of a row in a group."""
+
+    id: int
+    pKey: str
+    pKind: str
+    group: str
+    groupPosition: int
+    priority: int
+    scheduledAt: int
+    scheduledAtInitially: int
+    createdAt: int
+    attemptCount: int
+    lockUuid: str | None
+    workflow: str | None
+    waitsFor: str | None
+
+
+class Probe(NamedTuple):
+    """What to read of each group: up to `depth` rows from one end of each range."""
+
+    ranges: Sequence[Positions]
+    depth: int
+    from_back: bool = False
+    with_held: bool = False
+
+
+class GroupIndex:
+    def __init__(self, table: Table) -> None:
+        self.table = table
+
+    def read(self, kinds: Sequence[str], groups: Sequence[str], probe: Probe) -> list[InLine]:
+        """In no order, with one index lookup for each kind, group and range."""
+        return [tuple.__new__(InLine, row) for row in self._read(kinds, groups, probe)]
+
+    @cached_property
+    def columns(self) -> str:
+        """Those of an `InLine`."""
+        return ", ".join([self.table.column[name] for name in InLine._fields])
+
+    def _read(self, kinds: Sequence[str], groups: Sequence[str], probe: Probe) -> Sequence[Any]:
+        lookup = f"SELECT * FROM ({self._lookup('%s', probe)}) found"
+        rows: list[Any] = []
+        # All of one group in one statement, so that it is seen at one moment.
+        most = max(LOOKUPS_PER_STATEMENT // (len(kinds) * len(probe.ranges)), 1)
+        for part in chunks(groups, most):
+            each = [
+                (kind, group, *ends) for kind, group, ends in product(kinds, part, probe.ranges)
+            ]
+            params = [param for some in each for param in some]
+            rows += self.table.fetch(" UNION ALL ".join([lookup] * len(each)), params)
+        return rows
+
+    def _lookup(self, group: str, probe: Probe) -> str:
+        """Its parameters are the kind, any in `group`, and the two ends of a range."""
+        direction = "DESC" if probe.from_back else "ASC"
+        # A delayed row from a plain INSERT has no position until it is due, and is left out.
+        # Adding 0 keeps a planner from looking for an index for these conditions.
+        return self.table.sql(
+            f"SELECT {self.columns} FROM {self._indexed} WHERE {{pKind}} = %s "
+            f"AND {{group}} = {group} AND {{groupPosition}} >= %s AND {{groupPosition}} <= %s "
+            "AND ({groupPosition} + 0 <> 0 OR {scheduledAtInitially} = {createdAt}) "
+            + ("" if probe.with_held else "AND {scheduledAt} + 0 IS NOT NULL ")
+            + f"ORDER BY {{groupPosition}} {direction}, {{pk}} {direction} LIMIT {probe.depth}"
+        )
+
+    @property
+    def _indexed(self) -> str:
+        """The table, as a statement names it when it must follow the group index."""
+        return self.table.name

@@ -1,0 +1,161 @@
+"""The pieces that every statement on a queue's table is made of."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter
+from typing import Any
+from weakref import WeakSet
+
+from django.core.exceptions import EmptyResultSet
+from django.db import transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import Field, Model, QuerySet
+from django.db.models.sql import Query
+
+from ..._compat import blocks_from_testcase
+from ..columns import PerRow, RowRef, shape_of
+from .server import Server
+
+Sql = tuple[str, list[Any]]
+
+# A transaction of ours may sit idle for as long as its queue's lease, within these bounds.
+SHORTEST_IDLE_MS, LONGEST_IDLE_MS = 1000, 30_000
+
+_in_our_transaction: WeakSet[BaseDatabaseWrapper] = WeakSet()
+
+
+def marks(values: Sequence[Any], mark: str = "%s") -> str:
+    return ", ".join([mark] * len(values))
+
+
+def in_transaction(connection: BaseDatabaseWrapper) -> bool:
+    if connection.connection is None:
+        return connection.in_atomic_block or not connection.settings_dict["AUTOCOMMIT"]
+    return not connection.autocommit
+
+
+def in_callers_transaction(connection: BaseDatabaseWrapper) -> bool:
+    """In one that the project began, as in a view, and that may keep its locks for a long time."""
+    is_ours = connection in _in_our_transaction or any(blocks_from_testcase(connection))
+    return in_transaction(connection) and not is_ours
+
+
+class SqlWriter:
+    def __init__(self, server: Server, model: type[Model], lease_ms: int | None) -> None:
+        self.server = server
+        self.connection = connection = server.connection
+        self.idle_ms = min(max(lease_ms or LONGEST_IDLE_MS, SHORTEST_IDLE_MS), LONGEST_IDLE_MS)
+        self.model = model
+        self.quote = connection.ops.quote_name
+        self.name = self.quote(model._meta.db_table)
+        self.fields: dict[str, Field[Any, Any]] = {
+            field.name: field for field in model._meta.concrete_fields
+        }
+        self.column = {name: self.quote(str(field.column)) for name, field in self.fields.items()}
+        self.pk = self.column[model._meta.pk.name]
+        self.shape = shape_of(model)
+
+    def sql(self, template: str) -> str:
+        """Fill in `{table}`, `{pk}` and field names."""
+        return template.format_map({**self.column, "table": self.name, "pk": self.pk})
+
+    def qualified(self, name: str) -> str:
+        """A message's column with its table's name, or NULL if this shape of table lacks it."""
+        return f"{self.name}.{self.column[name]}" if name in self.shape.column_names else "NULL"
+
+    def fetch(self, sql: str, params: Sequence[Any] = ()) -> Sequence[Any]:
+        with self.connection.cursor() as cursor, self.connection.wrap_database_errors:
+            cursor.execute(sql, params)
+            rows: Sequence[Any] = cursor.cursor.fetchall()
+            return rows
+
+    def execute(self, sql: str, params: Sequence[Any] = ()) -> None:
+        with self.connection.cursor() as cursor:
+            cursor.execute(sql, params)
+
+    def write_nothing(self) -> None:
+        """Wait for what a write would wait for, and fail as it would."""
+        self.execute(self.sql("UPDATE {table} SET {pk} = {pk} WHERE 1 = 0"))
+
+    def transaction(
+        self, *, savepoint: bool = False, idle_ms: int | None = None
+    ) -> AbstractContextManager[None]:
+        """Join the caller's transaction or start one, ready to read rows and then write them."""
+        if in_transaction(self.connection):
+            return transaction.atomic(self.connection.alias, savepoint=savepoint)
+        idle_ms = max(idle_ms or self.idle_ms, SHORTEST_IDLE_MS)
+        return self._begin(min(idle_ms, 2**31 - 1))  # the most that the servers take
+
+    @contextmanager
+    def _begin(self, idle_ms: int) -> Iterator[None]:
+        with self.server.transaction(idle_ms):
+            _in_our_transaction.add(self.connection)
+            try:
+                yield
+            finally:
+                _in_our_transaction.discard(self.connection)
+
+    def atomic_if(self, needed: bool) -> AbstractContextManager[None]:
+        """Open a transaction only if it is `needed`: a single statement is already atomic."""
+        return self.transaction() if needed else nullcontext()
+
+    def addressed(self) -> str:
+        """The table, as a statement names it when it picks rows by `address`."""
+        return self.name
+
+    def address(self, kind: str, refs: Sequence[RowRef]) -> Sql:
+        return self.among([ref.id for ref in refs])
+
+    def among(self, ids: Sequence[Any]) -> Sql:
+        return f"{self.pk} IN ({marks(ids)})", list(ids)
+
+    def fenced(self, kind: str, refs: Sequence[RowRef]) -> Sql:
+        """Match each row, if it still has the token of its `RowRef`."""
+        sql, params = self.address(kind, refs)
+        if refs[0].token is None:
+            return sql, params
+        tokens: Any = refs[0].token
+        if len(set(map(attrgetter("token"), refs))) > 1:
+            tokens = PerRow({ref.id: ref.token for ref in refs})
+        token, more = self.value(self.fields["lockUuid"], tokens, refs)
+        return f"{sql} AND {self.column['lockUuid']} = {token}", params + more
+
+    def mark(self, field: "Field[Any, Any]") -> str:
+        return "%s"
+
+    def constant(self, field: "Field[Any, Any]", value: Any) -> Sql:
+        return self.mark(field), [value]
+
+    def value(self, field: "Field[Any, Any]", value: Any, refs: Sequence[RowRef]) -> Sql:
+        """SQL for a constant, an `PerRow`, or one of Django's expressions."""
+        if isinstance(value, PerRow):
+            return self._each(field, value, refs)
+        if not hasattr(value, "resolve_expression"):
+            return self.constant(field, value)
+        query = Query(self.model, alias_cols=False)
+        resolved = value.resolve_expression(query, allow_joins=False)
+        sql, params = query.get_compiler(connection=self.connection).compile(resolved)
+        return sql, list(params)
+
+    def _each(self, field: "Field[Any, Any]", each: PerRow, refs: Sequence[RowRef]) -> Sql:
+        sharing: defaultdict[Any, list[Any]] = defaultdict(list)
+        for ref in refs:
+            sharing[each[ref.id]].append(ref.id)
+        last, last_params = self.constant(field, sharing.popitem()[0])
+        cases, params = "", []
+        for value, ids in sharing.items():
+            (when, when_params), (then, then_params) = self.among(ids), self.constant(field, value)
+            cases += f"WHEN {when} THEN {then} "
+            params += when_params + then_params
+        return f"CASE {cases}ELSE {last} END" if cases else last, params + last_params
+
+    def compile(self, rows: QuerySet[Any], columns: str) -> Sql:
+        """Select `columns`, which skip Django's converters, from the rows of a queryset."""
+        compiler = rows.values_list("lockUuid").query.get_compiler(connection=self.connection)
+        try:
+            sql, params = compiler.as_sql()
+        except EmptyResultSet:
+            # Django has no SQL for a filter that cannot match, such as `pk__in=[]`.
+            return f"SELECT {columns} FROM {self.name} WHERE 1 = 0 LIMIT 1", []
+        return f"SELECT {columns} FROM {sql.partition(' FROM ')[2]}", list(params)

@@ -1,0 +1,259 @@
+"""Reading and writing given rows. A row that no longer has its `RowRef`'s token is left out."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from django.db.models import Field, Model, QuerySet
+
+from ..columns import PerRow, RowRef, chunks
+from .sql import Sql, SqlWriter, marks
+
+Changes = Mapping[str, Any]
+Statement = Callable[[Sequence[RowRef]], Sql]
+
+
+class Save(NamedTuple):
+    """A row to insert or update, by its columns."""
+
+    table: "Table"
+    row: Changes
+    is_new: bool
+
+
+class Table(SqlWriter):
+    rows_per_write = 500
+    json_as_text = "{}"
+
+    def refs(self, rows: QuerySet[Any]) -> list[RowRef]:
+        """The rows of a queryset, in its order, with no tokens."""
+        found = self.fetch(*self.compile(rows, self._ref_columns))
+        return [self._ref(*row) for row in dict.fromkeys(found)]  # a join may repeat a row
+
+    def refs_among(self, rows: QuerySet[Any], ids: Collection[Any]) -> list[RowRef]:
+        """Those rows of a queryset that have one of these ids."""
+        return self.refs(rows.filter(pk__in=ids).order_by())
+
+    def lock_anew(self, kind: str, refs: Sequence[RowRef], *, wait: bool = True) -> list[RowRef]:
+        """Lock the rows, and return those that were locked as they are now, with no tokens."""
+        found = self.select(kind, refs, self._ref_columns, lock="wait" if wait else "skip")
+        return [self._ref(*row) for row in found]
+
+    @cached_property
+    def _ref_columns(self) -> str:
+        others = map(self.qualified, ("pKey", "group", "workflow"))
+        return ", ".join([f"{self.name}.{self.pk}", *others])
+
+    def _ref(self, id: Any, key: str | None, group: str | None, workflow: str | None) -> RowRef:
+        return RowRef(id, key or self.key_of(id), None, group=group, workflow=workflow)
+
+    def key_of(self, id: Any) -> str:
+        """What stands in for the key in a table that has none."""
+        return str(self.model._meta.pk.to_python(id))
+
+    def select(
+        self, kind: str, refs: Sequence[RowRef], columns: str, *, lock: str | None = None
+    ) -> list[Any]:
+        """`lock` is None, "wait" or "skip"."""
+        rows: list[Any] = []
+        for part in chunks(self._in_lock_order(refs), self.rows_per_write):
+            fenced, params = self.fenced(kind, part)
+            sql = f"SELECT {columns} FROM {self.addressed()} WHERE {fenced}{self._locking(lock)}"
+            rows += self.fetch(sql, params)
+        return rows
+
+    def read(self, kind: str, refs: Sequence[RowRef], name: str) -> dict[Any, Any]:
+        """One column, by id. JSON comes as text."""
+        column = self.column[name]
+        if self.fields[name].get_internal_type() == "JSONField":
+            column = self.json_as_text.format(column)
+        return dict(self.select(kind, refs, f"{self.pk}, {column}"))
+
+    def find(
+        self,
+        columns: Sequence[str],
+        by: str,
+        values: Sequence[Any],
+        *,
+        lock: bool = False,
+        **same: Any,
+    ) -> list[Any]:
+        """Rows whose column `by` has one of many values, at a fraction of the ORM's cost."""
+        rows: list[Any] = []
+        for part in chunks(values, self.rows_per_write):
+            rows += self.fetch(*self.finding(self.listed(columns), by, part, same, lock=lock))
+        return rows
+
+    def finding(
+        self, columns: str, by: str, values: Sequence[Any], same: Changes, *, lock: bool = False
+    ) -> Sql:
+        """One of `find`'s statements."""
+        among, params = self.one_of(self.fields[by], values)
+        matches = " AND ".join([among, *[f"{self.column[name]} = %s" for name in same]])
+        sql = f"SELECT {columns} FROM {self.name} WHERE {matches}"
+        return sql + self._locking("wait" if lock else None), [*params, *same.values()]
+
+    def insert(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        for part in chunks(rows, self.rows_per_write, _text_bytes):
+            source, params = self.values_of(columns, part)
+            self.execute(f"INSERT INTO {self.name} ({self.listed(columns)}) {source}", params)
+
+    def listed(self, columns: Iterable[str]) -> str:
+        return ", ".join([self.column[name] for name in columns])
+
+    def one_of(self, field: "Field[Any, Any]", values: Sequence[Any]) -> Sql:
+        return f"{self.column[field.name]} IN ({marks(values)})", list(values)
+
+    def values_of(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Sql:
+        tuples = marks(rows, f"({marks(columns)})")
+        return f"VALUES {tuples}", [value for row in rows for value in row]
+
+    def lock(self, kind: str, refs: Sequence[RowRef], *, wait: bool = True) -> set[Any]:
+        """Return the ids of the rows that were locked."""
+        lock = "wait" if wait else "skip"
+        return {id for (id,) in self.select(kind, refs, self.pk, lock=lock)}
+
+    def lock_keys(self, kind: str, keys: Sequence[str]) -> set[Any]:
+        """The same, for rows whose ids are not known yet. The keys must be sorted."""
+        return {id for (id,) in self.find(("id",), "pKey", keys, lock=True, pKind=kind)}
+
+    def _locking(self, lock: str | None) -> str:
+        if lock is None or not self.connection.features.has_select_for_update:
+            return ""
+        return " FOR UPDATE SKIP LOCKED" if lock == "skip" else " FOR UPDATE"
+
+    def _in_lock_order(self, refs: Sequence[RowRef]) -> Sequence[RowRef]:
+        return sorted(refs, key=attrgetter("key" if self.shape.has_keys else "id"))
+
+    def update(
+        self, kind: str, refs: Sequence[RowRef], changes: Changes, *, wait: bool = True
+    ) -> set[Any]:
+        """Return the ids of the rows that were changed.
+
+        Here and below, without `wait` a row that another transaction has locked is passed over.
+        """
+        statement = partial(self._update, changes)
+        return self._in_parts(refs, changes, wait, lambda p: self._write(kind, p, statement, wait))
+
+    def update_and_save(
+        self, kind: str, ref: RowRef, changes: Changes, save: Save, *, wait: bool
+    ) -> bool:
+        """Change one row and, only if it was found, save another."""
+        with self.transaction():
+            if is_found := bool(self.update(kind, [ref], changes, wait=wait)):
+                save.table.save(save.row, save.is_new)
+        return is_found
+
+    def save(self, row: Changes, is_new: bool) -> None:
+        """For a table that is addressed by its `id` alone."""
+        if is_new:
+            self.insert(list(row), [list(row.values())])
+        else:
+            changes = {name: value for name, value in row.items() if name != "id"}
+            self.update("", [RowRef(row["id"], row["id"], None)], changes)
+
+    def delete(self, kind: str, refs: Sequence[RowRef], *, wait: bool = True) -> set[Any]:
+        return self._in_parts(refs, {}, wait, lambda p: self._write(kind, p, self._delete, wait))
+
+    def archive(
+        self,
+        kind: str,
+        refs: Sequence[RowRef],
+        archive: type[Model],
+        changes: Changes,
+        *,
+        wait: bool = True,
+    ) -> set[Any]:
+        """Move rows to the `archive` table, with `changes`."""
+
+        def copy(part: Sequence[RowRef]) -> Sql:
+            changed, params = self._values(archive, changes, part)
+            shared = [
+                field.name for field in archive._meta.concrete_fields if not field.primary_key
+            ]
+            values = {name: self.column[name] for name in shared if name in self.shape.column_names}
+            values = {name: values[name] for name in values if name not in changed} | changed
+            return (
+                f"INSERT INTO {self.quote(archive._meta.db_table)} "
+                f"({', '.join(map(self.quote, values))}) SELECT {', '.join(values.values())}"
+            ), params
+
+        return self._in_parts(refs, changes, wait, lambda p: self._move(kind, p, copy, wait))
+
+    def analyse(self) -> None:
+        """Bring the statistics up to date, on a database whose planner depends on them."""
+
+    def analyse_if_underestimated(self) -> bool:
+        """For a database whose statements cannot be told which index to use."""
+        return False
+
+    def _update(self, changes: Changes, part: Sequence[RowRef]) -> Sql:
+        values, params = self._values(self.model, changes, part)
+        sets = [f"{self.column[name]} = {value}" for name, value in values.items()]
+        return f"UPDATE {self.addressed()} SET {', '.join(sets)}", params
+
+    def _delete(self, part: Sequence[RowRef]) -> Sql:
+        return f"DELETE FROM {self.name}", []
+
+    def _values(
+        self, model: type[Model], changes: Changes, part: Sequence[RowRef]
+    ) -> tuple[dict[str, str], list[Any]]:
+        values, params = {}, []
+        for name, change in changes.items():
+            field: Any = model._meta.get_field(name)
+            values[name], more = self.value(field, change, part)
+            params += more
+        return values, params
+
+    def _in_parts(
+        self,
+        refs: Sequence[RowRef],
+        changes: Changes,
+        wait: bool,
+        write: Callable[[Sequence[RowRef]], set[Any]],
+    ) -> set[Any]:
+        columns = [each for each in changes.values() if isinstance(each, PerRow)]
+
+        def weight(ref: RowRef) -> int:
+            return sum([4 * len(v) for each in columns if isinstance(v := each[ref.id], str)])
+
+        ordered = self._in_lock_order(refs) if wait else refs
+        parts = chunks(ordered, self.rows_per_write, weight if columns else None)
+        with self.atomic_if(len(parts) > 1):
+            return {id for part in parts for id in write(part)}
+
+    def _write(
+        self,
+        kind: str,
+        part: Sequence[RowRef],
+        statement: Statement,
+        wait: bool,
+    ) -> set[Any]:
+        with self.transaction():
+            locked = self._lock_part(kind, part, wait)
+            if locked:
+                self._on(kind, locked, *statement(locked))
+        return {ref.id for ref in locked}
+
+    def _move(self, kind: str, part: Sequence[RowRef], copy: Statement, wait: bool) -> set[Any]:
+        with self.transaction():
+            locked = self._lock_part(kind, part, wait)
+            if locked:
+                sql, params = copy(locked)
+                self._on(kind, locked, f"{sql} FROM {self.addressed()}", params)
+                self._on(kind, locked, *self._delete(locked))
+        return {ref.id for ref in locked}
+
+    def _lock_part(self, kind: str, part: Sequence[RowRef], wait: bool) -> list[RowRef]:
+        ids = self.lock(kind, part, wait=wait)
+        return [ref for ref in part if ref.id in ids]
+
+    def _on(self, kind: str, locked: Sequence[RowRef], sql: str, params: list[Any]) -> None:
+        address, address_params = self.address(kind, locked)
+        self.execute(f"{sql} WHERE {address}", params + address_params)
+
+
+def _text_bytes(row: Sequence[Any]) -> int:
+    """At most. Only a row's last column may be long."""
+    return 4 * len(row[-1]) if isinstance(row[-1], str) else 0

@@ -1,0 +1,500 @@
+"""On PostgreSQL, a plain claim or ack is one statement, and needs no transaction around it.
+
+A queue's statistics are always stale, so the statements leave the planner no choice: they have
+no joins, and they hide array sizes and limits in subqueries, which makes an index look best.
+"""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property
+from typing import Any
+
+from django.core.checks import CheckMessage
+from django.db import DatabaseError, OperationalError, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import BooleanField, Field, QuerySet
+from django.db.models.expressions import RawSQL
+
+from . import base
+from .base import Activity
+from .base.claimer import PAUSED, Probe
+from .base.sql import Sql, in_transaction
+from .base.table import Changes, Save, Statement
+from .columns import OFFERED, ClaimQuery, NewRow, PerRow, RowRef
+
+
+class Claimer(base.Claimer):
+    limit_sql = "LIMIT (SELECT %s::bigint)"
+    byte_length = "octet_length"
+
+    def claim(self, query: ClaimQuery, stamp: Changes) -> Sequence[Any]:
+        due, params = self._due(query)
+        changes, more = self._stamp(stamp)
+        table, pk = self.table.name, self.table.pk
+        # Without MATERIALIZED the subquery may run again for each row, and pass its limit.
+        rows = self.table.fetch(
+            f"WITH due AS MATERIALIZED ({due}), stamped AS (UPDATE {table} SET {changes} "
+            f"WHERE {pk} = ANY(ARRAY(SELECT {pk} FROM due))) "
+            f"SELECT * FROM due {self._while_client_reads()}",
+            params + more,
+        )
+        # A filter that joins can give a row more than once.
+        return rows if query.where is None else list({row[0]: row for row in rows}.values())
+
+    def _while_client_reads(self) -> str:
+        """The rows stay locked until all are sent, which a client that has frozen would prevent."""
+        if in_transaction(self.table.connection):  # it is the caller's, or has this setting
+            return ""
+        return f"WHERE (SELECT set_config('tcp_user_timeout', '{self.table.idle_ms}', true)) <> ''"
+
+
+_FEW_ROWS, _MANY_ROWS = 1000, 10_000
+_FEW_VALUES = 4
+_JSON_TYPES = {int, str, type(None)}
+
+
+def array_literal(values: Sequence[Any]) -> str | list[Any]:
+    """The commonest arrays as text, which is several times faster than leaving it to the driver."""
+    types = set(map(type, values))
+    if types == {int}:
+        return "{" + ",".join(map(str, values)) + "}"
+    if types == {bytes}:
+        return r"{\\x" + r",\\x".join(map(bytes.hex, values)) + "}"
+    if types == {str}:
+        escaped = "\0".join(values).replace("\\", "\\\\").replace('"', '\\"')  # no value has a NUL
+        return '{"' + escaped.replace("\0", '","') + '"}'
+    return list(values)
+
+
+class Table(base.Table):
+    rows_per_write = 1000
+    json_as_text = "{}::text"
+
+    def array(self, field: "Field[Any, Any]", values: Sequence[Any]) -> Sql:
+        return f"%s::{self._type(field)}[]", [array_literal(values)]
+
+    def among(self, ids: Sequence[Any]) -> Sql:
+        array, params = self.array(self.model._meta.pk, ids)
+        return f"{self.pk} = ANY({array})", params
+
+    def address(self, kind: str, refs: Sequence[RowRef]) -> Sql:
+        if len(refs) == 1:
+            return f"{self.pk} = %s", [refs[0].id]
+        return self.one_of(self.model._meta.pk, [ref.id for ref in refs])
+
+    def one_of(self, field: "Field[Any, Any]", values: Sequence[Any]) -> Sql:
+        array, params = self.array(field, values)
+        return f"{self.column[field.name]} = ANY(ARRAY(SELECT unnest({array})))", params
+
+    def refs_among(self, rows: QuerySet[Any], ids: Collection[Any]) -> list[RowRef]:
+        # One array, because Django and the driver would handle each id of a `pk__in` by itself.
+        sql, params = self.one_of(self.model._meta.pk, list(ids))
+        return self.refs(
+            rows.filter(RawSQL(f"{self.name}.{sql}", params, BooleanField())).order_by()
+        )
+
+    def finding(
+        self, columns: str, by: str, values: Sequence[Any], same: Changes, *, lock: bool = False
+    ) -> Sql:
+        if by != "pKey":
+            return super().finding(columns, by, values, same, lock=lock)
+        # A planner that has no statistics on this kind yet, as just after an import, would read
+        # all its rows through the poll index. So each key gets a lookup of its own, the kind is
+        # hidden, and the rows are asked for in an order that only the index on keys gives.
+        matches = [
+            f"{self.column[name]} = (SELECT %s::{self._type(self.fields[name])})" for name in same
+        ]
+        matches.append(self.sql("{pKey} BETWEEN wanted_key AND wanted_key ORDER BY {pKey}"))
+        one = f"SELECT {columns} FROM {self.name} WHERE {' AND '.join(matches)}"
+        keys = sorted(set(values)) if lock else list(dict.fromkeys(values))
+        array, params = self.array(self.fields[by], keys)
+        return (
+            f"SELECT found.* FROM unnest({array}) wanted (wanted_key), "
+            f"LATERAL ({one}{' FOR UPDATE' if lock else ''}) found"
+        ), [*params, *same.values()]
+
+    def values_of(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Sql:
+        selected, params = [], []
+        for name, values in zip(columns, zip(*rows, strict=True), strict=False):
+            # One array at least, or rows that are all alike would become one.
+            if values.count(values[0]) == len(values) and name != self.shape.lock_field:
+                sql, more = self.constant(self.fields[name], values[0])
+                selected.append(sql)
+            else:
+                sql, more = self.array(self.fields[name], values)
+                selected.append(f"unnest({sql})")
+            params += more
+        return f"SELECT {', '.join(selected)}", params
+
+    def constant(self, field: "Field[Any, Any]", value: Any) -> Sql:
+        return f"%s::{self._type(field)}", [value]
+
+    def _each(self, field: "Field[Any, Any]", each: PerRow, refs: Sequence[RowRef]) -> Sql:
+        values = {ref.id: each[ref.id] for ref in refs}
+        fits_json = type(refs[0].id) is int and set(map(type, values.values())) <= _JSON_TYPES
+        if not fits_json or len(set(values.values())) <= _FEW_VALUES:
+            return super()._each(field, each, refs)
+        # A CASE with a branch for each row takes long to plan, and every row goes through it.
+        sql = f"(%s::jsonb ->> {self.pk}::text)::{self._type(field)}"
+        return sql, [json.dumps(values, ensure_ascii=False)]
+
+    def update_and_save(
+        self, kind: str, ref: RowRef, changes: Changes, save: Save, *, wait: bool
+    ) -> bool:
+        # One statement needs no transaction, which would be three more round trips.
+        other, row, is_new = save
+        update, params = self._update(changes, [ref])
+        fenced, more = self._locked(kind, [ref], wait)
+        given = {name: value for name, value in row.items() if value is not None}
+        values = ", ".join([f"%s::{self._type(other.fields[name])}" for name in given])
+        sql = (
+            f"WITH changed AS ({update} WHERE {fenced} RETURNING 1) "
+            f"INSERT INTO {other.name} ({other.listed(given)}) SELECT {values} FROM changed"
+        )
+        if not is_new:
+            sets = [f"{other.column[name]} = excluded.{other.column[name]}" for name in row]
+            sql += f" ON CONFLICT ({other.pk}) DO UPDATE SET {', '.join(sets)}"
+        return bool(self.fetch(f"{sql} RETURNING 1", [*params, *more, *given.values()]))
+
+    def analyse(self) -> None:
+        self.execute(f"ANALYZE (SKIP_LOCKED) {self.name}")  # a mere warning, if we do not own it
+
+    def analyse_if_underestimated(self) -> bool:
+        # Without pages, or before the first analysis, the planner goes by the table's size.
+        ((is_wrong,),) = self.fetch(
+            f"SELECT CASE WHEN relpages > 0 AND reltuples BETWEEN 0 AND {_FEW_ROWS} "
+            f"AND pg_has_role(relowner, 'USAGE') "
+            f"THEN EXISTS (SELECT FROM {self.name} OFFSET {_MANY_ROWS}) END "
+            "FROM pg_class WHERE oid = %s::text::regclass",
+            [self.name],
+        )
+        if is_wrong:
+            self.analyse()
+        return bool(is_wrong)
+
+    @cached_property
+    def _type(self) -> Callable[["Field[Any, Any]"], str]:
+        @cache  # asking Django would be a fifth of the cost of a small statement
+        def of(field: "Field[Any, Any]") -> str:
+            # Without its length, or a cast would cut short a value that the column should refuse.
+            return re.sub(r"^varchar\(\d+\)", "varchar", str(field.cast_db_type(self.connection)))
+
+        return of
+
+    def _locking(self, lock: str | None) -> str:
+        order = self.column[self.shape.lock_field]
+        return (f" ORDER BY {order}" if lock == "wait" else "") + super()._locking(lock)
+
+    def _locked(self, kind: str, part: Sequence[RowRef], wait: bool) -> Sql:
+        fenced, params = self.fenced(kind, part)
+        if wait and len(part) == 1:
+            return fenced, params
+        locking = self._locking("wait" if wait else "skip")
+        rows = f"SELECT {self.pk} FROM {self.name} WHERE {fenced}{locking}"
+        return f"{self.pk} = ANY(ARRAY({rows}))", params
+
+    def _write(
+        self, kind: str, part: Sequence[RowRef], statement: Statement, wait: bool
+    ) -> set[Any]:
+        (sql, params), (locked, more) = statement(part), self._locked(kind, part, wait)
+        return {
+            id for (id,) in self.fetch(f"{sql} WHERE {locked} RETURNING {self.pk}", params + more)
+        }
+
+    def _move(self, kind: str, part: Sequence[RowRef], copy: Statement, wait: bool) -> set[Any]:
+        (locked, params), (sql, more) = self._locked(kind, part, wait), copy(part)
+        moved = self.fetch(
+            f"WITH gone AS (DELETE FROM {self.name} WHERE {locked} RETURNING *), "
+            f"copied AS ({sql} FROM gone) SELECT {self.pk} FROM gone",
+            params + more,
+        )
+        return {id for (id,) in moved}
+
+
+_BELOW_EVERY_PRIORITY = -(2**15) - 1
+
+
+class DueIndex(base.DueIndex):
+    def _fronts(self, kinds: Sequence[str]) -> Sequence[Any]:
+        return self.table.fetch(self._fronts_sql, [array_literal(kinds)])
+
+    @cached_property
+    def _fronts_sql(self) -> str:
+        # Nulls sort last here, so one step upwards gives both a priority and its first due time.
+        # The kinds are hidden in a subquery, and a condition that is always true is added, so that
+        # the planner expects few steps. If it expected many, it would JIT-compile this every time.
+        of_kind = self.table.shape.of_kind_sql("fronts.kind")
+        return self.table.sql(
+            f"""WITH RECURSIVE fronts (kind, level, due_at) AS (
+                SELECT unnest((SELECT %s::text[])) COLLATE "C", {_BELOW_EVERY_PRIORITY}, NULL::int8
+                UNION ALL
+                SELECT fronts.kind, above.* FROM fronts, LATERAL (
+                    SELECT m.{{priority}}, m.{{scheduledAt}} FROM {{table}} m
+                    WHERE {of_kind} m.{{priority}} > fronts.level ORDER BY 1, 2 LIMIT 1
+                ) above WHERE fronts.level + 0 = fronts.level
+            )
+            SELECT * FROM fronts WHERE level > {_BELOW_EVERY_PRIORITY}
+            UNION ALL SELECT name, NULL, NULL FROM {PAUSED}"""
+        )
+
+
+class GroupIndex(base.GroupIndex):
+    def _read(self, kinds: Sequence[str], groups: Sequence[str], probe: Probe) -> Sequence[Any]:
+        each = [(kind, *ends) for kind in kinds for ends in probe.ranges]
+        lookups = " UNION ALL ".join([f"({self._lookup('listed.name', probe)})"] * len(each))
+        return self.table.fetch(
+            "SELECT found.* FROM unnest((SELECT %s::text[])) listed (name), "
+            f"LATERAL ({lookups}) found",
+            [array_literal(groups), *[param for some in each for param in some]],
+        )
+
+
+_ACTIVE, _IN_TRANSACTION, _IN_FAILED_TRANSACTION = 1, 2, 3  # libpq's, the same in both drivers
+
+_OF_ONE_SESSION = """
+    SELECT state IS NOT NULL AND wait_event_type IS DISTINCT FROM 'Client',
+        wait_event = 'ClientRead' AND state_change < now() - make_interval(secs => %s)
+    FROM pg_stat_activity WHERE pid = %s"""
+_ANY_LONG_STATEMENT = """
+    SELECT 1 FROM pg_stat_activity
+    WHERE usename = session_user AND datname = current_database() AND state = 'active'
+        AND wait_event_type IS DISTINCT FROM 'Client'
+        AND query_start BETWEEN now() - make_interval(secs => %s) AND now() - interval '1 s'"""
+
+
+def is_behind_pooler(driver: Any) -> bool:
+    """A pooler such as PgBouncer makes up the pid that it reports to its clients."""
+    with driver.cursor() as cursor:
+        cursor.execute("SELECT pg_backend_pid()")
+        return bool(cursor.fetchone()[0] != driver.info.backend_pid)
+
+
+class Session(base.Session):
+    def _identify(self) -> tuple[int, int]:
+        return self.driver.fileno(), self.driver.info.backend_pid
+
+    def _activity(self, other: Any, waited: float) -> Activity:
+        with other.cursor() as cursor:
+            cursor.execute("SET LOCAL ROLE NONE")  # a default role cannot see its login's sessions
+            if is_behind_pooler(other):
+                # There is no telling which session is ours, so any that began as late may be.
+                cursor.execute(_ANY_LONG_STATEMENT, [waited + 1])
+                return Activity.BUSY if cursor.fetchone() else Activity.UNKNOWN
+            cursor.execute(_OF_ONE_SESSION, [waited / 2, self._id])
+            is_busy, is_idle = cursor.fetchone() or (False, True)
+        return Activity.BUSY if is_busy else Activity.IDLE if is_idle else Activity.UNKNOWN
+
+    def cancel(self) -> None:
+        with suppress(self._module.Error), self._connect() as other, other.cursor() as cursor:
+            if not is_behind_pooler(other):
+                cursor.execute("SET LOCAL ROLE NONE")
+                cursor.execute("SELECT pg_cancel_backend(%s)", [self._id])
+
+    def ping(self) -> bool:
+        # Both drivers let threads share a connection. A transaction that has failed refuses the
+        # statement, but that restarts its timer too.
+        status = self.driver.info.transaction_status
+        if status in (_IN_TRANSACTION, _IN_FAILED_TRANSACTION):
+            with suppress(self._module.Error), self.driver.cursor() as cursor:
+                cursor.execute("SELECT 1")
+        return bool(status != _ACTIVE)
+
+
+# JOINED What a PostgreSQL server can do, and how it fails.
+
+CHANNEL = "delayqueue"
+_TRANSIENT_STATES = (
+    *("40001", "40P01"),  # a serialization failure or a deadlock
+    *("08", "25P03", "57P05"),  # the connection was lost, or was closed for being idle
+    *("53300", "57P01", "57P02", "57P03"),  # the server is full, stopping or starting
+)
+# The table, index, column or constraint exists.
+_DONE_STATES = ("42P07", "42701", "42710")
+_READ_ONLY = "25006"
+_ISOLATION_HARM = "claims and exactly-once handlers fail whenever their rows have changed"
+
+
+class Listener:
+    """Outside Django's connections and its pool, since it is held for as long as a worker runs."""
+
+    def __init__(self, django: BaseDatabaseWrapper) -> None:
+        self.errors = django.wrap_database_errors
+        with self.errors:
+            driver = django.Database  # type: ignore[attr-defined]
+            self.line = driver.connect(**django.get_connection_params(), autocommit=True)
+
+    def start(self) -> bool:
+        with self.errors:
+            if is_behind_pooler(self.line):  # which would pass our hints to other clients
+                return False
+            self.line.execute(f"LISTEN {CHANNEL}")
+        return True
+
+    def fileno(self) -> int:
+        return int(self.line.fileno())
+
+    def heard(self) -> set[str]:
+        with self.errors:
+            return {notice.payload for notice in self.line.notifies(timeout=0)}
+
+    def close(self) -> None:
+        self.line.close()
+
+
+class Server(base.Server):
+    session_class = Session
+    can_notify = True
+    # Once a vacuum has found the table empty, every index looks as cheap as the primary key. The
+    # planner would look for ids in the poll index, and read the whole of it for each.
+    mistakes_indexes = True
+    # jsonb refuses \u0000. Escaped backslashes go first, so that they cannot pass for one.
+    json_of_bytes = (
+        "replace(replace(convert_from({}, 'UTF8'), E'\\\\\\\\', E'\\\\u005c'), "
+        "E'\\\\u0000', E'\\\\ufffd')::jsonb"
+    )
+    now_ms_sql = "SELECT extract(epoch FROM clock_timestamp()) * 1000"
+
+    def exact_collation(self) -> str:
+        return "C"
+
+    def tuning_sql(self, table: str, unique_indexes: Sequence[str]) -> list[str]:
+        return [
+            *self.vacuum_sql(table),
+            # After sampling one row, the planner would think kinds unique and use the wrong index.
+            f'ALTER TABLE {table} ALTER "pKind" SET (n_distinct = 1)',
+            # A claim adds a second entry beside each row's first, and would split every full page.
+            *[f"ALTER INDEX {index} SET (fillfactor = 48)" for index in unique_indexes],
+        ]
+
+    def vacuum_sql(self, table: str) -> list[str]:
+        # The default waits until a fifth of the table is dead, and claims scan dead rows.
+        return [
+            f"ALTER TABLE {table} SET (autovacuum_vacuum_scale_factor = 0.01, "
+            "autovacuum_vacuum_threshold = 1000, autovacuum_vacuum_cost_limit = 2000)"
+        ]
+
+    def add_index(self, schema_editor: Any, model: Any, index: Any) -> None:
+        concurrently = not self.connection.in_atomic_block
+        is_valid = self._index_validity(model._meta.db_table, index.name)
+        if is_valid is False:  # a concurrent build that was interrupted has left it
+            schema_editor.remove_index(model, index, concurrently=concurrently)
+        if not is_valid or schema_editor.collect_sql:
+            schema_editor.add_index(model, index, concurrently=concurrently)
+
+    def has_index(self, table: str, name: str) -> bool:
+        return bool(self._index_validity(table, name))
+
+    def _index_validity(self, table: str, name: str) -> bool | None:
+        """None if the table has no such index."""
+        with self.connection.cursor() as cursor:
+            cursor.execute(
+                "SELECT indisvalid FROM pg_index JOIN pg_class ON oid = indexrelid "
+                "WHERE indrelid = to_regclass(%s) AND relname = %s",
+                [self.connection.ops.quote_name(table), name],
+            )
+            return next((is_valid for (is_valid,) in cursor.fetchall()), None)
+
+    @contextmanager
+    def short_lock_wait(self, sql: str) -> Iterator[None]:
+        if " CONCURRENTLY " in sql:  # which holds nobody up, and cannot be in a transaction
+            yield
+            return
+        with transaction.atomic(self.connection.alias):
+            before = self._scalar("SHOW lock_timeout")
+            self._execute_unlogged("SET LOCAL lock_timeout = 200")
+            yield
+            self._execute_unlogged("SELECT set_config('lock_timeout', %s, true)", [before])
+
+    def is_lock_timeout(self, error: DatabaseError) -> bool:
+        return _sqlstate(error) == "55P03"
+
+    def is_already_done(self, error: DatabaseError) -> bool:
+        return _sqlstate(error) in _DONE_STATES
+
+    @contextmanager
+    def transaction(self, idle_ms: int) -> Iterator[None]:
+        with transaction.atomic(self.connection.alias):
+            # LOCAL, so that it works through PgBouncer and leaves the session as it was. The
+            # second setting is for a client that stops reading while the server sends it rows.
+            names = ("idle_in_transaction_session_timeout", "tcp_user_timeout")
+            statements = [f"SET LOCAL {name} = {idle_ms}" for name in names]
+            may_be_prepared = self.connection.settings_dict["OPTIONS"].get("server_side_binding")
+            for sql in statements if may_be_prepared else ["; ".join(statements)]:
+                self._execute_unlogged(sql)
+            yield
+
+    def _is_transient(self, error: DatabaseError) -> bool:
+        if state := _sqlstate(error):
+            return state.startswith(_TRANSIENT_STATES)
+        # The server did not answer at all. psycopg2 may report that as a bare DatabaseError.
+        return type(error) in (OperationalError, DatabaseError)
+
+    def is_read_only(self, error: BaseException) -> bool:
+        return _sqlstate(error) == _READ_ONLY
+
+    @property
+    def is_pooled(self) -> bool:
+        return bool(self.connection.settings_dict["OPTIONS"].get("pool"))
+
+    def reset_pool(self) -> None:
+        with suppress(KeyError):  # another thread has just done so
+            self.connection.close_pool()  # type: ignore[attr-defined]
+
+    def notify(self, kind: str) -> None:
+        if self.connection.connection is not None:
+            self._execute_unlogged("SELECT pg_notify(%s, %s)", [CHANNEL, kind])
+
+    def listen(self) -> Listener | None:
+        if self.connection.Database.__name__ != "psycopg":  # type: ignore[attr-defined]
+            return None
+        listener, started = Listener(self.connection), False
+        try:
+            started = listener.start()
+        finally:
+            if not started:
+                listener.close()
+        return listener if started else None
+
+    def check_settings(self) -> Iterator[CheckMessage]:
+        level = self.connection.settings_dict["OPTIONS"].get("isolation_level")
+        if isinstance(level, int) and level > 2:  # psycopg's IsolationLevel.READ_COMMITTED
+            yield self._isolation_warning(
+                "REPEATABLE READ" if level == 3 else "SERIALIZABLE",
+                _ISOLATION_HARM,
+                'Remove "isolation_level" from its OPTIONS, or give queues an alias without it.',
+            )
+
+    def check_server(self) -> Iterator[CheckMessage]:
+        yield from super().check_server()
+        level = self._scalar("SHOW default_transaction_isolation").upper()
+        if not level.startswith("READ"):
+            hint = "Set default_transaction_isolation to 'read committed' for this role."
+            yield self._isolation_warning(level, _ISOLATION_HARM, hint)
+
+
+def _sqlstate(error: BaseException) -> str | None:
+    cause = error.__cause__
+    return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)  # or psycopg2's
+
+
+class Upsert(base.Upsert):
+    table: Table
+    rows_per_statement = 2500
+
+    def _source(self, rows: Sequence[NewRow], columns: Sequence[str]) -> Sql:
+        # A column of the project's own may hold arrays, which cannot be unnested.
+        if len(rows) == 1 or len(columns) > len(OFFERED):
+            return super()._source(rows, columns)
+        return self.table.values_of(columns, rows)
+
+    def _key_among(self, keys: Sequence[tuple[str, str]]) -> Sql:
+        joined = self.table.sql("(old_row.{pKind} || '|' || old_row.{pKey})")
+        return f"{joined} = ANY(%s::text[])", [[f"{kind}|{key}" for kind, key in keys]]
+
+    def _was_inserted(self) -> str:
+        return "xmax = 0"
+
+
+__all__ = ["Claimer", "DueIndex", "GroupIndex", "Server", "Table", "Upsert"]

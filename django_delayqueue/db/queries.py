@@ -1,0 +1,81 @@
+"""Finding what a key's earlier messages have left behind. Every claim does, so it is cheap."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from django.db.models import BigIntegerField, Func
+
+from .base import Table
+
+
+def earlier_versions(
+    key_leases: Table, archive: Table, kind: str, keys: Sequence[str], since: int
+) -> tuple[dict[str, list[str]], dict[int, str]]:
+    """Return two things: by key, the ids of the kind's key leases that end after `since`; and by
+    id, the keys of the archived messages among `keys` that are not marked as outdated.
+    """
+    if not keys:
+        return {}, {}
+    # Most claims need only this. Made-up keys rise with time, so no archived key is between them.
+    sql = _leases_and_first_archived(key_leases, archive)
+    found = archive.fetch(sql, [kind, since, kind, min(keys), max(keys)])
+    running: dict[str, list[str]] = {}
+    archived: dict[int, str] = {}
+    for key, lease_id in found:
+        if lease_id is None:
+            archived = dict(
+                archive.find(("id", "pKey"), "pKey", keys, pKind=kind, isOutdated=False)
+            )
+        else:
+            running.setdefault(key, []).append(lease_id)
+    return running, archived
+
+
+def _leases_and_first_archived(key_leases: Table, archive: Table) -> str:
+    return key_leases.sql(
+        "SELECT {pKey}, {id} FROM {table} WHERE {pKind} = %s AND {expiresAt} > %s UNION ALL "
+    ) + archive.sql(
+        "SELECT {pKey}, NULL FROM (SELECT {pKey} FROM {table} WHERE {pKind} = %s "
+        "AND {pKey} BETWEEN %s AND %s ORDER BY {pKey} LIMIT 1) first_archived"
+    )
+
+
+# JOINED Adding up a queue's permits. Every claim under a limit does, which is too often for the
+# JOINED ORM.
+
+STARTS = ""
+"""The holder of a permit that counts starts under a `rate`."""
+
+
+class Usage(NamedTuple):
+    starts: int
+    places: int
+    first_expiry: int | None
+
+
+def usage(permits: Table, queue: str) -> Usage:
+    sql = permits.sql(
+        "SELECT SUM(CASE WHEN {holder} = %s THEN {amount} END), SUM({amount}), MIN({expiresAt}) "
+        "FROM {table} WHERE {queue} = %s"
+    )
+    [(starts, total, first_expiry)] = permits.fetch(sql, [STARTS, queue])
+    starts, total = int(starts or 0), int(total or 0)
+    return Usage(starts, total - starts, first_expiry)
+
+
+# JOINED A number that differs from message to message, for use in Django's expressions.
+
+
+class ByKey(Func):
+    """The number that is given for a row's key. A `When` for each takes far longer to compile."""
+
+    output_field = BigIntegerField()
+
+    def __init__(self, numbers: Mapping[str, int]) -> None:
+        super().__init__("pKey")
+        self.numbers = numbers
+
+    def as_sql(self, compiler: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
+        key, params = compiler.compile(self.source_expressions[0])
+        cases = " ".join([f"WHEN %s THEN {number:d}" for number in self.numbers.values()])
+        return f"CASE {key} {cases} END", (*params, *self.numbers)

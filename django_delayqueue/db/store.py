@@ -1,0 +1,281 @@
+"""Finding the table and the database that hold a queue's messages."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Self, TypeVar
+
+from django.apps import apps
+from django.core.exceptions import FieldError, ValidationError
+from django.db import connections, router
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import (
+    BigIntegerField,
+    Expression,
+    Field,
+    JSONField,
+    Model,
+    Q,
+    QuerySet,
+    Value,
+)
+from django.db.models.expressions import DatabaseDefault
+from django.db.models.functions import Cast
+
+from .. import db
+from ..core import registry, strict_json, validation
+from ..core.clock import BLOCKED
+from ..core.registry import Declaration, QueueRef
+from ..core.spec import QueueSpec
+from ..core.utils import grouped
+from ..exceptions import ConfigurationError, InvalidArgument
+from . import NewRow, RowRef, transactions
+from .columns import Shape, shape_of
+
+R = TypeVar("R")
+
+
+def app_model(name: str) -> type[Any]:
+    """One of this app's models. They are in a higher layer, so they are looked up late."""
+    return apps.get_registered_model("django_delayqueue", name)
+
+
+def database_of(queue: Declaration | None, model: type[Model]) -> str:
+    """The alias for a queue's rows. Its history and state are always in the same database."""
+    spec = queue and queue.spec
+    if spec and spec.using is not None:
+        if spec.using not in connections.settings:
+            raise ConfigurationError(f"{queue} uses {spec.using!r}, which is not in DATABASES.")
+        return spec.using
+    if spec and (own_model := spec.own_model):
+        return router.db_for_write(own_model)
+    ours = model._meta.app_label == "django_delayqueue"
+    return router.db_for_write(app_model("DelayedMessage") if ours else model)
+
+
+class Place(NamedTuple):
+    """A table in one database, which queues may share."""
+
+    model: type[Any]
+    using: str
+
+    def __str__(self) -> str:
+        return f"{self.model._meta.db_table} of {self.using!r}"
+
+
+class Store(NamedTuple):
+    """A queue, with the table and the database that hold its messages."""
+
+    queue: Declaration
+    spec: QueueSpec
+    model: type[Any]
+    using: str
+
+    @classmethod
+    def of(
+        cls, queue: QueueRef, model: type[Model] | None = None, using: str | None = None
+    ) -> Self:
+        """`model` is the table of the manager that was called, if one was."""
+        queue = registry.named(queue)
+        # Another table's manager must not strand a message where no worker looks for it.
+        table = queue.spec.own_model or (None if registry.is_settled(queue.kind) else model)
+        table = table or app_model("DelayedMessage")
+        return cls.at(queue, table, using or database_of(queue, table))
+
+    @classmethod
+    def at(cls, queue: Declaration, model: type[Model], using: str) -> Self:
+        return cls(queue, queue.spec, model, using)
+
+    @classmethod
+    def of_kind(cls, kind: str, model: type[Model], using: str) -> Self:
+        """For rows found in a table, which any program may have written."""
+        return cls.at(registry.of_kind(kind), model, using)
+
+    @property
+    def kind(self) -> str:
+        return self.spec.kind
+
+    @property
+    def shape(self) -> Shape:
+        return shape_of(self.model)
+
+    @property
+    def place(self) -> Place:
+        return Place(self.model, self.using)
+
+    @property
+    def connection(self) -> BaseDatabaseWrapper:
+        return connections[self.using]
+
+    @property
+    def dialect(self) -> db.Dialect:
+        return db.of(self.connection, self.model, self.spec.lease_ms)
+
+    @property
+    def table(self) -> db.Table:
+        return self.dialect.table
+
+    @property
+    def rows(self) -> QuerySet[Any]:
+        rows: QuerySet[Any] = self.model._base_manager.using(self.using)
+        return rows.filter(**self.shape.of_kind(self.kind))
+
+    def with_key(self, key: str) -> QuerySet[Any]:
+        return self.require_keys().rows.filter(pKey=validation.key(key))
+
+    def by_id(self, ids: Iterable[Any], *columns: str) -> dict[Any, Any]:
+        """Without naming the kind, which would let a planner look in the poll index."""
+        rows = self.model._base_manager.using(self.using)
+        found: dict[Any, Any] = (rows.only(*columns) if columns else rows).in_bulk(ids)
+        return found
+
+    def require_keys(self) -> Self:
+        if not self.shape.has_keys:
+            raise ConfigurationError(
+                f"The messages of {self.queue} are the rows of {self.model.__name__}, and have no "
+                "key or payload. Use their own methods, such as schedule()."
+            )
+        return self
+
+    def checked_filter(self, where: object) -> Q:
+        if not isinstance(where, Q):
+            raise InvalidArgument(f"where must be a Q object, not {type(where).__name__}.")
+        try:
+            self.rows.filter(where)
+        except (FieldError, TypeError, ValueError, ValidationError) as error:
+            raise InvalidArgument(f"where does not fit {self.model.__name__}: {error}") from error
+        return where
+
+    def related_table(self, model_name: str) -> QuerySet[Any]:
+        """One of this app's other tables, in the queue's database."""
+        rows: QuerySet[Any] = app_model(model_name)._default_manager.using(self.using)
+        return rows
+
+    def related_sql(self, model_name: str) -> db.Table:
+        """The same, for statements that are too frequent for the ORM."""
+        return db.of(self.connection, app_model(model_name), self.spec.lease_ms).table
+
+    def with_kind(self, kind: str) -> Self:
+        """The queue of this kind in the same table, which may be this one."""
+        return self if kind == self.kind else self.of_kind(kind, *self.place)
+
+    def beside(self, label: str, kind: str) -> Self:
+        """Another queue in the same database, by its model's label and its kind."""
+        return self.of_kind(kind, apps.get_model(label), self.using)
+
+    def run(self, operation: Callable[[], R]) -> R:
+        return transactions.run(self.connection, operation)
+
+
+def locate(
+    model: type[Model], using: str, rows: Iterable[Sequence[Any]]
+) -> list[tuple[Store, list[RowRef]]]:
+    """The stores of rows that the ORM has found, each given as its pk and its key fields."""
+    if shape_of(model).has_keys:
+        by_kind = sorted(grouped(rows, lambda row: row[1]).items())
+        return [
+            (Store.of_kind(kind, model, using), [_ref(*row) for row in same])
+            for kind, same in by_kind
+        ]
+    prepare = partial(model._meta.pk.get_db_prep_value, connection=connections[using])
+    refs = [RowRef(prepare(pk), str(pk), None) for (pk,) in rows]
+    return [(Store.at(registry.queue_on(model), model, using), refs)]
+
+
+def _ref(
+    pk: Any, kind: str, key: str, group: str | None = None, workflow: str | None = None
+) -> RowRef:
+    return RowRef(pk, key, None, group=group, workflow=workflow)
+
+
+def locate_instance(instance: Model, using: str) -> tuple[Store, RowRef]:
+    row = [getattr(instance, name) for name in ("pk", *shape_of(type(instance)).key_fields)]
+    [(store, [ref])] = locate(type(instance), using, [row])
+    return store, ref
+
+
+def by_table(stores: Iterable[Store]) -> list[list[Store]]:
+    """In groups that one transaction, and one statement, can serve."""
+    return list(grouped(stores, lambda store: store.place).values())
+
+
+# JOINED What puts a live row in each state. At any moment it is in exactly one.
+
+
+def states_at(now_ms: int) -> dict[str, Q]:
+    waiting = Q(scheduledAt__gt=now_ms, lockUuid__isnull=True) & ~Q(scheduledAt=BLOCKED)
+    return {
+        "due": Q(scheduledAt__lte=now_ms),
+        "scheduled": waiting & Q(failureCount=0),
+        "running": Q(scheduledAt__gt=now_ms, lockUuid__isnull=False),
+        "retrying": waiting & Q(failureCount__gt=0),
+        "blocked": Q(scheduledAt=BLOCKED),
+        "held": Q(scheduledAt__held=True),
+    }
+
+
+def bigint(ms: int | str) -> Expression:
+    """Milliseconds, or a column of them, to compute with. A bare int may be bound as 32 bits."""
+    return Cast(ms, BigIntegerField()) if isinstance(ms, str) else Value(ms, BigIntegerField())
+
+
+# JOINED The columns that a project adds by subclassing AbstractDelayedMessage.
+
+
+def add(store: Store, row: NewRow, given: Mapping[str, Any]) -> NewRow:
+    if not isinstance(given, Mapping):
+        raise InvalidArgument(f"fields must be a dict, not {type(given).__name__}.")
+    fields = store.shape.own_fields
+    unknown = set(given) - {name for field in fields for name in (field.name, field.attname)}
+    if unknown:
+        raise InvalidArgument(f"{store.model.__name__} has no field {unknown.pop()!r} of its own.")
+    columns: dict[str, Any] = {}
+    defaults: dict[str, Any] = {}
+    try:
+        instance = store.model(**given)
+        for field in fields:
+            was_given = field.name in given or field.attname in given
+            # A value that is made up anew for each offer must not make two offers differ.
+            generated = callable(field.default) or not field.editable
+            value = _prepared(store, field, field.pre_save(instance, add=not was_given))
+            (defaults if generated and not was_given else columns)[field.name] = value
+    except (TypeError, ValueError, ValidationError) as error:
+        raise InvalidArgument(f"The fields do not fit {store.model.__name__}: {error}") from error
+    return row._replace(own_columns=columns, own_defaults=defaults)
+
+
+def _prepared(store: Store, field: "Field[Any, Any]", value: Any) -> Any:
+    if isinstance(value, DatabaseDefault):
+        value = field.db_default
+        if hasattr(value, "resolve_expression"):
+            return value
+    if value is None and not field.null:
+        raise ValueError(f"{field.name} needs a value.")
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError(f"{field.name} contains a NUL character.")
+    if isinstance(field, JSONField):
+        strict_json.refuse_huge(value, f"field {field.name}")
+    try:
+        field.run_validators(field.to_python(value))
+    except ValidationError as error:
+        raise ValueError(f"{field.name}: {' '.join(error.messages)}") from None
+    return field.get_db_prep_save(value, store.connection)
+
+
+def dump(message: Model) -> dict[str, Any] | None:
+    """What the archive keeps, so that a requeue can restore the row to its own table."""
+    if type(message) is app_model("DelayedMessage"):
+        return None
+    values = {}
+    for field in shape_of(type(message)).own_fields:
+        value = field.value_from_object(message)
+        plain = value is None or isinstance(value, bool | int | float)
+        values[field.attname] = value if plain else field.value_to_string(message)
+    return {"model": message._meta.label_lower, "fields": values}
+
+
+def load(model: type[Model], dumped: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        field.attname: field.to_python(dumped[field.attname])
+        for field in shape_of(model).own_fields
+        if field.attname in dumped
+    }

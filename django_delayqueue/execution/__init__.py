@@ -1,1 +1,0 @@
-"""Runs one handler and returns its results. The worker and `testing.drain` share it."""

@@ -1,0 +1,134 @@
+"""What a message's exit does to its group. The end of its place is in `limits.free`."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from django.apps import apps
+from django.db import transaction
+from django.db.models import Max, QuerySet
+
+from ..core import clock
+from ..core.utils import grouped
+from ..db import in_callers_transaction
+from ..db.columns import chunks
+from ..db.store import Store, app_model
+from ..exceptions import InvalidArgument
+from ..lifecycle.exits import Exits, Removal, is_dead_letter
+from ..lifecycle.lease import Lease
+from . import debounce, line, permits
+
+# JOINED A dead letter stops its ordered group, until it is requeued, skipped or deleted.
+
+Archived = TypeVar("Archived", bound=QuerySet[Any])
+
+KEYS_PER_QUERY = 500
+
+
+def add(store: Store, dead: Sequence[Lease]) -> None:
+    """Call it in the transaction that archived them."""
+    stops, archive = store.related_table("GroupPermit"), store.related_table("ArchivedMessage")
+    for part in chunks(dead, KEYS_PER_QUERY):
+        rows = archive.filter(pKind=store.kind, pKey__in=[lease.key for lease in part])
+        newest = dict(rows.order_by().values_list("pKey").annotate(Max("id")))
+        stops.bulk_create(
+            stops.model(
+                holder=holder_of(newest[lease.key]),
+                queue=store.queue.name,
+                group=lease.group,
+                expiresAt=permits.NEVER,
+                deadLetter=newest[lease.key],
+            )
+            for lease in part
+        )
+
+
+def holder_of(archive_id: int) -> str:
+    return f"{permits.STOP}{archive_id}"
+
+
+def among(archived: Archived) -> Archived:
+    stops = app_model("GroupPermit").objects.filter(deadLetter__isnull=False)
+    return archived.filter(pk__in=stops.values("deadLetter"))
+
+
+def lift(archived: QuerySet[Any]) -> int:
+    if archived.query.is_sliced:
+        raise InvalidArgument("An action cannot be used on a slice: filter by pk instead.")
+    found = _find(archived)
+    for store, stops in found:
+        store.run(partial(_lift, store, stops))
+    return sum(len(stops) for _, stops in found)
+
+
+@contextmanager
+def discarding(archived: QuerySet[Any]) -> Iterator[None]:
+    """Wrap the deletion of these rows."""
+    found = [] if archived.query.is_sliced else _find(archived)
+    if not found:
+        yield
+        return
+    with transaction.atomic(archived.db):
+        for store, stops in found:
+            _lift(store, stops)
+        yield
+
+
+def _find(archived: QuerySet[Any]) -> list[tuple[Store, dict[str, str]]]:
+    """Each queue, with the group of each stop."""
+    rows = among(archived).order_by().values_list("pKind", "source", "pk", "group")
+    standard = app_model("DelayedMessage")
+    places = grouped(rows, lambda row: (row[0], row[1] and row[1]["model"]))
+    return [
+        (
+            Store.of_kind(kind, apps.get_model(label) if label else standard, archived.db),
+            {holder_of(pk): group for _, _, pk, group in same},
+        )
+        for (kind, label), same in places.items()
+    ]
+
+
+def _lift(store: Store, stops: dict[str, str]) -> None:
+    with store.table.transaction():
+        permits.end(store, stops)
+        line.advance_on_commit(store, set(stops.values()))
+
+
+class GroupReaction:
+    def applies_to(self, store: Store, rows: Iterable[Any]) -> bool:
+        # A consumer knows its queue's options. A producer or an operator's script may not.
+        in_groups = filter(line.group_of, rows)
+        return store.spec.groups is not None or any(not isinstance(r, Lease) for r in in_groups)
+
+    def lock_first(self, store: Store, exits: Exits, wait: bool) -> Exits:
+        return exits
+
+    def react(self, store: Store, exits: Exits) -> None:
+        options = store.spec.groups
+        exits = {row: exit for row, exit in exits.items() if row.group is not None}
+        if options is not None and options.stops_on_failure:
+            add(store, [row for row, exit in exits.items() if is_dead_letter(exit)])
+        if options is not None and options.debounce is not None:
+            debounce.finish_merged(store, exits)
+        if unleased := {row: exit for row, exit in exits.items() if row.token is None}:
+            _after_change(store, unleased)
+
+
+GROUPS = GroupReaction()
+
+
+def _after_change(store: Store, exits: Exits) -> None:
+    """For a row that an offer or an operator has changed, perhaps in a transaction that is long."""
+    lines = line.read(store, {row.group for row in exits}, 2)
+    # Two such transactions may each see the other's row at the front, and unblock nothing. So a
+    # claim looks again after the commit. A queue whose groups are only labels has no such claims.
+    in_doubt = [
+        group
+        for group, rows in lines.items()
+        if store.spec.groups is not None or any(row.scheduledAt == clock.BLOCKED for row in rows)
+    ]
+    permits.look_again(store, dict.fromkeys(in_doubt, 0))
+    # An offer or a view leaves it all to that claim, so as to lock no row but its own.
+    if not (Removal.REPLACED in exits.values() or in_callers_transaction(store.connection)):
+        line.unblock(store, line.waiting_fronts(lines))

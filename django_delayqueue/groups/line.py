@@ -1,0 +1,286 @@
+"""A group's messages in the order that they are to run, and unblocking the one at the front.
+
+Unblocking is always safe: it only brings the group to a claim, which decides what may start.
+"""
+
+import heapq
+from collections.abc import Collection, Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+from django.db.models import BigIntegerField, Case, ExpressionWrapper, F, Q, When
+from django.db.models.functions import Least
+from django.db.models.lookups import GreaterThan
+
+from ..core import clock, registry
+from ..core.utils import grouped
+from ..db import InLine, NewRow, Positions, Probe, RowRef, in_callers_transaction
+from ..db.store import Store, bigint
+from ..lifecycle import blocking, keys
+from . import permits
+
+# JOINED What the numbers in `groupPosition` mean. One index on it holds every group's line.  The
+# JOINED numbers are stored, so their meaning must not change. Equal positions go by id.
+
+_SPAN = 2**58
+_PRIORITY_STEP = 2**48  # more than any time in milliseconds
+
+REQUEUED = -6 * _SPAN
+"""Plus its id in the archive: a dead letter that had stopped its group, and so goes first."""
+STARTED = -5 * _SPAN
+"""Plus its index in its run: it keeps the turn of an ordered or debounced group."""
+MERGED = -4 * _SPAN
+"""Plus the id of the message that a debounce delivers in its place."""
+WAITING = -2 * _SPAN
+"""Adjusted by `waiting`: blocked in a group that is neither ordered nor debounced."""
+DELAYED = -_SPAN
+"""Plus its due time."""
+BY_ID = 0
+"""Undelayed, and its id shows the order of offering. This is the column's default."""
+
+ALL_MERGED = Positions(MERGED, MERGED + _SPAN - 1)
+ALL_WAITING = Positions(WAITING - _SPAN, DELAYED - 1)
+ALL_BY_ID = Positions(BY_ID, BY_ID)
+ALL_RANKED = Positions(1, 2**63 - 1)
+"""Undelayed too, but offered with a key. Such a row may have an old id, so it stores its `rank`."""
+
+
+def in_line(now: int) -> list[Positions]:
+    """All positions but those delayed beyond `now`. Read each range alone, and merge the rows."""
+    return [Positions(REQUEUED, DELAYED + now), ALL_BY_ID, ALL_RANKED]
+
+
+def rank(row: Any) -> int:
+    """The order of undelayed rows. There is room for a million keyed offers between two ids."""
+    return int(row.groupPosition or row.id << 20)
+
+
+def is_delayed(position: int) -> bool:
+    return DELAYED <= position < BY_ID
+
+
+def waiting(row: Any) -> int:
+    """By priority and then by due time, as in the queue itself."""
+    due_at = min(row.scheduledAtInitially, row.scheduledAt)
+    return int(WAITING - row.priority * _PRIORITY_STEP + due_at)
+
+
+def waiting_in_sql() -> Any:
+    due_at = Least(bigint("scheduledAtInitially"), bigint("scheduledAt"))
+    return bigint(WAITING) - bigint("priority") * bigint(_PRIORITY_STEP) + due_at
+
+
+def delayed_in_sql(due_at: Any) -> Any:
+    return bigint(DELAYED) + due_at
+
+
+def rescheduled(due_at: Any) -> Any:
+    """A message that is put off leaves the line until then. One that is to run now stays in it."""
+    was_delayed = Q(groupPosition__gte=DELAYED, groupPosition__lt=BY_ID)
+    is_put_off = Q(
+        GreaterThan(ExpressionWrapper(due_at, BigIntegerField()), bigint(clock.now_ms()))
+    )
+    moves = Q(group__isnull=False) & (was_delayed | is_put_off)
+    return Case(
+        When(moves, then=delayed_in_sql(due_at)),
+        default=F("groupPosition"),
+        output_field=BigIntegerField(),
+    )
+
+
+Lines = dict[str, list[InLine]]
+
+group_of = attrgetter("group")
+_by_position = attrgetter("groupPosition", "id")
+
+_IS_WAITING = blocking.BY_ITS_GROUP | Q(
+    groupPosition__gte=BY_ID,
+    attemptCount=0,
+    lockUuid__isnull=True,
+    scheduledAt=F("scheduledAtInitially"),
+)
+
+
+def is_waiting(row: InLine, now: int) -> bool:
+    """Blocked by its group, or undelayed but not due yet because its producer's clock is fast."""
+    return (row.scheduledAt == clock.BLOCKED and row.waitsFor is None) or (
+        row.scheduledAt > now
+        and row.scheduledAt == row.scheduledAtInitially
+        and row.groupPosition >= BY_ID
+        and not (row.attemptCount or row.lockUuid)
+    )
+
+
+def joined_at(row: InLine) -> int:
+    """When it was offered, or if it was delayed, when it fell due."""
+    if is_delayed(row.groupPosition):
+        return row.groupPosition - DELAYED
+    return max(row.createdAt, row.scheduledAtInitially)
+
+
+def read(store: Store, groups: Collection[str], depth: int) -> Lines:
+    """The first `depth` rows of each. Of a group with no order, only those that had to wait."""
+    options = store.spec.groups
+    is_serial = options is None or options.is_serial  # a producer need not know
+    ranges = in_line(clock.now_ms()) if is_serial else [ALL_WAITING]
+    found = read_ranges(store, groups, ranges, depth)
+    return {g: rows if len(rows) == 1 else _in_order(rows)[:depth] for g, rows in found.items()}
+
+
+def read_ranges(
+    store: Store,
+    groups: Collection[str],
+    ranges: Sequence[Positions],
+    depth: int,
+    *,
+    from_back: bool = False,
+    with_held: bool = False,
+) -> Lines:
+    if not groups:
+        return {}
+    # A group spans the kinds of a name, as those of plain and async tasks.
+    kinds = {store.kind, *[queue.kind for queue in registry.kinds_named(store.queue.name)]}
+    probe = Probe(ranges, depth, from_back, with_held)
+    return grouped(store.dialect.group_index.read(sorted(kinds), list(groups), probe), group_of)
+
+
+def _in_order(rows: list[InLine]) -> list[InLine]:
+    placed = sorted([row for row in rows if row.groupPosition < BY_ID], key=_by_position)
+    first = [row for row in placed if row.groupPosition < DELAYED]
+    undelayed = [row for row in rows if row.groupPosition >= BY_ID]
+    undelayed.sort(key=lambda row: (rank(row), row.id))
+    # A merge compares only the two heads, so no producer's clock can reorder either list.
+    return [*first, *heapq.merge(placed[len(first) :], undelayed, key=joined_at)]
+
+
+def advance(store: Store, groups: Collection[str]) -> None:
+    """Unblock the front of each, now that what it waited for has gone."""
+    unblock(store, waiting_fronts(read(store, groups, 1)))
+
+
+def advance_on_commit(store: Store, groups: Collection[str]) -> None:
+    """The same, but a view's transaction leaves it to the next claim, and so locks no other row."""
+    fronts = waiting_fronts(read(store, groups, 1))
+    if in_callers_transaction(store.connection):
+        permits.look_again(store, dict.fromkeys(map(group_of, fronts), 0))
+    else:
+        unblock(store, fronts)
+
+
+def waiting_fronts(lines: Lines) -> list[InLine]:
+    now = clock.now_ms()
+    return [rows[0] for rows in lines.values() if is_waiting(rows[0], now)]
+
+
+def unblock(store: Store, rows: Iterable[InLine]) -> None:
+    """It waits for no lock. A row that is locked is left to a later claim."""
+    missed = []
+    for kind, same in grouped(rows, attrgetter("pKind")).items():
+        moved = blocking.unblock(store.with_kind(kind), refs(same), _IS_WAITING)
+        missed += [row.group for row in same if row.id not in moved]
+    permits.look_again_soon(store, missed)
+
+
+def lock_unchanged(store: Store, rows: Iterable[InLine]) -> set[Any]:
+    """Return the ids of those that could be locked at once, and are still as they were read."""
+    columns, locked = store.dialect.group_index.columns, set()
+    for kind, same in grouped(rows, attrgetter("pKind")).items():
+        current = set(store.table.select(kind, refs(same), columns, lock="skip"))
+        locked |= {row.id for row in same if row in current}
+    return locked
+
+
+def refs(rows: Iterable[Any]) -> list[RowRef]:
+    return [RowRef(row.id, row.pKey, None) for row in rows]
+
+
+# JOINED Giving offered rows their places in line. It takes no lock on a group.
+
+
+def ranked(store: Store, rows: Sequence[NewRow]) -> list[NewRow]:
+    """Put undelayed rows at the back of their lines, by an explicit position.
+
+    After an upsert the ids cannot show the order: a replaced row keeps its id, and new ids are
+    given out in order of key.
+    """
+    options = store.spec.groups
+    if options is not None and not options.is_serial:
+        return list(rows)
+    groups = {row.group for row in rows if _is_undelayed(store, row)}
+    ranges = [ALL_BY_ID, ALL_RANKED]
+    backs = read_ranges(store, groups, ranges, 1, from_back=True, with_held=True)
+    last = {group: max(map(rank, found)) for group, found in backs.items()}
+    return [
+        row._replace(groupPosition=last.get(row.group, 0) + index)
+        if _is_undelayed(store, row)
+        else row
+        for index, row in enumerate(rows, 1)
+    ]
+
+
+def renumber_ties(store: Store, written: Sequence[NewRow]) -> None:
+    """Put a group's rows that are delayed until the same time in the order of offering.
+
+    Their ids decide, and an upsert gives those out in order of key. So they are inserted again,
+    which cannot deadlock now that their keys are locked.
+    """
+    options = store.spec.groups
+    if options is not None and not options.is_serial:
+        return
+    # Of a key that was written twice, the later row counts, in its own position.
+    latest = reversed({row[:2]: row for row in reversed(written)}.values())
+    delayed = [row for row in latest if row.pKind == store.kind and _is_delayed(row)]
+    ties = grouped(delayed, lambda row: (row.group, row.groupPosition)).values()
+    if not (tied := [row for rows in ties if len(rows) > 1 for row in rows]):
+        return
+    stored = {row.key: row for row in keys.lock_keys(store, [row.pKey for row in tied])}
+    # One that has taken over a workflow's events has more to it than its offer.
+    again = [row for row in tied if stored[row.pKey].workflow is None]
+    if (ids := [stored[row.pKey].id for row in again]) != sorted(ids):
+        store.table.delete(store.kind, [stored[row.pKey] for row in again])
+        store.dialect.upsert.insert(again)
+
+
+def still_waiting(store: Store, rows: Sequence[NewRow]) -> list[NewRow]:
+    """A replacement keeps `createdAt`, or a key offered over and over would escape `max_wait`."""
+    if store.spec.groups is None or store.spec.groups.max_wait is None:
+        return list(rows)
+    offered = [row.pKey for row in rows if row.pKind == store.kind and row.group is not None]
+    stored = map(InLine._make, store.table.find(InLine._fields, "pKey", offered, pKind=store.kind))
+    since = {
+        (old.pKind, old.pKey, old.group): old.createdAt
+        for old in stored
+        if old.groupPosition >= BY_ID
+    }
+    return [row._replace(createdAt=since.get((*row[:2], row.group), row.createdAt)) for row in rows]
+
+
+def blocked_behind_firsts(store: Store, rows: Sequence[NewRow]) -> tuple[list[NewRow], list[int]]:
+    """Store all but the first of each group as blocked, and also return the indexes of those.
+
+    So a claim does not have to work through one group's large batch to reach other groups.
+    """
+    options, lined_up = store.spec.groups, list(rows)
+    if options is None or len(rows) == 1 or len({row[:2] for row in rows}) < len(rows):
+        return lined_up, []
+    firsts: dict[tuple[str, int], int] = {}
+    for index, row in enumerate(rows):
+        if row.group is None or row.pKind != store.kind or row.groupPosition < BY_ID:
+            continue
+        if firsts.setdefault((row.group, row.priority), index) != index:
+            position = row.groupPosition if options.is_serial else waiting(row)
+            lined_up[index] = row._replace(scheduledAt=clock.BLOCKED, groupPosition=position)
+    return lined_up, list(firsts.values())
+
+
+def stand_in_for(store: Store, ignored_firsts: Iterable[NewRow]) -> None:
+    """Set a timer for each group whose first offer was ignored, or the rest would stay blocked."""
+    permits.look_again(store, {row.group: 0 for row in ignored_firsts})
+
+
+def _is_delayed(row: NewRow) -> bool:
+    return row.group is not None and is_delayed(row.groupPosition)
+
+
+def _is_undelayed(store: Store, row: NewRow) -> bool:
+    return row.group is not None and row.pKind == store.kind and row.groupPosition == BY_ID

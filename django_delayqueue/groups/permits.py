@@ -1,0 +1,155 @@
+"""What a group's blocked messages wait for. When a permit goes, its group's line advances.
+
+The start of `holder` tells the sort:
+
+place   A running message, under `concurrency`, `ordered` or `debounce`. It expires with the lease.
+start   So many starts, until they no longer count against `rate`.
+stop    A dead letter that has stopped an ordered group. It never expires.
+timer   The group has to be looked at again, as at the end of a debounce.
+ended   Names a permit that is over, for the next claim to delete.
+"""
+
+import secrets
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from django.db.models import QuerySet
+
+from .. import db
+from ..core import clock
+from ..core.utils import grouped
+from ..db import PerRow
+from ..db.columns import text_refs
+from ..db.store import Store
+from ..db.transactions import wake_workers
+from .options import Groups
+
+PLACE, START, STOP, TIMER, ENDED = "place/", "start/", "stop/", "timer/", "ended/"
+NEVER = clock.LATEST
+UNLIMITED = 2**31
+LOCKED_RETRY_MS = 50
+MOST_EXPIRED = 2000
+
+
+class Permit(NamedTuple):
+    holder: str
+    group: str
+    amount: int
+    expiresAt: int
+
+
+Permits = dict[str, list[Permit]]
+"""By group."""
+
+
+def of_queue(store: Store) -> QuerySet[Any]:
+    return store.related_table("GroupPermit").filter(queue=store.queue.name)
+
+
+def of_groups(store: Store, groups: Collection[str]) -> Permits:
+    rows = _table(store).find(Permit._fields, "group", list(groups), queue=store.queue.name)
+    return grouped(map(Permit._make, rows), lambda permit: permit.group)
+
+
+def of_sort(sort: str, permits: Iterable[Permit]) -> list[Permit]:
+    return [permit for permit in permits if permit.holder.startswith(sort)]
+
+
+def room(options: Groups, permits: Sequence[Permit]) -> int:
+    """How many more of a group's messages may start."""
+    most = UNLIMITED
+    if options.is_serial:
+        if permits and (
+            of_sort(PLACE, permits) or (options.stops_on_failure and of_sort(STOP, permits))
+        ):
+            return 0
+    elif options.concurrency is not None:
+        most = options.concurrency - len(of_sort(PLACE, permits))
+    if options.rate_limit is not None:
+        starts = sum(permit.amount for permit in of_sort(START, permits))
+        most = min(most, options.rate_limit.starts - starts)
+    return max(most, 0)
+
+
+def next_expiry(store: Store) -> int | None:
+    expiring = of_queue(store).filter(expiresAt__lt=NEVER).order_by("expiresAt")
+    first = expiring.values_list("expiresAt", flat=True).first()
+    return None if first is None else clock.to_ms(first)
+
+
+def place_of(token: str | None, id: Any) -> str:
+    return f"{PLACE}{token}/{id}"
+
+
+def group_of_place(store: Store, token: str, id: Any) -> str | None:
+    place = of_queue(store).filter(holder=place_of(token, id)).values_list("group", flat=True)
+    return None if store.spec.groups is None else store.run(place.first)
+
+
+def add(store: Store, permits: Sequence[Permit]) -> None:
+    name = store.queue.name
+    _table(store).insert((*Permit._fields, "queue"), [(*permit, name) for permit in permits])
+
+
+def count_starts(store: Store, starts: Mapping[str, int], known: Permits, until: int) -> None:
+    """Starts that stop counting at the same time share a row."""
+    new, amounts = [], PerRow()
+    for group, count in starts.items():
+        same = [each for each in of_sort(START, known.get(group, ())) if each.expiresAt == until]
+        if same:
+            amounts[same[0].holder] = same[0].amount + count
+        else:
+            new.append(Permit(_unique(START), group, count, until))
+    add(store, new)
+    _table(store).update(store.kind, text_refs(amounts), {"amount": amounts})
+
+
+def look_again(store: Store, times: Mapping[str, int]) -> None:
+    """Have a claim advance these groups at their times. It is an INSERT, and locks nothing."""
+    if times:
+        add(store, [Permit(_unique(TIMER), group, 0, at) for group, at in times.items()])
+        wake_workers(store.connection, store.kind, min(times.values()))
+
+
+def look_again_soon(store: Store, groups: Iterable[str]) -> None:
+    look_again(store, dict.fromkeys(groups, clock.after(LOCKED_RETRY_MS)))
+
+
+def lock(store: Store, holders: Iterable[str]) -> set[str]:
+    """Return those that could be locked at once."""
+    return _table(store).lock(store.kind, text_refs(holders), wait=False)
+
+
+def extend(store: Store, holders: Collection[str], until: int, *, wait: bool) -> set[str]:
+    """Return those that were extended."""
+    return _table(store).update(store.kind, text_refs(holders), {"expiresAt": until}, wait=wait)
+
+
+def end(store: Store, holders: Collection[str]) -> None:
+    """Delete them. One that a claim has locked to block rows behind it is left to a later claim."""
+    deleted = _table(store).delete(store.kind, text_refs(holders), wait=False)
+    end_at_next_claim(store, [holder for holder in holders if holder not in deleted])
+
+
+def end_at_next_claim(store: Store, holders: Sequence[str]) -> None:
+    if found := _table(store).find(("holder", "group"), "holder", holders):
+        add(store, [Permit(f"{_unique(ENDED)}/{holder}", group, 0, 0) for holder, group in found])
+        wake_workers(store.connection, store.kind, 0)
+
+
+def expire(store: Store, lapsed_before: int) -> set[str]:
+    """Delete those whose time has come, and return their groups. Only a claim may call this."""
+    rows = of_queue(store).filter(expiresAt__lte=clock.now_ms()).order_by("expiresAt")
+    rows = rows.exclude(holder__startswith=PLACE, expiresAt__gt=lapsed_before)
+    found = dict(rows.values_list("holder", "group")[:MOST_EXPIRED])
+    named = {holder.split("/", 2)[2] for holder in found if holder.startswith(ENDED)}
+    _table(store).delete(store.kind, text_refs(found.keys() | named), wait=False)
+    return set(found.values())
+
+
+def _unique(sort: str) -> str:
+    return sort + secrets.token_hex(12)
+
+
+def _table(store: Store) -> db.Table:
+    return store.related_sql("GroupPermit")

@@ -1,0 +1,116 @@
+"""Removing what is past its time, one small chunk a call."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from django.db import connections
+from django.db.models import Q, QuerySet
+
+from ..core import clock, conf
+from ..core.kinds import is_task
+from ..core.utils import grouped
+from ..db import transactions
+from ..db.columns import shape_of
+from ..db.store import Store, app_model, states_at
+from . import bulk, replaced_calls
+from .exits import EXPIRED
+
+# JOINED Why history may be kept past `keep`: a stream has acked it, or an export has yet to copy
+# JOINED it.
+
+DAY_MS = 86_400_000
+STREAMED_MS = 7 * DAY_MS
+"""A sink may drop rows that it was handed, so what a stream has acked can be requeued this long."""
+UNEXPORTED_DAYS, WARNING_DAYS = 7, 2
+
+# The names of marks. A stream's are followed by its queue's kind.
+EXPORTED, STREAM_ACKED, STREAM_FAILED = "exported", "acked/", "failed/"
+
+
+def mark(using: str, name: str) -> None:
+    """Note that something has happened just now."""
+    marks, now = app_model("PipelineMark").objects.using(using), clock.now_ms()
+
+    def write() -> None:
+        if not marks.filter(name=name).update(at=now):
+            marks.bulk_create([marks.model(name=name, at=now)], ignore_conflicts=True)
+
+    transactions.run(connections[using], write)
+
+
+def marks(using: str) -> dict[str, int]:
+    """Return when each thing last happened."""
+    rows = app_model("PipelineMark").objects.using(using).values_list("name", "at")
+    found = transactions.run(connections[using], lambda: list(rows.all()))
+    return {name: clock.to_ms(at) for name, at in found}
+
+
+class Retention:
+    """What may be pruned from the archive of one database, as of now."""
+
+    def __init__(self, using: str, *, only_exported: bool = False) -> None:
+        self.marks, self.now = marks(using), clock.now_ms()
+        self.only_exported = only_exported or conf.options().PRUNE_ONLY_EXPORTED
+        self.awaits_export = self.only_exported is None and EXPORTED in self.marks
+
+    def keep_ms(self, store: Store) -> int | None:
+        keep_ms, acked_at = store.spec.keep_ms, self.marks.get(STREAM_ACKED + store.kind)
+        if keep_ms is None or acked_at is None or acked_at + STREAMED_MS < self.now:
+            return keep_ms
+        return max(keep_ms, STREAMED_MS)
+
+    def older_than(self, age_ms: int) -> Q:
+        """The rows that finished so long ago, less those that have to wait for an export."""
+        old, exported = Q(finishedAt__lte=self.now - age_ms), Q(exportedAt__isnull=False)
+        if self.awaits_export:
+            return old & (
+                exported | Q(finishedAt__lte=self.now - age_ms - UNEXPORTED_DAYS * DAY_MS)
+            )
+        return old & exported if self.only_exported else old
+
+    def is_about_to_lose(self, store: Store) -> bool:
+        """Whether some of a queue's history will soon be pruned without having been exported."""
+        if not self.awaits_export or not (keep_ms := self.keep_ms(store)):
+            return False
+        before = self.now - keep_ms - (UNEXPORTED_DAYS - WARNING_DAYS) * DAY_MS
+        rows = store.related_table("ArchivedMessage").filter(
+            outcome__in=["succeeded", "expired"], pKind=store.kind, finishedAt__lte=before
+        )
+        return rows.filter(exportedAt=None).exists()
+
+
+def prune_history(stores: Iterable[Store], *, only_exported: bool = False) -> Iterator[int]:
+    """Delete successes, expired messages and replaced calls past `keep`. Yields chunks' counts."""
+    for using, same in grouped(stores, lambda store: store.using).items():
+        retention = Retention(using, only_exported=only_exported)
+        history = app_model("ArchivedMessage").objects.using(using)
+        for keep_ms, alike in grouped(same, retention.keep_ms).items():
+            if keep_ms is not None:
+                kinds = [store.kind for store in alike]
+                rows = history.filter(outcome__in=["succeeded", "expired"], pKind__in=kinds)
+                yield from delete_in_chunks(rows.filter(retention.older_than(keep_ms)))
+                if tasks := list(filter(is_task, kinds)):
+                    rows = history.filter(replaced_calls.IS_COPY, pKind__in=tasks)
+                    yield from delete_in_chunks(rows.filter(retention.older_than(keep_ms)))
+
+
+def delete_in_chunks(rows: QuerySet[Any]) -> Iterator[int]:
+    def delete() -> int:
+        ids = list(rows.values_list("pk", flat=True)[: bulk.CHUNK])
+        doomed = rows.model.objects.using(rows.db).filter(pk__in=ids).only("pk")
+        return int(doomed.delete()[0]) if ids else 0
+
+    while count := transactions.run(connections[rows.db], delete):
+        yield count
+
+
+def clear_expired(model: type[Any], using: str) -> Iterator[int]:
+    """Remove the expired messages of a whole table, so that queues nobody polls vanish too."""
+    while shape_of(model).has_keys:
+        rows, now = model._base_manager.using(using), clock.now_ms()
+        expired = rows.filter(expiresAt__lte=now).exclude(states_at(now)["running"])
+        ids = list(expired.order_by("expiresAt").values_list("pk", flat=True)[: bulk.CHUNK])
+        count = bulk.finish_all(expired.filter(pk__in=ids), EXPIRED, wait=False)
+        if not count:
+            return
+        yield count

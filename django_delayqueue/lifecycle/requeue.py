@@ -1,0 +1,161 @@
+"""Bringing archived messages back to life."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from django.apps import apps
+from django.db import IntegrityError, connections, transaction
+from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models.functions import Length
+
+from .. import db
+from ..campaigns.memory import not_listed
+from ..core import clock, strict_json
+from ..db import NewRow, transactions
+from ..db import store as own_columns
+from ..db.columns import OFFERED, chunks
+from ..db.store import Store, app_model
+from ..exceptions import InvalidArgument
+from ..groups import exits, line, permits
+from ..offers import Outcome
+from ..steps import children, cleanup, gathers
+from ..steps.repair import count_missing_children
+from . import bulk, trail
+from .offer import write_rows
+
+_LIVE_ONLY = ("scheduledAt", "groupPosition")
+_IS_NEWER = Q(pKind=OuterRef("pKind"), pKey=OuterRef("pKey"), pk__gt=OuterRef("pk"))
+
+
+def is_outdated(archive: QuerySet[Any]) -> Q:
+    """Matches the rows of the archive whose keys have been offered again since."""
+    return Q(isOutdated=True) | Q(Exists(archive.filter(_IS_NEWER)))
+
+
+def requeue(archived: QuerySet[Any], *, force: bool, resume: bool = True) -> int:
+    """Without `resume`, what becomes of a workflow's records is up to the caller."""
+    if archived.query.is_sliced:
+        raise InvalidArgument("An action cannot be used on a slice: filter by pk instead.")
+    using = archived.db
+    whole = archived.model._base_manager.using(using)
+    # Rows are walked oldest first. Otherwise, once a key's newest row had left the archive, the
+    # one before it would pass for the newest.
+    newest = archived.filter(~Exists(archived.filter(_IS_NEWER))).annotate(size=Length("payload"))
+    if not force:
+        newest = newest.filter(Q(outcome="succeeded") | ~is_outdated(whole))
+    # What fails again while this runs is not retried a second time.
+    last = whole.order_by("-pk").values_list("pk").first()
+    count = 0
+    newest = newest.filter(pk__lte=last[0] if last else 0)
+    # A debounce delivers the last in line, so those that it had merged have to be back first.
+    merged = Q(outcome="failed", group__isnull=False, lastAttemptAt__isnull=True)
+    passes = newest.filter(merged), newest.exclude(merged)
+    for chunk in chain.from_iterable(bulk.walk(rows, "size") for rows in passes):
+        for part in chunks(chunk, bulk.CHUNK, lambda row: row[1]):
+            restore = partial(_restore, using, [pk for pk, _ in part], force=force, resume=resume)
+            count += transactions.run(connections[using], restore)
+    return count
+
+
+def _restore(using: str, ids: Sequence[int], *, force: bool, resume: bool) -> int:
+    archive, standard = (
+        app_model("ArchivedMessage")._base_manager.using(using),
+        app_model("DelayedMessage"),
+    )
+    with db.of(connections[using], standard).table.transaction(savepoint=True):
+        groups: dict[tuple[str, Any], list[Any]] = {}
+        # Locked, so that of two operators who retry a dead letter only one succeeds.
+        for row in archive.filter(pk__in=ids).order_by("pk").select_for_update():
+            if row.isOutdated and row.outcome != "succeeded" and not force:
+                continue  # a later message has been claimed since this one was chosen
+            model = apps.get_model(row.source["model"]) if row.source else standard
+            groups.setdefault((row.pKind, model), []).append(row)
+        restored = []
+        stopping = set(exits.among(archive.filter(pk__in=ids)).values_list("pk", flat=True))
+        for (kind, model), rows in groups.items():
+            store = Store.of_kind(kind, model, using)
+            rows = _whose_parents_exist(store, not_listed(store, rows))
+            if store.spec.groups is not None and store.spec.groups.debounce is not None:
+                rows.sort(key=lambda row: row.lastAttemptAt or row.createdAt)
+            created = _offer_again(store, rows, stopping)
+            # Not at once: a claim that has not seen the row must not see its group free either.
+            permits.end_at_next_claim(
+                store, [exits.holder_of(r.pk) for r in created if r.pk in stopping]
+            )
+            # Among other things, this tells a schedule that the tick is no longer its to remove.
+            keys = [row.pKey for row in created]
+            store.rows.filter(pKey__in=keys).update(trail=trail.extended(None, "requeued"))
+            # A success is sent again from the start, and its records stay with its history.
+            undone = [row for row in created if row.outcome != "succeeded"]
+            children.reopen(store, [row.pKey for row in undone])
+            for row in undone if resume else ():
+                if row.workflow is not None:
+                    _resume(store, row)
+            restored += created
+        # A success stays in the history. Anything else has been undone.
+        archive.filter(pk__in=[row.pk for row in restored if row.outcome != "succeeded"]).delete()
+    return len(restored)
+
+
+def _resume(store: Store, row: Any) -> None:
+    """Give it back its records, and undo the failure of a step or a wait if that ended it."""
+    store.with_key(row.pKey).update(workflow=row.workflow)
+    cleanup.forget_fatal(store, row.workflow, row.errorSummary or "")
+    for gather in gathers.of_workflows(store, [row.workflow]):
+        if gather.isFatal or gather.pending:
+            kinds = [each.kind for each in gather.child_stores(store)]
+            children = store.related_table("ArchivedMessage").exclude(outcome="succeeded")
+            children = children.filter(gathers.keys_of(gather.id), pKind__in=kinds)
+            if not gather.isFatal:  # only those that were cancelled along with it
+                counted = gathers.results_of(store, gather.id).values("key")
+                children = children.exclude(pKey__in=counted)
+            requeue(children, force=False)
+            count_missing_children(store, gather.id)
+
+
+def _offer_again(store: Store, rows: list[Any], stopping: set[int]) -> list[Any]:
+    """Return those that are live again. A row that a constraint refuses now stays archived."""
+    # Ranked here, or a claim would take a row with its old due time for a delayed one.
+    new = line.ranked(store, [_new_row(store, row, row.pk in stopping) for row in rows])
+    try:
+        with transaction.atomic(store.using):
+            written = write_rows(store, new)
+    except IntegrityError:
+        return (
+            [] if len(rows) == 1 else [row for row in rows if _offer_again(store, [row], stopping)]
+        )
+    return [row for row, outcome in zip(rows, written, strict=True) if outcome is Outcome.CREATED]
+
+
+def _whose_parents_exist(store: Store, rows: list[Any]) -> list[Any]:
+    """The archive has no foreign keys, so what a row pointed to may have been deleted since."""
+    field: Any
+    for field in store.shape.own_fields:
+        if field.is_relation:
+            wanted = {row: field.to_python(row.source["fields"].get(field.attname)) for row in rows}
+            column = field.target_field.attname
+            parents = field.related_model._base_manager.using(store.using)
+            found = parents.filter(**{f"{column}__in": wanted.values()}).values_list(
+                column, flat=True
+            )
+            existing = {None, *found}
+            rows = [row for row in rows if wanted[row] in existing]
+    return rows
+
+
+def _new_row(store: Store, row: Any, goes_first: bool) -> NewRow:
+    now = clock.now_ms()
+    kept = {name: getattr(row, name) for name in OFFERED if name not in _LIVE_ONLY}
+    new = NewRow(**kept, scheduledAt=now, can_update=False)._replace(
+        scheduledAtInitially=clock.to_ms(row.scheduledAtInitially),
+        createdAt=now,
+        headers=strict_json.sorted_text(row.headers) if row.headers else None,
+        context=strict_json.sorted_text(row.context) if row.context else None,
+        expiresAt=None,
+        groupPosition=line.REQUEUED + row.pk if goes_first else line.BY_ID,
+    )
+    if row.source is None:
+        return new
+    return own_columns.add(store, new, own_columns.load(store.model, row.source["fields"]))

@@ -1,1 +1,0 @@
-"""What an operator does to many messages at once, and what keeps the tables small."""

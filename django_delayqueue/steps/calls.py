@@ -1,0 +1,238 @@
+"""`step` and `sleep`."""
+
+import asyncio
+import inspect
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import datetime
+from functools import partial
+from typing import Any, TypeVar
+
+from asgiref.sync import iscoroutinefunction, sync_to_async
+
+from ..core import clock, middleware, validation
+from ..core.clock import Duration
+from ..exceptions import StepError
+from ..lifecycle.exits import as_json
+from . import failures
+from .journal import Journal, MessageLocked, Suspension, checking, running_step, waits_for_locks
+from .records import CANCELLED, FAILURES, SLEEP, STEP, Record
+from .side_by_side import PATIENCE, current_task
+
+Function = Callable[..., Any]
+
+
+def step(journal: Journal, name: str, function: Function, args: Any, kwargs: Any) -> Any:
+    call = journal.next_call(STEP, name)
+    record = journal.begin(call)
+    if record is not None and record.sort == STEP:
+        return record.value
+    if record is not None and record.sort in FAILURES:
+        journal.failures.replayed(record, rebuilt := failures.rebuild(record))
+        raise rebuilt
+    try:
+        with inside(journal, call, function):
+            value = function(*args, **kwargs)
+        if inspect.iscoroutine(value):
+            value.close()
+            raise StepError(f"The step {call} is async. Use `await message.astep(...)`.")
+        record = finished(call, value)
+    except Exception as error:
+        journal.failures.raised(call, error)
+        raise
+    return journal.write(record).value
+
+
+@contextmanager
+def inside(journal: Journal, call: Record, function: Function) -> Iterator[None]:
+    if not callable(function):
+        raise StepError(
+            f"The step {call} needs a function, not {type(function).__name__}. "
+            "Pass the function and its arguments, and do not call it."
+        )
+    token = running_step.set((journal.lease, call))
+    try:
+        with _middleware_around(journal, call):
+            yield
+    finally:
+        running_step.reset(token)
+
+
+def _middleware_around(journal: Journal, call: Record) -> AbstractContextManager[None]:
+    if not middleware.installed():
+        return nullcontext()
+    return middleware.around("around_step", journal.lease.envelope(), call.name)
+
+
+def finished(call: Record, value: Any) -> Record:
+    with checking():
+        result = as_json(value, f"result of the step {call}")
+    return call._replace(finishedAt=clock.now_ms(), result=result)
+
+
+def sleep(
+    journal: Journal, call: Record, duration: Duration | None, until: datetime | None
+) -> None:
+    if (duration is None) == (until is None):
+        raise StepError(f"The sleep {call} needs either a duration or until.")
+    journal.require_no_transaction(call)
+    record, now = journal.begin(call), clock.now_ms()
+    if record is None:
+        with checking(f"The sleep {call} was refused: "):
+            record = call._replace(until=_end_of_sleep(duration, until, now))
+    if record.finishedAt is not None:
+        return
+    if record.until is not None and record.until <= now:
+        journal.write(record._replace(finishedAt=now))
+        return
+    if record.id not in journal.records:
+        journal.write(record)
+    raise journal.suspension(record.until, f"{SLEEP}/{call.name}")
+
+
+def _end_of_sleep(duration: Duration | None, until: datetime | None, now: int) -> int:
+    if until is not None:
+        return validation.moment_ms(until, "until")
+    return validation.in_range(now + validation.duration_ms(duration, "duration"), "duration")
+
+
+# JOINED Steps and waits in an async handler, whose tasks may call them side by side.
+
+R = TypeVar("R")
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.01, 0.5
+
+
+async def astep(journal: Journal, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+    call, is_in_order = await _next_call(journal, STEP, name)
+    with _running(journal):
+        record = await _begin(journal, call, is_in_order)
+        if record is None:
+            return await _run(journal, call, function, args, kwargs)
+        if record.sort != CANCELLED:
+            return await _replay(journal, record)
+    await _wait_to_be_cancelled(journal, record)
+    with _running(journal):
+        return await _run(journal, call, function, args, kwargs)
+
+
+async def wait(journal: Journal, sort: str, name: str, do: Callable[..., R], *args: Any) -> R:
+    """A message has one due time and one `waitsFor`, so it cannot wait for two things."""
+    call, is_in_order = await _next_call(journal, sort, name)
+    if (other := journal.tasks.open_wait) is not None:
+        journal.refusal = StepError(f"{call} waits beside {other}. Await one and then the other.")
+        raise journal.refusal
+    journal.tasks.open_wait = call
+    try:
+        record = await _begin(journal, call, is_in_order) or journal.placed(call)
+        call = call._replace(position=record.position)
+        async with journal.turns.take(call):
+            return await when_unlocked(partial(do, journal, call, *args))
+    except Suspension:
+        await _let_steps_end(journal)
+        raise
+    finally:
+        journal.tasks.open_wait = None
+
+
+async def _next_call(journal: Journal, sort: str, name: str) -> tuple[Record, bool]:
+    """Number a call, before anything is awaited, and say if a replay will give it that number."""
+    try:
+        return journal.next_call(sort, name), journal.tasks.enter(name)
+    except Suspension:
+        await _let_steps_end(journal)
+        raise
+
+
+async def _begin(journal: Journal, call: Record, is_in_order: bool) -> Record | None:
+    # Let other tasks start even if this call is recorded, or a replay would reorder their calls.
+    await asyncio.sleep(0)
+    journal.failures.go_on()
+    if not journal.is_loaded or journal.failures.unstored():
+        await when_unlocked(journal.catch_up)
+    if (record := journal.recorded(call)) is None and not is_in_order:
+        journal.refusal = StepError(
+            f"Two asyncio tasks use the name {call.name!r}, and a replay could swap their records. "
+            "Give each its own name, such as with the id of its item."
+        )
+        raise journal.refusal
+    return record
+
+
+async def _run(journal: Journal, call: Record, function: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        try:
+            with inside(journal, call, function):
+                start = function if iscoroutinefunction(function) else sync_to_async(function)
+                value = await start(*args, **kwargs)
+                if inspect.isawaitable(value):  # from a lambda, say
+                    value = await value
+            record = journal.placed(finished(call, value))
+        except Exception as error:
+            async with journal.turns.take(call := journal.placed(call)):
+                journal.failures.raised(call, error, journal.tasks.witnesses(error))
+                raise
+        async with journal.turns.take(record):
+            return (await when_unlocked(partial(journal.write, record))).value
+    except asyncio.CancelledError as error:
+        seconds = json.dumps(round(time.monotonic() - journal.tasks.began, 3))
+        journal.failures.raised(journal.placed(call)._replace(result=seconds), error)
+        raise
+
+
+async def _replay(journal: Journal, record: Record) -> Any:
+    async with journal.turns.take(record):
+        if record.sort == STEP:
+            return record.value
+        error = failures.rebuild(record)
+        journal.failures.replayed(record, error, journal.tasks.witnesses(error))
+        raise error
+
+
+async def _wait_to_be_cancelled(journal: Journal, record: Record) -> None:
+    """Give the timeout or the race that cancelled this step the time to do so again.
+
+    If it does not, the replay has taken another path, on which the step has to run.
+    """
+    journal.tasks.parked.add(task := current_task())
+    try:
+        await asyncio.sleep(record.value + PATIENCE)
+    finally:
+        journal.tasks.parked.discard(task)
+
+
+@contextmanager
+def _running(journal: Journal) -> Iterator[None]:
+    journal.tasks.running.add(ended := asyncio.get_running_loop().create_future())
+    try:
+        yield
+    finally:
+        journal.tasks.running.remove(ended)
+        ended.set_result(None)
+
+
+async def _let_steps_end(journal: Journal) -> None:
+    """Hold a suspension back until other tasks' steps are recorded, or they would run again."""
+    while journal.tasks.running:
+        await asyncio.wait(journal.tasks.running)
+
+
+async def when_unlocked(write: Callable[[], R]) -> R:
+    """All async handlers share the ORM's one thread, so it must not wait for a view's lock."""
+    pause = FIRST_PAUSE
+    while True:
+        try:
+            return await sync_to_async(_without_waiting)(write)
+        except MessageLocked:
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, LONGEST_PAUSE)
+
+
+def _without_waiting(write: Callable[[], R]) -> R:
+    token = waits_for_locks.set(False)
+    try:
+        return write()
+    finally:
+        waits_for_locks.reset(token)

@@ -1,0 +1,90 @@
+"""What a message's exit does to its workflow, and to its parent's."""
+
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
+
+from ..core.utils import grouped
+from ..db import RowRef
+from ..db.columns import text_refs
+from ..db.store import Store
+from ..exceptions import ChildFailed
+from ..lifecycle import blocking
+from ..lifecycle.exits import (
+    Exits,
+    Expired,
+    Failed,
+    Removal,
+    Snoozed,
+    Succeeded,
+    Suspended,
+    is_archived,
+)
+from . import children, cleanup, events, gathers, records
+
+
+class StepReaction:
+    def applies_to(self, store: Store, rows: Iterable[Any]) -> bool:
+        return store.shape.has_keys and (
+            any(map(attrgetter("workflow"), rows)) or gathers.has_child(rows)
+        )
+
+    def lock_first(self, store: Store, exits: Exits, wait: bool) -> Exits:
+        busy = children.lock_parents(store, children.ending_children(exits), wait=wait)
+        return {row: exit for row, exit in exits.items() if row not in busy} if busy else exits
+
+    def react(self, store: Store, exits: Exits) -> None:
+        ended = children.ending_children(exits)
+        children.record(store, {row.key: children.ending_of(exits[row]) for row in ended})
+        exits = {row: exit for row, exit in exits.items() if row.workflow is not None}
+        _end_waits_that_are_over(store, exits)
+        _note_fatal_gathers(store, exits)
+        _note_escaped_failures(store, exits)
+        _clean_up(store, exits)
+
+
+STEPS = StepReaction()
+
+
+def _end_waits_that_are_over(store: Store, exits: Exits) -> None:
+    """Whatever ended such a wait found its message still running, and could not wake it."""
+    waits = {row: exit for row, exit in exits.items() if isinstance(exit, Suspended)}
+    by_sort = grouped(waits.items(), lambda pair: pair[1].waits_for.partition("/")[0])
+    over = [
+        *events.arrived_meanwhile(store, dict(by_sort.get(records.RECEIVE, ()))),
+        *children.ended_meanwhile(store, dict(by_sort.get(records.GATHER, ()))),
+    ]
+    rows = [RowRef(lease.id, lease.key, None) for lease in over]  # their leases have just ended
+    blocking.end_wait(store, rows, [waits[lease].waits_for for lease in over])
+
+
+def _note_fatal_gathers(store: Store, exits: Exits) -> None:
+    errors = [exit.error for exit in exits.values() if isinstance(exit, Failed)]
+    keys = [getattr(error, "key", "") for error in errors if isinstance(error, ChildFailed)]
+    gathers.update(store, set(filter(None, map(gathers.gather_id_of, keys))), isFatal=True)
+
+
+def _note_escaped_failures(store: Store, exits: Exits) -> None:
+    """Have a retry, or a requeue, call the steps again whose failures have ended these runs."""
+    fatal: list[str] = []
+    withdrawn: list[str] = []
+    for lease, exit in exits.items():
+        if isinstance(exit, Failed | Snoozed) and exit.error is not None and lease.journal:
+            fatal += lease.journal.failures.fatal(exit.error)
+            withdrawn += lease.journal.failures.withdrawn(exit.error)
+    records.table(store).update(store.kind, text_refs(fatal), {"sort": records.FATAL})
+    records.table(store).delete(store.kind, text_refs(withdrawn))
+
+
+def _clean_up(store: Store, exits: Exits) -> None:
+    """Cancel a workflow's children as it ends, and delete its records unless it is archived.
+
+    A dead letter keeps both, so that a requeue can resume it.
+    """
+    archived: list[str] = []
+    deleted: list[str] = []
+    for row, exit in exits.items():
+        if isinstance(exit, Succeeded | Expired | Removal):
+            (archived if is_archived(exit, store.spec.keep_ms) else deleted).append(row.workflow)
+    cleanup.cancel_children(store, gathers.of_workflows(store, archived))
+    cleanup.discard(store, deleted)

@@ -1,0 +1,323 @@
+"""One run of a workflow's handler: the records that it replays, and the writing of new ones."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from itertools import count
+from typing import TypeVar
+
+from django.db import Error, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from .._compat import blocks_from_testcase, commit_callbacks
+from ..core import clock, validation
+from ..db import in_transaction
+from ..db.base.sql import LONGEST_IDLE_MS
+from ..db.base.table import Save
+from ..exceptions import (
+    ConfigurationError,
+    Interrupted,
+    InvalidArgument,
+    StepError,
+    WaitInTransaction,
+)
+from ..lifecycle import claim, handler_context
+from ..lifecycle.exits import Suspended
+from ..lifecycle.lease import Lease
+from . import records
+from .failures import Failures, always
+from .records import UNPLACED, Record
+from .side_by_side import Tasks, Turns
+
+logger = logging.getLogger("django_delayqueue")
+
+R = TypeVar("R")
+
+MAX_STEPS = 10_000
+
+running_step: ContextVar[tuple[Lease, Record] | None] = ContextVar("delayqueue_step", default=None)
+waits_for_locks: ContextVar[bool] = ContextVar("delayqueue_waits_for_locks", default=True)
+
+
+class Suspension(BaseException):
+    """Unwinds a handler at a wait. It is no Exception, so that the handler does not catch it."""
+
+
+class MessageLocked(Exception):
+    """Another transaction has locked the message, and `waits_for_locks` is off. Try again later."""
+
+
+class _LeaseLost(Exception):
+    pass
+
+
+@contextmanager
+def checking(what: str = "") -> Iterator[None]:
+    """Turn a bad argument into a `StepError`, since every retry would pass it again."""
+    try:
+        yield
+    except InvalidArgument as error:
+        raise StepError(f"{what}{error}") from None
+
+
+def journal_of(lease: Lease) -> "Journal":
+    if lease not in handler_context.current.get():
+        raise ConfigurationError(
+            f"Message {lease!r} can have steps only inside its handler, as a worker or drain() "
+            "calls it. Nothing would run it again after poll(), or in a thread that you started."
+        )
+    if lease.journal is None:
+        _require_replay(lease)
+        lease.journal = Journal(lease)
+    return lease.journal
+
+
+def _require_replay(lease: Lease) -> None:
+    store, handler = lease.store, lease.store.queue.handlers[0]
+    store.require_keys()
+    picks = handler.is_at_most_once
+    if store.spec.delivery == "at-most-once" or (picks is not None and picks(lease.payload)):
+        raise ConfigurationError(
+            f"Message {lease!r} is at-most-once, but a handler with steps has to run again."
+        )
+    if handler.batch is not None:
+        raise ConfigurationError(
+            f"{handler} is a batch handler, and cannot have steps: each message waits on its own."
+        )
+
+
+class Journal:
+    def __init__(self, lease: Lease) -> None:
+        self.lease, self.store = lease, lease.store
+        self.suspended: Suspended | None = None
+        self.is_loaded = lease.workflow is None
+        self.workflow = lease.workflow or records.first_workflow_id(str(lease.token), lease.id)
+        lease.workflow = self.workflow
+        self.address = records.address(self.store, lease.key, self.workflow)
+        self.records: dict[str, Record] = {}
+        self.events: dict[tuple[str, int], Record] = {}
+        """By name and occurrence."""
+        self.failures = Failures()
+        self.refusal: StepError | None = None
+        """Raised in an asyncio task, where the handler might never see it."""
+        self._calls: Counter[str] = Counter()
+        self._positions = count()
+        self._is_exactly_once = self.store.spec.delivery == "exactly-once"
+        self._owes_fence = False
+
+    @cached_property
+    def tasks(self) -> Tasks:
+        return Tasks()
+
+    @cached_property
+    def turns(self) -> Turns:
+        """Use it only once the records are loaded."""
+        return Turns(self.records.values(), self.tasks)
+
+    # Replaying
+
+    def next_call(self, sort: str, name: str) -> Record:
+        """A blank record for this call. It makes no query, so calls are numbered as they come."""
+        with checking():
+            validation.text(name, "name of a step or an event", validation.MAX_KEY_LENGTH)
+        if (outer := running_step.get()) is not None and outer[0] is self.lease:
+            raise StepError(
+                f"{name!r} is inside the step {outer[1]}, which a replay does not enter. "
+                "Call it from the handler itself."
+            )
+        if self.suspended is not None:  # the handler has caught the first one
+            raise Suspension
+        handler_context.raise_if_interrupted(self.lease)
+        self._calls[name] += 1
+        id = records.digest(self.workflow, name, self._calls[name])
+        return Record(id, sort, name, self._calls[name], startedAt=clock.now_ms())
+
+    def load(self) -> None:
+        if not self.is_loaded:
+            found = self.query(lambda: records.read(self.store, self.workflow))
+            self.records = {each.id: each for each in found if each.sort != records.EVENT}
+            last = max((each.position for each in self.records.values()), default=-1)
+            self._positions = count(last + 1)
+            self._note_events(found)
+            # No records at all may mean that the message has gone, and all its steps would run.
+            if not (found or self._is_still_leased()):
+                raise self._lost()
+            self.is_loaded = True
+
+    def load_new_events(self) -> None:
+        store, workflow = self.store, self.workflow
+        self._note_events(self.query(lambda: records.read(store, workflow, sort=records.EVENT)))
+
+    def _note_events(self, found: list[Record]) -> None:
+        self.events = {(e.name, e.occurrence): e for e in found if e.sort == records.EVENT}
+
+    def begin(self, call: Record) -> Record | None:
+        """Catch up with what the handler did before this call, and return the call's record."""
+        if waits_for_locks.get():  # an async call has done this in its own task
+            self.failures.go_on()
+        self.catch_up()
+        return self.recorded(call)
+
+    def catch_up(self) -> None:
+        self.load()
+        self.store_failures()
+
+    def store_failures(self) -> None:
+        """Record those that the handler has gone on from."""
+        for failure in self.failures.unstored():
+            if not failure.stands():
+                self.records.pop(failure.record.id, None)
+            failure.stored_as, failure.stands = self.write(failure.to_store()).sort, always
+            if self._is_in_handlers_atomic(self.store.connection):
+                failure.stands = _unless_rolled_back(self.store.connection)
+
+    def recorded(self, call: Record) -> Record | None:
+        """Its record, with no query. None means that the call is new, and may go ahead."""
+        record = self.records.get(call.id)
+        if record is not None and (sort := records.call_of(record.sort)) != call.sort:
+            raise StepError(
+                f"{call} was recorded as a {sort}, and is now a {call.sort}. "
+                "Give the new call another name."
+            )
+        if record is None and len(self.records) >= MAX_STEPS:
+            raise StepError(
+                f"{call} is one step too many: a message may have {MAX_STEPS:,}. "
+                "Split the work among children, or go on in a new message."
+            )
+        if record is None and self.lease.is_wanted_back:
+            raise Interrupted("stopping")
+        return record
+
+    # Waiting
+
+    def require_no_transaction(self, call: Record) -> None:
+        """A wait unwinds the handler, which would roll back its own record."""
+        if any(map(self._is_in_handlers_atomic, connections.all(initialized_only=True))):
+            raise WaitInTransaction(f"{call} may wait for days, so it cannot be inside atomic().")
+
+    def _is_in_handlers_atomic(self, connection: BaseDatabaseWrapper) -> bool:
+        blocks = blocks_from_testcase(connection)
+        ours = self.lease.atomic_depth if connection.alias == self.store.using else 0
+        return len(blocks) > ours and not blocks[-1]
+
+    def suspension(self, until: int | None, waits_for: str, events_taken: int = 0) -> Suspension:
+        """Note the wait, and return what to raise."""
+        due_at = clock.BLOCKED if until is None else until
+        self.suspended = Suspended(due_at, waits_for, events_taken)
+        return Suspension()
+
+    # Recording
+
+    def placed(self, record: Record) -> Record:
+        """The record with a position, which is after all others if it had none."""
+        is_placed = record.position != UNPLACED
+        return record if is_placed else record._replace(position=next(self._positions))
+
+    def write(self, record: Record, along_with: Callable[[], None] | None = None) -> Record:
+        """Store a new record, or the end of a wait, if the lease is still good."""
+        is_new, tries, record = record.id not in self.records, count(), self.placed(record)
+
+        def attempt() -> None:
+            # On a retry, look first: the last try may have committed and then lost its connection.
+            if not (next(tries) and record in records.read(self.store, self.workflow)):
+                self._store(record, is_new, along_with)
+
+        try:
+            self.query(attempt)
+        except _LeaseLost:
+            if not waits_for_locks.get() and self._is_still_leased():
+                raise MessageLocked from None
+            # A handler that has replaced or acked its own message goes on, with no more records.
+            if handler_context.own_change(self.lease) is None:
+                raise self._lost() from None
+        self.records[record.id] = record
+        if not _is_progress(record):
+            return record
+        # A failure that rolls this record back has to go on counting from the earlier ones.
+        if self._is_exactly_once or self._is_in_handlers_atomic(self.store.connection):
+            self.store.connection.on_commit(self._forget_failures)
+        else:
+            self._forget_failures()
+        return record
+
+    def _store(self, record: Record, is_new: bool, along_with: Callable[[], None] | None) -> None:
+        store, table, wait = self.store, self.store.table, waits_for_locks.get()
+        row, steps = self.address | record._asdict(), records.table(store)
+        changes = self._progress if _is_progress(record) else {"workflow": self.workflow}
+        if along_with is None and not self._is_exactly_once:
+            save = Save(steps, row, is_new)
+            if not table.update_and_save(store.kind, self.lease, changes, save, wait=wait):
+                raise _LeaseLost
+            return
+        if handler_context.own_change(self.lease) is not None:
+            raise _LeaseLost  # which an exactly-once run would find out only after the write
+        with table.transaction(savepoint=not self._is_exactly_once, idle_ms=LONGEST_IDLE_MS):
+            if along_with is not None:
+                along_with()  # first, so that the message's row is locked only briefly
+            self._owes_fence = True
+            if not (self._is_exactly_once or self.fence()):
+                raise _LeaseLost
+            steps.save(row, is_new)
+
+    def fence(self) -> bool:
+        """Note new records on the message's row. False if the lease has been lost.
+
+        An exactly-once run does this only at its end, or the row's lock would hold up producers.
+        """
+        store, is_owed, self._owes_fence = self.store, self._owes_fence, False
+        wait, rows = waits_for_locks.get(), [self.lease]
+        return not is_owed or bool(store.table.update(store.kind, rows, self._progress, wait=wait))
+
+    @property
+    def _progress(self) -> dict[str, object]:
+        """What a new record changes in its message."""
+        return {"workflow": self.workflow, "waitsFor": None, "failureCount": 0, "lapseCount": 0}
+
+    def _forget_failures(self) -> None:
+        self.lease.row = self.lease.row._replace(failureCount=0)
+
+    # Losing the lease
+
+    def without_records(self) -> BaseException:
+        """What to raise when records are missing, as when the message has just been replaced."""
+        if self._is_still_leased():
+            return StepError("Some records of its steps have been deleted. Offer it again.")
+        return self._lost()
+
+    def _is_still_leased(self) -> bool:
+        return bool(self.query(lambda: claim.still_leased(self.store, [self.lease])))
+
+    def _lost(self) -> Interrupted:
+        [cause] = self.query(lambda: claim.causes_of_loss(self.store, [self.lease]))
+        self.lease.interruption = cause
+        return Interrupted(cause)
+
+    def query(self, operation: Callable[[], R]) -> R:
+        """If the database is down, that is no failure of the message."""
+        was_in_transaction = in_transaction(self.store.connection)
+        try:
+            return self.store.run(operation)
+        except Error as error:
+            if was_in_transaction or not self.store.table.server.is_transient(error):
+                raise
+            logger.warning("Could not reach the steps of %r, so it will run again.", self.lease)
+            raise Interrupted("database") from error
+
+
+def _is_progress(record: Record) -> bool:
+    """A failure is none. If it were, a step that always fails could be retried for ever."""
+    return records.call_of(record.sort) == record.sort
+
+
+def _unless_rolled_back(connection: BaseDatabaseWrapper) -> Callable[[], bool]:
+    """Tell whether what has just been written still stands. A rollback forgets its callbacks."""
+    committed: list[bool] = []
+
+    def note() -> None:
+        committed.append(True)
+
+    connection.on_commit(note)
+    return lambda: bool(committed) or note in commit_callbacks(connection)

@@ -1,0 +1,87 @@
+"""The table of step records. Whoever writes to it has locked the message, or will before commit."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ..db import Table
+from ..db.columns import text_refs
+from ..db.store import Store
+
+# The sorts of record. They are stored, so they must not change.
+STEP, SLEEP, RECEIVE, GATHER, EVENT = "step", "sleep", "receive", "gather", "event"
+
+# A step that did not return has one of these sorts instead of STEP.
+FAILED = "failed"
+"""It raised, and the handler went on."""
+TENTATIVE = "tentative"
+"""It raised, and only another asyncio task went on. The handler may yet fail with it."""
+FATAL = "fatal"
+"""It was FAILED, and has since made its message a dead letter. A requeue deletes it."""
+CANCELLED = "cancelled"
+"""Its asyncio task was cancelled, and the handler went on."""
+FAILURES = (FAILED, TENTATIVE, FATAL)
+
+UNPLACED = -1
+"""The position of a call that has not been given one yet."""
+
+
+class Record(NamedTuple):
+    """A row of `Step`, less the address of its message. `result` is JSON text."""
+
+    id: str
+    sort: str
+    name: str
+    occurrence: int
+    position: int = UNPLACED
+    startedAt: int = 0
+    finishedAt: int | None = None
+    until: int | None = None
+    gather: str | None = None
+    result: str | None = None
+
+    @property
+    def value(self) -> Any:
+        return None if self.result is None else json.loads(self.result)
+
+    def __str__(self) -> str:
+        return repr(self.name) + (f" (call {self.occurrence})" if self.occurrence > 1 else "")
+
+
+def call_of(sort: str) -> str:
+    """The call that makes a record of this sort."""
+    return STEP if sort in (*FAILURES, CANCELLED) else sort
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b("\0".join(map(str, parts)).encode(), digest_size=16).hexdigest()
+
+
+def first_workflow_id(token: str, row_id: Any) -> str:
+    """Made from the lease, so that a handler and a sender of an event arrive at the same one."""
+    return digest(token, row_id)
+
+
+def address(store: Store, key: str, workflow: str) -> dict[str, str]:
+    """The columns that say whose a record is."""
+    label = store.model._meta.label_lower
+    return {"workflow": workflow, "table": label, "pKind": store.kind, "pKey": key}
+
+
+def table(store: Store) -> Table:
+    return store.related_sql("Step")
+
+
+def read(store: Store, workflow: str, **same: Any) -> list[Record]:
+    return list(
+        map(Record._make, table(store).find(Record._fields, "workflow", [workflow], **same))
+    )
+
+
+def find(store: Store, columns: Sequence[str], workflows: Iterable[str], **same: Any) -> list[Any]:
+    return table(store).find(columns, "workflow", list(workflows), **same)
+
+
+def update(store: Store, id: str, **changes: Any) -> None:
+    table(store).update(store.kind, text_refs([id]), changes)

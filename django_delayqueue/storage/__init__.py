@@ -1,1 +1,0 @@
-"""Where a queue's rows are, and how to reach them safely."""

@@ -1,1 +1,0 @@
-"""Keeping a worker's database connections usable."""

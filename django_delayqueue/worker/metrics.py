@@ -1,0 +1,279 @@
+"""Live metrics: counted in memory (`meter`), and added to the table now and then (`storing`)."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from django.db import Error, connections
+from django.db.models import Q
+
+from .. import db
+from ..core import clock, conf, registry
+from ..core.activity import Activity, Histogram
+from ..core.utils import grouped
+from ..db import NextDue
+from ..db.store import Store, by_table
+from ..lifecycle import finish
+from ..lifecycle.exits import Exit, Exits, Expired, Failed, Removal, Snoozed, Succeeded, Suspended
+from ..lifecycle.lease import Lease
+from ..models.metrics import ALL_TIME, HOUR, MINUTE, QueueMetric
+from ..models.state import HEARTBEAT_SECONDS
+from .periodic import PeriodicTask
+from .poller import QueuePoller
+
+# JOINED Sampling how many messages are waiting to run.
+
+# Counting stops here, for each priority of each kind.
+MOST_COUNTED = 1_000_000
+# After a sample, this many times as long as it took has to pass before the next.
+REST_FACTOR = 200
+# But counting a short queue is no reason to skip a sample.
+FREE_SECONDS = 0.05
+
+
+class BacklogSampler:
+    """For the queues of one database. Empty queues cost one query for each table."""
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self._tables = by_table(stores)
+        self._rest_until = 0.0
+
+    def sample(self, *, is_last: bool = False) -> dict[str, int]:
+        """By queue name. It is empty while the sampler rests."""
+        if time.monotonic() < self._rest_until and not is_last:
+            return {}
+        backlogs = Counter[str]()
+        for stores in self._tables:
+            stores[0].connection.ensure_connection()
+            peek = stores[0].dialect.due_index.peek([store.kind for store in stores])
+            began = time.monotonic()
+            for store in stores:
+                for front in peek.next_due[store.kind]:
+                    backlogs[store.queue.name] += _count(store, front)
+            took = time.monotonic() - began - FREE_SECONDS
+            self._rest_until = max(self._rest_until, began + REST_FACTOR * took)
+        return {each.queue.name: backlogs[each.queue.name] for t in self._tables for each in t}
+
+
+def _count(store: Store, front: NextDue) -> int:
+    now = clock.now_ms()
+    ranges = [Q(scheduledAt__range=(front.due_at, now))] if front.due_at <= now else []
+    # Messages that wait for their group's turn are behind too. A debounce means them to wait.
+    if store.spec.groups is not None and store.spec.groups.debounce is None:
+        ranges.append(Q(scheduledAt=clock.BLOCKED, waitsFor__isnull=True))
+    level = store.rows.filter(priority=front.priority).order_by("scheduledAt").values("scheduledAt")
+    return sum(level.filter(each)[:MOST_COUNTED].count() for each in ranges)
+
+
+# JOINED Counting what becomes of messages. It works on whole batches, so a message costs very
+# JOINED little.
+
+_OUTCOMES: dict[type, str] = {
+    Succeeded: "succeeded",
+    Snoozed: "postponed",
+    Suspended: "postponed",
+    Expired: "expired",
+}
+
+ByQueue = dict[str, Activity]
+
+
+class Meter:
+    """Shared by the worker's threads."""
+
+    def __init__(self, pollers: Sequence[QueuePoller]) -> None:
+        self._lock = threading.Lock()
+        self._unstored: dict[str, ByQueue] = {}
+        self._stores = [poller.store for poller in pollers]
+        self._run_times: dict[str, list[float]] = {}
+        for poller in pollers:
+            poller.run_times = self._run_times[poller.store.kind] = []
+
+    def count(self, store: Store, exits: Exits) -> None:
+        """For exits that have been committed."""
+        # A worker also clears and polls temporary queues, each of which would get its own rows.
+        if store.kind not in self._run_times and not registry.is_settled(store.kind):
+            return
+        if set(map(type, exits.values())) == {Succeeded}:
+            outcomes, counted = {"succeeded": len(exits)}, list(exits)
+        else:
+            named = {row: name for row, exit in exits.items() if (name := _outcome(exit))}
+            outcomes, counted = Counter(named.values()), list(named)
+        if not counted:
+            return
+        lateness = [
+            row.started_at - row.row.scheduledAt
+            for row in counted
+            if type(row) is Lease and row.started_at is not None
+        ]
+        activity = Activity(
+            **outcomes,
+            lateness=Histogram.of(lateness, per_second=1000),
+            run_time=Histogram.of(self._take_run_times(store.kind)),
+        )
+        self.add(store.using, {store.queue.name: activity})
+
+    def add(self, using: str, more: ByQueue) -> None:
+        with self._lock:
+            unstored = self._unstored.setdefault(using, {})
+            for name, activity in more.items():
+                unstored[name] = unstored[name] + activity if name in unstored else activity
+
+    def take(self, using: str) -> ByQueue:
+        # A run whose handler stored its own result has ended since that result was counted.
+        for store in self._stores:
+            if times := self._take_run_times(store.kind):
+                self.add(store.using, {store.queue.name: Activity(run_time=Histogram.of(times))})
+        with self._lock:
+            return self._unstored.pop(using, {})
+
+    def _take_run_times(self, kind: str) -> list[float]:
+        with self._lock:
+            times = self._run_times.get(kind, [])
+            taken = times[:]
+            del times[: len(taken)]  # not `clear`, since handlers' threads append without the lock
+        return taken
+
+
+def _outcome(exit: Exit) -> str | None:
+    if isinstance(exit, Failed):
+        return "failed" if exit.delay_ms is None else "retried"
+    return "succeeded" if exit is Removal.MOVED else _OUTCOMES.get(type(exit))
+
+
+# JOINED Adding a worker's counts to the rows that all workers share.
+
+LAST_WAIT, LOCKED_PAUSE = 2.0, 0.02
+
+_KEY = ("period", "startsAt", "queue")
+_VALUES = [f.name for f in QueueMetric._meta.concrete_fields if f.name not in ("id", *_KEY)]
+
+
+class MetricsWriter:
+    """For the queues of one database. It writes nothing for a queue that stays idle and empty."""
+
+    def __init__(self, meter: Meter, stores: Sequence[Store]) -> None:
+        self._meter, self._using = meter, stores[0].using
+        self._sampler = BacklogSampler(stores)
+        self._rows = QueueMetric.objects.using(self._using)
+        self._with_total: set[str] = set()
+        """The queues whose row for all time is known to exist."""
+        self._with_backlog: set[str] | None = None
+        """The queues whose last sample was not zero."""
+
+    def store(self) -> None:
+        self._store(self._sampler.sample())
+
+    def store_last(self) -> None:
+        """Workers tend to stop together, so it waits a little for those that store just then."""
+        deadline = time.monotonic() + LAST_WAIT
+        while self._store({}) and time.monotonic() < deadline:
+            time.sleep(LOCKED_PAUSE)
+        self._store(self._sampler.sample(is_last=True))
+
+    def _store(self, samples: Mapping[str, int]) -> bool:
+        """Return whether some counts are left for the next time."""
+        if self._with_backlog is None:  # perhaps left by a worker that has stopped
+            behind = self._rows.filter(period=ALL_TIME, backlog__gt=0)
+            self._with_backlog = set(behind.values_list("queue", flat=True))
+        unstored = self._meter.take(self._using)
+        changed = {name for name in samples if samples[name] or name in self._with_backlog}
+        try:
+            for name in self._add(changed | unstored.keys(), unstored, samples):
+                unstored.pop(name, None)
+                if samples.get(name):
+                    self._with_backlog.add(name)
+                elif name in samples:
+                    self._with_backlog.discard(name)
+        finally:
+            self._meter.add(self._using, unstored)
+        return bool(unstored)
+
+    def _add(self, names: set[str], activity: ByQueue, samples: Mapping[str, int]) -> set[str]:
+        """Return the queues that were stored, which are those that no other worker is storing.
+
+        The row for all time is the lock on a queue's other rows, and nobody waits for it.
+        """
+        if not names:
+            return names
+        self._create_totals(names - self._with_total)
+        totals = self._rows.filter(period=ALL_TIME, queue__in=names)
+        with db.of(connections[self._using], QueueMetric).table.transaction():
+            locked = {row.queue: row for row in totals.select_for_update(skip_locked=True)}
+            now = clock.now_ms()
+            rows = [
+                row for period in (MINUTE, HOUR) for row in self._current(period, set(locked), now)
+            ]
+            rows += locked.values()  # last, because the others need the sample before this one
+            for row in rows:
+                more, backlog = activity.get(row.queue, Activity()), samples.get(row.queue)
+                if backlog is not None:
+                    more = replace(more, growth=backlog - (locked[row.queue].backlog or 0))
+                    row.backlog, row.sampledAt = backlog, now
+                row.add(more)
+            self._save(rows)
+        self._with_total = (self._with_total - names) | locked.keys()
+        return set(locked)
+
+    def _create_totals(self, names: set[str]) -> None:
+        if names:
+            found = self._rows.filter(period=ALL_TIME, queue__in=names)
+            missing = sorted(names.difference(found.values_list("queue", flat=True)))
+            rows = [QueueMetric(period=ALL_TIME, startsAt=0, queue=name) for name in missing]
+            self._rows.bulk_create(rows, ignore_conflicts=True)
+
+    def _current(self, period: int, names: set[str], now: int) -> list[QueueMetric]:
+        key = {"period": period, "startsAt": now - now % (period * 1000)}
+        found = {row.queue: row for row in self._rows.filter(**key, queue__in=names)}
+        return [found.get(name) or QueueMetric(**key, queue=name) for name in sorted(names)]
+
+    def _save(self, rows: list[QueueMetric]) -> None:
+        # An upsert, because `bulk_update` takes most of a second for a few hundred rows.
+        names_target = connections[self._using].features.supports_update_conflicts_with_target
+        self._rows.bulk_create(
+            rows,
+            update_conflicts=True,
+            update_fields=_VALUES,
+            unique_fields=["id"] if names_target else None,
+        )
+
+
+# JOINED Storing the live metrics as often as the heartbeat.
+
+
+class LiveMetrics:
+    def __init__(self, pollers: Sequence[QueuePoller]) -> None:
+        counted = pollers if conf.options().METRICS else []
+        self.meter = Meter(counted)
+        databases = grouped([poller.store for poller in counted], lambda store: store.using)
+        self._writers = {
+            using: MetricsWriter(self.meter, stores) for using, stores in databases.items()
+        }
+
+    def tasks(self) -> dict[str, PeriodicTask]:
+        return {
+            f"store metrics in {using!r}": partial(_store, writer)
+            for using, writer in self._writers.items()
+        }
+
+    def start(self) -> None:
+        if self._writers:
+            finish.observers.append(self.meter.count)
+
+    def store_last(self) -> None:
+        for writer in self._writers.values():
+            with suppress(Error):  # the counts of the last few seconds are lost
+                writer.store_last()
+
+    def close(self) -> None:
+        with suppress(ValueError):
+            finish.observers.remove(self.meter.count)
+
+
+def _store(writer: MetricsWriter) -> float:
+    writer.store()
+    return HEARTBEAT_SECONDS

@@ -1,1 +1,0 @@
-"""Work that a worker does now and then, on a thread of its own."""

@@ -1,1 +1,0 @@
-"""Where handlers run: on threads, or on an event loop."""
