@@ -73,19 +73,18 @@ def outcomes(project):
     [
         "../README",
         "quickstart",
-        "how-to/avoid-doing-work-twice",
-        "how-to/change-or-cancel-a-message",
-        "how-to/keep-messages-in-order",
+        "guarantees",
+        "keys",
+        "groups",
         "how-to/let-people-edit-schedules",
-        "how-to/limit-concurrency-and-rate",
-        "how-to/merge-a-burst-of-messages",
-        "how-to/retry-failed-messages",
-        "how-to/route-messages",
-        "how-to/run-django-tasks",
+        "limits",
+        "retries",
+        "routing",
+        "tasks",
         "how-to/run-on-a-schedule",
-        "how-to/use-your-own-table",
-        "how-to/write-a-workflow",
-        "reference/typing",
+        "own-tables",
+        "workflows",
+        "payloads",
     ],
 )
 def test_a_page_can_be_followed_as_far_as_a_worker(follow, name):
@@ -99,14 +98,12 @@ def test_a_page_can_be_followed_as_far_as_a_worker(follow, name):
 @pytest.mark.parametrize(
     "name",
     [
-        "how-to/carry-a-tenant-to-handlers",
-        "how-to/hand-work-to-people",
+        "middleware",
+        "polling",
         "how-to/monitor-queues",
         "how-to/tune-the-database",
-        "reference/api",
-        "reference/groups",
-        "reference/settings",
-        "reference/tasks",
+        "queues",
+        "settings",
     ],
 )
 def test_a_pages_snippets_run(follow, name):
@@ -115,19 +112,19 @@ def test_a_pages_snippets_run(follow, name):
 
 
 def test_the_results_page(follow):
-    project, script = follow("how-to/get-results-and-progress")
+    project, script = follow("results")
     worker = project.worker()
     project.script(script)
     worker.wait_for_log("sales has 3 rows")
 
 
 def test_the_testing_page(follow):
-    project, _ = follow("how-to/test-your-queues")
+    project, _ = follow("testing")
     assert "Ran 1 test" in project.manage("test", "shop").stderr
 
 
 def test_the_admin_page(follow):
-    project, _ = follow("how-to/use-your-own-table", "how-to/use-the-admin")
+    project, _ = follow("own-tables", "how-to/use-the-admin")
     assert "no issues" in project.manage("check").stdout
 
 

@@ -6,7 +6,7 @@ from tests.support.tools import ROOT
 
 
 def section(page, heading):
-    text = (ROOT / "docs" / "how-to" / page).read_text()
+    text = (ROOT / "docs" / page).read_text()
     return text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
 
 

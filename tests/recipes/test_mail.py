@@ -11,7 +11,7 @@ from tests.recipes.smtp import smtp_server
 
 pytestmark = pytest.mark.once
 
-PAGE = "send-mail-through-a-queue.md"
+PAGE = "mail.md"
 RECIPE = section(PAGE, "Send Django's mail through a queue").replace("shop.", "app.")
 EVERYTHING = r"""
     import django

@@ -25,9 +25,7 @@ record(delays=[delay and round(delay, -1) for delay in map(sync_stock.retry, [1,
 
 @pytest.mark.once
 def test_the_example_for_huey_and_django_rq(project):
-    text = section("switch-from-another-queue.md", "From Huey or django-rq").replace(
-        "shop.", "app."
-    )
+    text = section("switching.md", "From Huey or django-rq").replace("shop.", "app.")
     code = blocks(
         text if django.VERSION >= (6, 0) else text.replace("django.tasks", "django_tasks")
     )

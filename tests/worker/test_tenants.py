@@ -1,4 +1,4 @@
-"""The recipe in docs/how-to/serve-django-tenants.md, whose blocks are those marked `py`."""
+"""The recipe in docs/django-tenants.md, whose blocks are those marked `py`."""
 
 import re
 from uuid import uuid4
@@ -71,7 +71,7 @@ def tenants(make_project):
     query(database_url(), f"CREATE DATABASE {name}")
     try:
         with make_project(with_name(database_url(), name)) as project:
-            page = (ROOT / "docs/how-to/serve-django-tenants.md").read_text()
+            page = (ROOT / "docs/django-tenants.md").read_text()
             recipe = dict(re.findall(r"^```py\n# (\S+)\n(.*?)^```", page, re.S | re.M))
             for path, source in FILES.items():
                 project.add_file(path, source + recipe.get(path, ""))
