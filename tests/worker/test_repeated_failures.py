@@ -59,7 +59,7 @@ def test_one_exception_object_is_counted_and_wrapped_errors_are_told_apart(proje
 
         @Queue("jobs", retry=lambda failures, error: 3600).handler
         def handle(message):
-            record(deepest=max(map(len, tracebacks._stacks), default=0))
+            record(deepest=max(map(len, exits._stacks), default=0))
             if message.payload < 60:
                 raise outage
             raise ValueError from (KeyError("rare") if message.payload == 89 else OSError())
