@@ -26,7 +26,7 @@ def parse_arguments(known):
     add("names", nargs="*", metavar="scenario", help="default: all")
     add("--scale", type=float, default=1, help="multiply every size and duration by this")
     add("--rounds", type=int, help="turns that each contender takes; default: 3 for most")
-    add("--docs", action="store_true", help="write the tables and charts into docs/benchmarks.md")
+    add("--docs", action="store_true", help="also update the marked tables of docs/benchmarks.md")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in known]:
         parser.error(f"no scenario {', '.join(unknown)}: choose from {', '.join(known)}")
@@ -61,8 +61,8 @@ def main():
             continue
         print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
         print(f"\n{section.markdown()}\n", flush=True)
-        if options.docs:
-            section.write_into(PAGE)
+        if options.docs and not section.write_into(PAGE):
+            print(f"{PAGE.name} has no table of {name}: copy what it cites.", file=sys.stderr)
     return f"Could not measure {', '.join(broken)}." if broken else 0
 
 

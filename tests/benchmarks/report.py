@@ -1,12 +1,14 @@
-"""A scenario's results as Markdown, and their place in the docs."""
+"""A scenario's results as Markdown: in full for the terminal, and as one table for the docs."""
 
 import inspect
 import os
 import platform
+import tomllib
 from dataclasses import dataclass
 
 from tests.benchmarks.chart import chart
 from tests.benchmarks.results import Figures, Target, rounded
+from tests.support.tools import ROOT
 
 
 def table(header, rows):
@@ -14,13 +16,18 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def figures_table(figures):
-    def cell(name):
-        values = figures.samples[name]
-        spread = f" ({rounded(min(values))} to {rounded(max(values))})" if len(values) > 1 else ""
-        return rounded(figures[name]) + spread
+def figures_table(columns):
+    """A row for each contender. Only a table of one column has room for the ranges."""
 
-    return table([figures.title, figures.unit], [[name, cell(name)] for name in figures.samples])
+    def cell(figures, name):
+        values = figures.samples[name]
+        if len(values) == 1 or len(columns) > 1:
+            return rounded(figures[name])
+        return f"{rounded(figures[name])} ({rounded(min(values))} to {rounded(max(values))})"
+
+    header = ["", *(f"{figures.title} ({figures.unit})" for figures in columns)]
+    rows = [[name, *(cell(figures, name) for figures in columns)] for name in columns[0].samples]
+    return table(header, rows)
 
 
 def targets_table(targets):
@@ -35,6 +42,11 @@ def machine():
     return f"{os.cpu_count()} {platform.machine()} cores and {memory:.0f} GiB, {platform.system()}"
 
 
+def our_version():
+    """That of the checkout, which the benchmarks run without installing it."""
+    return tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+
+
 @dataclass(frozen=True)
 class Section:
     name: str
@@ -46,29 +58,34 @@ class Section:
     def only(self, kind):
         return [result for result in self.results if isinstance(result, kind)]
 
-    def markdown(self, image=None):
+    def markdown(self):
+        """Everything that was measured, with its method."""
         title, _, method = inspect.cleandoc(self.description).partition("\n\n")
-        title = title.rstrip(".")
-        versions = {"Python": platform.python_version()} | self.versions
-        software = ", ".join(f"{name} {version}" for name, version in versions.items())
         parts = [
-            f"## {title}",
+            f"## {title.rstrip('.')}",
             method,
-            image and f"![{title}]({image})",
-            *map(figures_table, self.only(Figures)),
+            *(figures_table([figures]) for figures in self.only(Figures)),
             self.only(Target) and targets_table(self.only(Target)),
-            f"`{self.command}` on {machine()}; {software}.",
+            self.conditions(),
         ]
         return "\n\n".join(filter(None, parts))
 
+    def conditions(self):
+        versions = {"django-delayqueue": our_version(), "Python": platform.python_version()}
+        software = ", ".join(" ".join(each) for each in (versions | self.versions).items())
+        return f"`{self.command}` on {machine()}; {software}."
+
     def write_into(self, page):
-        """Replace this scenario's part of the page, or append it. Other text there stays."""
-        image = f"{page.stem}/{self.name}.svg"
-        (page.parent / page.stem).mkdir(parents=True, exist_ok=True)
-        (page.parent / image).write_text(chart(self.only(Figures)))
+        """Replace this scenario's table and chart, and return whether the page has them."""
         start, end = f"<!-- {self.name} -->", f"<!-- end of {self.name} -->"
-        text = page.read_text() if page.exists() else "# Benchmarks\n"
+        text, figures = page.read_text(), self.only(Figures)
         if start not in text:
-            text += f"\n{start}{end}\n"
+            return False
         before, after = text[: text.index(start)], text[text.index(end) :]
-        page.write_text(f"{before}{start}\n{self.markdown(image)}\n{after}")
+        page.write_text(
+            f"{before}{start}\n{figures_table(figures)}\n\n{self.conditions()}\n{after}"
+        )
+        image = f"{page.stem}/{self.name}.svg"
+        if f"]({image})" in text:
+            (page.parent / image).write_text(chart(figures))
+        return True

@@ -1,5 +1,6 @@
 """The benchmarks' own honesty. Nothing here asserts a timing, and no peer is needed."""
 
+import re
 from xml.etree import ElementTree
 
 import pytest
@@ -7,7 +8,8 @@ import pytest
 from tests.benchmarks import scenarios
 from tests.benchmarks.bench import Bench
 from tests.benchmarks.contenders import ORDERED, OURS
-from tests.benchmarks.report import Section
+from tests.benchmarks.main import PAGE
+from tests.benchmarks.report import Section, our_version
 from tests.benchmarks.results import Figures, Target
 
 pytestmark = [pytest.mark.once, pytest.mark.slow]
@@ -44,22 +46,33 @@ def test_a_drain_of_groups_fails_if_one_runs_out_of_order():
             trial.drain(20)
 
 
-def test_a_new_run_replaces_its_own_section_of_the_page(tmp_path):
-    page = tmp_path / "benchmarks.md"
+def section(name, *rates):
+    figures = [Figures("Drain", "messages/s", {"a <b>": each}) for each in rates]
+    results = [*figures, Target("Rate", figures[0]["a <b>"], at_least=2000)]
+    return Section(name, "Title.\n\nMethod.", results, "command", {})
 
-    def write(name, rates):
-        figures = Figures("Drain", "messages/s", {"a <b>": rates})
-        results = [figures, Target("Rate", figures["a <b>"], at_least=2000)]
-        Section(name, "Title.\n\nMethod.", results, "command", {}).write_into(page)
 
-    write("drain", [11.11])
-    page.write_text(page.read_text() + "\nProse.\n")
-    write("drain_databases", [2500])
-    write("drain", [1234, 900, 56789])
+def test_a_report_has_the_method_the_range_and_the_targets():
+    report = section("drain", [1234, 900, 56789]).markdown()
+    assert "Method." in report
+    assert "| a <b> | 1,230 (900 to 56,800) |" in report
+    assert "| Rate | 1,230 | 2,000 or more | **missed** |" in report
+    assert "| Rate | 2,500 | 2,000 or more | met |" in section("drain", [2500]).markdown()
 
-    drain, peers = page.read_text().split("Prose.")
-    assert "11.1" not in drain
-    assert "| a <b> | 1,230 (900 to 56,800) |" in drain
-    assert "| Rate | 1,230 | 2,000 or more | **missed** |" in drain
-    assert "| Rate | 2,500 | 2,000 or more | met |" in peers
-    assert "a <b>" in ElementTree.parse(tmp_path / "benchmarks" / "drain.svg").getroot().itertext()
+
+def test_a_new_run_replaces_only_its_own_table_of_the_page(tmp_path):
+    page, charts = tmp_path / PAGE.name, tmp_path / PAGE.stem
+    page.write_text(PAGE.read_text())
+    charts.mkdir()
+
+    assert section("drain", [11.11]).write_into(page)
+    assert section("drain", [1234, 900, 56789]).write_into(page)
+    assert section("lateness", [1, 2, 3], [4, 5, 6]).write_into(page)
+    assert not section("release", [7]).write_into(page)
+
+    text, rewritten = page.read_text(), re.compile(r"<!-- (drain|lateness) -->.*?<!-- end", re.S)
+    assert rewritten.sub("", text) == rewritten.sub("", PAGE.read_text())
+    assert re.findall(r"\| a <b> \| (.+) \|", text) == ["1,230 (900 to 56,800)", "2 | 5"]
+    assert f"django-delayqueue {our_version()}, Python" in text
+    [chart] = charts.iterdir()
+    assert "a <b>" in ElementTree.parse(chart).getroot().itertext()

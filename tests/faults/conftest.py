@@ -5,7 +5,7 @@ from tests.worker.conftest import declare, open_gate
 
 __all__ = ["declare", "open_gate"]
 
-# As docs/how-to/tune-the-database.md advises. Unlike the other tests, it keeps commits durable.
+# As docs/databases.md advises. Unlike the other tests, it keeps commits durable.
 SQLITE = {
     "OPTIONS": {
         "transaction_mode": "IMMEDIATE",
