@@ -76,12 +76,11 @@ def outcomes(project):
         "guarantees",
         "keys",
         "groups",
-        "how-to/let-people-edit-schedules",
         "limits",
         "retries",
         "routing",
         "tasks",
-        "how-to/run-on-a-schedule",
+        "schedules",
         "own-tables",
         "workflows",
         "payloads",
@@ -100,8 +99,8 @@ def test_a_page_can_be_followed_as_far_as_a_worker(follow, name):
     [
         "middleware",
         "polling",
-        "how-to/monitor-queues",
-        "how-to/tune-the-database",
+        "monitoring",
+        "databases",
         "queues",
         "settings",
     ],
@@ -124,16 +123,14 @@ def test_the_testing_page(follow):
 
 
 def test_the_admin_page(follow):
-    project, _ = follow("own-tables", "how-to/use-the-admin")
+    project, _ = follow("own-tables", "admin")
     assert "no issues" in project.manage("check").stdout
 
 
 @pytest.mark.spark
 @pytest.mark.readstream
 def test_the_pipelines_pages(follow):
-    project, script = follow(
-        "how-to/use-spark", "how-to/import-a-campaign", "how-to/steer-a-campaign"
-    )
+    project, script = follow("spark", "campaigns")
     checks = "assert spark.read.parquet('handled').count() == 1000"
     project.script(CUSTOMERS + script + checks, timeout=600)
     assert project.query("SELECT pKey, campaign FROM delayed_queue") == [("spring/a/7", "spring")]

@@ -29,19 +29,18 @@ PAGES = [
     "docs/results.md",
     "docs/polling.md",
     "docs/groups.md",
-    "docs/how-to/let-people-edit-schedules.md",
     "docs/limits.md",
-    "docs/how-to/monitor-queues.md",
+    "docs/monitoring.md",
     "docs/retries.md",
     "docs/routing.md",
     "docs/tasks.md",
-    "docs/how-to/run-on-a-schedule.md",
+    "docs/schedules.md",
     "docs/mail.md",
     "docs/switching.md",
     "docs/testing.md",
-    "docs/how-to/tune-the-database.md",
-    "docs/how-to/use-spark.md",
-    "docs/how-to/use-the-admin.md",
+    "docs/databases.md",
+    "docs/spark.md",
+    "docs/admin.md",
     "docs/own-tables.md",
     "docs/workflows.md",
     "docs/queues.md",
@@ -49,7 +48,7 @@ PAGES = [
     "docs/payloads.md",
 ]
 # A page whose code imports what another page's code defines.
-BUILDS_ON = {"docs/how-to/use-the-admin.md": "docs/own-tables.md"}
+BUILDS_ON = {"docs/admin.md": "docs/own-tables.md"}
 EXAMPLES = [f"tests/typing/examples/{name}.py" for name in ("models", "right", "wrong")]
 
 # The docs' short scripts have few annotations, reuse names, and use what `poll` returns without
