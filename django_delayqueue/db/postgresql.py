@@ -102,11 +102,15 @@ class Table(base.Table):
             return super().finding(columns, by, values, same, lock=lock)
         # A planner that has no statistics on this kind yet, as just after an import, would read
         # all its rows through the poll index. So each key gets a lookup of its own, the kind is
-        # hidden, and the rows are asked for in an order that only the index on keys gives.
+        # hidden, and a message is asked for in an order that only the index on keys gives.
+        # Its LIMIT keeps the estimate small: a range passes for one row in 200, and on a large
+        # table the server would spend 100 ms on JIT-compiling the statement.
         matches = [
             f"{self.column[name]} = (SELECT %s::{self._type(self.fields[name])})" for name in same
         ]
-        matches.append(self.sql("{pKey} BETWEEN wanted_key AND wanted_key ORDER BY {pKey}"))
+        in_order = "{pKey} BETWEEN wanted_key AND wanted_key ORDER BY {pKey} LIMIT 1"
+        is_message = "scheduledAt" in self.fields and "pKind" in same
+        matches.append(self.sql(in_order if is_message else "{pKey} = wanted_key"))
         one = f"SELECT {columns} FROM {self.name} WHERE {' AND '.join(matches)}"
         keys = sorted(set(values)) if lock else list(dict.fromkeys(values))
         array, params = self.array(self.fields[by], keys)

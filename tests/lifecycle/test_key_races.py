@@ -6,6 +6,7 @@ import pytest
 from django.db import connection, transaction
 
 from django_delayqueue import Groups, Offer, Queue
+from django_delayqueue.db.store import Store
 from django_delayqueue.models import ArchivedMessage
 from tests.lifecycle.test_keys import end, payloads, start
 from tests.support.interleaving import with_row_locks
@@ -151,6 +152,20 @@ def test_a_key_is_found_in_a_queue_that_the_statistics_do_not_know(make_queue):
         assert queue.drop("price")
 
     assert rows_read(replace_and_drop) < 100
+
+
+@pytest.mark.only_on("postgresql")
+def test_looking_up_many_keys_is_not_so_dear_a_plan_that_it_is_compiled(make_queue):
+    queue, keys = make_queue(), [str(n) for n in range(1000)]
+    for start_at in (0, 5000):
+        queue.messages.cancel()
+        queue.offer_batch([Offer(1, key=str(start_at + n)) for n in range(5000)])
+    store = Store.of(queue)
+    for table in (store.table, store.related_sql("ArchivedMessage")):
+        table.analyse()
+        sql, params = table.finding("1", "pKey", keys, {"pKind": store.kind})
+        [([plan],)] = table.fetch(f"EXPLAIN (FORMAT JSON) {sql}", params)
+        assert plan["Plan"]["Total Cost"] < 20_000  # `jit_above_cost` is 100,000
 
 
 @pytest.mark.only_on("postgresql")
