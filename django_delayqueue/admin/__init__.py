@@ -12,11 +12,11 @@ from ..models import (
 )
 from .archive import ArchiveAdmin
 from .messages import MessageAdmin
-from .overview import OverviewAdmin
 from .queued import QueuedAdminMixin
+from .reports.overview import OverviewAdmin
+from .reports.workers import WorkerAdmin
 from .schedules import ScheduleAdmin
 from .stored_schedules import StoredScheduleAdmin
-from .workers import WorkerAdmin
 
 __all__ = ["ArchiveAdmin", "MessageAdmin", "QueuedAdminMixin", "StoredScheduleAdmin", "register"]
 

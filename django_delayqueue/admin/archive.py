@@ -22,7 +22,7 @@ from ..status import inventory
 from ..status.counting import Count, count_failed_rows, distinct
 from . import actions, display, facts, filters, index_ranges
 from .base import COUNT_LIMIT, Pages, db_parameter, require
-from .links import Lists, Number
+from .reports.links import Lists, Number
 from .stored import StoredMessageAdmin
 
 # JOINED Grouping dead letters by their error.

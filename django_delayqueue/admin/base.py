@@ -308,7 +308,7 @@ HEADER = "X-Delayqueue-Refresh"
 SECONDS = 15
 
 
-def context(request: HttpRequest) -> dict[str, Any]:
+def refresh_context(request: HttpRequest) -> dict[str, Any]:
     found: dict[str, Any] = {
         # Exact counts read every row, which nobody should leave running by accident.
         "refresh_seconds": None if "all" in request.GET else SECONDS,

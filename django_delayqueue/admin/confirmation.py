@@ -220,7 +220,7 @@ class _Run:
             self._carry_out(form, values)
         except (DelayQueueError, IntegrityError) as error:
             problem = gettext("The action stopped, perhaps part of the way through. %s")
-            self._tell(messages.ERROR, problem % display.of_write(error))
+            self._tell(messages.ERROR, problem % display.write_problem(error))
         return None
 
     def _form(self) -> forms.Form:

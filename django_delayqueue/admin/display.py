@@ -122,7 +122,7 @@ _MISSING = re.compile(r"is not a valid \w+: [\w.<>]+\(\) missing \d+ required [\
 _EXCEPTION_NAME = re.compile(r"\b\w*(?:Error|Exception): ")
 
 
-def of_json(data: str | bytes) -> str | None:
+def json_problem(data: str | bytes) -> str | None:
     """Why it is not JSON, or None if it is."""
     try:
         json.loads(data if isinstance(data, str) else data.decode())
@@ -140,7 +140,7 @@ def of_json(data: str | bytes) -> str | None:
     return None
 
 
-def of_payload(error: Exception) -> str:
+def payload_problem(error: Exception) -> str:
     """What a serializer has refused."""
     if "UnicodeDecodeError" in (text := str(error)):
         return gettext("The payload cannot be decoded: it is not text.")
@@ -155,9 +155,9 @@ def _in_words(types: re.Match[str]) -> str:
     return gettext("must be %(wanted)s, not %(found)s") % names
 
 
-def of_write(error: Exception) -> str:
+def write_problem(error: Exception) -> str:
     if not isinstance(error, IntegrityError):
-        return of_payload(error)
+        return payload_problem(error)
     logger.warning("The database refused a change made in the admin: %s", error)
     return gettext(
         "The table refused it: a value is missing, is in use already, or breaks one of the "

@@ -77,7 +77,7 @@ class JSONTextField(forms.CharField):
 
     def clean(self, value: Any) -> Any:
         text = super().clean(value) or "null"
-        if problem := display.of_json(text):
+        if problem := display.json_problem(text):
             raise ValidationError(f"{self.error_messages['invalid']} {problem}")
         return json.loads(text)
 
@@ -163,7 +163,7 @@ class EventForm(forms.Form):
         try:
             as_json(self.cleaned_data["payload"], "payload")
         except InvalidPayload as error:
-            raise ValidationError(display.of_payload(error)) from error
+            raise ValidationError(display.payload_problem(error)) from error
         return self.cleaned_data["payload"]
 
 
@@ -188,7 +188,7 @@ class PayloadForm(forms.Form):
             try:
                 data["payload"] = payloads.from_text(queue, data["payload"], data["is_base64"])
             except InvalidPayload as error:
-                self.add_error("payload", display.of_payload(error))
+                self.add_error("payload", display.payload_problem(error))
 
 
 class EditForm(PayloadForm):

@@ -100,7 +100,7 @@ class WritingPages(StoredMessageAdmin):
             offer = Offer(form.cleaned_data["payload"], can_update=False, **form.offer_options())
             [(key, outcome)] = offer_rows(store, build_rows(store, [offer], encoded=True))
         except (InvalidArgument, IntegrityError) as error:
-            form.add_error(None, display.of_write(error))
+            form.add_error(None, display.write_problem(error))
             return None
         if outcome is not Outcome.CREATED:
             form.add_error("key", gettext("This queue has a message with this key already."))

@@ -52,7 +52,7 @@ def of_message(queue: Queue[Any], data: bytes) -> Shown:
     try:
         value = _decode(queue, data)
     except InvalidPayload as error:
-        return _of_bytes(data)._replace(problem=_cut(display.of_payload(error), 1000).text)
+        return _of_bytes(data)._replace(problem=_cut(display.payload_problem(error), 1000).text)
     if isinstance(queue.serializer, serializers.JSON):
         # A large payload is not indented: that is slow, and only its start is shown.
         return _cut(_indented(data) if len(data) <= MAX_EDITED_BYTES else data.decode())
@@ -120,7 +120,7 @@ def from_text(queue: Queue[Any], text: str, is_base64: bool) -> tuple[bytes, boo
         serializers.encode(serializers.JSON(), serializers.decode(serializers.JSON(), data))
     else:
         serializers.encode(queue.serializer, value)
-    if is_json and not display.of_json(data):
+    if is_json and not display.json_problem(data):
         data = _encodable("".join(_tokens(data)))
     if len(data) > conf.options().MAX_PAYLOAD_BYTES:
         raise InvalidPayload(gettext("The payload is too large."))
@@ -131,7 +131,7 @@ def _decode(queue: Queue[Any], data: bytes) -> Any:
     try:
         return serializers.decode(queue.serializer, data)
     except InvalidPayload as error:
-        if isinstance(queue.serializer, serializers.JSON) and (why := display.of_json(data)):
+        if isinstance(queue.serializer, serializers.JSON) and (why := display.json_problem(data)):
             raise InvalidPayload(f"{gettext('The payload cannot be decoded.')} {why}") from error
         raise
 
@@ -149,7 +149,7 @@ def _tokens(data: bytes) -> list[str]:
 
 
 def _indented(data: bytes) -> str:
-    if display.of_json(data):
+    if display.json_problem(data):
         return data.decode()
     parts, depth = [], 0
     for token in _tokens(data):

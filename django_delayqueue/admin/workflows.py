@@ -81,7 +81,7 @@ class SendEvent(StepAction):
         try:
             is_sent = is_live(self.row) and events.send(store, self.row.pKey, event, payload)
         except (InvalidArgument, InvalidPayload) as error:
-            form.add_error(None, display.of_payload(error))
+            form.add_error(None, display.payload_problem(error))
             return self.ask(form)
         if is_sent:
             self.done(gettext("The event “%s” was sent.") % event)

@@ -151,7 +151,8 @@ def _bursts(
         store
         for where in queues.values()
         for store in where.stores.values()
-        if inventory.is_in_place(store) and store.using in databases  # or no worker reads it
+        if inventory.is_in_declared_table(store)
+        and store.using in databases  # or no worker reads it
     ]
     step_ms = question.hours * HOUR_MS // STEPS
     due_at = F.col("due_at")

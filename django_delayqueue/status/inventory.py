@@ -49,7 +49,7 @@ class Whereabouts:
 
     def lacks_a_worker(self, store: Store) -> bool:
         """Whether messages in this store would wait for a worker that is not there."""
-        if not is_in_place(store):
+        if not is_in_declared_table(store):
             return True
         served = (store.kind, store.using)
         expects_one = served in self.once_served or not _has_no_handler(store.kind)
@@ -63,7 +63,7 @@ class Whereabouts:
         self.stores.setdefault((store.kind, store.model, store.using), store)
 
 
-def is_in_place(store: Store) -> bool:
+def is_in_declared_table(store: Store) -> bool:
     """A consumer reads only the table that its declaration names."""
     declared = registry.kinds.get(store.kind)
     return declared is None or Store.of(declared).model is store.model
@@ -98,7 +98,7 @@ def databases() -> list[str]:
     return sorted({using for _, using in tables()})
 
 
-def take() -> dict[str, Whereabouts]:
+def find_queues() -> dict[str, Whereabouts]:
     """By queue name, in order. It takes an index lookup for each kind, and scans no table."""
     found: defaultdict[str, Whereabouts] = defaultdict(Whereabouts)
     for store in declared_stores():

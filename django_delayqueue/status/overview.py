@@ -66,7 +66,7 @@ class Overview:
     """The queues that there are now. Finding them is cheap, and each is counted on request."""
 
     def __init__(self) -> None:
-        self._found = inventory.take()
+        self._found = inventory.find_queues()
         self.names = list(self._found)
         self.stores = [store for where in self._found.values() for store in where.stores.values()]
 

@@ -22,7 +22,7 @@ def make(name, due_in_hours, run_time=SECOND, hours=24):
     now = queue_clock.now_ms()
     bursts = [Burst(now + after * HOUR_MS, count) for after, count in due_in_hours.items()]
     question = Question(now, hours, threads=4, coroutines=200, within=60_000)
-    return forecasts.make(name, inventory.take()[name], bursts, run_time, question)
+    return forecasts.make(name, inventory.find_queues()[name], bursts, run_time, question)
 
 
 def store(*made, are_all=True):

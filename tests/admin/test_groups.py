@@ -7,8 +7,8 @@ import pytest
 from django.utils.html import strip_tags
 
 from django_delayqueue import Backoff, Fail, Groups, Queue
-from django_delayqueue.admin import groups as groups_page
 from django_delayqueue.admin import index_ranges
+from django_delayqueue.admin.reports import groups as groups_page
 from django_delayqueue.models import ArchivedMessage
 from django_delayqueue.testing import drain
 from tests.admin.pages import (

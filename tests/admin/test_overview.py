@@ -9,7 +9,8 @@ from django.db.models import Q
 from django.test.utils import CaptureQueriesContext
 
 from django_delayqueue import Groups, Offer, Queue, Text
-from django_delayqueue.admin import base, overview
+from django_delayqueue.admin import base
+from django_delayqueue.admin.reports import overview
 from django_delayqueue.core import clock as queue_clock
 from django_delayqueue.core.activity import Activity, Histogram
 from django_delayqueue.models import DelayedMessage, WorkerRecord

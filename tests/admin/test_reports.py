@@ -3,7 +3,8 @@
 from datetime import timedelta
 
 from django_delayqueue import Queue
-from django_delayqueue.admin import archive, index_ranges, overview
+from django_delayqueue.admin import archive, index_ranges
+from django_delayqueue.admin.reports import overview
 from django_delayqueue.core import clock as queue_clock
 from django_delayqueue.models import DelayedMessage, HourlyStatistic, WorkerRecord
 from tests.admin.pages import (

@@ -92,7 +92,7 @@ class Forecast(Subcommand):
                 raise CommandError(f"--{name} can be at most {most:,}.")
 
     def _queues(self) -> dict[str, inventory.Whereabouts]:
-        known = inventory.take()
+        known = inventory.find_queues()
         chosen = names(self.options["queues"]) or list(known)
         if unknown := [name for name in chosen if name not in known]:
             raise CommandError(f"No queue named {unknown[0]!r} is declared or has messages.")

@@ -27,7 +27,7 @@ class Subcommand:
 
 
 def require_known(asked: Iterable[str], known: Collection[str] | None = None) -> None:
-    known = inventory.take() if known is None else known
+    known = inventory.find_queues() if known is None else known
     for name in asked:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)

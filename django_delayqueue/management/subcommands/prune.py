@@ -40,7 +40,7 @@ class Command(Subcommand):
         histories = [ArchivedMessage.objects.using(using) for using in inventory.databases()]
         # A queue that is gone from the code may have nothing left but its history.
         forgotten = [name for name in names if any(h.in_queue(name).exists() for h in histories)]
-        require_known(names, [*inventory.take(), *forgotten])
+        require_known(names, [*inventory.find_queues(), *forgotten])
         stores = [s for s in inventory.declared_stores() if not names or s.queue.name in names]
         count = sum(prune_history(stores, only_exported=only_exported))
         for history in histories:

@@ -10,13 +10,13 @@ from django.utils.safestring import SafeString
 from django.utils.text import capfirst
 from django.utils.translation import gettext
 
-from ..db.columns import shape_of
-from ..db.store import Place
-from ..models import ArchivedMessage
-from ..status import inventory
-from ..status.counting import Count
-from . import display
-from .base import Pages
+from ...db.columns import shape_of
+from ...db.store import Place
+from ...models import ArchivedMessage
+from ...status import inventory
+from ...status.counting import Count
+from .. import display
+from ..base import Pages
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,15 @@ from django.contrib.admin.utils import quote
 from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 
-from ..core import clock
-from ..db.store import Place, Store, by_table
-from ..models import QueueState, WorkerRecord
-from ..models.querysets import in_state
-from ..status import inventory
-from ..status.counting import SHORT_LEASE_MS, Count
-from ..status.overview import Overview
-from . import base, display, index_ranges
-from .base import COUNT_LIMIT, ReportAdmin
+from ...core import clock
+from ...db.store import Place, Store, by_table
+from ...models import QueueState, WorkerRecord
+from ...models.querysets import in_state
+from ...status import inventory
+from ...status.counting import SHORT_LEASE_MS, Count
+from ...status.overview import Overview
+from .. import base, display, index_ranges
+from ..base import COUNT_LIMIT, ReportAdmin
 from .links import Lists
 
 NAMED = 5
@@ -71,7 +71,7 @@ class WorkerAdmin(ReportAdmin):
                     "named": names[name][:NAMED],
                 }
             )
-        context |= {"workers": rows, "subtitle": queue, **base.context(request)}
+        context |= {"workers": rows, "subtitle": queue, **base.refresh_context(request)}
         return self.render_page(request, "workers", **context)
 
     def _queue_link(self, request: HttpRequest, name: str) -> tuple[str, str | None]:

@@ -7,14 +7,14 @@ from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext
 
-from ..campaigns import status
-from ..campaigns.status import Campaign
-from ..core import clock
-from ..db.store import Place
-from ..models import ArchivedMessage
-from ..status.counting import LIVE_STATES
-from . import actions, display
-from .base import Pages
+from ...campaigns import status
+from ...campaigns.status import Campaign
+from ...core import clock
+from ...db.store import Place
+from ...models import ArchivedMessage
+from ...status.counting import LIVE_STATES
+from .. import actions, display
+from ..base import Pages
 from .links import Lists
 
 PER_PAGE = 50

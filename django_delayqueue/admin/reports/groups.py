@@ -8,14 +8,14 @@ from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.translation import gettext
 
-from ..core.utils import grouped
-from ..db.store import Place, Store, by_table
-from ..groups import status
-from ..models import ArchivedMessage
-from ..status import overview
-from ..status.counting import Count
-from . import actions, display, facts, search
-from .base import COUNT_LIMIT, Pages, require
+from ...core.utils import grouped
+from ...db.store import Place, Store, by_table
+from ...groups import status
+from ...models import ArchivedMessage
+from ...status import overview
+from ...status.counting import Count
+from .. import actions, display, facts, search
+from ..base import COUNT_LIMIT, Pages, require
 from .links import Lists
 
 SHOWN = 50

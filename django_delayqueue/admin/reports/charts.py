@@ -12,15 +12,15 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
-from ..core import clock, kinds, registry
-from ..core.activity import Activity, Histogram
-from ..core.kinds import serializer_name_of
-from ..db.store import Store, by_table
-from ..status import inventory, trends
-from ..status.counting import Count, count_up_to, falling_due
-from ..status.overview import Condition, Finding, Overview
-from . import display
-from .filters import HOUR, FallingDueFilter
+from ...core import clock, kinds, registry
+from ...core.activity import Activity, Histogram
+from ...core.kinds import serializer_name_of
+from ...db.store import Store, by_table
+from ...status import inventory, trends
+from ...status.counting import Count, count_up_to, falling_due
+from ...status.overview import Condition, Finding, Overview
+from .. import display
+from ..filters import HOUR, FallingDueFilter
 from .links import Lists
 
 HEIGHT = 100
@@ -223,7 +223,7 @@ def _stalls(condition: Condition) -> Iterator[str]:
 
 def _why_unserved(store: Store, condition: Condition) -> str:
     is_expected = (store.kind, store.using) in condition.where.once_served
-    if not inventory.is_in_place(store):
+    if not inventory.is_in_declared_table(store):
         text = gettext("Some messages were left in the table “%s”, which it no longer uses.")
         return text % str(capfirst(store.model._meta.verbose_name_plural))
     if store.kind in registry.kinds or is_expected:

@@ -9,14 +9,15 @@ from django.urls import URLPattern
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ..core import conf
-from ..db.store import Place, Store, database_of
-from ..lifecycle.limits import set_paused
-from ..models import ArchivedMessage, DelayedMessage, WorkerRecord
-from ..status import overview
-from ..status.overview import Condition, Overview
-from . import base, charts, display, groups, pipeline
-from .base import COUNT_LIMIT, Pages, ReportAdmin, require, without_request_transaction
+from ...core import conf
+from ...db.store import Place, Store, database_of
+from ...lifecycle.limits import set_paused
+from ...models import ArchivedMessage, DelayedMessage, WorkerRecord
+from ...status import overview
+from ...status.overview import Condition, Overview
+from .. import base, display
+from ..base import COUNT_LIMIT, Pages, ReportAdmin, require, without_request_transaction
+from . import charts, groups, pipeline
 from .campaigns import CampaignsPage
 from .charts import SPANS, LiveCharts
 from .links import Lists
@@ -88,7 +89,7 @@ class QueuePages:
             and self.pages.page_url("errors", model=ArchivedMessage, queue=queue),
             groups_url=self.pages.page_url("groups", queue=queue),
             campaigns_url=self.pages.page_url("campaigns"),
-            **base.context(self.request),
+            **base.refresh_context(self.request),
             **context,
         )
 

@@ -9,13 +9,13 @@ from django.utils import dateformat
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
-from ..core import clock
-from ..core.lateness import HOUR_MS, Hour, hour_of
-from ..models import HourlyStatistic, QueueForecast
-from ..status import breakdowns, forecasts
-from . import display
+from ...core import clock
+from ...core.lateness import HOUR_MS, Hour, hour_of
+from ...models import HourlyStatistic, QueueForecast
+from ...status import breakdowns, forecasts
+from .. import display
+from ..filters import HOUR
 from .charts import HOURS, Bar, Block, Chart, duration, simple_bars, whole
-from .filters import HOUR
 
 # Each table's title, and the heading of its first column.
 TABLES = {
