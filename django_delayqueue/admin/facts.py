@@ -14,12 +14,11 @@ from ..db.store import Store
 from ..groups import status
 from ..lifecycle.keys import EARLIER_RUN
 from ..lifecycle.requeue import is_outdated
-from ..lifecycle.trail import due_time_entry
+from ..lifecycle.trail import due_time_entry, last_declined
 from ..models import ArchivedMessage, DelayedMessage, QueueState, WorkerRecord
 from ..models.columns import state_of
 from ..models.fields import EpochField
 from ..status import blocked, inventory
-from ..worker import starting
 from . import display, payloads
 from .base import Pages
 
@@ -107,7 +106,7 @@ def obstacles(row: Any) -> Iterator[str]:
     state, using = state_of(row), row._state.db
     if state == "held":
         yield _on_hold(row)
-    entry = starting.last_entry(row.trail)
+    entry = last_declined(row.trail)
     if entry and row.scheduledAt and entry.get("due") == clock.to_ms(row.scheduledAt):
         yield gettext(
             "It waits for a worker that has the code for it, and fails after a day. The last "

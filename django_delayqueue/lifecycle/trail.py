@@ -6,6 +6,9 @@ from ..core import clock
 from .exits import Failed, storable
 from .lease import Lease
 
+DECLINED = "declined"
+"""The event of a message that a worker had no code for. Its `at` is when the wait began."""
+
 MAX_ENTRIES = 25
 MAX_TRACEBACK_LENGTH = 2000
 
@@ -56,3 +59,11 @@ def _keeps_due_time(entry: Any) -> bool:
         and entry.get("event") in (HELD, CANCELLED)
         and all(isinstance(entry.get(name), int) for name in ("at", "due"))
     )
+
+
+def last_declined(events: object) -> dict[str, Any] | None:
+    """Return the last entry of a trail, if it says that the message was declined."""
+    last = events[-1] if events and isinstance(events, list) else None
+    if isinstance(last, dict) and last.get("event") == DECLINED and isinstance(last.get("at"), int):
+        return last
+    return None

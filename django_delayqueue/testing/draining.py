@@ -25,9 +25,9 @@ from ..lifecycle import announce, limits
 from ..lifecycle.claim import claim_due, next_due
 from ..lifecycle.exits import RELEASED, Exit, Exits, Failed, Results
 from ..lifecycle.lease import Lease
-from ..worker.completion import complete
 from ..worker.exactly_once import executor_for
 from ..worker.executor import Executor
+from ..worker.results import complete
 from ..worker.run import Run, split
 
 # JOINED Running handlers in a TestCase's transaction, which never commits and which an error

@@ -16,12 +16,12 @@ from ..db.transactions import close_if_broken
 from ..lifecycle import announce
 from ..lifecycle.claim import let_lapse
 from ..lifecycle.exits import NO_RESULT, Exits, Results, Succeeded
-from .completion import complete
 from .connections import ThreadConnections
 from .deadlines import Deadlines
 from .jobs import WATCH_EVERY, Job, LeasedJobs, interrupt_lost_jobs, renew_jobs
-from .options import ErrorBackoff, logger
+from .log import ErrorBackoff, logger
 from .poller import QueuePoller
+from .results import complete
 from .run import Session
 from .threads import ThreadPool
 

@@ -18,7 +18,7 @@ from .. import db
 from ..db.session_state import rules_of
 from ..db.transactions import close_if_broken, discard
 from .deadlines import Deadlines, in_background
-from .options import logger
+from .log import logger
 
 # JOINED Noticing what the project's code leaves in a database session, so that nobody inherits
 # JOINED it.  A request gets a clean session by getting a new connection. That would cost a quick

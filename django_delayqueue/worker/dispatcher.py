@@ -21,7 +21,7 @@ from ..lifecycle.exits import Deferred, Exits
 from ..lifecycle.limits import paused_names
 from .completer import LAST_LEASE, Completer
 from .jobs import Job, jobs_of, latest_start, unwanted_job
-from .options import ErrorBackoff
+from .log import ErrorBackoff
 from .poller import QueuePoller
 from .schedules import DowntimeCheck
 from .supervision.watchdog import Watchdog

@@ -21,7 +21,7 @@ from . import connections
 from .connections import ThreadConnections, is_left_in_transaction
 from .deadlines import Deadlines
 from .jobs import Job
-from .options import logger
+from .log import logger
 from .supervision import subprocesses
 from .threads import IDLE_SECONDS, Pool
 

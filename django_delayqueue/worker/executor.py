@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import logging
 import time
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import AsyncContextDecorator, ContextDecorator, suppress
@@ -40,11 +39,11 @@ from ..lifecycle.exits import (
 from ..lifecycle.lease import Lease
 from ..retry import Fail
 from ..steps import gathers, handlers
+from .at_most_once import AtMostOnce
+from .declining import Declining
+from .log import logger
 from .run import Run, batches, fails_the_attempt, report_and_raise
-from .starting import AtMostOnce, Declining
 from .supervision.subprocesses import KilledIfCancelled
-
-logger = logging.getLogger("django_delayqueue.worker")
 
 # The last two are what a generator function returns under `contextmanager`.
 _LAZY = (Generator, AsyncGenerator, map, filter, ContextDecorator, AsyncContextDecorator)

@@ -1,181 +1,35 @@
 """The periodic tasks of every worker."""
 
-import os
-import secrets
-import socket
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from datetime import timedelta
+import time
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
 
-from django.db import Error, connections
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import Q
 
-from .. import db
-from ..campaigns import staging
 from ..campaigns.staging import finish_stalled
 from ..core import clock, conf, registry
 from ..core.kinds import queue_name_of
+from ..core.utils import grouped
 from ..db.store import Store, by_table
-from ..groups.permits import NEVER
 from ..groups.repair import sweep
-from ..lifecycle import bulk
+from ..lifecycle.leftovers import prune_leftovers
 from ..lifecycle.prune import clear_expired, prune_history
 from ..models import (
-    ArchivedMessage,
     DelayedMessage,
-    GroupPermit,
-    HourlyBreakdown,
-    HourlyStatistic,
-    KeyLease,
-    LoggedKeys,
-    Permit,
-    QueueForecast,
-    QueueMetric,
-    QueueState,
-    ScheduleState,
-    WorkerRecord,
 )
-from ..models.messages import message_tables
-from ..models.metrics import ALL_TIME, HOUR, MINUTE
-from ..models.state import HEARTBEAT_SECONDS
 from ..steps.repair import sweep_workflows
-from .options import logger
+from .log import REPORT_EVERY, logger
 from .periodic import PeriodicTask, in_steps
+from .poller import QueuePoller
 
-# JOINED Pruning the small tables that describe queues, so that none of them grows for ever.  The
-# JOINED archive is pruned by `maintenance.prune`. Workers' records and the admin's submissions
-# JOINED are pruned as new ones are written, and a workflow's records go with its message.
-
-DAY, MONTH = timedelta(days=1), timedelta(days=31)
-MINUTE_METRICS_KEPT = timedelta(hours=25)
-LOGGED_KEYS_KEPT = timedelta(days=90)
+STATISTICS_EVERY = 0.5
+# In a bloated table the check itself is slow, so it then rests this many times as long as it took.
+REST_FACTOR = 30
 
 
-def prune_leftovers(using: str) -> Iterator[int]:
-    """Delete what nothing needs any more from one database. Yields each chunk's count."""
-    # Those stored by version 0.2 have no time, so theirs starts now.
-    LoggedKeys.objects.using(using).filter(createdAt=None).update(createdAt=clock.now_ms())
-    for rows in _too_old(using):
-        yield from _delete(rows.using(using))
-    yield from staging.prune(using)
-    for rows, column in _of_queues():
-        rows = rows.using(using)
-        names = set(rows.order_by().values_list(column, flat=True).distinct())
-        gone = sorted(names - _in_use(using)) if names else []
-        for start in range(0, len(gone), bulk.CHUNK):
-            yield from _delete(rows.filter(**{f"{column}__in": gone[start : start + bulk.CHUNK]}))
-
-
-def _too_old(using: str) -> Iterator[QuerySet[Any]]:
-    yield QueueMetric.objects.filter(period=MINUTE, startsAt__lt=_ago(MINUTE_METRICS_KEPT))
-    yield QueueMetric.objects.filter(period=HOUR, startsAt__lt=_ago(MONTH))
-    yield LoggedKeys.objects.filter(createdAt__lt=_ago(LOGGED_KEYS_KEPT))
-    yield Permit.objects.filter(expiresAt__lt=_ago(DAY))
-    # A lapsed key lease tells `result()` that the runs archived before it were not the last.
-    same_key = ArchivedMessage.objects.filter(pKind=OuterRef("pKind"), pKey=OuterRef("pKey"))
-    earlier_run = same_key.filter(finishedAt__lte=OuterRef("expiresAt"))
-    yield KeyLease.objects.filter(~Exists(earlier_run), expiresAt__lt=_ago(DAY))
-    yield QueueForecast.objects.filter(endsAt__lt=_ago(MONTH))
-    if (first_hour := HourlyStatistic.first_hour_kept(using)) is not None:
-        old = Q(dimension__in=HourlyBreakdown.Dimension.values, hour__lt=first_hour)
-        yield HourlyBreakdown.objects.filter(old)
-        yield HourlyStatistic.objects.filter(hour__lt=first_hour)
-
-
-def _of_queues() -> Iterator[tuple[QuerySet[Any], str]]:
-    """Rows that can go once their queue is out of use, each with the column that names it."""
-    recent = QueueMetric.objects.filter(period=HOUR).values("queue")
-    yield QueueMetric.objects.filter(period=ALL_TIME).exclude(queue__in=recent), "queue"
-    yield QueueState.objects.filter(paused=False), "name"
-    letter = ArchivedMessage.objects.filter(pk=OuterRef("deadLetter"))
-    is_over = Q(expiresAt__lt=_ago(DAY)) | Q(~Exists(letter), expiresAt=NEVER)
-    yield GroupPermit.objects.filter(is_over), "queue"
-    # A pause has to outlast its schedule, and the mark of `install_tick` is the program's own.
-    idle = ScheduleState.objects.filter(paused=False, visitedAt__lt=_ago(MONTH))
-    yield idle.filter(Q(declared=True) | Q(configHash="")), "queue"
-
-
-def _in_use(using: str) -> set[str]:
-    """The queues that are declared, or have messages or a worker on record."""
-    kinds = set(registry.kinds)
-    for served in WorkerRecord.objects.using(using).values_list("kinds", flat=True):
-        kinds.update(served)
-    for model, database in message_tables():
-        if database == using:
-            kinds.update(db.of(connections[using], model).due_index.kinds())
-    return set(map(queue_name_of, kinds))
-
-
-def _delete(rows: QuerySet[Any]) -> Iterator[int]:
-    """Each chunk is checked again under lock, since a queue may have been paused meanwhile."""
-    table = db.of(connections[rows.db], rows.model).table
-    while ids := list(rows.values_list("pk", flat=True)[: bulk.CHUNK]):
-        with table.transaction():
-            locked = rows.filter(pk__in=ids).select_for_update(skip_locked=True)
-            same = rows.model.objects.using(rows.db)
-            count, _ = same.filter(pk__in=list(locked.values_list("pk", flat=True))).delete()
-        if not count:
-            return
-        yield count
-
-
-def _ago(age: timedelta) -> int:
-    return clock.now_ms() - age // clock.MILLISECOND
-
-
-FORGET_WORKERS_MS = 3_600_000
-
-
-class Heartbeat:
-    def __init__(self, stores: Sequence[Store]) -> None:
-        self._host = socket.gethostname()[:150]
-        self.name = f"{self._host}:{os.getpid()}:{secrets.token_hex(3)}"
-        self._started_at: int | None = None
-        self._stores = stores
-        self._kinds: dict[str, list[str]] = {}
-        for store in stores:
-            kinds = self._kinds.setdefault(store.using, [])
-            kinds += [store.kind] if store.queue.handlers else []
-
-    def beat(self, stalls: Mapping[str, str] | None = None, **facts: object) -> float:
-        """`stalls` says why work does not move, by kind. `facts` are other columns."""
-        now = clock.now_ms()
-        self._started_at = self._started_at or now
-        for alias, kinds in self._kinds.items():
-            records = WorkerRecord.objects.using(alias)
-            stalled = {kind: why for kind, why in (stalls or {}).items() if kind in kinds} or None
-            if not records.filter(name=self.name).update(heartbeatAt=now, stalls=stalled, **facts):
-                records.filter(heartbeatAt__lt=now - FORGET_WORKERS_MS).delete()
-                records.create(
-                    name=self.name,
-                    host=self._host,
-                    pid=os.getpid(),
-                    kinds=kinds,
-                    schedules=self._schedules(alias),
-                    startedAt=self._started_at,
-                    heartbeatAt=now,
-                    stalls=stalled,
-                    **facts,
-                )
-        return HEARTBEAT_SECONDS
-
-    def _schedules(self, alias: str) -> dict[str, dict[str, str]]:
-        declared: dict[str, dict[str, str]] = {}
-        for store in self._stores:
-            for schedule in store.queue.schedules if store.using == alias else ():
-                declared.setdefault(store.queue.name, {})[schedule.name] = schedule.config_hash
-        return declared
-
-    def close(self) -> None:
-        for alias in self._kinds:
-            with suppress(Error):  # it will be seen to have gone silent
-                WorkerRecord.objects.using(alias).filter(name=self.name).delete()
-
-
-def tasks(stores: Sequence[Store]) -> dict[str, PeriodicTask]:
+def tasks(stores: Sequence[Store], pollers: Sequence[QueuePoller]) -> dict[str, PeriodicTask]:
     databases = sorted({store.using for store in stores})
     # A polled queue has no worker of its own to prune its history.
     polled = [Store.of(q) for q in registry.kinds.values() if q.spec.keep_ms and not q.handlers]
@@ -199,6 +53,10 @@ def tasks(stores: Sequence[Store]) -> dict[str, PeriodicTask]:
         every["sweep blocked messages"] = in_steps(lambda: sweep(stores), every=interval)
         sample = partial(sweep_workflows, stores, whole=False)
         every["sweep workflows"] = in_steps(sample, every=interval)
+    for table, sharing in grouped(pollers, lambda poller: poller.store.place).items():
+        every[f"analyse {table}"] = _StatisticsCheck(sharing)
+    for poller in pollers:
+        every[f"look for locks on {poller.store.kind!r}"] = _LockCheck(poller)
     return every
 
 
@@ -211,3 +69,57 @@ def _report_unreadable(stores: Sequence[Store]) -> float:
             if kind not in kinds and queue_name_of(kind) in names:
                 logger.warning("Leaving messages of kind %r alone: no handler here reads it.", kind)
     return 300
+
+
+class _LockCheck:
+    """Runs once a lease, and costs a query only while something is due."""
+
+    def __init__(self, poller: QueuePoller) -> None:
+        self._poller = poller
+        self._lease_ms = min(max(poller.lease_ms, 1000), 30_000)
+        self._first_ids: set[Any] = set()
+        self._quiet_until = 0.0
+
+    def __call__(self) -> float:
+        now = time.monotonic()
+        if now >= self._quiet_until and (locked := self._find()):
+            self._quiet_until = now + REPORT_EVERY
+            text = "Passing over %s, which another transaction has kept locked for over %g s."
+            logger.warning(text, locked, self._lease_ms / 1000)
+        return self._lease_ms / 1000
+
+    def _find(self) -> str | None:
+        poller, store = self._poller, self._poller.store
+        if poller.locked_out_for > self._lease_ms / 1000:
+            return f"the limits of {store.queue.name!r}"
+        now_ms = clock.now_ms()
+        due = store.rows.filter(poller.executor.handler.where or Q(), scheduledAt__lte=now_ms)
+        firsts = [
+            first
+            for front in poller.next_due
+            if front.due_at <= now_ms
+            for first in store.table.refs(
+                due.filter(priority=front.priority).order_by("scheduledAt")[:1]
+            )
+        ]
+        stuck = [first for first in firsts if first.id in self._first_ids]
+        self._first_ids = {first.id for first in firsts}
+        free = store.table.lock(store.kind, stuck, wait=False)
+        keys = [first.key for first in stuck if first.id not in free]
+        return f"the message {keys[0]!r} of {store.queue.name!r}" if keys else None
+
+
+class _StatisticsCheck:
+    """Runs at the start and after claims, so that it costs an idle worker no query."""
+
+    def __init__(self, pollers: Sequence[QueuePoller]) -> None:
+        self._pollers = pollers
+        self._last_turn: float | None = None
+
+    def __call__(self) -> float:
+        turn, began = max(poller.turn for poller in self._pollers), time.monotonic()
+        if turn != self._last_turn:
+            self._last_turn, store = turn, self._pollers[0].store
+            if store.table.analyse_if_underestimated():
+                logger.info("Analysed %s, which has filled up.", store.place)
+        return max(STATISTICS_EVERY, REST_FACTOR * (time.monotonic() - began))

@@ -2,17 +2,11 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
-from django.db.models import Q
-
-from ..core import clock
-from ..core.utils import grouped
 from .connections import ThreadConnections
 from .deadlines import Deadlines
-from .options import REPORT_EVERY, ErrorBackoff, logger
-from .poller import QueuePoller
+from .log import ErrorBackoff
 
 PeriodicTask = Callable[[], float]
 """Does a little work, and returns the seconds until it wants to run again: 0 if there is more."""
@@ -92,78 +86,3 @@ class PeriodicRunner:
             pause = self._backoffs[name].failed(error)
         self._due[name] = time.monotonic() + pause
         return pause
-
-
-# JOINED Saying so when a lock keeps work waiting. Claims pass over locks, and so meet no error.
-
-
-def lock_reports(pollers: Sequence[QueuePoller]) -> dict[str, PeriodicTask]:
-    return {f"look for locks on {poller.store.kind!r}": _LockCheck(poller) for poller in pollers}
-
-
-class _LockCheck:
-    """Runs once a lease, and costs a query only while something is due."""
-
-    def __init__(self, poller: QueuePoller) -> None:
-        self._poller = poller
-        self._lease_ms = min(max(poller.lease_ms, 1000), 30_000)
-        self._first_ids: set[Any] = set()
-        self._quiet_until = 0.0
-
-    def __call__(self) -> float:
-        now = time.monotonic()
-        if now >= self._quiet_until and (locked := self._find()):
-            self._quiet_until = now + REPORT_EVERY
-            text = "Passing over %s, which another transaction has kept locked for over %g s."
-            logger.warning(text, locked, self._lease_ms / 1000)
-        return self._lease_ms / 1000
-
-    def _find(self) -> str | None:
-        poller, store = self._poller, self._poller.store
-        if poller.locked_out_for > self._lease_ms / 1000:
-            return f"the limits of {store.queue.name!r}"
-        now_ms = clock.now_ms()
-        due = store.rows.filter(poller.executor.handler.where or Q(), scheduledAt__lte=now_ms)
-        firsts = [
-            first
-            for front in poller.next_due
-            if front.due_at <= now_ms
-            for first in store.table.refs(
-                due.filter(priority=front.priority).order_by("scheduledAt")[:1]
-            )
-        ]
-        stuck = [first for first in firsts if first.id in self._first_ids]
-        self._first_ids = {first.id for first in firsts}
-        free = store.table.lock(store.kind, stuck, wait=False)
-        keys = [first.key for first in stuck if first.id not in free]
-        return f"the message {keys[0]!r} of {store.queue.name!r}" if keys else None
-
-
-# JOINED Keeping the planner from taking a full table for a nearly empty one.  A queue is often
-# JOINED analysed while it holds next to nothing. When a backlog arrives, every claim and ack
-# JOINED would scan the table until autovacuum next comes by, which can take a minute.
-
-CHECK_EVERY = 0.5
-# In a bloated table the check itself is slow, so it then rests this many times as long as it took.
-REST_FACTOR = 30
-
-
-def statistics_updates(pollers: Sequence[QueuePoller]) -> dict[str, PeriodicTask]:
-    tables = grouped(pollers, lambda poller: poller.store.place)
-    return {f"analyse {place}": _Check(sharing) for place, sharing in tables.items()}
-
-
-class _Check:
-    """Runs at the start and after claims, so that it costs an idle worker no query."""
-
-    def __init__(self, pollers: Sequence[QueuePoller]) -> None:
-        self._pollers = pollers
-        self._last_turn: float | None = None
-
-    def __call__(self) -> float:
-        turn, began = max(poller.turn for poller in self._pollers), time.monotonic()
-        if turn != self._last_turn:
-            self._last_turn, store = turn, self._pollers[0].store
-            if store.table.analyse_if_underestimated():
-                logger.info("Analysed %s, which has filled up.", store.place)
-        return max(CHECK_EVERY, REST_FACTOR * (time.monotonic() - began))

@@ -14,9 +14,8 @@ from ..core.utils import grouped
 from ..db import NextDue
 from ..db.store import Store
 from ..lifecycle.lease import Lease
-from .deadlines import KeepAlive
-from .exactly_once import executor_for
-from .options import ErrorBackoff
+from .exactly_once import KeepAlive, executor_for
+from .log import ErrorBackoff
 from .threads import QUICK, Pool
 
 # JOINED Deciding when a lease that has run out may be taken over.  A lease also runs out when

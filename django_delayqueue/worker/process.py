@@ -12,20 +12,22 @@ from ..core import conf
 from ..db.store import Store
 from ..db.timekeeper import Timekeeper
 from ..lifecycle import announce
-from . import housekeeping, periodic, schedules
+from . import housekeeping, schedules
 from .completer import Announcer, Completer
 from .connections import ThreadConnections
-from .deadlines import Deadlines, KeepAlive
+from .deadlines import Deadlines
 from .dispatcher import Dispatcher
 from .event_loop import EventLoop
+from .exactly_once import KeepAlive
+from .health import Health, Heartbeat
 from .isolation.pool import ProcessPool
 from .jobs import Job
+from .log import ErrorBackoff, logger, megabytes
 from .metrics import ByQueue, LiveMetrics
-from .options import ErrorBackoff, Exit, WorkerOptions, logger, megabytes
+from .options import ExitStatus, WorkerOptions
 from .periodic import PeriodicRunner, PeriodicTask
 from .poller import QueuePoller, share_tables
 from .supervision import process_tree
-from .supervision.health import Health
 from .supervision.surroundings import stores_named, tell_middleware
 from .supervision.watchdog import CANCEL_PATIENCE, LoopProbe, Watchdog
 from .threads import Pool, ThreadPool
@@ -53,7 +55,7 @@ class Worker:
         self._is_supervised = is_supervised
         self.options = options
         self.left_threads_behind = False
-        self._exit: Exit | None = None
+        self._exit: ExitStatus | None = None
         self._deadline = 0.0
         self._is_drained = False
         self._failure: BaseException | None = None
@@ -88,7 +90,7 @@ class Worker:
         self._has_isolated = any(poller.pool is self._isolated for poller in self._pollers)
         share_tables(self._pollers)
         self._health = Health(self._pollers, self, completer, deadlines, options.liveness_file)
-        self._heartbeat = heartbeat = housekeeping.Heartbeat(stores)
+        self._heartbeat = heartbeat = Heartbeat(stores)
         self._watchdog = Watchdog(self._pools, completer.jobs, self._on_hang)
         self._dispatcher = Dispatcher(
             self._pollers,
@@ -104,8 +106,7 @@ class Worker:
             "log repeated failures": announce.log_counts,
         }
         self._metrics = LiveMetrics(self._pollers)
-        tasks |= self._metrics.tasks() | housekeeping.tasks(stores)
-        tasks |= periodic.statistics_updates(self._pollers) | periodic.lock_reports(self._pollers)
+        tasks |= self._metrics.tasks() | housekeeping.tasks(stores, self._pollers)
         cron = schedules.tasks(stores, burst=options.burst) if options.cron else {}
         tasks |= {name: self._while_current(task) for name, task in cron.items()}
         self._periodic = PeriodicRunner(tasks, self._sign_off, deadlines)
@@ -131,20 +132,20 @@ class Worker:
 
     def let_go(self) -> None:
         """Let other workers have the messages of stuck handlers. The process has to end next."""
-        self._completer.let_go(LAST_CLAIM if self._exit is Exit.UNFINISHED else LAST_ACKS / 2)
+        self._completer.let_go(LAST_CLAIM if self._exit is ExitStatus.UNFINISHED else LAST_ACKS / 2)
 
     def stop(self) -> None:
         """Give back what has not started and finish what has. Safe in a signal handler."""
         self._is_drained = False
         if self._exit is None:
-            self._exit, self._deadline = Exit.DONE, time.monotonic() + self.options.grace
+            self._exit, self._deadline = ExitStatus.DONE, time.monotonic() + self.options.grace
         self._wakeup.ring()
 
     def stop_now(self) -> None:
-        self._exit, self._deadline = Exit.UNFINISHED, time.monotonic()
+        self._exit, self._deadline = ExitStatus.UNFINISHED, time.monotonic()
         self._wakeup.ring()
 
-    def run(self) -> Exit:
+    def run(self) -> ExitStatus:
         """The calling thread never waits for a database, so it always hears a signal."""
         for connection in connections.all(initialized_only=True):
             if not connection.in_atomic_block:
@@ -153,7 +154,7 @@ class Worker:
             stored = self._work()
         tell_middleware()
         logger.info("Worker %s stopped.", self._heartbeat.name)
-        return self._exit if stored and self._exit is not None else Exit.UNFINISHED
+        return self._exit if stored and self._exit is not None else ExitStatus.UNFINISHED
 
     def _work(self) -> bool:
         """Until it is told to stop. False if some results could not be stored."""
@@ -164,7 +165,7 @@ class Worker:
                 self._health.show_alive()
                 self._check_memory()
                 if self._is_old.locked() and not self._can_still_finish_work():
-                    self._exit = self._exit or Exit.REPLACE_ME
+                    self._exit = self._exit or ExitStatus.REPLACE_ME
                     self._wakeup.ring()
                 is_limited = self.options.max_memory or self.options.max_messages
                 self.thread.join(TICK if is_limited or self._is_old.locked() else 1.0)
@@ -208,7 +209,7 @@ class Worker:
                     job.is_hung = True
                     self._abandon(job)
         if thread is self._completer.thread:  # so no handler's result could be stored
-            self._exit = self._exit or Exit.REPLACE_ME
+            self._exit = self._exit or ExitStatus.REPLACE_ME
 
     def _check_memory(self) -> None:
         # One that has run nothing stays, since its replacement would be no smaller.
@@ -336,7 +337,7 @@ class Worker:
 
     def _wind_down(self) -> bool:
         """False if some results could not be stored. Those messages will be delivered again."""
-        if self._exit is not Exit.DONE or not self._is_quiet():
+        if self._exit is not ExitStatus.DONE or not self._is_quiet():
             logger.info("Worker %s is stopping.", self._heartbeat.name)
         for pool in (*self._pools, self._isolated):
             for job in pool.take_back():
@@ -377,7 +378,7 @@ class Worker:
                         lease.interruption = lease.interruption or "stopping"
                     pool.cancel(job)
         ends = time.monotonic() + CANCEL_PATIENCE
-        self._wait_for_handlers(lambda: 0 if self._exit is Exit.UNFINISHED else ends)
+        self._wait_for_handlers(lambda: 0 if self._exit is ExitStatus.UNFINISHED else ends)
 
     def _abandon(self, job: Job) -> None:
         if not job.is_abandoned:

@@ -1,6 +1,5 @@
 """One delivery to a handler: a message, or a batch handler's list, and how far it has got."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
@@ -12,6 +11,7 @@ from ..exceptions import HandlerTimeout
 from ..lifecycle import announce, handler_context
 from ..lifecycle.exits import Failed, Results
 from ..lifecycle.lease import Lease
+from .log import logger
 
 
 class Session(Protocol):
@@ -90,8 +90,6 @@ def batches(leases: list[Lease], *, in_order: bool) -> list[list[Lease]]:
 
 # JOINED How the end of a handler's call reaches the middleware around it, and what that may
 # JOINED change.
-
-logger = logging.getLogger("django_delayqueue.worker")
 
 
 def report_and_raise(run: Run, ended: Iterable[Lease]) -> None:

@@ -10,7 +10,7 @@ from ..cron.refreshing import Visit
 from ..cron.timetables import LOOK_EVERY_MS
 from ..db import NextDue
 from ..db.store import Store, by_table
-from .options import ErrorBackoff, logger
+from .log import ErrorBackoff, logger
 from .periodic import PeriodicTask, in_steps
 
 SWEEP_EVERY_MS = 10_000

@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from .connections import ThreadConnections
 from .deadlines import Deadlines
-from .options import logger
+from .log import logger
 from .run import Session
 
 # JOINED What the thread pool and the event loop have in common.

@@ -11,7 +11,7 @@ from django.db import Error, connections
 from .. import db
 from ..core import conf
 from .deadlines import Deadlines
-from .options import logger
+from .log import logger
 from .poller import QueuePoller
 
 LISTEN_RETRY = 2.0

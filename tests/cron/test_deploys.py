@@ -10,7 +10,7 @@ from django_delayqueue import Queue, cron
 from django_delayqueue.cron import refreshing
 from django_delayqueue.db.store import Store
 from django_delayqueue.models import DelayedMessage, ScheduleState, WorkerRecord
-from django_delayqueue.worker.housekeeping import Heartbeat
+from django_delayqueue.worker.health import Heartbeat
 from django_delayqueue.worker.schedules import Installer
 
 pytestmark = pytest.mark.django_db

@@ -39,9 +39,8 @@ EVERY_KIND = """
 """
 NAMES = ("plain", "atomic", "limited", "async")
 QUICK_HEARTBEAT = """
-    from django_delayqueue.worker import housekeeping
-    from django_delayqueue.worker.supervision import health
-    housekeeping.HEARTBEAT_SECONDS = 0.2
+    from django_delayqueue.worker import health
+    health.HEARTBEAT_SECONDS = 0.2
     health.SHORTEST_STALL = 1
 """
 

@@ -14,7 +14,7 @@ from django_delayqueue.lifecycle import claim, exits
 from django_delayqueue.lifecycle.claim import claim_due, next_due
 from django_delayqueue.models import KeyLease
 from django_delayqueue.testing import drain
-from django_delayqueue.worker.completion import complete
+from django_delayqueue.worker.results import complete
 from tests.testapp.models import Effect, Invoice, OwnMessage
 
 LEASE = 30

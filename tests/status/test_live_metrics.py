@@ -14,10 +14,10 @@ from django.utils import timezone
 from django_delayqueue import Groups, Offer, Queue
 from django_delayqueue.core.activity import Activity, Histogram
 from django_delayqueue.db.store import Store
+from django_delayqueue.lifecycle.leftovers import prune_leftovers
 from django_delayqueue.models import DelayedMessage, QueueMetric
 from django_delayqueue.status import trends
 from django_delayqueue.worker import metrics
-from django_delayqueue.worker.housekeeping import prune_leftovers
 from django_delayqueue.worker.metrics import Meter, MetricsWriter
 from tests.support.waiting import wait_until
 

@@ -6,7 +6,7 @@ from django_delayqueue import EventTimeout
 from django_delayqueue.lifecycle.exits import SUCCEEDED
 from django_delayqueue.models import Step
 from django_delayqueue.testing import drain
-from django_delayqueue.worker.completion import complete
+from django_delayqueue.worker.results import complete
 from tests.steps.helpers import stored, under_both_guarantees
 from tests.support.interleaving import with_row_locks
 

@@ -176,9 +176,9 @@ def test_handlers_get_time_to_clean_up_when_the_grace_is_over(project, declare):
 @pytest.mark.once
 def test_max_messages_does_not_wait_for_a_long_job_up_to_a_bound(project, declare, open_gate):
     declare("""
-        from django_delayqueue.worker import housekeeping
+        from django_delayqueue.worker import health
         from django_delayqueue.worker.supervision import supervisor
-        supervisor.MOST_OLD, housekeeping.HEARTBEAT_SECONDS = 1, 0.2
+        supervisor.MOST_OLD, health.HEARTBEAT_SECONDS = 1, 0.2
 
         @Queue("jobs", keep=None).handler
         def handle(message):

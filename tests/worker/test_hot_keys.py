@@ -8,7 +8,7 @@ from django_delayqueue.db.store import Store
 from django_delayqueue.lifecycle.claim import claim_due, next_due
 from django_delayqueue.lifecycle.exits import NO_RESULT, RELEASED
 from django_delayqueue.models import DelayedMessage, KeyLease
-from django_delayqueue.worker.completion import complete
+from django_delayqueue.worker.results import complete
 from tests.lifecycle.test_keys import end, payloads, start
 from tests.support.interleaving import with_row_locks
 from tests.support.waiting import wait_until

@@ -266,9 +266,8 @@ def test_a_task_queue_can_be_isolated(project, declare):
 @pytest.mark.once
 def test_health_says_when_no_process_can_start(project, declare):
     source = """
-        from django_delayqueue.worker import housekeeping
-        from django_delayqueue.worker.supervision import health
-        housekeeping.HEARTBEAT_SECONDS = health.SHORTEST_STALL = 0.2
+        from django_delayqueue.worker import health
+        health.HEARTBEAT_SECONDS = health.SHORTEST_STALL = 0.2
 
         if "DELAYQUEUE_CHILD" in os.environ:
             os._exit(7)

@@ -12,7 +12,8 @@ from ..._compat import is_from_command_line
 from ...core import registry
 from ...exceptions import DelayQueueError
 from ...worker.connections import report_missing_settings
-from ...worker.options import Exit, WorkerOptions, megabytes, show_on_stderr
+from ...worker.log import megabytes, show_on_stderr
+from ...worker.options import ExitStatus, WorkerOptions
 from ...worker.supervision import child, process_tree, stopping, subprocesses, surroundings
 from ...worker.supervision.supervisor import INHERITED, Supervisor
 from ..base import names, positive_int, require_migrated, seconds, size
@@ -98,12 +99,12 @@ class Command(BaseCommand):
             exit = self._run(options, given["processes"], from_shell, given["skip_checks"])
         except DelayQueueError as error:
             raise CommandError(error) from error
-        if exit is not Exit.DONE:
+        if exit is not ExitStatus.DONE:
             sys.exit(exit)
 
     def _run(
         self, options: WorkerOptions, processes: int | None, from_shell: bool, skip_checks: bool
-    ) -> Exit:
+    ) -> ExitStatus:
         stores = surroundings.stores_named(options.queues)
         require_migrated(stores)
         aliases = {store.using for store in stores}

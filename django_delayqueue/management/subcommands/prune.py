@@ -4,11 +4,11 @@ from typing import Any
 from ...campaigns import staging
 from ...core import validation
 from ...groups.repair import sweep
+from ...lifecycle.leftovers import prune_leftovers
 from ...lifecycle.prune import Retention, clear_expired, delete_in_chunks, prune_history
 from ...models import ArchivedMessage
 from ...status import inventory
 from ...steps.repair import sweep_workflows
-from ...worker.housekeeping import prune_leftovers
 from ..base import counted, seconds
 from . import Subcommand, require_known
 

@@ -21,8 +21,9 @@ from ...lifecycle.exits import NO_RESULT, SUSPECTED, Results, Succeeded, raised
 from ...lifecycle.handler_context import OwnChange
 from ...lifecycle.lease import Lease
 from ..jobs import Job
+from ..log import ErrorBackoff, logger, megabytes
 from ..metrics import ByQueue
-from ..options import ErrorBackoff, WorkerOptions, logger, megabytes
+from ..options import WorkerOptions
 from ..run import Run
 from ..supervision import process_tree, subprocesses
 from ..supervision.child import Child, ending

@@ -28,13 +28,14 @@ from ...db.transactions import close_if_broken
 from ...lifecycle import announce, finish
 from ...lifecycle.exits import NoResult, Released, Results, Succeeded
 from ...lifecycle.lease import Lease
-from ..completion import complete
 from ..connections import ThreadConnections
-from ..deadlines import Deadlines, KeepAlive
-from ..exactly_once import executor_for
+from ..deadlines import Deadlines
+from ..exactly_once import KeepAlive, executor_for
 from ..executor import Executor
+from ..log import ErrorBackoff, logger, show_on_stderr
 from ..metrics import ByQueue, Meter
-from ..options import ErrorBackoff, Exit, WorkerOptions, logger, show_on_stderr
+from ..options import ExitStatus, WorkerOptions
+from ..results import complete
 from ..run import Run
 from ..supervision import process_tree, stopping, surroundings
 from ..supervision.child import Link
@@ -180,7 +181,7 @@ class Runner:
         self._deadlines = Deadlines(
             {store.using for store in stores},
             min(store.spec.worker_lease_ms for store in stores),
-            lambda *_: os._exit(Exit.UNFINISHED),  # the worker records that as a crash
+            lambda *_: os._exit(ExitStatus.UNFINISHED),  # the worker records that as a crash
         )
         self._meter = Meter([])
         self._errors = ErrorBackoff("store the end of an isolated handler")
@@ -316,4 +317,4 @@ def serve(work: Link, control: Link) -> None:
         with announce.counting():
             Runner(options, work, control).serve()
         surroundings.tell_middleware()
-        stopping.exit_despite_threads(Exit.DONE)
+        stopping.exit_despite_threads(ExitStatus.DONE)

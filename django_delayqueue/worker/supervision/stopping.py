@@ -9,7 +9,8 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
-from ..options import Exit, logger
+from ..log import logger
+from ..options import ExitStatus
 from . import subprocesses
 
 if TYPE_CHECKING:
@@ -69,10 +70,10 @@ def gently_then_at_once(target: Stoppable) -> Callable[[], None]:
 
 def hurry(target: Stoppable) -> None:
     target.stop_now()
-    _later(HURRY, lambda: _exit(Exit.UNFINISHED))
+    _later(HURRY, lambda: _exit(ExitStatus.UNFINISHED))
 
 
-def leave(worker: "Worker", exit: Exit) -> NoReturn:
+def leave(worker: "Worker", exit: ExitStatus) -> NoReturn:
     """End a worker's process, whatever threads are still running in it."""
     if worker.left_threads_behind:
         subprocesses.kill_before_exit(_let_go(worker))
@@ -80,7 +81,7 @@ def leave(worker: "Worker", exit: Exit) -> NoReturn:
     exit_despite_threads(exit)
 
 
-def exit_despite_threads(exit: Exit) -> NoReturn:
+def exit_despite_threads(exit: ExitStatus) -> NoReturn:
     """Exit in the ordinary way, but do not wait long for threads that handlers have left."""
     _later(STRAY_THREADS, lambda: _leave_stray_threads(exit))
     sys.exit(exit)
@@ -104,7 +105,7 @@ def _let_go(worker: "Worker", spare: Container[int] = ()) -> set[int]:
     return frozen
 
 
-def _leave_stray_threads(exit: Exit) -> None:
+def _leave_stray_threads(exit: ExitStatus) -> None:
     others = set(threading.enumerate()) - {threading.main_thread()}
     if stray := sorted(each.name for each in others if not each.daemon):
         logger.warning("Exiting without waiting for the threads %s.", stray)
@@ -118,7 +119,7 @@ def _later(seconds: float, function: Callable[[], None]) -> None:
     timer.start()
 
 
-def _exit(exit: Exit) -> NoReturn:
+def _exit(exit: ExitStatus) -> NoReturn:
     subprocesses.kill_before_exit(subprocesses.freeze())
     os._exit(exit)
 

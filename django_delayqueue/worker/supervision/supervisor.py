@@ -19,7 +19,8 @@ from typing import NoReturn, Self
 from django.utils.autoreload import StatReloader
 
 from ..completer import LAST_LEASE
-from ..options import Exit, WorkerOptions, logger, show_on_stderr
+from ..log import logger, show_on_stderr
+from ..options import ExitStatus, WorkerOptions
 from ..process import Worker
 from . import process_tree, stopping, subprocesses, surroundings
 from .child import Child, Link, ending, wait_for_news
@@ -81,7 +82,7 @@ class Supervisor:
         self._posts = [_Post() for _ in range(processes)]
         self._order: Word | None = None
         self._kill_at = 0.0
-        self._exit = Exit.DONE
+        self._exit = ExitStatus.DONE
         self._own_worker: Worker | None = None
         self._is_paused = False
 
@@ -92,11 +93,11 @@ class Supervisor:
 
     def stop_now(self) -> None:
         self._order, self._kill_at = Word.STOP_NOW, time.monotonic() + HURRY * 0.75
-        self._exit = Exit.UNFINISHED
+        self._exit = ExitStatus.UNFINISHED
         if self._own_worker:
             self._own_worker.stop_now()
 
-    def run(self) -> Exit:
+    def run(self) -> ExitStatus:
         told = None
         while not self._is_paused and sum(map(self._tend, self._posts)):
             if (order := self._order) is not told:
@@ -109,7 +110,7 @@ class Supervisor:
             wait_for_news([child.links[0] for child in asked], TICK)
         return self._exit
 
-    def run_here(self, *, owns_process: bool) -> Exit:
+    def run_here(self, *, owns_process: bool) -> ExitStatus:
         """Run the first worker in this process, which saves memory and time if it never has to go.
 
         If it does, the process goes on as the supervisor. One that is ours becomes a new program
@@ -129,10 +130,14 @@ class Supervisor:
             if self._is_paused and self._order is None:
                 self._start_over(worker)
             self._is_paused = False
-            if self._exit is Exit.DONE:
+            if self._exit is ExitStatus.DONE:
                 self._posts[0].lost_an_old_one()
             self.run()
-        exit = Exit.UNFINISHED if Exit.UNFINISHED in (exit, self._exit) else Exit.DONE
+        exit = (
+            ExitStatus.UNFINISHED
+            if ExitStatus.UNFINISHED in (exit, self._exit)
+            else ExitStatus.DONE
+        )
         return stopping.leave(worker, exit) if owns_process else exit
 
     def _start_over(self, worker: Worker) -> NoReturn:
@@ -169,7 +174,7 @@ class Supervisor:
             if (status := self._status(child)) is not None:
                 post.old.remove(child)
                 post.lost_an_old_one()
-                if status not in (Exit.DONE, Exit.REPLACE_ME):
+                if status not in (ExitStatus.DONE, ExitStatus.REPLACE_ME):
                     logger.error("The old worker process %d %s.", child.pid, ending(status))
         if post.child is not None:
             self._tend_current(post, post.child)
@@ -183,11 +188,13 @@ class Supervisor:
     def _tend_current(self, post: _Post, child: Child) -> None:
         if (status := self._status(child)) is not None:
             post.child, post.wants_to_go = None, False
-            if status in (Exit.DONE, Exit.REPLACE_ME):
+            if status in (ExitStatus.DONE, ExitStatus.REPLACE_ME):
                 # Only a look that began after the old processes had gone has seen their messages.
-                is_last = status == Exit.DONE and child.started_at >= post.freed_at
+                is_last = status == ExitStatus.DONE and child.started_at >= post.freed_at
                 post.crashes, post.is_done = 0, self.options.burst and is_last
-                post.start_at = post.freed_at if self.options.burst and status == Exit.DONE else 0
+                post.start_at = (
+                    post.freed_at if self.options.burst and status == ExitStatus.DONE else 0
+                )
             elif self._order is None:
                 self._back_off(post, child, status)
             return
@@ -207,13 +214,16 @@ class Supervisor:
             if self._order is not None and time.monotonic() >= self._kill_at:
                 logger.error("Killing worker process %d, which did not stop.", child.pid)
                 child.kill()
-                self._exit = Exit.UNFINISHED
+                self._exit = ExitStatus.UNFINISHED
             return None
         child.close()
-        if status not in (Exit.DONE, Exit.REPLACE_ME):  # it had no chance to see to them itself
+        if status not in (
+            ExitStatus.DONE,
+            ExitStatus.REPLACE_ME,
+        ):  # it had no chance to see to them itself
             process_tree.kill_marked(child.mark)
-        if status == Exit.UNFINISHED and self._order is not None:
-            self._exit = Exit.UNFINISHED
+        if status == ExitStatus.UNFINISHED and self._order is not None:
+            self._exit = ExitStatus.UNFINISHED
         return status
 
     def _back_off(self, post: _Post, child: Child, status: int) -> None:
@@ -221,7 +231,7 @@ class Supervisor:
         post.crashes = 1 if now - child.started_at > HEALTHY_AFTER else post.crashes + 1
         if self.options.burst and post.crashes >= BURST_CRASHES:
             logger.error("Giving up after %d crashes in a row.", post.crashes)
-            post.is_done, self._exit = True, Exit.UNFINISHED
+            post.is_done, self._exit = True, ExitStatus.UNFINISHED
             return
         # Under --reload, a crash is a half-written file that is about to be mended.
         longest = 1.0 if self.options.reload else LONGEST_BACKOFF
@@ -238,7 +248,7 @@ class Supervisor:
 def serve(link: Link) -> None:
     """Run a worker in a supervisor's child."""
     if (brief := link.receive()) is None:
-        sys.exit(Exit.DONE)
+        sys.exit(ExitStatus.DONE)
     options, started_at = brief
     show_on_stderr(options.verbosity)
     surroundings.fit_to_gevent(options.queues)

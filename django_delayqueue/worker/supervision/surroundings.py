@@ -11,7 +11,7 @@ from ...core import middleware, registry
 from ...db.store import Store
 from ...exceptions import ConfigurationError
 from ..connections import apply_worker_options
-from ..options import logger
+from ..log import logger
 from . import process_tree, subprocesses
 
 IS_WINDOWS = sys.platform == "win32"

@@ -1,6 +1,5 @@
 """Storing the results of runs, and making sense of those that found no row."""
 
-import logging
 from contextvars import copy_context
 from dataclasses import dataclass, field
 
@@ -10,8 +9,7 @@ from ..lifecycle.exits import NO_RESULT, AttemptResult, Exits, Failed, Released,
 from ..lifecycle.finish import Emit, emit_on_commit, finish, reactions_of
 from ..lifecycle.lease import Lease
 from ..lifecycle.writes import archive_copy
-
-logger = logging.getLogger("django_delayqueue.worker")
+from .log import logger
 
 
 @dataclass

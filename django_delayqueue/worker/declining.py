@@ -1,7 +1,10 @@
-"""At most once: that a message has started is stored before its handler is called."""
+"""Leaving a message for another worker, because this one lacks the code for it.
+
+During a deploy, new code offers messages that old workers cannot handle. Such a message is put off
+before anything has started, so it uses no attempt, and an at-most-once one can still run.
+"""
 
 import json
-import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,88 +13,16 @@ from django.db import Error
 from django.db.models import F
 
 from ..core import clock
-from ..core.registry import Handler
 from ..db.queries import STARTS
 from ..db.store import Store
-from ..lifecycle import exits, handler_context, trail
-from ..lifecycle.exits import Removal, Results
-from ..lifecycle.finish import finish
+from ..lifecycle import exits, trail
 from ..lifecycle.lease import Lease
-from ..retry import Fail, Retry
-from ..steps.gathers import gather_id_of
+from .log import logger
 from .run import Run
-
-logger = logging.getLogger("django_delayqueue.worker")
-
-_HAS_STARTED = "This at-most-once task was interrupted or raised Retry, and may not run again."
-
-
-class AtMostOnce:
-    """An at-most-once queue deletes the row. Elsewhere it stays readable, and its trail says so."""
-
-    def __init__(self, store: Store, handler: Handler) -> None:
-        self._is_whole_queue = store.spec.delivery == "at-most-once"
-        self._store = store.require_keys() if self._is_whole_queue else store
-        self._picks = handler.is_at_most_once
-
-    def applies_to(self, lease: Lease) -> bool:
-        return self._is_whole_queue or (self._picks is not None and self._picks(lease.payload))
-
-    def applies_to_any(self, leases: Sequence[Lease]) -> bool:
-        return any(map(self.applies_to, leases))
-
-    def failure(self, error: BaseException) -> exits.Failed:
-        asks_again = isinstance(error, Retry) and not self._is_whole_queue
-        return exits.fatal(Fail(_HAS_STARTED) if asks_again else error)
-
-    def start(self, run: Run, leases: list[Lease]) -> list[Lease]:
-        """Return those that may be handled. The others get their results."""
-        ours = list(filter(self.applies_to, leases))
-        # A child's row stays too, or after a crash nothing would tell its parent.
-        staying = [each for each in ours if not self._is_whole_queue or gather_id_of(each.key)]
-        leaving = [each for each in ours if each not in staying]
-        try:
-            refused = self._note(staying) | self._delete(leaving)
-        except Error as error:
-            logger.warning("Could not finish %r ahead of their handler: %s", ours, error)
-            refused = dict.fromkeys(ours, exits.RELEASED)
-        run.results |= refused
-        return [lease for lease in leases if lease not in refused]
-
-    def _delete(self, leases: list[Lease]) -> Results:
-        store = self._store
-        rows = store.run(lambda: store.by_id([lease.id for lease in leases]))
-        deleted = store.run(lambda: finish(store, dict.fromkeys(leases, Removal.STARTED)))
-        for lease in deleted:
-            handler_context.OwnChange(lease, row=rows[lease.id])  # its history is written from this
-        return {lease: exits.RELEASED for lease in leases if lease not in deleted}
-
-    def _note(self, leases: list[Lease]) -> Results:
-        store, refused = self._store, Results()
-        trails = store.run(lambda: store.table.read(store.kind, leases, "trail"))
-        for lease in leases:
-            events = json.loads(trails.get(lease.id) or "[]")
-            noted = trail.extended(events, "started", attempt=lease.attempt, owner=lease.owner)
-            note = partial(store.table.update, store.kind, [lease], {"trail": json.dumps(noted)})
-            if any(entry["event"] == "started" for entry in events):
-                refused[lease] = exits.fatal(Fail(_HAS_STARTED))
-            elif not store.run(note):
-                refused[lease] = exits.RELEASED
-        return refused
-
-
-# JOINED Leaving a message for another worker, because this one lacks the code for it.  During a
-# JOINED deploy, new code offers messages that old workers cannot handle. Such a message is put
-# JOINED off before anything has started, so it uses no attempt, and an at-most-once one can
-# JOINED still run.
-
-DECLINED = "declined"
-"""The event in the trail. Its `at` is when the wait began."""
 
 PATIENCE_MS = 24 * 3600 * 1000
 SHORTEST_DELAY_MS, LONGEST_DELAY_MS = 5_000, 300_000
 LOG_EVERY_MS = 60_000
-
 Obstacles = dict[Lease, Exception]
 
 
@@ -127,7 +58,7 @@ class Declining:
         due_at = now + min(max((now - since) // 10, SHORTEST_DELAY_MS), LONGEST_DELAY_MS)
         noted = trail.extended(
             events,
-            DECLINED,
+            trail.DECLINED,
             at=since,
             due=due_at,
             attempt=lease.attempt,
@@ -163,17 +94,9 @@ class Declining:
             logger.warning(text, lease, reason, exc_info=error.__cause__)
 
 
-def last_entry(events: Any) -> dict[str, Any] | None:
-    """The last entry of a trail, if it says that the message was declined."""
-    last = events[-1] if events and isinstance(events, list) else None
-    if isinstance(last, dict) and last.get("event") == DECLINED and isinstance(last.get("at"), int):
-        return last
-    return None
-
-
 def _is_still_waiting(lease: Lease, events: Any) -> bool:
     """Whether no worker has run the message since it was last declined."""
-    entry = last_entry(events)
+    entry = trail.last_declined(events)
     if entry is None or entry.get("attempt") != lease.attempt:
         return False
     # A workflow counts its attempts afresh after each wait, so that number alone does not tell.

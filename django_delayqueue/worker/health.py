@@ -1,22 +1,83 @@
 """Telling the outside world whether work moves, and whether the process is alive."""
 
+import os
+import secrets
+import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from ...lifecycle import exits
-from ..deadlines import Deadlines
-from ..isolation.pool import ProcessPool
-from ..options import ErrorBackoff
-from ..poller import QueuePoller
+from django.db import Error
+
+from ..core import clock
+from ..db.store import Store
+from ..lifecycle import exits
+from ..models import (
+    WorkerRecord,
+)
+from ..models.state import HEARTBEAT_SECONDS
+from .deadlines import Deadlines
+from .isolation.pool import ProcessPool
+from .log import ErrorBackoff
+from .poller import QueuePoller
 
 # A queue is stalled once its work has not moved for a lease, within these bounds.
 SHORTEST_STALL, LONGEST_STALL = 5.0, 30.0
 # Work that failed and has not been tried since is no stall: there is none to do.
 FORGET_AFTER = 30.0
 ALIVE_WITHIN = 10.0
+
+
+FORGET_WORKERS_MS = 3_600_000
+
+
+class Heartbeat:
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self._host = socket.gethostname()[:150]
+        self.name = f"{self._host}:{os.getpid()}:{secrets.token_hex(3)}"
+        self._started_at: int | None = None
+        self._stores = stores
+        self._kinds: dict[str, list[str]] = {}
+        for store in stores:
+            kinds = self._kinds.setdefault(store.using, [])
+            kinds += [store.kind] if store.queue.handlers else []
+
+    def beat(self, stalls: Mapping[str, str] | None = None, **facts: object) -> float:
+        """`stalls` says why work does not move, by kind. `facts` are other columns."""
+        now = clock.now_ms()
+        self._started_at = self._started_at or now
+        for alias, kinds in self._kinds.items():
+            records = WorkerRecord.objects.using(alias)
+            stalled = {kind: why for kind, why in (stalls or {}).items() if kind in kinds} or None
+            if not records.filter(name=self.name).update(heartbeatAt=now, stalls=stalled, **facts):
+                records.filter(heartbeatAt__lt=now - FORGET_WORKERS_MS).delete()
+                records.create(
+                    name=self.name,
+                    host=self._host,
+                    pid=os.getpid(),
+                    kinds=kinds,
+                    schedules=self._schedules(alias),
+                    startedAt=self._started_at,
+                    heartbeatAt=now,
+                    stalls=stalled,
+                    **facts,
+                )
+        return HEARTBEAT_SECONDS
+
+    def _schedules(self, alias: str) -> dict[str, dict[str, str]]:
+        declared: dict[str, dict[str, str]] = {}
+        for store in self._stores:
+            for schedule in store.queue.schedules if store.using == alias else ():
+                declared.setdefault(store.queue.name, {})[schedule.name] = schedule.config_hash
+        return declared
+
+    def close(self) -> None:
+        for alias in self._kinds:
+            with suppress(Error):  # it will be seen to have gone silent
+                WorkerRecord.objects.using(alias).filter(name=self.name).delete()
 
 
 class Loop(Protocol):

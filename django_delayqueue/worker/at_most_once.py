@@ -1,0 +1,74 @@
+"""At most once: that a message has started is stored before its handler is called."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+
+from django.db import Error
+
+from ..core.registry import Handler
+from ..db.store import Store
+from ..lifecycle import exits, handler_context, trail
+from ..lifecycle.exits import Removal, Results
+from ..lifecycle.finish import finish
+from ..lifecycle.lease import Lease
+from ..retry import Fail, Retry
+from ..steps.gathers import gather_id_of
+from .log import logger
+from .run import Run
+
+_HAS_STARTED = "This at-most-once task was interrupted or raised Retry, and may not run again."
+
+
+class AtMostOnce:
+    """An at-most-once queue deletes the row. Elsewhere it stays readable, and its trail says so."""
+
+    def __init__(self, store: Store, handler: Handler) -> None:
+        self._is_whole_queue = store.spec.delivery == "at-most-once"
+        self._store = store.require_keys() if self._is_whole_queue else store
+        self._picks = handler.is_at_most_once
+
+    def applies_to(self, lease: Lease) -> bool:
+        return self._is_whole_queue or (self._picks is not None and self._picks(lease.payload))
+
+    def applies_to_any(self, leases: Sequence[Lease]) -> bool:
+        return any(map(self.applies_to, leases))
+
+    def failure(self, error: BaseException) -> exits.Failed:
+        asks_again = isinstance(error, Retry) and not self._is_whole_queue
+        return exits.fatal(Fail(_HAS_STARTED) if asks_again else error)
+
+    def start(self, run: Run, leases: list[Lease]) -> list[Lease]:
+        """Return those that may be handled. The others get their results."""
+        ours = list(filter(self.applies_to, leases))
+        # A child's row stays too, or after a crash nothing would tell its parent.
+        staying = [each for each in ours if not self._is_whole_queue or gather_id_of(each.key)]
+        leaving = [each for each in ours if each not in staying]
+        try:
+            refused = self._note(staying) | self._delete(leaving)
+        except Error as error:
+            logger.warning("Could not finish %r ahead of their handler: %s", ours, error)
+            refused = dict.fromkeys(ours, exits.RELEASED)
+        run.results |= refused
+        return [lease for lease in leases if lease not in refused]
+
+    def _delete(self, leases: list[Lease]) -> Results:
+        store = self._store
+        rows = store.run(lambda: store.by_id([lease.id for lease in leases]))
+        deleted = store.run(lambda: finish(store, dict.fromkeys(leases, Removal.STARTED)))
+        for lease in deleted:
+            handler_context.OwnChange(lease, row=rows[lease.id])  # its history is written from this
+        return {lease: exits.RELEASED for lease in leases if lease not in deleted}
+
+    def _note(self, leases: list[Lease]) -> Results:
+        store, refused = self._store, Results()
+        trails = store.run(lambda: store.table.read(store.kind, leases, "trail"))
+        for lease in leases:
+            events = json.loads(trails.get(lease.id) or "[]")
+            noted = trail.extended(events, "started", attempt=lease.attempt, owner=lease.owner)
+            note = partial(store.table.update, store.kind, [lease], {"trail": json.dumps(noted)})
+            if any(entry["event"] == "started" for entry in events):
+                refused[lease] = exits.fatal(Fail(_HAS_STARTED))
+            elif not store.run(note):
+                refused[lease] = exits.RELEASED
+        return refused
