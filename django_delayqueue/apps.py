@@ -9,6 +9,8 @@ from django.db.models.signals import pre_migrate
 from django.utils.module_loading import autodiscover_modules, import_string
 from django.utils.translation import gettext_lazy as _
 
+from .lifecycle import bulk
+
 
 class DelayQueueConfig(AppConfig):
     name = "django_delayqueue"
@@ -16,27 +18,14 @@ class DelayQueueConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from .migrations._online import prepare_migrations
-
         import_module("django_delayqueue.checks")
-        pre_migrate.connect(prepare_migrations, sender=self)
-        _register_reactions()
+        pre_migrate.connect(before_migrate, sender=self)
+        bulk.watch_tables()
         has_tasks = declare_task_queues()
         autodiscover_modules("queues")
         if has_tasks:
             autodiscover_modules("tasks")  # for their schedules and their queues' names
         setting_changed.connect(_follow_tasks_setting)
-
-
-def _register_reactions() -> None:
-    from .groups.exits import GROUPS
-    from .lifecycle import bulk, finish
-    from .steps.exits import STEPS
-    from .steps.gathers import PARENTS
-
-    # PARENTS comes before STEPS, which may delete the gathers that it reads.
-    finish.reactions[:] = [GROUPS, PARENTS, STEPS]
-    bulk.watch_tables()
 
 
 def declare_task_queues() -> bool:
@@ -55,3 +44,10 @@ def declare_task_queues() -> bool:
 def _follow_tasks_setting(setting: str, **kwargs: Any) -> None:
     if setting == "TASKS":
         declare_task_queues()
+
+
+def before_migrate(**details: Any) -> None:
+    """Adapt the plan of `migrate` to tables that are in use."""
+    from .migrations._online import prepare_migrations  # only `migrate` needs it
+
+    prepare_migrations(**details)

@@ -18,6 +18,8 @@ from .spec import DEFAULT_SERIALIZER, QueueSpec
 
 if TYPE_CHECKING:
     from ..cron.declaring import Schedule
+    from ..lifecycle.exits import AttemptResult, Failed, Succeeded
+    from ..lifecycle.lease import Lease
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,12 @@ class Declaration:
         if self._merged[0] is not first._spec:
             self._merged = first._spec, self._over(first)
         return self._merged[1]
+
+    def _record_replaced(
+        self, lease: "Lease", result: "AttemptResult"
+    ) -> "Succeeded | Failed | None":
+        """Store the result of a run whose row has gone, and return it. Only tasks keep those."""
+        return None
 
     def _options(self, *also: str) -> dict[str, Any]:
         return {name: getattr(self._spec, name) for name in (*self._given, *also)}

@@ -7,8 +7,16 @@ from ..core import clock, middleware
 from ..db import InLine, Positions
 from ..db.columns import chunks
 from ..db.store import Store
-from ..lifecycle.exits import SUCCEEDED, Exit, Exits, Failed, Removal, Succeeded, is_dead_letter
-from ..lifecycle.finish import finish
+from ..lifecycle.exits import (
+    SUCCEEDED,
+    Exit,
+    Exits,
+    Failed,
+    Finish,
+    Removal,
+    Succeeded,
+    is_dead_letter,
+)
 from ..lifecycle.lease import Lease
 from ..lifecycle.writes import archive_copy
 from . import line
@@ -64,7 +72,7 @@ def _sharing_a_run(store: Store, rows: Sequence[InLine]) -> Sequence[InLine]:
     return rows
 
 
-def finish_merged(store: Store, exits: Exits) -> None:
+def finish_merged(store: Store, exits: Exits, finish: Finish) -> None:
     """Give each merged message the final outcome of the one that was delivered."""
     ended = {row: exit for row, exit in exits.items() if row.token is not None and _is_final(exit)}
     merged: dict[Lease, Exit] = {}

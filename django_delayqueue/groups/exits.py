@@ -15,7 +15,7 @@ from ..db import in_callers_transaction
 from ..db.columns import chunks
 from ..db.store import Store, app_model
 from ..exceptions import InvalidArgument
-from ..lifecycle.exits import Exits, Removal, is_dead_letter
+from ..lifecycle.exits import Exits, Finish, Removal, is_dead_letter
 from ..lifecycle.lease import Lease
 from . import debounce, line, permits
 
@@ -95,27 +95,23 @@ def _lift(store: Store, stops: dict[str, str]) -> None:
         line.advance_on_commit(store, set(stops.values()))
 
 
-class GroupReaction:
-    def applies_to(self, store: Store, rows: Iterable[Any]) -> bool:
-        # A consumer knows its queue's options. A producer or an operator's script may not.
-        in_groups = filter(line.group_of, rows)
-        return store.spec.groups is not None or any(not isinstance(r, Lease) for r in in_groups)
-
-    def lock_first(self, store: Store, exits: Exits, wait: bool) -> Exits:
-        return exits
-
-    def react(self, store: Store, exits: Exits) -> None:
-        options = store.spec.groups
-        exits = {row: exit for row, exit in exits.items() if row.group is not None}
-        if options is not None and options.stops_on_failure:
-            add(store, [row for row, exit in exits.items() if is_dead_letter(exit)])
-        if options is not None and options.debounce is not None:
-            debounce.finish_merged(store, exits)
-        if unleased := {row: exit for row, exit in exits.items() if row.token is None}:
-            _after_change(store, unleased)
+def applies_to(store: Store, rows: Iterable[Any]) -> bool:
+    """Whether the exits of these rows may concern a group."""
+    # A consumer knows its queue's options. A producer or an operator's script may not.
+    in_groups = filter(line.group_of, rows)
+    return store.spec.groups is not None or any(not isinstance(r, Lease) for r in in_groups)
 
 
-GROUPS = GroupReaction()
+def react(store: Store, exits: Exits, finish: Finish) -> None:
+    """Do what has to commit with a batch of exits. `finish` calls it after their write."""
+    options = store.spec.groups
+    exits = {row: exit for row, exit in exits.items() if row.group is not None}
+    if options is not None and options.stops_on_failure:
+        add(store, [row for row, exit in exits.items() if is_dead_letter(exit)])
+    if options is not None and options.debounce is not None:
+        debounce.finish_merged(store, exits, finish)
+    if unleased := {row: exit for row, exit in exits.items() if row.token is None}:
+        _after_change(store, unleased)
 
 
 def _after_change(store: Store, exits: Exits) -> None:

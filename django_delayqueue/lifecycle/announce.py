@@ -14,8 +14,9 @@ from django.dispatch import Signal
 from .. import signals
 from ..core import middleware
 from . import handler_context
-from .exits import Exits, Expired, Failed, Snoozed, Succeeded, site_of
+from .exits import Exits, Expired, Failed, Snoozed, Succeeded
 from .lease import Lease
+from .tracebacks import site_of
 
 # JOINED Logging failed attempts, so that an outage which fails every message does not flood the
 # JOINED log.

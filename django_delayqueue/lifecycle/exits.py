@@ -1,83 +1,16 @@
 """Every way that a message can leave its place in a queue. Each goes through `finish`."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from traceback import StackSummary, TracebackException, format_tb
-from types import TracebackType
 from typing import Any
 
 from ..core import clock, conf, strict_json, validation
 from ..exceptions import InvalidPayload, WorkflowError
 from ..retry import Backoff, Fail, Retry
 from .lease import Lease
-
-# JOINED An exception as text. When every message fails, formatting one stack anew is most of the
-# JOINED work.
-
-MOST_REMEMBERED = 1000
-# An exception object that is raised again and again has a new and longer stack each time.
-DEEPEST_REMEMBERED = 100
-_CALLERS = ("django_delayqueue.worker.", "django_delayqueue.steps.handlers")
-
-Site = tuple[tuple[str, str, int, int], ...]
-"""The calls through which an exception was raised."""
-
-
-class _FormattedStack(StackSummary):
-    """Holds its lines of text in place of frames."""
-
-    def format(self, **options: Any) -> list[Any]:
-        return self
-
-
-_stacks: dict[Site, _FormattedStack] = {}
-
-
-def site_of(error: BaseException) -> Site:
-    calls, call = [], error.__traceback__
-    while call is not None:
-        code = call.tb_frame.f_code
-        calls.append((code.co_filename, code.co_name, call.tb_lineno, call.tb_lasti))
-        call = call.tb_next
-    return tuple(calls)
-
-
-def text_of(error: BaseException) -> str:
-    """What `traceback.format_exception` gives, without the calls that lead to the handler."""
-    report = TracebackException.from_exception(error, limit=0, compact=True)
-    parts: list[tuple[TracebackException | None, Any]] = [(report, error)]
-    for part, raised in parts:
-        if part is not None:
-            part.stack = _stack_of(raised)
-            parts += [(part.__cause__, raised.__cause__), (part.__context__, raised.__context__)]
-            if part.exceptions:
-                parts += zip(part.exceptions, raised.exceptions, strict=True)
-    return "".join(report.format())
-
-
-def _stack_of(error: BaseException) -> _FormattedStack:
-    site = site_of(error)
-    if (stack := _stacks.get(site)) is None:
-        lines: list[Any] = format_tb(_from_the_handler(error.__traceback__))
-        stack = _FormattedStack(lines)
-        if len(_stacks) >= MOST_REMEMBERED:
-            _stacks.clear()
-        if len(site) <= DEEPEST_REMEMBERED:
-            _stacks[site] = stack
-    return stack
-
-
-def _from_the_handler(call: TracebackType | None) -> TracebackType | None:
-    while (
-        call and call.tb_next and str(call.tb_frame.f_globals.get("__name__")).startswith(_CALLERS)
-    ):
-        call = call.tb_next
-    return call
-
-
-# JOINED The results that an attempt can have.
+from .tracebacks import text_of
 
 logger = logging.getLogger("django_delayqueue")
 
@@ -259,6 +192,8 @@ class Deferred:
 Exit = AttemptResult | Removal | Changed | Deferred
 Exits = Mapping[Any, Exit]
 """By `RowRef`. An attempt's result has a `Lease`, except that a prune also gives `Expired`."""
+Finish = Callable[..., Exits]
+"""`finish.finish`. It passes itself to groups and steps, whose reactions finish other rows."""
 
 
 def is_dead_letter(exit: Exit) -> bool:

@@ -2,38 +2,25 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, Protocol
 
-from ..db import RowRef
+from ..db import NewRow, RowRef
 from ..db.store import Store
 from ..db.transactions import after_commit
+from ..groups import exits as group_exits
+from ..steps import exits as step_exits
 from . import announce, handler_context, keys, limits, writes
 from .exits import Changed, Exits, Removal
 
 Emit = Callable[[Exits], None] | None
 
 
-class Reaction(Protocol):
-    """Work that has to commit together with a message's exit. `apps.py` lists them."""
-
-    def applies_to(self, store: Store, rows: Iterable[Any]) -> bool:
-        """`rows` are about to leave their places, or are `NewRow`s that may replace others."""
-
-    def lock_first(self, store: Store, exits: Exits, wait: bool) -> Exits:
-        """Lock what `react` will need. Without `wait`, return only the exits that could have it."""
-
-    def react(self, store: Store, exits: Exits) -> None:
-        """Called once for a batch, after its write and in the same transaction."""
-
-
-reactions: list[Reaction] = []
-
 observers: list[Callable[[Store, Exits], None]] = []
 """Told of each batch of exits once it has committed. A worker counts its metrics this way."""
 
 
-def reactions_of(store: Store, rows: Iterable[Any]) -> list[Reaction]:
-    return [reaction for reaction in reactions if reaction.applies_to(store, rows)]
+def has_reactions(store: Store, rows: Iterable[RowRef | NewRow]) -> bool:
+    """Whether groups or steps have work to do when these rows exit, or replace others."""
+    return group_exits.applies_to(store, rows) or step_exits.applies_to(store, rows)
 
 
 def finish(
@@ -55,21 +42,25 @@ def finish(
     keeps the key.
     """
     batches = {} if written else writes.batches(exits)
-    leaving, interested = [] if written else _leaving(store, exits), reactions_of(store, exits)
-    is_reacting = bool(interested and (batches or written or leaving))
+    leaving = [] if written else _leaving(store, exits)
+    in_groups, in_steps = group_exits.applies_to(store, exits), step_exits.applies_to(store, exits)
+    is_reacting = (in_groups or in_steps) and bool(batches or written or leaving)
     may_run = not (written or runs_are_over) and any(map(_may_be_running, exits))
     with store.table.atomic_if(len(batches) + bool(leaving) > 1 or is_reacting or may_run):
-        for reaction in interested if batches else ():
-            if len(ready := reaction.lock_first(store, exits, wait)) < len(exits):
-                exits, batches = ready, writes.batches(ready)
+        if in_steps and batches:
+            exits = step_exits.lock_first(store, exits, wait)
+            batches = writes.batches(exits)
         if may_run:
             exits = _keep_keys(store, exits, wait)
             batches = writes.batches(exits)
         if not runs_are_over:
             keys.outdate(store, _removed_unclaimed(exits))
         stored = exits if written else writes.write(store, exits, batches, wait=wait)
-        for reaction in interested if stored else ():
-            reaction.react(store, stored)
+        # An exit can cause others: of merged messages, and of children. They come back here.
+        if in_groups and stored:
+            group_exits.react(store, stored, finish)
+        if in_steps and stored:
+            step_exits.react(store, stored, finish)
         limits.free(store, leaving)
         if store.spec.groups is not None and len(leaving) < len(exits):
             limits.keep(store, list(stored.keys() - leaving))

@@ -20,7 +20,7 @@ from ..offers import Offer, OfferOptions, OfferResult, Outcome
 from ..steps import cleanup
 from . import bulk, handler_context, keys
 from .exits import Removal
-from .finish import finish, reactions_of
+from .finish import finish, has_reactions
 from .rows import build_rows, write_in_middleware
 
 # JOINED A batch that offers one key several times.  One upsert can write a key only once, so
@@ -208,7 +208,7 @@ def _upsert_round(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> Out
             written |= dialect.upsert.offer([row for row in same if row.pKey in locked])
             replaced = [row for row in locked.values() if (kind, row.key) in written]
             keys.copy_leases(own, replaced)
-            cleanup.start_afresh(own, replaced)
+            cleanup.start_afresh(own, replaced, finish)
             if gone := [row for row in same if row.pKey not in locked]:
                 written |= _upsert_round(own, dialect, gone)
     return written
@@ -217,7 +217,7 @@ def _upsert_round(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> Out
 def _with_reactions(store: Store, rows: Sequence[NewRow]) -> list[Store]:
     """Nothing else in `finish` applies to a replacement, so the other queues need not go there."""
     stores = map(store.with_kind, sorted({row.pKind for row in rows}))
-    return [each for each in stores if reactions_of(each, rows)]
+    return [each for each in stores if has_reactions(each, rows)]
 
 
 def _find(store: Store, wanted: Iterable[str]) -> dict[str, RowRef]:

@@ -12,7 +12,7 @@ from ..core.utils import grouped
 from ..db import transactions
 from ..db.columns import shape_of
 from ..db.store import Store, app_model, states_at
-from . import bulk, replaced_calls
+from . import bulk, trail
 from .exits import EXPIRED
 
 # JOINED Why history may be kept past `keep`: a stream has acked it, or an export has yet to copy
@@ -25,6 +25,9 @@ UNEXPORTED_DAYS, WARNING_DAYS = 7, 2
 
 # The names of marks. A stream's are followed by its queue's kind.
 EXPORTED, STREAM_ACKED, STREAM_FAILED = "exported", "acked/", "failed/"
+
+_IS_REPLACED_CALL = Q(outcome="cancelled", isOutdated=True, trail__icontains=f'"{trail.REPLACED}"')
+"""Matches the copies of tasks' calls that have no other outcome. They are pruned like successes."""
 
 
 def mark(using: str, name: str) -> None:
@@ -90,7 +93,7 @@ def prune_history(stores: Iterable[Store], *, only_exported: bool = False) -> It
                 rows = history.filter(outcome__in=["succeeded", "expired"], pKind__in=kinds)
                 yield from delete_in_chunks(rows.filter(retention.older_than(keep_ms)))
                 if tasks := list(filter(is_task, kinds)):
-                    rows = history.filter(replaced_calls.IS_COPY, pKind__in=tasks)
+                    rows = history.filter(_IS_REPLACED_CALL, pKind__in=tasks)
                     yield from delete_in_chunks(rows.filter(retention.older_than(keep_ms)))
 
 

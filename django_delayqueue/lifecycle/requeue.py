@@ -20,7 +20,7 @@ from ..db.store import Store, app_model
 from ..exceptions import InvalidArgument
 from ..groups import exits, line, permits
 from ..offers import Outcome
-from ..steps import children, cleanup, gathers
+from ..steps import cleanup, gathers, outcomes
 from ..steps.repair import count_missing_children
 from . import bulk, trail
 from .offer import write_rows
@@ -89,7 +89,7 @@ def _restore(using: str, ids: Sequence[int], *, force: bool, resume: bool) -> in
             store.rows.filter(pKey__in=keys).update(trail=trail.extended(None, "requeued"))
             # A success is sent again from the start, and its records stay with its history.
             undone = [row for row in created if row.outcome != "succeeded"]
-            children.reopen(store, [row.pKey for row in undone])
+            outcomes.reopen(store, [row.pKey for row in undone])
             for row in undone if resume else ():
                 if row.workflow is not None:
                     _resume(store, row)

@@ -15,6 +15,9 @@ MAX_TRACEBACK_LENGTH = 2000
 HELD, CANCELLED = "held", "cancelled"
 """Entries that keep a due time which the row no longer has. They go when it gets one again."""
 
+REPLACED = "replaced"
+"""Marks the archived copy of a task's call. Its `lease` is the token of a run then under way."""
+
 Trail = list[dict[str, Any]]
 
 

@@ -9,7 +9,7 @@ from ..core.validation import MAX_KEY_LENGTH, MAX_KIND_LENGTH
 from ..groups import exits
 from ..lifecycle.exits import MAX_SUMMARY_LENGTH
 from ..lifecycle.requeue import requeue
-from ..steps import cleanup
+from ..steps import control
 from .columns import Attempted, Content, Linked
 from .fields import EpochField, ExactCharField, ResultField
 from .querysets import KindQuerySet
@@ -34,7 +34,7 @@ class ArchiveQuerySet(KindQuerySet["ArchivedMessage"]):
 
     @queryset_action
     def delete(self) -> tuple[int, dict[str, int]]:
-        with exits.discarding(self), cleanup.discarding(self):
+        with exits.discarding(self), control.discarding(self):
             return super().delete()
 
     @queryset_action
@@ -113,5 +113,5 @@ class ArchivedMessage(Attempted, Content, Linked):
     def delete(self, using: Any = None, keep_parents: bool = False) -> tuple[int, dict[str, int]]:
         using = using or router.db_for_write(type(self), instance=self)
         row = ArchivedMessage.objects.using(using).filter(pk=self.pk)
-        with exits.discarding(row), cleanup.discarding(row):
+        with exits.discarding(row), control.discarding(row):
             return super().delete(using, keep_parents)

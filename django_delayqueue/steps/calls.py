@@ -17,8 +17,8 @@ from ..core.clock import Duration
 from ..exceptions import StepError
 from ..lifecycle.exits import as_json
 from . import failures
-from .journal import Journal, MessageLocked, Suspension, checking, running_step, waits_for_locks
-from .records import CANCELLED, FAILURES, SLEEP, STEP, Record
+from .journal import Journal, MessageLocked, Suspension, running_step, waits_for_locks
+from .records import CANCELLED, FAILURES, SLEEP, STEP, Record, checking
 from .side_by_side import PATIENCE, current_task
 
 Function = Callable[..., Any]

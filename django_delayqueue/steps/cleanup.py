@@ -1,52 +1,49 @@
-"""Cancelling a workflow's children, and deleting its records."""
+"""Cancelling a workflow's children, and deleting its records.
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+`finish` calls this module, and cancelled children go through `finish`. So callers pass it in.
+"""
 
-from django.db import transaction
-from django.db.models import QuerySet
+from collections.abc import Iterable, Sequence
 
 from ..db import RowRef
 from ..db.columns import chunks, text_refs
-from ..db.store import Store, app_model
+from ..db.store import Store
 from ..exceptions import EventTimeout
-from ..lifecycle import handler_context
-from ..lifecycle.exits import Removal, summary_of
-from ..lifecycle.finish import finish
+from ..lifecycle import handler_context, keys
+from ..lifecycle.exits import Finish, Removal, summary_of
 from . import events, gathers, records
 from .gathers import Gather
 
 
-def cancel_children(store: Store, of: Iterable[Gather]) -> None:
+def cancel_children(store: Store, of: Iterable[Gather], finish: Finish) -> None:
     """Their own children follow, since they go through `finish` too."""
     for gather in of:
         for own in gather.child_stores(store) if gather.pending else ():
             live = own.table.refs(own.rows.filter(gathers.keys_of(gather.id)).order_by("pKey"))
             for part in chunks(live, own.table.rows_per_write):
-                locked = own.table.lock_anew(own.kind, part)
+                locked = keys.lock(own, part)
                 handler_context.before_change(own, [(own.kind, ref.key) for ref in locked])
                 finish(own, dict.fromkeys(locked, Removal.ABANDONED))
 
 
-def discard(store: Store, workflows: Iterable[str]) -> None:
+def discard(store: Store, workflows: Iterable[str], finish: Finish) -> None:
     """Call it in the transaction that removes their messages."""
-    delete_records(store, records.find(store, ("id", "gather"), workflows))
+    delete_records(store, records.find(store, ("id", "gather"), workflows), finish)
 
 
-def start_afresh(store: Store, replaced: Sequence[RowRef]) -> None:
+def start_afresh(store: Store, replaced: Sequence[RowRef], finish: Finish) -> None:
     """Discard the workflows that offers have just replaced, except for their unreceived events."""
     kept = events.set_aside(store, replaced)
-    discard(store, filter(None, [row.workflow for row in replaced]))
+    discard(store, filter(None, [row.workflow for row in replaced]), finish)
     for row in replaced:
         if row.id in kept:
             events.hand_over(store, row.key, kept[row.id])
 
 
-def delete_records(store: Store, doomed: Sequence[tuple[str, str | None]]) -> None:
+def delete_records(store: Store, doomed: Sequence[tuple[str, str | None]], finish: Finish) -> None:
     """`doomed` holds (record id, gather id) pairs. Rows that are locked are left to the sweep."""
     found = gathers.read(store, [gather for _, gather in doomed if gather is not None])
-    cancel_children(store, found.values())
+    cancel_children(store, found.values(), finish)
     deleted = gathers.table(store).delete(store.kind, text_refs(found), wait=False)
     for id in deleted:
         gathers.results_of(store, id).delete()
@@ -62,20 +59,3 @@ def forget_fatal(store: Store, workflow: str, error_summary: str) -> None:
         timed_out = [each for each in waits if each.finishedAt and each.result is None]
         doomed += [e.id for e in timed_out if summary_of(events.timeout_of(e)) == error_summary]
     records.table(store).delete(store.kind, text_refs(doomed))
-
-
-@contextmanager
-def discarding(archived: QuerySet[Any]) -> Iterator[None]:
-    """Wrap the deletion of these rows."""
-    rows = archived.none() if archived.query.is_sliced else archived.filter(workflow__isnull=False)
-    found = list(rows.order_by().values_list("pk", "pKind"))
-    if not found:
-        yield
-        return
-    store = Store.of_kind(found[0][1], app_model("DelayedMessage"), archived.db)
-    with transaction.atomic(archived.db), store.table.transaction():
-        # Locked first, so that one which is being requeued just now keeps its records.
-        for part in chunks(sorted(pk for pk, _ in found), store.table.rows_per_write):
-            locked = store.related_sql("ArchivedMessage").find(("workflow",), "id", part, lock=True)
-            discard(store, [workflow for (workflow,) in locked if workflow is not None])
-        yield

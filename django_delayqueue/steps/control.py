@@ -1,13 +1,18 @@
 """What an operator can do to a workflow. Each takes a row that has been loaded."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from django.apps import apps
+from django.db import transaction
+from django.db.models import QuerySet
 
 from ..core import clock
 from ..db import RowRef
+from ..db.columns import chunks
 from ..db.store import Store, app_model
-from ..lifecycle import blocking
+from ..lifecycle import blocking, keys
 from ..lifecycle.exits import Changed
 from ..lifecycle.finish import finish
 from ..lifecycle.requeue import requeue
@@ -56,11 +61,29 @@ def retry_from(row: Any, step_id: str) -> bool:
     return store.run(retry)
 
 
+@contextmanager
+def discarding(archived: QuerySet[Any]) -> Iterator[None]:
+    """Wrap the deletion of these rows."""
+    rows = archived.none() if archived.query.is_sliced else archived.filter(workflow__isnull=False)
+    found = list(rows.order_by().values_list("pk", "pKind"))
+    if not found:
+        yield
+        return
+    store = Store.of_kind(found[0][1], app_model("DelayedMessage"), archived.db)
+    with transaction.atomic(archived.db), store.table.transaction():
+        # Locked first, so that one which is being requeued just now keeps its records.
+        for part in chunks(sorted(pk for pk, _ in found), store.table.rows_per_write):
+            locked = store.related_sql("ArchivedMessage").find(("workflow",), "id", part, lock=True)
+            workflows = [workflow for (workflow,) in locked if workflow is not None]
+            cleanup.discard(store, workflows, finish)
+        yield
+
+
 def _retry_live(store: Store, row: Any, step_id: str) -> bool:
     locked = _lock(store, row)
     if not (locked and (doomed := _from_step(store, row.workflow, step_id))):
         return False
-    cleanup.delete_records(store, doomed)
+    cleanup.delete_records(store, doomed, finish)
     changes = {"scheduledAt": clock.now_ms(), "waitsFor": None, "failureCount": 0}
     return bool(finish(store, dict.fromkeys(locked, Changed(changes))))
 
@@ -73,7 +96,7 @@ def _retry_archived(store: Store, row: Any, step_id: str) -> bool:
         return False
     if not requeue(archived, force=True, resume=False):
         return False
-    cleanup.delete_records(store, doomed)
+    cleanup.delete_records(store, doomed, finish)
     # A failure before that step stays on record, so a later requeue must not clear it.
     steps = store.related_table("Step").filter(workflow=row.workflow)
     steps.filter(sort=records.FATAL).update(sort=records.FAILED)
@@ -82,8 +105,8 @@ def _retry_archived(store: Store, row: Any, step_id: str) -> bool:
     return True
 
 
-def _lock(store: Store, row: Any) -> list[RowRef]:
-    locked = store.table.lock_anew(store.kind, [RowRef(row.pk, row.pKey, None)])
+def _lock(store: Store, row: Any) -> list[keys.LockedRow]:
+    locked = keys.lock(store, [RowRef(row.pk, row.pKey, None)])
     return [ref for ref in locked if ref.workflow is not None and ref.workflow == row.workflow]
 
 

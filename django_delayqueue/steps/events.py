@@ -8,7 +8,7 @@ import secrets
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core import clock, validation
 from ..core.clock import Duration
@@ -21,8 +21,10 @@ from ..lifecycle import blocking, handler_context
 from ..lifecycle.exits import Suspended, as_json
 from ..lifecycle.lease import Lease
 from . import records
-from .journal import Journal, checking
-from .records import EVENT, RECEIVE, Record
+from .records import EVENT, RECEIVE, Record, checking
+
+if TYPE_CHECKING:
+    from .journal import Journal
 
 MAX_WAITING_EVENTS = 1000
 
@@ -96,7 +98,7 @@ def hand_over(store: Store, key: str, workflow: str) -> None:
     store.with_key(key).update(workflow=workflow)
 
 
-def receive(journal: Journal, call: Record, timeout: Duration | None) -> Any:
+def receive(journal: "Journal", call: Record, timeout: Duration | None) -> Any:
     journal.require_no_transaction(call)
     record = journal.begin(call)
     if record is None:
@@ -114,7 +116,7 @@ def timeout_of(record: Record) -> EventTimeout:
     return EventTimeout(f"No event {record} came by {clock.to_datetime(record.until or 0)}.")
 
 
-def _wait(journal: Journal, record: Record) -> Record:
+def _wait(journal: "Journal", record: Record) -> Record:
     """Events are never deleted on their own. The nth to be received is the nth that was sent."""
     name, now = record.name, clock.now_ms()
     taken = sum(each.name == name and _has_event(each) for each in journal.records.values())

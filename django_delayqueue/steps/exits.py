@@ -14,36 +14,39 @@ from ..lifecycle.exits import (
     Exits,
     Expired,
     Failed,
+    Finish,
     Removal,
     Snoozed,
     Succeeded,
     Suspended,
     is_archived,
 )
-from . import children, cleanup, events, gathers, records
+from . import cleanup, events, gathers, outcomes, records
 
 
-class StepReaction:
-    def applies_to(self, store: Store, rows: Iterable[Any]) -> bool:
-        return store.shape.has_keys and (
-            any(map(attrgetter("workflow"), rows)) or gathers.has_child(rows)
-        )
-
-    def lock_first(self, store: Store, exits: Exits, wait: bool) -> Exits:
-        busy = children.lock_parents(store, children.ending_children(exits), wait=wait)
-        return {row: exit for row, exit in exits.items() if row not in busy} if busy else exits
-
-    def react(self, store: Store, exits: Exits) -> None:
-        ended = children.ending_children(exits)
-        children.record(store, {row.key: children.ending_of(exits[row]) for row in ended})
-        exits = {row: exit for row, exit in exits.items() if row.workflow is not None}
-        _end_waits_that_are_over(store, exits)
-        _note_fatal_gathers(store, exits)
-        _note_escaped_failures(store, exits)
-        _clean_up(store, exits)
+def applies_to(store: Store, rows: Iterable[Any]) -> bool:
+    """Whether any of these rows is a workflow or a child."""
+    return store.shape.has_keys and (
+        any(map(attrgetter("workflow"), rows)) or gathers.has_child(rows)
+    )
 
 
-STEPS = StepReaction()
+def lock_first(store: Store, exits: Exits, wait: bool) -> Exits:
+    """Lock what `react` will need. Without `wait`, return only the exits that could have it."""
+    busy = outcomes.lock_parents(store, outcomes.ending_children(exits), wait=wait)
+    return {row: exit for row, exit in exits.items() if row not in busy} if busy else exits
+
+
+def react(store: Store, exits: Exits, finish: Finish) -> None:
+    """Do what has to commit with a batch of exits. `finish` calls it after their write."""
+    gathers.copy_parents(store, exits)  # first, since the clean-up may delete the gathers
+    ended = outcomes.ending_children(exits)
+    outcomes.record(store, {row.key: outcomes.ending_of(exits[row]) for row in ended})
+    exits = {row: exit for row, exit in exits.items() if row.workflow is not None}
+    _end_waits_that_are_over(store, exits)
+    _note_fatal_gathers(store, exits)
+    _note_escaped_failures(store, exits)
+    _clean_up(store, exits, finish)
 
 
 def _end_waits_that_are_over(store: Store, exits: Exits) -> None:
@@ -52,7 +55,7 @@ def _end_waits_that_are_over(store: Store, exits: Exits) -> None:
     by_sort = grouped(waits.items(), lambda pair: pair[1].waits_for.partition("/")[0])
     over = [
         *events.arrived_meanwhile(store, dict(by_sort.get(records.RECEIVE, ()))),
-        *children.ended_meanwhile(store, dict(by_sort.get(records.GATHER, ()))),
+        *outcomes.ended_meanwhile(store, dict(by_sort.get(records.GATHER, ()))),
     ]
     rows = [RowRef(lease.id, lease.key, None) for lease in over]  # their leases have just ended
     blocking.end_wait(store, rows, [waits[lease].waits_for for lease in over])
@@ -76,7 +79,7 @@ def _note_escaped_failures(store: Store, exits: Exits) -> None:
     records.table(store).delete(store.kind, text_refs(withdrawn))
 
 
-def _clean_up(store: Store, exits: Exits) -> None:
+def _clean_up(store: Store, exits: Exits, finish: Finish) -> None:
     """Cancel a workflow's children as it ends, and delete its records unless it is archived.
 
     A dead letter keeps both, so that a requeue can resume it.
@@ -86,5 +89,5 @@ def _clean_up(store: Store, exits: Exits) -> None:
     for row, exit in exits.items():
         if isinstance(exit, Succeeded | Expired | Removal):
             (archived if is_archived(exit, store.spec.keep_ms) else deleted).append(row.workflow)
-    cleanup.cancel_children(store, gathers.of_workflows(store, archived))
-    cleanup.discard(store, deleted)
+    cleanup.cancel_children(store, gathers.of_workflows(store, archived), finish)
+    cleanup.discard(store, deleted, finish)

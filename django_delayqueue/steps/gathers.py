@@ -107,21 +107,12 @@ def lookups() -> dict[str, Case]:
     }
 
 
-class ParentReaction:
-    def applies_to(self, store: Store, rows: Iterable[Any]) -> bool:
-        return store.shape.has_keys and has_child(rows)
-
-    def lock_first(self, store: Store, exits: Exits, wait: bool) -> Exits:
-        return exits
-
-    def react(self, store: Store, exits: Exits) -> None:
-        children = [row for row in exits if row.key.startswith(KEY_START)]
-        keys = [row.key for row in children if is_archived(exits[row], store.spec.keep_ms)]
-        archive = store.related_table("ArchivedMessage")
-        for part in chunks(keys, KEYS_PER_QUERY):
-            # Updated by id, so that InnoDB does not wait for the keys' earlier rows.
-            new = archive.filter(pKind=store.kind, pKey__in=part, parentKey=None)
-            archive.filter(pk__in=list(new.values_list("pk", flat=True))).update(**lookups())
-
-
-PARENTS = ParentReaction()
+def copy_parents(store: Store, exits: Exits) -> None:
+    """Name the parent in the row of each child that these exits have archived."""
+    children = [row for row in exits if row.key.startswith(KEY_START)]
+    keys = [row.key for row in children if is_archived(exits[row], store.spec.keep_ms)]
+    archive = store.related_table("ArchivedMessage")
+    for part in chunks(keys, KEYS_PER_QUERY):
+        # Updated by id, so that InnoDB does not wait for the keys' earlier rows.
+        new = archive.filter(pKind=store.kind, pKey__in=part, parentKey=None)
+        archive.filter(pk__in=list(new.values_list("pk", flat=True))).update(**lookups())

@@ -2,8 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cached_property
 from itertools import count
@@ -20,7 +19,6 @@ from ..db.base.table import Save
 from ..exceptions import (
     ConfigurationError,
     Interrupted,
-    InvalidArgument,
     StepError,
     WaitInTransaction,
 )
@@ -29,7 +27,7 @@ from ..lifecycle.exits import Suspended
 from ..lifecycle.lease import Lease
 from . import records
 from .failures import Failures, always
-from .records import UNPLACED, Record
+from .records import UNPLACED, Record, checking
 from .side_by_side import Tasks, Turns
 
 logger = logging.getLogger("django_delayqueue")
@@ -52,15 +50,6 @@ class MessageLocked(Exception):
 
 class _LeaseLost(Exception):
     pass
-
-
-@contextmanager
-def checking(what: str = "") -> Iterator[None]:
-    """Turn a bad argument into a `StepError`, since every retry would pass it again."""
-    try:
-        yield
-    except InvalidArgument as error:
-        raise StepError(f"{what}{error}") from None
 
 
 def journal_of(lease: Lease) -> "Journal":

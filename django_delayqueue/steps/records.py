@@ -2,12 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ..db import Table
 from ..db.columns import text_refs
 from ..db.store import Store
+from ..exceptions import InvalidArgument, StepError
 
 # The sorts of record. They are stored, so they must not change.
 STEP, SLEEP, RECEIVE, GATHER, EVENT = "step", "sleep", "receive", "gather", "event"
@@ -85,3 +87,12 @@ def find(store: Store, columns: Sequence[str], workflows: Iterable[str], **same:
 
 def update(store: Store, id: str, **changes: Any) -> None:
     table(store).update(store.kind, text_refs([id]), changes)
+
+
+@contextmanager
+def checking(what: str = "") -> Iterator[None]:
+    """Turn a bad argument into a `StepError`, since every retry would pass it again."""
+    try:
+        yield
+    except InvalidArgument as error:
+        raise StepError(f"{what}{error}") from None

@@ -12,8 +12,8 @@ from django.db.models import Exists, OuterRef, QuerySet
 from ..core.utils import grouped
 from ..db.store import Store
 from ..lifecycle import bulk
-from . import children as outcomes
-from . import cleanup, gathers
+from ..lifecycle.finish import finish
+from . import cleanup, gathers, outcomes
 
 SAMPLE = 200
 
@@ -53,7 +53,7 @@ def _delete_orphans(store: Store, chunk: Sequence[Any]) -> int:
             continue
         orphans |= set(steps.filter(~Exists(live)).values_list("workflow", flat=True))
     with store.table.atomic_if(bool(orphans)):
-        cleanup.discard(store, orphans)
+        cleanup.discard(store, orphans, finish)
     return len(orphans)
 
 

@@ -14,11 +14,10 @@ from ..db import transactions
 from ..db.columns import chunks
 from ..db.store import Store
 from ..exceptions import DelayQueueError, InvalidArgument
-from ..lifecycle import replaced_calls
 from ..lifecycle.offer import drop, offer_rows
 from ..lifecycle.rows import build_rows
 from ..offers import Child, Offer, Outcome
-from . import audience, frameworks, queues, results
+from . import audience, frameworks, queues, replaced_calls, results
 from .calls import Call
 from .definitions import AnyOfOurs, invalid
 from .frameworks import AnyResult

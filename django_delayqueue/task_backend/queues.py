@@ -15,8 +15,11 @@ from ..core.kinds import ASYNC, EXACTLY_ONCE, PLAIN, WAYS, kind_of, serializer_n
 from ..core.registry import Handler
 from ..exceptions import ConfigurationError, InvalidArgument, InvalidPayload
 from ..groups.options import Groups
+from ..lifecycle.exits import AttemptResult, Failed, Succeeded
+from ..lifecycle.lease import Lease
 from ..queues import Queue
 from ..retry import RetryPolicy
+from . import replaced_calls
 from .calls import Call, CallSerializer
 from .definitions import AnyOfOurs
 from .handling import Message, TaskHandler
@@ -102,6 +105,9 @@ class TaskQueue(Queue[Any]):
         )
         self.on_success(handler.succeeded)
         self.on_failure(handler.failed)
+
+    def _record_replaced(self, lease: Lease, result: AttemptResult) -> Succeeded | Failed | None:
+        return replaced_calls.record(lease, result)
 
     def _declare(self) -> None:
         # By kind alone, so that the bare name still means the project's own queue of that name.

@@ -17,9 +17,8 @@ from .. import _compat, serializers
 from ..core import clock, validation
 from ..db.store import Store
 from ..exceptions import InvalidArgument, InvalidPayload
-from ..lifecycle import replaced_calls
 from ..steps.gathers import gather_id_of
-from . import frameworks
+from . import frameworks, replaced_calls
 from .calls import Call, CallSerializer, TaskCancelled, TaskNotFound
 from .definitions import DelayQueueTask, OptionsMixin, changed
 from .frameworks import AnyResult, AnyTask, Framework

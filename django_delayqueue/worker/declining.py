@@ -17,6 +17,7 @@ from ..db.queries import STARTS
 from ..db.store import Store
 from ..lifecycle import exits, trail
 from ..lifecycle.lease import Lease
+from ..lifecycle.tracebacks import text_of
 from .log import logger
 from .run import Run
 
@@ -64,7 +65,7 @@ class Declining:
             attempt=lease.attempt,
             by=lease.owner,
             reason=exits.summary_of(error),
-            traceback=exits.storable(exits.text_of(error), trail.MAX_TRACEBACK_LENGTH),
+            traceback=exits.storable(text_of(error), trail.MAX_TRACEBACK_LENGTH),
         )
         changes = {"trail": json.dumps(noted), "attemptCount": lease.attempt - 1}
         with table.transaction():

@@ -4,9 +4,9 @@ from contextvars import copy_context
 from dataclasses import dataclass, field
 
 from ..db.store import Store
-from ..lifecycle import announce, claim, handler_context, keys, replaced_calls
+from ..lifecycle import announce, claim, handler_context, keys
 from ..lifecycle.exits import NO_RESULT, AttemptResult, Exits, Failed, Released, Results, Succeeded
-from ..lifecycle.finish import Emit, emit_on_commit, finish, reactions_of
+from ..lifecycle.finish import Emit, emit_on_commit, finish, has_reactions
 from ..lifecycle.lease import Lease
 from ..lifecycle.writes import archive_copy
 from .log import logger
@@ -72,7 +72,7 @@ def _account_for_the_rest(
         result, change = results[lease], handler_context.own_change(lease)
         if lease in done.locked:
             continue
-        if recorded := replaced_calls.record(lease, result):
+        if recorded := store.queue._record_replaced(lease, result):
             replaced[lease] = recorded
         elif change is None:
             done.lost.append(lease)
@@ -104,7 +104,7 @@ def _finish_from_copies(
         if lease.own_change and lease.own_change.row is not None
         if isinstance(result, Failed) or store.spec.keep_ms != 0
     ]
-    with store.table.atomic_if(len(copies) > 1 or bool(reactions_of(store, results))):
+    with store.table.atomic_if(len(copies) > 1 or has_reactions(store, results)):
         for copy in copies:
             archive_copy(*copy)
         stored = finish(store, results, written=True, runs_are_over=True, emit=None)

@@ -38,7 +38,7 @@ GROUPS.update({name: {} for name in GROUPS if not name.startswith("debounced")})
 WITH_A_GREEDY_DEBOUNCE = """
 from django_delayqueue.groups import debounce, line
 
-def finish_the_whole_group(store, exits):
+def finish_the_whole_group(store, exits, finish):
     groups = {row.group for row, exit in exits.items() if row.token and debounce._is_final(exit)}
     for rows in line.read(store, groups, 1000).values():
         store.table.delete(store.kind, line.refs(rows), wait=False)
@@ -59,7 +59,7 @@ def step_that_always_runs(journal, name, function, args, kwargs):
 step, calls.step = calls.step, step_that_always_runs
 results, children._results = children._results, lambda *given: results(*given)[::-1]
 events._has_event = lambda record: False
-cleanup.discard = lambda store, workflows: None
+cleanup.discard = lambda store, workflows, finish: None
 calls.FAILURES = ()
 """
 

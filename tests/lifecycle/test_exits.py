@@ -8,9 +8,9 @@ from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
 from django_delayqueue import CronMessage, Fail, Offer, Queue, Topic, cron
+from django_delayqueue.groups import exits as group_exits
 from django_delayqueue.lifecycle import prune
 from django_delayqueue.lifecycle.exits import Removal
-from django_delayqueue.lifecycle.finish import reactions
 from django_delayqueue.models import DelayedMessage, Permit
 from django_delayqueue.testing import drain
 from tests.testapp.models import Effect, Invoice, OwnMessage
@@ -24,10 +24,7 @@ class Recorder:
     def applies_to(self, store, rows):
         return store.queue.name == "jobs"
 
-    def lock_first(self, store, exits, wait):
-        return exits
-
-    def react(self, store, exits):
+    def react(self, store, exits, finish):
         assert connection.in_atomic_block
         names = {
             row.key: exit.name.title() if isinstance(exit, Removal) else type(exit).__name__
@@ -39,10 +36,12 @@ class Recorder:
 
 
 @pytest.fixture
-def reaction():
-    reactions.append(recorder := Recorder())
-    yield recorder
-    reactions.remove(recorder)
+def reaction(monkeypatch):
+    """Stands in for the reaction of groups."""
+    recorder = Recorder()
+    monkeypatch.setattr(group_exits, "applies_to", recorder.applies_to)
+    monkeypatch.setattr(group_exits, "react", recorder.react)
+    return recorder
 
 
 def handled_by(handler):

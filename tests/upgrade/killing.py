@@ -9,7 +9,7 @@ from django.core.management import call_command
 from django.db import connection, connections
 from django.db.models.signals import pre_migrate
 
-from django_delayqueue.migrations._online import prepare_migrations
+from django_delayqueue.apps import before_migrate
 
 CHANGES = re.compile(r"\s*(ALTER|CREATE|DROP|RENAME|INSERT|UPDATE|DELETE)\b", re.IGNORECASE)
 
@@ -26,9 +26,9 @@ def migrate(*target):
 def as_released():
     """Run migrations in Django's own way, as 0.1 and 0.2.0 did."""
     config = apps.get_app_config("django_delayqueue")
-    assert pre_migrate.disconnect(prepare_migrations, sender=config)
+    assert pre_migrate.disconnect(before_migrate, sender=config)
     yield
-    pre_migrate.connect(prepare_migrations, sender=config)
+    pre_migrate.connect(before_migrate, sender=config)
 
 
 def migrate_until(statement, *target):

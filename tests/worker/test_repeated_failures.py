@@ -6,7 +6,7 @@ import traceback
 import pytest
 
 from django_delayqueue import Offer
-from django_delayqueue.lifecycle.exits import DEEPEST_REMEMBERED, text_of
+from django_delayqueue.lifecycle.tracebacks import DEEPEST_REMEMBERED, text_of
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 
 messages = DelayedMessage.objects
@@ -53,13 +53,13 @@ def test_each_failure_is_stored_and_signalled_but_repeats_are_logged_as_a_count(
 
 def test_one_exception_object_is_counted_and_wrapped_errors_are_told_apart(project, declare):
     declare("""
-        from django_delayqueue.lifecycle import exits
+        from django_delayqueue.lifecycle import tracebacks
 
         outage = ConnectionError("The last answer was no.")
 
         @Queue("jobs", retry=lambda failures, error: 3600).handler
         def handle(message):
-            record(deepest=max(map(len, exits._stacks), default=0))
+            record(deepest=max(map(len, tracebacks._stacks), default=0))
             if message.payload < 60:
                 raise outage
             raise ValueError from (KeyError("rare") if message.payload == 89 else OSError())

@@ -8,19 +8,11 @@ and then comes to its end, the real outcome is written over that.
 from dataclasses import replace
 from typing import Any
 
-from django.db.models import Q
-
 from ..core import clock
 from ..db.store import Store, app_model
-from . import trail
-from .exits import AttemptResult, Failed, Succeeded
-from .lease import Lease
-
-REPLACED = "replaced"
-"""The event in the trail. Its `lease` is the token of the run that was under way, if any."""
-
-IS_COPY = Q(outcome="cancelled", isOutdated=True, trail__icontains=f'"{REPLACED}"')
-"""Matches the copies that have no other outcome. They are pruned like successes."""
+from ..lifecycle import trail
+from ..lifecycle.exits import AttemptResult, Failed, Succeeded
+from ..lifecycle.lease import Lease
 
 CLOCK_MARGIN_MS = 3_600_000
 """How far the clock of a task's caller may be behind its worker's."""
@@ -32,7 +24,7 @@ def archive(store: Store, row: Any) -> None:
     names = {field.name for field in model._meta.concrete_fields} & store.shape.column_names
     copy = model(**{name: getattr(row, name) for name in names - {"id", "workflow"}})
     copy.outcome, copy.finishedAt, copy.isOutdated = "cancelled", clock.now_ms(), True
-    copy.trail = trail.extended(row.trail, REPLACED, lease=row.lockUuid)
+    copy.trail = trail.extended(row.trail, trail.REPLACED, lease=row.lockUuid)
     copy.save(using=store.using)
 
 
@@ -40,7 +32,7 @@ def entry_of(row: Any) -> dict[str, Any] | None:
     """The trail's entry about it, if this is the copy of a replaced call with no other outcome."""
     is_cancelled = getattr(row, "outcome", None) == "cancelled"
     last = row.trail[-1] if is_cancelled and row.trail and isinstance(row.trail, list) else None
-    return last if isinstance(last, dict) and last.get("event") == REPLACED else None
+    return last if isinstance(last, dict) and last.get("event") == trail.REPLACED else None
 
 
 def is_still_running(row: Any) -> bool:
