@@ -26,7 +26,7 @@ class Timekeeper:
         """Call before each claim. It asks the database now and then, or if our clock has jumped."""
         if not self._enabled:
             return
-        epoch = time.time() - time.monotonic()
+        epoch = _epoch()
         has_jumped = abs(epoch - self._epoch) * 1000 >= TOLERANCE_MS
         if has_jumped or time.monotonic() >= self._ask_at:
             try:
@@ -35,7 +35,7 @@ class Timekeeper:
                 if has_jumped:
                     raise
                 # The last answer still holds, and queues in other databases can go on.
-            self._ask_at, self._epoch = time.monotonic() + ASK_EVERY, epoch
+            self._ask_at, self._epoch = time.monotonic() + ASK_EVERY, _epoch()
 
     def _ask(self) -> None:
         connection = connections[self._alias]
@@ -54,3 +54,8 @@ class Timekeeper:
 
     def close(self) -> None:
         clock.correction = 0
+
+
+def _epoch() -> float:
+    """It changes if the clock jumps, or another worker in this process drops the correction."""
+    return time.time() + clock.correction / 1000 - time.monotonic()

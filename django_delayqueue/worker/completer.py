@@ -111,12 +111,13 @@ class Completer:
             not self._closing or self._done or self._unstored or self._stuck
         ):
             self._gather()
-            # With a pool it keeps its connection, so that busy handlers cannot starve the leases.
-            connections.after_queries(keep_pooled=True)
-            self._unreachable.clear()
-            if time.monotonic() >= self.turned_at + self._tick:
-                self._renew_all()
-            self._store_all()
+            with connections.in_use:
+                # It keeps a pooled connection, so that busy handlers cannot starve the leases.
+                connections.after_queries(keep_pooled=True)
+                self._unreachable.clear()
+                if time.monotonic() >= self.turned_at + self._tick:
+                    self._renew_all()
+                self._store_all()
             if self._closing and self._stuck:
                 self._has_stored_all = not (self._done or self._unstored)
         for poller, jobs in grouped(self._stuck, _poller_of).items():

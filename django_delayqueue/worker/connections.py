@@ -8,7 +8,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, cached_property, partial
 from textwrap import indent
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakSet, ref
 
 from django.db import DEFAULT_DB_ALIAS, Error, connections
@@ -186,8 +186,12 @@ class ThreadConnections:
 
     is_waiting = False
     """As a run's `Session`: no other run can hold them."""
+    instances: ClassVar["WeakSet[ThreadConnections]"] = WeakSet()
+    instances_lock: ClassVar = threading.Lock()
 
     def __init__(self, deadlines: Deadlines) -> None:
+        self.in_use = threading.RLock()
+        """Held while the thread is at work. Celery's worker waits for it before it forks."""
         self.all, self._settings = connections.all(), connections.settings
         self._deadlines = deadlines
         self._watched = [watched for each in self.all if (watched := deadlines.watch(each))]
@@ -198,6 +202,8 @@ class ThreadConnections:
         ]
         self.has_schemas = bool(self._schema_resets)
         self._checked_at = -CHECK_EVERY
+        with self.instances_lock:
+            self.instances.add(self)
 
     @cached_property
     def sessions(self) -> list[TrackedSession]:

@@ -96,7 +96,7 @@ class Meter:
     def count(self, store: Store, exits: Exits) -> None:
         """For exits that have been committed."""
         # A worker also clears and polls temporary queues, each of which would get its own rows.
-        if store.kind not in self._run_times and not registry.is_settled(store.kind):
+        if not registry.is_settled(store.kind) and store not in self._stores:
             return
         if set(map(type, exits.values())) == {Succeeded}:
             outcomes, counted = {"succeeded": len(exits)}, list(exits)

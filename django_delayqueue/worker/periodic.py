@@ -67,11 +67,12 @@ class PeriodicRunner:
         while True:
             name = min(self._due, key=self._due.__getitem__)
             is_closing = self._closing.wait(self._due[name] - time.monotonic())
-            connections.after_queries()  # a connection may have gone stale during the wait
-            if is_closing:
-                break
-            self._do(name)
-            connections.after_queries()
+            with connections.in_use:
+                connections.after_queries()  # a connection may have gone stale during the wait
+                if is_closing:
+                    break
+                self._do(name)
+                connections.after_queries()
         for name in self._periodic if self._finishes else ():
             while self._due[name] <= time.monotonic() and self._do(name) == 0:
                 pass

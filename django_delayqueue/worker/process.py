@@ -44,9 +44,18 @@ BURST_FAILED_STARTS = 3
 
 class Worker:
     def __init__(
-        self, options: WorkerOptions, replace: Callable[[], None], *, is_supervised: bool = False
+        self,
+        options: WorkerOptions,
+        replace: Callable[[], None],
+        *,
+        is_supervised: bool = False,
+        stores: list[Store] | None = None,
+        make_pool: Callable[..., Pool[Job]] = ThreadPool,
     ) -> None:
-        """`replace` asks for another process to take over. It is called once at most."""
+        """`replace` asks for another process to take over. It is called once at most.
+
+        Celery's worker gives `stores` that are not declared, and a pool that hands jobs to Celery.
+        """
         self._replace = replace
         self._is_old = threading.Lock()
         """Taken for good as it hands over."""
@@ -61,7 +70,7 @@ class Worker:
         self._failure: BaseException | None = None
         self.thread = threading.Thread(target=self._serve, name="delayqueue-claims", daemon=True)
         self.turned_at = time.monotonic()
-        stores = stores_named(options.queues)
+        stores = stores or stores_named(options.queues)
         shortest_lease = min(store.spec.worker_lease_ms for store in stores)
         self._deadlines = deadlines = Deadlines(
             {s.using for s in stores}, shortest_lease, self._on_stuck_call
@@ -70,7 +79,7 @@ class Worker:
         self._wakeup = wakeup = Wakeup(deadlines)
         self._announcer = announcer = Announcer(wakeup.ring, deadlines)
         self._completer = completer = Completer(announcer.emit, wakeup.ring, deadlines)
-        threads = ThreadPool[Job](options.threads, completer.add, wakeup.ring, deadlines)
+        threads = make_pool(options.threads, completer.add, wakeup.ring, deadlines)
         loop = EventLoop(options.coroutines, completer.add, wakeup.ring, deadlines, options.threads)
         self._pools: list[Pool[Job]] = [threads, loop]
         """Those whose handlers run in this process, and cannot be killed."""
@@ -286,16 +295,18 @@ class Worker:
         connections = ThreadConnections(self._deadlines)
         backoff = ErrorBackoff("claim messages")
         try:
-            self._start()
+            with connections.in_use:
+                self._start()
             while self._exit is None:
-                try:
-                    self._wakeup.listen()
-                    self._timekeeper.keep_time()
-                    pause = self._take_a_round()
-                    backoff.ended()
-                except Exception as error:
-                    self.turned_at, pause = time.monotonic(), backoff.failed(error)
-                connections.after_queries()
+                with connections.in_use:
+                    try:
+                        self._wakeup.listen()
+                        self._timekeeper.keep_time()
+                        pause = self._take_a_round()
+                        backoff.ended()
+                    except Exception as error:
+                        self.turned_at, pause = time.monotonic(), backoff.failed(error)
+                    connections.after_queries()
                 self._wakeup.wait(min(pause, 1.0))
         except BaseException as error:
             self._failure = error

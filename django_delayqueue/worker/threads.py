@@ -141,7 +141,8 @@ class ThreadPool(Pool[Item]):
         thread.connections = ThreadConnections(self.deadlines)
         try:
             while True:
-                self._run_waiting(thread)
+                with thread.connections.in_use:
+                    self._run_waiting(thread)
                 if not self._rest(thread):
                     return
         finally:
