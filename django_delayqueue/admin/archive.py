@@ -80,7 +80,7 @@ def in_queued_models(
     for store in inventory.declared_stores():
         is_wanted = queue in (None, store.queue.name) and not store.shape.has_keys
         if is_wanted and pages.may_view(request, store.model):
-            counts = {store.place: count_failed_rows(store, cap)}
+            counts = {store.location: count_failed_rows(store, cap)}
             found[store.queue.name] = lists.number(counts, state="dead")
     return [(name, number) for name, number in found.items() if number.parts]
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, Self
 from django.db.models import Q, QuerySet
 
 from ..core import clock
-from ..db import NewRow, PerRow, RowRef
+from ..db import NewRow, PerRow, RowRef, app_models
 from ..db.columns import chunks, text_refs
 from ..db.queries import ByKey
 from ..db.store import Store, states_at
@@ -49,19 +49,21 @@ class Memory(NamedTuple):
 
     @classmethod
     def cancel_lists(cls, store: Store) -> list[Self]:
-        rows = store.related_table("KeyMemory").filter(queue=store.queue.name, isCancelList=True)
+        rows = store.related_table(app_models.KeyMemory).filter(
+            queue=store.queue.name, isCancelList=True
+        )
         return cls._of(store, rows.order_by("campaign"))
 
     @classmethod
     def applying_to(cls, store: Store, campaign: str | None) -> list[Self]:
         """Return the campaign's memories, and the cancel list of the whole queue."""
-        rows = store.related_table("KeyMemory").filter(queue=store.queue.name)
+        rows = store.related_table(app_models.KeyMemory).filter(queue=store.queue.name)
         own, shared = Q(campaign=campaign or ""), Q(campaign="", isCancelList=True)
         return cls._of(store, rows.filter(own | shared))
 
     @classmethod
     def create(cls, store: Store, campaign: str | None, *, is_cancel_list: bool) -> Self:
-        row, _ = store.related_table("KeyMemory").get_or_create(
+        row, _ = store.related_table(app_models.KeyMemory).get_or_create(
             queue=store.queue.name, campaign=campaign or "", isCancelList=is_cancel_list
         )
         return cls(store, row.id, campaign, is_cancel_list)
@@ -73,7 +75,7 @@ class Memory(NamedTuple):
     @property
     def rows(self) -> QuerySet[Any]:
         # A range, in which "0" is the character after the slash.
-        rows = self.store.related_table("RememberedKey")
+        rows = self.store.related_table(app_models.RememberedKey)
         return rows.filter(pk__gt=f"{self.id}/", pk__lt=f"{self.id}0")
 
     def keys(self) -> Iterator[str]:
@@ -82,19 +84,19 @@ class Memory(NamedTuple):
 
     def find(self, keys: Sequence[str]) -> dict[str, int | None]:
         """Return those of the keys that it has, each with the time at which it expires."""
-        table = self.store.related_sql("RememberedKey")
+        table = self.store.related_sql(app_models.RememberedKey)
         found = table.find(("id", "expiresAt"), "id", self._ids(keys))
         return {id.partition("/")[2]: expires_at for id, expires_at in found}
 
     def add(self, keys: Sequence[str]) -> None:
         """Remember keys for good, whether or not it has them already."""
-        rows = self.store.related_table("RememberedKey")
+        rows = self.store.related_table(app_models.RememberedKey)
         new = [rows.model(id=id) for id in sorted(self._ids(keys))]
         self.store.run(lambda: rows.bulk_create(new, bulk.CHUNK, ignore_conflicts=True))
 
     def note_offers(self, rows: Sequence[NewRow], known: Mapping[str, int | None]) -> None:
         """Remember offered keys. If another write has added one meanwhile, the insert fails."""
-        table, now = self.store.related_sql("RememberedKey"), clock.now_ms()
+        table, now = self.store.related_sql(app_models.RememberedKey), clock.now_ms()
         expiries: dict[str, int | None] = dict.fromkeys(sorted(row.pKey for row in rows))
         if self.campaign is None:
             for row in rows:  # in whole days, so that most imports leave a known key as it is
@@ -113,7 +115,7 @@ class Memory(NamedTuple):
         """Delete it, and return how many keys it had."""
         parts = ([id.partition("/")[2] for (id,) in chunk] for chunk in bulk.walk(self.rows))
         count = sum(map(self.remove, parts))
-        self.store.related_table("KeyMemory").filter(pk=self.id).delete()
+        self.store.related_table(app_models.KeyMemory).filter(pk=self.id).delete()
         return count
 
     def _ids(self, keys: Sequence[str]) -> list[str]:
@@ -211,10 +213,12 @@ _COUNTED = {Outcome.CREATED: "new", Outcome.UPDATED: "replaced", Outcome.IGNORED
 
 def is_on_hold(store: Store, campaign: str) -> bool:
     """Whether it was held as a whole, or has held messages and none waiting for its first run."""
-    memories = store.related_table("KeyMemory").filter(queue=store.queue.name, campaign=campaign)
+    memories = store.related_table(app_models.KeyMemory).filter(
+        queue=store.queue.name, campaign=campaign
+    )
     if memories.filter(isHeld=True).exists():
         return True
-    rows, held = store.rows.filter(campaign=campaign), states_at(clock.now_ms())["held"]
+    rows, held = store.messages.filter(campaign=campaign), states_at(clock.now_ms())["held"]
     waiting = rows.filter(scheduledAt__isnull=False, attemptCount=0, workflow=None)
     return rows.filter(held).exists() and not waiting.exists()
 

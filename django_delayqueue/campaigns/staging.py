@@ -23,11 +23,11 @@ from django.db import DatabaseError, DataError, IntegrityError, connections
 from django.db.models import Min, QuerySet
 
 from ..core import clock
-from ..db import NewRow, transactions
+from ..db import NewRow, app_models, transactions
 from ..db import store as own_columns
 from ..db.base.sql import LONGEST_IDLE_MS
 from ..db.columns import chunks
-from ..db.store import Store, app_model
+from ..db.store import Store
 from ..exceptions import DelayQueueError, InvalidArgument
 from ..groups import line
 from ..lifecycle import bulk
@@ -92,7 +92,7 @@ def stage(store: Store, write: str, task: str, rows: Sequence[Staged]) -> int:
     for part in parts:
         values = {"write": write, "task": task, "createdAt": clock.now_ms(), **_packed(part)}
         # If a lost answer makes this store it twice, the copy's rows are dropped as repeats.
-        store.run(partial(store.related_table("StagedChunk").create, **values))
+        store.run(partial(store.related_table(app_models.StagedChunk).create, **values))
     return len(parts)
 
 
@@ -106,16 +106,16 @@ def staged_chunks(store: Store, write: str, tasks: Mapping[str, int]) -> list[in
 
 
 def keys_as_json(store: Store, chunk: int) -> str:
-    rows = store.related_table("StagedChunk").values_list("keys", flat=True)
+    rows = store.related_table(app_models.StagedChunk).values_list("keys", flat=True)
     return str(store.run(partial(rows.get, pk=chunk)))
 
 
 def read(store: Store, chunk: int) -> list[Staged]:
-    return _unpacked(store.run(partial(store.related_table("StagedChunk").get, pk=chunk)))
+    return _unpacked(store.run(partial(store.related_table(app_models.StagedChunk).get, pk=chunk)))
 
 
 def rewrite(store: Store, chunk: int, rows: Sequence[Staged]) -> None:
-    stored = store.related_table("StagedChunk").filter(pk=chunk)
+    stored = store.related_table(app_models.StagedChunk).filter(pk=chunk)
     store.run(partial(stored.update, **_packed(rows)) if rows else stored.delete)
 
 
@@ -129,18 +129,20 @@ def is_committed(store: Store, write: str) -> bool:
     """Whether this write has been committed, or for a micro-batch, a later one of its stream."""
     stream, is_batch, _ = write.partition("/")
     last = f"{stream}0" if is_batch else write
-    return store.run(store.related_table("BulkWrite").filter(pk__range=(write, last)).exists)
+    return store.run(
+        store.related_table(app_models.BulkWrite).filter(pk__range=(write, last)).exists
+    )
 
 
 def is_other_write(store: Store, write: str, terms: Terms) -> bool:
     """Whether a write with this name has had another action or campaign."""
-    row = store.run(store.related_table("BulkWrite").filter(pk=write).first)
+    row = store.run(store.related_table(app_models.BulkWrite).filter(pk=write).first)
     return row is not None and (_terms(row).action, row.campaign) != (terms.action, terms.campaign)
 
 
 def commit(store: Store, write: str, terms: Terms, chunk_ids: Sequence[int]) -> None:
     """Decide that these chunks will be published, unless the write has been committed before."""
-    writes, (stream, is_batch, _) = store.related_table("BulkWrite"), write.partition("/")
+    writes, (stream, is_batch, _) = store.related_table(app_models.BulkWrite), write.partition("/")
     options = {name: value for name, value in terms._asdict().items() if name != "campaign"}
 
     def decide() -> None:
@@ -169,7 +171,7 @@ def commit(store: Store, write: str, terms: Terms, chunk_ids: Sequence[int]) -> 
 
 def publish(store: Store, write: str) -> WriteCounts:
     """Publish what is left of a committed write, with a thread for each of several tasks."""
-    writes = store.related_table("BulkWrite").filter(pk=write)
+    writes = store.related_table(app_models.BulkWrite).filter(pk=write)
     if row := store.run(writes.filter(isFinished=False).first):
         sum(_preparing(store, row))
         tasks = _tasks(store, write)
@@ -189,7 +191,7 @@ def publish(store: Store, write: str) -> WriteCounts:
 
 def finish_stalled(using: str) -> Iterator[int]:
     """Publish the rest of each write that has made no progress of late."""
-    writes = app_model("BulkWrite").objects.using(using)
+    writes = app_models.BulkWrite.objects.using(using)
     stalled = writes.filter(isFinished=False, lookAt__lte=clock.now_ms())
     for write in stalled.order_by("createdAt"):
         if stalled.filter(pk=write.pk).update(lookAt=clock.after(TAKE_OVER_AFTER_MS)):
@@ -203,19 +205,19 @@ def finish_stalled(using: str) -> Iterator[int]:
 
 def prune(using: str) -> Iterator[int]:
     """Delete abandoned chunks, and the writes and remembered keys that are past their time."""
-    now, writes = clock.now_ms(), app_model("BulkWrite").objects.using(using)
+    now, writes = clock.now_ms(), app_models.BulkWrite.objects.using(using)
     yield from delete_in_chunks(writes.filter(isFinished=True, lookAt__lte=now))
-    staged = app_model("StagedChunk").objects.using(using)
+    staged = app_models.StagedChunk.objects.using(using)
     abandoned = staged.filter(isCommitted=False, createdAt__lt=now - ABANDONED_AFTER_MS)
     yield from _delete_uncommitted(using, abandoned)
-    expired = app_model("RememberedKey").objects.using(using).filter(expiresAt__lte=now)
+    expired = app_models.RememberedKey.objects.using(using).filter(expiresAt__lte=now)
     while ids := list(expired.values_list("pk", flat=True)[: bulk.CHUNK]):
         yield expired.filter(pk__in=ids).delete()[0]  # unless an import has just renewed it
 
 
 def hold_later_rows(using: str, campaign: str, *, is_held: bool) -> None:
     """Say whether the rows that a campaign publishes from now on are held."""
-    memories = app_model("KeyMemory").objects.using(using)
+    memories = app_models.KeyMemory.objects.using(using)
     memories.filter(campaign=campaign, isCancelList=False).update(isHeld=is_held)
     _still_offering(using, campaign).update(isHeld=is_held)
 
@@ -234,7 +236,7 @@ def steer(using: str, campaign: str, action: str) -> None:
 
 
 def _still_offering(using: str, campaign: str) -> QuerySet[Any]:
-    writes: QuerySet[Any] = app_model("BulkWrite").objects.using(using)
+    writes: QuerySet[Any] = app_models.BulkWrite.objects.using(using)
     return writes.filter(isFinished=False, campaign=campaign, terms__action="offer")
 
 
@@ -242,7 +244,7 @@ def _preparing(store: Store, write: Any) -> Iterator[int]:
     terms = _terms(write)
     yield from _catching_up(store, terms, write.createdAt)
     if terms.action == "offer" and terms.campaign and keys.is_on_hold(store, terms.campaign):
-        store.related_table("BulkWrite").filter(pk=write.pk).update(isHeld=True)
+        store.related_table(app_models.BulkWrite).filter(pk=write.pk).update(isHeld=True)
     if terms.action == "cancel" and terms.remember:
         # Listed first, and cancelled only when every publisher has seen the list.
         memory = Memory.create(store, terms.campaign, is_cancel_list=True)
@@ -273,7 +275,7 @@ def _finishing(store: Store, write: str) -> Iterator[int]:
     for task in _tasks(store, write):
         yield from _publishing(store, write, task)
     until = clock.after(KEEP_BATCH_MS if "/" in write else KEEP_WRITE_MS)
-    writes = store.related_table("BulkWrite").filter(pk=write)
+    writes = store.related_table(app_models.BulkWrite).filter(pk=write)
     store.run(partial(writes.update, isFinished=True, lookAt=until))
 
 
@@ -305,11 +307,11 @@ def _publishing(store: Store, write: str, task: str) -> Iterator[int]:
 
 def _publish_part(store: Store, chunk_id: int, most: int, refusal: Exception | None) -> int:
     """Publish a chunk's next rows in one transaction, and return how many it has left."""
-    stored = store.related_table("StagedChunk").filter(pk=chunk_id)
+    stored = store.related_table(app_models.StagedChunk).filter(pk=chunk_id)
     with store.table.transaction(idle_ms=LONGEST_IDLE_MS):
         if (chunk := stored.select_for_update().first()) is None:
             return 0
-        writes = store.related_table("BulkWrite").filter(pk=chunk.write)
+        writes = store.related_table(app_models.BulkWrite).filter(pk=chunk.write)
         write, rest = writes.get(), _unpacked(chunk)[chunk.done :]
         with _unless_busy(store) if most > 1 else nullcontext():
             counts = Counter(_apply(store, write, rest[:most], refusal))
@@ -392,7 +394,7 @@ def _keep_as_dead_letter(store: Store, row: Staged, terms: Terms, error: Excepti
     """The write is past undoing, and must neither stop half way nor lose the row."""
     now, text = clock.now_ms(), f"{type(error).__name__}: {error}"
     source = {"model": store.model._meta.label_lower, "fields": row.fields}
-    store.related_table("ArchivedMessage").create(
+    store.related_table(app_models.ArchivedMessage).create(
         pKind=store.kind,
         pKey=row.key,
         payload=row.payload.encode("latin-1"),
@@ -413,7 +415,7 @@ def _keep_as_dead_letter(store: Store, row: Staged, terms: Terms, error: Excepti
 
 def _wait_for_publishers(store: Store, writes: Sequence[str]) -> None:
     """Wait for the publishing transactions that are open. Each has locked a task's first chunk."""
-    staged = store.related_table("StagedChunk")
+    staged = store.related_table(app_models.StagedChunk)
     tasks = staged.filter(write__in=writes, isCommitted=True).values("task")
 
     def wait_for(id: int) -> None:
@@ -425,7 +427,7 @@ def _wait_for_publishers(store: Store, writes: Sequence[str]) -> None:
 
 
 def _unfinished(store: Store, before: int) -> list[Any]:
-    writes = store.related_table("BulkWrite").filter(pKind=store.kind, isFinished=False)
+    writes = store.related_table(app_models.BulkWrite).filter(pKind=store.kind, isFinished=False)
     return store.run(lambda: list(writes.filter(createdAt__lt=before).order_by("createdAt")))
 
 
@@ -438,7 +440,7 @@ def _terms(write: Any) -> Terms:
 
 
 def _chunks(store: Store, write: str) -> QuerySet[Any]:
-    return store.related_table("StagedChunk").filter(write=write)
+    return store.related_table(app_models.StagedChunk).filter(write=write)
 
 
 def _tasks(store: Store, write: str) -> list[str]:

@@ -10,7 +10,7 @@ from django.db.models import Case, QuerySet, Value, When
 from ..core import clock
 from ..core.kinds import queue_name_of
 from ..db.columns import shape_of
-from ..db.store import Place, Store, states_at
+from ..db.store import Location, Store, states_at
 from ..models import ArchivedMessage
 from ..models.pipeline import KeyMemory
 from ..status import inventory
@@ -25,7 +25,7 @@ STATES = (*LIVE_STATES, *ArchivedMessage.Outcome.values)
 class Campaign:
     name: str
     queues: set[str] = field(default_factory=set)
-    counts: dict[str, dict[Place, Count]] = field(
+    counts: dict[str, dict[Location, Count]] = field(
         default_factory=lambda: {state: {} for state in STATES}
     )
     """By state, and then by the table that holds them."""
@@ -34,16 +34,16 @@ class Campaign:
         return sum(count.value for state in states for count in self.counts[state].values())
 
 
-def live_places() -> list[Place]:
+def live_places() -> list[Location]:
     """The tables whose messages can have a campaign."""
-    return [Place(*table) for table in inventory.tables() if shape_of(table[0]).has_keys]
+    return [Location(*table) for table in inventory.tables() if shape_of(table[0]).has_keys]
 
 
-def places() -> list[Place]:
-    return [*live_places(), *[Place(ArchivedMessage, using) for using in inventory.databases()]]
+def places() -> list[Location]:
+    return [*live_places(), *[Location(ArchivedMessage, using) for using in inventory.databases()]]
 
 
-def rows_of(place: Place) -> QuerySet[Any]:
+def rows_of(place: Location) -> QuerySet[Any]:
     rows: QuerySet[Any] = place.model._base_manager.using(place.using)
     return rows
 
@@ -52,7 +52,7 @@ def count(tables: Iterable[QuerySet[Any]]) -> list[Campaign]:
     """Those that have any of these rows, by name. It takes one query for each table."""
     found: dict[str, Campaign] = {}
     for rows in tables:
-        place = Place(rows.model, rows.db)
+        place = Location(rows.model, rows.db)
         labelled = rows.filter(campaign__isnull=False).order_by()
         grouped = labelled.values_list("campaign", "pKind", _state(rows.model))
         for name, kind, state, number in grouped.annotate(delayqueue_count=models.Count("*")):

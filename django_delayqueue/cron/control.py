@@ -8,6 +8,7 @@ from django.db.models import ProtectedError, RestrictedError
 
 from ..core import clock
 from ..core.registry import QueueRef
+from ..db import app_models
 from ..db.store import Store
 from ..exceptions import ConfigurationError, InvalidArgument
 from ..lifecycle.offer import offer_batch
@@ -113,7 +114,7 @@ def find_stored(queue: QueueRef, name: str) -> Row | None:
     store, name = Store.of(queue), checked_name(name)
     if any(schedule.name == name for schedule in declared([store.queue])):
         return None
-    rows = store.related_table("StoredSchedule").filter(queue=store.queue.name, name=name)
+    rows = store.related_table(app_models.StoredSchedule).filter(queue=store.queue.name, name=name)
     return store.run(rows.first)
 
 

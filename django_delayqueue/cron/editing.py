@@ -12,8 +12,8 @@ from django.utils.translation import gettext, gettext_lazy
 
 from .. import db
 from ..core import clock, registry, validation
-from ..db import PerRow, RowRef
-from ..db.store import Store, app_model
+from ..db import PerRow, RowRef, app_models
+from ..db.store import Store
 from ..exceptions import DelayQueueError, InvalidArgument
 from .declaring import Missed, Schedule, checked_name
 from .rules import period_ms, zone_of
@@ -181,11 +181,11 @@ def _declared_on(queue_name: str) -> Iterator[Schedule]:
 
 
 def table(using: str) -> db.Table:
-    return db.of(connections[using], app_model("StoredSchedule")).table
+    return db.of(connections[using], app_models.StoredSchedule).table
 
 
 def rows_in(using: str) -> QuerySet[Row]:
-    rows: QuerySet[Row] = app_model("StoredSchedule")._base_manager.using(using)
+    rows: QuerySet[Row] = app_models.StoredSchedule._base_manager.using(using)
     return rows
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from django.db.models import Q
 
 from ..core import clock, registry
+from ..db import app_models
 from ..db.columns import chunks
 from ..db.store import Store, by_table
 from ..exceptions import ConfigurationError
@@ -36,7 +37,7 @@ class LiveWorkers:
 
     @cached_property
     def _declared(self) -> list[dict[str, dict[str, str]]]:
-        records: Any = self._store.related_table("WorkerRecord")
+        records: Any = self._store.related_table(app_models.WorkerRecord)
         return list(records.alive().values_list("schedules", flat=True))
 
     def hashes_of(self, queue: str, name: str) -> set[str]:

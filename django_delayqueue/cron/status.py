@@ -6,7 +6,8 @@ from datetime import datetime
 from typing import Any, Literal
 
 from ..core import clock, registry
-from ..db.store import Store, app_model, by_table, database_of
+from ..db import app_models
+from ..db.store import Store, by_table, database_of
 from . import ticks
 from .declaring import MOST_GRACE_MS, Schedule
 from .editing import problems_for_workers
@@ -39,7 +40,7 @@ class Staffing:
 
     def _alive(self, store: Store) -> list[Any]:
         if store.using not in self._workers:
-            records: Any = store.related_table("WorkerRecord")
+            records: Any = store.related_table(app_models.WorkerRecord)
             self._workers[store.using] = list(records.alive())
         return self._workers[store.using]
 
@@ -95,7 +96,7 @@ def schedules(queue: registry.QueueRef | None = None, *, stored: bool = True) ->
     # A queue that has moved to another database may have left its states behind.
     states = {
         (state.queue, state.name): state
-        for state in _rows("ScheduleState", queues, queue is None)
+        for state in _rows(app_models.ScheduleState, queues, queue is None)
         if Store.of(state.queue).using == state._state.db
     }
     listed = sorted({*in_code, *[key for key, state in states.items() if state.configHash]})
@@ -106,15 +107,14 @@ def schedules(queue: registry.QueueRef | None = None, *, stored: bool = True) ->
         for key in listed
     ]
     if stored:
-        rows = _rows("StoredSchedule", queues, queue is None)
+        rows = _rows(app_models.StoredSchedule, queues, queue is None)
         found += [stored_info(row, staffing) for row in rows]
     return sorted(found, key=lambda info: (info.queue, info.name))
 
 
 def _rows(
-    model_name: str, queues: Sequence[registry.Declaration], everything: bool
+    model: type[Any], queues: Sequence[registry.Declaration], everything: bool
 ) -> Iterator[Any]:
-    model = app_model(model_name)
     aliases = {Store.of(queue).using for queue in queues}
     rows = model.objects.all()
     if everything:

@@ -11,7 +11,7 @@ from django.db.models import Q, QuerySet
 
 from ..core import clock
 from ..core.utils import grouped
-from ..db import NewRow, RowRef
+from ..db import NewRow, RowRef, app_models
 from ..db.columns import chunks
 from ..db.store import Store
 from ..groups import line
@@ -37,7 +37,7 @@ Named = tuple[Store, str]
 
 
 def table(store: Store) -> QuerySet[State]:
-    return store.related_table("ScheduleState")
+    return store.related_table(app_models.ScheduleState)
 
 
 def read(named: Sequence[Named], *, declared: bool = True) -> list[State]:
@@ -127,9 +127,9 @@ def find(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
         for config_hash in state.history
     }
     found: dict[int, list[Installed]] = {state.pk: [] for state in states}
-    rows = store.model._base_manager.using(store.using).values_list(
+    rows = store.all_messages.values_list(
         *("pk", "pKind", "pKey", "scheduledAtInitially", "scheduledAt", "group", "groupPosition"),
-        _IS_STARTED,
+        _IS_STARTED,  # type: ignore[arg-type]
         "trail",
     )
     # Ranges, because `startswith` ignores case on SQLite. ":" follows the digits.
@@ -189,7 +189,7 @@ def find_and_lock(store: Store, states: Sequence[State]) -> dict[int, list[Insta
 
 def delete(store: Store, locked: Iterable[Installed]) -> None:
     for kind, ticks in _by_kind(locked):
-        finish(Store.of_kind(kind, *store.place), dict.fromkeys(ticks, Removal.DELETED))
+        finish(Store.of_kind(kind, *store.location), dict.fromkeys(ticks, Removal.DELETED))
 
 
 def _by_kind(ticks: Iterable[Installed]) -> list[tuple[str, list[Installed]]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
 from django.apps import apps
 from django.core.exceptions import FieldError, ValidationError
@@ -28,15 +28,15 @@ from ..core.registry import Declaration, QueueRef
 from ..core.spec import QueueSpec
 from ..core.utils import grouped
 from ..exceptions import ConfigurationError, InvalidArgument
-from . import NewRow, RowRef, transactions
+from . import NewRow, RowRef, app_models, transactions
 from .columns import Shape, shape_of
 
+if TYPE_CHECKING:
+    from ..models import AbstractDelayedMessage
+    from ..models.columns import Claimable
+
+M = TypeVar("M", bound=Model)
 R = TypeVar("R")
-
-
-def app_model(name: str) -> type[Any]:
-    """One of this app's models. They are in a higher layer, so they are looked up late."""
-    return apps.get_registered_model("django_delayqueue", name)
 
 
 def database_of(queue: Declaration | None, model: type[Model]) -> str:
@@ -49,13 +49,13 @@ def database_of(queue: Declaration | None, model: type[Model]) -> str:
     if spec and (own_model := spec.own_model):
         return router.db_for_write(own_model)
     ours = model._meta.app_label == "django_delayqueue"
-    return router.db_for_write(app_model("DelayedMessage") if ours else model)
+    return router.db_for_write(app_models.DelayedMessage if ours else model)
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """A table in one database, which queues may share."""
 
-    model: type[Any]
+    model: type[Model]
     using: str
 
     def __str__(self) -> str:
@@ -67,7 +67,8 @@ class Store(NamedTuple):
 
     queue: Declaration
     spec: QueueSpec
-    model: type[Any]
+    model: "type[Claimable]"
+    """A table of messages, or a `Queued` model."""
     using: str
 
     @classmethod
@@ -78,12 +79,12 @@ class Store(NamedTuple):
         queue = registry.named(queue)
         # Another table's manager must not strand a message where no worker looks for it.
         table = queue.spec.own_model or (None if registry.is_settled(queue.kind) else model)
-        table = table or app_model("DelayedMessage")
+        table = table or app_models.DelayedMessage
         return cls.at(queue, table, using or database_of(queue, table))
 
     @classmethod
     def at(cls, queue: Declaration, model: type[Model], using: str) -> Self:
-        return cls(queue, queue.spec, model, using)
+        return cls(queue, queue.spec, cast("type[Claimable]", model), using)
 
     @classmethod
     def of_kind(cls, kind: str, model: type[Model], using: str) -> Self:
@@ -99,8 +100,8 @@ class Store(NamedTuple):
         return shape_of(self.model)
 
     @property
-    def place(self) -> Place:
-        return Place(self.model, self.using)
+    def location(self) -> Location:
+        return Location(self.model, self.using)
 
     @property
     def connection(self) -> BaseDatabaseWrapper:
@@ -115,18 +116,27 @@ class Store(NamedTuple):
         return self.dialect.table
 
     @property
-    def rows(self) -> QuerySet[Any]:
-        rows: QuerySet[Any] = self.model._base_manager.using(self.using)
-        return rows.filter(**self.shape.of_kind(self.kind))
+    def rows(self) -> "QuerySet[Claimable]":
+        """The queue's live rows."""
+        return self.model._base_manager.using(self.using).filter(**self.shape.of_kind(self.kind))
 
-    def with_key(self, key: str) -> QuerySet[Any]:
-        return self.require_keys().rows.filter(pKey=validation.key(key))
+    @property
+    def messages(self) -> "QuerySet[AbstractDelayedMessage]":
+        """The same rows, for callers that know that they have keys and payloads."""
+        return cast("QuerySet[AbstractDelayedMessage]", self.rows)
 
-    def by_id(self, ids: Iterable[Any], *columns: str) -> dict[Any, Any]:
+    @property
+    def all_messages(self) -> "QuerySet[AbstractDelayedMessage]":
+        """The messages of every queue in this table."""
+        return cast("QuerySet[AbstractDelayedMessage]", self.model._base_manager.using(self.using))
+
+    def with_key(self, key: str) -> "QuerySet[AbstractDelayedMessage]":
+        return self.require_keys().messages.filter(pKey=validation.key(key))
+
+    def by_id(self, ids: Iterable[Any], *columns: str) -> "dict[Any, AbstractDelayedMessage]":
         """Without naming the kind, which would let a planner look in the poll index."""
-        rows = self.model._base_manager.using(self.using)
-        found: dict[Any, Any] = (rows.only(*columns) if columns else rows).in_bulk(ids)
-        return found
+        rows = self.all_messages
+        return (rows.only(*columns) if columns else rows).in_bulk(ids)
 
     def require_keys(self) -> Self:
         if not self.shape.has_keys:
@@ -145,18 +155,17 @@ class Store(NamedTuple):
             raise InvalidArgument(f"where does not fit {self.model.__name__}: {error}") from error
         return where
 
-    def related_table(self, model_name: str) -> QuerySet[Any]:
+    def related_table(self, model: type[M]) -> QuerySet[M]:
         """One of this app's other tables, in the queue's database."""
-        rows: QuerySet[Any] = app_model(model_name)._default_manager.using(self.using)
-        return rows
+        return model._default_manager.using(self.using)
 
-    def related_sql(self, model_name: str) -> db.Table:
+    def related_sql(self, model: type[Model]) -> db.Table:
         """The same, for statements that are too frequent for the ORM."""
-        return db.of(self.connection, app_model(model_name), self.spec.lease_ms).table
+        return db.of(self.connection, model, self.spec.lease_ms).table
 
     def with_kind(self, kind: str) -> Self:
         """The queue of this kind in the same table, which may be this one."""
-        return self if kind == self.kind else self.of_kind(kind, *self.place)
+        return self if kind == self.kind else self.of_kind(kind, *self.location)
 
     def beside(self, label: str, kind: str) -> Self:
         """Another queue in the same database, by its model's label and its kind."""
@@ -195,7 +204,7 @@ def locate_instance(instance: Model, using: str) -> tuple[Store, RowRef]:
 
 def by_table(stores: Iterable[Store]) -> list[list[Store]]:
     """In groups that one transaction, and one statement, can serve."""
-    return list(grouped(stores, lambda store: store.place).values())
+    return list(grouped(stores, lambda store: store.location).values())
 
 
 # JOINED What puts a live row in each state. At any moment it is in exactly one.
@@ -263,7 +272,7 @@ def _prepared(store: Store, field: "Field[Any, Any]", value: Any) -> Any:
 
 def dump(message: Model) -> dict[str, Any] | None:
     """What the archive keeps, so that a requeue can restore the row to its own table."""
-    if type(message) is app_model("DelayedMessage"):
+    if type(message) is app_models.DelayedMessage:
         return None
     values = {}
     for field in shape_of(type(message)).own_fields:

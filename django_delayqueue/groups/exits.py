@@ -11,9 +11,9 @@ from django.db.models import Max, QuerySet
 
 from ..core import clock
 from ..core.utils import grouped
-from ..db import in_callers_transaction
+from ..db import app_models, in_callers_transaction
 from ..db.columns import chunks
-from ..db.store import Store, app_model
+from ..db.store import Store
 from ..exceptions import InvalidArgument
 from ..lifecycle.exits import Exits, Finish, Removal, is_dead_letter
 from ..lifecycle.lease import Lease
@@ -28,7 +28,10 @@ KEYS_PER_QUERY = 500
 
 def add(store: Store, dead: Sequence[Lease]) -> None:
     """Call it in the transaction that archived them."""
-    stops, archive = store.related_table("GroupPermit"), store.related_table("ArchivedMessage")
+    stops, archive = (
+        store.related_table(app_models.GroupPermit),
+        store.related_table(app_models.ArchivedMessage),
+    )
     for part in chunks(dead, KEYS_PER_QUERY):
         rows = archive.filter(pKind=store.kind, pKey__in=[lease.key for lease in part])
         newest = dict(rows.order_by().values_list("pKey").annotate(Max("id")))
@@ -49,7 +52,7 @@ def holder_of(archive_id: int) -> str:
 
 
 def among(archived: Archived) -> Archived:
-    stops = app_model("GroupPermit").objects.filter(deadLetter__isnull=False)
+    stops = app_models.GroupPermit.objects.filter(deadLetter__isnull=False)
     return archived.filter(pk__in=stops.values("deadLetter"))
 
 
@@ -78,7 +81,7 @@ def discarding(archived: QuerySet[Any]) -> Iterator[None]:
 def _find(archived: QuerySet[Any]) -> list[tuple[Store, dict[str, str]]]:
     """Each queue, with the group of each stop."""
     rows = among(archived).order_by().values_list("pKind", "source", "pk", "group")
-    standard = app_model("DelayedMessage")
+    standard = app_models.DelayedMessage
     places = grouped(rows, lambda row: (row[0], row[1] and row[1]["model"]))
     return [
         (

@@ -18,7 +18,7 @@ from django.db.models import QuerySet
 from .. import db
 from ..core import clock
 from ..core.utils import grouped
-from ..db import PerRow
+from ..db import PerRow, app_models
 from ..db.columns import text_refs
 from ..db.store import Store
 from ..db.transactions import wake_workers
@@ -43,7 +43,7 @@ Permits = dict[str, list[Permit]]
 
 
 def of_queue(store: Store) -> QuerySet[Any]:
-    return store.related_table("GroupPermit").filter(queue=store.queue.name)
+    return store.related_table(app_models.GroupPermit).filter(queue=store.queue.name)
 
 
 def of_groups(store: Store, groups: Collection[str]) -> Permits:
@@ -152,4 +152,4 @@ def _unique(sort: str) -> str:
 
 
 def _table(store: Store) -> db.Table:
-    return store.related_sql("GroupPermit")
+    return store.related_sql(app_models.GroupPermit)

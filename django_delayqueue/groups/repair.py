@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ..core import clock
-from ..db import InLine, RowRef
+from ..db import InLine, RowRef, app_models
 from ..db.store import Store, bigint, by_table
 from ..lifecycle import blocking, bulk
 from . import line, permits
@@ -32,9 +32,11 @@ def sweep(stores: Iterable[Store]) -> Iterator[int]:
 def _with_groups(stores: Sequence[Store]) -> list[Store]:
     """Those that have groups or once had. Two queries tell that none of a table's queues did."""
     first, others = stores[0], [store for store in stores if store.spec.groups is None]
-    rows = first.model._base_manager.using(first.using).filter(group__isnull=False)
+    rows = first.all_messages.filter(group__isnull=False)
     rows = rows.filter(pKind__in=[store.kind for store in others])
-    left = first.related_table("GroupPermit").filter(queue__in=[s.queue.name for s in others])
+    left = first.related_table(app_models.GroupPermit).filter(
+        queue__in=[s.queue.name for s in others]
+    )
     had_groups = first.run(rows.exists) or first.run(left.exists)
     return [store for store in stores if had_groups or store.spec.groups is not None]
 
@@ -44,7 +46,7 @@ def _forget_unused_permits(store: Store) -> None:
     if options is not None:
         unused = unused.filter(expiresAt=permits.NEVER, deadLetter__isnull=False)
         if options.stops_on_failure:
-            dead = store.related_table("ArchivedMessage").filter(outcome="failed")
+            dead = store.related_table(app_models.ArchivedMessage).filter(outcome="failed")
             unused = unused.exclude(deadLetter__in=dead.values("pk"))
     with store.table.atomic_if(bool(holders := list(unused.values_list("pk", flat=True)[:1000]))):
         permits.end(store, holders)

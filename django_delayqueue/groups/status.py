@@ -95,13 +95,13 @@ def retrying(store: Store, cap: int | None) -> tuple[list[Any], bool]:
     found: list[Any] = []
     is_partial = False
     for priority in store.dialect.due_index.levels(store.kind):
-        ahead = store.rows.filter(ahead_of(clock.now_ms()), priority=priority).order_by(
+        ahead = store.messages.filter(ahead_of(clock.now_ms()), priority=priority).order_by(
             "scheduledAt"
         )
         if cap is not None:
             ids = list(ahead.values_list("pk", flat=True)[: cap + 1])
             is_partial |= len(ids) > cap
-            ahead = store.model._base_manager.using(store.using).filter(pk__in=ids[:cap])
+            ahead = store.all_messages.filter(pk__in=ids[:cap])
         columns = ("pKind", "pKey", "group", "failureCount", "scheduledAt", "lockUuid")
         found += ahead.filter(has_the_turn, group__isnull=False).only(*columns)
     found.sort(key=lambda row: (-row.failureCount, row.pk))
@@ -152,7 +152,7 @@ def largest(stores: Sequence[Store], most: int, cap: int | None) -> tuple[list[L
 
 def _sample(stores: Sequence[Store], rows_in_all: int) -> Iterator[Counter[tuple[str, str]]]:
     """Count the groups in runs of rows that are spread evenly over the table's ids."""
-    (model, using), kinds = stores[0].place, {store.kind for store in stores}
+    (model, using), kinds = stores[0].location, {store.kind for store in stores}
     table = model._base_manager.using(using).order_by("pk")
     ids = table.values_list("pk", flat=True)
     start, last = ids.first() or 0, ids.last() or 0

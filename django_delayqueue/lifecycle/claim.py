@@ -10,7 +10,7 @@ from django.db.models.functions import Greatest
 
 from ..core import clock
 from ..core.spec import QueueSpec
-from ..db import ClaimQuery, NextDue
+from ..db import ClaimQuery, NextDue, app_models
 from ..db.store import Store, bigint
 from ..exceptions import Cause, TooManyLapses
 from ..groups.claiming import GroupClaim, with_expiry
@@ -232,7 +232,9 @@ def interrupt_lost(store: Store, leases: Sequence[Lease]) -> None:
 def causes_of_loss(store: Store, leases: Sequence[Lease]) -> list[Cause]:
     """A message that was cancelled as it ran is in the archive, with the marks of this claim."""
     columns, keys = ("outcome", "pKey", "lockOwner", "createdAt"), [each.key for each in leases]
-    rows = store.related_sql("ArchivedMessage").find(columns, "pKey", keys, pKind=store.kind)
+    rows = store.related_sql(app_models.ArchivedMessage).find(
+        columns, "pKey", keys, pKind=store.kind
+    )
     found = set(map(tuple, rows))
     return [
         "cancelled" if ("cancelled", each.key, each.owner, each.row.createdAt) in found else "lost"

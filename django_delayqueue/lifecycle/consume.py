@@ -119,7 +119,7 @@ def by_store(leases: Iterable[Lease]) -> dict[Store, list[Lease]]:
     stores: dict[tuple[Any, ...], Store] = {}
     groups: dict[Store, list[Lease]] = {}
     for lease in leases:
-        store = stores.setdefault((lease.store.kind, *lease.store.place), lease.store)
+        store = stores.setdefault((lease.store.kind, *lease.store.location), lease.store)
         groups.setdefault(store, []).append(lease)
     return dict(sorted(groups.items(), key=lambda group: group[0].kind))
 
@@ -229,7 +229,7 @@ def _move(
     source: Store, leases: list[Lease], target: Store, changes: Mapping[str, Any]
 ) -> list[Lease]:
     rows = source.by_id(source.table.lock(source.kind, leases))
-    kept = events.set_aside(source, rows.values())
+    kept = events.set_aside(source, rows.values())  # type: ignore[arg-type]
     # First, or a row would clash with itself in the unique columns of a table of the project's.
     moved = list(finish(source, dict.fromkeys(leases, Removal.MOVED)))
     new_rows = [_new_row(source, rows[lease.id], target, changes) for lease in moved]
@@ -238,7 +238,7 @@ def _move(
             raise KeyTaken(f"{target.queue} already has a message with the key {new.pKey!r}.")
         names = {"source": source.queue.name, "to": target.queue.name}
         extended = trail.extended(rows[lease.id].trail, "moved", owner=lease.owner, **names)
-        target.rows.filter(pKey=new.pKey).update(trail=extended)
+        target.messages.filter(pKey=new.pKey).update(trail=extended)
         if lease.id in kept:
             events.hand_over(target, new.pKey, kept[lease.id])
     return moved

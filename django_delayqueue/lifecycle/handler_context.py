@@ -48,7 +48,7 @@ class OwnChange:
 def before_change(store: Store, keys: Iterable[tuple[str, str]]) -> None:
     """Call with the (kind, key) pairs that are about to be replaced or deleted."""
     leases = current.get()
-    if not leases or leases[0].store.place != store.place:
+    if not leases or leases[0].store.location != store.location:
         return
     own, changed = leases[0].store, set(keys)
     touched = [lease for lease in leases if (own.kind, lease.key) in changed]

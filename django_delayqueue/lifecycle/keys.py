@@ -18,7 +18,7 @@ from django.db.models import Case, Q, When
 
 from ..core import clock
 from ..core.validation import MAX_KEY_LENGTH
-from ..db import RowRef
+from ..db import RowRef, app_models
 from ..db.columns import WORKER_TOKEN, text_refs
 from ..db.queries import earlier_versions
 from ..db.store import Store, bigint
@@ -93,7 +93,7 @@ def renew(store: Store, leases: Sequence[Lease], until: int) -> None:
     if not leases:
         return
     copies = _copies(store, leases)
-    table = store.related_sql("KeyLease")
+    table = store.related_sql(app_models.KeyLease)
     renewed = table.update(store.kind, text_refs(copies), {"expiresAt": until}, wait=False)
     for lease in leases:
         lease.may_have_copy = True
@@ -109,7 +109,7 @@ def release(store: Store, leases: Sequence[Lease], *, at: int | None = None) -> 
     """
     if not (copies := _copies(store, [each for each in leases if is_workers(each.token)])):
         return []
-    table = store.related_sql("KeyLease")
+    table = store.related_sql(app_models.KeyLease)
     with table.transaction():
         # Locked first, so that a claim which is putting a message off has committed by then.
         locked = table.lock(store.kind, text_refs(copies), wait=False)
@@ -145,7 +145,7 @@ def make_due(store: Store, rows: Sequence[RowRef]) -> list[RowRef]:
 def _copies(store: Store, leases: Sequence[Lease]) -> dict[str, Lease]:
     """Each lease by the ids of its copies."""
     wanted = {(_stored(lease.key), lease.token): lease for lease in leases}
-    table, keys = store.related_sql("KeyLease"), [key for key, _ in wanted]
+    table, keys = store.related_sql(app_models.KeyLease), [key for key, _ in wanted]
     found = table.find(("id", "pKey", "token"), "pKey", keys, pKind=store.kind)
     return {id: wanted[key, token] for id, key, token in found if (key, token) in wanted}
 
@@ -154,7 +154,9 @@ def _insert(store: Store, leases: Sequence[tuple[str, str | None, int | None]]) 
     """Each is a key, a token and the time at which it lapses."""
     rows = [(secrets.token_hex(16), store.kind, _stored(key), *rest) for key, *rest in leases]
     if rows:
-        store.related_sql("KeyLease").insert(("id", "pKind", "pKey", "token", "expiresAt"), rows)
+        store.related_sql(app_models.KeyLease).insert(
+            ("id", "pKind", "pKey", "token", "expiresAt"), rows
+        )
 
 
 def _stored(key: str) -> str:
@@ -188,7 +190,7 @@ def next_tries(store: Store, waiting: dict[Lease, list[str]]) -> dict[Lease, int
 
     The leases that they wait for stay locked until then, so that none can end unseen.
     """
-    table, soon = store.related_sql("KeyLease"), clock.after(LOCKED_RETRY_MS)
+    table, soon = store.related_sql(app_models.KeyLease), clock.after(LOCKED_RETRY_MS)
     awaited = text_refs(id for ids in waiting.values() for id in ids)
     ends = dict(table.select(store.kind, awaited, table.listed(("id", "expiresAt")), lock="skip"))
     return {lease: max([soon, *[ends.get(id, 0) for id in ids]]) for lease, ids in waiting.items()}
@@ -210,13 +212,13 @@ def outdate(store: Store, keys: Sequence[str]) -> None:
 def _earlier_versions(
     store: Store, keys: Sequence[str], since: int
 ) -> tuple[dict[str, list[str]], dict[Any, str]]:
-    tables = store.related_sql("KeyLease"), store.related_sql("ArchivedMessage")
+    tables = store.related_sql(app_models.KeyLease), store.related_sql(app_models.ArchivedMessage)
     return earlier_versions(*tables, store.kind, keys, since)
 
 
 def _mark_outdated(store: Store, archived: dict[Any, str]) -> Collection[str]:
     """`archived` has keys by id. Returns the keys of the rows that were locked or gone."""
     rows = [RowRef(id, key, None) for id, key in archived.items()]
-    archive = store.related_sql("ArchivedMessage")
+    archive = store.related_sql(app_models.ArchivedMessage)
     marked = archive.update(store.kind, rows, {"isOutdated": True}, wait=False)
     return {key for id, key in archived.items() if id not in marked}

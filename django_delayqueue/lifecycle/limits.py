@@ -6,7 +6,7 @@ from typing import Any
 from django.db.models import F, Q, QuerySet
 
 from ..core import clock
-from ..db import RowRef
+from ..db import RowRef, app_models
 from ..db.queries import STARTS, Usage, usage
 from ..db.store import Store
 from ..db.transactions import wake_workers
@@ -15,13 +15,13 @@ from ..groups import permits as group_permits
 
 
 def ensure_state(store: Store) -> None:
-    states = store.related_table("QueueState")
+    states = store.related_table(app_models.QueueState)
     states.bulk_create([states.model(name=store.queue.name)], ignore_conflicts=True)
 
 
 def lock(store: Store, *, wait: bool) -> bool:
     """Keep other claims out until this transaction ends. False if one is in, and we do not wait."""
-    states, name = store.related_sql("QueueState"), store.queue.name
+    states, name = store.related_sql(app_models.QueueState), store.queue.name
     state = [RowRef(name, name, None)]
     if states.lock(store.kind, state, wait=wait):
         return True
@@ -71,7 +71,7 @@ def take(store: Store, holders: Sequence[RowRef], until: int, *, start_by: int) 
         starts = _permits(store).filter(holder=STARTS, expiresAt=ends)
         if not starts.update(amount=F("amount") + len(holders)):
             permits.append((name, len(holders), ends, STARTS))
-    store.related_sql("Permit").insert(("queue", "amount", "expiresAt", "holder"), permits)
+    store.related_sql(app_models.Permit).insert(("queue", "amount", "expiresAt", "holder"), permits)
 
 
 def extend(store: Store, holders: Sequence[RowRef], until: int, *, wait: bool = True) -> set[Any]:
@@ -107,7 +107,7 @@ def next_expiry(store: Store) -> int | None:
 
 
 def _usage(store: Store) -> Usage:
-    return usage(store.related_sql("Permit"), store.queue.name)
+    return usage(store.related_sql(app_models.Permit), store.queue.name)
 
 
 def _group_places(store: Store, holders: Sequence[RowRef]) -> dict[str, RowRef]:
@@ -118,7 +118,7 @@ def _group_places(store: Store, holders: Sequence[RowRef]) -> dict[str, RowRef]:
 
 
 def _permits(store: Store) -> QuerySet[Any]:
-    return store.related_table("Permit").filter(queue=store.queue.name)
+    return store.related_table(app_models.Permit).filter(queue=store.queue.name)
 
 
 def _held_by(store: Store, holders: Sequence[RowRef]) -> QuerySet[Any]:
@@ -130,7 +130,7 @@ def _holder(holder: RowRef) -> str:
 
 
 def set_paused(store: Store, paused: bool) -> None:
-    states = store.related_table("QueueState")
+    states = store.related_table(app_models.QueueState)
 
     def write() -> None:
         # One statement, since a row that is not paused may be pruned at any time.
@@ -148,11 +148,11 @@ def set_paused(store: Store, paused: bool) -> None:
 
 def paused_names(store: Store) -> set[str]:
     """Of all the queues in its database."""
-    paused = store.related_table("QueueState").filter(paused=True)
+    paused = store.related_table(app_models.QueueState).filter(paused=True)
     return set(paused.values_list("name", flat=True))
 
 
 def is_paused(store: Store) -> bool:
     return store.run(
-        store.related_table("QueueState").filter(name=store.queue.name, paused=True).exists
+        store.related_table(app_models.QueueState).filter(name=store.queue.name, paused=True).exists
     )

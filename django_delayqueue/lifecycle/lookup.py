@@ -13,7 +13,7 @@ from .. import db
 from .._compat import blocks_from_testcase
 from ..core import clock, conf, validation
 from ..core.clock import Duration
-from ..db import in_transaction
+from ..db import app_models, in_transaction
 from ..db.store import Store
 from ..db.transactions import logger
 from ..exceptions import ConfigurationError, WaitInTransaction
@@ -103,7 +103,9 @@ class ResultWait(Wait[Result | None]):
         self._is_live = has(store, self.key)
         unrecorded_until = 0 if self._is_live else self._at_most_once_lease()
         self._is_live |= unrecorded_until > clock.now_ms()
-        history = store.related_table("ArchivedMessage").filter(pKind=store.kind, pKey=self.key)
+        history = store.related_table(app_models.ArchivedMessage).filter(
+            pKind=store.kind, pKey=self.key
+        )
         row = None if self._is_live else store.run(history.defer("payload").order_by("id").last)
         keep_ms = store.spec.keep_ms
         # A dead letter outlives `keep`, and would pass for the newest once a success is pruned.
@@ -121,7 +123,7 @@ class ResultWait(Wait[Result | None]):
         store = self.store
         if store.spec.delivery != "at-most-once":
             return 0
-        leases = store.related_sql("KeyLease")
+        leases = store.related_sql(app_models.KeyLease)
         found = store.run(lambda: leases.find(["expiresAt"], "pKey", [self.key], pKind=store.kind))
         return max([ends for (ends,) in found], default=0)
 

@@ -223,7 +223,7 @@ def _with_reactions(store: Store, rows: Sequence[NewRow]) -> list[Store]:
 def _find(store: Store, wanted: Iterable[str]) -> dict[str, RowRef]:
     columns = ("id", *store.shape.key_fields)
     rows = store.table.find(columns, "pKey", list(wanted), pKind=store.kind)
-    return {ref.key: ref for _, refs in locate(*store.place, rows) for ref in refs}
+    return {ref.key: ref for _, refs in locate(*store.location, rows) for ref in refs}
 
 
 def drop(store: Store, key: str) -> bool:

@@ -9,9 +9,9 @@ from django.db.models import Q, QuerySet
 from ..core import clock, conf
 from ..core.kinds import is_task
 from ..core.utils import grouped
-from ..db import transactions
+from ..db import app_models, transactions
 from ..db.columns import shape_of
-from ..db.store import Store, app_model, states_at
+from ..db.store import Store, states_at
 from . import bulk, trail
 from .exits import EXPIRED
 
@@ -32,7 +32,7 @@ _IS_REPLACED_CALL = Q(outcome="cancelled", isOutdated=True, trail__icontains=f'"
 
 def mark(using: str, name: str) -> None:
     """Note that something has happened just now."""
-    marks, now = app_model("PipelineMark").objects.using(using), clock.now_ms()
+    marks, now = app_models.PipelineMark.objects.using(using), clock.now_ms()
 
     def write() -> None:
         if not marks.filter(name=name).update(at=now):
@@ -43,7 +43,7 @@ def mark(using: str, name: str) -> None:
 
 def marks(using: str) -> dict[str, int]:
     """Return when each thing last happened."""
-    rows = app_model("PipelineMark").objects.using(using).values_list("name", "at")
+    rows = app_models.PipelineMark.objects.using(using).values_list("name", "at")
     found = transactions.run(connections[using], lambda: list(rows.all()))
     return {name: clock.to_ms(at) for name, at in found}
 
@@ -76,7 +76,7 @@ class Retention:
         if not self.awaits_export or not (keep_ms := self.keep_ms(store)):
             return False
         before = self.now - keep_ms - (UNEXPORTED_DAYS - WARNING_DAYS) * DAY_MS
-        rows = store.related_table("ArchivedMessage").filter(
+        rows = store.related_table(app_models.ArchivedMessage).filter(
             outcome__in=["succeeded", "expired"], pKind=store.kind, finishedAt__lte=before
         )
         return rows.filter(exportedAt=None).exists()
@@ -86,7 +86,7 @@ def prune_history(stores: Iterable[Store], *, only_exported: bool = False) -> It
     """Delete successes, expired messages and replaced calls past `keep`. Yields chunks' counts."""
     for using, same in grouped(stores, lambda store: store.using).items():
         retention = Retention(using, only_exported=only_exported)
-        history = app_model("ArchivedMessage").objects.using(using)
+        history = app_models.ArchivedMessage.objects.using(using)
         for keep_ms, alike in grouped(same, retention.keep_ms).items():
             if keep_ms is not None:
                 kinds = [store.kind for store in alike]

@@ -13,10 +13,10 @@ from django.db.models.functions import Length
 from .. import db
 from ..campaigns.memory import not_listed
 from ..core import clock, strict_json
-from ..db import NewRow, transactions
+from ..db import NewRow, app_models, transactions
 from ..db import store as own_columns
 from ..db.columns import OFFERED, chunks
-from ..db.store import Store, app_model
+from ..db.store import Store
 from ..exceptions import InvalidArgument
 from ..groups import exits, line, permits
 from ..offers import Outcome
@@ -61,8 +61,8 @@ def requeue(archived: QuerySet[Any], *, force: bool, resume: bool = True) -> int
 
 def _restore(using: str, ids: Sequence[int], *, force: bool, resume: bool) -> int:
     archive, standard = (
-        app_model("ArchivedMessage")._base_manager.using(using),
-        app_model("DelayedMessage"),
+        app_models.ArchivedMessage._base_manager.using(using),
+        app_models.DelayedMessage,
     )
     with db.of(connections[using], standard).table.transaction(savepoint=True):
         groups: dict[tuple[str, Any], list[Any]] = {}
@@ -86,7 +86,7 @@ def _restore(using: str, ids: Sequence[int], *, force: bool, resume: bool) -> in
             )
             # Among other things, this tells a schedule that the tick is no longer its to remove.
             keys = [row.pKey for row in created]
-            store.rows.filter(pKey__in=keys).update(trail=trail.extended(None, "requeued"))
+            store.messages.filter(pKey__in=keys).update(trail=trail.extended(None, "requeued"))
             # A success is sent again from the start, and its records stay with its history.
             undone = [row for row in created if row.outcome != "succeeded"]
             outcomes.reopen(store, [row.pKey for row in undone])
@@ -106,7 +106,7 @@ def _resume(store: Store, row: Any) -> None:
     for gather in gathers.of_workflows(store, [row.workflow]):
         if gather.isFatal or gather.pending:
             kinds = [each.kind for each in gather.child_stores(store)]
-            children = store.related_table("ArchivedMessage").exclude(outcome="succeeded")
+            children = store.related_table(app_models.ArchivedMessage).exclude(outcome="succeeded")
             children = children.filter(gathers.keys_of(gather.id), pKind__in=kinds)
             if not gather.isFatal:  # only those that were cancelled along with it
                 counted = gathers.results_of(store, gather.id).values("key")

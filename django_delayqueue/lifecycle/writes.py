@@ -8,9 +8,9 @@ from django.db.models import F
 
 from ..core import clock
 from ..core.utils import grouped
-from ..db import PerRow, RowRef
+from ..db import PerRow, RowRef, app_models
 from ..db import store as own_columns
-from ..db.store import Store, app_model
+from ..db.store import Store
 from ..db.transactions import wake_workers
 from . import trail
 from .exits import (
@@ -41,20 +41,20 @@ def archive(
     wait: bool = True,
 ) -> set[Any]:
     changes = {**changes, "outcome": outcome, "finishedAt": clock.now_ms()}
-    if store.model is not app_model("DelayedMessage"):
+    if store.model is not app_models.DelayedMessage:
         names = [field.name for field in store.shape.own_fields]
         rows = store.by_id([ref.id for ref in refs], "id", *names)
         refs = [ref for ref in refs if ref.id in rows]
         changes["source"] = PerRow(
             {id: json.dumps(own_columns.dump(row)) for id, row in rows.items()}
         )
-    archive_model = app_model("ArchivedMessage")
+    archive_model = app_models.ArchivedMessage
     return store.table.archive(store.kind, refs, archive_model, changes, wait=wait)
 
 
 def archive_copy(lease: Lease, result: Succeeded | Failed, row: Any) -> None:
     """Archive an attempt from a copy of its row, when the row itself left before the end."""
-    archive_model = app_model("ArchivedMessage")
+    archive_model = app_models.ArchivedMessage
     shared = {field.name for field in archive_model._meta.concrete_fields}
     archived = archive_model(
         **{name: getattr(row, name) for name in shared & lease.store.shape.column_names},

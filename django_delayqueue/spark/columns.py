@@ -13,9 +13,8 @@ from pyspark.sql import types
 from .._compat import raw_rows
 from ..core import clock
 from ..core.kinds import queue_name_of, serializer_name_of
-from ..db import transactions
+from ..db import app_models, transactions
 from ..db.columns import chunks
-from ..db.store import app_model
 from ..exceptions import InvalidArgument
 from ..steps import gathers
 
@@ -100,7 +99,7 @@ def schema(columns: Sequence[Column]) -> types.StructType:
 
 def batches(rows: QuerySet[Any], columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
     """Read up to BATCH_ROWS rows, in parts that fit in memory however large their payloads are."""
-    if rows.model is not app_model("ArchivedMessage"):
+    if rows.model is not app_models.ArchivedMessage:
         wanted = {column.field for column in columns}
         rows = rows.annotate(**{k: v for k, v in gathers.lookups().items() if k in wanted})
     fields = list(dict.fromkeys(column.field for column in columns))

@@ -17,10 +17,10 @@ from pyspark.sql.datasource import DataSource, DataSourceArrowWriter, WriterComm
 from pyspark.sql.types import DateType, StructType
 
 from ..core import clock, registry
-from ..db import transactions
+from ..db import app_models, transactions
 from ..db.columns import chunks
 from ..db.mutex import mutex
-from ..db.store import Store, app_model
+from ..db.store import Store
 from ..lifecycle import prune
 from ..lifecycle.prune import prune_history
 from . import columns
@@ -63,7 +63,7 @@ class History:
 
     def require_earlier_exports(self) -> None:
         """In a second folder, history would be split and its statistics counted from a part."""
-        exported = app_model("ArchivedMessage").objects.filter(exportedAt__isnull=False)
+        exported = app_models.ArchivedMessage.objects.filter(exportedAt__isnull=False)
         has_exported = any(exported.using(database).exists() for database in queue_databases())
         if has_exported and self.stored().select("id").isEmpty():
             raise PipelineError(
@@ -193,7 +193,7 @@ class Marker(DataSourceArrowWriter):
 
     def write(self, iterator: Iterator[pa.RecordBatch]) -> WriterCommitMessage:
         using = self.project.alias(self.database)
-        archive = app_model("ArchivedMessage").objects.using(using)
+        archive = app_models.ArchivedMessage.objects.using(using)
         with closing_connections():
             for batch in iterator:
                 for ids in chunks(sorted(batch["id"].to_pylist()), IDS_PER_UPDATE):

@@ -19,7 +19,8 @@ from pyspark import cloudpickle
 
 from ..core import conf, registry
 from ..core.spec import OPTIONS, QueueSpec
-from ..db.store import Store, app_model, database_of
+from ..db import app_models
+from ..db.store import Store, database_of
 from ..exceptions import ConfigurationError, InvalidArgument
 
 _SETTINGS = ("DELAYQUEUE", "TIME_ZONE", "USE_TZ")
@@ -123,7 +124,7 @@ def closing_connections() -> Iterator[None]:
 def queue_databases() -> list[str]:
     """The aliases that hold queues, the usual one first."""
     others = [Store.of(queue).using for queue in registry.kinds.values()]
-    return list(dict.fromkeys([database_of(None, app_model("DelayedMessage")), *others]))
+    return list(dict.fromkeys([database_of(None, app_models.DelayedMessage), *others]))
 
 
 def _database(alias: str) -> dict[str, Any]:

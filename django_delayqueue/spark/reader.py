@@ -8,7 +8,7 @@ import pyarrow as pa
 from django.db.models import Count, Max, Min, QuerySet
 from pyspark.sql.datasource import DataSourceReader, InputPartition
 
-from ..db.store import app_model
+from ..db import app_models
 from ..exceptions import InvalidArgument
 from .columns import BATCH_ROWS, Column, batches
 from .options import Options
@@ -63,11 +63,13 @@ class Reader(DataSourceReader):
 
     def _rows(self) -> QuerySet[Any]:
         using = self.project.alias(self.database)
-        model = app_model("ArchivedMessage" if self.is_archive else "DelayedMessage")
+        model: Any = app_models.ArchivedMessage if self.is_archive else app_models.DelayedMessage
         if self.queue is None:
             rows: QuerySet[Any] = model.objects.using(using)
         else:
             store = self.project.store(self.queue)
-            manager = (model if self.is_archive else store.model).objects
-            rows = manager.using(using if self.database else store.using).in_queue(store.queue)
+            model = model if self.is_archive else store.model
+            rows = model.objects.using(using if self.database else store.using).in_queue(
+                store.queue
+            )
         return rows.filter(**self.filters)

@@ -25,7 +25,7 @@ from ..campaigns.memory import Terms
 from ..campaigns.staging import Staged, WriteCounts
 from ..core import registry, validation
 from ..core.registry import QueueRef
-from ..db import NewRow
+from ..db import NewRow, app_models
 from ..db import store as own_columns
 from ..db.store import Store
 from ..exceptions import InvalidArgument, InvalidPayload
@@ -77,7 +77,7 @@ ACCEPTED = ("other-campaign", "undeclared-queue")
 def write_counts(queue: QueueRef, write_id: str | None = None) -> WriteCounts | None:
     """Count what became of the rows of a queue's latest write, or of the one with this id."""
     store = Store.of(queue)
-    writes = store.related_table("BulkWrite").filter(pKind=store.kind, isFinished=True)
+    writes = store.related_table(app_models.BulkWrite).filter(pKind=store.kind, isFinished=True)
     if write_id is not None:
         writes = writes.filter(pk=_name_of(store, write_id))
     counts = writes.order_by("-createdAt").values_list("counts", flat=True).first()

@@ -137,7 +137,7 @@ def _last_starts(store: Store, now: int) -> dict[str, int]:
 
 def _groups_of_oldest(store: Store) -> set[str]:
     """The groups of the first blocked messages of each priority."""
-    blocked = store.rows.filter(IS_BLOCKED).order_by("scheduledAt", "pk")
+    blocked = store.messages.filter(IS_BLOCKED).order_by("scheduledAt", "pk")
     return {
         group
         for priority in store.dialect.due_index.levels(store.kind)

@@ -10,7 +10,7 @@ from django.db.models import QuerySet
 from .. import db
 from ..core import registry
 from ..core.kinds import queue_name_of
-from ..db.store import Place, Store
+from ..db.store import Location, Store
 from ..models import (
     ArchivedMessage,
     QueueState,
@@ -38,7 +38,7 @@ class Whereabouts:
     """The kinds and databases of every worker that has a record, live or silent."""
     stalls: dict[str, str] = field(default_factory=dict)
     """Why work does not move, by the name of each live worker that says so."""
-    occupied: set[tuple[str, Place]] = field(default_factory=set)
+    occupied: set[tuple[str, Location]] = field(default_factory=set)
     """The kinds and tables that have live messages. `Queued` models are not looked into."""
 
     @property
@@ -107,7 +107,7 @@ def find_queues() -> dict[str, Whereabouts]:
     for model, using in tables():
         for kind in db.of(connections[using], model).due_index.kinds():
             found[queue_name_of(kind)].add(Store.of_kind(kind, model, using))
-            found[queue_name_of(kind)].occupied.add((kind, Place(model, using)))
+            found[queue_name_of(kind)].occupied.add((kind, Location(model, using)))
     for using in databases():
         dead = ArchivedMessage.objects.using(using).failed()
         for kind in distinct(dead, "pKind", "finishedAt"):

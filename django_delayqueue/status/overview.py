@@ -10,7 +10,7 @@ from typing import Any, Self
 from ..core import clock, registry, validation
 from ..core.kinds import template_of
 from ..db import NextDue
-from ..db.store import Place, Store, by_table
+from ..db.store import Location, Store, by_table
 from ..groups import status
 from ..models import ArchivedMessage
 from . import blocked, inventory, trends
@@ -48,7 +48,9 @@ class QueueStatus:
     """The ordered groups that a dead letter has stopped."""
     polled: bool = False
     """Whether it is declared without a handler: people or the project's own code poll it."""
-    places: dict[Place, dict[str, Count]] = field(default_factory=dict, compare=False, repr=False)
+    places: dict[Location, dict[str, Count]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
     """The same counts for each table and database, since a list can show only one of them."""
 
     @property
@@ -90,16 +92,16 @@ class Overview:
 
     def fronts(self, store: Store) -> list[NextDue]:
         """The earliest due time of each priority. The first call looks for all the queues."""
-        return self._fronts.get((store.kind, store.place), [])
+        return self._fronts.get((store.kind, store.location), [])
 
     @cached_property
-    def _fronts(self) -> dict[tuple[str, Place], list[NextDue]]:
-        found: dict[tuple[str, Place], list[NextDue]] = {}
+    def _fronts(self) -> dict[tuple[str, Location], list[NextDue]]:
+        found: dict[tuple[str, Location], list[NextDue]] = {}
         for same in by_table(self.stores):
             for start in range(0, len(same), KINDS_PER_PEEK):
                 kinds = [store.kind for store in same[start : start + KINDS_PER_PEEK]]
                 next_due = same[0].dialect.due_index.peek(kinds).next_due
-                found |= {(kind, same[0].place): fronts for kind, fronts in next_due.items()}
+                found |= {(kind, same[0].location): fronts for kind, fronts in next_due.items()}
         return found
 
     def of(self, name: str, *, cap: int | None = None) -> QueueStatus:
@@ -107,10 +109,10 @@ class Overview:
         cap = None if cap is None else validation.count(cap, "cap")
         where = self.whereabouts(name)
         now, unserved = clock.now_ms(), set()
-        places: defaultdict[Place, Tally] = defaultdict(Tally)
+        places: defaultdict[Location, Tally] = defaultdict(Tally)
         for store in where.stores.values():
             tally = count_live(store, now, cap)
-            here = places[store.place]
+            here = places[store.location]
             here.add(tally)
             if store.shape.has_keys and tally.counts["blocked"]:
                 here.add(Tally(oldest_due_at=blocked.waiting_since(store, now)))
@@ -119,7 +121,7 @@ class Overview:
             if not store.shape.has_keys:
                 here.counts["dead"] += count_failed_rows(store, cap)
         for dead in where.dead:
-            places[Place(ArchivedMessage, dead.db)].counts["dead"] += count_dead(dead, cap)
+            places[Location(ArchivedMessage, dead.db)].counts["dead"] += count_dead(dead, cap)
         total = Tally()
         for tally in places.values():
             total.add(tally)
@@ -140,7 +142,7 @@ class Overview:
 
 
 def _starts_with_a_reply(store: Store) -> bool:
-    headers = store.rows.order_by("pKey").values_list("headers", flat=True).first()
+    headers = store.messages.order_by("pKey").values_list("headers", flat=True).first()
     return isinstance(headers, dict) and "in_reply_to" in headers
 
 
@@ -258,7 +260,9 @@ def worst_first(overview: Overview, names: list[str]) -> list[Condition]:
         where = overview.whereabouts(name)
         stores = where.stores.values()
         due_times = [front.due_at for store in stores for front in overview.fronts(store)]
-        occupied = [s for s in stores if overview.fronts(s) or (s.kind, s.place) in where.occupied]
+        occupied = [
+            s for s in stores if overview.fronts(s) or (s.kind, s.location) in where.occupied
+        ]
         # An empty queue whose handler nobody runs is not keeping up either.
         in_need = occupied or [s for s in stores if s.queue.handlers and not where.workers]
         found.append(

@@ -12,7 +12,7 @@ from django.db.models import Exists, OuterRef
 
 from ..core import clock
 from ..core.utils import grouped
-from ..db import NewRow
+from ..db import NewRow, app_models
 from ..db.store import Store
 from ..exceptions import ChildFailed, InvalidArgument, StepError
 from ..lifecycle.lease import Lease
@@ -170,7 +170,9 @@ def _offer_failed_again(
     store = journal.store
     # One that was brought back may have failed again already.
     kinds = [each.kind for each in found.child_stores(store)]
-    archived = store.related_table("ArchivedMessage").filter(pKind__in=kinds, pKey=OuterRef("key"))
+    archived = store.related_table(app_models.ArchivedMessage).filter(
+        pKind__in=kinds, pKey=OuterRef("key")
+    )
     failed = gathers.results_of(store, found.id).exclude(outcome=SUCCEEDED)
     failed = failed.filter(~Exists(archived.exclude(outcome=SUCCEEDED)))
     keys = journal.query(lambda: list(failed.values_list("key", flat=True)))

@@ -9,9 +9,9 @@ from django.db import transaction
 from django.db.models import QuerySet
 
 from ..core import clock
-from ..db import RowRef
+from ..db import RowRef, app_models
 from ..db.columns import chunks
-from ..db.store import Store, app_model
+from ..db.store import Store
 from ..lifecycle import blocking, keys
 from ..lifecycle.exits import Changed
 from ..lifecycle.finish import finish
@@ -22,8 +22,8 @@ from . import cleanup, records
 def store_of(row: Any) -> Store:
     """For an archived row, the table that it came from."""
     model = row._meta.concrete_model
-    if model is app_model("ArchivedMessage"):
-        model = apps.get_model(row.source["model"]) if row.source else app_model("DelayedMessage")
+    if model is app_models.ArchivedMessage:
+        model = apps.get_model(row.source["model"]) if row.source else app_models.DelayedMessage
     return Store.of_kind(row.pKind, model, row._state.db)
 
 
@@ -52,7 +52,7 @@ def retry_from(row: Any, step_id: str) -> bool:
     False if the step or the row is gone, or if the key of an archived row is live again.
     """
     store = store_of(row)
-    is_live = not isinstance(row, app_model("ArchivedMessage"))
+    is_live = not isinstance(row, app_models.ArchivedMessage)
 
     def retry() -> bool:
         with store.table.transaction():
@@ -69,11 +69,13 @@ def discarding(archived: QuerySet[Any]) -> Iterator[None]:
     if not found:
         yield
         return
-    store = Store.of_kind(found[0][1], app_model("DelayedMessage"), archived.db)
+    store = Store.of_kind(found[0][1], app_models.DelayedMessage, archived.db)
     with transaction.atomic(archived.db), store.table.transaction():
         # Locked first, so that one which is being requeued just now keeps its records.
         for part in chunks(sorted(pk for pk, _ in found), store.table.rows_per_write):
-            locked = store.related_sql("ArchivedMessage").find(("workflow",), "id", part, lock=True)
+            locked = store.related_sql(app_models.ArchivedMessage).find(
+                ("workflow",), "id", part, lock=True
+            )
             workflows = [workflow for (workflow,) in locked if workflow is not None]
             cleanup.discard(store, workflows, finish)
         yield
@@ -89,7 +91,7 @@ def _retry_live(store: Store, row: Any, step_id: str) -> bool:
 
 
 def _retry_archived(store: Store, row: Any, step_id: str) -> bool:
-    archived = store.related_table("ArchivedMessage").filter(pk=row.pk)
+    archived = store.related_table(app_models.ArchivedMessage).filter(pk=row.pk)
     if not archived.filter(workflow=row.workflow).select_for_update().values_list("pk"):
         return False
     if not (doomed := _from_step(store, row.workflow, step_id)):
@@ -98,7 +100,7 @@ def _retry_archived(store: Store, row: Any, step_id: str) -> bool:
         return False
     cleanup.delete_records(store, doomed, finish)
     # A failure before that step stays on record, so a later requeue must not clear it.
-    steps = store.related_table("Step").filter(workflow=row.workflow)
+    steps = store.related_table(app_models.Step).filter(workflow=row.workflow)
     steps.filter(sort=records.FATAL).update(sort=records.FAILED)
     archived.update(workflow=None)  # a success stays in the history, but its records go along
     store.with_key(row.pKey).update(workflow=row.workflow)

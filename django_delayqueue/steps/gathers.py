@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from django.db.models import Case, OuterRef, Q, QuerySet, Subquery, When
 from django.db.models.functions import Substr
 
-from ..db import Table
+from ..db import Table, app_models
 from ..db.columns import chunks, text_refs
-from ..db.store import Store, app_model
+from ..db.store import Store
 from ..lifecycle.exits import Exits, is_archived
 from . import records
 
@@ -67,11 +67,11 @@ def keys_of(gather_id: str, column: str = "pKey") -> Q:
 
 
 def results_of(store: Store, gather_id: str) -> QuerySet[Any]:
-    return store.related_table("ChildResult").filter(keys_of(gather_id, "key"))
+    return store.related_table(app_models.ChildResult).filter(keys_of(gather_id, "key"))
 
 
 def table(store: Store) -> Table:
-    return store.related_sql("Gather")
+    return store.related_sql(app_models.Gather)
 
 
 def read(store: Store, ids: Iterable[str], *, lock: str | None = None) -> dict[str, Gather]:
@@ -100,7 +100,7 @@ _COPIED = {"parentKind": "pKind", "parentKey": "pKey", "parentWorkflow": "workfl
 def lookups() -> dict[str, Case]:
     """An expression for each of the archive's parent fields, for any table of messages."""
     gather_id = Substr(OuterRef("pKey"), len(KEY_START) + 1, 32)
-    gather = app_model("Gather").objects.filter(pk=gather_id)
+    gather = app_models.Gather.objects.filter(pk=gather_id)
     return {
         name: Case(When(pKey__startswith=KEY_START, then=Subquery(gather.values(source))))
         for name, source in _COPIED.items()
@@ -111,7 +111,7 @@ def copy_parents(store: Store, exits: Exits) -> None:
     """Name the parent in the row of each child that these exits have archived."""
     children = [row for row in exits if row.key.startswith(KEY_START)]
     keys = [row.key for row in children if is_archived(exits[row], store.spec.keep_ms)]
-    archive = store.related_table("ArchivedMessage")
+    archive = store.related_table(app_models.ArchivedMessage)
     for part in chunks(keys, KEYS_PER_QUERY):
         # Updated by id, so that InnoDB does not wait for the keys' earlier rows.
         new = archive.filter(pKind=store.kind, pKey__in=part, parentKey=None)

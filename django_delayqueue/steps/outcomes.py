@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ..core.utils import grouped
-from ..db import PerRow, RowRef
+from ..db import PerRow, RowRef, app_models
 from ..db.columns import text_refs
 from ..db.store import Store
 from ..exceptions import InvalidPayload
@@ -81,7 +81,7 @@ def lock_parents(store: Store, children: Collection[Any], *, wait: bool) -> set[
 
 def record(store: Store, endings: Mapping[str, Ending]) -> None:
     """Store them by key, count them, and wake the parents that they were the last children of."""
-    by_id, results = _by_gather(endings, str), store.related_sql("ChildResult")
+    by_id, results = _by_gather(endings, str), store.related_sql(app_models.ChildResult)
     found = gathers.read(store, by_id, lock="wait")
     keys = [key for id in found for key in by_id[id]]
     # A child that has been moved, or sent again, ends a second time under the same key.
@@ -98,7 +98,7 @@ def record(store: Store, endings: Mapping[str, Ending]) -> None:
 
 def reopen(store: Store, keys: Iterable[str]) -> None:
     """Have parents wait for these children again, unless they caught the failure and went on."""
-    by_id, results = _by_gather(keys, str), store.related_sql("ChildResult")
+    by_id, results = _by_gather(keys, str), store.related_sql(app_models.ChildResult)
     for id, gather in gathers.read(store, by_id, lock="wait").items():
         if gather.pending or gather.isFatal:
             stored = results.find(("key", "outcome"), "key", by_id[id])

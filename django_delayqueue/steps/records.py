@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from ..db import Table
+from ..db import Table, app_models
 from ..db.columns import text_refs
 from ..db.store import Store
 from ..exceptions import InvalidArgument, StepError
@@ -72,7 +72,7 @@ def address(store: Store, key: str, workflow: str) -> dict[str, str]:
 
 
 def table(store: Store) -> Table:
-    return store.related_sql("Step")
+    return store.related_sql(app_models.Step)
 
 
 def read(store: Store, workflow: str, **same: Any) -> list[Record]:

@@ -10,6 +10,7 @@ from django.apps import apps
 from django.db.models import Exists, OuterRef, QuerySet
 
 from ..core.utils import grouped
+from ..db import app_models
 from ..db.store import Store
 from ..lifecycle import bulk
 from ..lifecycle.finish import finish
@@ -24,9 +25,11 @@ def sweep_workflows(stores: Iterable[Store], *, whole: bool) -> Iterator[int]:
     Unless `whole`, it looks at a random sample, so that a worker costs the same beside any number.
     """
     for store in {store.using: store for store in stores}.values():
-        for chunk in _chunks(store, store.related_table("Step").all(), whole):
+        for chunk in _chunks(store, store.related_table(app_models.Step).all(), whole):
             yield store.run(partial(_delete_orphans, store, chunk))
-        for chunk in _chunks(store, store.related_table("Gather").filter(pending__gt=0), whole):
+        for chunk in _chunks(
+            store, store.related_table(app_models.Gather).filter(pending__gt=0), whole
+        ):
             yield sum(store.run(partial(count_missing_children, store, id)) for id, _ in chunk)
 
 
@@ -43,10 +46,12 @@ def _chunks(store: Store, rows: QuerySet[Any], whole: bool) -> Iterator[list[Any
 
 def _delete_orphans(store: Store, chunk: Sequence[Any]) -> int:
     same = {name: OuterRef(name) for name in ("pKind", "pKey", "workflow")}
-    archived, orphans = store.related_table("ArchivedMessage").filter(**same), set()
+    archived, orphans = store.related_table(app_models.ArchivedMessage).filter(**same), set()
     for label, rows in grouped(chunk, lambda row: row[1]).items():
         # One statement, so that a message on its way from one table to the other is seen in one.
-        steps = store.related_table("Step").filter(~Exists(archived), pk__in=[pk for pk, _ in rows])
+        steps = store.related_table(app_models.Step).filter(
+            ~Exists(archived), pk__in=[pk for pk, _ in rows]
+        )
         try:
             live = apps.get_model(label)._base_manager.using(store.using).filter(**same)
         except LookupError:  # this program does not know that table, and cannot tell
@@ -69,7 +74,7 @@ def count_missing_children(store: Store, id: str) -> int:
             gathers.child_key(id, index): (outcomes.LOST, None) for index in range(gather.total)
         }
         kinds = [each.kind for each in gather.child_stores(store)]
-        archived = store.related_table("ArchivedMessage").filter(
+        archived = store.related_table(app_models.ArchivedMessage).filter(
             gathers.keys_of(id), pKind__in=kinds
         )
         columns = ("pKey", "outcome", "result", "errorSummary")

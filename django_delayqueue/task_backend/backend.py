@@ -8,6 +8,7 @@ from django.db.models import Q
 from ..core.clock import Duration
 from ..core.utils import async_twin
 from ..cron.declaring import Missed
+from ..db import app_models
 from ..db.store import Store
 from ..exceptions import ConfigurationError, InvalidArgument
 from ..lifecycle import bulk
@@ -135,7 +136,7 @@ class DelayQueueBackend(BaseTaskBackend):
     def _live(self, which: Q) -> list[tuple[Store, str]]:
         """The store and the key of this task's message, unless it has finished."""
         stores = self._stores()
-        live = stores[0].related_table("DelayedMessage").filter(which)
+        live = stores[0].related_table(app_models.DelayedMessage).filter(which)
         kinds = live.filter(pKind__in=[each.kind for each in stores]).values_list("pKind", "pKey")
         found = dict(stores[0].run(lambda: list(kinds.all())))
         return [(store, found[store.kind]) for store in stores if store.kind in found]

@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..core import clock
-from ..db.store import Store, app_model
+from ..db import app_models
+from ..db.store import Store
 from ..lifecycle import trail
 from ..lifecycle.exits import AttemptResult, Failed, Succeeded
 from ..lifecycle.lease import Lease
@@ -20,7 +21,7 @@ CLOCK_MARGIN_MS = 3_600_000
 
 def archive(store: Store, row: Any) -> None:
     """Copy a locked row to the archive. An offer replaces its step records, so they stay behind."""
-    model = app_model("ArchivedMessage")
+    model = app_models.ArchivedMessage
     names = {field.name for field in model._meta.concrete_fields} & store.shape.column_names
     copy = model(**{name: getattr(row, name) for name in names - {"id", "workflow"}})
     copy.outcome, copy.finishedAt, copy.isOutdated = "cancelled", clock.now_ms(), True
@@ -39,7 +40,7 @@ def is_still_running(row: Any) -> bool:
     """Whether this is the copy of a call that was still running when the row was read."""
     if not (token := (entry_of(row) or {}).get("lease")):
         return False
-    leases = app_model("KeyLease")._base_manager.using(row._state.db)
+    leases = app_models.KeyLease._base_manager.using(row._state.db)
     own = leases.filter(pKind=row.pKind, pKey=row.pKey, token=token)
     if own.filter(expiresAt__gt=clock.now_ms()).exists():
         return True
@@ -54,7 +55,7 @@ def record(lease: Lease, result: AttemptResult) -> Succeeded | Failed | None:
         return None
     if lease.journal is not None:  # a workflow has lost its step records, and is given up
         return None
-    archived = lease.store.related_table("ArchivedMessage")
+    archived = lease.store.related_table(app_models.ArchivedMessage)
     # By time too, since a key that is enqueued all day has a great many copies.
     since = (lease.started_at or clock.now_ms()) - CLOCK_MARGIN_MS
     recent = archived.filter(outcome="cancelled", pKind=lease.store.kind, finishedAt__gte=since)

@@ -15,6 +15,7 @@ from django.utils.http import urlsafe_base64_decode, urlsafe_base64_encode
 
 from .. import _compat, serializers
 from ..core import clock, validation
+from ..db import app_models
 from ..db.store import Store
 from ..exceptions import InvalidArgument, InvalidPayload
 from ..steps.gathers import gather_id_of
@@ -33,7 +34,6 @@ from .frameworks import AnyResult, AnyTask, Framework
 # JOINED whole  |
 
 HEADER, SEED_HEADER = "result_id", "result_seed"
-TABLES = ("DelayedMessage", "ArchivedMessage")
 """In the order to search them, so that a task that finishes in between is not missed."""
 
 _HEAD_BYTES = 21
@@ -108,8 +108,8 @@ def _ticks_like(encoded_head: str, tail: str) -> Q | None:
 def _search(stores: Sequence[Store], id: str, candidates: Q) -> Q:
     """For an id that holds a hash, which SQL cannot check."""
     store, kinds = stores[0], [each.kind for each in stores]
-    for table in TABLES:
-        rows = store.related_table(table).filter(candidates, pKind__in=kinds).order_by()
+    for table in (app_models.DelayedMessage, app_models.ArchivedMessage):
+        rows = table.objects.using(store.using).filter(candidates, pKind__in=kinds).order_by()
         found: list[Any] = store.run(partial(list, rows.values_list("pKey", "headers")))
         for key, headers in found:
             if secrets.compare_digest(id_of(key, headers).encode(), id.encode()):
@@ -134,8 +134,8 @@ Status = Literal["READY", "RUNNING", "SUCCESSFUL", "FAILED"]
 def find(stores: Sequence[Store], which: Q) -> Any:
     """The live row, or else the newest finished one. The stores share a table."""
     store, kinds = stores[0], [each.kind for each in stores]
-    for table in TABLES:
-        rows = store.related_table(table).filter(which, pKind__in=kinds)
+    for table in (app_models.DelayedMessage, app_models.ArchivedMessage):
+        rows = table.objects.using(store.using).filter(which, pKind__in=kinds)
         # Not ordered in SQL, or a planner may walk the primary key in search of the first match.
         found: list[Any] = store.run(partial(list, rows))
         if found:

@@ -37,7 +37,7 @@ def offered(queue: Queue[Any] | str) -> list[Waiting]:
     # A name covers the tasks that wait under it too.
     queues = [Queue.named(queue), *[each for each in registry.served() if each.name == queue]]
     stores = {each.kind: Store.of(each).require_keys() for each in queues}.values()
-    rows = [(row, store) for store in stores for row in store.rows]
+    rows = [(row, store) for store in stores for row in store.messages]
     return [
         Waiting(
             serializers.decode(store.spec.serializer, row.payload),

@@ -13,6 +13,7 @@ from django.db import Error
 from django.db.models import F
 
 from ..core import clock
+from ..db import app_models
 from ..db.queries import STARTS
 from ..db.store import Store
 from ..lifecycle import exits, trail
@@ -79,7 +80,9 @@ class Declining:
         if rate is None:
             return
         ends = rate.counts_until(store.table.read(store.kind, [lease], "lastAttemptAt")[lease.id])
-        permits = store.related_table("Permit").filter(queue=store.queue.name, holder=STARTS)
+        permits = store.related_table(app_models.Permit).filter(
+            queue=store.queue.name, holder=STARTS
+        )
         # The first of these is the claim's own, or one that ends sooner, so the rate still holds.
         counted = permits.filter(expiresAt__gte=ends, amount__gt=0)
         if ends > clock.now_ms() and (first := counted.order_by("expiresAt").first()):

@@ -151,7 +151,7 @@ class Dispatcher:
     def _give_turns(self, pollers: list[QueuePoller], everywhere: bool) -> bool:
         due: list[QueuePoller] = []
         found = False
-        for sharing in grouped(pollers, lambda poller: poller.store.place).values():
+        for sharing in grouped(pollers, lambda poller: poller.store.location).values():
             try:
                 with sharing[0].takeover.attempt():
                     due += self._peek(sharing, everywhere)

@@ -15,7 +15,8 @@ from .. import signals
 from .._compat import was_awaiting_sync_call
 from ..core import clock, middleware
 from ..core.validation import duration_ms
-from ..db.store import Store, app_model
+from ..db import app_models
+from ..db.store import Store
 from ..db.transactions import backoff
 from ..exceptions import (
     ConfigurationError,
@@ -68,7 +69,7 @@ class Executor:
         self._gives_envelopes = store.shape.has_keys
         self._envelope = store.queue._envelope
         self._has_middleware = bool(middleware.installed())
-        if store.model is not app_model("DelayedMessage"):
+        if store.model is not app_models.DelayedMessage:
             handler_context.watch_deletions(store.model)
 
     def run(self, run: Run) -> Results:

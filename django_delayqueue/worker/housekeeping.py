@@ -35,7 +35,9 @@ def tasks(stores: Sequence[Store], pollers: Sequence[QueuePoller]) -> dict[str, 
     polled = [Store.of(q) for q in registry.kinds.values() if q.spec.keep_ms and not q.handlers]
     kept = [*stores, *[store for store in polled if store.using in databases]]
     keeps = [store.spec.keep_ms / 1000 for store in kept if store.spec.keep_ms]
-    tables = {store.place for store in stores} | {(DelayedMessage, store.using) for store in stores}
+    tables = {store.location for store in stores} | {
+        (DelayedMessage, store.using) for store in stores
+    }
     every: dict[str, PeriodicTask] = {
         "prune history": in_steps(lambda: prune_history(kept), every=max(min([*keeps, 60]), 2)),
         "clear expired messages": in_steps(
@@ -53,7 +55,7 @@ def tasks(stores: Sequence[Store], pollers: Sequence[QueuePoller]) -> dict[str, 
         every["sweep blocked messages"] = in_steps(lambda: sweep(stores), every=interval)
         sample = partial(sweep_workflows, stores, whole=False)
         every["sweep workflows"] = in_steps(sample, every=interval)
-    for table, sharing in grouped(pollers, lambda poller: poller.store.place).items():
+    for table, sharing in grouped(pollers, lambda poller: poller.store.location).items():
         every[f"analyse {table}"] = _StatisticsCheck(sharing)
     for poller in pollers:
         every[f"look for locks on {poller.store.kind!r}"] = _LockCheck(poller)
@@ -121,5 +123,5 @@ class _StatisticsCheck:
         if turn != self._last_turn:
             self._last_turn, store = turn, self._pollers[0].store
             if store.table.analyse_if_underestimated():
-                logger.info("Analysed %s, which has filled up.", store.place)
+                logger.info("Analysed %s, which has filled up.", store.location)
         return max(STATISTICS_EVERY, REST_FACTOR * (time.monotonic() - began))

@@ -120,7 +120,7 @@ class QueuePoller:
         self.ack_errors = ErrorBackoff(f"store the acks of {name!r}")
         self.renewal_errors = ErrorBackoff(f"renew the leases of {name!r}")
         # `share_tables` makes these three the same objects for all the queues that they concern.
-        self.table_errors = ErrorBackoff(f"claim messages from {store.place}")
+        self.table_errors = ErrorBackoff(f"claim messages from {store.location}")
         self.database_errors = ErrorBackoff(f"store acks and renew leases in {store.using!r}")
         self.takeover = Takeover()
         self.run_times: list[float] | None = None
@@ -240,7 +240,7 @@ class QueuePoller:
 
 
 def share_tables(pollers: Sequence[QueuePoller]) -> None:
-    for first, *others in grouped(pollers, lambda poller: poller.store.place).values():
+    for first, *others in grouped(pollers, lambda poller: poller.store.location).values():
         for poller in others:
             poller.table_errors, poller.takeover = first.table_errors, first.takeover
     for first, *others in grouped(pollers, lambda poller: poller.store.using).values():

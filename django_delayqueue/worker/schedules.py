@@ -21,7 +21,7 @@ REPLAN_EVERY_SECONDS = 600
 def tasks(stores: Sequence[Store], *, burst: bool = False) -> dict[str, PeriodicTask]:
     """One for each table, so that a database that is down holds up no other."""
     found: dict[str, PeriodicTask] = {
-        f"install schedules in {group[0].place}": Installer(group) for group in by_table(stores)
+        f"install schedules in {group[0].location}": Installer(group) for group in by_table(stores)
     }
     for schedules in stored.of(stored.with_polled(stores)):
         where = f"stored schedules in {schedules.using!r}"

@@ -10,7 +10,7 @@ from django.utils.translation import gettext
 from ...campaigns import status
 from ...campaigns.status import Campaign
 from ...core import clock
-from ...db.store import Place
+from ...db.store import Location
 from ...models import ArchivedMessage
 from ...status.counting import LIVE_STATES
 from .. import actions, display
@@ -34,7 +34,7 @@ class CampaignsPage:
 
     def __init__(self, pages: Pages, request: HttpRequest) -> None:
         self.pages, self.request, self.lists = pages, request, Lists(pages, request)
-        self.admins: dict[Place, Any] = {
+        self.admins: dict[Location, Any] = {
             place: pages.admin_site.get_model_admin(place.model)
             for place in status.places()
             if pages.may_view(request, place.model)
@@ -93,5 +93,5 @@ class CampaignsPage:
                 yield {"url": url, "buttons": buttons, "place": where}
 
 
-def _has_any(campaign: Campaign, place: Place, states: Iterable[str]) -> bool:
+def _has_any(campaign: Campaign, place: Location, states: Iterable[str]) -> bool:
     return any(place in campaign.counts[state] for state in states)

@@ -377,7 +377,9 @@ def chart(
     now = clock.now_ms()
     starts = range(now - now % HOUR, now - now % HOUR + HOURS * HOUR, HOUR)
     stores = overview.whereabouts(queue).stores.values() if queue else overview.stores
-    tables = {same[0].place: _parts(overview, same, starts.stop, cap) for same in by_table(stores)}
+    tables = {
+        same[0].location: _parts(overview, same, starts.stop, cap) for same in by_table(stores)
+    }
     bars, total = [], Count()
     for start in starts:
         during = falling_due(start, start + HOUR, now)
@@ -402,7 +404,7 @@ def _parts(
     if not fronts:
         return []
     kinds, levels = sorted({kind for kind, _ in fronts}), sorted({level for _, level in fronts})
-    model, using = stores[0].place
+    model, using = stores[0].location
     # The order keeps PostgreSQL from scanning the table in the hope of early matches.
     rows = model._base_manager.using(using).order_by("priority", "scheduledAt")
     if stores[0].shape.has_keys:

@@ -9,7 +9,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.translation import gettext
 
 from ...core.utils import grouped
-from ...db.store import Place, Store, by_table
+from ...db.store import Location, Store, by_table
 from ...groups import status
 from ...models import ArchivedMessage
 from ...status import overview
@@ -24,7 +24,7 @@ SAMPLE = 10_000
 ACTIONS = {action.name: action for action in (actions.retry, actions.skip)}
 
 Row = dict[str, Any]
-Sizes = dict[Place, Count]
+Sizes = dict[Location, Count]
 
 
 class GroupsPage:
@@ -68,7 +68,7 @@ class GroupsPage:
         """The cells that every table of the page has."""
         if sizes is None:
             tables = by_table(self._stores(queue, using))
-            sizes = {same[0].place: status.size(same, group, self.cap) for same in tables}
+            sizes = {same[0].location: status.size(same, group, self.cap) for same in tables}
         return {
             "queue": queue,
             "queue_url": self.pages.page_url("changelist", queue=queue),
@@ -125,7 +125,7 @@ class GroupsPage:
         found, is_sampled, cap = [], False, None if self.is_exact else SAMPLE
         for sharing in by_table(stores):
             large, sampled = status.largest(sharing, LARGEST_SHOWN, cap)
-            place = sharing[0].place
+            place = sharing[0].location
             visible = self.pages.visible_urls(self.request, *place, [g.first for g in large])
             found += [(each, place) for each in large if each.first in visible]
             is_sampled |= sampled

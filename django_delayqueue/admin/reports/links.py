@@ -11,7 +11,7 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext
 
 from ...db.columns import shape_of
-from ...db.store import Place
+from ...db.store import Location
 from ...models import ArchivedMessage
 from ...status import inventory
 from ...status.counting import Count
@@ -53,7 +53,7 @@ class Lists:
         self._pages, self._request = pages, request
         self._names_database = len(inventory.databases()) > 1
 
-    def number(self, counts: Mapping[Place, Count], **selection: Any) -> Number:
+    def number(self, counts: Mapping[Location, Count], **selection: Any) -> Number:
         return Number(
             [
                 Part(count, self.url(place, **selection), self.describe(place))
@@ -63,7 +63,7 @@ class Lists:
         )
 
     def url(
-        self, place: Place, queue: str | None = None, state: str | None = None, **query: Any
+        self, place: Location, queue: str | None = None, state: str | None = None, **query: Any
     ) -> str | None:
         """None unless the table's admin has the filters that select just these rows."""
         model, using = place
@@ -84,7 +84,7 @@ class Lists:
             return None
         return self._pages.page_url("changelist", model=model, **query)
 
-    def describe(self, place: Place) -> str:
+    def describe(self, place: Location) -> str:
         names = {"table": capfirst(place.model._meta.verbose_name_plural), "alias": place.using}
         return (gettext("%(table)s in %(alias)s") if self._names_database else "%(table)s") % names
 

@@ -10,7 +10,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ...core import conf
-from ...db.store import Place, Store, database_of
+from ...db.store import Location, Store, database_of
 from ...lifecycle.limits import set_paused
 from ...models import ArchivedMessage, DelayedMessage, WorkerRecord
 from ...status import overview
@@ -60,7 +60,7 @@ class QueuePages:
 
     def of_one(self, name: str, context: dict[str, Any]) -> HttpResponse:
         [row] = map(self._row, overview.worst_first(self.overview, [name]))
-        places = [store.place for store in self.overview.whereabouts(name).stores.values()]
+        places = [store.location for store in self.overview.whereabouts(name).stores.values()]
         return self._render(
             "queue",
             name,
@@ -68,7 +68,8 @@ class QueuePages:
             row=row,
             periods=[LiveCharts([name], span) for span in SPANS.values()],
             messages_url=places and self.lists.url(places[0], name),
-            finished_url=places and self.lists.url(Place(ArchivedMessage, places[0].using), name),
+            finished_url=places
+            and self.lists.url(Location(ArchivedMessage, places[0].using), name),
             **context | {"title": name, "original": name},
         )
 

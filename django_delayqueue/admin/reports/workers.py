@@ -10,7 +10,7 @@ from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 
 from ...core import clock
-from ...db.store import Place, Store, by_table
+from ...db.store import Location, Store, by_table
 from ...models import QueueState, WorkerRecord
 from ...models.querysets import in_state
 from ...status import inventory
@@ -51,7 +51,7 @@ class WorkerAdmin(ReportAdmin):
         queue = request.GET.get("queue") or None
         workers, lists = _workers(queue), Lists(self, request)
         overview = Overview()
-        running = {same[0].place: _running(overview, same) for same in by_table(overview.stores)}
+        running = {same[0].location: _running(overview, same) for same in by_table(overview.stores)}
         names = self._names(request, running, workers)
         rows = []
         for worker in workers:
@@ -78,7 +78,7 @@ class WorkerAdmin(ReportAdmin):
         return name, self.list_url(request, QueueState, queue=name)
 
     def _names(
-        self, request: HttpRequest, running: dict[Place, Running], workers: list[Worker]
+        self, request: HttpRequest, running: dict[Location, Running], workers: list[Worker]
     ) -> dict[str, list[tuple[str, str | None]]]:
         """By worker, the name and URL of a few running messages that the user may view."""
         found = defaultdict(list)
@@ -89,7 +89,7 @@ class WorkerAdmin(ReportAdmin):
         return found
 
     def _visible(
-        self, request: HttpRequest, place: Place, ids: list[Any]
+        self, request: HttpRequest, place: Location, ids: list[Any]
     ) -> Iterator[tuple[Any, str, str | None]]:
         if not (ids and self.may_view(request, place.model)):
             return
@@ -124,7 +124,7 @@ def _workers(queue: str | None) -> list[Worker]:
 
 def _running(overview: Overview, stores: list[Store]) -> Running:
     """In the table that these stores share. No index holds them, so the next due times are read."""
-    model, using = stores[0].place
+    model, using = stores[0].location
     rows, now = model._base_manager.using(using), clock.now_ms()
     ranges = [
         Q(**store.shape.of_kind(store.kind), priority=front.priority)

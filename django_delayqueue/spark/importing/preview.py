@@ -17,6 +17,7 @@ from pyspark.sql import functions as F
 from ... import serializers
 from ...campaigns.memory import Terms, is_on_hold, survey
 from ...core import clock
+from ...db import app_models
 from ...db.columns import COMPARED
 from ...db.store import Store
 from ..files import times
@@ -235,7 +236,7 @@ def _compare(
         )
     }
     finished = [key for key, standing in standings.items() if standing == "finished"]
-    archived = store.related_sql("ArchivedMessage").find(
+    archived = store.related_sql(app_models.ArchivedMessage).find(
         ["id", "pKey", "campaign", "outcome"], "pKey", finished, pKind=store.kind
     )
     outcomes = {key: how for _, key, its, how in sorted(archived) if its == terms.campaign}
