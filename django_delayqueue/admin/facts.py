@@ -11,14 +11,14 @@ from django.utils.translation import gettext, ngettext
 
 from ..core import clock
 from ..db.store import Store
-from ..groups import status
+from ..groups import blocked, status
 from ..lifecycle.keys import EARLIER_RUN
 from ..lifecycle.requeue import is_outdated
 from ..lifecycle.trail import due_time_entry, last_declined
 from ..models import ArchivedMessage, DelayedMessage, QueueState, WorkerRecord
 from ..models.columns import state_of
 from ..models.fields import EpochField
-from ..status import blocked, inventory
+from ..status import inventory
 from . import display, payloads
 from .base import Pages
 

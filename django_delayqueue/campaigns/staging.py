@@ -23,8 +23,7 @@ from django.db import DatabaseError, DataError, IntegrityError, connections
 from django.db.models import Min, QuerySet
 
 from ..core import clock
-from ..db import NewRow, app_models, transactions
-from ..db import store as own_columns
+from ..db import NewRow, app_models, own_columns, transactions
 from ..db.base.sql import LONGEST_IDLE_MS
 from ..db.columns import chunks
 from ..db.store import Store
@@ -33,7 +32,6 @@ from ..groups import line
 from ..lifecycle import bulk
 from ..lifecycle.exits import MAX_SUMMARY_LENGTH, storable
 from ..lifecycle.prune import DAY_MS, delete_in_chunks
-from ..lifecycle.rows import position
 from . import memory as keys
 from .memory import Memory, Terms
 
@@ -375,7 +373,7 @@ def _new_rows(store: Store, rows: Sequence[Staged], terms: Terms) -> list[NewRow
         "headers": headers,
         "group": groups,
         "groupPosition": [
-            line.BY_ID if group is None else position(at, now)
+            line.BY_ID if group is None else line.position(at, now)
             for group, at in zip(groups, due_times, strict=True)
         ],
         "campaign": repeat(terms.campaign),

@@ -1,6 +1,6 @@
 """Finding the table and the database that hold a queue's messages."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
@@ -11,24 +11,21 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import (
     BigIntegerField,
     Expression,
-    Field,
-    JSONField,
     Model,
     Q,
     QuerySet,
     Value,
 )
-from django.db.models.expressions import DatabaseDefault
 from django.db.models.functions import Cast
 
 from .. import db
-from ..core import registry, strict_json, validation
+from ..core import registry, validation
 from ..core.clock import BLOCKED
 from ..core.registry import Declaration, QueueRef
 from ..core.spec import QueueSpec
 from ..core.utils import grouped
 from ..exceptions import ConfigurationError, InvalidArgument
-from . import NewRow, RowRef, app_models, transactions
+from . import RowRef, app_models, transactions
 from .columns import Shape, shape_of
 
 if TYPE_CHECKING:
@@ -225,66 +222,3 @@ def states_at(now_ms: int) -> dict[str, Q]:
 def bigint(ms: int | str) -> Expression:
     """Milliseconds, or a column of them, to compute with. A bare int may be bound as 32 bits."""
     return Cast(ms, BigIntegerField()) if isinstance(ms, str) else Value(ms, BigIntegerField())
-
-
-# JOINED The columns that a project adds by subclassing AbstractDelayedMessage.
-
-
-def add(store: Store, row: NewRow, given: Mapping[str, Any]) -> NewRow:
-    if not isinstance(given, Mapping):
-        raise InvalidArgument(f"fields must be a dict, not {type(given).__name__}.")
-    fields = store.shape.own_fields
-    unknown = set(given) - {name for field in fields for name in (field.name, field.attname)}
-    if unknown:
-        raise InvalidArgument(f"{store.model.__name__} has no field {unknown.pop()!r} of its own.")
-    columns: dict[str, Any] = {}
-    defaults: dict[str, Any] = {}
-    try:
-        instance = store.model(**given)
-        for field in fields:
-            was_given = field.name in given or field.attname in given
-            # A value that is made up anew for each offer must not make two offers differ.
-            generated = callable(field.default) or not field.editable
-            value = _prepared(store, field, field.pre_save(instance, add=not was_given))
-            (defaults if generated and not was_given else columns)[field.name] = value
-    except (TypeError, ValueError, ValidationError) as error:
-        raise InvalidArgument(f"The fields do not fit {store.model.__name__}: {error}") from error
-    return row._replace(own_columns=columns, own_defaults=defaults)
-
-
-def _prepared(store: Store, field: "Field[Any, Any]", value: Any) -> Any:
-    if isinstance(value, DatabaseDefault):
-        value = field.db_default
-        if hasattr(value, "resolve_expression"):
-            return value
-    if value is None and not field.null:
-        raise ValueError(f"{field.name} needs a value.")
-    if isinstance(value, str) and "\0" in value:
-        raise ValueError(f"{field.name} contains a NUL character.")
-    if isinstance(field, JSONField):
-        strict_json.refuse_huge(value, f"field {field.name}")
-    try:
-        field.run_validators(field.to_python(value))
-    except ValidationError as error:
-        raise ValueError(f"{field.name}: {' '.join(error.messages)}") from None
-    return field.get_db_prep_save(value, store.connection)
-
-
-def dump(message: Model) -> dict[str, Any] | None:
-    """What the archive keeps, so that a requeue can restore the row to its own table."""
-    if type(message) is app_models.DelayedMessage:
-        return None
-    values = {}
-    for field in shape_of(type(message)).own_fields:
-        value = field.value_from_object(message)
-        plain = value is None or isinstance(value, bool | int | float)
-        values[field.attname] = value if plain else field.value_to_string(message)
-    return {"model": message._meta.label_lower, "fields": values}
-
-
-def load(model: type[Model], dumped: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        field.attname: field.to_python(dumped[field.attname])
-        for field in shape_of(model).own_fields
-        if field.attname in dumped
-    }

@@ -11,7 +11,7 @@ from django.db.models import Max, QuerySet
 
 from ..core import clock
 from ..core.utils import grouped
-from ..db import app_models, in_callers_transaction
+from ..db import RowRef, app_models, in_callers_transaction
 from ..db.columns import chunks
 from ..db.store import Store
 from ..exceptions import InvalidArgument
@@ -37,7 +37,7 @@ def add(store: Store, dead: Sequence[Lease]) -> None:
         newest = dict(rows.order_by().values_list("pKey").annotate(Max("id")))
         stops.bulk_create(
             stops.model(
-                holder=holder_of(newest[lease.key]),
+                holder=permits.stop_of(newest[lease.key]),
                 queue=store.queue.name,
                 group=lease.group,
                 expiresAt=permits.NEVER,
@@ -47,11 +47,7 @@ def add(store: Store, dead: Sequence[Lease]) -> None:
         )
 
 
-def holder_of(archive_id: int) -> str:
-    return f"{permits.STOP}{archive_id}"
-
-
-def among(archived: Archived) -> Archived:
+def stopping(archived: Archived) -> Archived:
     stops = app_models.GroupPermit.objects.filter(deadLetter__isnull=False)
     return archived.filter(pk__in=stops.values("deadLetter"))
 
@@ -80,13 +76,13 @@ def discarding(archived: QuerySet[Any]) -> Iterator[None]:
 
 def _find(archived: QuerySet[Any]) -> list[tuple[Store, dict[str, str]]]:
     """Each queue, with the group of each stop."""
-    rows = among(archived).order_by().values_list("pKind", "source", "pk", "group")
+    rows = stopping(archived).order_by().values_list("pKind", "source", "pk", "group")
     standard = app_models.DelayedMessage
     places = grouped(rows, lambda row: (row[0], row[1] and row[1]["model"]))
     return [
         (
             Store.of_kind(kind, apps.get_model(label) if label else standard, archived.db),
-            {holder_of(pk): group for _, _, pk, group in same},
+            {permits.stop_of(pk): group for _, _, pk, group in same},
         )
         for (kind, label), same in places.items()
     ]
@@ -131,3 +127,29 @@ def _after_change(store: Store, exits: Exits) -> None:
     # An offer or a view leaves it all to that claim, so as to lock no row but its own.
     if not (Removal.REPLACED in exits.values() or in_callers_transaction(store.connection)):
         line.unblock(store, line.waiting_fronts(lines))
+
+
+def free_places(store: Store, holders: Sequence[RowRef]) -> None:
+    """End these messages' places, and unblock what is next in their groups."""
+    if places := permits.places_of(store, holders):
+        permits.end(store, places)
+        line.advance_on_commit(store, set(map(line.group_of, places.values())))
+
+
+def keep_places(store: Store, holders: Sequence[RowRef]) -> None:
+    """Make sure that the groups of rows that leave ahead of their handlers will go on.
+
+    They do when their places end. But a lease that lapsed and was then renewed has lost its place,
+    so a timer has to stand in.
+    """
+    places = permits.places_of(store, [each for each in holders if each.token is not None])
+    lost = places.keys() - permits.lock(store, places)
+    permits.look_again_soon(store, [line.group_of(places[place]) for place in lost])
+
+
+def lift_at_next_claim(store: Store, requeued: Iterable[int]) -> None:
+    """End the stops of dead letters that are live again, given their ids in the archive.
+
+    Not at once: a claim that has not seen the row must not see its group free either.
+    """
+    permits.end_at_next_claim(store, [permits.stop_of(id) for id in requeued])

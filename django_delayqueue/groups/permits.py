@@ -18,7 +18,7 @@ from django.db.models import QuerySet
 from .. import db
 from ..core import clock
 from ..core.utils import grouped
-from ..db import PerRow, app_models
+from ..db import PerRow, RowRef, app_models
 from ..db.columns import text_refs
 from ..db.store import Store
 from ..db.transactions import wake_workers
@@ -81,6 +81,26 @@ def place_of(token: str | None, id: Any) -> str:
     return f"{PLACE}{token}/{id}"
 
 
+def places_of(store: Store, holders: Sequence[RowRef]) -> dict[str, RowRef]:
+    """Those of these running messages that have a place in a group, by that place's `holder`."""
+    if store.spec.groups is None or not store.spec.groups.has_places:
+        return {}
+    return {place_of(each.token, each.id): each for each in holders if each.group is not None}
+
+
+def extend_places(store: Store, holders: Sequence[RowRef], until: int, *, wait: bool) -> set[int]:
+    """Extend these messages' places, and return the ids of those for which that failed."""
+    if not (places := places_of(store, holders)):
+        return set()
+    extended = _table(store).update(store.kind, text_refs(places), {"expiresAt": until}, wait=wait)
+    return {holder.id for place, holder in places.items() if place not in extended}
+
+
+def stop_of(archive_id: int) -> str:
+    """The `holder` of the stop that stands for a dead letter."""
+    return f"{STOP}{archive_id}"
+
+
 def group_of_place(store: Store, token: str, id: Any) -> str | None:
     place = of_queue(store).filter(holder=place_of(token, id)).values_list("group", flat=True)
     return None if store.spec.groups is None else store.run(place.first)
@@ -118,11 +138,6 @@ def look_again_soon(store: Store, groups: Iterable[str]) -> None:
 def lock(store: Store, holders: Iterable[str]) -> set[str]:
     """Return those that could be locked at once."""
     return _table(store).lock(store.kind, text_refs(holders), wait=False)
-
-
-def extend(store: Store, holders: Collection[str], until: int, *, wait: bool) -> set[str]:
-    """Return those that were extended."""
-    return _table(store).update(store.kind, text_refs(holders), {"expiresAt": until}, wait=wait)
 
 
 def end(store: Store, holders: Collection[str]) -> None:

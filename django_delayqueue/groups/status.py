@@ -13,7 +13,7 @@ from ..core.utils import grouped
 from ..db.store import Store
 from ..models import ArchivedMessage, GroupPermit
 from ..status.counting import Count, ahead_of, count_up_to
-from . import exits, line, permits
+from . import line, permits
 
 SAMPLE_PARTS = 50
 _BULKY = ("payload", "headers", "lastError", "trail", "result", "source")
@@ -77,7 +77,7 @@ def stopping(queue: str, using: str, groups: Iterable[str]) -> list[ArchivedMess
 
 
 def is_stopping(letter: ArchivedMessage) -> bool:
-    stop = GroupPermit.objects.using(letter._state.db).filter(pk=exits.holder_of(letter.pk))
+    stop = GroupPermit.objects.using(letter._state.db).filter(pk=permits.stop_of(letter.pk))
     return letter.group is not None and stop.exists()
 
 

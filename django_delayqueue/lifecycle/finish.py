@@ -63,7 +63,7 @@ def finish(
             step_exits.react(store, stored, finish)
         limits.free(store, leaving)
         if store.spec.groups is not None and len(leaving) < len(exits):
-            limits.keep(store, list(stored.keys() - leaving))
+            group_exits.keep_places(store, list(stored.keys() - leaving))
     emit_on_commit(store, stored, emit)
     return stored
 

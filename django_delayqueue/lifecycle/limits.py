@@ -10,7 +10,7 @@ from ..db import RowRef, app_models
 from ..db.queries import STARTS, Usage, usage
 from ..db.store import Store
 from ..db.transactions import wake_workers
-from ..groups import line
+from ..groups import exits as group_exits
 from ..groups import permits as group_permits
 
 
@@ -78,28 +78,13 @@ def extend(store: Store, holders: Sequence[RowRef], until: int, *, wait: bool = 
     """Return the ids of those whose places in their groups could not be extended."""
     if store.spec.concurrency is not None and holders:
         _held_by(store, holders).update(expiresAt=until)
-    if not (places := _group_places(store, holders)):
-        return set()
-    extended = group_permits.extend(store, places, until, wait=wait)
-    return {holder.id for place, holder in places.items() if place not in extended}
+    return group_permits.extend_places(store, holders, until, wait=wait)
 
 
 def free(store: Store, holders: Sequence[RowRef]) -> None:
     if store.spec.concurrency is not None and holders:
         _held_by(store, holders).delete()
-    if places := _group_places(store, holders):
-        group_permits.end(store, places)
-        line.advance_on_commit(store, set(map(line.group_of, places.values())))
-
-
-def keep(store: Store, holders: Sequence[RowRef]) -> None:
-    """For rows that leave ahead of their handlers. Their groups go on when their places end.
-
-    But a lease that lapsed and was then renewed has lost its place, so a timer has to stand in.
-    """
-    places = _group_places(store, [each for each in holders if each.token is not None])
-    lost = places.keys() - group_permits.lock(store, places)
-    group_permits.look_again_soon(store, [line.group_of(places[place]) for place in lost])
+    group_exits.free_places(store, holders)
 
 
 def next_expiry(store: Store) -> int | None:
@@ -108,13 +93,6 @@ def next_expiry(store: Store) -> int | None:
 
 def _usage(store: Store) -> Usage:
     return usage(store.related_sql(app_models.Permit), store.queue.name)
-
-
-def _group_places(store: Store, holders: Sequence[RowRef]) -> dict[str, RowRef]:
-    if store.spec.groups is None or not store.spec.groups.has_places:
-        return {}
-    place_of = group_permits.place_of
-    return {place_of(each.token, each.id): each for each in holders if each.group is not None}
 
 
 def _permits(store: Store) -> QuerySet[Any]:

@@ -15,7 +15,7 @@ from ..db.base.upsert import Outcomes
 from ..db.columns import COMPARED
 from ..db.store import Store, locate
 from ..db.transactions import wake_workers
-from ..groups import line
+from ..groups import offers as group_offers
 from ..offers import Offer, OfferOptions, OfferResult, Outcome
 from ..steps import cleanup
 from . import bulk, handler_context, keys
@@ -144,7 +144,7 @@ def write_rows(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:
             return _upsert(store, dialect, rows)
         # A second attempt has to upsert, since this one may commit and then lose its connection.
         keys_are_new = False
-        dialect.upsert.insert(line.blocked_behind_firsts(store, rows)[0])
+        dialect.upsert.insert(group_offers.blocked_behind_firsts(store, rows)[0])
         return [Outcome.CREATED] * len(rows)
 
     return _commit(store, rows, attempt)
@@ -173,16 +173,18 @@ def _upsert(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> list[Outc
         # An upsert cannot tell which group a row was in, so that is read beforehand.
         before = [_find(each, [row.pKey for row in rows]) for each in reacting]
         for each in reacting:
-            rows = line.still_waiting(each, line.ranked(each, rows))
-        rows, firsts = line.blocked_behind_firsts(store, rows)
+            rows = group_offers.still_waiting(each, group_offers.ranked(each, rows))
+        rows, firsts = group_offers.blocked_behind_firsts(store, rows)
         for indexes in rounds:
             written = _upsert_round(store, dialect, [rows[index] for index in indexes])
             for index in indexes:
                 outcomes.setdefault(index, written.get(rows[index][:2], Outcome.IGNORED))
-        line.stand_in_for(store, [rows[i] for i in firsts if outcomes[i] is Outcome.IGNORED])
+        group_offers.stand_in_for(
+            store, [rows[i] for i in firsts if outcomes[i] is Outcome.IGNORED]
+        )
         if reacting:
             changed = [row for i, row in enumerate(rows) if outcomes[i] is not Outcome.IGNORED]
-            line.renumber_ties(store, changed)
+            group_offers.renumber_ties(store, changed)
         for each, old in zip(reacting, before, strict=True):
             updated = [rows[i] for i, outcome in outcomes.items() if outcome is Outcome.UPDATED]
             replaced = {row.pKey for row in updated if row.pKind == each.kind}

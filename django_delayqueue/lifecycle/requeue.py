@@ -13,12 +13,12 @@ from django.db.models.functions import Length
 from .. import db
 from ..campaigns.memory import not_listed
 from ..core import clock, strict_json
-from ..db import NewRow, app_models, transactions
-from ..db import store as own_columns
+from ..db import NewRow, app_models, own_columns, transactions
 from ..db.columns import OFFERED, chunks
 from ..db.store import Store
 from ..exceptions import InvalidArgument
-from ..groups import exits, line, permits
+from ..groups import exits as group_exits
+from ..groups import offers as group_offers
 from ..offers import Outcome
 from ..steps import cleanup, gathers, outcomes
 from ..steps.repair import count_missing_children
@@ -49,9 +49,7 @@ def requeue(archived: QuerySet[Any], *, force: bool, resume: bool = True) -> int
     last = whole.order_by("-pk").values_list("pk").first()
     count = 0
     newest = newest.filter(pk__lte=last[0] if last else 0)
-    # A debounce delivers the last in line, so those that it had merged have to be back first.
-    merged = Q(outcome="failed", group__isnull=False, lastAttemptAt__isnull=True)
-    passes = newest.filter(merged), newest.exclude(merged)
+    passes = newest.filter(group_offers.WAS_MERGED), newest.exclude(group_offers.WAS_MERGED)
     for chunk in chain.from_iterable(bulk.walk(rows, "size") for rows in passes):
         for part in chunks(chunk, bulk.CHUNK, lambda row: row[1]):
             restore = partial(_restore, using, [pk for pk, _ in part], force=force, resume=resume)
@@ -73,17 +71,14 @@ def _restore(using: str, ids: Sequence[int], *, force: bool, resume: bool) -> in
             model = apps.get_model(row.source["model"]) if row.source else standard
             groups.setdefault((row.pKind, model), []).append(row)
         restored = []
-        stopping = set(exits.among(archive.filter(pk__in=ids)).values_list("pk", flat=True))
+        stopping = set(
+            group_exits.stopping(archive.filter(pk__in=ids)).values_list("pk", flat=True)
+        )
         for (kind, model), rows in groups.items():
             store = Store.of_kind(kind, model, using)
             rows = _whose_parents_exist(store, not_listed(store, rows))
-            if store.spec.groups is not None and store.spec.groups.debounce is not None:
-                rows.sort(key=lambda row: row.lastAttemptAt or row.createdAt)
-            created = _offer_again(store, rows, stopping)
-            # Not at once: a claim that has not seen the row must not see its group free either.
-            permits.end_at_next_claim(
-                store, [exits.holder_of(r.pk) for r in created if r.pk in stopping]
-            )
+            created = _offer_again(store, group_offers.in_requeue_order(store, rows), stopping)
+            group_exits.lift_at_next_claim(store, [r.pk for r in created if r.pk in stopping])
             # Among other things, this tells a schedule that the tick is no longer its to remove.
             keys = [row.pKey for row in created]
             store.messages.filter(pKey__in=keys).update(trail=trail.extended(None, "requeued"))
@@ -118,7 +113,7 @@ def _resume(store: Store, row: Any) -> None:
 def _offer_again(store: Store, rows: list[Any], stopping: set[int]) -> list[Any]:
     """Return those that are live again. A row that a constraint refuses now stays archived."""
     # Ranked here, or a claim would take a row with its old due time for a delayed one.
-    new = line.ranked(store, [_new_row(store, row, row.pk in stopping) for row in rows])
+    new = group_offers.ranked(store, [_new_row(store, row, row.pk in stopping) for row in rows])
     try:
         with transaction.atomic(store.using):
             written = write_rows(store, new)
@@ -154,7 +149,7 @@ def _new_row(store: Store, row: Any, goes_first: bool) -> NewRow:
         headers=strict_json.sorted_text(row.headers) if row.headers else None,
         context=strict_json.sorted_text(row.context) if row.context else None,
         expiresAt=None,
-        groupPosition=line.REQUEUED + row.pk if goes_first else line.BY_ID,
+        groupPosition=group_offers.requeued_position(row.pk, had_stopped_its_group=goes_first),
     )
     if row.source is None:
         return new

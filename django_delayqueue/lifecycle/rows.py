@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 
 from ..core import clock, middleware, registry, strict_json, validation
 from ..core.utils import grouped
-from ..db import NewRow
-from ..db import store as own_columns
+from ..db import NewRow, own_columns
 from ..db.store import Store
 from ..exceptions import InvalidArgument
 from ..groups import line
@@ -59,7 +58,7 @@ def build_rows(
                 expiresAt=None if offer.expires is None else _expiry(offer.expires, now, due_at),
                 replyTo=None if offer.reply_to is None else registry.named(offer.reply_to).name,
                 group=None if offer.group is None else validation.group(offer.group),
-                groupPosition=line.BY_ID if offer.group is None else position(due_at, now),
+                groupPosition=line.BY_ID if offer.group is None else line.position(due_at, now),
                 can_update=bool(offer.can_update),
                 key_is_new=offer.key is None,
             )
@@ -71,10 +70,6 @@ def build_rows(
             raise
         rows.append(row)
     return rows
-
-
-def position(due_at: int, now: int) -> int:
-    return line.BY_ID if due_at == now else line.DELAYED + due_at
 
 
 def _stamp() -> int:

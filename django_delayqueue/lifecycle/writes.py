@@ -8,8 +8,7 @@ from django.db.models import F
 
 from ..core import clock
 from ..core.utils import grouped
-from ..db import PerRow, RowRef, app_models
-from ..db import store as own_columns
+from ..db import PerRow, RowRef, app_models, own_columns
 from ..db.store import Store
 from ..db.transactions import wake_workers
 from . import trail

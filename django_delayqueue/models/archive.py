@@ -25,7 +25,7 @@ class ArchiveQuerySet(KindQuerySet["ArchivedMessage"]):
 
     def stopping(self) -> Self:
         """The dead letters that have stopped their ordered groups."""
-        return exits.among(self)
+        return exits.stopping(self)
 
     @queryset_action
     def skip(self) -> int:

@@ -25,8 +25,7 @@ from ..campaigns.memory import Terms
 from ..campaigns.staging import Staged, WriteCounts
 from ..core import registry, validation
 from ..core.registry import QueueRef
-from ..db import NewRow, app_models
-from ..db import store as own_columns
+from ..db import NewRow, app_models, own_columns
 from ..db.store import Store
 from ..exceptions import InvalidArgument, InvalidPayload
 from ..lifecycle.rows import headers_text

@@ -11,9 +11,9 @@ from ..core import clock, registry, validation
 from ..core.kinds import template_of
 from ..db import NextDue
 from ..db.store import Location, Store, by_table
-from ..groups import status
+from ..groups import blocked, status
 from ..models import ArchivedMessage
-from . import blocked, inventory, trends
+from . import inventory, trends
 from .counting import STATES, Count, Tally, count_dead, count_failed_rows, count_live
 from .inventory import Whereabouts
 

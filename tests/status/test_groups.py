@@ -10,10 +10,9 @@ from prometheus_client import CollectorRegistry
 from django_delayqueue import Fail, Groups, Offer, Queue
 from django_delayqueue.core import clock
 from django_delayqueue.db.store import Store
-from django_delayqueue.groups import status
+from django_delayqueue.groups import blocked, status
 from django_delayqueue.models import DelayedMessage
 from django_delayqueue.prometheus import QueueCollector
-from django_delayqueue.status import blocked
 from django_delayqueue.status.counting import Count
 from django_delayqueue.testing import drain
 from tests.groups.helpers import batch, offer, run_all

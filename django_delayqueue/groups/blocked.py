@@ -7,10 +7,10 @@ from typing import Any
 from ..core import clock
 from ..db import InLine, Positions
 from ..db.store import Store
-from ..groups import debounce, line, permits
-from ..groups.options import Groups
-from ..groups.permits import Permit
 from ..lifecycle.blocking import IS_BLOCKED
+from . import debounce, line, permits
+from .options import Groups
+from .permits import Permit
 
 EXPIRED_TO_READ = 200
 LINE_TO_READ = 20
