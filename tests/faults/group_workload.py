@@ -23,7 +23,7 @@ from tests.faults.group_plan import (
     numbers_of,
     queue_of,
 )
-from tests.faults.plan import ALLOWANCE_FILE, LEASE, SECOND_VERSION
+from tests.faults.plan import ALLOWANCE_FILE, LEASE, SECOND_VERSION, is_picked
 from tests.support.records import record
 from tests.testapp.models import Effect
 
@@ -67,8 +67,8 @@ def work(*messages):
     succeeded = False
     try:
         Effect.objects.bulk_create([Effect(key=f"group-effect {n}") for n in numbers])
-        time.sleep(0.1 if numbers[-1] % 5 == 0 else 0.01)
-        if any(each.payload % 11 == 0 and each.attempt == 1 for each in messages):
+        time.sleep(0.1 if is_picked(numbers[-1], 5) else 0.01)
+        if any(is_picked(each.payload, 11) and each.attempt == 1 for each in messages):
             raise Planned
         succeeded = True
     finally:

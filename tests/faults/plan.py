@@ -1,5 +1,9 @@
 """What the test and the project's processes agree on. A message's payload is its number."""
 
+import os
+
+SEED = int(os.environ.get("FAULT_SEED", "1"))
+"""It picks the faults, the slow and failing messages, and the chances of the workflows."""
 LEASE = 1
 WORKERS = 3
 THREADS = 4
@@ -25,3 +29,8 @@ _NAMES = list(GUARANTEES)
 
 def queue_of(number):
     return _NAMES[number % SECOND_VERSION % len(_NAMES)]
+
+
+def is_picked(number, one_in):
+    """Whether this run's seed singles out the message."""
+    return (number + SEED) % one_in == 0

@@ -1,8 +1,9 @@
-"""FAULT_RUN=long makes it long, and FAULT_SEED picks other faults. See docs/fault-run.md."""
+"""FAULT_RUN=long makes it long, and FAULT_SEED picks another run. See docs/fault-run.md."""
 
 import json
 import os
 import random
+from operator import itemgetter
 
 import pytest
 
@@ -10,16 +11,16 @@ from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from tests.faults import misbehaving_plan
 from tests.faults.audit import Audit
 from tests.faults.group_audit import GroupAudit
-from tests.faults.group_plan import JOURNAL_FILE, STARTS_A_SECOND, queue_of
+from tests.faults.group_plan import JOURNAL_FILE, STARTS_A_SECOND, numbers_of, queue_of
 from tests.faults.key_audit import KeyAudit
 from tests.faults.misbehaving_plan import MAX_MEMORY, MisbehaviourAudit
-from tests.faults.plan import KEY_JOURNAL_FILE
+from tests.faults.plan import KEY_JOURNAL_FILE, SEED
 from tests.faults.storm import PATIENCE, QUEUES, WORKER_BUGS, Storm
 from tests.faults.workflow_audit import WorkflowAudit
 from tests.support.processes import live_processes
 from tests.support.waiting import wait_until
+from tests.testapp.models import Effect
 
-SEED = int(os.environ.get("FAULT_SEED", "1"))
 LONG = {"postgresql": 24_000, "mariadb": 24_000, "mysql": 12_000, "sqlite": 12_000}
 MESSAGES_FOR_A_LONG_FAULT = 1500
 
@@ -34,16 +35,6 @@ ExactlyOnce._handle = Executor._handle
 WITHOUT_THE_OPTIONS = """
 from tests.faults.group_plan import GROUPS
 GROUPS.update({name: {} for name in GROUPS if not name.startswith("debounced")})
-"""
-WITH_A_GREEDY_DEBOUNCE = """
-from django_delayqueue.groups import debounce, line
-
-def finish_the_whole_group(store, exits, finish):
-    groups = {row.group for row, exit in exits.items() if row.token and debounce._is_final(exit)}
-    for rows in line.read(store, groups, 1000).values():
-        store.table.delete(store.kind, line.refs(rows), wait=False)
-
-debounce.finish_merged = finish_the_whole_group
 """
 WITHOUT_THE_UNBLOCKING = """
 from django_delayqueue.groups import line
@@ -62,6 +53,11 @@ events._has_event = lambda record: False
 cleanup.discard = lambda store, workflows, finish: None
 calls.FAILURES = ()
 """
+
+
+@pytest.fixture(autouse=True)
+def print_the_seed():
+    print(f"FAULT_SEED={SEED}")
 
 
 def weather(storm, database, faults):
@@ -169,15 +165,42 @@ def test_the_audit_finds_runs_of_a_key_that_overlap_or_go_back(project, second, 
 
 @pytest.mark.once
 def test_the_run_fails_without_the_promises_of_groups(project):
-    Storm(project.write(WITHOUT_THE_OPTIONS + WITH_A_GREEDY_DEBOUNCE + QUEUES), SEED).run(
-        1000, ["kill"]
-    )
-    assert GroupAudit(project).violations().keys() >= {
-        "started before an earlier one had succeeded",
-        "exactly-once effects out of order",
-        "too many at once",
-        "edit with no run after it",
-    }
+    Storm(project.write(WITHOUT_THE_OPTIONS + QUEUES), SEED).run(400, ["kill"])
+    assert "started before an earlier one had succeeded" in GroupAudit(project).violations()
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("mistake", "violations"),
+    [
+        ({}, set()),
+        ({"starts": {7: -1}}, {"started before an earlier one had succeeded"}),
+        ({"effects": {8: -1}}, {"exactly-once effects out of order"}),
+        ({"starts": {10: 3.1, 17: 3.2}}, {"too many at once"}),
+        ({"offers": {19: 30}}, {"edit with no run after it"}),
+    ],
+)
+def test_the_audit_finds_each_broken_promise_of_groups(project, mistake, violations):
+    """From a written journal, since whether a real run breaks each one is up to the scheduler.
+
+    Message n starts at second n and takes half a second, unless the mistake gives another time.
+    """
+    entries, numbers = [], numbers_of(0)
+    for n in numbers:
+        offered = 1000 * mistake.get("offers", {}).get(n, -2)
+        at = 1000 * mistake.get("starts", {}).get(n, n)
+        entries += [
+            {"event": "committing", "numbers": [n], "at": offered},
+            {"event": "start", "run": n, "numbers": [n], "claimed_at": at, "at": at},
+            {"event": "end", "run": n, "succeeded": True, "at": at + 500},
+        ]
+    entries.sort(key=itemgetter("at"))
+    project.add_file(JOURNAL_FILE, "".join(json.dumps(entry) + "\n" for entry in entries))
+    Effect.objects.create(key="group-batch 0")
+    for n in sorted(numbers, key=lambda n: mistake.get("effects", {}).get(n, n)):
+        Effect.objects.create(key=f"group-effect {n}")
+
+    assert GroupAudit(project).violations().keys() == violations
 
 
 @pytest.mark.once

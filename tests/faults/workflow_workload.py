@@ -15,7 +15,7 @@ from django_delayqueue.models import DelayedMessage
 from django_delayqueue.models.steps import Step
 from tests.faults import workflow_plan as plan
 from tests.faults.group_workload import Planned, claimed_at, reconnect
-from tests.faults.plan import ALLOWANCE_FILE, LEASE
+from tests.faults.plan import ALLOWANCE_FILE, LEASE, SEED, is_picked
 from tests.support.records import record
 from tests.testapp.models import Effect
 
@@ -35,6 +35,7 @@ QUEUES = {
     for name in plan.PARENTS + plan.CHILDREN
 }
 event_ids = count(1)
+dice = random.Random(SEED)
 
 
 def enter(number, what, *facts):
@@ -49,8 +50,8 @@ def work(message, stage, previous, outcome, branch=None):
     if Step.objects.filter(pKey=message.key, sort="step", name=stage) and claimed_at(message):
         record(recorded_step_ran=message.payload)
     enter(message.payload, "step", stage, branch, previous, outcome)
-    time.sleep(0.05 if message.payload % 4 == 0 else 0)
-    if message.payload % 13 == 0 and message.attempt in (1, 3):
+    time.sleep(0.05 if is_picked(message.payload, 4) else 0)
+    if is_picked(message.payload, 13) and message.attempt in (1, 3):
         raise Planned
     return clock.now_ms()
 
@@ -61,7 +62,7 @@ class Declined(Exception):
 
 def charge():
     """Left to chance, so that a replay which called it again would soon take the other branch."""
-    if random.random() < 0.5:
+    if dice.random() < 0.5:
         raise Declined
     return plan.CHARGED
 
@@ -192,9 +193,9 @@ def keep_doing(function):
 def race_timeouts(seen):
     waiting = Step.objects.filter(sort="receive", occurrence=2, finishedAt=None)
     for key, until in waiting.values_list("pKey", "until"):
-        if key not in seen and clock.to_ms(until) - clock.now_ms() < random.uniform(-50, 150):
+        if key not in seen and clock.to_ms(until) - clock.now_ms() < dice.uniform(-50, 150):
             seen.add(key)
-            send(int(key), linger=random.choice([0, 0, LINGER]))
+            send(int(key), linger=dice.choice([0, 0, LINGER]))
 
 
 def cancel_some(seen):

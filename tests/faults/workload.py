@@ -22,6 +22,7 @@ from tests.faults.plan import (
     LEASE,
     LIMITS,
     SECOND_VERSION,
+    is_picked,
     queue_of,
 )
 from tests.support.records import record
@@ -47,7 +48,7 @@ class Planned(Exception):
 
 def pause_of(message):
     """Some messages are slow, so that faults and replacements find handlers at work."""
-    return 0.1 if message.payload % 97 == 0 else 0
+    return 0.1 if is_picked(message.payload, 97) else 0
 
 
 def work(*messages):
@@ -55,7 +56,7 @@ def work(*messages):
         note(message.payload)
     Effect.objects.bulk_create([Effect(key=f"effect {each.payload}") for each in messages])
     time.sleep(max(map(pause_of, messages)))
-    if any(each.payload % 101 == 0 and each.attempt == 1 for each in messages):
+    if any(is_picked(each.payload, 101) and each.attempt == 1 for each in messages):
         raise Planned
 
 
@@ -127,7 +128,7 @@ def replace_running():
     running = ours.running().values_list("pKey", "payload")
     for key, payload in running[:200]:
         number = int(payload)
-        if number < SECOND_VERSION and (number % 97 == 0 or number % 13 == 0):
+        if number < SECOND_VERSION and (is_picked(number, 97) or is_picked(number, 13)):
             with transaction.atomic():
                 Effect.objects.create(key=f"replaced {number}")
                 QUEUES[queue_of(number)].offer(number + SECOND_VERSION, key=key, delay=0.5)
