@@ -10,13 +10,12 @@ from django import forms
 from django.contrib import messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.models import CHANGE, DELETION
-from django.contrib.admin.views.main import ORDER_VAR, PAGE_VAR
 from django.db import IntegrityError
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext, ngettext, ngettext_lazy
 
-from ..campaigns import staging
+from ..campaigns import steering
 from ..core import clock
 from ..core.utils import grouped
 from ..db.columns import shape_of
@@ -261,8 +260,8 @@ class _Run:
         text = ". ".join([str(self.action.short_description), *given]) + "."
         rows = self.admin.to_act_on(self.request, self.rows)
         caveat, unmatched = self.action.caveat(rows), self._count_unmatched()
-        if self.action.name in ("hold", "unhold") and (campaign := self._whole_campaign()):
-            staging.hold_later_rows(rows.db, campaign, is_held=self.action.name == "hold")
+        if self.on_all and (name := self.action.name) in steering.ACTIONS:
+            steering.steer(self.rows, name)  # the action cannot tell, once the rows are narrowed
         changed, passed_over = (self._on_all if self.on_all else self._on_each)(rows, values, text)
         if changed:
             self._tell(messages.SUCCESS, self.action.done % changed)
@@ -274,12 +273,6 @@ class _Run:
             )
             self._tell(messages.WARNING, f"{note % passed_over} {self.action.passes_over}")
         self._report_missing(changed + passed_over, unmatched)
-
-    def _whole_campaign(self) -> str | None:
-        """The campaign, if all of it was chosen, as the buttons of the Campaigns page do."""
-        filters = {name for name, value in self.request.GET.items() if value}
-        is_whole = self.on_all and filters <= {"campaign", "db", ORDER_VAR, PAGE_VAR}
-        return self.request.GET.get("campaign") if is_whole else None
 
     def _count_unmatched(self) -> int:
         """The selected rows that are still there, but that the list's filters now leave out."""

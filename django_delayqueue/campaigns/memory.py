@@ -1,27 +1,25 @@
-"""The keys that campaigns and cancel lists remember, and what a bulk write does with each key.
+"""The keys that campaigns and cancel lists remember, and where a key stands as a result.
 
 A key enters its campaign's memory in the transaction that offers it. So a remembered key that is
 no longer in the queue has finished, and a worker never has to write here.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
-from operator import attrgetter
-from typing import Any, Literal, NamedTuple, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 from django.db.models import Q, QuerySet
 
 from ..core import clock
-from ..db import NewRow, PerRow, RowRef, app_models
+from ..core.utils import grouped
+from ..db import PerRow, RowRef, app_models
 from ..db.columns import chunks, text_refs
-from ..db.queries import ByKey
-from ..db.store import Store, states_at
-from ..lifecycle import bulk, holds
-from ..lifecycle.exits import Exits
-from ..lifecycle.offer import write_rows
+from ..db.store import Store
+from ..lifecycle import bulk
 from ..lifecycle.prune import DAY_MS
-from ..offers import Outcome
+
+if TYPE_CHECKING:
+    from ..models import ArchivedMessage
+    from ..models.pipeline import RememberedKey
 
 SHARED_MEMORY_DAYS = 30
 
@@ -37,6 +35,13 @@ class Terms(NamedTuple):
     remember: bool = False
     """Whether its keys enter a memory: that of offered keys, or for a cancel the cancel list."""
     resend: bool = False
+    takes_from_others: bool = True
+    """Whether it may replace the messages of other campaigns."""
+
+    def overlaps(self, other: Self) -> bool:
+        """Whether both are for one campaign, or one changes the messages of every campaign."""
+        spans = any(each.action != "offer" and each.campaign is None for each in (self, other))
+        return spans or self.campaign == other.campaign
 
 
 class Memory(NamedTuple):
@@ -46,41 +51,44 @@ class Memory(NamedTuple):
     id: int
     campaign: str | None
     is_cancel_list: bool
+    is_held: bool
+
+    @classmethod
+    def matching(cls, store: Store, *conditions: Q, **fields: object) -> list[Self]:
+        """Return some of the queue's memories, by campaign."""
+        rows = store.related_table(app_models.KeyMemory).order_by("campaign")
+        return [
+            cls(store, row.id, row.campaign or None, row.isCancelList, row.isHeld)
+            for row in rows.filter(*conditions, queue=store.queue.name, **fields)
+        ]
 
     @classmethod
     def cancel_lists(cls, store: Store) -> list[Self]:
-        rows = store.related_table(app_models.KeyMemory).filter(
-            queue=store.queue.name, isCancelList=True
-        )
-        return cls._of(store, rows.order_by("campaign"))
+        return cls.matching(store, isCancelList=True)
 
     @classmethod
-    def applying_to(cls, store: Store, campaign: str | None) -> list[Self]:
-        """Return the campaign's memories, and the cancel list of the whole queue."""
-        rows = store.related_table(app_models.KeyMemory).filter(queue=store.queue.name)
-        own, shared = Q(campaign=campaign or ""), Q(campaign="", isCancelList=True)
-        return cls._of(store, rows.filter(own | shared))
+    def of_offers(cls, store: Store, campaign: str | None) -> list[Self]:
+        """Return the memory of the keys that a campaign has offered, if there is one."""
+        return cls.matching(store, campaign=campaign or "", isCancelList=False)
 
     @classmethod
-    def create(cls, store: Store, campaign: str | None, *, is_cancel_list: bool) -> Self:
+    def create(cls, store: Store, campaign: str | None, *, is_cancel_list: bool = False) -> Self:
+        """Return a memory, which is made if need be."""
         row, _ = store.related_table(app_models.KeyMemory).get_or_create(
             queue=store.queue.name, campaign=campaign or "", isCancelList=is_cancel_list
         )
-        return cls(store, row.id, campaign, is_cancel_list)
-
-    @classmethod
-    def _of(cls, store: Store, rows: QuerySet[Any]) -> list[Self]:
-        return [cls(store, row.id, row.campaign or None, row.isCancelList) for row in rows]
+        return cls(store, row.id, campaign, is_cancel_list, row.isHeld)
 
     @property
-    def rows(self) -> QuerySet[Any]:
+    def rows(self) -> "QuerySet[RememberedKey]":
         # A range, in which "0" is the character after the slash.
         rows = self.store.related_table(app_models.RememberedKey)
         return rows.filter(pk__gt=f"{self.id}/", pk__lt=f"{self.id}0")
 
-    def keys(self) -> Iterator[str]:
+    def walk(self) -> Iterator[list[str]]:
+        """Yield its keys in order, some at a time."""
         for chunk in bulk.walk(self.rows):
-            yield from (id.partition("/")[2] for (id,) in chunk)
+            yield [id.partition("/")[2] for (id,) in chunk]
 
     def find(self, keys: Sequence[str]) -> dict[str, int | None]:
         """Return those of the keys that it has, each with the time at which it expires."""
@@ -88,37 +96,36 @@ class Memory(NamedTuple):
         found = table.find(("id", "expiresAt"), "id", self._ids(keys))
         return {id.partition("/")[2]: expires_at for id, expires_at in found}
 
-    def add(self, keys: Sequence[str]) -> None:
-        """Remember keys for good, whether or not it has them already."""
+    def add(self, keys: Iterable[str], expires_at: int | None = None) -> None:
+        """Remember those of the keys that it does not have yet."""
         rows = self.store.related_table(app_models.RememberedKey)
-        new = [rows.model(id=id) for id in sorted(self._ids(keys))]
+        new = [rows.model(id=id, expiresAt=expires_at) for id in sorted(self._ids(keys))]
         self.store.run(lambda: rows.bulk_create(new, bulk.CHUNK, ignore_conflicts=True))
 
-    def note_offers(self, rows: Sequence[NewRow], known: Mapping[str, int | None]) -> None:
+    def note_offers(self, due_times: Mapping[str, int], known: Mapping[str, int | None]) -> None:
         """Remember offered keys. If another write has added one meanwhile, the insert fails."""
         table, now = self.store.related_sql(app_models.RememberedKey), clock.now_ms()
-        expiries: dict[str, int | None] = dict.fromkeys(sorted(row.pKey for row in rows))
-        if self.campaign is None:
-            for row in rows:  # in whole days, so that most imports leave a known key as it is
-                day = max(row.scheduledAt, now) // DAY_MS + SHARED_MEMORY_DAYS + 1
-                expiries[row.pKey] = max(min(day * DAY_MS, clock.LATEST), known.get(row.pKey) or 0)
-        new = [(f"{self.id}/{key}", at) for key, at in expiries.items() if key not in known]
+        start, new, later = f"{self.id}/", [], PerRow()
+        for key in sorted(due_times):
+            expires_at = None if self.campaign else _shared_expiry(max(due_times[key], now))
+            if key not in known:
+                new.append((start + key, expires_at))
+            elif expires_at is not None and expires_at > (known[key] or 0):
+                later[start + key] = expires_at
         table.insert(("id", "expiresAt"), new)
-        later = {f"{self.id}/{k}": at for k, at in expiries.items() if known.get(k, at) != at}
-        table.update("", text_refs(later), {"expiresAt": PerRow(later)})
+        table.update("", text_refs(later), {"expiresAt": later})
 
     def remove(self, keys: Sequence[str]) -> int:
         parts = chunks(self._ids(keys), bulk.CHUNK)
         return sum(self.store.run(self.rows.filter(pk__in=part).delete)[0] for part in parts)
 
     def forget(self) -> int:
-        """Delete it, and return how many keys it had."""
-        parts = ([id.partition("/")[2] for (id,) in chunk] for chunk in bulk.walk(self.rows))
-        count = sum(map(self.remove, parts))
-        self.store.related_table(app_models.KeyMemory).filter(pk=self.id).delete()
+        """Remove all its keys, and return how many it had. A campaign's hold stays."""
+        count = sum(map(self.remove, self.walk()))
+        self.store.related_table(app_models.KeyMemory).filter(pk=self.id, isHeld=False).delete()
         return count
 
-    def _ids(self, keys: Sequence[str]) -> list[str]:
+    def _ids(self, keys: Iterable[str]) -> list[str]:
         start = f"{self.id}/"
         return [start + key for key in keys]
 
@@ -130,8 +137,12 @@ class Survey(NamedTuple):
     """A key that has none is new."""
     campaigns: dict[str, str | None]
     """Of the keys that are in the queue."""
+    offered_at: dict[str, int]
+    """Likewise."""
     known: dict[str, int | None]
     """What the write's own memory has of them."""
+    is_on_hold: bool
+    """Whether the write's campaign is."""
 
     def taken_from_others(self, terms: Terms) -> dict[str, str]:
         """Return the keys whose messages the write would take from another campaign."""
@@ -144,86 +155,47 @@ class Survey(NamedTuple):
             and self.standings[key] in ("held", "waiting")
         }
 
+    def superseded(self, terms: Terms, committed_at: int) -> list[str]:
+        """Return the keys whose messages have come since the write was checked, and must stay."""
+        # Bounded, or no write could replace the message of a producer whose clock is far ahead.
+        now = clock.now_ms()
+        newer = [key for key, at in self.offered_at.items() if committed_at < at <= now]
+        theirs = [] if terms.takes_from_others else list(self.taken_from_others(terms))
+        return newer + theirs if terms.can_update else []
+
 
 def survey(store: Store, keys: Sequence[str], terms: Terms, *, lock: bool = False) -> Survey:
     """Look the keys up in the queue and in the memories. The preview and publishing both do."""
     listed: set[str] = set()
     known: dict[str, int | None] = {}
-    for memory in Memory.applying_to(store, terms.campaign):
+    own, of_the_queue = Q(campaign=terms.campaign or ""), Q(campaign="", isCancelList=True)
+    for memory in (memories := Memory.matching(store, own | of_the_queue)):
         if memory.is_cancel_list:
             listed.update(memory.find(keys))
         elif terms.remember:
             known = memory.find(keys)
-    table, columns = store.table, ("pKey", "campaign", "scheduledAt", "lockUuid", "workflow")
+    table = store.table
+    columns = "pKey", "campaign", "createdAt", "scheduledAt", "lockUuid", "workflow"
     if lock:  # or a message could finish before it is updated, and the update would send it again
         live = table.find(columns, "id", list(table.lock_keys(store.kind, sorted(keys))))
     else:
         live = table.find(columns, "pKey", keys, pKind=store.kind)
     now, sends_once = clock.now_ms(), terms.remember and not terms.resend
     offered = [key for key, until in known.items() if sends_once and (until or clock.LATEST) > now]
-    standings: dict[str, Standing] = dict.fromkeys(offered, "finished")
-    for key, campaign, due_at, token, workflow in live:
+    is_on_hold = any(memory.is_held for memory in memories)
+    found = Survey(dict.fromkeys(offered, "finished"), {}, {}, known, is_on_hold)
+    for key, campaign, created_at, due_at, token, workflow in live:
+        found.campaigns[key], found.offered_at[key] = campaign, created_at
         is_ours = campaign == terms.campaign
         if sends_once and is_ours and (token or workflow):
-            standings[key] = "running"
-        elif is_ours or key not in standings:
-            standings[key] = "held" if due_at is None else "waiting"
-    standings.update(dict.fromkeys(listed, "left_out"))
-    return Survey(standings, {key: campaign for key, campaign, *_ in live}, known)
+            found.standings[key] = "running"
+        elif is_ours or key not in found.standings:
+            found.standings[key] = "held" if due_at is None else "waiting"
+    found.standings.update(dict.fromkeys(listed, "left_out"))
+    return found
 
 
-def offer(store: Store, rows: Sequence[NewRow], terms: Terms, *, hold: bool) -> Counter[str]:
-    """Offer rows with distinct keys, in the caller's transaction, and count what became of them.
-
-    They come marked `key_is_new`. If the queue has none of their keys, they stay so, and get a
-    plain insert, which is the quickest. That fails if a key has been offered since the survey.
-
-    With `hold`, all that are written are held. Without, only those that replace a held message.
-    """
-    standings, campaigns, known = survey(store, [row.pKey for row in rows], terms, lock=True)
-    skipped = {k: why for k, why in standings.items() if why not in ("held", "waiting")}
-    if terms.remember:
-        # A key that stays another campaign's has not been offered by this one.
-        theirs = [k for k, c in campaigns.items() if c != terms.campaign and not terms.can_update]
-        others = {*theirs, *[key for key, why in skipped.items() if why == "left_out"]}
-        memory = Memory.create(store, terms.campaign, is_cancel_list=False)
-        memory.note_offers([row for row in rows if row.pKey not in others], known)
-    wanted = [row for row in rows if row.pKey not in skipped]
-    if campaigns:
-        wanted = [row._replace(key_is_new=False) for row in wanted]
-    elif all(row.group is None for row in wanted):  # a group's order is that of its ids
-        wanted.sort(key=attrgetter("pKey"))  # the order in which every offer takes its locks
-    outcomes = write_rows(store, wanted)
-    counts: Counter[str] = Counter(skipped.values())
-    counts.update({_COUNTED[outcome]: count for outcome, count in Counter(outcomes).items()})
-    if hold or "held" in standings.values():
-        held = {
-            row.pKey: outcome
-            for row, outcome in zip(wanted, outcomes, strict=True)
-            if standings.get(row.pKey) == "held" or (hold and outcome is not Outcome.IGNORED)
-        }
-        written = [key for key, outcome in held.items() if outcome is not Outcome.IGNORED]
-        bulk.act_on_keys(store, written, _not_running(store, None), holds.hold)
-        counts["held"] = len(held)
-    return counts
-
-
-_COUNTED = {Outcome.CREATED: "new", Outcome.UPDATED: "replaced", Outcome.IGNORED: "unchanged"}
-
-
-def is_on_hold(store: Store, campaign: str) -> bool:
-    """Whether it was held as a whole, or has held messages and none waiting for its first run."""
-    memories = store.related_table(app_models.KeyMemory).filter(
-        queue=store.queue.name, campaign=campaign
-    )
-    if memories.filter(isHeld=True).exists():
-        return True
-    rows, held = store.messages.filter(campaign=campaign), states_at(clock.now_ms())["held"]
-    waiting = rows.filter(scheduledAt__isnull=False, attemptCount=0, workflow=None)
-    return rows.filter(held).exists() and not waiting.exists()
-
-
-def not_listed(store: Store, rows: Sequence[Any]) -> list[Any]:
+def not_listed(store: Store, rows: Sequence["ArchivedMessage"]) -> list["ArchivedMessage"]:
     """Return those of some archived messages whose keys no cancel list keeps out."""
     for memory in Memory.cancel_lists(store):
         covered = [row for row in rows if memory.campaign in (None, row.campaign)]
@@ -233,26 +205,28 @@ def not_listed(store: Store, rows: Sequence[Any]) -> list[Any]:
     return list(rows)
 
 
-def cancel(store: Store, keys: Sequence[str], terms: Terms) -> int:
-    """Cancel as a queryset does. A listed key goes even if it is running, or it may be retried."""
-    rows = (_messages if terms.remember else _not_running)(store, terms.campaign)
-    return bulk.act_on_keys(store, keys, rows, holds.cancel)
+def forget_unsent(store: Store, refs: Sequence[RowRef]) -> None:
+    """Forget the keys of those of some locked messages that have never been attempted.
+
+    A cancel list keeps them out from now on, and once they are allowed again they are new.
+    """
+    columns = "campaign", "pKey", "attemptCount", "lastAttemptAt", "workflow"
+    rows = store.table.select(store.kind, refs, store.table.listed(columns))
+    unsent = [(campaign, key) for campaign, key, *traces in rows if not any(traces)]
+    for campaign, same in grouped(unsent, lambda pair: pair[0]).items():
+        for memory in Memory.of_offers(store, campaign):
+            memory.remove([key for _, key in same])
 
 
-def reschedule(store: Store, due_times: Mapping[str, int], campaign: str | None) -> int:
-    decide = partial(_to_own_times, due_times)
-    return bulk.act_on_keys(store, due_times, _not_running(store, campaign), decide)
+def remember_requeued(store: Store, rows: Sequence["ArchivedMessage"]) -> None:
+    """Undo `forget_unsent` for messages that are live again, or an import would send them twice."""
+    unsent = [row for row in rows if row.outcome == "cancelled" and not row.attemptCount]
+    for campaign, same in grouped(unsent, lambda row: row.campaign).items():
+        for memory in Memory.of_offers(store, campaign):
+            expires_at = None if campaign else _shared_expiry(clock.now_ms())
+            memory.add([row.pKey for row in same], expires_at)
 
 
-def _to_own_times(due_times: Mapping[str, int], store: Store, refs: Sequence[RowRef]) -> Exits:
-    return holds.reschedule(store, refs, ByKey({ref.key: due_times[ref.key] for ref in refs}))
-
-
-def _not_running(store: Store, campaign: str | None) -> QuerySet[Any]:
-    return _messages(store, campaign).exclude(states_at(clock.now_ms())["running"])
-
-
-def _messages(store: Store, campaign: str | None) -> QuerySet[Any]:
-    # Not `store.rows`: naming the kind would let a planner look in the poll index.
-    rows: QuerySet[Any] = store.model._base_manager.using(store.using)
-    return rows if campaign is None else rows.filter(campaign=campaign)
+def _shared_expiry(moment: int) -> int:
+    """When the shared memory forgets a key. In whole days, so that most imports change none."""
+    return min((moment // DAY_MS + SHARED_MEMORY_DAYS + 1) * DAY_MS, clock.LATEST)

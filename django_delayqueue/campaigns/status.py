@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from django.db import models
-from django.db.models import Case, QuerySet, Value, When
+from django.db.models import Case, Model, QuerySet, Value, When
 
 from ..core import clock
 from ..core.kinds import queue_name_of
@@ -23,6 +22,8 @@ STATES = (*LIVE_STATES, *ArchivedMessage.Outcome.values)
 
 @dataclass
 class Campaign:
+    """A campaign's queues, and how many messages it has."""
+
     name: str
     queues: set[str] = field(default_factory=set)
     counts: dict[str, dict[Location, Count]] = field(
@@ -34,58 +35,56 @@ class Campaign:
         return sum(count.value for state in states for count in self.counts[state].values())
 
 
-def live_places() -> list[Location]:
-    """The tables whose messages can have a campaign."""
+def live_locations() -> list[Location]:
+    """Return the tables whose messages can have a campaign."""
     return [Location(*table) for table in inventory.tables() if shape_of(table[0]).has_keys]
 
 
-def places() -> list[Location]:
-    return [*live_places(), *[Location(ArchivedMessage, using) for using in inventory.databases()]]
+def locations() -> list[Location]:
+    """Return those tables, and the archives."""
+    archives = [Location(ArchivedMessage, using) for using in inventory.databases()]
+    return [*live_locations(), *archives]
 
 
-def rows_of(place: Location) -> QuerySet[Any]:
-    rows: QuerySet[Any] = place.model._base_manager.using(place.using)
-    return rows
-
-
-def count(tables: Iterable[QuerySet[Any]]) -> list[Campaign]:
-    """Those that have any of these rows, by name. It takes one query for each table."""
+def count(tables: Iterable[QuerySet[Model]]) -> list[Campaign]:
+    """Return the campaigns that have any of these rows, by name, with a query for each table."""
     found: dict[str, Campaign] = {}
     for rows in tables:
-        place = Location(rows.model, rows.db)
+        location = Location(rows.model, rows.db)
         labelled = rows.filter(campaign__isnull=False).order_by()
         grouped = labelled.values_list("campaign", "pKind", _state(rows.model))
         for name, kind, state, number in grouped.annotate(delayqueue_count=models.Count("*")):
             campaign = found.setdefault(name, Campaign(name))
             campaign.queues.add(queue_name_of(kind))
             counts = campaign.counts[state]
-            counts[place] = counts.get(place, Count()) + Count(number)
+            counts[location] = counts.get(location, Count()) + Count(number)
     return [found[name] for name in sorted(found)]
 
 
-def with_remembered(counted: Iterable[Campaign]) -> list[Campaign]:
-    """Add those that remember keys, which they go on doing when no message of theirs is left."""
-    found = {campaign.name: campaign for campaign in counted}
-    for using in inventory.databases():
-        for name, queue in _memories(using).values_list("campaign", "queue"):
-            found.setdefault(name, Campaign(name)).queues.add(queue)
+def find(**by_name: str) -> list[Campaign]:
+    """Return every campaign, or given `campaign=`, the one with that name.
+
+    One that remembers keys is among them even when no message of its own is left.
+    """
+    tables = (model._base_manager.using(using).filter(**by_name) for model, using in locations())
+    found = {campaign.name: campaign for campaign in count(tables)}
+    for row in _memories(**by_name):
+        found.setdefault(row.campaign, Campaign(row.campaign)).queues.add(row.queue)
     return [found[name] for name in sorted(found)]
 
 
 def memories(name: str) -> list[Memory]:
-    """The keys that a campaign has offered, in each of its queues."""
-    return [
-        Memory(Store.of(row.queue, using=using), row.id, name, is_cancel_list=False)
-        for using in inventory.databases()
-        for row in _memories(using).filter(campaign=name)
-    ]
+    """Return the keys that a campaign has offered, in each of its queues."""
+    stores = (Store.of(row.queue, using=row._state.db) for row in _memories(campaign=name))
+    return [memory for store in stores for memory in Memory.of_offers(store, name)]
 
 
-def _memories(using: str) -> QuerySet[KeyMemory]:
-    return KeyMemory.objects.using(using).filter(isCancelList=False).exclude(campaign="")
+def _memories(**by_name: str) -> list[KeyMemory]:
+    rows = KeyMemory.objects.filter(isCancelList=False, **by_name).exclude(campaign="")
+    return [row for using in inventory.databases() for row in rows.using(using)]
 
 
-def _state(model: type[Any]) -> Any:
+def _state(model: type[Model]) -> str | Case:
     if issubclass(model, ArchivedMessage):
         return "outcome"
     states = states_at(clock.now_ms())

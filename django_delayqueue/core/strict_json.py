@@ -112,9 +112,10 @@ def dumps(value: Any, what: str = "payload") -> bytes:
 
 
 def dumps_each(values: Sequence[Any], what: str = "payload") -> list[bytes]:
-    """What `dumps` gives for each. Setting json's encoder up costs more than a small value does."""
-    for value in values:
-        refuse_huge(value, what)
+    """What `dumps` gives for each. Setting json's encoder up costs more than a small value does.
+
+    The values must have been read from data, so that none holds one part many times over.
+    """
     seam = secrets.token_hex(8)
     joined: list[Any] = [seam] * (2 * len(values) + 1)
     joined[1::2] = values

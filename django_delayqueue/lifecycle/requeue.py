@@ -11,7 +11,7 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.db.models.functions import Length
 
 from .. import db
-from ..campaigns.memory import not_listed
+from ..campaigns.memory import not_listed, remember_requeued
 from ..core import clock, strict_json
 from ..db import NewRow, app_models, own_columns, transactions
 from ..db.columns import OFFERED, chunks
@@ -88,6 +88,7 @@ def _restore(using: str, ids: Sequence[int], *, force: bool, resume: bool) -> in
             for row in undone if resume else ():
                 if row.workflow is not None:
                     _resume(store, row)
+            remember_requeued(store, created)
             restored += created
         # A success stays in the history. Anything else has been undone.
         archive.filter(pk__in=[row.pk for row in restored if row.outcome != "succeeded"]).delete()

@@ -1,4 +1,7 @@
-"""Give the campaigns that are already stored a memory of the keys that can still be seen."""
+"""Give the campaigns that are already stored a memory of the keys that can still be seen.
+
+One that has held messages, and none that is waiting for its first run, is taken to be on hold.
+"""
 
 from typing import Any
 
@@ -35,6 +38,11 @@ def remember_keys(apps: Any, schema_editor: Any) -> None:
             new = [keys.model(id=f"{ids[row[1:3]]}/{row[3]}") for row in part]
             keys.bulk_create(new, ignore_conflicts=True)
             last = part[-1][0]
+        if model.__name__ != "ArchivedMessage":
+            names = rows.order_by().values_list("pKind", "campaign").distinct()
+            waiting = names.filter(scheduledAt__isnull=False, attemptCount=0, workflow=None)
+            held = {*names.filter(scheduledAt=None)} - {*waiting}
+            memories.filter(pk__in=[ids[name] for name in held if name in ids]).update(isHeld=True)
 
 
 class Migration(migrations.Migration):

@@ -21,7 +21,7 @@ class StagedChunk(models.Model):
     keys = models.TextField()
     """A JSON array."""
     rest = models.BinaryField()
-    """The other columns, as compressed JSON."""
+    """The other columns, compressed: a line of JSON, and then the payloads."""
 
     class Meta:
         db_table = "delayed_queue_staged"
@@ -40,9 +40,11 @@ class BulkWrite(models.Model):
     model = models.CharField(max_length=255)
     campaign = ExactCharField(max_length=MAX_KEY_LENGTH, null=True)
     terms = models.JSONField()
-    """The other fields of `maintenance.keys.Terms`."""
-    isHeld = models.BooleanField(default=False)
-    """Whether its campaign is on hold, so that the messages it adds are held too."""
+    """The fields of `maintenance.keys.Terms`."""
+    steering = models.CharField(max_length=6, default="")
+    """Either "hold" or "cancel", if that was done to its campaign while it was being published."""
+    revision = models.IntegerField(default=0)
+    """Rises with each steering or new cancel list, which makes open transactions start again."""
     isFinished = models.BooleanField(default=False)
     counts = models.JSONField(default=dict)
     createdAt = EpochField()

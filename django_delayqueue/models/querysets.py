@@ -9,6 +9,7 @@ from django.db.models import Q
 from django.db.models.functions import Greatest, Least
 
 from .._compat import explicit_database
+from ..campaigns.steering import steer
 from ..core import clock, registry, validation
 from ..core.clock import Duration
 from ..core.kinds import bounds_of
@@ -146,7 +147,12 @@ class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[ov
 
     @queryset_action
     def hold(self, *, force: bool = False) -> int:
-        """Keep them from running until `unhold` or `reschedule`."""
+        """Keep them from running until `unhold` or `reschedule`.
+
+        Unless the queryset is narrowed by more than a queue and a campaign, this also covers what
+        its campaigns have yet to publish. So do `unhold` and `cancel`.
+        """
+        steer(self, "hold")
         return bulk.act(self._with_due_time(force), holds.hold)
 
     @queryset_action
@@ -158,11 +164,13 @@ class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[ov
     @queryset_action
     def unhold(self, *, force: bool = False) -> int:
         """Make them due at the time that they had when they were held, or now if that is past."""
+        steer(self, "unhold")
         return bulk.act(self._unless_running(force).held(), holds.unhold)
 
     @queryset_action
     def cancel(self, *, force: bool = False) -> int:
         """Move them to the archive, from where they can be requeued."""
+        steer(self, "cancel")
         return bulk.act(self._unless_running(force), holds.cancel)
 
     def _set_due_time(self, due_at: Any) -> int:

@@ -4,13 +4,12 @@ import difflib
 import hashlib
 import json
 import logging
-import sqlite3
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import pyarrow as pa
 from django.core.serializers.json import DjangoJSONEncoder
@@ -20,12 +19,13 @@ from pyspark.sql import types
 from pyspark.sql.datasource import DataSourceArrowWriter, WriterCommitMessage
 
 from .. import serializers
-from ..campaigns import memory, staging
+from ..campaigns import memory, publishing, staging
 from ..campaigns.memory import Terms
-from ..campaigns.staging import Staged, WriteCounts
+from ..campaigns.publishing import WriteCounts
+from ..campaigns.staging import Rows
 from ..core import registry, validation
 from ..core.registry import QueueRef
-from ..db import NewRow, app_models, own_columns
+from ..db import NewRow, own_columns
 from ..db.store import Store
 from ..exceptions import InvalidArgument, InvalidPayload
 from ..lifecycle.rows import headers_text
@@ -65,8 +65,9 @@ _REQUIRED = {
 _ACTIONS_OF = {"can_update": ["offer"], "resend": ["offer"], "remember": ["offer", "cancel"]}
 _SKIPPED = {
     "left_out": "on a cancel list",
-    "finished": "finished or cancelled before",
+    "finished": "finished, failed or cancelled before",
     "running": "running",
+    "superseded": "whose keys have been offered by others meanwhile",
     "refused": "refused by the table, and kept as dead letters",
 }
 
@@ -76,7 +77,7 @@ ACCEPTED = ("other-campaign", "undeclared-queue")
 def write_counts(queue: QueueRef, write_id: str | None = None) -> WriteCounts | None:
     """Count what became of the rows of a queue's latest write, or of the one with this id."""
     store = Store.of(queue)
-    writes = store.related_table(app_models.BulkWrite).filter(pKind=store.kind, isFinished=True)
+    writes = staging.writes_in(store.using).filter(pKind=store.kind, isFinished=True)
     if write_id is not None:
         writes = writes.filter(pk=_name_of(store, write_id))
     counts = writes.order_by("-createdAt").values_list("counts", flat=True).first()
@@ -89,7 +90,7 @@ def _name_of(store: Store, write_id: str) -> str:
 
 @dataclass
 class StagedByTask(WriterCommitMessage):
-    """Spark passes on only the message of the attempt that it counts."""
+    """What one attempt at a task has staged. Spark passes on only the attempt that it counts."""
 
     write: str
     task: str
@@ -97,6 +98,8 @@ class StagedByTask(WriterCommitMessage):
 
 
 class Writer:
+    """What batch and streaming writes share. It is made on the driver, and copied to the tasks."""
+
     def __init__(
         self, project: Project, given: Mapping[str, str], schema: types.StructType, overwrite: bool
     ) -> None:
@@ -104,12 +107,13 @@ class Writer:
             raise InvalidArgument('A queue cannot be overwritten: use the mode "append".')
         options = Options(given, "queue", "action", "campaign", *_ACTIONS_OF, "accept", "write_id")
         self.project, self.queue = project, project.require_plain(options.queue())
-        self.terms, self.write_id = _terms(options), options.text("write_id")
-        self.accepted = options.choices("accept", *ACCEPTED)
+        accepted = options.choices("accept", *ACCEPTED)
+        self.terms = _terms(options, "other-campaign" in accepted)
+        self.write_id = options.text("write_id")
         store = project.store(self.queue).require_keys()
         self.names = _checked_names(schema, store, self.terms.action)
         declared = {*project.queues, *registry.declared}
-        if self.queue not in declared and "undeclared-queue" not in self.accepted:
+        if self.queue not in declared and "undeclared-queue" not in accepted:
             raise InvalidArgument(
                 f'{undeclared(self.queue, declared)} To go on, pass accept="undeclared-queue".'
             )
@@ -124,24 +128,22 @@ class Writer:
         with closing_connections():
             try:
                 for batch in filter(len, iterator):
-                    rows = self._read(partial(self._rows, store), batch.rename_columns(self.names))
+                    rows = _read(store, self.terms.action, batch.rename_columns(self.names))
                     self._refuse_other_campaigns(store, rows)
                     self._refuse_times_past_expiry(store, rows)
                     done.chunks += staging.stage(store, done.write, done.task, rows)
             except Exception:
                 if done.chunks:
                     with suppress(Error):  # a worker removes them later
-                        staging.discard(store, done.write, done.task)
+                        staging.discard(store, done.write, task=done.task)
                 raise
         return done
 
-    def _commit(self, write: str, messages: Sequence[Any]) -> None:
+    def _commit(self, write: str, done: Sequence[StagedByTask]) -> None:
         store = self.project.store(self.queue)
         with closing_connections():
             if not staging.is_committed(store, write):
-                tasks = {message.task: message.chunks for message in messages}
-                chunks = _without_repeats(store, staging.staged_chunks(store, write, tasks))
-                staging.commit(store, write, self.terms, chunks)
+                staging.commit(store, write, self.terms, {each.task: each.chunks for each in done})
             elif self.write_id is not None and staging.is_other_write(store, write, self.terms):
                 raise InvalidArgument(
                     f"The write_id {self.write_id!r} has been used for another action or campaign "
@@ -151,7 +153,7 @@ class Writer:
                 logger.warning("Not repeating the write %r to %r.", self.write_id, self.queue)
             try:
                 staging.discard(store, write)
-                counts = staging.publish(store, write)._asdict()
+                counts = publishing.publish(store, write)._asdict()
             except Exception as error:
                 raise PipelineError(
                     "The write is committed, but not all of it is published yet. A worker or "
@@ -165,79 +167,30 @@ class Writer:
         with closing_connections():
             staging.discard(self.project.store(self.queue), write)
 
-    def _refuse_other_campaigns(self, store: Store, rows: Sequence[Staged]) -> None:
+    def _refuse_other_campaigns(self, store: Store, rows: Rows) -> None:
         terms = self.terms
-        may_replace = terms.action == "offer" and terms.campaign and terms.can_update
-        if may_replace and "other-campaign" not in self.accepted and store.run(store.rows.exists):
-            found = store.run(partial(memory.survey, store, [row.key for row in rows], terms))
+        if terms.can_update and not terms.takes_from_others and store.run(store.rows.exists):
+            found = store.run(partial(memory.survey, store, rows.keys, terms))
             for key, campaign in found.taken_from_others(terms).items():
                 raise InvalidArgument(
                     f"The key {key!r} is waiting in the campaign {campaign!r}, whose message this "
                     'would replace. Use other keys, or pass accept="other-campaign".'
                 )
 
-    def _refuse_times_past_expiry(self, store: Store, rows: Sequence[Staged]) -> None:
+    def _refuse_times_past_expiry(self, store: Store, rows: Rows) -> None:
         if self.terms.action == "reschedule":
-            due_times = {row.key: row.due_at for row in rows}
+            due_times = dict(zip(rows.keys, rows.due_times, strict=True))
             columns = "pKey", "campaign", "expiresAt"
-            find = partial(store.table.find, columns, "pKey", list(due_times), pKind=store.kind)
+            find = partial(store.table.find, columns, "pKey", rows.keys, pKind=store.kind)
             for key, campaign, expires_at in store.run(find):
                 is_listed = self.terms.campaign in (None, campaign)
                 if is_listed and expires_at is not None and expires_at <= due_times[key]:
                     raise InvalidArgument(f"The message {key!r} would expire before its new time.")
 
-    def _read(self, read: Callable[[pa.RecordBatch], list[T]], batch: pa.RecordBatch) -> list[T]:
-        """What `read` makes of each row, or an error that names a bad row's key."""
-        try:
-            for name in ("key", "payload", "scheduled_at"):
-                if name in self.names and batch[name].null_count:
-                    raise InvalidArgument(f"The {name} is null.")
-            return read(batch)
-        except InvalidArgument as error:
-            if len(batch) == 1:
-                key = batch["key"][0].as_py()
-                raise type(error)(f"The row with the key {key!r:.220}: {error}") from None
-        # Halve the batch until the row is found.
-        half = len(batch) // 2
-        return self._read(read, batch[:half]) + self._read(read, batch[half:])
-
-    def _rows(self, store: Store, batch: pa.RecordBatch) -> list[Staged]:
-        def column(name: str) -> pa.Array:
-            return batch[name] if name in self.names else pa.nulls(len(batch))
-
-        def checked(check: Callable[[Any], Any], values: Iterable[Any]) -> list[Any]:
-            return [None if value is None else check(value) for value in values]
-
-        # With the checks that `offer` uses, but a column at a time, which takes half as long.
-        names = checked(validation.key, batch["key"].cast(pa.string()).to_pylist())
-        micros = column("scheduled_at").cast(pa.int64()).to_pylist()
-        due_times = checked(lambda at: validation.in_range(at // 1000, "scheduled_at"), micros)
-        if self.terms.action != "offer":
-            return list(map(Staged, names, due_times))
-        payloads = _payloads(store, batch["payload"])
-        encoded, are_json = serializers.encode_each(store.spec.serializer, payloads)
-        priorities = column("priority").cast(pa.int64()).fill_null(0)
-        checked(validation.priority, priorities.unique().to_pylist())
-        own = {n: widened(batch[n]).to_pylist() for n in self.names if n not in _COLUMNS}
-        fields: Iterable[dict[str, Any] | None] = [None] * len(batch)
-        if store.shape.own_fields:
-            given = ({name: own[name][index] for name in own} for index in range(len(batch)))
-            fields = map(partial(_own_fields, store), given)
-        rows = zip(
-            names,
-            due_times,
-            [data.decode("latin-1") for data in encoded],
-            are_json,
-            priorities.to_pylist(),
-            checked(headers_text, _headers(column("headers"))),
-            checked(validation.group, column("group").cast(pa.string()).to_pylist()),
-            fields,
-            strict=True,
-        )
-        return list(map(Staged._make, rows))
-
 
 class BatchWriter(Writer, DataSourceArrowWriter):
+    """The writer of `df.write`."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         write_id = uuid.uuid4().hex if self.write_id is None else self.write_id
@@ -247,14 +200,14 @@ class BatchWriter(Writer, DataSourceArrowWriter):
         return self._name
 
     def commit(self, messages: Sequence[WriterCommitMessage | None]) -> None:
-        self._commit(self._name, messages)
+        self._commit(self._name, cast(Sequence[StagedByTask], messages))
 
     def abort(self, messages: Sequence[WriterCommitMessage | None]) -> None:
         self._abort(self._name)
 
 
 class StreamWriter(Writer, DataSourceStreamArrowWriter):
-    """Spark makes a new one for each commit, which learns the write's name from the tasks."""
+    """The writer of `df.writeStream`. Each commit has a new one, which the tasks tell its name."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -269,22 +222,24 @@ class StreamWriter(Writer, DataSourceStreamArrowWriter):
             raise PipelineError("Spark has not told this task which micro-batch it belongs to.")
         return staging.batch_name(query, int(batch))
 
-    def commit(self, messages: Sequence[Any], batchId: int) -> None:
-        if any(message.chunks for message in messages):
-            self._commit(messages[0].write, messages)
+    def commit(self, messages: Sequence[WriterCommitMessage | None], batchId: int) -> None:
+        done = cast(Sequence[StagedByTask], messages)
+        if any(each.chunks for each in done):
+            self._commit(done[0].write, done)
 
-    def abort(self, messages: Sequence[Any], batchId: int) -> None:
-        for write in {message.write for message in messages if message is not None}:
+    def abort(self, messages: Sequence[WriterCommitMessage | None], batchId: int) -> None:
+        for write in {each.write for each in messages if isinstance(each, StagedByTask)}:
             self._abort(write)
 
 
 def undeclared(queue: str, declared: Iterable[str]) -> str:
+    """Say that a queue is not declared, and name a similar one that is."""
     close = difflib.get_close_matches(queue, sorted(declared), n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     return f"This project declares no queue {queue!r}.{hint}"
 
 
-def _terms(options: Options) -> Terms:
+def _terms(options: Options, accepts_other_campaign: bool) -> Terms:
     action, campaign = options.choice("action", *_REQUIRED), options.campaign()
     for name, actions in _ACTIONS_OF.items():
         if options.flag(name) is not None and action not in actions:
@@ -295,45 +250,8 @@ def _terms(options: Options) -> Terms:
             raise InvalidArgument("A campaign always remembers. To send again, pass resend=True.")
         remember = True
     can_update, resend = options.flag("can_update") is not False, bool(options.flag("resend"))
-    return Terms(action, campaign, can_update, bool(remember), resend)
-
-
-def _without_repeats(store: Store, chunks: Sequence[int]) -> list[int]:
-    """Drop the rows that repeat another, and refuse those that only repeat its key.
-
-    Returns the chunks that are left. The keys are sorted in a temporary file, as any number may be.
-    """
-    left = dict.fromkeys(chunks)
-    with closing(sqlite3.connect("")) as scratch:
-        run = scratch.execute
-        run("CREATE TABLE staged (key TEXT, chunk INTEGER)")
-        run("CREATE TABLE repeated (key TEXT PRIMARY KEY, message BLOB)")
-        for chunk in chunks:
-            listed = staging.keys_as_json(store, chunk)
-            run("INSERT INTO staged SELECT value, ? FROM json_each(?)", (chunk, listed))
-        run("INSERT INTO repeated SELECT key, NULL FROM staged GROUP BY key HAVING count(*) > 1")
-
-        def is_first(row: Staged) -> bool:
-            found = run("SELECT message FROM repeated WHERE key = ?", (row.key,)).fetchone()
-            if found is None:
-                return True
-            message = hashlib.sha256(repr(row).encode()).digest()
-            if found[0] not in (None, message):
-                raise InvalidArgument(
-                    f"The key {row.key!r} is in several rows that differ, so nothing was written. "
-                    "Keep one row for each key."
-                )
-            run("UPDATE repeated SET message = ? WHERE key = ?", (message, row.key))
-            return found[0] is None
-
-        affected = "SELECT DISTINCT chunk FROM staged WHERE key IN (SELECT key FROM repeated)"
-        has_repeats = run("SELECT 1 FROM repeated").fetchone()
-        for (chunk,) in sorted(run(affected)) if has_repeats else ():
-            rows = list(filter(is_first, staging.read(store, chunk)))
-            staging.rewrite(store, chunk, rows)
-            if not rows:
-                del left[chunk]
-    return list(left)
+    takes = accepts_other_campaign or not campaign or action != "offer"
+    return Terms(action, campaign, can_update, bool(remember), resend, takes)
 
 
 def _checked_names(schema: types.StructType, store: Store, action: str) -> list[str]:
@@ -366,8 +284,61 @@ def _checked_names(schema: types.StructType, store: Store, action: str) -> list[
     return names
 
 
+def _read(store: Store, action: str, batch: pa.RecordBatch) -> Rows:
+    """Check a batch, and if a row is bad, raise an error that names its key."""
+    try:
+        return _checked_rows(store, action, batch)
+    except InvalidArgument as error:
+        if len(batch) == 1:
+            key = batch["key"][0].as_py()
+            raise type(error)(f"The row with the key {key!r:.220}: {error}") from None
+        for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
+            _read(store, action, half)
+        raise
+
+
+def _checked_rows(store: Store, action: str, batch: pa.RecordBatch) -> Rows:
+    """Apply the checks of `offer` a column at a time, which is several times quicker."""
+
+    def column(name: str) -> pa.Array:
+        return batch[name] if name in batch.column_names else pa.nulls(len(batch))
+
+    def optional(name: str, check: Callable[[pa.Array], list[T]]) -> Sequence[T | None]:
+        return [None] * len(batch) if column(name).null_count == len(batch) else check(batch[name])
+
+    for name in ("key", "payload", "scheduled_at"):
+        if name in batch.column_names and batch[name].null_count:
+            raise InvalidArgument(f"The {name} is null.")
+    keys = list(map(validation.key, batch["key"].cast(pa.string()).to_pylist()))
+    due_times = optional("scheduled_at", _due_times)
+    if action != "offer":
+        return Rows(keys, due_times)
+    payloads = serializers.encode_each(store.spec.serializer, _payloads(store, batch["payload"]))
+    priorities = column("priority").cast(pa.int64()).fill_null(0)
+    for priority in priorities.unique().to_pylist():
+        validation.priority(priority)
+    headers, groups = optional("headers", _headers), optional("group", _groups)
+    fields = []
+    if store.shape.own_fields:
+        own = {n: widened(batch[n]).to_pylist() for n in batch.column_names if n not in _COLUMNS}
+        fields = [_own_fields(store, {n: own[n][row] for n in own}) for row in range(len(batch))]
+    return Rows(keys, due_times, *payloads, priorities.to_pylist(), headers, groups, fields)
+
+
+def _due_times(column: pa.Array) -> list[int]:
+    times = [micros // 1000 for micros in column.cast(pa.int64()).to_pylist()]
+    for extreme in (min(times), max(times)):
+        validation.in_range(extreme, "scheduled_at")
+    return times
+
+
+def _groups(column: pa.Array) -> list[str | None]:
+    names = column.cast(pa.string()).to_pylist()
+    return [None if name is None else validation.group(name) for name in names]
+
+
 def _own_fields(store: Store, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Only the given ones are staged. The defaults of the others are made when it is published."""
+    """Return the given fields as JSON can hold them. The others get their defaults later."""
     own_columns.add(store, NewRow(), given)  # only to check them
     message, fields = store.model(**own_columns.load(store.model, given)), {}
     for field in [field for field in store.shape.own_fields if field.attname in given]:
@@ -384,8 +355,9 @@ def _payloads(store: Store, column: pa.Array) -> list[Any]:
     return [serializers.decode(serializer, data) for data in column.cast(pa.binary()).to_pylist()]
 
 
-def _headers(column: pa.Array) -> list[Any]:
+def _headers(column: pa.Array) -> list[str | None]:
     try:
-        return [json.loads(each) if isinstance(each, str) else each for each in plain(column)]
+        given = [json.loads(each) if isinstance(each, str) else each for each in plain(column)]
     except (ValueError, RecursionError) as error:
         raise InvalidPayload(f"The headers are not JSON: {error}.") from None
+    return [None if each is None else headers_text(each) for each in given]

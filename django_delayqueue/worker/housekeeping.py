@@ -8,7 +8,7 @@ from typing import Any
 
 from django.db.models import Q
 
-from ..campaigns.staging import finish_stalled
+from ..campaigns.publishing import finish_stalled
 from ..core import clock, conf, registry
 from ..core.kinds import queue_name_of
 from ..core.utils import grouped

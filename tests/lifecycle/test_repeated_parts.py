@@ -7,7 +7,6 @@ import pydantic
 import pytest
 
 from django_delayqueue import JSON, InvalidArgument, InvalidPayload, Offer, Queue
-from django_delayqueue.serializers import encode_each
 from django_delayqueue.testing import drain
 from tests.testapp.models import Delivery, Effect
 
@@ -46,7 +45,6 @@ def test_they_are_refused_wherever_json_is_taken(make):
     for use in [
         lambda: queue.offer(value),
         lambda: queue.offer_batch([Offer(1), Offer(value)]),
-        lambda: encode_each(JSON(), [1, value]),
         lambda: queue.offer(1, headers={"h": value}),
         lambda: running.ack(result=value),
         lambda: Queue("own", model=Delivery).offer(1, fields=own),

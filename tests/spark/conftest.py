@@ -13,7 +13,7 @@ from django.db import connections
 from pyspark.sql import SparkSession
 from pyspark.sql.pandas.types import from_arrow_schema
 
-from django_delayqueue.campaigns import staging
+from django_delayqueue.campaigns import publishing
 from django_delayqueue.core import clock
 from django_delayqueue.spark import write_counts
 from django_delayqueue.spark.files.layout import Layout
@@ -95,7 +95,7 @@ def read(tmp_path, as_executor):
 def make_writer(transactional_db, monkeypatch):
     """Makes the writer for these columns, to be called here as Spark would call it."""
     monkeypatch.setattr(Project, "alias", lambda self, database=None: "default")
-    monkeypatch.setattr(staging, "SINGLE_WRITER_PAUSE", 0)
+    monkeypatch.setattr(publishing, "SINGLE_WRITER_PAUSE", 0)
 
     def make(columns, queue="jobs", kind=BatchWriter, **options):
         given = {"queue": queue} | {name: str(value) for name, value in options.items()}

@@ -72,6 +72,14 @@ def handle_all(queue):
     return "".join(sorted(message.key for message in messages))
 
 
+def act_on_campaign(client, queue, action, query=""):
+    """Run an admin action on all of the campaign `spring`, as the Campaigns page does."""
+    form = {"action": action, "select_across": 1, "confirmed": 1, "index": 0}
+    form |= {"_selected_action": queue.messages.first().pk, "seen": clock.now_ms()}
+    url = f"/admin/django_delayqueue/delayedmessage/?campaign=spring{query}"
+    assert client.post(url, form).status_code == 302
+
+
 def after(**time):
     return time_machine.travel(datetime.now(UTC) + timedelta(**time))
 

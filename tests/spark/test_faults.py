@@ -25,9 +25,9 @@ for name in {NAMES}:
 
 if "pyspark" in sys.modules:
     from pyspark import TaskContext
-    from django_delayqueue.campaigns import memory, staging
+    from django_delayqueue.campaigns import actions, staging
 
-    stage, write_rows, calls = staging.stage, memory.write_rows, itertools.count()
+    stage, write_rows, calls = staging.stage, actions.write_rows, itertools.count()
     staging.CHUNK_ROWS = 10
     staging.TAKE_OVER_AFTER_MS = 3_600_000  # the test says when
 
@@ -50,7 +50,7 @@ if "pyspark" in sys.modules:
             hang(store)  # with its transaction open
         return outcomes
 
-    staging.stage, memory.write_rows = stage_and_die, write_and_hang
+    staging.stage, actions.write_rows = stage_and_die, write_and_hang
 """
 JOBS = f"""
 def write(spark, queue):

@@ -1,6 +1,7 @@
 """Holds and cancel lists, beside the other things that go on in a queue."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from io import StringIO
 
 import pyarrow as pa
@@ -9,8 +10,8 @@ from django.core.management import call_command
 from django.db import transaction
 
 from django_delayqueue import Backoff, InvalidArgument, Queue
-from django_delayqueue.campaigns import staging
-from tests.spark.support import handle_all, prune_after, queued, rows
+from django_delayqueue.campaigns import publishing, staging
+from tests.spark.support import act_on_campaign, handle_all, prune_after, queued, rows
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.spark
@@ -40,18 +41,53 @@ def test_a_hold_lasts_although_nothing_was_waiting(write, jobs):
 
 
 def test_the_admin_holds_and_unholds_later_writes_too(write, jobs, admin_client):
-    def press(action, query=""):
-        first = jobs.messages.first().pk
-        form = {"action": action, "select_across": 1, "confirmed": 1, "_selected_action": first}
-        url = f"/admin/django_delayqueue/delayedmessage/?campaign=spring{query}"
-        assert admin_client.post(url, form | {"index": 0}).status_code == 302
-
+    press = partial(act_on_campaign, admin_client, jobs)
     write(rows("ab"), campaign="spring")
     press("hold")
     press("unhold", "&q=a")
     assert write(rows("c"), campaign="spring") == {"new": 1, "held": 1}
     press("unhold")
     assert write(rows("d"), campaign="spring") == {"new": 1}
+
+
+def test_a_queryset_of_a_whole_campaign_starts_and_ends_its_hold(write, jobs):
+    write(rows("a"), campaign="spring")
+    jobs.messages.in_campaign("spring").hold()
+    run("campaign", "spring", "forget")
+    assert write(rows("b"), campaign="spring") == {"new": 1, "held": 1}
+    jobs.messages.in_campaign("spring").held().unhold()
+    assert write(rows("c"), campaign="spring") == {"new": 1}
+
+    run("campaign", "spring", "hold")
+    jobs.messages.unhold()
+    assert write(rows("d"), campaign="spring") == {"new": 1}
+
+
+def test_holding_the_last_person_does_not_hold_the_campaign(write, jobs):
+    write(rows("ab"), campaign="spring")
+    jobs.messages.filter(pKey="b").hold()
+    assert handle_all(jobs) == "a"
+    assert write(rows("abc"), campaign="spring") == {
+        "finished": 1,
+        "replaced": 1,
+        "new": 1,
+        "held": 1,
+    }
+    assert handle_all(jobs) == "c"
+
+
+@pytest.mark.parametrize("memory", [{"campaign": "spring"}, {"remember": True}])
+def test_an_allowed_key_is_sent_by_the_next_import_only_if_it_never_was(write, jobs, memory):
+    write(rows("abcd"), **memory)
+    assert jobs.poll().ack()
+    assert jobs.poll().key == "b"
+    write({"key": list("abcd")}, action="cancel", remember=True)
+    assert write(rows("abcd"), **memory) == {"left_out": 4}
+    run("cancelled", "jobs", "--allow-all")
+    assert jobs.history.filter(pKey="c").requeue() == 1
+    assert handle_all(jobs) == "c"
+    assert write(rows("abcd"), **memory) == {"finished": 3, "new": 1}
+    assert handle_all(jobs) == "d"
 
 
 def test_a_listed_key_is_not_requeued(write, jobs):
@@ -82,7 +118,7 @@ def test_a_cancel_for_the_whole_queue_covers_a_campaigns_unpublished_rows(
 ):
     writer = make_writer(rows("ab"), campaign="spring")
     with monkeypatch.context() as patch:  # its driver dies after the commit
-        patch.setattr(staging, "publish", lambda *_: staging.WriteCounts())
+        patch.setattr(publishing, "publish", lambda *_: publishing.WriteCounts())
         writer.commit([writer.write([pa.record_batch(rows("ab"))])])
     assert write({"key": ["a"]}, action="cancel") == {"cancelled": 1}
     prune_after(minutes=1)

@@ -149,9 +149,12 @@ def test_the_upgrade_remembers_the_keys_of_stored_campaigns(write, model):
     write(rows("abc"))
     jobs.messages.exclude(pKey="c").update(campaign="spring")
     assert jobs.poll().ack()
+    write(rows("x"))
+    jobs.messages.filter(pKey="x").update(campaign="summer", scheduledAt=None)
     [name] = [each.name for each in iter_modules(migrations.__path__) if "remember" in each.name]
     for _ in range(2):
         migration = import_module(f"{migrations.__name__}.{name}")
         migration.remember_keys(apps, SimpleNamespace(connection=connection))
     assert handle_all(jobs) == "bc"
     assert write(rows("abc"), campaign="spring") == {"finished": 2, "new": 1}
+    assert write(rows("y"), campaign="summer") == {"new": 1, "held": 1}

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import pytest
 from django.core.management import CommandError, call_command
 
-from django_delayqueue import Queue
+from django_delayqueue import Fail, Queue
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from django_delayqueue.spark.files.layout import Layout
 from django_delayqueue.spark.importing.inputs import Files
@@ -48,7 +48,7 @@ def test_the_preview_foretells_the_import(spark, pipeline, tmp_path):
     expected = {"new": 3, "replaced": 1, "unchanged": 1, "refused": 1}
     expected |= {"at_once": 1, "overdue": 1, "earliest": "2017-03-14T00:00:00+05:30"}
     expected |= {"histogram": {"2031-03-14 09:00": 2, "2031-03-14 11:00": 1}}
-    assert result(output).items() >= expected.items()
+    assert result(output).items() >= (expected | {"failed": 1}).items()
     assert [sample["key"] for sample in result(output)["samples"]] == ["new", "same", "moved"]
     for text in (
         "3 new, 1 replaced, 1 unchanged, 1 refused.",
@@ -79,7 +79,7 @@ def test_a_list_cancels_the_messages_of_one_campaign(spark, pipeline, tmp_path):
     assert result(pipeline("cancel", stop, *flags, "--dry-run")).items() >= expected.items()
     assert not ArchivedMessage.objects.exists()
     output = pipeline("cancel", stop, *flags, "--missed", tmp_path / "missed.csv")
-    assert result(output).items() >= expected.items()
+    assert result(output).items() >= (expected | {"failed": 1}).items()
     assert "Did not find 2 keys in the campaign 'spring': 'c/other', 'c/gone'." in output
     missed = (tmp_path / "missed.csv").read_text().splitlines()
     assert missed == ["key,file,place", f"c/other,{stop},5", f"c/gone,{stop},6"]
@@ -146,22 +146,25 @@ def test_an_import_again_reaches_nobody_twice_and_nobody_who_has_left(spark, pip
 def test_the_preview_counts_what_a_campaign_remembers(spark, pipeline, tmp_path):
     mail, path = Queue("mail"), tmp_path / "a.csv"
     command = "import", path, "--queue", "mail", "--campaign", "spring", "--json"
-    path.write_text("key,text\n" + "".join(f"{key},teh\n" for key in "abcd"))
+    path.write_text("key,text\n" + "".join(f"{key},teh\n" for key in "afbcd"))
     pipeline(*command)
     assert mail.poll().ack()
+    mail.messages.filter(pKey="f").prioritize(1)
+    assert mail.poll().fail(Fail("The address is unknown."))
     assert mail.poll().key == "b"
     mail.cancel("c")
     call_command("delayqueue", "campaign", "spring", "hold")
-    path.write_text("key,text\n" + "".join(f"{key},the\n" for key in "abcde"))
+    path.write_text("key,text\n" + "".join(f"{key},the\n" for key in "abcdef"))
 
     output = pipeline(*command)
 
     assert (
         "1 new, 1 replaced, 0 unchanged, 0 refused.\n"
-        "Skipped: 1 finished, 1 cancelled, 1 running.\nHeld until the hold is lifted: 2."
+        "Skipped: 1 finished, 1 among the dead letters, 1 cancelled, 1 running.\n"
+        "Held until the hold is lifted: 2."
     ) in output
     expected = {"new": 1, "replaced": 1, "held": 2, "finished": 1, "cancelled": 1, "running": 1}
-    assert result(output).items() >= expected.items()
+    assert result(output).items() >= (expected | {"failed": 1}).items()
     assert [sample["key"] for sample in result(output)["samples"]] == ["d", "e"]
     assert keys(mail.messages.held()) == ["d", "e"]
     assert mail.read("d").decoded_payload == {"text": "the"}

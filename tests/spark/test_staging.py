@@ -2,28 +2,26 @@
 
 import json
 import logging
-from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from itertools import count
-from threading import Event
 from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
 from django.core.management import call_command
-from django.db import connection
+from django.db import connection, transaction
 from pyspark import TaskContext
 
 from django_delayqueue import Bytes, DelayQueueError, Groups, InvalidArgument, Queue
-from django_delayqueue.campaigns import memory, staging
+from django_delayqueue.campaigns import actions, publishing, staging
 from django_delayqueue.models.pipeline import BulkWrite, StagedChunk
 from django_delayqueue.spark import write_counts
 from django_delayqueue.spark.options import PipelineError
 from django_delayqueue.spark.writer import StreamWriter
 from tests.groups.helpers import run_all
-from tests.spark.support import handle_all, prune_after, queued, rows
-from tests.testapp.models import Delivery, Effect
+from tests.spark.support import act_on_campaign, handle_all, prune_after, queued, rows
+from tests.testapp.models import Delivery, Effect, OwnMessage
 
 pytestmark = pytest.mark.spark
 
@@ -42,11 +40,11 @@ def interrupted(make_writer, monkeypatch):
     """Commits a write, whose publishing fails after its first two rows."""
 
     def interrupted(columns, **options):
-        writer, calls, publish = make_writer(columns, **options), count(), staging._publish_part
+        writer, calls, publish = make_writer(columns, **options), count(), publishing._publish_part
         with monkeypatch.context() as patch:
             patch.setattr(staging, "CHUNK_ROWS", 2)
             patch.setattr(
-                staging, "_publish_part", lambda *a: 1 / 0 if next(calls) else publish(*a)
+                publishing, "_publish_part", lambda *a: 1 / 0 if next(calls) else publish(*a)
             )
             done = [task(writer, columns)]
             with pytest.raises(PipelineError, match=r"committed.*A worker .* will finish it"):
@@ -127,13 +125,65 @@ def test_a_rerun_of_a_half_published_campaign_repeats_nothing(interrupted, write
 
 
 @pytest.mark.parametrize("action", ["hold", "cancel"])
-def test_steering_a_campaign_covers_its_unpublished_rows(interrupted, jobs, action):
+@pytest.mark.parametrize("way", ["command", "campaign", "queue", "admin"])
+def test_steering_a_campaign_covers_its_unpublished_rows(
+    interrupted, jobs, admin_client, action, way
+):
     interrupted(rows("abcde"), campaign="spring")
-    assert handle_all(jobs) == "ab"
-    call_command("delayqueue", "campaign", "spring", action)
+    assert jobs.poll().ack()
+    if way == "command":
+        call_command("delayqueue", "campaign", "spring", action)
+    elif way == "admin":
+        act_on_campaign(admin_client, jobs, action)
+    else:
+        with transaction.atomic():
+            getattr(
+                jobs.messages if way == "queue" else jobs.messages.in_campaign("spring"), action
+            )()
     prune_after(minutes=1)
-    assert jobs.messages.count() == jobs.messages.held().count() == (3 if action == "hold" else 0)
-    assert jobs.history.count() == (0 if action == "hold" else 3)
+    assert jobs.messages.count() == jobs.messages.held().count() == (4 if action == "hold" else 0)
+    assert jobs.history.count() == (0 if action == "hold" else 4)
+
+
+def test_cancelling_other_messages_leaves_unpublished_rows_alone(interrupted, jobs):
+    interrupted(rows("abcde"), campaign="spring")
+    jobs.messages.in_campaign("spring").filter(pKey="a").cancel()
+    jobs.messages.in_campaign("summer").cancel()
+    jobs.messages.exclude(campaign="spring").cancel()
+    Queue("other").messages.in_campaign("spring").cancel()
+    OwnMessage.objects.in_campaign("spring").cancel()
+    prune_after(minutes=1)
+    assert queued(jobs) == "bcde"
+
+
+def test_a_write_that_is_finished_late_replaces_nothing_newer(interrupted, write, jobs):
+    interrupted(rows("abcde", '"old"'), campaign="spring", accept="other-campaign")
+    write(rows("c", '"new"'), campaign="summer")
+    jobs.offer("new", key="d")
+    prune_after(minutes=1)
+    assert [jobs.read(key).decoded_payload for key in "cde"] == ["new", "new", "old"]
+    assert BulkWrite.objects.get(campaign="spring").counts["superseded"] == 2
+    assert handle_all(jobs) == "abcde"
+    assert write(rows("c"), campaign="spring") == {"new": 1}
+
+
+def test_a_campaign_does_not_replace_what_another_published_after_its_check(
+    make_writer, write, jobs, caplog
+):
+    writer = make_writer(rows("a"), campaign="summer")
+    done = task(writer, rows("ab", "2"))
+    write(rows("a"), campaign="spring")
+    writer.commit([done])
+    assert dict(jobs.messages.values_list("pKey", "campaign")) == {"a": "spring", "b": "summer"}
+    assert "1 whose keys have been offered by others meanwhile" in caplog.text
+
+
+def test_a_cancel_that_is_finished_late_spares_what_is_newer(interrupted, write, jobs):
+    write(rows("abcd"))
+    interrupted({"key": list("abcd")}, action="cancel")
+    jobs.offer(2, key="d")
+    prune_after(minutes=1)
+    assert queued(jobs) == "d"
 
 
 def test_a_cancel_list_covers_unpublished_rows(interrupted, write, jobs):
@@ -144,24 +194,27 @@ def test_a_cancel_list_covers_unpublished_rows(interrupted, write, jobs):
 
 
 @pytest.mark.only_on("postgresql", "mariadb", "mysql")
-def test_a_cancel_list_waits_for_rows_that_are_being_published(write, jobs, monkeypatch):
-    write_rows, wait, cancels = memory.write_rows, staging._wait_for_publishers, []
-    is_waiting = Event()
+@pytest.mark.parametrize("action", ["list", "hold", "cancel"])
+def test_rows_that_are_being_published_escape_no_list_or_hold(write, jobs, monkeypatch, action):
+    write_rows, calls = actions.write_rows, count()
 
-    def cancel_before_the_commit(*arguments):
-        cancels.append(pool.submit(write, {"key": ["a"]}, action="cancel", remember=True))
-        assert is_waiting.wait(60)
-        jobs_elsewhere = pool.submit(lambda: (jobs.offer(1, key="x"), connection.close()))
-        jobs_elsewhere.result(60)  # other offers go on meanwhile
-        assert not futures.wait(cancels, 0.3).done
+    def intervene():
+        jobs.offer(1, key="x")  # other offers go on meanwhile
+        if action == "list":
+            write({"key": ["a", "b"]}, action="cancel", remember=True)
+        else:
+            getattr(jobs.messages.in_campaign("spring"), action)()
+        connection.close()
+
+    def intervene_before_the_commit(*arguments):
+        if not next(calls):
+            pool.submit(intervene).result(60)
         return write_rows(*arguments)
 
-    monkeypatch.setattr(memory, "write_rows", cancel_before_the_commit)
-    monkeypatch.setattr(staging, "_wait_for_publishers", lambda *a: (is_waiting.set(), wait(*a)))
+    monkeypatch.setattr(actions, "write_rows", intervene_before_the_commit)
     with ThreadPoolExecutor() as pool:
-        write(rows("ab"))
-        assert cancels[0].result() == {"cancelled": 1}
-    assert queued(jobs) == "bx"
+        write(rows("ab"), campaign="spring")
+    assert handle_all(jobs) == "x"
 
 
 def test_writes_that_race_offer_each_key_of_a_campaign_once(make_writer, jobs, monkeypatch):

@@ -36,7 +36,7 @@ class CampaignsPage:
         self.pages, self.request, self.lists = pages, request, Lists(pages, request)
         self.admins: dict[Location, Any] = {
             place: pages.admin_site.get_model_admin(place.model)
-            for place in status.places()
+            for place in status.locations()
             if pages.may_view(request, place.model)
         }
 

@@ -7,7 +7,7 @@ from django.conf import settings
 from django.core.management import CommandError
 
 from ...campaigns.memory import SHARED_MEMORY_DAYS, Terms
-from ...campaigns.staging import WriteCounts
+from ...campaigns.publishing import WriteCounts
 from ..base import counted, names
 from . import Result
 from .preview import lines_of, skipped
@@ -116,11 +116,11 @@ class Import(ReadingCommand):
             self.progress("Comparing with the queue")
             found = preview(rows, checker, terms, self.connections)
             self.say("\n".join(lines_of(found, checker.layout)) + "\n\n")
-            before = found.finished + found.cancelled + found.running
+            before = found.finished + found.failed + found.cancelled + found.running
             if before and not (campaign or options["skip_finished"]):
                 found.warnings["finished"] = (
                     f"{before:,} of the keys came in an import of the last {SHARED_MEMORY_DAYS} "
-                    "days, and have run or been cancelled. They would be skipped."
+                    "days, and have run, failed or been cancelled. They would be skipped."
                 )
             warnings = self.warn(found.warnings)
             rows.refuse_or_reject(options["rejects"])
@@ -147,11 +147,13 @@ class Import(ReadingCommand):
         """Put in what really happened, since workers have gone on since the preview."""
         if done.refused:
             self.say(f"The table refused {counted(done.refused, 'row')}: see its dead letters.")
-        same = "new", "replaced", "unchanged", "held", "running", "left_out"
+        same = "new", "replaced", "unchanged", "held", "running", "left_out", "superseded"
         cancelled = min(foreseen["cancelled"], done.finished)
+        failed = min(foreseen["failed"], done.finished - cancelled)
         return foreseen | {
             **{name: getattr(done, name) for name in same},
-            "finished": done.finished - cancelled,
+            "finished": done.finished - cancelled - failed,
+            "failed": failed,
             "cancelled": cancelled,
             "refused": foreseen["refused"] + done.refused,
         }

@@ -15,9 +15,11 @@ if TYPE_CHECKING:
 LONGEST_BAR = 40
 SKIPPED = {
     "finished": "finished",
+    "failed": "among the dead letters",
     "cancelled": "cancelled",
     "running": "running",
     "left_out": "on a cancel list",
+    "superseded": "offered by others meanwhile",
 }
 
 

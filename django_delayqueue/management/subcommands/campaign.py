@@ -4,12 +4,12 @@ from argparse import ArgumentParser
 from typing import Any
 
 from django.core.management import CommandError
+from django.db.models import Model
 
-from ...campaigns import staging, status
+from ...campaigns import status
 from ...campaigns.status import STATES, Campaign
 from ...core import validation
 from ...models import MessageQuerySet
-from ...status import inventory
 from ..base import counted, printable, table
 from . import Subcommand
 
@@ -33,7 +33,7 @@ class Command(Subcommand):
 
     def handle(self, **options: Any) -> None:
         if options["name"] is None:
-            self._list(_all(), options["json"])
+            self._list(status.find(), options["json"])
         elif options["action"] is None:
             self._show(_named(options["name"]), options["json"])
         elif options["action"] == "forget":
@@ -69,11 +69,9 @@ class Command(Subcommand):
         self.stdout.write(json.dumps(outcome, indent=2) if as_json else report)
 
     def _act(self, campaign: Campaign, action: str, as_json: bool) -> None:
-        for using in inventory.databases():
-            staging.steer(using, campaign.name, action)
         tables = [
-            MessageQuerySet[Any](model, using=using).in_campaign(campaign.name)
-            for model, using in status.live_places()
+            MessageQuerySet[Model](model, using=using).in_campaign(campaign.name)
+            for model, using in status.live_locations()
         ]
         changed = sum(getattr(rows, action)() for rows in tables)
         # Counted afterwards. One that has finished by now needs no second try.
@@ -88,17 +86,10 @@ class Command(Subcommand):
         self.stdout.write(report)
 
 
-def _all() -> list[Campaign]:
-    return status.with_remembered(status.count(map(status.rows_of, status.places())))
-
-
 def _named(name: str) -> Campaign:
-    validation.campaign(name)
-    tables = map(status.rows_of, status.places())
-    with_rows = status.count(rows.filter(campaign=name) for rows in tables)
-    if found := [each for each in status.with_remembered(with_rows) if each.name == name]:
+    if found := status.find(campaign=validation.campaign(name)):
         return found[0]
-    close = difflib.get_close_matches(name, [each.name for each in _all()], n=1)
+    close = difflib.get_close_matches(name, [each.name for each in status.find()], n=1)
     hint = f"Did you mean {close[0]!r}?" if close else "`delayqueue campaign` lists them all."
     raise CommandError(f"No message, live or finished, has the campaign {name!r}. {hint}")
 
@@ -107,6 +98,6 @@ def _numbers(campaign: Campaign) -> list[str]:
     return [f"{campaign.total(state):,}" for state in STATES]
 
 
-def _as_json(campaign: Campaign) -> dict[str, Any]:
+def _as_json(campaign: Campaign) -> dict[str, object]:
     counts = {state: campaign.total(state) for state in STATES}
     return {"name": campaign.name, "queues": sorted(campaign.queues), **counts}

@@ -1,5 +1,6 @@
 import json
 from argparse import ArgumentParser
+from itertools import chain
 from typing import Any
 
 from django.core.management import CommandError
@@ -46,7 +47,7 @@ class Command(Subcommand):
 
     def _list(self, lists: list[Memory], as_json: bool) -> None:
         for each in lists:
-            for key in each.keys():  # noqa: SIM118 (it is no dict)
+            for key in chain.from_iterable(each.walk()):
                 if as_json:
                     self.stdout.write(json.dumps({"key": key, "campaign": each.campaign}))
                 else:

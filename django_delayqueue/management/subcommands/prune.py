@@ -1,7 +1,7 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from ...campaigns import staging
+from ...campaigns import publishing
 from ...core import validation
 from ...groups.repair import sweep
 from ...lifecycle.leftovers import prune_leftovers
@@ -58,7 +58,7 @@ class Command(Subcommand):
             expired = sum(sum(clear_expired(*place)) for place in inventory.tables())
             self.stdout.write(f"Cleared {counted(expired, 'expired message')}.")
             databases = inventory.databases()
-            if sum(sum(staging.finish_stalled(using)) for using in databases):
+            if sum(sum(publishing.finish_stalled(using)) for using in databases):
                 self.stdout.write("Went on with the writes whose Spark drivers had stopped.")
             if leftovers := sum(sum(prune_leftovers(using)) for using in databases):
                 self.stdout.write(f"Deleted {counted(leftovers, 'old row')} from the other tables.")

@@ -15,7 +15,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from ... import serializers
-from ...campaigns.memory import Terms, is_on_hold, survey
+from ...campaigns.memory import Terms, survey
 from ...core import clock
 from ...db import app_models
 from ...db.columns import COMPARED
@@ -135,7 +135,7 @@ SAMPLES = 3
 SAMPLE_CHARACTERS = 1000
 
 _QUARTER_HOUR_MS = 900_000
-_STATES = ("new", "replaced", "unchanged", "running", "finished", "cancelled", "left_out")
+_STATES = ("new", "replaced", "unchanged", "running", "finished", "failed", "cancelled", "left_out")
 
 
 @dataclass
@@ -147,8 +147,9 @@ class Preview:
     unchanged: int
     running: int
     finished: int
+    failed: int
     cancelled: int
-    """These three were imported before, and are skipped."""
+    """These four were imported before, and are skipped."""
     left_out: int
     """On a cancel list."""
     held: int
@@ -169,11 +170,10 @@ class Preview:
 
 def preview(rows: CheckedRows, checker: Checker, terms: Terms, connections: int) -> Preview:
     tz, store = checker.layout.tz or settings.TIME_ZONE, Store.of(checker.queue)
-    hold = terms.campaign is not None and is_on_hold(store, terms.campaign)
     messages = rows.good_rows.select(
         "file", "place", "key", "payload", "due_ms", "priority", "group"
     )
-    compare = partial(_compare, terms=terms, hold=hold, tz=tz)
+    compare = partial(_compare, terms=terms, tz=tz)
     schema = "file int, place long, key string, due_ms long, "
     schema += "state string, is_held boolean, taken string, hour string"
     with kept(look_up(messages, checker.queue, connections, compare, schema)) as compared:
@@ -220,9 +220,7 @@ def preview(rows: CheckedRows, checker: Checker, terms: Terms, connections: int)
     )
 
 
-def _compare(
-    store: Store, batch: pa.RecordBatch, *, terms: Terms, hold: bool, tz: str
-) -> pa.RecordBatch:
+def _compare(store: Store, batch: pa.RecordBatch, *, terms: Terms, tz: str) -> pa.RecordBatch:
     """What offering each message would come to, going by the columns that an offer compares."""
     keys, due_times = batch["key"].to_pylist(), batch["due_ms"].to_pylist()
     found = survey(store, keys, terms)
@@ -247,7 +245,7 @@ def _compare(
     def state(key: str, row: tuple[Any, ...]) -> str:
         if (standing := standings.get(key, "new")) in ("held", "waiting"):
             return "replaced" if terms.can_update and live.get(key) != row else "unchanged"
-        return "cancelled" if outcomes.get(key) == "cancelled" else standing
+        return outcomes[key] if outcomes.get(key) in ("failed", "cancelled") else standing
 
     @cache
     def hour(quarter: int) -> str:
@@ -255,7 +253,7 @@ def _compare(
 
     states = list(map(state, keys, rows))
     held = [
-        standings.get(key) == "held" or (hold and each in ("new", "replaced"))
+        standings.get(key) == "held" or (found.is_on_hold and each in ("new", "replaced"))
         for key, each in zip(keys, states, strict=True)
     ]
     examples = [f"{key!r} in {taken[key]!r}" if key in taken else None for key in keys]

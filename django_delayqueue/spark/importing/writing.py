@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from ...campaigns.memory import Terms
-from ...campaigns.staging import WriteCounts
+from ...campaigns.publishing import WriteCounts
 from ...core import clock
 from ...db.store import Store
 from ..history import kept
