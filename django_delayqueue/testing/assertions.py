@@ -1,4 +1,4 @@
-"""What is waiting in a queue."""
+"""Assertions about what is waiting in a queue."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,7 @@ from ..queues import Queue
 
 __unittest = __tracebackhide__ = True  # both runners then report a failure at the test's own line
 
+# A failure lists this many messages.
 SHOWN = 10
 
 
@@ -33,7 +34,7 @@ class Waiting:
 
 
 def offered(queue: Queue[Any] | str) -> list[Waiting]:
-    """The queue's unfinished messages, due or not, in the order that they were offered."""
+    """Return the queue's unfinished messages, due or not, in the order that they were offered."""
     # A name covers the tasks that wait under it too.
     queues = [Queue.named(queue), *[each for each in registry.served() if each.name == queue]]
     stores = {each.kind: Store.of(each).require_keys() for each in queues}.values()
@@ -52,7 +53,7 @@ def offered(queue: Queue[Any] | str) -> list[Waiting]:
 
 
 def assert_offered(
-    queue: Queue[Any] | str, payload: Any = ANY, *, count: int | None = None, **expected: Any
+    queue: Queue[Any] | str, payload: object = ANY, *, count: int | None = None, **expected: Any
 ) -> list[Waiting]:
     """Assert that some messages match, or exactly `count`, and return them.
 
@@ -79,11 +80,12 @@ def assert_offered(
     return found
 
 
-def assert_not_offered(queue: Queue[Any] | str, payload: Any = ANY, **expected: Any) -> None:
+def assert_not_offered(queue: Queue[Any] | str, payload: object = ANY, **expected: Any) -> None:
+    """Assert that no message matches. The arguments are those of `assert_offered`."""
     assert_offered(queue, payload, count=0, **expected)
 
 
-def assert_enqueued(task: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
+def assert_enqueued(task: Any, /, *args: object, **kwargs: object) -> list[Any]:
     """Assert that a django.tasks task is waiting with these arguments, and return its results."""
     waiting, expected = enqueued(task), _as_arguments([args, kwargs])
     found = [each for each in waiting if expected == [each.args, each.kwargs]]
@@ -93,7 +95,7 @@ def assert_enqueued(task: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
 
 
 def enqueued(task: Any) -> list[Any]:
-    """The TaskResult of each unfinished run of a task, in the order that they were enqueued."""
+    """Return a TaskResult for each unfinished run of a task, in the order of their enqueuing."""
     from ..task_backend import DelayQueueBackend, queues, results  # the framework is optional
 
     if not isinstance(task.get_backend(), DelayQueueBackend):
@@ -105,7 +107,10 @@ def enqueued(task: Any) -> list[Any]:
 
 
 def _question_spelling(name: str) -> None:
-    """Nothing is ever offered to a misspelt queue. But a producer need not declare its queues."""
+    """Complain of a name that is not declared, since a misspelt queue is always empty.
+
+    Unless it resembles one that is, this only warns: a producer need not declare its queues.
+    """
     declared = {queue.name for queue in registry.kinds.values()}
     if name in declared:
         return
@@ -116,8 +121,8 @@ def _question_spelling(name: str) -> None:
     warnings.warn(f"{problem} {advice}", stacklevel=2)
 
 
-def _as_arguments(value: Any) -> Any:
-    """As the Tasks framework stores them, but leaving what it would refuse, such as ANY."""
+def _as_arguments(value: object) -> object:
+    """Convert a value as the Tasks framework would, but leave what it refuses, such as ANY."""
     from ..task_backend.frameworks import normalize_json
 
     if isinstance(value, Mapping):
@@ -127,14 +132,16 @@ def _as_arguments(value: Any) -> Any:
     return list(map(_as_arguments, value)) if isinstance(value, Sequence) else value
 
 
-def _as_stored(value: Any) -> Any:
-    """With lists for tuples, as JSON has it."""
+def _as_stored(value: object) -> object:
+    """Turn tuples into lists, as JSON does."""
     if isinstance(value, dict):
         return {name: _as_stored(item) for name, item in value.items()}
     return list(map(_as_stored, value)) if isinstance(value, list | tuple) else value
 
 
-def _expect(found: list[Any], count: int | None, what: str, waiting: list[Any]) -> None:
+def _expect(
+    found: Sequence[object], count: int | None, what: str, waiting: Sequence[object]
+) -> None:
     if bool(found) if count is None else len(found) == count:
         return
     lines = [

@@ -10,6 +10,7 @@ from unittest import mock
 
 from asgiref.sync import async_to_sync
 from django.db import Error, connections, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Min, Q
 from django.utils import timezone
 
@@ -29,81 +30,6 @@ from ..worker.exactly_once import executor_for
 from ..worker.executor import Executor
 from ..worker.results import complete
 from ..worker.run import Run, split
-
-# JOINED Running handlers in a TestCase's transaction, which never commits and which an error
-# JOINED breaks.
-
-
-@contextmanager
-def running_callbacks() -> Iterator[None]:
-    """Run the block's `on_commit` callbacks when it ends, as a commit would have."""
-    earlier = {each: len(_compat.commit_callbacks(each)) for each in _in_test_transaction()}
-    yield
-    for connection, count in earlier.items():
-        while len(_compat.commit_callbacks(connection)) > count:
-            callback, robust = _compat.pop_commit_callback(connection, count)
-            with suppress(Exception) if robust else nullcontext():
-                callback()
-
-
-def _in_test_transaction() -> list[Any]:
-    """The connections whose innermost `atomic()` is a TestCase's."""
-    opened = connections.all(initialized_only=True)
-    return [each for each in opened if _compat.blocks_from_testcase(each)[-1:] == [True]]
-
-
-def savepoints() -> ExitStack:
-    """A block after which the test's transaction is usable, even if a query in it has failed."""
-    stack = ExitStack()
-    for connection in _in_test_transaction():
-        block = _compat.testcase_atomic(connection.alias)  # so that waits are allowed in it
-        block.__enter__()
-        stack.callback(_leave, block)
-    return stack
-
-
-def _leave(block: transaction.Atomic) -> None:
-    # A worker keeps what a failing handler has written, and so does this. Django rolls back to the
-    # savepoint only if the transaction is broken.
-    with suppress(Error):
-        block.__exit__(None, None, None)
-
-
-# JOINED Moving time forward, for the queue and for `timezone.now()` in its handlers.
-
-
-class _MovedDatetime:
-    """Stands in for the class in `django.utils.timezone`, and so reaches every name of `now`."""
-
-    def __init__(self, original: type[datetime]) -> None:
-        self._original = original
-
-    def now(self, tz: tzinfo | None = None) -> datetime:
-        return self._original.now(tz) + clock.correction * clock.MILLISECOND
-
-    def __call__(self, *args: Any, **kwargs: Any) -> datetime:
-        return self._original(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
-
-    def __instancecheck__(self, value: object) -> bool:
-        return isinstance(value, self._original)
-
-
-@contextmanager
-def time_travel() -> Iterator[Callable[[int], None]]:
-    """Yield a way to move on to a time. It adds to whatever time-machine or freezegun has done."""
-
-    def move_to(at_ms: int) -> None:
-        clock.correction += max(at_ms - clock.now_ms(), 0)
-
-    with (
-        mock.patch.object(clock, "correction", clock.correction),
-        mock.patch.object(timezone, "datetime", _MovedDatetime(vars(timezone)["datetime"])),
-    ):
-        yield move_to
-
 
 OWNER = "drain"
 
@@ -133,6 +59,7 @@ adrain = async_twin(drain)
 
 
 def _served(asked: Sequence[QueueRef]) -> list[Declaration]:
+    """Return the queues that were asked for, or all that a worker would serve."""
     served = registry.served()
     chosen = []
     for each in asked:
@@ -147,6 +74,8 @@ def _served(asked: Sequence[QueueRef]) -> list[Declaration]:
 
 
 class _Drain:
+    """One call of `drain`."""
+
     def __init__(self, asked: Sequence[QueueRef], raise_errors: bool, most: int) -> None:
         self.count = 0
         self._raise_errors = raise_errors
@@ -157,14 +86,15 @@ class _Drain:
         self._executors = list(map(_executor, stores))
 
     def while_due(self) -> int:
-        """Return a time at which nothing more could be claimed."""
+        """Run what is due, and return a time at which nothing more could be claimed."""
         while True:
             looked_at = clock.now_ms()
             if not sum(self._take_turn(executor) for executor in self._executors):
                 return looked_at
 
     def until(self, end: int) -> None:
-        with time_travel() as move_to:
+        """Run what is due, move time on to what falls due next, and so on up to `end`."""
+        with _time_travel() as move_to:
             while True:
                 began_at, next_tick = clock.now_ms(), cron.refresh(self._queues)
                 for schedules in self._stored:
@@ -184,8 +114,9 @@ class _Drain:
                 move_to(min(upcoming))
 
     def _take_turn(self, executor: Executor) -> bool:
+        """Claim, run and ack one call's messages. Return whether anything happened."""
         store, handler = executor.store, executor.handler
-        with running_callbacks():
+        with _running_callbacks():
             claimed = claim_due(
                 store,
                 next_due(store),
@@ -220,12 +151,12 @@ class _Drain:
 
 
 def _executor(store: Store) -> Executor:
-    """It calls any handler from this thread, and keeps a failed query from spoiling the test."""
+    """Return an executor that calls any handler from this thread, inside savepoints."""
     executor = executor_for(store, partial(transaction.atomic, store.using))
     call = async_to_sync(executor.acall) if executor.handler.is_async else executor.call
 
     def call_in_savepoints(run: Run, leases: list[Lease]) -> None:
-        with savepoints():
+        with _savepoints():
             copy_context().run(call, run, leases)
 
     executor.call = call_in_savepoints  # type: ignore[method-assign]
@@ -234,15 +165,89 @@ def _executor(store: Store) -> Executor:
 
 def _emit(exits: Exits) -> None:
     for lease, exit in announce.of_interest(exits).items():
-        with savepoints():
+        with _savepoints():
             announce.emit({lease: exit})
 
 
 def _next_claim_times(executor: Executor, after: int) -> list[int | None]:
-    """The next times at which a claim may find something."""
+    """Return the next times at which a claim may find something."""
     store = executor.store
     later = store.rows.filter(executor.handler.where or Q(), scheduledAt__gt=after)
     due = later.aggregate(first=Min("scheduledAt"))["first"]
     reopens = limits.next_expiry(store) if store.spec.is_limited else None
     unblocks = None if store.spec.groups is None else permits.next_expiry(store)
     return [due and clock.to_ms(due), reopens, unblocks]
+
+
+# A TestCase's transaction never commits, and an error breaks it
+
+
+@contextmanager
+def _running_callbacks() -> Iterator[None]:
+    """Run the block's `on_commit` callbacks when it ends, as a commit would have."""
+    earlier = {each: len(_compat.commit_callbacks(each)) for each in _in_test_transaction()}
+    yield
+    for connection, count in earlier.items():
+        while len(_compat.commit_callbacks(connection)) > count:
+            callback, robust = _compat.pop_commit_callback(connection, count)
+            with suppress(Exception) if robust else nullcontext():
+                callback()
+
+
+def _in_test_transaction() -> list[BaseDatabaseWrapper]:
+    """Return the connections whose innermost `atomic()` is a TestCase's."""
+    opened = connections.all(initialized_only=True)
+    return [each for each in opened if _compat.blocks_from_testcase(each)[-1:] == [True]]
+
+
+def _savepoints() -> ExitStack:
+    """Open a block that leaves the test's transaction usable, even if a query in it fails."""
+    stack = ExitStack()
+    for connection in _in_test_transaction():
+        block = _compat.testcase_atomic(connection.alias)  # so that waits are allowed in it
+        block.__enter__()
+        stack.callback(_leave, block)
+    return stack
+
+
+def _leave(block: transaction.Atomic) -> None:
+    # A worker keeps what a failing handler has written, and so does this. Django rolls back to the
+    # savepoint only if the transaction is broken.
+    with suppress(Error):
+        block.__exit__(None, None, None)
+
+
+# Moving time forward, for the queue and for `timezone.now()` in its handlers
+
+
+@contextmanager
+def _time_travel() -> Iterator[Callable[[int], None]]:
+    """Yield a way to move on to a time. It adds to whatever time-machine or freezegun has done."""
+
+    def move_to(at_ms: int) -> None:
+        clock.correction += max(at_ms - clock.now_ms(), 0)
+
+    with (
+        mock.patch.object(clock, "correction", clock.correction),
+        mock.patch.object(timezone, "datetime", _MovedDatetime(vars(timezone)["datetime"])),
+    ):
+        yield move_to
+
+
+class _MovedDatetime:
+    """Stands in for the class in `django.utils.timezone`, and so reaches every name of `now`."""
+
+    def __init__(self, original: type[datetime]) -> None:
+        self._original = original
+
+    def now(self, tz: tzinfo | None = None) -> datetime:
+        return self._original.now(tz) + clock.correction * clock.MILLISECOND
+
+    def __call__(self, *args: Any, **kwargs: Any) -> datetime:
+        return self._original(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._original, name)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, self._original)

@@ -21,7 +21,11 @@ _HAS_STARTED = "This at-most-once task was interrupted or raised Retry, and may 
 
 
 class AtMostOnce:
-    """An at-most-once queue deletes the row. Elsewhere it stays readable, and its trail says so."""
+    """Stores that messages have started, so that no crash can make them run again.
+
+    An at-most-once queue deletes the row. Elsewhere the row stays readable, and its trail says that
+    it has started.
+    """
 
     def __init__(self, store: Store, handler: Handler) -> None:
         self._is_whole_queue = store.spec.delivery == "at-most-once"
@@ -39,7 +43,7 @@ class AtMostOnce:
         return exits.fatal(Fail(_HAS_STARTED) if asks_again else error)
 
     def start(self, run: Run, leases: list[Lease]) -> list[Lease]:
-        """Return those that may be handled. The others get their results."""
+        """Store the start, and return the leases that may be handled. The others get results."""
         ours = list(filter(self.applies_to, leases))
         # A child's row stays too, or after a crash nothing would tell its parent.
         staying = [each for each in ours if not self._is_whole_queue or gather_id_of(each.key)]
@@ -53,6 +57,7 @@ class AtMostOnce:
         return [lease for lease in leases if lease not in refused]
 
     def _delete(self, leases: list[Lease]) -> Results:
+        """Delete the rows, and return results for any that could not be."""
         store = self._store
         rows = store.run(lambda: store.by_id([lease.id for lease in leases]))
         deleted = store.run(lambda: finish(store, dict.fromkeys(leases, Removal.STARTED)))
@@ -61,6 +66,7 @@ class AtMostOnce:
         return {lease: exits.RELEASED for lease in leases if lease not in deleted}
 
     def _note(self, leases: list[Lease]) -> Results:
+        """Add the start to the trails, and return results for any that must not run."""
         store, refused = self._store, Results()
         trails = store.run(lambda: store.table.read(store.kind, leases, "trail"))
         for lease in leases:

@@ -1,4 +1,4 @@
-"""The thread that acks in batches and renews leases. It runs no code of the project's."""
+"""The two threads that follow the handlers: one acks and renews, and one announces the exits."""
 
 import math
 import threading
@@ -27,6 +27,7 @@ from .threads import ThreadPool
 
 # Acks are delayed by this many seconds so that they can be written in one batch.
 LINGER = 0.01
+# An ack whose row is locked is tried again after this many seconds.
 LOCKED_RETRY = 0.05
 # A stuck handler ends only with its process, which cannot write afterwards. So the process's last
 # act is to cut that handler's lease down to this many seconds.
@@ -36,6 +37,12 @@ _poller_of = attrgetter("poller")
 
 
 class Completer:
+    """Stores the results of jobs in batches, and renews the leases of those that have none yet.
+
+    It runs none of the project's code, and waits for no locked row, since either could cost a
+    lease.
+    """
+
     def __init__(
         self, emit: Callable[[Exits], None], ring: Callable[[], None], deadlines: Deadlines
     ) -> None:
@@ -47,7 +54,9 @@ class Completer:
         self._ring = ring
         self._deadlines = deadlines
         self._done: deque[Job] = deque()
+        """Handed over by the pools, and not yet seen by this thread."""
         self._unstored: dict[Job, None] = {}
+        """Seen, and waiting to be stored. It is a set that keeps its order."""
         self._stuck: set[Job] = set()
         """Abandoned jobs whose results are stored. They keep their keys and their places."""
         self._has_stored_all = self._lets_go = False
@@ -63,7 +72,7 @@ class Completer:
         self.thread.start()
 
     def add(self, job: Job, results: Results | None) -> None:
-        """`results` is None if an error in the worker cut the job short."""
+        """Take a job that has ended. `results` is None if an error in the worker cut it short."""
         if job.is_abandoned:
             job.has_returned = True
         else:
@@ -71,6 +80,11 @@ class Completer:
             self._done.append(job)
         if not self._news.is_set():
             self._news.set()
+
+    def give_back(self, jobs: Sequence[Job]) -> None:
+        """Release the messages of jobs that have not started."""
+        for job in jobs:
+            self.add(job, job.give_back())
 
     def abandon(self, job: Job, *, may_be_victim: bool) -> None:
         """Store the end of a job whose handler goes on. It keeps its key and place meanwhile."""
@@ -99,7 +113,7 @@ class Completer:
         return self._has_stored_all or not self.thread.is_alive()
 
     def let_go(self, patience: float) -> None:
-        """For a process that is about to exit. If this fails, the leases lapse as usual."""
+        """Cut stuck handlers' leases short, as the process exits. Failing that, they lapse."""
         self._lets_go = True
         self._news.set()
         if self.thread.is_alive():
@@ -127,6 +141,7 @@ class Completer:
         connections.close()
 
     def _gather(self) -> None:
+        """Wait for jobs to end, or for the next renewals, and let a small batch fill up."""
         until_renewal = self.turned_at + self._tick - time.monotonic()
         self._news.wait(min(LOCKED_RETRY, until_renewal) if self._unstored else until_renewal)
         few = 0 < len(self._done) < conf.options().MAX_BATCH_SIZE // 2
@@ -151,6 +166,7 @@ class Completer:
         self.turned_at = began
 
     def _watch_all(self, now: float) -> None:
+        """Read the rows of running jobs, so that their handlers hear of a cancel."""
         self._watched_at = now
         running = self.jobs.matching(lambda job: job.attempting and job.watched(now))
         for poller, jobs in grouped(running, _poller_of).items():
@@ -164,7 +180,10 @@ class Completer:
                 self._ring()
 
     def _try(self, poller: QueuePoller, errors: ErrorBackoff, work: Callable[[], None]) -> bool:
-        """A failure holds up nothing else, except on a connection that has been lost."""
+        """Do some work for a queue, and return whether it worked.
+
+        A failure holds up nothing else, except on a connection that has been lost.
+        """
         store = poller.store
         if store.using in self._unreachable:
             return False
@@ -182,6 +201,7 @@ class Completer:
         return True
 
     def _store_or_drop(self, poller: QueuePoller, jobs: list[Job]) -> None:
+        """Store these jobs, and give up on any whose error would only come again."""
         try:
             self._store(poller, jobs)
             poller.ack_errors.ended()
@@ -197,7 +217,7 @@ class Completer:
             self._forget(jobs)
 
     def _store(self, poller: QueuePoller, jobs: list[Job]) -> None:
-        """A job with a row that is locked stays, to be tried again."""
+        """Store these jobs' results. One with a locked row stays, to be tried again."""
         results: Results = {}
         for job in jobs:
             if job.is_abandoned and not job.has_returned:
@@ -218,6 +238,7 @@ class Completer:
         self._forget(jobs)
 
     def _store_stuck(self, job: Job) -> None:
+        """Store the result of a job whose handler has not returned, and go on renewing it."""
         store, results = job.poller.store, job.to_store
         completed = complete(store, results, wait=False, runs_are_over=False, emit=self._emit)
         job.to_store = {lease: results[lease] for lease in completed.locked}
@@ -233,12 +254,10 @@ class Completer:
         self.jobs.remove(jobs)
 
 
-# JOINED Logs, signals and hooks run on a thread of their own, so that a slow receiver costs no
-# JOINED lease.
-
-
 @dataclass(eq=False)
 class _Batch:
+    """Exits that wait to be announced."""
+
     exits: Exits
     announcer: "Announcer"
     session: Session | None = None
@@ -252,6 +271,8 @@ class _Batch:
 
 
 class Announcer(ThreadPool[_Batch]):
+    """Runs logs, signals and hooks on a thread of its own, so a slow receiver costs no lease."""
+
     def __init__(self, ring: Callable[[], None], deadlines: Deadlines) -> None:
         super().__init__(1, lambda *_: ring(), ring, deadlines)
         self.moved_at = 0.0
@@ -263,6 +284,7 @@ class Announcer(ThreadPool[_Batch]):
 
     @property
     def is_behind(self) -> bool:
+        """Whether so many exits are waiting that claims should pause."""
         return (
             sum(len(batch.exits) for batch in self.waiting.copy()) > conf.options().MAX_BATCH_SIZE
         )

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -22,21 +22,37 @@ from ..lifecycle import handler_context
 from .log import logger
 
 CONNECT_TIMEOUT = 10
+TICK = 0.5
+# The answer to a statement of our own is overdue after this many seconds, going by the lease.
+SHORTEST, LONGEST = 2.0, 10.0
+# A handler's statement may spend a long time in the driver before any of it reaches the server.
+HANDLERS_DEADLINE = 30.0
+# A call that goes on for this long when it cannot be cut, or has been, will never end.
+HOPELESS_AFTER = 120.0
+
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False, slots=True)
 class Call:
+    """One wait for the database."""
+
     is_handlers: bool
+    """Whether a handler made it, and not the worker itself."""
     began: float
     checked_at: float
     """When it was last seen to be in good health."""
     asked_at: float | None = None
-    activity: db.Activity | None = None
+    """When the server was asked about it. `activity` is the answer."""
+    activity: Activity | None = None
     was_cut: bool = False
     was_reported: bool = False
 
 
 class WatchedConnection:
+    """Wraps a connection's methods, to note when it is waiting for its database."""
+
     on_read_only: Callable[["WatchedConnection"], None]
 
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
@@ -47,7 +63,7 @@ class WatchedConnection:
         self.session: db.Session | None = None
         # Django gives each thread its own connection, so none of this reaches the site's.
         connection.execute_wrappers.insert(0, self._statement)
-        wrappers: dict[str, Any] = {
+        wrappers: dict[str, Callable[..., object]] = {
             **dict.fromkeys(("connect", "commit", "rollback", "set_autocommit"), self._own),
             "is_usable": self._is_usable,
             "chunked_cursor": self._chunked_cursor,
@@ -63,29 +79,29 @@ class WatchedConnection:
         watched: WatchedConnection = vars(connection)["delayqueue_watched"]
         return watched
 
-    def _params(self, get: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def _params(self, get: Callable[[], dict[str, object]]) -> dict[str, object]:
         return {"connect_timeout": CONNECT_TIMEOUT, **get()} if self.server.session_class else get()
 
-    def _statement(self, execute: Callable[..., Any], *args: Any) -> Any:
+    def _statement(self, execute: Callable[..., object], *args: object) -> object:
         return self._wait(bool(handler_context.current.get()), partial(execute, *args))
 
-    def _own(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _own(self, method: Callable[..., object], *args: object, **kwargs: object) -> object:
         return self._wait(False, partial(method, *args, **kwargs))
 
-    def _is_usable(self, is_usable: Callable[[], bool]) -> Any:
+    def _is_usable(self, is_usable: Callable[[], bool]) -> bool:
         try:
             return self._wait(False, is_usable)
         finally:
             self.session = None  # PyMySQL's ping may reconnect
 
-    def _chunked_cursor(self, make: Callable[[], Any]) -> Any:
-        """That of `iterator()`, which goes back to the server for each chunk."""
+    def _chunked_cursor(self, make: Callable[[], T]) -> T:
+        """Watch the cursor of `iterator()`, which goes back to the server for each chunk."""
         cursor = make()
         for name in ("fetchmany", "close"):
             setattr(cursor, name, partial(self._statement, getattr(cursor, name)))
         return cursor
 
-    def _wait(self, is_handlers: bool, wait: Callable[[], Any]) -> Any:
+    def _wait(self, is_handlers: bool, wait: Callable[[], T]) -> T:
         now, outer = time.monotonic(), self.call
         if self.connection.connection is None:
             self.opened_at, self.session = now, None
@@ -106,15 +122,9 @@ def has_call_under_way(connection: BaseDatabaseWrapper) -> bool:
     return WatchedConnection.of(connection).call is not None
 
 
-TICK = 0.5
-SHORTEST, LONGEST = 2.0, 10.0
-# A handler's statement may spend a long time in the driver before any of it reaches the server.
-HANDLERS_DEADLINE = 30.0
-# A call that goes on for this long when it cannot be cut, or has been, will never end.
-HOPELESS_AFTER = 120.0
-
-
 class Deadlines:
+    """A thread that looks at every call under way, and cuts those whose connections are dead."""
+
     def __init__(
         self,
         aliases: Collection[str],
@@ -137,7 +147,7 @@ class Deadlines:
         self._closing.set()
 
     def watch(self, connection: BaseDatabaseWrapper) -> WatchedConnection | None:
-        """None unless its database has one of the worker's queues."""
+        """Watch a connection from now on, unless its database has none of the worker's queues."""
         if connection.alias not in self._failed_at:
             return None
         watched = WatchedConnection.of(connection)
@@ -147,13 +157,15 @@ class Deadlines:
         return watched
 
     def failed_at(self, alias: str) -> float:
-        """When a connection was last found silent or read-only. Older ones probably are too."""
+        """Return when a connection was last found silent or read-only."""
         return self._failed_at[alias]
 
     def is_stale(self, watched: WatchedConnection) -> bool:
+        """Whether it was opened before another was found dead, and so probably is too."""
         return watched.opened_at < self._failed_at[watched.connection.alias]
 
     def report_failure(self, watched: WatchedConnection) -> None:
+        """Note that a connection is dead, which makes all that are open now stale."""
         if not self.is_stale(watched):
             self._failed_at[watched.connection.alias] = self.last_failure = time.monotonic()
             in_background(watched.server.reset_pool)
@@ -182,6 +194,7 @@ class Deadlines:
                     self._inspect(watched, call)
 
     def _inspect(self, watched: WatchedConnection, call: Call) -> None:
+        """Take an overdue call one step on: ask the server, then cut it, and at last give up."""
         now, session = time.monotonic(), watched.session
         is_trusted = call.is_handlers and not self.is_stale(watched)
         if now < call.checked_at + (HANDLERS_DEADLINE if is_trusted else self._deadline):

@@ -7,7 +7,6 @@ before anything has started, so it uses no attempt, and an at-most-once one can 
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from django.db import Error
 from django.db.models import F
@@ -22,14 +21,18 @@ from ..lifecycle.tracebacks import text_of
 from .log import logger
 from .run import Run
 
+# After this long with no worker that has the code, the message is run, and fails.
 PATIENCE_MS = 24 * 3600 * 1000
+# It is put off by a tenth of the time that it has waited, within these bounds.
 SHORTEST_DELAY_MS, LONGEST_DELAY_MS = 5_000, 300_000
 LOG_EVERY_MS = 60_000
 Obstacles = dict[Lease, Exception]
 
 
 class Declining:
-    def __init__(self, store: Store, obstacle_of: Callable[[Any], Exception | None]) -> None:
+    """Puts off the messages for which a handler's `obstacle` gives a reason."""
+
+    def __init__(self, store: Store, obstacle_of: Callable[[object], Exception | None]) -> None:
         self._store, self._obstacle_of = store, obstacle_of
         self._logged: set[str] = set()
         self._logged_since = 0
@@ -39,7 +42,7 @@ class Declining:
         return {lease: error for lease in leases if (error := self._obstacle_of(lease.payload))}
 
     def put_off(self, run: Run, leases: list[Lease], obstacles: Obstacles) -> list[Lease]:
-        """Return those to be handled. That includes any that has waited a day, and now fails."""
+        """Put these off, and return the rest, with any that has waited a day and now fails."""
         for lease, error in obstacles.items():
             try:
                 if due_at := self._store.run(partial(self._note, lease, error)):
@@ -80,11 +83,9 @@ class Declining:
         if rate is None:
             return
         ends = rate.counts_until(store.table.read(store.kind, [lease], "lastAttemptAt")[lease.id])
-        permits = store.related_table(app_models.Permit).filter(
-            queue=store.queue.name, holder=STARTS
-        )
+        permits = store.related_table(app_models.Permit).filter(queue=store.queue.name)
         # The first of these is the claim's own, or one that ends sooner, so the rate still holds.
-        counted = permits.filter(expiresAt__gte=ends, amount__gt=0)
+        counted = permits.filter(holder=STARTS, expiresAt__gte=ends, amount__gt=0)
         if ends > clock.now_ms() and (first := counted.order_by("expiresAt").first()):
             counted.filter(pk=first.pk).update(amount=F("amount") - 1)
 
@@ -98,7 +99,7 @@ class Declining:
             logger.warning(text, lease, reason, exc_info=error.__cause__)
 
 
-def _is_still_waiting(lease: Lease, events: Any) -> bool:
+def _is_still_waiting(lease: Lease, events: object) -> bool:
     """Whether no worker has run the message since it was last declined."""
     entry = trail.last_declined(events)
     if entry is None or entry.get("attempt") != lease.attempt:

@@ -1,4 +1,15 @@
-"""Claiming: which queue's turn it is, and how much it takes."""
+"""Claiming messages, and handing them to the pools that run them.
+
+The claiming thread calls `dispatch` and sleeps for `sleep_time`, over and over. Each call is a
+*round*:
+
+1. For each pool that wants work, `Turns` picks the queues that are worth a look.
+2. One peek for each table tells which of them have something due. The others rest.
+3. Those that do get a *turn* each, and the one that has waited longest goes first. A turn decides
+   how many messages to take, claims them, submits them as jobs, and plans the queue's next look.
+
+What is remembered of a queue from one round to the next is in its `QueuePoller`.
+"""
 
 import math
 import random
@@ -6,7 +17,6 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from heapq import heappop, heappush
 from operator import attrgetter
 
 from django.db import OperationalError
@@ -18,84 +28,22 @@ from ..groups.claiming import awaits_limits, with_expiry
 from ..lifecycle import limits
 from ..lifecycle.claim import Claimed, claim_due
 from ..lifecycle.exits import Deferred, Exits
-from ..lifecycle.limits import paused_names
 from .completer import LAST_LEASE, Completer
 from .jobs import Job, jobs_of, latest_start, unwanted_job
 from .log import ErrorBackoff
-from .poller import QueuePoller
+from .poller import QueuePoller, Turns
 from .schedules import DowntimeCheck
 from .supervision.watchdog import Watchdog
 from .threads import Pool
 from .wakeup import Wakeup
 
-# JOINED Which of a pool's queues to look at next, at a cost that does not grow with their
-# JOINED number.
-
-# A round looks at this many of the queues in line. The pool is usually full before the last.
-FRONT = 16
-
-
-class Turns:
-    """A queue is either in line, because it may have something due, or resting until `look_at`."""
-
-    def __init__(self, pollers: Sequence[QueuePoller]) -> None:
-        self._pollers = pollers
-        self._numbers = {poller: number for number, poller in enumerate(pollers)}
-        self._woken: set[QueuePoller] = set(pollers)
-        self._resting = set(pollers)
-        # Both are heaps, of a time and a poller's number.
-        self._line: list[tuple[float, int]] = []
-        self._alarms: list[tuple[float, int]] = []
-        for poller in pollers:
-            poller.wake_list = self._woken
-
-    @property
-    def in_line(self) -> int:
-        return len(self._line)
-
-    @property
-    def look_at(self) -> float:
-        return 0.0 if self._line or self._woken else self._first_alarm()
-
-    def take(self, *, everywhere: bool) -> list[QueuePoller]:
-        """The front of the line, and those whose rest is over. Each has to be put back."""
-        now, rested = time.monotonic(), set(self._resting if everywhere else ())
-        while self._first_alarm() <= now:
-            rested.add(self._pollers[heappop(self._alarms)[1]])
-        for _ in range(len(self._woken)):
-            woken = self._woken.pop()
-            woken.look_again()
-            rested.add(woken)
-        rested &= self._resting
-        self._resting -= rested
-        most = len(self._line) if everywhere else min(len(self._line), FRONT)
-        front = [self._pollers[heappop(self._line)[1]] for _ in range(most)]
-        return front + sorted(rested, key=self._numbers.__getitem__)
-
-    def put_back(self, poller: QueuePoller) -> None:
-        if poller.look_at <= time.monotonic() and poller.is_due():
-            heappush(self._line, (poller.turn, self._numbers[poller]))
-        else:
-            self._resting.add(poller)
-            heappush(self._alarms, (poller.look_at, self._numbers[poller]))
-
-    def is_next(self, poller: QueuePoller) -> bool:
-        """For one that has been taken: whether none that is still in line has waited longer."""
-        return not self._line or poller.turn <= self._line[0][0]
-
-    def _first_alarm(self) -> float:
-        while self._alarms:
-            look_at, number = self._alarms[0]
-            if look_at == self._pollers[number].look_at:
-                return look_at
-            heappop(self._alarms)  # its queue was woken early
-        return math.inf
-
-
+# A write this recent is proof enough that the holders of leases could write too.
 TAKEOVER_CHECK_MS = 100
 
 
 class Dispatcher:
+    """Decides which queue claims next, and how much."""
+
     def __init__(
         self,
         pollers: Sequence[QueuePoller],
@@ -107,72 +55,44 @@ class Dispatcher:
         allowance: int | None,
     ) -> None:
         self.pollers = pollers
-        if allowance is not None:  # or the same queues would use it up in every process
-            for poller in pollers:
-                poller.turn = -random.random()
+        self._owner, self._emit = owner, emit
+        self._completer, self._wakeup, self._watchdog = completer, wakeup, watchdog
+        self.allowance = allowance
+        """How many more messages this process may claim, under --max-messages."""
+        if allowance is not None:
+            for poller in pollers:  # or the same queues would use it up in every process
+                poller.claimed_at = -random.random()
         by_pool = grouped(pollers, attrgetter("pool"))
         self._turns: dict[Pool[Job], Turns] = {pool: Turns(by_pool[pool]) for pool in by_pool}
-        self.pools = list(by_pool)
-        self.allowance = allowance
-        """How many more messages this process may claim."""
         self._downtime = DowntimeCheck([poller.store for poller in pollers])
-        self._owner = owner
-        self._completer = completer
-        self._wakeup = wakeup
-        self._emit = emit
-        self._watchdog = watchdog
         self.is_stopping = False
         self.claimed_from: set[str] = set()
         """The names of the queues that have had jobs here."""
-        self._put_off_until = 0
+        self._keys_free_at = 0
         """When the last message is due that only waits a moment for an earlier run of its key."""
         self._has_suspects = False
-        """Nothing more is claimed until all has ended, so that suspects run by themselves."""
+        """Whether claims wait for all jobs to end, so that a suspect crashes nothing else."""
 
     def dispatch(self, *, everywhere: bool = False) -> bool:
-        """Give each queue that is worth a look one turn. False if none had anything to offer.
+        """Run one round. Return False if it found no work, and none that is only held back.
 
-        A table that cannot be read, or a queue whose claim fails, holds up no other.
+        With `everywhere`, peek at the resting queues too. A burst does so before it ends.
         """
-        self._give_back_stale()
+        self._give_back_stale_jobs()
         if not self._may_claim():
             return True
         hungry = [turns for pool, turns in self._turns.items() if pool.is_hungry]
         pollers = [poller for turns in hungry for poller in turns.take(everywhere=everywhere)]
         try:
-            found = self._give_turns(pollers, everywhere)
+            due, has_failed = self._find_due(pollers, everywhere)
+            found = self._give_turns(due, everywhere) or has_failed
         finally:
             for poller in pollers:
                 self._turns[poller.pool].put_back(poller)
-        if found or not everywhere:
-            return found
-        return clock.now_ms() <= self._put_off_until or any(map(_awaits_group_limits, self.pollers))
-
-    def _give_turns(self, pollers: list[QueuePoller], everywhere: bool) -> bool:
-        due: list[QueuePoller] = []
-        found = False
-        for sharing in grouped(pollers, lambda poller: poller.store.location).values():
-            try:
-                with sharing[0].takeover.attempt():
-                    due += self._peek(sharing, everywhere)
-                sharing[0].table_errors.ended()
-            except Exception as error:
-                found = _put_off(sharing, sharing[0].table_errors, error)
-        waiting = Counter(poller.pool for poller in due)
-        for poller in sorted(due, key=attrgetter("turn")):
-            pool, turns = poller.pool, self._turns[poller.pool]
-            if pool.is_hungry and turns.is_next(poller) and self._may_claim():
-                try:
-                    found |= self._take_turn(poller, rivals=waiting[pool] + turns.in_line)
-                    found = found or (everywhere and _awaits_takeover(poller))
-                    poller.claim_errors.ended()
-                except Exception as error:
-                    found = _put_off([poller], poller.claim_errors, error)
-            waiting[pool] -= 1
-        return found
+        return found or (everywhere and self._is_work_held_back())
 
     def sleep_time(self) -> float:
-        """How long nothing is left to do, unless somebody rings."""
+        """Return the seconds until the next round. A full pool is asked to ring sooner."""
         wake_at = math.inf
         for pool, turns in self._turns.items():
             pool.awaited = True  # before the test, or a thread that finishes now would not ring
@@ -184,118 +104,146 @@ class Dispatcher:
 
     def _may_claim(self) -> bool:
         leased = len(self._completer.jobs)
-        self._has_suspects &= leased > 0
-        most = 3 * conf.options().MAX_BATCH_SIZE + sum(pool.width for pool in self.pools)
-        return (
-            not (self._has_suspects or self.is_stopping) and leased < most and self.allowance != 0
-        )
+        if not leased:
+            self._has_suspects = False
+        if self._has_suspects or self.is_stopping or self.allowance == 0:
+            return False
+        # Jobs count until their acks are stored, so claims cannot run away from the completer.
+        return leased < 3 * conf.options().MAX_BATCH_SIZE + sum(pool.width for pool in self._turns)
 
-    def _give_back_stale(self) -> None:
-        for pool in self.pools:
+    def _give_back_stale_jobs(self) -> None:
+        """Release the jobs that have waited too long for a thread, so another worker can try."""
+        for pool in self._turns:
             if _stale_at(pool) <= time.monotonic():
-                for job in pool.take_back():
-                    self._completer.add(job, job.give_back())
+                self._completer.give_back(pool.take_back())
 
-    def _peek(self, pollers: list[QueuePoller], afresh: bool) -> list[QueuePoller]:
-        """Which of one table's queues are due. It takes one query, and one for each with groups."""
-        began = time.monotonic()
-        due = [] if afresh else [poller for poller in pollers if poller.may_resume(began)]
-        if any(poller.has_slow_peeks for poller in due):  # a pause cannot wait for the next one
-            names = paused_names(pollers[0].store)
+    def _is_work_held_back(self) -> bool:
+        """Whether some messages only wait for a key to be free, or for a group's limits."""
+        unpaused = (poller for poller in self.pollers if poller.next_due)
+        is_key_taken = clock.now_ms() <= self._keys_free_at
+        return is_key_taken or any(awaits_limits(poller.store) for poller in unpaused)
+
+    # Which queues have something due
+
+    def _find_due(self, pollers: list[QueuePoller], afresh: bool) -> tuple[list[QueuePoller], bool]:
+        """Return those that are due, and whether a table failed, which holds up no other."""
+        due, has_failed = [], False
+        for sharing in grouped(pollers, lambda poller: poller.store.location).values():
+            try:
+                with sharing[0].takeover.attempt():
+                    due += self._due_in_table(sharing, afresh)
+                sharing[0].table_errors.ended()
+            except Exception as error:
+                _back_off(sharing, sharing[0].table_errors, error)
+                has_failed = True
+        return due, has_failed
+
+    def _due_in_table(self, pollers: list[QueuePoller], afresh: bool) -> list[QueuePoller]:
+        """Peek at those that need it, with one query, and one more for each queue with groups."""
+        began, store = time.monotonic(), pollers[0].store
+        due = [] if afresh else [poller for poller in pollers if poller.may_skip_peek(began)]
+        # A peek is what tells of a pause, and after a slow one the next is too long in coming.
+        if any(poller.has_slow_peeks for poller in due):
+            names = limits.paused_names(store)
             due = [poller for poller in due if poller.store.queue.name not in names]
-        resuming = set(due)
-        if unknown := [poller for poller in pollers if poller not in resuming]:
-            peek = pollers[0].store.dialect.due_index.peek(
-                [poller.store.kind for poller in unknown]
-            )
-            took = time.monotonic() - began
-            for poller in unknown:
-                paused = poller.store.queue.name in peek.paused
-                fronts = peek.next_due[poller.store.kind]
-                poller.peeked([] if paused else with_expiry(poller.store, fronts), took)
-                if poller.is_due():
-                    due.append(poller)
-                else:
-                    poller.claim_errors.ended()
-                    poller.rest(self._wakeup.poll_interval(poller))
+        skipping = set(due)
+        if not (unknown := [poller for poller in pollers if poller not in skipping]):
+            return due
+        peek = store.dialect.due_index.peek([poller.store.kind for poller in unknown])
+        took = time.monotonic() - began
+        for poller in unknown:
+            is_paused = poller.store.queue.name in peek.paused
+            fronts = peek.next_due[poller.store.kind]
+            poller.note_peek([] if is_paused else with_expiry(poller.store, fronts), took)
+            if poller.is_due():
+                due.append(poller)
+            else:
+                poller.claim_errors.ended()
+                poller.rest(self._wakeup.poll_interval(poller))
         return due
 
+    # Their turns
+
+    def _give_turns(self, due: list[QueuePoller], everywhere: bool) -> bool:
+        """Return whether any may have work. A queue whose claim fails holds up no other."""
+        found = False
+        still_to_come = Counter(poller.pool for poller in due)
+        for poller in sorted(due, key=attrgetter("claimed_at")):
+            pool, turns = poller.pool, self._turns[poller.pool]
+            if pool.is_hungry and turns.is_next(poller) and self._may_claim():
+                try:
+                    found |= self._take_turn(poller, rivals=still_to_come[pool] + turns.in_line)
+                    found = found or (everywhere and _awaits_takeover(poller))
+                    poller.claim_errors.ended()
+                except Exception as error:
+                    _back_off([poller], poller.claim_errors, error)
+                    found = True
+            still_to_come[pool] -= 1
+        return found
+
     def _take_turn(self, poller: QueuePoller, rivals: int) -> bool:
+        """Claim for one queue, and start what it got. Return False if it has nothing to run.
+
+        `rivals` is the number of queues that want the same pool, this one included.
+        """
         pool, ahead = poller.pool, poller.jobs_ahead()
         idle = pool.idle
-        # Under a limit, messages must not use up their share while others are queued before them.
+        # Under a limit, a message must not hold its share while other jobs are queued before it.
         if idle <= 0 and (poller.is_limited or not ahead):
             pool.low_water = 0  # it keeps its turn, and quicker queues wait with it for a thread
             return True
-        if self._completer.is_behind(poller):
-            poller.rest(conf.options().POLL_INTERVAL)  # or it would take over its own running work
+        limit = self._limit(poller, jobs=ahead or math.ceil(idle / rivals))
+        if not limit:
             return True
-        jobs = min(ahead or math.ceil(idle / rivals), self._threads_left(poller))
-        if jobs <= 0:
-            poller.rest(conf.options().POLL_INTERVAL)  # its next ack wakes it
-            return True
-        if poller.was_limited and self._waits_for_limits(poller):
-            return True
-        limit = jobs * poller.job_size
-        if poller.expects_suspect:
-            spec = poller.store.spec
-            limit = min(jobs, spec.suspects_at_once(spec.suspect_lapses))
-        limit = min(limit, self.allowance or limit)
         with poller.takeover.attempt():
             self._downtime.before_claim(poller.store, poller.next_due)
-        asked_at, is_alone = time.monotonic(), poller.store.spec.isolated
-        with poller.takeover.attempt():
-            claimed = claim_due(
-                poller.store,
-                poller.next_due,
-                limit,
-                lease_ms=poller.lease_ms,
-                owner=self._owner,
-                by_worker=True,
-                where=poller.executor.handler.where,
-                batch=poller.executor.handler.batch,
-                ahead=max(limit - max(idle, 0) * poller.job_size, 0),
-                wait=False,
-                alone=is_alone or not self._completer.jobs,
-                lapsed_before=poller.takeover.lapsed_before(poller.lease_ms),
-                emit=self._emit,
-            )
-        if claimed.leases or claimed.discarded:
-            poller.takeover.wrote()
-        for exit in claimed.discarded.values():
-            if isinstance(exit, Deferred) and exit.due_at <= clock.after(round(LAST_LEASE * 1000)):
-                self._put_off_until = max(self._put_off_until, exit.due_at + TAKEOVER_CHECK_MS)
-        if claimed.unwanted:
-            self._completer.jobs.add([job := unwanted_job(poller, claimed, asked_at)])
-            self._completer.add(job, job.give_back())
-        poller.claim_took = took = time.monotonic() - asked_at
-        poller.locked_out(claimed.was_locked_out)
-        poller.was_limited = claimed.was_limited and poller.executor.handler.where is None
-        poller.claimed(claimed.leases, is_streaming=bool(ahead) and len(claimed.leases) == limit)
-        poller.expects_suspect = claimed.met_suspect
-        self._has_suspects = claimed.met_suspect and not is_alone
-        started = jobs_of(poller, claimed, asked_at)
-        if started:
-            is_ahead = ahead and not poller.is_limited
-            # With rivals, several small claims make up a turn's work, and can share one peek.
-            pool.low_water = min(len(started) * rivals, poller.jobs_in_a_turn) if is_ahead else 0
-            self._start(poller, started)
-        if claimed.leases or not claimed.met_suspect:  # one that waits to be alone keeps its turn
-            poller.turn = asked_at
-        if started and asked_at + took > latest_start(poller, asked_at):
-            # Its jobs are given back. If every claim is this slow, nothing runs, so say why.
-            raise OperationalError(f"A claim took {took:.1f} s, which is longer than the lease.")
-        return self._plan_next_look(poller, claimed, limit)
 
-    def _waits_for_limits(self, poller: QueuePoller) -> bool:
-        """One query tells, where a claim would take several and keep other workers' claims out."""
-        with poller.takeover.attempt():
-            until = limits.full_until(poller.store) if poller.store.spec.is_limited else None
-        if until is not None:
-            poller.rest(self._wakeup.poll_interval(poller), [until])
-        return until is not None
+        asked_at = time.monotonic()
+        claimed = self._claim(poller, limit, idle)
+        took = time.monotonic() - asked_at
+        self._set_aside(poller, claimed, asked_at)
+        is_full = len(claimed.leases) == limit
+        poller.note_claim(claimed, took, is_in_full_flow=is_full and ahead > 0)
+        if claimed.leases or not claimed.met_suspect:  # one that waits to be alone keeps its turn
+            poller.claimed_at = asked_at
+
+        if jobs := jobs_of(poller, claimed, asked_at):
+            # Claim again before the pool runs dry. With rivals, several small claims make up a
+            # turn's work, and can share one peek.
+            stock = min(len(jobs) * rivals, poller.pace.jobs_in_a_turn)
+            pool.low_water = stock if ahead and not poller.is_limited else 0
+            self._start(poller, jobs)
+            if asked_at + took > latest_start(poller, asked_at):
+                # Its jobs are given back. If every claim is this slow, nothing runs, so say why.
+                raise OperationalError(
+                    f"A claim took {took:.1f} s, which is longer than the lease."
+                )
+        return self._plan_next_look(poller, claimed, is_full)
+
+    def _limit(self, poller: QueuePoller, jobs: int) -> int:
+        """Return how many messages to claim for up to `jobs` jobs. With 0, the queue now rests."""
+        spec = poller.store.spec
+        jobs = min(jobs, self._threads_left(poller))
+        # With no thread left, its next ack wakes it. With its renewals behind, a claim would take
+        # over the work that is running here.
+        if jobs <= 0 or self._completer.is_behind(poller):
+            poller.rest(conf.options().POLL_INTERVAL)
+            return 0
+        if poller.was_limited and spec.is_limited:
+            # One query tells, where a claim would take several and keep other workers' claims out.
+            with poller.takeover.attempt():
+                full_until = limits.full_until(poller.store)
+            if full_until is not None:
+                poller.rest(self._wakeup.poll_interval(poller), [full_until])
+                return 0
+        if poller.expects_suspect:  # each is a job by itself
+            limit = min(jobs, spec.suspects_at_once(spec.suspect_lapses))
+        else:
+            limit = jobs * poller.job_size
+        return min(limit, self.allowance or limit)
 
     def _threads_left(self, poller: QueuePoller) -> int:
+        """Return how many more jobs the queue's `threads` option allows."""
         if poller.most_threads is None:
             return sys.maxsize
         name = poller.store.queue.name  # whose kinds share the limit
@@ -304,20 +252,62 @@ class Dispatcher:
         )
         return poller.most_threads - len(taken)
 
-    def _plan_next_look(self, poller: QueuePoller, claimed: Claimed, limit: int) -> bool:
-        """False if the queue has nothing due."""
+    def _claim(self, poller: QueuePoller, limit: int, idle: int) -> Claimed:
+        store, handler = poller.store, poller.executor.handler
+        with poller.takeover.attempt():
+            return claim_due(
+                store,
+                poller.next_due,
+                limit,
+                lease_ms=poller.lease_ms,
+                owner=self._owner,
+                by_worker=True,
+                where=handler.where,
+                batch=handler.batch,
+                ahead=max(limit - max(idle, 0) * poller.job_size, 0),
+                wait=False,
+                alone=store.spec.isolated or not self._completer.jobs,
+                lapsed_before=poller.takeover.lapsed_before(poller.lease_ms),
+                emit=self._emit,
+            )
+
+    def _set_aside(self, poller: QueuePoller, claimed: Claimed, asked_at: float) -> None:
+        """See to what a claim met that is not to run in the ordinary way."""
+        self._has_suspects = claimed.met_suspect and not poller.store.spec.isolated
+        for exit in claimed.discarded.values():
+            # A key that is free this soon may be that of a process which has just handed over.
+            if isinstance(exit, Deferred) and exit.due_at <= clock.after(round(LAST_LEASE * 1000)):
+                self._keys_free_at = max(self._keys_free_at, exit.due_at + TAKEOVER_CHECK_MS)
+        if claimed.unwanted:
+            jobs = [unwanted_job(poller, claimed, asked_at)]
+            self._completer.jobs.add(jobs)
+            self._completer.give_back(jobs)
+
+    def _start(self, poller: QueuePoller, jobs: list[Job]) -> None:
+        self._completer.jobs.add(jobs)  # from here on, their leases are renewed
+        self.claimed_from.add(poller.store.queue.name)
+        if self.allowance is not None:
+            self.allowance -= sum(len(job.leases) for job in jobs)
+        self._watchdog.before_start(poller.store.spec)
+        if self.is_stopping:
+            self._completer.give_back(jobs)
+        else:
+            poller.pool.submit(jobs)
+
+    def _plan_next_look(self, poller: QueuePoller, claimed: Claimed, is_full: bool) -> bool:
+        """Set when to look at the queue after this claim. Return False if it has nothing to run."""
         longest = self._wakeup.poll_interval(poller)
-        is_second_look, poller.is_second_look = poller.is_second_look, False
+        was_second_look, poller.is_second_look = poller.is_second_look, False
         has_just_written = abs(clock.now_ms() - poller.takeover.wrote_at) < TAKEOVER_CHECK_MS
-        has_more = claimed.discarded or claimed.met_suspect or claimed.has_changed
-        if has_more or len(claimed.leases) == limit:
-            poller.look_again()
+        if is_full or claimed.discarded or claimed.met_suspect or claimed.has_changed:
+            poller.look_again()  # there may be more
         elif claimed.leases:
             # That was all, and a look right now would only keep the GIL from the handlers.
             poller.look_again()
             poller.rest(longest)
-        elif not (is_second_look or has_just_written or claimed.was_locked_out):
-            # What is due may be a lapsed lease, which is ours to take once a write has worked.
+        elif not (was_second_look or has_just_written or claimed.was_locked_out):
+            # The peek saw something that the claim did not take. It may be a lapsed lease, which
+            # is ours to take once a write has worked (see takeover.py).
             with poller.takeover.attempt():
                 poller.store.table.write_nothing()
             poller.takeover.wrote()
@@ -328,18 +318,6 @@ class Dispatcher:
             return claimed.was_limited
         return True
 
-    def _start(self, poller: QueuePoller, jobs: list[Job]) -> None:
-        self._completer.jobs.add(jobs)
-        self.claimed_from.add(poller.store.queue.name)
-        if self.allowance is not None:
-            self.allowance -= sum(len(job.leases) for job in jobs)
-        self._watchdog.before_start(poller.store.spec)
-        if self.is_stopping:
-            for job in jobs:
-                self._completer.add(job, job.give_back())
-        else:
-            poller.pool.submit(jobs)
-
 
 def _awaits_takeover(poller: QueuePoller) -> bool:
     """Whether a lapsed lease is being left to its holder for now."""
@@ -348,20 +326,15 @@ def _awaits_takeover(poller: QueuePoller) -> bool:
     return poller.takeover.is_in_grace and lapsed.exists()
 
 
-def _awaits_group_limits(poller: QueuePoller) -> bool:
-    return bool(poller.next_due) and awaits_limits(poller.store)  # a paused queue has no fronts
-
-
-def _put_off(pollers: list[QueuePoller], backoff: ErrorBackoff, error: Exception) -> bool:
-    """Returns True, since they may have something due."""
+def _back_off(pollers: list[QueuePoller], backoff: ErrorBackoff, error: Exception) -> None:
     backoff.failed(error)
     for poller in pollers:
         poller.look_at = backoff.retry_at
-    return True
 
 
 def _stale_at(pool: Pool[Job]) -> float:
+    """Return when the job that has waited longest for a thread is to be given back."""
     try:
         return pool.waiting[0].stale_at
-    except IndexError:
+    except IndexError:  # a test for emptiness would race with the pool's threads
         return math.inf

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any
 
 from django.db import Error, transaction
 
@@ -26,7 +25,7 @@ from .log import logger
 from .results import complete
 from .run import Run
 
-Begin = Callable[[], AbstractContextManager[Any]]
+Begin = Callable[[], AbstractContextManager[object]]
 
 _CLOSED_CONNECTION = (
     "The handler closed its database connection, as close_old_connections() does, "
@@ -39,23 +38,25 @@ _CHANGED_OWN_ROW = (
 
 
 def executor_for(store: Store, begin: Begin) -> Executor:
-    """`begin` opens the transaction of an exactly-once handler."""
+    """Return a queue's executor. `begin` opens the transaction of an exactly-once handler."""
     return ExactlyOnce(store, begin) if store.spec.delivery == "exactly-once" else Executor(store)
 
 
 class _LeaseLost(Exception):
+    """Rolls back a handler whose messages are no longer its own."""
+
     def __init__(self, leases: list[Lease]) -> None:
         self.leases = leases
 
 
 class ExactlyOnce(Executor):
-    """It stores successes itself, and returns NO_RESULT for them."""
+    """An executor that acks in the handler's transaction, and returns NO_RESULT for a success."""
 
     def __init__(self, store: Store, begin: Begin) -> None:
         super().__init__(store)
         self._transaction = begin
 
-    def _handle(self, run: Run, argument: Any) -> Results:
+    def _handle(self, run: Run, argument: object) -> Results:
         leases, table = run.attempting, self.store.table
         committed: list[bool] = []
         committing_on = None
@@ -93,7 +94,10 @@ class ExactlyOnce(Executor):
     def _after_database_error(
         self, leases: Sequence[Lease], error: Exception, committing_on: object
     ) -> Results:
-        """`committing_on` is the driver's connection, if the run had come as far as its commit."""
+        """Return the results of a run whose ack or commit failed.
+
+        `committing_on` is the driver's connection, if the run had come as far as its commit.
+        """
         connection = self.store.connection
         close_if_broken(connection)
         if committing_on is not None and connection.connection is not committing_on:
@@ -118,7 +122,26 @@ class ExactlyOnce(Executor):
         return results
 
 
+class _Transaction:
+    """An exactly-once transaction that is open, and when to ping it next."""
+
+    def __init__(self, store: Store, session: db.Session) -> None:
+        self.store, self.session = store, session
+        self.interval = max(store.spec.worker_lease_ms, SHORTEST_IDLE_MS) / 4000
+        self.ping_at = time.monotonic() + self.interval
+        self.lock = threading.Lock()
+        """Taken during a ping, and for good once the transaction is about to end."""
+        self.misses = 0
+        """Pings in a row that found the connection in use, though not for a statement."""
+
+
 class KeepAlive:
+    """Renews the transactions of exactly-once handlers, as the completer renews their leases.
+
+    The server ends such a transaction once it has been idle for a lease, which frees the locks of a
+    worker that has frozen or vanished. A live worker pings it, however slow the handler is.
+    """
+
     def __init__(self) -> None:
         self._open: set[_Transaction] = set()
         self._closing = threading.Event()
@@ -136,6 +159,7 @@ class KeepAlive:
 
     @contextmanager
     def transaction(self, store: Store) -> Iterator[None]:
+        """Open a transaction with an idle limit, and keep it alive until the block ends."""
         lease_ms = store.spec.worker_lease_ms
         can_ping = store.table.server.session_class and store.kind not in self._unlimited
         with (
@@ -166,7 +190,7 @@ class KeepAlive:
                     # A thread for each, so that one silent connection holds up no other.
                     threading.Thread(target=self._ping, args=[opened], daemon=True).start()
 
-    def _ping(self, opened: "_Transaction") -> None:
+    def _ping(self, opened: _Transaction) -> None:
         connection, store = opened.session.connection, opened.store
         try:
             is_fine = connection.closed_in_transaction or opened.session.ping()
@@ -180,14 +204,3 @@ class KeepAlive:
                 "cannot be pinged. This run may be cut off. Later ones get no idle limit.",
                 store.queue.name,
             )
-
-
-class _Transaction:
-    def __init__(self, store: Store, session: db.Session) -> None:
-        self.store, self.session = store, session
-        self.interval = max(store.spec.worker_lease_ms, SHORTEST_IDLE_MS) / 4000
-        self.ping_at = time.monotonic() + self.interval
-        self.lock = threading.Lock()
-        """Taken during a ping, and for good once the transaction is about to end."""
-        self.misses = 0
-        """Pings in a row that found the connection in use, though not for a statement."""

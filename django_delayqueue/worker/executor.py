@@ -1,4 +1,9 @@
-"""Calling a handler, and telling what became of each of its messages."""
+"""Calling a handler, and telling what became of each of its messages.
+
+A run is divided into batches by the middleware. Each batch is decoded and checked, and then goes to
+one call of the handler. If that fails, its messages are called again one by one. Methods whose
+names begin with `a` are the async twins of their neighbours.
+"""
 
 import asyncio
 import inspect
@@ -18,6 +23,7 @@ from ..core.validation import duration_ms
 from ..db import app_models
 from ..db.store import Store
 from ..db.transactions import backoff
+from ..envelope import Envelope
 from ..exceptions import (
     ConfigurationError,
     HandlerTimeout,
@@ -53,6 +59,8 @@ _LAZY = (Generator, AsyncGenerator, map, filter, ContextDecorator, AsyncContextD
 # that other threads can take them, and so that none starts long after it was cancelled.
 BATCH_PATIENCE = 0.5
 
+Messages = list[Envelope[Any]]
+
 
 class Executor:
     """Runs one queue's handler. It returns the results, and storing them is up to its caller."""
@@ -73,7 +81,7 @@ class Executor:
             handler_context.watch_deletions(store.model)
 
     def run(self, run: Run) -> Results:
-        """For a plain handler. Call it in a context of its own, which the handler may change."""
+        """Run a plain handler. Call this in a context of its own, which the handler may change."""
         if len(run.leases) == 1:
             self._run(run, run.leases)
         else:
@@ -83,7 +91,7 @@ class Executor:
         return run.results
 
     async def arun(self, run: Run) -> Results:
-        """The same for an async handler."""
+        """Run an async handler."""
         if len(run.leases) == 1:
             await self._arun(run, run.leases)
         else:
@@ -92,7 +100,35 @@ class Executor:
                 await asyncio.create_task(self._arun(run, leases))  # with a copy of the context
         return run.results
 
+    def abandon(self, run: Run, *, may_be_victim: bool) -> Results:
+        """Return the results of a run that will not be waited for, though it may yet end.
+
+        It `may_be_victim` if another handler that hangs could be what is holding it up.
+        """
+        run.is_abandoned, attempting = True, run.attempting
+        results: Results = dict.fromkeys(run.leases, RELEASED) | run.results
+        # In a batch there is no telling which message hung, until each runs alone.
+        is_unclear = may_be_victim or len(attempting) > 1
+        for lease in attempting:
+            lease.interruption = lease.interruption or "stopping"
+            if self._is_at_most_once(lease):
+                stopped = Fail("The worker stopped before the handler had ended.")
+                results[lease] = exits.fatal(run.timed_out or stopped)
+            elif run.timed_out is None:
+                results[lease] = RELEASED
+            else:
+                results[lease] = SUSPECTED if is_unclear else self._failure(lease, run.timed_out)
+        return results
+
+    def _failure(self, lease: Lease, error: BaseException) -> AttemptResult:
+        if self._at_most_once and self._at_most_once.applies_to(lease):
+            return self._at_most_once.failure(error)
+        return exits.raised(lease, error)
+
+    # From a run to the calls of its handler
+
     def _run(self, run: Run, leases: list[Lease]) -> None:
+        """Deliver one batch: to one call, and after a failure to a call for each message."""
         leases = self._open(run, leases)
         if self._declining and (obstacles := self._declining.obstacles(leases)):
             leases = self._declining.put_off(run, leases, obstacles)
@@ -140,36 +176,11 @@ class Executor:
                 break
         run.results = dict.fromkeys(run.leases, RELEASED) | run.results
 
-    def abandon(self, run: Run, *, may_be_victim: bool) -> Results:
-        """The results of a run that will not be waited for, and whose handler may yet return.
-
-        It `may_be_victim` if another handler that hangs could be what is holding it up.
-        """
-        run.is_abandoned, attempting = True, run.attempting
-        results: Results = dict.fromkeys(run.leases, RELEASED) | run.results
-        # In a batch there is no telling which message hung, until each runs alone.
-        is_unclear = may_be_victim or len(attempting) > 1
-        for lease in attempting:
-            lease.interruption = lease.interruption or "stopping"
-            if self._is_at_most_once(lease):
-                stopped = Fail("The worker stopped before the handler had ended.")
-                results[lease] = exits.fatal(run.timed_out or stopped)
-            elif run.timed_out is None:
-                results[lease] = RELEASED
-            else:
-                results[lease] = SUSPECTED if is_unclear else self.failure(lease, run.timed_out)
-        return results
-
-    def failure(self, lease: Lease, error: BaseException) -> AttemptResult:
-        if self._at_most_once and self._at_most_once.applies_to(lease):
-            return self._at_most_once.failure(error)
-        return exits.raised(lease, error)
-
     def _is_at_most_once(self, lease: Lease) -> bool:
         return bool(self._at_most_once and self._at_most_once.applies_to(lease))
 
     def _open(self, run: Run, leases: list[Lease]) -> list[Lease]:
-        """Return those that are fit to be handled."""
+        """Decode the payloads, and return the leases to be handled. The others get results."""
         opened = []
         for lease in leases:
             try:
@@ -194,7 +205,7 @@ class Executor:
         return _is_unfinished(run, lease) and self.spec.is_ordered(lease.group)
 
     def _again_singly(self, run: Run, leases: list[Lease]) -> Iterator[Lease]:
-        """A batch that fails is run again one by one, so that the bad message fails alone."""
+        """Yield a failed batch's messages to be run alone, so that only the bad one fails."""
         again = self._to_run_singly(run, leases)
         run.results |= dict.fromkeys(again, SUSPECTED if run.timed_out else RELEASED)
         for lease in again:
@@ -218,8 +229,10 @@ class Executor:
             and not (self._is_at_most_once(lease) or handler_context.own_change(lease))
         ]
 
+    # One call, plain or async
+
     def call(self, run: Run, leases: list[Lease]) -> None:
-        """One call of the handler, whose results are left on the run."""
+        """Call the handler once, inside the middleware, and leave the results on the run."""
         messages = self._begin(run, leases)
         if not self._has_middleware:
             return self._call(run, leases, messages)
@@ -244,11 +257,11 @@ class Executor:
                 self._end(run, self._failures(run, leases, error))
 
     def _ended(self, run: Run, leases: list[Lease]) -> Iterator[Lease]:
-        """Without those of a failed batch whose own attempts are yet to come."""
+        """Yield those whose attempt is over, unlike a failed batch's that will be run alone."""
         again = set(self._to_run_singly(run, leases))
         yield from (lease for lease in leases if lease not in again)
 
-    def _call(self, run: Run, leases: list[Lease], messages: list[Any]) -> None:
+    def _call(self, run: Run, leases: list[Lease], messages: Messages) -> None:
         try:
             for message in messages if signals.message_started.receivers else ():
                 signals.message_started.send_robust(self.store.queue, message=message)
@@ -256,7 +269,7 @@ class Executor:
         except BaseException as error:  # sys.exit() in a handler is a failure like any other
             self._end(run, self._failures(run, leases, error))
 
-    async def _acall(self, run: Run, leases: list[Lease], messages: list[Any]) -> None:
+    async def _acall(self, run: Run, leases: list[Lease], messages: Messages) -> None:
         try:
             for message in messages if signals.message_started.receivers else ():
                 await signals.message_started.asend_robust(self.store.queue, message=message)
@@ -264,9 +277,7 @@ class Executor:
         except BaseException as error:
             self._end(run, self._failures(run, leases, error))
 
-    # What surrounds a call of a handler, plain or async
-
-    def _begin(self, run: Run, leases: list[Lease]) -> list[Any]:
+    def _begin(self, run: Run, leases: list[Lease]) -> Messages:
         """Start the clock, enter the handler's context, and return the envelopes."""
         handler_context.current.set(leases)
         now, messages = clock.now_ms(), []
@@ -278,7 +289,7 @@ class Executor:
         run.error, run.has_committed, run.has_raised = None, False, False
         return messages
 
-    def _enter(self, run: Run, messages: list[Any]) -> Any:
+    def _enter(self, run: Run, messages: Messages) -> Any:
         """Start the timeout, and return the handler's argument."""
         if callable(timeout_of := self.spec.timeout):
             chosen = [timeout_of(message) for message in messages]
@@ -289,33 +300,8 @@ class Executor:
         given = messages if self._gives_envelopes else [each.payload for each in messages]
         return given if self.handler.batch else given[0]
 
-    def _failures(self, run: Run, leases: list[Lease], error: BaseException) -> Results:
-        error = run.error = _as_meant(error, leases)
-        interruption = error if isinstance(error, Interrupted) else None
-        if interruption is not None and interruption.cause == "timeout":
-            timeout = HandlerTimeout(run.timeout_ms).with_traceback(error.__traceback__)
-            error = run.error = run.timed_out = run.timed_out or timeout
-        elif interruption is not None:
-            return {lease: self._interrupted(lease, interruption) for lease in leases}
-        run.has_raised = True
-        return {lease: self.failure(lease, error) for lease in leases}
-
-    def _interrupted(self, lease: Lease, interruption: Interrupted) -> AttemptResult:
-        """In a batch, the interruption may have been meant for another message."""
-        if lease.interruption in ("cancelled", "lost"):
-            logger.info("Stopped the handler of %r, which was %s.", lease, lease.interruption)
-            return NO_RESULT
-        if self._is_at_most_once(lease):
-            return exits.fatal(Fail("Its handler was interrupted, and may not run again."))
-        if interruption.cause == "database":
-            return Snoozed(clock.after(round(1000 * backoff(lease.attempt))))
-        return RELEASED
-
-    def _end(self, run: Run, results: Results) -> None:
-        run.results = run.results | results if run.results else results
-        run.attempting = ()
-
     def _handle(self, run: Run, argument: Any) -> Results:
+        """Call the handler's function. `ExactlyOnce` wraps this in its transaction."""
         value = handlers.call(run.attempting[0], self.handler.function, argument)
         return self._successes(run, argument, value)
 
@@ -335,7 +321,37 @@ class Executor:
             raise HandlerTimeout(run.timeout_ms).with_traceback(error.__traceback__) from None
         return self._successes(run, argument, value)
 
-    def _successes(self, run: Run, argument: Any, value: Any) -> Results:
+    def _end(self, run: Run, results: Results) -> None:
+        run.results = run.results | results if run.results else results
+        run.attempting = ()
+
+    # From what the handler raised or returned to a result for each message
+
+    def _failures(self, run: Run, leases: list[Lease], error: BaseException) -> Results:
+        """Return the results of a call that raised."""
+        error = run.error = _as_meant(error, leases)
+        interruption = error if isinstance(error, Interrupted) else None
+        if interruption is not None and interruption.cause == "timeout":
+            timeout = HandlerTimeout(run.timeout_ms).with_traceback(error.__traceback__)
+            error = run.error = run.timed_out = run.timed_out or timeout
+        elif interruption is not None:
+            return {lease: self._interrupted(lease, interruption) for lease in leases}
+        run.has_raised = True
+        return {lease: self._failure(lease, error) for lease in leases}
+
+    def _interrupted(self, lease: Lease, interruption: Interrupted) -> AttemptResult:
+        """Return a result for an interruption, which may have been another message's."""
+        if lease.interruption in ("cancelled", "lost"):
+            logger.info("Stopped the handler of %r, which was %s.", lease, lease.interruption)
+            return NO_RESULT
+        if self._is_at_most_once(lease):
+            return exits.fatal(Fail("Its handler was interrupted, and may not run again."))
+        if interruption.cause == "database":
+            return Snoozed(clock.after(round(1000 * backoff(lease.attempt))))
+        return RELEASED
+
+    def _successes(self, run: Run, argument: Any, value: object) -> Results:
+        """Return the results of a call that returned, or raise what the handler has swallowed."""
         leases = run.attempting
         if run.timed_out is not None:
             raise run.timed_out
@@ -348,17 +364,17 @@ class Executor:
         if value is None:
             return dict.fromkeys(leases, exits.SUCCEEDED)
         self._require_done(value)
-        is_list = isinstance(value, list | tuple)
+        values = value if isinstance(value, list | tuple) else None
         # A debounced group's messages are one piece of work, so they may share one result.
-        if not self.handler.batch or (not is_list and self.spec.is_debounced(leases[0].group)):
+        if not self.handler.batch or (values is None and self.spec.is_debounced(leases[0].group)):
             return {lease: self._success(lease, value) for lease in leases}
-        for each in value if is_list else ():
+        for each in values or ():
             self._require_done(each)
         if reason := _why_unmatched(leases, argument, value):
             return dict.fromkeys(leases, self._without_value(leases, reason))
-        return dict(zip(leases, map(self._success, leases, value), strict=True))
+        return dict(zip(leases, map(self._success, leases, values or ()), strict=True))
 
-    def _require_done(self, value: Any) -> None:
+    def _require_done(self, value: object) -> None:
         """Fail if the handler returned its work in a form that nobody is going to run."""
         if inspect.isawaitable(value):
             raise Fail(
@@ -370,7 +386,7 @@ class Executor:
                 "A handler has to do its work before it returns, and cannot `yield`."
             )
 
-    def _success(self, lease: Lease, value: Any) -> Succeeded:
+    def _success(self, lease: Lease, value: object) -> Succeeded:
         if not self._is_result_read(lease):
             return Succeeded(value)
         try:
@@ -379,14 +395,16 @@ class Executor:
         except InvalidPayload as error:
             return self._without_value([lease], str(error), value)
 
-    def _without_value(self, leases: Sequence[Lease], reason: str, value: Any = None) -> Succeeded:
+    def _without_value(
+        self, leases: Sequence[Lease], reason: str, value: object = None
+    ) -> Succeeded:
         """Succeed all the same, since the work is done and a retry would only do it again."""
         if read := list(filter(self._is_result_read, leases)):
             logger.error("No result is kept for %r, which succeeded. %s", read, reason)
         return exits.not_stored(reason, value)
 
     def _is_result_read(self, lease: Lease) -> bool:
-        """Whether it is stored, in the archive or for a parent. Hooks get it in any case."""
+        """Whether a result is stored, in the archive or for a parent. Hooks get it in any case."""
         if not self._gives_envelopes:
             return False
         return self.spec.keep_ms != 0 or lease.key.startswith(gathers.KEY_START)
@@ -396,7 +414,7 @@ def _is_unfinished(run: Run, lease: Lease) -> bool:
     return isinstance(run.results.get(lease), Failed | Released | Snoozed)
 
 
-def _why_unmatched(leases: Sequence[Lease], given: list[Any], values: Any) -> str | None:
+def _why_unmatched(leases: Sequence[Lease], given: Sequence[object], values: object) -> str | None:
     """Say why there is no telling which of a batch's values is whose. A guess could leak one."""
     if not isinstance(values, list | tuple):
         return (
@@ -415,7 +433,7 @@ def _why_unmatched(leases: Sequence[Lease], given: list[Any], values: Any) -> st
 
 
 def _as_meant(error: BaseException, leases: list[Lease]) -> BaseException:
-    """Our own exceptions as they were before a TaskGroup, or cancelling a task, disguised them."""
+    """Return our own exception, if a TaskGroup or the cancelling of a task has disguised it."""
     ours = (Interrupted, WorkflowError)
     while isinstance(error, BaseExceptionGroup) and error.split(ours)[1] is None:
         error = error.exceptions[0]

@@ -28,13 +28,15 @@ from .poller import QueuePoller
 SHORTEST_STALL, LONGEST_STALL = 5.0, 30.0
 # Work that failed and has not been tried since is no stall: there is none to do.
 FORGET_AFTER = 30.0
+# A thread that has not come round for this many seconds is stuck.
 ALIVE_WITHIN = 10.0
-
-
+# The record of a worker that has been silent this long is deleted.
 FORGET_WORKERS_MS = 3_600_000
 
 
 class Heartbeat:
+    """Keeps this process's `WorkerRecord` current, in each database that it serves."""
+
     def __init__(self, stores: Sequence[Store]) -> None:
         self._host = socket.gethostname()[:150]
         self.name = f"{self._host}:{os.getpid()}:{secrets.token_hex(3)}"
@@ -46,7 +48,7 @@ class Heartbeat:
             kinds += [store.kind] if store.queue.handlers else []
 
     def beat(self, stalls: Mapping[str, str] | None = None, **facts: object) -> float:
-        """`stalls` says why work does not move, by kind. `facts` are other columns."""
+        """Store that the worker lives. `stalls` is from `Health`, and `facts` are other columns."""
         now = clock.now_ms()
         self._started_at = self._started_at or now
         for alias, kinds in self._kinds.items():
@@ -81,12 +83,16 @@ class Heartbeat:
 
 
 class Loop(Protocol):
+    """A thread that comes round regularly while all is well."""
+
     thread: threading.Thread
     turned_at: float
     """When it last came round."""
 
 
 class Health:
+    """Judges whether the worker's threads and queues are moving."""
+
     def __init__(
         self,
         pollers: Sequence[QueuePoller],
@@ -103,7 +109,7 @@ class Health:
         self._deadlines = deadlines
 
     def stalls(self) -> dict[str, str]:
-        """Why work does not move, for each kind where it does not."""
+        """Say why work does not move, for each kind where it does not."""
         return {
             poller.store.kind: stall for poller in self._pollers if (stall := self._stall(poller))
         }

@@ -1,10 +1,9 @@
-"""The periodic tasks of every worker."""
+"""What every worker does now and then: pruning, repairs, and reports of what is stuck."""
 
 import time
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
-from typing import Any
 
 from django.db.models import Q
 
@@ -24,21 +23,21 @@ from .log import REPORT_EVERY, logger
 from .periodic import PeriodicTask, in_steps
 from .poller import QueuePoller
 
+# While it claims, a worker checks the planner's statistics this often, in seconds.
 STATISTICS_EVERY = 0.5
 # In a bloated table the check itself is slow, so it then rests this many times as long as it took.
 REST_FACTOR = 30
 
 
 def tasks(stores: Sequence[Store], pollers: Sequence[QueuePoller]) -> dict[str, PeriodicTask]:
+    """Return the periodic tasks for these queues, each named by what it does."""
     databases = sorted({store.using for store in stores})
     # A polled queue has no worker of its own to prune its history.
     polled = [Store.of(q) for q in registry.kinds.values() if q.spec.keep_ms and not q.handlers]
     kept = [*stores, *[store for store in polled if store.using in databases]]
     keeps = [store.spec.keep_ms / 1000 for store in kept if store.spec.keep_ms]
-    tables = {store.location for store in stores} | {
-        (DelayedMessage, store.using) for store in stores
-    }
-    every: dict[str, PeriodicTask] = {
+    tables = {store.location for store in stores} | {(DelayedMessage, each) for each in databases}
+    found: dict[str, PeriodicTask] = {
         "prune history": in_steps(lambda: prune_history(kept), every=max(min([*keeps, 60]), 2)),
         "clear expired messages": in_steps(
             lambda: chain.from_iterable(clear_expired(*table) for table in tables), every=5
@@ -52,17 +51,18 @@ def tasks(stores: Sequence[Store], pollers: Sequence[QueuePoller]) -> dict[str, 
         "look for unreadable messages": lambda: _report_unreadable(stores),
     }
     if (interval := conf.options().SWEEP_INTERVAL) is not None:
-        every["sweep blocked messages"] = in_steps(lambda: sweep(stores), every=interval)
+        found["sweep blocked messages"] = in_steps(lambda: sweep(stores), every=interval)
         sample = partial(sweep_workflows, stores, whole=False)
-        every["sweep workflows"] = in_steps(sample, every=interval)
+        found["sweep workflows"] = in_steps(sample, every=interval)
     for table, sharing in grouped(pollers, lambda poller: poller.store.location).items():
-        every[f"analyse {table}"] = _StatisticsCheck(sharing)
+        found[f"analyse {table}"] = _StatisticsCheck(sharing)
     for poller in pollers:
-        every[f"look for locks on {poller.store.kind!r}"] = _LockCheck(poller)
-    return every
+        found[f"look for locks on {poller.store.kind!r}"] = _LockCheck(poller)
+    return found
 
 
 def _report_unreadable(stores: Sequence[Store]) -> float:
+    """Warn of messages in these queues that have a serializer which no handler here has."""
     for served in by_table(
         store for store in stores if store.shape.has_keys and store.queue.handlers
     ):
@@ -74,12 +74,15 @@ def _report_unreadable(stores: Sequence[Store]) -> float:
 
 
 class _LockCheck:
-    """Runs once a lease, and costs a query only while something is due."""
+    """Warns when a lock keeps work waiting. Claims pass over locks, and so meet no error.
+
+    It runs once a lease, and costs a query only while something is due.
+    """
 
     def __init__(self, poller: QueuePoller) -> None:
         self._poller = poller
         self._lease_ms = min(max(poller.lease_ms, 1000), 30_000)
-        self._first_ids: set[Any] = set()
+        self._first_ids: set[object] = set()
         self._quiet_until = 0.0
 
     def __call__(self) -> float:
@@ -91,6 +94,7 @@ class _LockCheck:
         return self._lease_ms / 1000
 
     def _find(self) -> str | None:
+        """Name what has been locked since the last check, if anything has."""
         poller, store = self._poller, self._poller.store
         if poller.locked_out_for > self._lease_ms / 1000:
             return f"the limits of {store.queue.name!r}"
@@ -112,16 +116,21 @@ class _LockCheck:
 
 
 class _StatisticsCheck:
-    """Runs at the start and after claims, so that it costs an idle worker no query."""
+    """Keeps the planner from taking a full table for a nearly empty one.
+
+    A queue is often analysed while it holds next to nothing. When a backlog arrives, every claim
+    and ack would scan the table until autovacuum next comes by, which can take a minute. The check
+    runs at the start and after claims, so that it costs an idle worker no query.
+    """
 
     def __init__(self, pollers: Sequence[QueuePoller]) -> None:
         self._pollers = pollers
-        self._last_turn: float | None = None
+        self._last_claim: float | None = None
 
     def __call__(self) -> float:
-        turn, began = max(poller.turn for poller in self._pollers), time.monotonic()
-        if turn != self._last_turn:
-            self._last_turn, store = turn, self._pollers[0].store
+        claimed_at, began = max(poller.claimed_at for poller in self._pollers), time.monotonic()
+        if claimed_at != self._last_claim:
+            self._last_claim, store = claimed_at, self._pollers[0].store
             if store.table.analyse_if_underestimated():
                 logger.info("Analysed %s, which has filled up.", store.location)
         return max(STATISTICS_EVERY, REST_FACTOR * (time.monotonic() - began))

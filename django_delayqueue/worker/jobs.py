@@ -21,6 +21,8 @@ WATCH_EVERY = 0.5
 
 @dataclass(eq=False)
 class Job(Run):
+    """A run in a worker, which also has to be started in time, renewed and stored."""
+
     leases: list[Lease]
     results: Results
     poller: QueuePoller
@@ -34,31 +36,36 @@ class Job(Run):
     """Whether its handler has gone after all, since it was abandoned."""
 
     def run(self, now: float) -> Results:
+        """Call the handler, unless the job has waited too long. A pool calls this."""
         if now > self.stale_at:
             return self.give_back()
         results = self.poller.executor.run(self)
-        self.poller.ran(time.monotonic() - now)
+        self.poller.pace.ran(time.monotonic() - now)
         return results
 
     async def arun(self, now: float) -> Results:
         if now > self.stale_at:
             return self.give_back()
         results = await self.poller.executor.arun(self)
-        self.poller.ran(time.monotonic() - now)
+        self.poller.pace.ran(time.monotonic() - now)
         return results
 
     def give_back(self) -> Results:
-        self.poller.forget_pace()
+        """Return the results that release its messages unrun."""
+        self.poller.pace.forget()
         return dict.fromkeys(self.leases, RELEASED)
 
     def drop_errors(self) -> None:
-        """A traceback refers back to its job, so both would wait for the garbage collector."""
+        """Let go of its exceptions, whose tracebacks refer back to it.
+
+        Otherwise both would wait for the garbage collector.
+        """
         self.error = None
         self.results.clear()
         self.to_store.clear()
 
     def watched(self, now: float) -> list[Lease]:
-        """Those that a handler is at work on, unless it has only just begun."""
+        """Return the leases whose handler should hear of a cancel: none if it has just begun."""
         if not (self.attempting and now > self.began + WATCH_EVERY / 5):
             return []
         return [each for each in self.attempting if not (each.interruption or each.own_change)]
@@ -67,51 +74,8 @@ class Job(Run):
         return [lease for lease in self.attempting if lease.unsent_progress is not None]
 
 
-def jobs_of(poller: QueuePoller, claimed: Claimed, asked_at: float) -> list[Job]:
-    now, leases = time.monotonic(), claimed.leases
-    stale_at = min(now + PATIENCE, latest_start(poller, asked_at))
-    if claimed.start_by is not None:
-        stale_at = min(stale_at, now + (claimed.start_by - clock.now_ms()) / 1000)
-    renew_at = asked_at + poller.lease_ms / 3000
-    parts = split(poller.store.spec, leases, 1 if claimed.met_suspect else poller.job_size)
-    return [Job(part, {}, poller, stale_at, renew_at) for part in parts]
-
-
-def unwanted_job(poller: QueuePoller, claimed: Claimed, asked_at: float) -> Job:
-    """One that is never started, and goes straight to the completer."""
-    return Job(claimed.unwanted, {}, poller, asked_at, asked_at + poller.lease_ms / 3000)
-
-
-def latest_start(poller: QueuePoller, asked_at: float) -> float:
-    """After this, a claim's leases may have run out before anybody could renew them."""
-    return asked_at + max(poller.lease_ms / 1000, PATIENCE)
-
-
-def renew_jobs(poller: QueuePoller, jobs: list[Job]) -> None:
-    """A job whose row is locked stays in need of renewal."""
-    now = time.monotonic()
-    if ageing := [job for job in jobs if job.renew_at <= now]:
-        leases = [lease for job in ageing for lease in job.leases]
-        renewed = claim.renew(poller.store, leases, clock.after(poller.lease_ms))
-        for job in ageing:
-            if all(lease.id in renewed for lease in job.leases):
-                job.renew_at = now + poller.lease_ms / 3000
-    for job in jobs:
-        for lease in job.unsent_progress():
-            consume.send_progress(lease)
-
-
-def interrupt_lost_jobs(poller: QueuePoller, jobs: list[Job]) -> None:
-    now = time.monotonic()
-    claim.interrupt_lost(poller.store, [lease for job in jobs for lease in job.watched(now)])
-    for job in jobs:
-        # A message that was only replaced or taken over leaves the choice to its handler.
-        if {lease.interruption for lease in job.attempting} == {"cancelled"}:
-            poller.pool.cancel(job)
-
-
 class LeasedJobs:
-    """Shared by the worker's threads."""
+    """The jobs that are claimed and not yet stored. All the worker's threads share it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -137,8 +101,53 @@ class LeasedJobs:
             return list(filter(matches, self._jobs))
 
     def needing_renewal(self) -> list[Job]:
-        """Those whose lease is a third gone, or that have progress to report."""
+        """Return those whose lease is a third gone, or that have progress to report."""
         now = time.monotonic()
         return self.matching(
             lambda job: job.renew_at <= now or (job.attempting and job.unsent_progress())
         )
+
+
+def jobs_of(poller: QueuePoller, claimed: Claimed, asked_at: float) -> list[Job]:
+    """Divide what a claim took into jobs. `asked_at` is when the claim began."""
+    now, leases = time.monotonic(), claimed.leases
+    stale_at = min(now + PATIENCE, latest_start(poller, asked_at))
+    if claimed.start_by is not None:
+        stale_at = min(stale_at, now + (claimed.start_by - clock.now_ms()) / 1000)
+    renew_at = asked_at + poller.lease_ms / 3000
+    parts = split(poller.store.spec, leases, 1 if claimed.met_suspect else poller.job_size)
+    return [Job(part, {}, poller, stale_at, renew_at) for part in parts]
+
+
+def unwanted_job(poller: QueuePoller, claimed: Claimed, asked_at: float) -> Job:
+    """Return a job for the messages that a claim took but must not deliver."""
+    return Job(claimed.unwanted, {}, poller, asked_at, asked_at + poller.lease_ms / 3000)
+
+
+def latest_start(poller: QueuePoller, asked_at: float) -> float:
+    """Return the time after which a claim's leases may have run out unrenewed."""
+    return asked_at + max(poller.lease_ms / 1000, PATIENCE)
+
+
+def renew_jobs(poller: QueuePoller, jobs: list[Job]) -> None:
+    """Renew the leases that need it, and store progress. A locked row waits for the next time."""
+    now = time.monotonic()
+    if ageing := [job for job in jobs if job.renew_at <= now]:
+        leases = [lease for job in ageing for lease in job.leases]
+        renewed = claim.renew(poller.store, leases, clock.after(poller.lease_ms))
+        for job in ageing:
+            if all(lease.id in renewed for lease in job.leases):
+                job.renew_at = now + poller.lease_ms / 3000
+    for job in jobs:
+        for lease in job.unsent_progress():
+            consume.send_progress(lease)
+
+
+def interrupt_lost_jobs(poller: QueuePoller, jobs: list[Job]) -> None:
+    """Tell running handlers if their messages were cancelled, replaced or taken over."""
+    now = time.monotonic()
+    claim.interrupt_lost(poller.store, [lease for job in jobs for lease in job.watched(now)])
+    for job in jobs:
+        # A message that was only replaced or taken over leaves the choice to its handler.
+        if {lease.interruption for lease in job.attempting} == {"cancelled"}:
+            poller.pool.cancel(job)

@@ -8,6 +8,8 @@ from django.db import Error
 from ..db.transactions import backoff
 
 logger = logging.getLogger("django_delayqueue.worker")
+
+# A lasting problem is logged again after this many seconds.
 REPORT_EVERY = 30.0
 
 
@@ -24,7 +26,7 @@ class ErrorBackoff:
         self._reported_at: float | None = None
 
     def failed(self, error: Exception) -> float:
-        """Return how long to wait. An error that is not the database's gets its traceback."""
+        """Note a failure, and return the seconds to wait. Only a bug is logged with a traceback."""
         self._failures += 1
         self.failed_at = now = time.monotonic()
         self.began_at, self.error = self.began_at or now, error
@@ -37,6 +39,7 @@ class ErrorBackoff:
         return self.retry_at - now
 
     def ended(self) -> None:
+        """Note a success, which ends any run of failures."""
         if self._failures:
             logger.info("Can %s again.", self.activity)
             self._failures, self._reported_at, self.began_at, self.error = 0, None, None, None
@@ -44,7 +47,7 @@ class ErrorBackoff:
 
 
 def show_on_stderr(verbosity: int) -> None:
-    """Django's default logging would hide a worker's. A project's own set-up is left alone."""
+    """Send our log to stderr, unless the project has set up logging. Django's would hide it."""
     ours = logging.getLogger("django_delayqueue")
     if ours.hasHandlers():
         return

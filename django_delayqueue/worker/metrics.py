@@ -1,4 +1,4 @@
-"""Live metrics: counted in memory (`meter`), and added to the table now and then (`storing`)."""
+"""Live metrics: counted in memory, and added to the table as often as the heartbeat."""
 
 import threading
 import time
@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from django.db import Error, connections
 from django.db.models import Q
@@ -25,52 +24,14 @@ from ..models.state import HEARTBEAT_SECONDS
 from .periodic import PeriodicTask
 from .poller import QueuePoller
 
-# JOINED Sampling how many messages are waiting to run.
-
 # Counting stops here, for each priority of each kind.
 MOST_COUNTED = 1_000_000
 # After a sample, this many times as long as it took has to pass before the next.
 REST_FACTOR = 200
 # But counting a short queue is no reason to skip a sample.
 FREE_SECONDS = 0.05
-
-
-class BacklogSampler:
-    """For the queues of one database. Empty queues cost one query for each table."""
-
-    def __init__(self, stores: Sequence[Store]) -> None:
-        self._tables = by_table(stores)
-        self._rest_until = 0.0
-
-    def sample(self, *, is_last: bool = False) -> dict[str, int]:
-        """By queue name. It is empty while the sampler rests."""
-        if time.monotonic() < self._rest_until and not is_last:
-            return {}
-        backlogs = Counter[str]()
-        for stores in self._tables:
-            stores[0].connection.ensure_connection()
-            peek = stores[0].dialect.due_index.peek([store.kind for store in stores])
-            began = time.monotonic()
-            for store in stores:
-                for front in peek.next_due[store.kind]:
-                    backlogs[store.queue.name] += _count(store, front)
-            took = time.monotonic() - began - FREE_SECONDS
-            self._rest_until = max(self._rest_until, began + REST_FACTOR * took)
-        return {each.queue.name: backlogs[each.queue.name] for t in self._tables for each in t}
-
-
-def _count(store: Store, front: NextDue) -> int:
-    now = clock.now_ms()
-    ranges = [Q(scheduledAt__range=(front.due_at, now))] if front.due_at <= now else []
-    # Messages that wait for their group's turn are behind too. A debounce means them to wait.
-    if store.spec.groups is not None and store.spec.groups.debounce is None:
-        ranges.append(Q(scheduledAt=clock.BLOCKED, waitsFor__isnull=True))
-    level = store.rows.filter(priority=front.priority).order_by("scheduledAt").values("scheduledAt")
-    return sum(level.filter(each)[:MOST_COUNTED].count() for each in ranges)
-
-
-# JOINED Counting what becomes of messages. It works on whole batches, so a message costs very
-# JOINED little.
+# A stopping worker tries for this many seconds, with these pauses, to store its last counts.
+LAST_WAIT, LOCKED_PAUSE = 2.0, 0.02
 
 _OUTCOMES: dict[type, str] = {
     Succeeded: "succeeded",
@@ -78,12 +39,45 @@ _OUTCOMES: dict[type, str] = {
     Suspended: "postponed",
     Expired: "expired",
 }
+_KEY = ("period", "startsAt", "queue")
+_VALUES = [f.name for f in QueueMetric._meta.concrete_fields if f.name not in ("id", *_KEY)]
 
 ByQueue = dict[str, Activity]
 
 
+class LiveMetrics:
+    """A worker's meter, with a writer for each database. With METRICS off, it does nothing."""
+
+    def __init__(self, pollers: Sequence[QueuePoller]) -> None:
+        counted = pollers if conf.options().METRICS else []
+        self.meter = Meter(counted)
+        databases = grouped([poller.store for poller in counted], lambda store: store.using)
+        self._writers = {
+            using: MetricsWriter(self.meter, stores) for using, stores in databases.items()
+        }
+
+    def tasks(self) -> dict[str, PeriodicTask]:
+        return {f"store metrics in {using!r}": each.store for using, each in self._writers.items()}
+
+    def start(self) -> None:
+        if self._writers:
+            finish.observers.append(self.meter.count)
+
+    def store_last(self) -> None:
+        for writer in self._writers.values():
+            with suppress(Error):  # the counts of the last few seconds are lost
+                writer.store_last()
+
+    def close(self) -> None:
+        with suppress(ValueError):
+            finish.observers.remove(self.meter.count)
+
+
 class Meter:
-    """Shared by the worker's threads."""
+    """Counts what becomes of messages, a whole batch at a time, so each costs very little.
+
+    The worker's threads share it.
+    """
 
     def __init__(self, pollers: Sequence[QueuePoller]) -> None:
         self._lock = threading.Lock()
@@ -91,10 +85,10 @@ class Meter:
         self._stores = [poller.store for poller in pollers]
         self._run_times: dict[str, list[float]] = {}
         for poller in pollers:
-            poller.run_times = self._run_times[poller.store.kind] = []
+            poller.pace.run_times = self._run_times[poller.store.kind] = []
 
     def count(self, store: Store, exits: Exits) -> None:
-        """For exits that have been committed."""
+        """Count a batch of exits that has been committed."""
         # A worker also clears and polls temporary queues, each of which would get its own rows.
         if not registry.is_settled(store.kind) and store not in self._stores:
             return
@@ -124,6 +118,7 @@ class Meter:
                 unstored[name] = unstored[name] + activity if name in unstored else activity
 
     def take(self, using: str) -> ByQueue:
+        """Return the counts for one database, and start them again from nothing."""
         # A run whose handler stored its own result has ended since that result was counted.
         for store in self._stores:
             if times := self._take_run_times(store.kind):
@@ -145,16 +140,11 @@ def _outcome(exit: Exit) -> str | None:
     return "succeeded" if exit is Removal.MOVED else _OUTCOMES.get(type(exit))
 
 
-# JOINED Adding a worker's counts to the rows that all workers share.
-
-LAST_WAIT, LOCKED_PAUSE = 2.0, 0.02
-
-_KEY = ("period", "startsAt", "queue")
-_VALUES = [f.name for f in QueueMetric._meta.concrete_fields if f.name not in ("id", *_KEY)]
-
-
 class MetricsWriter:
-    """For the queues of one database. It writes nothing for a queue that stays idle and empty."""
+    """Adds a worker's counts to the rows that all workers of one database share.
+
+    It writes nothing for a queue that stays idle and empty.
+    """
 
     def __init__(self, meter: Meter, stores: Sequence[Store]) -> None:
         self._meter, self._using = meter, stores[0].using
@@ -165,18 +155,20 @@ class MetricsWriter:
         self._with_backlog: set[str] | None = None
         """The queues whose last sample was not zero."""
 
-    def store(self) -> None:
+    def store(self) -> float:
+        """Store the counts so far, as a periodic task."""
         self._store(self._sampler.sample())
+        return HEARTBEAT_SECONDS
 
     def store_last(self) -> None:
-        """Workers tend to stop together, so it waits a little for those that store just then."""
+        """Store what is left. Workers tend to stop together, so wait a little for the others."""
         deadline = time.monotonic() + LAST_WAIT
         while self._store({}) and time.monotonic() < deadline:
             time.sleep(LOCKED_PAUSE)
         self._store(self._sampler.sample(is_last=True))
 
     def _store(self, samples: Mapping[str, int]) -> bool:
-        """Return whether some counts are left for the next time."""
+        """Store the counts and these backlogs. Return whether some counts have to wait."""
         if self._with_backlog is None:  # perhaps left by a worker that has stopped
             behind = self._rows.filter(period=ALL_TIME, backlog__gt=0)
             self._with_backlog = set(behind.values_list("queue", flat=True))
@@ -242,38 +234,38 @@ class MetricsWriter:
         )
 
 
-# JOINED Storing the live metrics as often as the heartbeat.
+class BacklogSampler:
+    """Counts the messages that wait to run in one database's queues.
+
+    Empty queues cost one query for each table.
+    """
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self._tables = by_table(stores)
+        self._rest_until = 0.0
+
+    def sample(self, *, is_last: bool = False) -> dict[str, int]:
+        """Return the backlog by queue name, or nothing while the sampler rests."""
+        if time.monotonic() < self._rest_until and not is_last:
+            return {}
+        backlogs = Counter[str]()
+        for stores in self._tables:
+            stores[0].connection.ensure_connection()
+            peek = stores[0].dialect.due_index.peek([store.kind for store in stores])
+            began = time.monotonic()
+            for store in stores:
+                for front in peek.next_due[store.kind]:
+                    backlogs[store.queue.name] += _count(store, front)
+            took = time.monotonic() - began - FREE_SECONDS
+            self._rest_until = max(self._rest_until, began + REST_FACTOR * took)
+        return {each.queue.name: backlogs[each.queue.name] for t in self._tables for each in t}
 
 
-class LiveMetrics:
-    def __init__(self, pollers: Sequence[QueuePoller]) -> None:
-        counted = pollers if conf.options().METRICS else []
-        self.meter = Meter(counted)
-        databases = grouped([poller.store for poller in counted], lambda store: store.using)
-        self._writers = {
-            using: MetricsWriter(self.meter, stores) for using, stores in databases.items()
-        }
-
-    def tasks(self) -> dict[str, PeriodicTask]:
-        return {
-            f"store metrics in {using!r}": partial(_store, writer)
-            for using, writer in self._writers.items()
-        }
-
-    def start(self) -> None:
-        if self._writers:
-            finish.observers.append(self.meter.count)
-
-    def store_last(self) -> None:
-        for writer in self._writers.values():
-            with suppress(Error):  # the counts of the last few seconds are lost
-                writer.store_last()
-
-    def close(self) -> None:
-        with suppress(ValueError):
-            finish.observers.remove(self.meter.count)
-
-
-def _store(writer: MetricsWriter) -> float:
-    writer.store()
-    return HEARTBEAT_SECONDS
+def _count(store: Store, front: NextDue) -> int:
+    now = clock.now_ms()
+    ranges = [Q(scheduledAt__range=(front.due_at, now))] if front.due_at <= now else []
+    # Messages that wait for their group's turn are behind too. A debounce means them to wait.
+    if store.spec.groups is not None and store.spec.groups.debounce is None:
+        ranges.append(Q(scheduledAt=clock.BLOCKED, waitsFor__isnull=True))
+    level = store.rows.filter(priority=front.priority).order_by("scheduledAt").values("scheduledAt")
+    return sum(level.filter(each)[:MOST_COUNTED].count() for each in ranges)

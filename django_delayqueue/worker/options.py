@@ -1,9 +1,13 @@
+"""What a worker process is told, and how it ends."""
+
 from dataclasses import dataclass
 from enum import IntEnum
 
 
 @dataclass(frozen=True)
 class WorkerOptions:
+    """The options of `run_delayqueue_worker` that each of its processes needs."""
+
     queues: list[str]
     threads: int = 4
     coroutines: int = 200
@@ -26,3 +30,4 @@ class ExitStatus(IntEnum):
     UNFINISHED = 1
     """Stopped in a hurry, or could not store its last acks."""
     REPLACE_ME = 75
+    """It has handed over, so its supervisor does not take this for a crash."""

@@ -11,13 +11,17 @@ from .log import ErrorBackoff
 PeriodicTask = Callable[[], float]
 """Does a little work, and returns the seconds until it wants to run again: 0 if there is more."""
 
+# A stopping worker waits this many seconds for the task that is under way.
 CLOSE_TIMEOUT = 3.0
 # After a chunk in which nothing had to be done, the next is in no hurry.
 IDLE_STEP_PAUSE = 0.05
 
 
 def in_steps(start: Callable[[], Iterator[int]], every: float) -> PeriodicTask:
-    """One chunk a run, so that a large backlog does not keep the other periodic tasks waiting."""
+    """Make a task that takes one chunk of a long job at each run, and restarts it `every` seconds.
+
+    A large backlog then keeps no other task waiting. The job yields how much each chunk did.
+    """
     steps: Iterator[int] | None = None
 
     def step() -> float:
@@ -32,29 +36,29 @@ def in_steps(start: Callable[[], Iterator[int]], every: float) -> PeriodicTask:
 
 
 class PeriodicRunner:
+    """Runs each task when it asks to be run, one at a time. One that fails backs off alone."""
+
     def __init__(
         self, tasks: Mapping[str, PeriodicTask], last: Callable[[], None], deadlines: Deadlines
     ) -> None:
-        """Each is named by what it does, for the log. `last` runs as the thread ends."""
-        self._periodic = tasks
+        """Tasks are named by what they do, for the log. `last` runs as the thread ends."""
+        self._tasks = tasks
         self._last = last
         self._deadlines = deadlines
         self._due = dict.fromkeys(tasks, 0.0)
         self._backoffs = {name: ErrorBackoff(name) for name in tasks}
         self._closing = threading.Event()
         self._finishes = False
-        self._thread = threading.Thread(
-            target=self._run, name="delayqueue-periodic tasks", daemon=True
-        )
+        self._thread = threading.Thread(target=self._run, name="delayqueue-periodic", daemon=True)
 
     def start(self) -> None:
-        """Each has had one run when this returns."""
-        for name in self._periodic:
+        """Run each task once on the calling thread, and then start the runner's own."""
+        for name in self._tasks:
             self._do(name)
         self._thread.start()
 
     def close(self, *, finish: Callable[[], bool]) -> None:
-        """For as long as `finish` says so, the tasks that are due get done first."""
+        """End the thread. For as long as `finish` says so, it first does the tasks that are due."""
         self._finishes = finish()
         self._closing.set()
         while self._thread.is_alive() and finish():
@@ -73,7 +77,7 @@ class PeriodicRunner:
                     break
                 self._do(name)
                 connections.after_queries()
-        for name in self._periodic if self._finishes else ():
+        for name in self._tasks if self._finishes else ():
             while self._due[name] <= time.monotonic() and self._do(name) == 0:
                 pass
         self._last()
@@ -81,7 +85,7 @@ class PeriodicRunner:
 
     def _do(self, name: str) -> float:
         try:
-            pause = self._periodic[name]()
+            pause = self._tasks[name]()
             self._backoffs[name].ended()
         except Exception as error:
             pause = self._backoffs[name].failed(error)

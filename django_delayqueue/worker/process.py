@@ -39,10 +39,16 @@ LAST_ACKS = 5.0
 LAST_CLAIM = 0.5
 # How often the main thread looks at the memory, and at what an old process still waits for.
 TICK = 0.1
+# A burst gives up once each isolated process has failed to start this many times.
 BURST_FAILED_STARTS = 3
 
 
 class Worker:
+    """Builds a process's threads, starts them, and decides when and how they stop.
+
+    It is *old* once it has handed over: it claims no more, and stays for its healthy handlers.
+    """
+
     def __init__(
         self,
         options: WorkerOptions,
@@ -60,13 +66,17 @@ class Worker:
         self._is_old = threading.Lock()
         """Taken for good as it hands over."""
         self._older_processes = 0
+        """How many keep its replacement from starting."""
         self._has_stuck_call = False
         self._is_supervised = is_supervised
         self.options = options
         self.left_threads_behind = False
         self._exit: ExitStatus | None = None
+        """Set as soon as it is to stop."""
         self._deadline = 0.0
+        """When the grace period ends."""
         self._is_drained = False
+        """Whether it stops because a burst has found nothing due."""
         self._failure: BaseException | None = None
         self.thread = threading.Thread(target=self._serve, name="delayqueue-claims", daemon=True)
         self.turned_at = time.monotonic()
@@ -110,15 +120,8 @@ class Worker:
             announcer.emit,
             options.max_messages,
         )
-        tasks: dict[str, PeriodicTask] = {
-            "send a heartbeat": self._beat,
-            "log repeated failures": announce.log_counts,
-        }
         self._metrics = LiveMetrics(self._pollers)
-        tasks |= self._metrics.tasks() | housekeeping.tasks(stores, self._pollers)
-        cron = schedules.tasks(stores, burst=options.burst) if options.cron else {}
-        tasks |= {name: self._while_current(task) for name, task in cron.items()}
-        self._periodic = PeriodicRunner(tasks, self._sign_off, deadlines)
+        self._periodic = PeriodicRunner(self._periodic_tasks(stores), self._sign_off, deadlines)
         self._timekeeper = Timekeeper(stores[0].using, enabled=options.follow_database_clock)
 
     @property
@@ -151,11 +154,12 @@ class Worker:
         self._wakeup.ring()
 
     def stop_now(self) -> None:
+        """Stop without waiting for the handlers that are running."""
         self._exit, self._deadline = ExitStatus.UNFINISHED, time.monotonic()
         self._wakeup.ring()
 
     def run(self) -> ExitStatus:
-        """The calling thread never waits for a database, so it always hears a signal."""
+        """Work until stopped. This thread waits for no database, so it hears every signal."""
         for connection in connections.all(initialized_only=True):
             if not connection.in_atomic_block:
                 connection.close()
@@ -166,7 +170,7 @@ class Worker:
         return self._exit if stored and self._exit is not None else ExitStatus.UNFINISHED
 
     def _work(self) -> bool:
-        """Until it is told to stop. False if some results could not be stored."""
+        """Watch over the other threads, and then end them. Return whether all was stored."""
         self._deadlines.start()
         try:
             self.thread.start()
@@ -230,31 +234,15 @@ class Worker:
                 logging.WARNING,
             )
 
-    # An old process
-
     def _can_still_finish_work(self) -> bool:
+        """Whether an old process has handlers or hooks left that are worth waiting for."""
         healthy = self._completer.jobs.matching(lambda job: not job.is_hung)
         is_in_doubt = self._has_stuck_call or _hung(self._loop)
         if is_in_doubt and self._loop_probe.is_held_up():
             healthy = [job for job in healthy if job.poller.pool is not self._loop]
         return bool(healthy) or not (self._announcer.is_empty or self._has_stuck_call)
 
-    def _while_current(self, task: PeriodicTask) -> PeriodicTask:
-        """Schedules are left to the replacement, whose code may be newer."""
-        return lambda: 60 if self._is_old.locked() and not self._older_processes else task()
-
-    def _stalls(self) -> dict[str, str]:
-        if not self._older_processes:
-            return self._health.stalls()
-        return {poller.store.kind: self._no_room() for poller in self._pollers}
-
-    def _no_room(self) -> str:
-        return (
-            f"claims nothing, and cannot be replaced while {self._older_processes} older "
-            "processes are still finishing their handlers"
-        )
-
-    # Claiming
+    # The claiming thread
 
     def _start(self) -> None:
         self._timekeeper.keep_time()
@@ -272,24 +260,6 @@ class Worker:
         logger.info(
             "Worker %s started on %s.", self._heartbeat.name, ", ".join(self.options.queues)
         )
-
-    def _beat(self) -> float:
-        is_healthy = not (self._isolated.failed_starts or self._is_old.locked())
-        # Those that are about to be ready count, or the first heartbeat would always say 0.
-        isolated = self.options.isolated if is_healthy else self._isolated.width
-        return self._heartbeat.beat(
-            self._stalls(),
-            isolated=isolated if self._has_isolated else None,
-            isOld=self._is_old.locked(),
-        )
-
-    def _count(self, using: str, activity: ByQueue) -> None:
-        if conf.options().METRICS:
-            self._metrics.meter.add(using, activity)
-
-    def _sign_off(self) -> None:
-        self._heartbeat.close()
-        self._metrics.store_last()
 
     def _serve(self) -> None:
         connections = ThreadConnections(self._deadlines)
@@ -313,14 +283,8 @@ class Worker:
         finally:
             connections.close()
 
-    def _stop_claiming(self) -> None:
-        self._dispatcher.is_stopping = True
-        self.thread.join(LAST_CLAIM)
-        if self.thread.is_alive():
-            self._deadlines.interrupt(self.thread, LAST_CLAIM)
-            self.thread.join(LAST_CLAIM)
-
     def _take_a_round(self) -> float:
+        """Dispatch once, and return the seconds until the next time."""
         if self._announcer.is_behind:
             self.turned_at = max(self.turned_at, self._announcer.moved_at)  # slow is not stuck
             return 1.0  # the receivers have to catch up first
@@ -344,15 +308,66 @@ class Worker:
     def _is_quiet(self) -> bool:
         return not len(self._completer.jobs) and self._announcer.is_empty
 
+    # Periodic work
+
+    def _periodic_tasks(self, stores: list[Store]) -> dict[str, PeriodicTask]:
+        cron = schedules.tasks(stores, burst=self.options.burst) if self.options.cron else {}
+        return {
+            "send a heartbeat": self._beat,
+            "log repeated failures": announce.log_counts,
+            **self._metrics.tasks(),
+            **housekeeping.tasks(stores, self._pollers),
+            **{name: self._while_current(task) for name, task in cron.items()},
+        }
+
+    def _while_current(self, task: PeriodicTask) -> PeriodicTask:
+        """Skip a task once a replacement has started, whose code and schedules may be newer."""
+        return lambda: 60 if self._is_old.locked() and not self._older_processes else task()
+
+    def _beat(self) -> float:
+        is_healthy = not (self._isolated.failed_starts or self._is_old.locked())
+        # Those that are about to be ready count, or the first heartbeat would always say 0.
+        isolated = self.options.isolated if is_healthy else self._isolated.width
+        return self._heartbeat.beat(
+            self._stalls(),
+            isolated=isolated if self._has_isolated else None,
+            isOld=self._is_old.locked(),
+        )
+
+    def _stalls(self) -> dict[str, str]:
+        if not self._older_processes:
+            return self._health.stalls()
+        return {poller.store.kind: self._no_room() for poller in self._pollers}
+
+    def _no_room(self) -> str:
+        return (
+            f"claims nothing, and cannot be replaced while {self._older_processes} older "
+            "processes are still finishing their handlers"
+        )
+
+    def _count(self, using: str, activity: ByQueue) -> None:
+        if conf.options().METRICS:
+            self._metrics.meter.add(using, activity)
+
+    def _sign_off(self) -> None:
+        self._heartbeat.close()
+        self._metrics.store_last()
+
     # Stopping
 
+    def _stop_claiming(self) -> None:
+        self._dispatcher.is_stopping = True
+        self.thread.join(LAST_CLAIM)
+        if self.thread.is_alive():
+            self._deadlines.interrupt(self.thread, LAST_CLAIM)
+            self.thread.join(LAST_CLAIM)
+
     def _wind_down(self) -> bool:
-        """False if some results could not be stored. Those messages will be delivered again."""
+        """Give back, wait, interrupt and abandon, in that order. Return whether all was stored."""
         if self._exit is not ExitStatus.DONE or not self._is_quiet():
             logger.info("Worker %s is stopping.", self._heartbeat.name)
         for pool in (*self._pools, self._isolated):
-            for job in pool.take_back():
-                self._completer.add(job, job.give_back())
+            self._completer.give_back(pool.take_back())
         self._isolated.run_down()
         for job in self._completer.jobs.matching(bool):
             for lease in job.leases:
@@ -392,6 +407,7 @@ class Worker:
         self._wait_for_handlers(lambda: 0 if self._exit is ExitStatus.UNFINISHED else ends)
 
     def _abandon(self, job: Job) -> None:
+        """Stop waiting for a job's handler, and store a result in its stead."""
         if not job.is_abandoned:
             pool = job.poller.pool
             self._completer.abandon(job, may_be_victim=pool.shares_a_thread and _hung(pool) > 1)

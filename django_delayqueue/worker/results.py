@@ -14,6 +14,8 @@ from .log import logger
 
 @dataclass
 class Completed:
+    """What became of the results that `complete` was given."""
+
     stored: Exits
     locked: list[Lease] = field(default_factory=list)
     """Still ours, but locked by an open transaction. To be tried again."""
@@ -30,7 +32,7 @@ def complete(
     runs_are_over: bool = True,
     emit: Emit = announce.emit,
 ) -> Completed:
-    """Unless `runs_are_over`, the runs keep their keys and places until a second call."""
+    """Store results. Unless `runs_are_over`, keys and places are kept until a second call."""
     # An at-most-once dead letter is stored second, and its group must not go on before that.
     with store.table.atomic_if(store.spec.delivery == "at-most-once" and bool(store.spec.groups)):
         if runs_are_over:
@@ -97,7 +99,7 @@ def _account_for_the_rest(
 def _finish_from_copies(
     store: Store, results: dict[Lease, Succeeded | Failed], emit: Emit
 ) -> Exits:
-    """For messages whose rows left, or were replaced by their own handlers, while they ran."""
+    """Finish messages whose rows left, or were replaced by their own handlers, as they ran."""
     copies = [
         (lease, result, lease.own_change.row)
         for lease, result in results.items()

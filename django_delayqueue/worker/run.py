@@ -29,7 +29,10 @@ class Session(Protocol):
 
 
 class Run:
-    """The executor writes here as it goes, so that other threads can see into a run that hangs."""
+    """The messages that are delivered together, and what has become of them so far.
+
+    The executor writes here as it goes, so that other threads can see into a run that hangs.
+    """
 
     attempting: Sequence[Lease] = ()
     """Those that the handler has been working on since `began`."""
@@ -57,13 +60,13 @@ class Run:
         self.before_next_call()
 
     def start_timeout(self) -> None:
-        """Let `raise_if_interrupted` know when it passes."""
+        """Tell the leases when their time is up, for `raise_if_interrupted`."""
         for lease in self.attempting:
             lease.time_limit = self.timeout_ms and self.began + self.timeout_ms / 1000
 
 
 def split(spec: QueueSpec, leases: list[Lease], size: int) -> list[list[Lease]]:
-    """What one claim took, as runs. Those of an ordered or debounced group hold no other's."""
+    """Divide a claim's leases into runs of `size`. An ordered or debounced group gets its own."""
     if size == 1:
         return [[lease] for lease in leases]
     is_serial = spec.groups is not None and spec.groups.is_serial
@@ -88,8 +91,7 @@ def batches(leases: list[Lease], *, in_order: bool) -> list[list[Lease]]:
     return [batch for _, batch in found]
 
 
-# JOINED How the end of a handler's call reaches the middleware around it, and what that may
-# JOINED change.
+# How the end of a handler's call reaches the middleware around it
 
 
 def report_and_raise(run: Run, ended: Iterable[Lease]) -> None:
@@ -103,7 +105,10 @@ def report_and_raise(run: Run, ended: Iterable[Lease]) -> None:
 
 
 def fails_the_attempt(run: Run, leases: list[Lease], error: BaseException) -> bool:
-    """For what came out of the middleware. It cannot undo a commit, or a failure once reported."""
+    """Whether an exception that came out of the middleware still decides the result.
+
+    It cannot undo a commit, or a failure that has been reported.
+    """
     if run.error is None and not run.has_committed:
         return True
     if error is not run.error:

@@ -19,7 +19,7 @@ REPLAN_EVERY_SECONDS = 600
 
 
 def tasks(stores: Sequence[Store], *, burst: bool = False) -> dict[str, PeriodicTask]:
-    """One for each table, so that a database that is down holds up no other."""
+    """Return periodic tasks for each table, so a database that is down holds up no other."""
     found: dict[str, PeriodicTask] = {
         f"install schedules in {group[0].location}": Installer(group) for group in by_table(stores)
     }
@@ -32,7 +32,10 @@ def tasks(stores: Sequence[Store], *, burst: bool = False) -> dict[str, Periodic
 
 
 def _offer_some(schedules: stored.StoredSchedules) -> float:
-    """A transaction for each queue, so that a crowd in one holds up no other, nor the heartbeat."""
+    """Offer some ticks that are due, and return the seconds until the next look.
+
+    Each queue gets one transaction, so that a crowd in one holds up no other, nor the heartbeat.
+    """
     now = clock.now_ms()
     wake_at = now + LOOK_EVERY_MS
     for queue_name, first in schedules.first_looks(until=wake_at).items():
@@ -46,7 +49,7 @@ def _offer_some(schedules: stored.StoredSchedules) -> float:
 
 
 def _offer_all(schedules: stored.StoredSchedules) -> float:
-    """A burst ends once no message is due, so it cannot leave ticks for later."""
+    """Offer every tick that is due. A burst ends once no message is, so none can be left."""
     schedules.offer_all()
     return LOOK_EVERY_MS / 1000
 
@@ -60,7 +63,10 @@ def _report_stranded(using: str) -> float:
 
 
 class Installer:
-    """Visits each schedule when it wants that. In between it needs one query in ten seconds."""
+    """Installs the ticks of one table's declared schedules, as a periodic task.
+
+    It visits each schedule when that needs it, and in between costs one query in ten seconds.
+    """
 
     def __init__(self, stores: Sequence[Store]) -> None:
         refreshing.require_valid(stores)
@@ -96,14 +102,17 @@ class Installer:
 
 
 class DowntimeCheck:
-    """Applies `missed` before a claim, which may come first after downtime, or with --no-cron."""
+    """Drops the ticks that a schedule's `missed` rules out, before a claim can take them.
+
+    After downtime the claim may come before the installer, and under --no-cron there is none.
+    """
 
     def __init__(self, stores: Sequence[Store]) -> None:
         refreshing.require_valid(stores)
         self._checked_at = {store.kind: 0 for store in stores if store.queue.schedules}
 
     def before_claim(self, store: Store, next_due: Sequence[NextDue]) -> None:
-        """It costs a query only while messages are overdue, and then one a second."""
+        """Check a queue. That costs a query a second, and only while messages are overdue."""
         if store.kind not in self._checked_at:
             return
         now = clock.now_ms()

@@ -1,4 +1,4 @@
-"""A pool that starts threads for a backlog, and ends them and their connections when idle."""
+"""Pools: what they all have in common, and the one that runs plain handlers on threads."""
 
 import threading
 import time
@@ -6,16 +6,31 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import Context
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
+from ..lifecycle.exits import Results
 from .connections import ThreadConnections
 from .deadlines import Deadlines
 from .log import logger
 from .run import Session
 
-# JOINED What the thread pool and the event loop have in common.
+# A thread that has had no work for this many seconds ends, and closes its connections.
+IDLE_SECONDS = 5.0
+# Work this short gains nothing from more threads, and loses much to passing the GIL around.
+QUICK = 0.0002
+# So other threads sleep for this long, and then look again in case the one that went on is stuck.
+STAND_ASIDE = 0.02
 
-W = TypeVar("W")
+
+class Work(Protocol):
+    """What a pool runs: a job, or a batch of exits to announce."""
+
+    session: Session | None
+
+    def run(self, now: float, /) -> Results | None: ...
+
+
+W = TypeVar("W", bound=Work)
 
 
 @dataclass(eq=False)
@@ -28,7 +43,7 @@ class Pool(Generic[W]):
     """Whether `close` has left a thread that would keep the process from exiting."""
 
     width: int
-    on_done: Callable[[W, Any], None]
+    on_done: Callable[[W, Results | None], None]
     """Gets each piece of work with what it returned."""
     ring: Callable[[], None]
     """Wakes the dispatcher."""
@@ -45,10 +60,12 @@ class Pool(Generic[W]):
 
     @property
     def idle(self) -> int:
+        """How many more pieces could start at once. It is negative while some have to wait."""
         return self.width - len(self.running) - len(self.waiting)
 
     @property
     def is_hungry(self) -> bool:
+        """Whether it wants more work."""
         return len(self.waiting) < self.low_water or self.idle > 0
 
     @property
@@ -59,7 +76,7 @@ class Pool(Generic[W]):
         raise NotImplementedError
 
     def take_back(self) -> list[W]:
-        """Remove what has not started."""
+        """Remove and return what has not started."""
         self.low_water = 0
         taken = []
         try:
@@ -74,28 +91,12 @@ class Pool(Generic[W]):
     def close(self) -> None:
         raise NotImplementedError
 
-    def _finished(self, work: W, result: Any) -> None:
+    def _finished(self, work: W, result: Results | None) -> None:
         del self.running[work]
         self.on_done(work, result)
         if self.awaited and self.is_hungry:
             self.awaited = False
             self.ring()
-
-
-IDLE_SECONDS = 5.0
-# Work this short gains nothing from more threads, and loses much to passing the GIL around.
-QUICK = 0.0002
-# So other threads sleep for this long, and then look again in case the one that went on is stuck.
-STAND_ASIDE = 0.02
-
-
-class Work(Protocol):
-    session: Session | None
-
-    def run(self, now: float, /) -> Any: ...
-
-
-Item = TypeVar("Item", bound=Work)
 
 
 class _Thread(threading.Thread):
@@ -107,7 +108,9 @@ class _Thread(threading.Thread):
         self.called = threading.Event()
 
 
-class ThreadPool(Pool[Item]):
+class ThreadPool(Pool[W]):
+    """Starts threads for a backlog, and ends them and their connections when they are idle."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._lock = threading.Lock()
@@ -116,7 +119,7 @@ class ThreadPool(Pool[Item]):
         self._last_taker: _Thread | None = None
         self._closed = False
 
-    def submit(self, work: Sequence[Item]) -> None:
+    def submit(self, work: Sequence[W]) -> None:
         with self._lock:
             self.waiting.extend(work)
             for _ in range(min(len(work), self.width)):
@@ -172,7 +175,7 @@ class ThreadPool(Pool[Item]):
                 time.sleep(STAND_ASIDE)
 
     def _rest(self, thread: _Thread) -> bool:
-        """Wait to be called. False means that it is time to go."""
+        """Wait to be called. Return False if it is time for the thread to end."""
         with self._lock:
             if self.waiting:
                 return True

@@ -1,4 +1,4 @@
-"""The one place where the claiming thread sleeps."""
+"""How the claiming thread sleeps, and what wakes it."""
 
 import selectors
 import socket
@@ -14,11 +14,12 @@ from .deadlines import Deadlines
 from .log import logger
 from .poller import QueuePoller
 
+# After LISTEN has failed, it is tried again in this many seconds.
 LISTEN_RETRY = 2.0
 
 
 class Wakeup:
-    """Woken by a timeout, by `ring` from any thread or signal handler, or by a NOTIFY."""
+    """A sleep that ends at a timeout, a NOTIFY, or a `ring` from any thread or signal handler."""
 
     def __init__(self, deadlines: Deadlines) -> None:
         self._deadlines = deadlines
@@ -32,12 +33,14 @@ class Wakeup:
         self._listen_at: dict[str, float] = {}
 
     def watch(self, pollers: Sequence[QueuePoller]) -> None:
+        """Have notifications wake these queues, from the next `listen` on."""
         for poller in pollers:
             self._pollers.setdefault(poller.store.using, {})[poller.store.kind] = poller
         if conf.options().NOTIFY:
             self._listen_at = dict.fromkeys(self._pollers, 0.0)
 
     def poll_interval(self, poller: QueuePoller) -> float:
+        """Return the longest that a queue may rest, in seconds. It is longer with NOTIFY."""
         # Nothing tells us when another worker frees a place in a limited queue.
         notified = poller.store.using in self._listeners and not (
             poller.is_limited and poller.is_due()
@@ -56,6 +59,7 @@ class Wakeup:
                 self._hear(key.data)
 
     def listen(self) -> None:
+        """Open the listening connections that are missing, and replace those that may be dead."""
         for alias in list(self._listeners):
             # A listener sends nothing, so it cannot find out for itself that it hears nothing.
             if self._listening_since[alias] < self._deadlines.failed_at(alias):

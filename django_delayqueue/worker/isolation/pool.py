@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import psutil
 from django.db import Error, connections
@@ -31,7 +31,6 @@ from ..supervision.stopping import STRAY_THREADS
 from ..supervision.watchdog import CANCEL_PATIENCE, TICK
 from ..threads import Pool
 from . import runner
-from .runner import Began, Changed, Done, Imported, Interruption, Order, Progressed, Timed, TimedOut
 
 # An idle process is looked at this often, in case it has died.
 IDLE_TICK = 0.5
@@ -39,7 +38,10 @@ IDLE_TICK = 0.5
 
 @dataclass(eq=False)
 class ProcessPool(Pool[Job]):
-    """Its `width` is the number of processes that are ready, so no job waits for one to start."""
+    """Runs each job alone in one of several processes, with a thread here to tend each.
+
+    Its `width` is the number of processes that are ready, so no job waits for one to start.
+    """
 
     options: WorkerOptions
     count: Callable[[str, ByQueue], None]
@@ -119,16 +121,18 @@ class ProcessPool(Pool[Job]):
                     _end(child)
 
     def _is_ready(self, child: Child) -> bool:
+        """Wait until a new process has set up. Return False if it is no longer wanted."""
         child.tell(self.options)
         while not child.links[0].has_news(TICK) and child.poll() is None:
             if self._is_ending:
                 child.kill()
                 return False
         if not (child.links[0].has_news() and child.links[0].receive()):
-            raise ChildProcessError(f"It {ending(_status_of(child))}.")
+            raise ChildProcessError(f"It {ending(_wait_for_exit(child))}.")
         return True
 
     def _serve(self, child: Child) -> None:
+        """Give a process one job after another, until it dies, grows too big or is not needed."""
         limit, checked_at, queues = self.options.max_memory, 0.0, set()
         self._widen(1)
         try:
@@ -139,7 +143,7 @@ class ProcessPool(Pool[Job]):
                 except Exception:
                     logger.exception("Unexpected error in the worker. Its messages will run again.")
                     child.kill()
-                    _status_of(child)
+                    _wait_for_exit(child)
                 if delivery.imported:
                     self.code_files |= delivery.imported
                 queues.add(job.poller.store.queue.name)
@@ -155,6 +159,7 @@ class ProcessPool(Pool[Job]):
             self._finished(job, results)
 
     def _next(self, child: Child) -> Job | None:
+        """Wait for a job. Return None if the process has died, or the pool is running down."""
         with self._change:
             while child.poll() is None:
                 with suppress(IndexError):
@@ -164,7 +169,7 @@ class ProcessPool(Pool[Job]):
                 if self._is_ending:
                     return None
                 self._change.wait(IDLE_TICK)
-        logger.warning("The idle isolated process %d %s.", child.pid, ending(_status_of(child)))
+        logger.warning("The idle isolated process %d %s.", child.pid, ending(_wait_for_exit(child)))
         return None
 
     def _widen(self, by: int) -> None:
@@ -175,37 +180,46 @@ class ProcessPool(Pool[Job]):
 
 
 class _ChangeElsewhere(OwnChange):
-    """One that was made in an isolated process. It counts only if the row is then not found."""
+    """A change that a handler made to its own message in an isolated process.
 
-    def __init__(self, news: Changed) -> None:
+    It counts only if the row is then not found.
+    """
+
+    def __init__(self, news: runner.Changed) -> None:
         self.row, self.is_finished, self._committed = news.row, news.is_finished, True
 
 
 class _Delivery:
-    """One job in one process. The job shows the worker's other threads how far it has got."""
+    """Follows one job through one process.
+
+    It copies the news onto the job, so that the worker's other threads see how far it has got.
+    """
 
     def __init__(self, job: Job, child: Child, count: Callable[[str, ByQueue], None]) -> None:
         self._job, self._child, self._count = job, child, count
         self._leases = {lease.id: lease for lease in job.leases}
-        self._told: dict[Lease, Interruption] = {}
+        self._told: dict[Lease, runner.Interruption] = {}
         self.imported: frozenset[Path] = frozenset()
         self._has_begun = False
         self._notes: list[str] = []
         self._cancelled_at = math.inf
 
     def run(self, is_stopping: Callable[[], bool]) -> Results:
+        """Send the job, and wait until it is done, or its process dies or has to be killed."""
         job, child, began = self._job, self._child, time.monotonic()
         if began > job.stale_at:
             return job.give_back()
-        leases = [(each.token, each.owner, _plain(each.row), each.attempt) for each in job.leases]
-        child.tell(Order(job.poller.store.kind, leases, clock.correction))
+        leases = [
+            (each.token, each.owner, _picklable(each.row), each.attempt) for each in job.leases
+        ]
+        child.tell(runner.Order(job.poller.store.kind, leases, clock.correction))
         link, look_at = child.links[0], began + TICK
         while True:
             if link.has_news(TICK):
                 if (news := link.receive()) is None:
                     break
-                if isinstance(news, Done):
-                    job.poller.ran(time.monotonic() - began)
+                if isinstance(news, runner.Done):
+                    job.poller.pace.ran(time.monotonic() - began)
                     return self._done(news)
                 self._note(news)
             elif child.poll() is not None and not link.has_news():  # its own fork has the link
@@ -221,27 +235,29 @@ class _Delivery:
     def _note(self, news: object) -> None:
         job = self._job
         match news:
-            case Began(attempts, started_at):
+            case runner.Began(attempts, started_at):
                 for id, attempt in attempts.items():
                     self._leases[id].attempt, self._leases[id].started_at = attempt, started_at
                 job.timeout_ms, job.began = None, time.monotonic()
                 job.attempting, self._has_begun = [self._leases[id] for id in attempts], True
-            case Timed(timeout_ms):
+            case runner.Timed(timeout_ms):
                 job.timeout_ms, job.began = timeout_ms, time.monotonic()
-            case TimedOut(notes):
+            case runner.TimedOut(notes):
                 self._notes = notes
-            case Changed(id, merged_rows=merged_rows):
+            case runner.Changed(id, merged_rows=merged_rows):
                 self._leases[id].own_change = _ChangeElsewhere(news)
                 self._leases[id].merged_rows = merged_rows
-            case Imported(files):
+            case runner.Imported(files):
                 self.imported = files
-            case Progressed(id, progress):
+            case runner.Progressed(id, progress):
                 self._leases[id].unsent_progress = progress
 
     def _pass_on_interruptions(self) -> None:
         for lease in self._job.leases:
             if lease.interruption or lease.is_wanted_back:
-                news = Interruption(lease.token, lease.id, lease.interruption, lease.is_wanted_back)
+                news = runner.Interruption(
+                    lease.token, lease.id, lease.interruption, lease.is_wanted_back
+                )
                 # Only once it has begun is the process sure to know the lease.
                 if self._has_begun and news != self._told.get(lease):
                     self._told[lease] = news
@@ -252,11 +268,12 @@ class _Delivery:
         return timeout_ms is not None and now >= self._job.began + timeout_ms / 1000 + patience
 
     def _ignores_a_cancel(self, now: float) -> bool:
+        """Whether all its messages were cancelled so long ago that it should have stopped."""
         causes = {each.own_change is None and each.interruption for each in self._job.attempting}
         self._cancelled_at = min(self._cancelled_at, now) if causes == {"cancelled"} else math.inf
         return now >= self._cancelled_at + CANCEL_PATIENCE
 
-    def _done(self, news: Done) -> Results:
+    def _done(self, news: runner.Done) -> Results:
         job = self._job
         job.attempting = ()
         if news.activity:
@@ -270,7 +287,7 @@ class _Delivery:
     def _died(self, *, was_killed: bool) -> Results:
         """Work out the results, once nothing of the handler is left."""
         job, child = self._job, self._child
-        how = ending(_status_of(child))
+        how = ending(_wait_for_exit(child))
         process_tree.kill_marked(child.mark)
         error: Exception | None = None
         if self._is_overdue(time.monotonic(), CANCEL_PATIENCE if not was_killed else 0):
@@ -295,7 +312,7 @@ class _Delivery:
         return job.poller.executor.abandon(run, may_be_victim=False)
 
 
-def _plain(row: Sequence[Any]) -> tuple[Any, ...]:
+def _picklable(row: Sequence[object]) -> tuple[object, ...]:
     return tuple([bytes(each) if type(each) is memoryview else each for each in row])
 
 
@@ -313,6 +330,7 @@ def _open(lease: Lease) -> None:
 
 
 def _is_too_big(child: Child, limit: int, queues: set[str]) -> bool:
+    """Whether a process has passed --max-memory, which is then logged."""
     if (used := process_tree.resident_memory(child.pid)) > limit:
         logger.warning(
             "The isolated process %d will be replaced: it uses %s, and --max-memory is %s. "
@@ -322,7 +340,7 @@ def _is_too_big(child: Child, limit: int, queues: set[str]) -> bool:
     return used > limit
 
 
-def _status_of(child: Child, patience: float = CANCEL_PATIENCE) -> int:
+def _wait_for_exit(child: Child, patience: float = CANCEL_PATIENCE) -> int:
     """Wait for a process that is on its way out, and kill it if it takes too long."""
     kill_at = time.monotonic() + patience
     while (status := child.poll()) is None:
@@ -334,7 +352,7 @@ def _status_of(child: Child, patience: float = CANCEL_PATIENCE) -> int:
 
 def _end(child: Child) -> None:
     child.close()
-    _status_of(child, STRAY_THREADS + 1)
+    _wait_for_exit(child, STRAY_THREADS + 1)
 
 
 def _start_guard(mark: str) -> "subprocess.Popen[bytes]":

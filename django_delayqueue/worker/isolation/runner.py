@@ -25,9 +25,11 @@ from ... import signals
 from ...core import clock
 from ...db.store import Store
 from ...db.transactions import close_if_broken
+from ...exceptions import Cause
 from ...lifecycle import announce, finish
 from ...lifecycle.exits import NoResult, Released, Results, Succeeded
 from ...lifecycle.lease import Lease
+from ...models import AbstractDelayedMessage
 from ..connections import ThreadConnections
 from ..deadlines import Deadlines
 from ..exactly_once import KeepAlive, executor_for
@@ -48,7 +50,7 @@ class Order(NamedTuple):
     """A job to run."""
 
     kind: str
-    leases: list[tuple[str | None, str | None, tuple[Any, ...], int]]
+    leases: list[tuple[str | None, str | None, tuple[object, ...], int]]
     """The token, owner, row and attempt of each."""
     clock_correction: int
 
@@ -57,8 +59,8 @@ class Interruption(NamedTuple):
     """What the worker has noted on a lease. It comes by a link of its own, during the job."""
 
     token: str | None
-    id: Any
-    cause: Any
+    id: object
+    cause: Cause | None
     is_wanted_back: bool
 
 
@@ -68,7 +70,7 @@ class Interruption(NamedTuple):
 class Began(NamedTuple):
     """The handler is being called, or with no `attempts` has ended."""
 
-    attempts: dict[Any, int]
+    attempts: dict[object, int]
     """By the id of each message."""
     started_at: int | None
 
@@ -80,40 +82,50 @@ class Timed(NamedTuple):
 
 
 class TimedOut(NamedTuple):
+    """The timeout has passed. The notes say where the handler is."""
+
     notes: list[str]
 
 
 class Changed(NamedTuple):
     """The message has left its row, by its handler's doing or because it is at-most-once."""
 
-    id: Any
-    row: Any
-    merged_rows: Sequence[Any]
+    id: object
+    row: AbstractDelayedMessage | None
+    merged_rows: Sequence[AbstractDelayedMessage]
     is_finished: bool
 
 
 class Progressed(NamedTuple):
-    id: Any
+    """The handler has reported progress, which the worker stores."""
+
+    id: object
     progress: str
 
 
 class Imported(NamedTuple):
-    """For --reload, since the worker does not import what a handler imports as it runs."""
+    """The files that have been imported, for --reload. The worker does not import them all."""
 
     files: frozenset[Path]
 
 
+Successes = dict[object, tuple[str | None, str | None]]
+"""By the id of each message: its result as JSON, or why there is none."""
+
+
 class Done(NamedTuple):
-    successes: dict[Any, tuple[str | None, str | None]]
-    """For the worker to store, by id: the result as JSON, or why there is none."""
+    """The job has ended."""
+
+    successes: Successes
+    """For the worker to store."""
     activity: ByQueue
     """What was stored here, for the live metrics."""
 
 
 class _ReportedRun(Run):
-    """Tells the worker how far the executor has got."""
+    """A run that tells the worker how far the executor has got."""
 
-    task: "asyncio.Task[Any] | None" = None
+    task: asyncio.Task[object] | None = None
 
     def __init__(
         self, leases: list[Lease], send: Callable[[object], None], store: Callable[[Results], None]
@@ -124,6 +136,7 @@ class _ReportedRun(Run):
         self._changes: dict[Lease, object] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Report the start of each call, which the executor marks by setting attributes."""
         vars(self)[name] = value
         if name == "attempting" and value:
             self.report_changes()
@@ -152,6 +165,7 @@ class _ReportedRun(Run):
         await sync_to_async(self.before_next_call)()  # on the thread that has the connections
 
     def report_changes(self) -> None:
+        """Send the handler's progress, and any change that it has made to its own messages."""
         for lease in self.leases:
             if (change := lease.own_change) is not self._changes.get(lease) and change:
                 self._changes[lease] = change
@@ -161,7 +175,24 @@ class _ReportedRun(Run):
                 self._send(Progressed(lease.id, progress))
 
 
+def serve(work: Link, control: Link) -> None:
+    """Be an isolated process. `work` brings jobs, and `control` interruptions."""
+    # Ctrl-C and systemd signal the whole group. The worker decides when its handlers stop.
+    with stopping.on_signals(lambda: None):
+        if (options := work.receive()) is None:
+            return
+        show_on_stderr(options.verbosity)
+        faulthandler.enable(file=2)  # so that the log says where a crash happened
+        surroundings.own_process(os.environ[process_tree.MARK])
+        with announce.counting():
+            Runner(options, work, control).serve()
+        surroundings.tell_middleware()
+        stopping.exit_despite_threads(ExitStatus.DONE)
+
+
 class Runner:
+    """Runs the worker's jobs, with an executor for each isolated queue."""
+
     def __init__(self, options: WorkerOptions, work: Link, control: Link) -> None:
         self._work, self._control = work, control
         self._reloads = options.reload
@@ -192,20 +223,21 @@ class Runner:
         self._keepalive.start([executor.spec for executor in self._executors.values()])
         finish.observers.append(self._meter.count)
         threading.Thread(target=self._watch, name="delayqueue-watchdog", daemon=True).start()
-        upkeep = ThreadConnections(self._deadlines)
+        session = ThreadConnections(self._deadlines)
         self._send(list(self._executors))
         while self._work.has_news(None) and (order := self._work.receive()):
-            done = self._take(order, upkeep)
+            done = self._take(order, session)
             if self._reloads:
                 self._send(Imported(frozenset(iter_all_python_module_files())))
             self._send(done)
-        upkeep.close()
+        session.close()
 
     def _send(self, message: object) -> None:
         with self._sending:
             self._work.send(message)
 
-    def _take(self, order: Order, upkeep: ThreadConnections) -> Done:
+    def _take(self, order: Order, session: ThreadConnections) -> Done:
+        """Run one job, and store what cannot be sent back."""
         clock.correction, executor = order.clock_correction, self._executors[order.kind]
         store, leases = executor.store, []
         for token, owner, row, attempt in order.leases:
@@ -215,22 +247,22 @@ class Runner:
         def store_here(results: Results) -> None:
             self._send(Began({}, None))
             Context().run(self._store, store, results)
-            upkeep.after_work()
+            session.after_work()
 
         self._run = run = _ReportedRun(leases, self._send, store_here)
-        run.session = upkeep
-        upkeep.before_work(time.monotonic())
+        run.session = session
+        session.before_work(time.monotonic())
         Context().run(_call, executor, run)
         with self._watching:
             self._run = None
-        upkeep.after_work()
+        session.after_work()
         successes = _plain_successes(store, results := run.unstored())
         if successes is None:
             store_here(results)
         return Done(successes or {}, self._meter.take(store.using))
 
     def _store(self, store: Store, results: Results) -> None:
-        """Keep trying through an outage, while the worker keeps the leases."""
+        """Store results, trying on through an outage while the worker renews the leases."""
         while True:
             try:
                 complete(store, results)
@@ -244,7 +276,10 @@ class Runner:
                 time.sleep(self._errors.failed(error))
 
     def _watch(self) -> None:
-        """Stand in for the worker's other threads. C code that holds the GIL stops this one."""
+        """Do for the running job what the worker's other threads would.
+
+        C code that holds the GIL stops this thread too, and then the worker kills the process.
+        """
         log_at = 0.0
         while True:
             if self._control.has_news(TICK):
@@ -292,9 +327,9 @@ def _call(executor: Executor, run: _ReportedRun) -> Results:
     return async_to_sync(call)()  # whose ORM calls come back to this thread and its connections
 
 
-def _plain_successes(store: Store, results: Results) -> dict[Any, Any] | None:
+def _plain_successes(store: Store, results: Results) -> Successes | None:
     """Return what the worker has to store, or None if that takes more than it can be sent."""
-    successes = {}
+    successes: Successes = {}
     for lease, result in results.items():
         if isinstance(result, NoResult):
             continue
@@ -303,18 +338,3 @@ def _plain_successes(store: Store, results: Results) -> dict[Any, Any] | None:
             return None
         successes[lease.id] = (result.result_json, result.why_not_stored)
     return successes
-
-
-def serve(work: Link, control: Link) -> None:
-    """The start of an isolated process."""
-    # Ctrl-C and systemd signal the whole group. The worker decides when its handlers stop.
-    with stopping.on_signals(lambda: None):
-        if (options := work.receive()) is None:
-            return
-        show_on_stderr(options.verbosity)
-        faulthandler.enable(file=2)  # so that the log says where a crash happened
-        surroundings.own_process(os.environ[process_tree.MARK])
-        with announce.counting():
-            Runner(options, work, control).serve()
-        surroundings.tell_middleware()
-        stopping.exit_despite_threads(ExitStatus.DONE)

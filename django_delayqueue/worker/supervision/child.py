@@ -29,7 +29,7 @@ BRIEF = "DELAYQUEUE_CHILD"
 class Link:
     """One end of a two-way pipe for Python objects. When the other end closes, it yields None."""
 
-    def __init__(self, pipe: "connection.Connection[Any, Any]") -> None:
+    def __init__(self, pipe: "connection.Connection[object, Any]") -> None:
         self._pipe, self.handle = pipe, pipe.fileno()
         if sys.platform != "win32":
             os.set_blocking(self.handle, True)  # gevent makes its sockets otherwise
@@ -37,10 +37,11 @@ class Link:
 
     @classmethod
     def inherit(cls, handle: int) -> Self:
+        """Open the end whose handle another program has passed on."""
         return cls(getattr(connection, "PipeConnection", connection.Connection)(handle))
 
     def pass_on(self, is_wanted: bool = True) -> None:
-        """Whether the next program that this process starts, or becomes, gets it too."""
+        """Set whether the next program that this process starts, or becomes, gets it too."""
         getattr(os, "set_handle_inheritable", os.set_inheritable)(self.handle, is_wanted)
 
     def send(self, message: object) -> None:
@@ -48,13 +49,14 @@ class Link:
             self._pipe.send(message)
 
     def has_news(self, timeout: float | None = 0) -> bool:
+        """Wait up to `timeout` for something to receive, or for the other end to close."""
         try:
             return self._pipe.poll(timeout)
         except OSError:
             return True
 
     def receive(self) -> Any:
-        """Under gevent this stops every thread while it waits, so ask `has_news` first."""
+        """Return the next object. Under gevent a wait here stops all threads, so ask `has_news`."""
         try:
             return self._pipe.recv()
         except (EOFError, OSError):
@@ -105,7 +107,7 @@ class Child:
 
     @classmethod
     def inherit(cls, pid: int, handle: int, mark: str) -> Self:
-        """One that this process started before it became a new program."""
+        """Take charge of one that this process started before it became a new program."""
 
         def poll() -> int | None:
             ended, status = os.waitpid(pid, os.WNOHANG)
@@ -127,7 +129,7 @@ class Child:
 
 
 def ending(status: int) -> str:
-    """An exit status in words, such as "was killed by SIGSEGV"."""
+    """Put an exit status in words, such as "was killed by SIGSEGV"."""
     if status >= 0:
         return f"exited with status {status}"
     try:
@@ -137,6 +139,7 @@ def ending(status: int) -> str:
 
 
 def main() -> None:
+    """Be a child: set up Django, and call the function that `Child.start` was given."""
     brief = json.loads(os.environ.pop(BRIEF))
     links = [Link.inherit(handle) for handle in brief["handles"]]
     for alias, name in brief["databases"].items():

@@ -22,7 +22,7 @@ MOST_SEARCHES = 20
 
 @cache
 def is_readable() -> bool:
-    """False where /proc is missing, or is another PID namespace's and has others under our ids."""
+    """Whether processes can be listed. /proc may be missing, or be another PID namespace's."""
     try:
         own = psutil.Process()
         return own.ppid() == os.getppid() and os.path.samefile(own.cwd(), ".")
@@ -31,7 +31,7 @@ def is_readable() -> bool:
 
 
 def resident_memory(pid: int | None = None) -> int:
-    """In bytes. It is 0 for a process that has gone."""
+    """Return the bytes that a process uses, which is 0 if it has gone."""
     try:
         return psutil.Process(pid).memory_info().rss
     except psutil.Error:
@@ -39,7 +39,7 @@ def resident_memory(pid: int | None = None) -> int:
 
 
 def parents() -> dict[int, int]:
-    """The parent of each process in our session. One that has left it means to outlive us."""
+    """Return the parent of each process in our session. One that has left means to outlive us."""
     found = {}
     for pid in psutil.pids() if is_readable() else ():
         with suppress(psutil.Error, OSError):
@@ -49,7 +49,7 @@ def parents() -> dict[int, int]:
 
 
 def has_mark(pid: int, mark: str) -> bool:
-    """A longer mark counts too, so that one search finds a worker's isolated processes as well."""
+    """Whether a process's mark begins with this one, as a worker's isolated processes' do."""
     try:
         return psutil.Process(pid).environ().get(MARK, "").startswith(mark)
     except (psutil.Error, OSError):  # it has gone, or is another user's

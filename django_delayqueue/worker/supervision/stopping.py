@@ -1,4 +1,4 @@
-"""SIGTERM, SIGINT, and leaving a process that has threads which will not end."""
+"""Answering SIGTERM and SIGINT, and leaving a process that has threads which will not end."""
 
 import logging
 import os
@@ -23,9 +23,12 @@ STRAY_THREADS = 5.0
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 _replaced: dict[signal.Signals, Any] = {}
+"""The handlers that `on_signals` has to put back."""
 
 
 class Stoppable(Protocol):
+    """A worker or a supervisor."""
+
     def stop(self) -> None: ...
 
     def stop_now(self) -> None: ...
@@ -33,6 +36,7 @@ class Stoppable(Protocol):
 
 @contextmanager
 def on_signals(react: Callable[[], None]) -> Iterator[None]:
+    """Call `react` on SIGTERM and SIGINT during the block. Only the main thread can."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -55,6 +59,7 @@ if hasattr(os, "register_at_fork"):  # or a process that a handler forks would i
 
 
 def gently_then_at_once(target: Stoppable) -> Callable[[], None]:
+    """Return a reaction that stops `target` at the first signal, and hurries it at the second."""
     calls = 0
 
     def react() -> None:
@@ -69,6 +74,7 @@ def gently_then_at_once(target: Stoppable) -> Callable[[], None]:
 
 
 def hurry(target: Stoppable) -> None:
+    """Stop without waiting for handlers, and exit after `HURRY` whatever happens."""
     target.stop_now()
     _later(HURRY, lambda: _exit(ExitStatus.UNFINISHED))
 

@@ -12,7 +12,6 @@ import sys
 from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any
 
 from . import process_tree
 
@@ -25,7 +24,7 @@ def new_mark() -> str:
 
 
 def take_charge(mark: str) -> None:
-    """From here on, whatever this process starts is a handler's."""
+    """Treat whatever this process starts from here on as a handler's."""
     global _is_ours
     os.environ[process_tree.MARK] = mark
     worker = os.getpid()
@@ -49,14 +48,14 @@ def freeze(but: Container[int] = ()) -> set[int]:
 
 
 def kill_before_exit(frozen: set[int]) -> None:
-    """The caller must exit or exec next, with no I/O in between."""
+    """Kill what `freeze` returned. The caller must exit or exec next, with no I/O in between."""
     # We keep the GIL from here on, so no handler wakes to find its subprocess dead.
     sys.setswitchinterval(60)
     process_tree.kill(frozen)
 
 
 def reap_orphans(but: Container[int]) -> None:
-    """Do init's duty. The exit status of the children in `but` is left for those who wait on it."""
+    """Collect the children that have ended, as init would, except for those in `but`."""
     with suppress(ChildProcessError):
         while hasattr(os, "waitid") and (
             ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -66,22 +65,27 @@ def reap_orphans(but: Container[int]) -> None:
             os.waitpid(ended.si_pid, os.WNOHANG)
 
 
-# JOINED asyncio leaves a subprocess running when the coroutine that awaits it is cancelled.
+# asyncio leaves a subprocess running when the coroutine that awaits it is cancelled.
 
-_Start = Callable[..., Awaitable[tuple[asyncio.SubprocessTransport, Any]]]
+_Start = Callable[..., Awaitable[tuple[asyncio.SubprocessTransport, object]]]
 
 # The tasks that a handler creates inherit its list.
 _started: ContextVar[list[asyncio.SubprocessTransport]] = ContextVar("delayqueue_subprocesses")
 
 
 def track(loop: asyncio.AbstractEventLoop) -> None:
-    """Wraps the loop's methods, since its class is the project's choice, and may be uvloop's."""
+    """Note the subprocesses that are started on a loop, for `KilledIfCancelled`.
+
+    It wraps the loop's methods, since the class is the project's choice, and may be uvloop's.
+    """
     for name in ("subprocess_exec", "subprocess_shell"):
         setattr(loop, name, _noting(getattr(loop, name)))
 
 
 def _noting(start: _Start) -> _Start:
-    async def start_and_note(*args: Any, **kwargs: Any) -> tuple[asyncio.SubprocessTransport, Any]:
+    async def start_and_note(
+        *args: object, **kwargs: object
+    ) -> tuple[asyncio.SubprocessTransport, object]:
         transport, protocol = await start(*args, **kwargs)
         started = _started.get([])
         started[:] = [*filter(_is_running, started), transport]

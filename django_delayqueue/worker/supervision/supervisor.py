@@ -27,12 +27,14 @@ from .child import Child, Link, ending, wait_for_news
 from .stopping import HURRY
 
 TICK = 0.05
+# The pause before a crashed child is restarted doubles between these bounds, in seconds.
 FIRST_BACKOFF = 0.1
 LONGEST_BACKOFF = 30.0
 # A child that lived this long was healthy, whatever ended it.
 HEALTHY_AFTER = 10.0
 # Beyond the grace period, for a child to store its last acks.
 KILL_AFTER = 10.0
+# A burst gives up after this many crashes in a row.
 BURST_CRASHES = 10
 # How many old processes may be finishing their handlers behind each one that claims.
 MOST_OLD = 4
@@ -71,10 +73,13 @@ class _Post:
         return [*self.old, self.child] if self.child else self.old
 
     def lost_an_old_one(self) -> None:
+        """Note that an old process has ended, so a burst has to look again for its messages."""
         self.is_done, self.freed_at = False, time.monotonic() + LAST_LEASE
 
 
 class Supervisor:
+    """Keeps a worker process in each post, until it is stopped or a burst is done."""
+
     def __init__(self, options: WorkerOptions, processes: int, *, reaps: bool = False) -> None:
         """With `reaps`, it also collects the exit status of processes that it did not start."""
         self.options = options
@@ -98,6 +103,7 @@ class Supervisor:
             self._own_worker.stop_now()
 
     def run(self) -> ExitStatus:
+        """Supervise until every child has ended and none is wanted."""
         told = None
         while not self._is_paused and sum(map(self._tend, self._posts)):
             if (order := self._order) is not told:
@@ -141,6 +147,7 @@ class Supervisor:
         return stopping.leave(worker, exit) if owns_process else exit
 
     def _start_over(self, worker: Worker) -> NoReturn:
+        """Become a new run of the command, which takes over the children with `resume`."""
         [post] = self._posts
         for child in post.children:
             child.links[0].pass_on()
@@ -169,7 +176,7 @@ class Supervisor:
         return [child for post in self._posts for child in post.children]
 
     def _tend(self, post: _Post) -> bool:
-        """Return False once the post is empty, and is not to be filled again."""
+        """See to a post's children. Return False once it is empty, and is to stay so."""
         for child in post.old.copy():
             if (status := self._status(child)) is not None:
                 post.old.remove(child)
@@ -186,6 +193,7 @@ class Supervisor:
         return is_wanted or bool(post.children)
 
     def _tend_current(self, post: _Post, child: Child) -> None:
+        """Notice if the child that claims has ended, or has asked to be replaced."""
         if (status := self._status(child)) is not None:
             post.child, post.wants_to_go = None, False
             if status in (ExitStatus.DONE, ExitStatus.REPLACE_ME):
@@ -227,6 +235,7 @@ class Supervisor:
         return status
 
     def _back_off(self, post: _Post, child: Child, status: int) -> None:
+        """Put off the restart of a child that has crashed."""
         now = time.monotonic()
         post.crashes = 1 if now - child.started_at > HEALTHY_AFTER else post.crashes + 1
         if self.options.burst and post.crashes >= BURST_CRASHES:
@@ -263,6 +272,7 @@ def serve(link: Link) -> None:
 
 
 def _obey(link: Link, worker: Worker) -> None:
+    """Pass the supervisor's words on to the worker."""
     while link.has_news(None) and (word := link.receive()):
         if word is Word.STOP:
             worker.stop()
@@ -274,6 +284,7 @@ def _obey(link: Link, worker: Worker) -> None:
 
 
 def _watch_code(worker: Worker, started_at: float) -> None:
+    """Hand over as soon as a file that has been imported changes, for --reload."""
     seen: dict[object, float] = {}
     while True:
         reloader = StatReloader()

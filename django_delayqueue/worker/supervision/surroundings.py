@@ -3,14 +3,16 @@
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from textwrap import indent
 
-from django.db import connections
+from django.db import DEFAULT_DB_ALIAS, Error, connections
 
+from ... import db
 from ...core import middleware, registry
 from ...db.store import Store
 from ...exceptions import ConfigurationError
-from ..connections import apply_worker_options
 from ..log import logger
 from . import process_tree, subprocesses
 
@@ -23,11 +25,12 @@ _NO_ASYNC = (
 
 
 def stores_named(names: Sequence[str]) -> list[Store]:
+    """Return a store for each kind of these queues that has a handler or a schedule."""
     return [Store.of(queue) for queue in registry.served() if queue.name in names]
 
 
 def tell_middleware() -> None:
-    """Tell it that this process will run no more handlers."""
+    """Tell the middleware that this process will run no more handlers."""
     for each in middleware.installed():
         try:
             each.worker_stopped()
@@ -36,13 +39,13 @@ def tell_middleware() -> None:
 
 
 def cores() -> int:
-    """How many this process may use."""
+    """Return how many cores this process may use."""
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
 def own_process(mark: str) -> None:
-    """For a worker that has a process to itself, and is no guest in another program's."""
+    """Set up a process that is the worker's alone, as it is not under `call_command`."""
     subprocesses.take_charge(mark)
     # Under gevent, a wait for SQLite's lock would also stop the greenlet that has to release it.
     if not _is_under_gevent():
@@ -51,7 +54,31 @@ def own_process(mark: str) -> None:
     gc.freeze()
 
 
+def apply_worker_options() -> None:
+    """Give all later connections the options that let SQLite's writers take turns."""
+    for connection in connections.all():
+        # All threads' connections to a database share this dictionary.
+        settings = connection.settings_dict
+        settings["OPTIONS"] = db.server(connection).worker_options() | settings["OPTIONS"]
+
+
+def report_missing_settings(queue_aliases: Collection[str]) -> None:
+    """Advise the same options for the site, whose connections only its settings can change."""
+    lines = []
+    # Handlers write to the default database, wherever their queues are.
+    for alias in sorted({DEFAULT_DB_ALIAS, *queue_aliases}):
+        with suppress(Error):  # advice is no reason not to start
+            lines += db.server(connections[alias]).missing_settings()
+    if lines:
+        logger.warning(
+            "The site's requests can fail while this worker writes to SQLite. To make them wait "
+            "their turn, add this to the end of your settings:\n\n%s\n",
+            indent("\n".join(lines), "    "),
+        )
+
+
 def report_platform() -> None:
+    """Warn of what the worker cannot do on this system."""
     if IS_WINDOWS:
         logger.warning("On Windows the worker is for development only.")
     if not process_tree.is_readable():
@@ -62,7 +89,7 @@ def report_platform() -> None:
 
 
 def database_in_memory(names: Sequence[str]) -> str | None:
-    """Return the alias of one that holds any of these queues. No other process can reach it."""
+    """Return the alias of any database in memory that holds one of these queues."""
     for alias in {store.using for store in stores_named(names)}:
         if getattr(connections[alias], "is_in_memory_db", bool)():
             return alias

@@ -7,7 +7,6 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from asgiref.sync import sync_to_async
 
@@ -21,12 +20,15 @@ TICK = 0.05
 # At its timeout, a coroutine is cancelled and a thread can hear of it. One that is still there
 # this many seconds later is taken to hang.
 CANCEL_PATIENCE = 2.0
+# A process whose threads have all stood still for this long beyond a timeout ends itself.
 FROZEN_PATIENCE = 5.0
 # An old process stops waiting for async handlers that a stuck one has held up for this long.
 HELD_UP_PATIENCE = 30.0
 
 
 class Watchdog:
+    """A thread that marks jobs as timed out, and calls `on_hang` for those that still go on."""
+
     def __init__(
         self, pools: Sequence[Pool[Job]], jobs: LeasedJobs, on_hang: Callable[[Job], None]
     ) -> None:
@@ -52,6 +54,7 @@ class Watchdog:
             self._thread.join()
 
     def before_start(self, spec: QueueSpec) -> None:
+        """Set the timer for a job of this queue, which could freeze the watchdog's own thread."""
         if spec.timeout_ms and not spec.isolated:
             self._tend_timer()
 
@@ -65,9 +68,10 @@ class Watchdog:
         self._tend_timer()
 
     def _tend_timer(self) -> None:
-        """C code that hangs with the GIL stops this thread too, but not faulthandler's timer.
+        """Keep putting off faulthandler's timer, which ends the process if this thread stops.
 
-        It runs only while work with a timeout is leased, since other handlers may take their time.
+        C code that hangs with the GIL stops every thread, but not that timer. It runs only while
+        work with a timeout is leased, since other handlers may take their time.
         """
         if self._frozen_after is None:
             return
@@ -105,13 +109,13 @@ class LoopProbe:
         self._query: asyncio.Future[None] | None = None
 
     def is_held_up(self) -> bool:
-        """Call it often."""
+        """Whether they have not moved for `HELD_UP_PATIENCE`. Call it often, to keep probing."""
         self._moved_at = self._moved_at or time.monotonic()
         for task in list(self._tasks())[:1]:
             task.get_loop().call_soon_threadsafe(self._look)
         return time.monotonic() > self._moved_at + HELD_UP_PATIENCE
 
-    def _tasks(self) -> "dict[asyncio.Task[Any], Job]":
+    def _tasks(self) -> dict[asyncio.Task[object], Job]:
         running = self._pool.running.copy().items()
         return {task: job for job, task in running if isinstance(task, asyncio.Task)}
 
@@ -127,7 +131,7 @@ class LoopProbe:
 
 
 def timeout_of(thread: object, timeout_ms: int) -> HandlerTimeout:
-    """The error for a handler that is still running on this thread, which says where it is."""
+    """Return the error for a handler that still runs on this thread, with where it has got to."""
     error = HandlerTimeout(timeout_ms)
     if frame := sys._current_frames().get(getattr(thread, "ident", 0)):
         error.add_note("It was at:\n" + "".join(traceback.format_stack(frame)))
