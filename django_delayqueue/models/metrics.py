@@ -1,11 +1,10 @@
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from ..core import clock, conf, validation
 from ..core.activity import OUTCOMES, Activity, Histogram
-from ..core.lateness import Hour
 from .fields import EpochField, ExactCharField
 from .querysets import PrimaryQuerySet
 
@@ -167,6 +166,19 @@ class HourlyBreakdown(models.Model):
 
     def __str__(self) -> str:
         return f"{self.queue}: {self.hour}, {self.dimension} {self.name}"
+
+
+class Hour(NamedTuple):
+    """The forecast for the messages that fall due in one hour."""
+
+    start: int
+    due: int
+    needs: int | None = None
+    """Threads. Like `lateness`, it is None if the queue's run time is unknown."""
+    lateness: int | None = None
+    """Of the message that waits longest."""
+    is_limited: bool = False
+    """Whether `concurrency` or `rate` makes it too late with any number of threads."""
 
 
 class QueueForecast(models.Model):

@@ -14,18 +14,16 @@ from pyspark.sql.types import StructType
 
 from .._compat import raw_rows
 from ..core import clock
-from ..core.lateness import HOUR_MS, Burst
 from ..db.store import Store, states_at
 from ..exceptions import ConfigurationError
 from ..lifecycle.blocking import BY_ITS_GROUP
 from ..models import QueueForecast
 from ..status import forecasts, inventory
-from ..status.forecasts import HISTORY_DAYS, Question, RunTime, Source
+from ..status.forecasts import HISTORY_DAYS, HOUR_MS, Burst, Question, RunTime, Source
 from ..status.inventory import Whereabouts
-from .columns import BATCH_ROWS
 from .history import DAY_MS, IDENTITY, History, utc_day
 from .project import Project, closing_connections, queue_databases
-from .reader import MOST_PARTITIONS
+from .reader import BATCH_ROWS, MOST_PARTITIONS
 from .sessions import install
 
 # JOINED A data source of due times alone, for the forecast.  The format "delayqueue" walks a

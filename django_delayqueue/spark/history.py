@@ -23,7 +23,7 @@ from ..db.mutex import mutex
 from ..db.store import Store
 from ..lifecycle import prune
 from ..lifecycle.prune import prune_history
-from . import columns
+from . import reader as columns
 from .options import PipelineError
 from .project import Project, closing_connections, queue_databases
 from .reader import MOST_PARTITIONS
@@ -48,7 +48,9 @@ class History:
 
     def stored(self) -> DataFrame:
         """The files as they are now."""
-        schema = columns.schema(columns.choose("archive", ",".join(STORED))).add("day", DateType())
+        schema = columns.schema_of(columns.choose_columns("archive", ",".join(STORED))).add(
+            "day", DateType()
+        )
         literal = re.sub(r"[\[\]{}*?\\]", r"\\\g<0>", self.folder)
         reader = self.spark.read.schema(schema).option("basePath", self.folder)
         try:

@@ -1,18 +1,144 @@
-"""`spark.read`: either table, by ranges of ids, claiming nothing."""
+"""The tables as Spark sees them."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
+from django.db import connections
 from django.db.models import Count, Max, Min, QuerySet
+from django.db.models.functions import Coalesce, Length
+from pyspark.sql import types
 from pyspark.sql.datasource import DataSourceReader, InputPartition
 
-from ..db import app_models
+from .._compat import raw_rows
+from ..core import clock
+from ..core.kinds import queue_name_of, serializer_name_of
+from ..db import app_models, transactions
+from ..db.columns import chunks
 from ..exceptions import InvalidArgument
-from .columns import BATCH_ROWS, Column, batches
+from ..steps import gathers
 from .options import Options
 from .project import Project, closing_connections
+
+BATCH_ROWS = 10_000
+
+_TIME = pa.timestamp("us", "UTC")
+_SPARK_TYPES = {
+    pa.int32(): types.IntegerType(),
+    pa.int64(): types.LongType(),
+    pa.string(): types.StringType(),
+    pa.binary(): types.BinaryType(),
+    _TIME: types.TimestampType(),
+}
+
+
+class Column(NamedTuple):
+    name: str
+    field: str
+    type: Any = pa.string()
+    is_default: bool = True
+    """A sink's table or a stream's checkpoint may be bound to the default columns: add to none."""
+
+
+_SHARED = (
+    Column("id", "id", pa.int64()),
+    Column("queue", "pKind"),
+    Column("serializer", "pKind"),
+    Column("key", "pKey"),
+    Column("payload", "payload", pa.binary()),
+    Column("headers", "headers"),
+    Column("priority", "priority", pa.int32()),
+    Column("scheduled_at", "scheduledAtInitially", _TIME),
+    Column("created_at", "createdAt", _TIME),
+    Column("expires_at", "expiresAt", _TIME),
+    Column("reply_to", "replyTo"),
+    Column("attempts", "attemptCount", pa.int32()),
+    Column("failures", "failureCount", pa.int32()),
+    Column("lapses", "lapseCount", pa.int32()),
+    Column("owner", "lockOwner"),
+    Column("last_error", "lastError"),
+    Column("trail", "trail"),
+)
+_LINKS = (
+    Column("group", "group", is_default=False),
+    Column("campaign", "campaign", is_default=False),
+    Column("workflow", "workflow", is_default=False),
+    Column("parent_queue", "parentKind", is_default=False),
+    Column("parent_key", "parentKey", is_default=False),
+    Column("parent_workflow", "parentWorkflow", is_default=False),
+)
+TABLES = {
+    "live": (*_SHARED, Column("due_at", "scheduledAt", _TIME), *_LINKS),
+    "archive": (
+        *_SHARED,
+        Column("outcome", "outcome"),
+        Column("started_at", "startedAt", _TIME),
+        Column("finished_at", "finishedAt", _TIME),
+        Column("result", "result"),
+        Column("error", "errorSummary"),
+        Column("source", "source"),
+        Column("exported_at", "exportedAt", _TIME),
+        *_LINKS,
+    ),
+}
+
+
+def choose_columns(table: str, names: str | None = None) -> list[Column]:
+    if table.lower() not in TABLES:
+        raise InvalidArgument(f"The option 'table' must be live or archive, not {table!r}.")
+    known = {column.name: column for column in TABLES[table.lower()]}
+    defaults = [column for column in known.values() if column.is_default]
+    try:
+        asked = [name.strip() for name in (names or "*").split(",")]
+        return [each for name in asked for each in (defaults if name == "*" else [known[name]])]
+    except KeyError as error:
+        raise InvalidArgument(f"There is no column {error}. Use {', '.join(known)}.") from None
+
+
+def schema_of(columns: Sequence[Column]) -> types.StructType:
+    return types.StructType([types.StructField(c.name, _SPARK_TYPES[c.type]) for c in columns])
+
+
+def read_batches(rows: QuerySet[Any], columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
+    """Read up to BATCH_ROWS rows, in parts that fit in memory however large their payloads are."""
+    if rows.model is not app_models.ArchivedMessage:
+        wanted = {column.field for column in columns}
+        rows = rows.annotate(**{k: v for k, v in gathers.lookups().items() if k in wanted})
+    fields = list(dict.fromkeys(column.field for column in columns))
+    parts = [rows]
+    if large := [Coalesce(Length(name), 0) for name in ("payload", "result") if name in fields]:
+        sizes = _fetch(rows.order_by("pk").values_list("pk", sum(large[1:], large[0])))
+        ranges = chunks(sizes, BATCH_ROWS, lambda row: row[1])
+        parts = [rows.filter(pk__range=(part[0][0], part[-1][0])) for part in ranges]
+    for part in parts:
+        if found := _fetch(part.values_list(*fields)):
+            values = dict(zip(fields, zip(*found, strict=True), strict=True))
+            yield pa.record_batch({c.name: _array(c, values[c.field]) for c in columns})
+
+
+def _fetch(rows: QuerySet[Any, Any]) -> list[Any]:
+    """Without Django's converters, so that times stay numbers and JSON stays text."""
+    return transactions.run(connections[rows.db], lambda: raw_rows(rows, BATCH_ROWS))
+
+
+def _array(column: Column, values: Sequence[Any]) -> pa.Array:
+    if column.field == "pKind":
+        values = list(map(queue_name_of if column.name == "queue" else serializer_name_of, values))
+    if column.name == "parent_queue":
+        values = [kind and queue_name_of(kind) for kind in values]
+    if column.type != _TIME:
+        return pa.array(values, column.type)
+    if column.name == "due_at":
+        values = [None if value == clock.BLOCKED else value for value in values]
+    # As in `clock.to_datetime`, one wild value must not break every read.
+    ms = pc.max_element_wise(pa.array(values, pa.int64()), 0, skip_nulls=False)
+    ms = pc.min_element_wise(ms, clock.LATEST, skip_nulls=False)
+    return pc.multiply(ms, 1000).cast(_TIME)
+
+
+# JOINED `spark.read`: either table, by ranges of ids, claiming nothing.
 
 ROWS_PER_PARTITION = 50_000
 MOST_PARTITIONS = 8
@@ -58,7 +184,7 @@ class Reader(DataSourceReader):
             while start < stop:
                 # Found without the filters, so that each step is a short walk along the ids.
                 end = min([stop, *ids.filter(pk__gte=start)[BATCH_ROWS : BATCH_ROWS + 1]])
-                yield from batches(rows.filter(pk__gte=start, pk__lt=end), self.columns)
+                yield from read_batches(rows.filter(pk__gte=start, pk__lt=end), self.columns)
                 start = end
 
     def _rows(self) -> QuerySet[Any]:

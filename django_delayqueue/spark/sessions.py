@@ -6,17 +6,58 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 from py4j.protocol import Py4JJavaError  # type: ignore[import-untyped]
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 from pyspark.sql.datasource import DataSource
+from pyspark.sql.types import StructType
 
-from ..exceptions import ConfigurationError
+from ..exceptions import ConfigurationError, InvalidArgument
+from . import reader, versions
 from .options import PipelineError
 from .project import Project
-from .source import DelayQueueSource
+from .reader import Reader
+from .stream import StreamReader
+from .writer import BatchWriter, StreamWriter
+
+# JOINED The format "delayqueue".
+
+
+class DelayQueueSource(DataSource):
+    project: ClassVar[Project]
+
+    @classmethod
+    def name(cls) -> str:
+        return "delayqueue"
+
+    def schema(self) -> StructType:
+        # Spark does not say whether it wants a stream, so a stream has the live table's columns.
+        return reader.schema_of(self._columns())
+
+    def reader(self, schema: StructType) -> Reader:
+        return Reader(self.project, self.options, self._columns(schema))
+
+    def streamReader(self, schema: StructType) -> StreamReader:
+        # An older Spark does not tell a source where the last batch ended, which the ack needs.
+        versions.require((4, 2), "readStream")
+        return StreamReader(self.project, self.options, self._columns(schema))
+
+    def writer(self, schema: StructType, overwrite: bool) -> BatchWriter:
+        return BatchWriter(self.project, self.options, schema, overwrite)
+
+    def streamWriter(self, schema: StructType, overwrite: bool) -> StreamWriter:
+        return StreamWriter(self.project, self.options, schema, overwrite)
+
+    def _columns(self, schema: StructType | None = None) -> list[reader.Column]:
+        chosen = reader.choose_columns(
+            self.options.get("table", "live"), self.options.get("columns")
+        )
+        if schema and schema.simpleString() != reader.schema_of(chosen).simpleString():
+            raise InvalidArgument("The schema is fixed. Narrow it with the option 'columns'.")
+        return chosen
+
 
 _JAVA = "The pipeline needs Java 17 or later: apt install default-jre-headless, or set JAVA_HOME"
 _RAISED = re.compile(r"^(?:[\w.]+\.)?(\w+(?:Error|Exception)|Invalid\w+): .+", re.MULTILINE)

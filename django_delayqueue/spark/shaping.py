@@ -10,8 +10,7 @@ from pyspark.sql import functions as F
 from ..core import clock
 from ..exceptions import InvalidArgument
 from .files import times
-from .keys import KeyTemplate
-from .timing import Timing
+from .files.layout import KeyTemplate, Timing
 
 __all__ = ["due_time", "key_from"]
 

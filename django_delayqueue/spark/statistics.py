@@ -130,9 +130,9 @@ def _percentiles(rows: DataFrame) -> DataFrame:
 def _errors(rows: DataFrame) -> DataFrame:
     dead = rows.where(F.col("error").isNotNull() & (F.col("outcome") == "failed"))
     tally = dead.groupBy(*_GROUP, "error").count()
-    place = F.row_number().over(Window.partitionBy(*_GROUP).orderBy(F.desc("count"), "error"))
-    top = tally.withColumn("place", place).where(F.col("place") <= COMMONEST_ERRORS)
-    listed = F.sort_array(F.collect_list(F.struct("place", "error", "count")))
+    rank = F.row_number().over(Window.partitionBy(*_GROUP).orderBy(F.desc("count"), "error"))
+    top = tally.withColumn("rank", rank).where(F.col("rank") <= COMMONEST_ERRORS)
+    listed = F.sort_array(F.collect_list(F.struct("rank", "error", "count")))
     return top.groupBy(_GROUP).agg(listed.alias("errors"))
 
 
@@ -148,8 +148,8 @@ def _breakdown(rows: DataFrame) -> DataFrame:
     alike = Window.partitionBy(*_GROUP, "dimension")
 
     def is_among(most: int, column: str) -> Column:
-        place = F.row_number().over(alike.orderBy(F.desc(column), "name"))
-        return (place <= most) & (F.col(column) > 0)
+        rank = F.row_number().over(alike.orderBy(F.desc(column), "name"))
+        return (rank <= most) & (F.col(column) > 0)
 
     is_worst = is_among(WORST_GROUPS, "failed") | is_among(WORST_GROUPS, "latenessMax")
     is_group = F.col("dimension") == HourlyBreakdown.Dimension.GROUP.value

@@ -36,9 +36,9 @@ from ..lifecycle.claim import Claimed, claim_due, next_due
 from ..lifecycle.consume import DEFAULT_LEASE_MS
 from ..lifecycle.lease import Lease
 from ..lifecycle.prune import prune_history
-from .columns import Column, batches
 from .options import Options, PipelineError
 from .project import Project, closing_connections
+from .reader import Column, read_batches
 from .versions import ReadAllAvailable, ReadLimit, ReadMaxRows, SupportsTriggerAvailableNow
 
 # JOINED Which of a stream's claimed messages Spark has not read yet.  A stream claims under an
@@ -171,7 +171,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         with closing_connections():
             parts = _leased(store, token, ids)
             for rows in parts:
-                yield from batches(rows.annotate(plain_owner=PLAIN_OWNER), columns)
+                yield from read_batches(rows.annotate(plain_owner=PLAIN_OWNER), columns)
             # Last, so that a task which stops part of the way leaves its partition unread.
             for rows in parts:
                 mark_read(store, token, rows)

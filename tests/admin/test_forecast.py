@@ -9,10 +9,9 @@ from django.test.utils import CaptureQueriesContext
 from django_delayqueue import Groups, Queue
 from django_delayqueue.core import clock as queue_clock
 from django_delayqueue.core.activity import Activity, Histogram
-from django_delayqueue.core.lateness import HOUR_MS, Burst
 from django_delayqueue.models import QueueForecast, QueueMetric
 from django_delayqueue.status import forecasts, inventory
-from django_delayqueue.status.forecasts import Question, RunTime
+from django_delayqueue.status.forecasts import HOUR_MS, Burst, Question, RunTime
 from tests.admin.pages import OVERVIEW, submit, text
 
 SECOND = RunTime(1000, 1, "history")
@@ -26,7 +25,7 @@ def make(name, due_in_hours, run_time=SECOND, hours=24):
 
 
 def store(*made, are_all=True):
-    forecasts.store(made, are_all=are_all)
+    forecasts.save(made, are_all=are_all)
 
 
 def test_the_forecast_is_shown_with_its_age(boss, staff, queue, clock):

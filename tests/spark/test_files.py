@@ -85,8 +85,8 @@ def test_compressed_files_and_parquet_give_them_too(read, tmp_path):
 def test_tasks_share_a_large_file(read, monkeypatch):
     monkeypatch.setattr(inputs, "BYTES_PER_TASK", 400_000)
     text = "key,text\n" + "".join(f'{n},"a\n{"b" * 250}"\n' for n in range(5000)) + "last,é\n"
-    rows = sorted(read(text.encode("cp1252"), encoding="cp1252"), key=lambda row: row["place"])
-    assert [(row["place"], row["key"]) for row in rows[:-1]] == [
+    rows = sorted(read(text.encode("cp1252"), encoding="cp1252"), key=lambda row: row["number"])
+    assert [(row["number"], row["key"]) for row in rows[:-1]] == [
         (2 + 2 * n, str(n)) for n in range(5000)
     ]
     assert json.loads(rows[-1]["payload"]) == {"text": "é"}
@@ -143,7 +143,7 @@ def test_flags_say_what_columns_hold(read):
 )
 def test_a_bad_row_has_its_line_and_reason(read, line, problem):
     good, bad = read("key,at,name\na,2031-01-01,Zoë\n".encode() + line)
-    assert (good["problem"], bad["place"], bad["is_fatal"]) == (None, 3, False)
+    assert (good["problem"], bad["number"], bad["is_fatal"]) == (None, 3, False)
     assert problem in bad["problem"]
 
 

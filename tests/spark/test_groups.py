@@ -10,7 +10,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 from django_delayqueue import Groups, InvalidArgument, Offer, Queue
 from django_delayqueue.spark import register
 from django_delayqueue.spark.project import Project
-from django_delayqueue.spark.source import DelayQueueSource
+from django_delayqueue.spark.sessions import DelayQueueSource
 from django_delayqueue.spark.stream import StreamReader
 from tests.groups.helpers import batch, blocked, offer, run_all
 from tests.spark.support import prune_after

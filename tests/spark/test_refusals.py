@@ -7,7 +7,7 @@ from pyspark.sql import types
 from pyspark.sql.pandas.types import from_arrow_schema
 
 from django_delayqueue import DelayQueueError, Queue
-from django_delayqueue.spark.source import DelayQueueSource
+from django_delayqueue.spark.sessions import DelayQueueSource
 from django_delayqueue.spark.stream import pack, unpack
 
 pytestmark = [pytest.mark.spark, pytest.mark.once]

@@ -14,10 +14,9 @@ from pyspark.sql import functions as F
 
 from django_delayqueue import Groups, InvalidArgument, Queue
 from django_delayqueue.core import clock
-from django_delayqueue.spark.keys import KeyTemplate
+from django_delayqueue.spark.files.layout import KeyTemplate, Timing
 from django_delayqueue.spark.options import PipelineError
 from django_delayqueue.spark.shaping import due_time, key_from
-from django_delayqueue.spark.timing import Timing
 
 pytestmark = [pytest.mark.spark, pytest.mark.once]
 

@@ -12,8 +12,7 @@ from django_delayqueue import JSON, Bytes, Offer, Queue, Text
 from django_delayqueue.models import DelayedMessage
 from django_delayqueue.models.pipeline import StagedChunk
 from django_delayqueue.spark import register
-from django_delayqueue.spark.sessions import install
-from django_delayqueue.spark.source import DelayQueueSource
+from django_delayqueue.spark.sessions import DelayQueueSource, install
 from tests.support.waiting import wait_until
 from tests.testapp.models import OwnMessage
 

@@ -9,8 +9,7 @@ from pyspark import TaskContext
 from django_delayqueue import Groups, InvalidArgument, Offer, Queue
 from django_delayqueue.lifecycle import bulk
 from django_delayqueue.models import ArchivedMessage
-from django_delayqueue.spark.sessions import install
-from django_delayqueue.spark.source import DelayQueueSource
+from django_delayqueue.spark.sessions import DelayQueueSource, install
 from tests.groups.helpers import run_all
 from tests.testapp.models import GroupedMessage, OwnMessage
 

@@ -9,8 +9,7 @@ from pyspark.errors import StreamingQueryException
 from django_delayqueue import Offer, Queue
 from django_delayqueue.models import DelayedMessage
 from django_delayqueue.spark import register
-from django_delayqueue.spark.sessions import install
-from django_delayqueue.spark.source import DelayQueueSource
+from django_delayqueue.spark.sessions import DelayQueueSource, install
 
 pytestmark = [pytest.mark.spark, pytest.mark.readstream, pytest.mark.once]
 

@@ -4,7 +4,7 @@ import pytest
 
 from django_delayqueue import ConfigurationError, Queue
 from django_delayqueue.spark import register, versions
-from django_delayqueue.spark.source import DelayQueueSource
+from django_delayqueue.spark.sessions import DelayQueueSource
 
 pytestmark = [pytest.mark.spark, pytest.mark.once]
 

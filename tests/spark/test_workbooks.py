@@ -43,9 +43,9 @@ def test_a_sheet_gives_what_its_csv_would(read):
     made.active["B4"].number_format = "000"
     first, second, third = read(saved(made), "rows.xlsx")
     fields = {"full_name": 'Zoë,\n"Z"', "price": "0.3", "born": "1990-01-02", "vip": "TRUE"}
-    assert (first["place"], first["key"], json.loads(first["payload"])) == (4, "007", fields)
+    assert (first["number"], first["key"], json.loads(first["payload"])) == (4, "007", fields)
     assert f"{clock.to_datetime(first['due_ms']):%d %H:%M}" == "14 08:30"
-    assert (second["place"], json.loads(second["payload"])) == (6, dict.fromkeys(fields))
+    assert (second["number"], json.loads(second["payload"])) == (6, dict.fromkeys(fields))
     assert "rounded by a spreadsheet" in third["problem"]
 
 
@@ -101,7 +101,7 @@ def test_a_flag_has_to_say_whether_what_is_hidden_counts(read, hide):
     data = saved(made, lambda xml: xml.replace(b'<row r="2"', flat))
 
     def found(hidden):
-        return [(row["place"], json.loads(row["payload"])) for row in read(data, hidden=hidden)]
+        return [(row["number"], json.loads(row["payload"])) for row in read(data, hidden=hidden)]
 
     what = "Column B" if hide == "column" else "Row 2"
     with pytest.raises(PipelineError, match=f"{what} is hidden.*--hidden skip or --hidden include"):

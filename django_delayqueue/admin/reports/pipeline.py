@@ -10,9 +10,10 @@ from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from ...core import clock
-from ...core.lateness import HOUR_MS, Hour, hour_of
 from ...models import HourlyStatistic, QueueForecast
+from ...models.metrics import Hour
 from ...status import breakdowns, forecasts
+from ...status.forecasts import HOUR_MS, hour_of
 from .. import display
 from ..filters import HOUR
 from .charts import HOURS, Bar, Block, Chart, duration, simple_bars, whole

@@ -9,15 +9,15 @@ from ...core import registry
 from ...db.store import Store
 from ...exceptions import DelayQueueError
 from ..base import require_migrated
-from ..pipeline import Subcommand, cancelling, forecast, history, importing
+from ..pipeline import Subcommand, history, importing
 
 SUBCOMMANDS: dict[str, type[Subcommand]] = {
     "import": importing.Import,
-    "cancel": cancelling.Cancel,
+    "cancel": importing.Cancel,
     "export": history.Export,
     "stats": history.Stats,
     "run": history.Run,
-    "forecast": forecast.Forecast,
+    "forecast": history.Forecast,
 }
 
 

@@ -43,7 +43,7 @@ class Format:
         return as_json(raw)
 
     def share(self, index: int, count: int) -> Iterator[Record]:
-        return (each for each in self.records() if each.place // BLOCK_ROWS % count == index)
+        return (each for each in self.records() if each.number // BLOCK_ROWS % count == index)
 
 
 class JSONLines(Format):

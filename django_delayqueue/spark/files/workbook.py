@@ -81,10 +81,10 @@ class Workbook(Delimited):
                 "Save it as CSV, or unpack it."
             ) from None
         self.problems: dict[int, str] = {}
-        self.key_places: list[int] = []
+        self.key_indexes: list[int] = []
         super().__init__(file, layout, encoding)
         names = {*layout.key_columns, plain_name(layout.group or "")} - {""}
-        self.key_places = [place for place, name in enumerate(self.names) if name in names]
+        self.key_indexes = [index for index, name in enumerate(self.names) if name in names]
 
     def __str__(self) -> str:
         return f"a workbook's sheet {self.sheet.title!r}, {self.heading()}"
@@ -102,11 +102,11 @@ class Workbook(Delimited):
             raise BadFile(f"The sheet {self.sheet.title!r} is damaged: {error}.") from None
 
     def records(self) -> Iterator[Record]:
-        for place, cells in super().records():
-            if place in self.problems:
+        for number, cells in super().records():
+            if number in self.problems:
                 cells = _Flawed(cells)
-                cells.problem = self.problems[place]
-            yield Record(place, cells)
+                cells.problem = self.problems[number]
+            yield Record(number, cells)
 
     def values(self, raw: list[str]) -> dict[str, Any]:
         if isinstance(raw, _Flawed):
@@ -128,7 +128,7 @@ class Workbook(Delimited):
                 if area.max_col > area.min_col and first[0].value is not None:
                     self.problems[number] = f"The cells {area.coord} are merged across columns."
             cells = self._counted(number, cells)
-            for cell in [cells[place][0] for place in self.key_places if place < len(cells)]:
+            for cell in [cells[index][0] for index in self.key_indexes if index < len(cells)]:
                 if cell.value is not None and _adds_text(cell):
                     self.problems[number] = (
                         f"The cell {cell.coordinate} holds {cell.value!r:.60}, but its format "

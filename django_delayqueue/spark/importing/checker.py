@@ -172,7 +172,7 @@ class Checked(NamedTuple):
     """A row of the frame that the rest of an import works on."""
 
     file: int
-    place: int
+    number: int
     row: str
     """As the file of rejects shows it."""
     key: str | None = None
@@ -189,7 +189,7 @@ class Checked(NamedTuple):
 
 _TYPES = {
     "file": ("int", pa.int32()),
-    "place": ("long", pa.int64()),
+    "number": ("long", pa.int64()),
     "payload": ("binary", pa.binary()),
     "due_ms": ("long", pa.int64()),
     "priority": ("int", pa.int32()),

@@ -63,7 +63,7 @@ class CheckedRows:
             if count := self._found[doubt]:
                 rows = _in_order(self.good_rows.where(F.col("doubts").contains(doubt)))
                 lines = [
-                    f"  {self.source.where(row.file, row.place)}: {row.row!r:.100}"
+                    f"  {self.source.where(row.file, row.number)}: {row.row!r:.100}"
                     for row in rows.limit(PROBLEMS_SHOWN).collect()
                 ]
                 verb = "has" if count == 1 else "have"
@@ -81,7 +81,7 @@ class CheckedRows:
     def _refusal(self, which: Column, most: int, advice: str) -> PipelineError:
         # Nobody can look a row up by its number in a table, so the row itself is shown.
         lines = [
-            f"{self.source.where(row.file, row.place)}: {row.problem}"
+            f"{self.source.where(row.file, row.number)}: {row.problem}"
             + ("" if self.source.paths else f" The row is {row.row!r:.200}")
             for row in _in_order(self.rows.where(which)).limit(most).collect()
         ]
@@ -124,14 +124,14 @@ def require_not_input(flag: str, path: str | None, source: Input) -> None:
 def _with_repeats(rows: DataFrame, source: Input) -> DataFrame:
     """A key's later rows are repeats if they say the same as its first, and else problems."""
     # Bad rows have no key, and would otherwise all go to one task.
-    alike = Window.partitionBy("key", F.when(rows.key.isNull(), rows.place))
-    in_order = alike.orderBy("file", "place")
+    alike = Window.partitionBy("key", F.when(rows.key.isNull(), rows.number))
+    in_order = alike.orderBy("file", "number")
     message = F.struct("payload", "due_ms", "priority", "group")
     elsewhere = " of an earlier file" if source.paths else " of an earlier partition"
     clash = F.format_string(
         f"The key '%s' is also on {source.unit} %d%s, with another message.",
         rows.key,
-        F.first("place").over(in_order),
+        F.first("number").over(in_order),
         F.when(F.first("file").over(in_order) == rows.file, "").otherwise(elsewhere),
     )
     differs = ~message.eqNullSafe(F.first(message).over(in_order))
@@ -144,8 +144,8 @@ def _with_repeats(rows: DataFrame, source: Input) -> DataFrame:
 
 
 def _first_where(condition: Column) -> Column:
-    return F.min(F.when(condition, F.struct("file", "place")))
+    return F.min(F.when(condition, F.struct("file", "number")))
 
 
 def _in_order(rows: DataFrame) -> DataFrame:
-    return rows.select("file", "place", "problem", "row").orderBy("file", "place")
+    return rows.select("file", "number", "problem", "row").orderBy("file", "number")

@@ -91,26 +91,26 @@ class FileReader(DataSourceReader):
         # file's tasks skims all of it, and does the costly work on its own share.
         counts = [min(math.ceil(f.size / BYTES_PER_TASK), MOST_TASKS_PER_FILE) for f in self.files]
         return [
-            InputPartition((number, index, max(count, 1)))
-            for number, count in enumerate(counts)
+            InputPartition((file, index, max(count, 1)))
+            for file, count in enumerate(counts)
             for index in range(max(count, 1))
         ]
 
     def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
         return batches(self._rows(*partition.value))
 
-    def _rows(self, number: int, index: int, count: int) -> Iterator[Checked]:
+    def _rows(self, file: int, index: int, count: int) -> Iterator[Checked]:
         store = self.checker.store()
         try:
-            table = open_file(self.files[number], self.checker.layout)
+            table = open_file(self.files[file], self.checker.layout)
             everything = (partial(values_of, table, raw) for _, raw in table.records())
             settled = cache(partial(self.checker.with_order_of, everything))
-            for place, raw in table.share(index, count):
+            for number, raw in table.share(index, count):
                 shown = table.show(raw).encode(errors="backslashreplace").decode()
-                at = Checked(number, place, shown)
+                at = Checked(file, number, shown)
                 yield self.checker.check(store, at, partial(values_of, table, raw), settled)
         except UNREADABLE as error:
-            yield Checked(number, 0, "", problem=problem_of(error), is_fatal=True)
+            yield Checked(file, 0, "", problem=problem_of(error), is_fatal=True)
 
 
 def values_of(table: Format, raw: Any) -> dict[str, Any]:
@@ -167,8 +167,8 @@ class Input:
     def as_typed(self, column: str) -> str:
         return column
 
-    def where(self, file: int, place: int) -> str:
-        return f"{self.part(file)}, {self.unit} {place}" if place else self.part(file)
+    def where(self, file: int, number: int) -> str:
+        return f"{self.part(file)}, {self.unit} {number}" if number else self.part(file)
 
 
 class Files(Input):
@@ -231,10 +231,10 @@ class Table(Input):
         columns, settled = self.columns, checker.with_order_of(row.copy for row in self.sample)
 
         def check(given: Iterator[pa.RecordBatch]) -> Iterator[Checked]:
-            store, places, task = checker.store(), count(1), TaskContext.get()
+            store, numbers, task = checker.store(), count(1), TaskContext.get()
             for batch in given:
                 for row in rows_of(batch.rename_columns(columns), checker.layout):
-                    at = Checked(task.partitionId() if task else 0, next(places), as_json(row))
+                    at = Checked(task.partitionId() if task else 0, next(numbers), as_json(row))
                     yield checker.check(store, at, row.copy, lambda: settled)
 
         return map_batches(self.table, lambda given: batches(check(given)), SCHEMA)

@@ -171,10 +171,10 @@ class Preview:
 def preview(rows: CheckedRows, checker: Checker, terms: Terms, connections: int) -> Preview:
     tz, store = checker.layout.tz or settings.TIME_ZONE, Store.of(checker.queue)
     messages = rows.good_rows.select(
-        "file", "place", "key", "payload", "due_ms", "priority", "group"
+        "file", "number", "key", "payload", "due_ms", "priority", "group"
     )
     compare = partial(_compare, terms=terms, tz=tz)
-    schema = "file int, place long, key string, due_ms long, "
+    schema = "file int, number long, key string, due_ms long, "
     schema += "state string, is_held boolean, taken string, hour string"
     with kept(look_up(messages, checker.queue, connections, compare, schema)) as compared:
         is_written = compared.state.isin("new", "replaced")
@@ -195,7 +195,7 @@ def preview(rows: CheckedRows, checker: Checker, terms: Terms, connections: int)
         has_later = found.first_later is not None
         histogram = _histogram(later, found.last - found.first_later) if has_later else {}
         offered = compared.where(is_written | (compared.state == "unchanged"))
-        first_keys = [row.key for row in offered.orderBy("file", "place").limit(SAMPLES).collect()]
+        first_keys = [row.key for row in offered.orderBy("file", "number").limit(SAMPLES).collect()]
     at_once, warnings = found.timeless + found.overdue, {}
     if 2 * at_once > found.new + found.replaced and (text := at_once_warning(rows.source)):
         warnings["due-at-once"] = text
@@ -260,7 +260,7 @@ def _compare(store: Store, batch: pa.RecordBatch, *, terms: Terms, tz: str) -> p
     hours = [None if ms is None else hour(ms // _QUARTER_HOUR_MS) for ms in due_times]
     return pa.record_batch(
         {
-            **{name: batch[name] for name in ("file", "place", "key", "due_ms")},
+            **{name: batch[name] for name in ("file", "number", "key", "due_ms")},
             "state": states,
             "is_held": held,
             "taken": pa.array(examples, pa.string()),

@@ -24,7 +24,7 @@ def offer(checked: CheckedRows, queue: str, terms: Terms, connections: int) -> W
     if checked.source.layout.group:
         # One task writes all of a group, in the order of the files.
         shared = rows.repartition(connections, F.coalesce("group", "key"))
-        rows = shared.sortWithinPartitions("file", "place")
+        rows = shared.sortWithinPartitions("file", "number")
     else:
         rows = rows.coalesce(connections)
     # A row with no time is due at once. The writer takes that only from a missing column.
@@ -58,7 +58,7 @@ class Matches:
             counts.get(state, 0) for state in ("waiting", "running", "not_found")
         )
         self._source = rows.source
-        self._missed = states.where(states.state == "not_found").orderBy("file", "place")
+        self._missed = states.where(states.state == "not_found").orderBy("file", "number")
 
     def first_missed(self) -> list[str]:
         rows = self._missed.limit(MISSED_SHOWN).collect() if self.not_found else []
@@ -66,7 +66,7 @@ class Matches:
 
     def write_missed(self, path: str) -> None:
         rows = self._missed.toLocalIterator()
-        lines = ([row.key, self._source.part(row.file), row.place] for row in rows)
+        lines = ([row.key, self._source.part(row.file), row.number] for row in rows)
         write_csv(path, ["key", "file", "place"], lines)
 
 
@@ -74,8 +74,8 @@ class Matches:
 def matches(
     rows: CheckedRows, queue: str, *, campaign: str | None, connections: int
 ) -> Iterator[Matches]:
-    keys, find = rows.good_rows.select("file", "place", "key"), partial(_states, campaign=campaign)
-    schema = "file int, place long, key string, state string"
+    keys, find = rows.good_rows.select("file", "number", "key"), partial(_states, campaign=campaign)
+    schema = "file int, number long, key string, state string"
     with kept(look_up(keys, queue, connections, find, schema)) as states:
         yield Matches(rows, states)
 
