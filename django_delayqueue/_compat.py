@@ -1,4 +1,7 @@
-"""Every use of a private name of Django or asgiref. tests/test_compat.py checks each."""
+"""Every use of a private name of Django or asgiref. tests/test_compat.py checks each.
+
+Arguments are `Any` where the stubs leave the private name out.
+"""
 
 import inspect
 import traceback
@@ -56,7 +59,7 @@ def call_before_saving(model: Any, prepare: Callable[[Any], None]) -> None:
 
 
 def add_index(model: type[models.Model], index: models.Index) -> None:
-    """As if the model's Meta had listed it, so that `makemigrations` sees it."""
+    """Add an index as if the model's Meta had listed it, so that `makemigrations` sees it."""
     index.set_name_with_model(model)
     model._meta.indexes = model._meta.original_attrs["indexes"] = [*model._meta.indexes, index]
 
@@ -94,8 +97,8 @@ def has_other_receivers(signal: Any, known_ids: Collection[int], sender: object 
     )
 
 
-def set_return_value(task_result: Any, value: Any) -> None:
-    """A TaskResult is frozen, and its constructor takes no return value."""
+def set_return_value(task_result: object, value: object) -> None:
+    """Set a TaskResult's return value. It is frozen, and its constructor takes none."""
     object.__setattr__(task_result, "_return_value", value)
 
 

@@ -1,3 +1,5 @@
+"""What happens as Django starts: checks, receivers, and finding the queues and tasks."""
+
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
@@ -9,7 +11,7 @@ from django.db.models.signals import pre_migrate
 from django.utils.module_loading import autodiscover_modules, import_string
 from django.utils.translation import gettext_lazy as _
 
-from .lifecycle import bulk
+from .lifecycle import deleting
 
 
 class DelayQueueConfig(AppConfig):
@@ -20,7 +22,7 @@ class DelayQueueConfig(AppConfig):
     def ready(self) -> None:
         import_module("django_delayqueue.checks")
         pre_migrate.connect(before_migrate, sender=self)
-        bulk.watch_tables()
+        deleting.watch_tables()
         has_tasks = declare_task_queues()
         autodiscover_modules("queues")
         if has_tasks:
@@ -29,7 +31,10 @@ class DelayQueueConfig(AppConfig):
 
 
 def declare_task_queues() -> bool:
-    """Whether TASKS names a backend of ours. If not, the framework need not be installed."""
+    """Declare the queues of each backend of ours in TASKS, and return whether there is one.
+
+    If there is none, the Tasks framework need not be installed.
+    """
     configured, backends = getattr(settings, "TASKS", None), []
     for alias, params in configured.items() if isinstance(configured, dict) else ():
         with suppress(ImportError, KeyError, TypeError):  # for the framework to report
@@ -41,7 +46,7 @@ def declare_task_queues() -> bool:
     return bool(backends)
 
 
-def _follow_tasks_setting(setting: str, **kwargs: Any) -> None:
+def _follow_tasks_setting(setting: str, **kwargs: object) -> None:
     if setting == "TASKS":
         declare_task_queues()
 

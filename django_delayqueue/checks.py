@@ -21,11 +21,11 @@ from .models import AbstractDelayedMessage, DelayedMessage
 from .models.columns import Claimable
 from .models.indexes import KeyConstraint
 
-# JOINED Checks on settings and databases.
+# Settings and databases
 
 
 @register()
-def check_settings(**kwargs: Any) -> list[CheckMessage]:
+def check_settings(**kwargs: object) -> list[CheckMessage]:
     found: list[CheckMessage] = [
         Error(problem, hint=hint, id="delayqueue.E001") for problem, hint in conf.problems()
     ]
@@ -33,7 +33,7 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
 
 
 @register(Tags.database)
-def check_servers(databases: Sequence[str] | None = None, **kwargs: Any) -> list[CheckMessage]:
+def check_servers(databases: Sequence[str] | None = None, **kwargs: object) -> list[CheckMessage]:
     if any(conf.problems()):
         return []
     asked = [server for server in servers() if server.connection.alias in (databases or ())]
@@ -41,11 +41,12 @@ def check_servers(databases: Sequence[str] | None = None, **kwargs: Any) -> list
 
 
 @register(deploy=True)
-def check_deployment(**kwargs: Any) -> list[CheckMessage]:
+def check_deployment(**kwargs: object) -> list[CheckMessage]:
     return [message for server in servers() for message in server.check_deployment()]
 
 
 def servers() -> list[Server]:
+    """The servers of the databases that hold queues."""
     aliases = {database_of(None, DelayedMessage)}
     aliases |= {using for queue in registry.kinds.values() if (using := queue.spec.using)}
     known = [connections[alias] for alias in sorted(aliases) if alias in connections.settings]
@@ -53,11 +54,11 @@ def servers() -> list[Server]:
     return [db.server(each) for each in known if each.vendor != "unknown"]
 
 
-# JOINED Checks on other packages that change how a project reaches its database.
+# Other packages that change how a project reaches its database
 
 
 @register()
-def check_tenants(**kwargs: Any) -> list[CheckMessage]:
+def check_tenants(**kwargs: object) -> list[CheckMessage]:
     config = apps.get_app_config("django_delayqueue")
     spellings = {config.name, f"{type(config).__module__}.{type(config).__name__}"}
     return [
@@ -85,7 +86,7 @@ def _tenant_apps() -> dict[str, Sequence[str]]:
 
 
 @register(Tags.database)
-def check_engines(databases: Sequence[str] | None = None, **kwargs: Any) -> list[CheckMessage]:
+def check_engines(databases: Sequence[str] | None = None, **kwargs: object) -> list[CheckMessage]:
     return [
         Error(
             f"The database {each.alias!r} is MariaDB, but {each.settings_dict['ENGINE']} takes it "
@@ -103,11 +104,11 @@ def _mistakes_mariadb(connection: Any) -> bool:
     return "mariadb" in version.lower() and not connection.mysql_is_mariadb
 
 
-# JOINED Checks on middleware.
+# Middleware
 
 
 @register()
-def check_middleware(**kwargs: Any) -> list[CheckMessage]:
+def check_middleware(**kwargs: object) -> list[CheckMessage]:
     if any(conf.problems()):  # another check reports them
         return []
     try:
@@ -117,7 +118,7 @@ def check_middleware(**kwargs: Any) -> list[CheckMessage]:
         return [Error(str(error), 'Correct DELAYQUEUE["MIDDLEWARE"].', id="delayqueue.E008")]
     shapes = {}
     for queue in registry.kinds.values():
-        with suppress(LookupError, ValueError, AttributeError):  # as above
+        with suppress(LookupError, ValueError, AttributeError):  # `check_queues` reports these
             if model := queue.spec.own_model:
                 shapes[model] = shape_of(model)
     return [
@@ -133,11 +134,11 @@ def check_middleware(**kwargs: Any) -> list[CheckMessage]:
     ]
 
 
-# JOINED Checks on declarations and tables.
+# Declarations and tables
 
 
 @register()
-def check_queues(**kwargs: Any) -> list[CheckMessage]:
+def check_queues(**kwargs: object) -> list[CheckMessage]:
     found = [message for queue in registry.kinds.values() for message in _check_queue(queue)]
     for kind, handlers in registry.startup_handlers.items():
         if len(handlers) > 1:
@@ -187,7 +188,7 @@ def _check_queue(queue: registry.Declaration) -> Iterator[CheckMessage]:
 
 
 @register(Tags.models)
-def check_tables(**kwargs: Any) -> list[CheckMessage]:
+def check_tables(**kwargs: object) -> list[CheckMessage]:
     return [
         Error(
             "This table of messages lacks its automatic id, its unique key or one of its indexes.",
@@ -202,7 +203,7 @@ def check_tables(**kwargs: Any) -> list[CheckMessage]:
 
 
 @register(Tags.models)
-def check_relations(**kwargs: Any) -> list[CheckMessage]:
+def check_relations(**kwargs: object) -> list[CheckMessage]:
     return [
         Error(
             f"This points to {field.related_model.__name__}, a table of messages. A message's row "
@@ -236,27 +237,27 @@ def _has_id_and_indexes(model: type[AbstractDelayedMessage]) -> bool:
     )
 
 
-# JOINED Checks on schedules.
+# Schedules
 
 
 @register()
-def check_schedules(**kwargs: Any) -> list[CheckMessage]:
+def check_schedules(**kwargs: object) -> list[CheckMessage]:
     known = [schedule for queue in registry.kinds.values() for schedule in queue.schedules]
     found: list[CheckMessage] = []
-    placed = []
+    usable = []
     for schedule in dict.fromkeys([*declaring.from_startup, *known]):
-        misplaced = list(_check_place(schedule))
-        found += misplaced
-        placed += [] if misplaced else [schedule]
+        errors = list(_check_queue_of(schedule))
+        found += errors
+        usable += [] if errors else [schedule]
     hint = "Correct the declaration. Within a queue, each schedule needs a name of its own."
-    return found + [Error(text, hint, id="delayqueue.E020") for text in declaring.problems(placed)]
+    return found + [Error(text, hint, id="delayqueue.E020") for text in declaring.problems(usable)]
 
 
-def _check_place(schedule: Schedule) -> Iterator[CheckMessage]:
+def _check_queue_of(schedule: Schedule) -> Iterator[CheckMessage]:
     queue = schedule.queue
     if registry.kinds.get(queue.kind) is not queue:
         yield Error(
-            f"The {schedule} is on a Queue that another of the same name has displaced.",
+            f"The {schedule} is on a Queue that another of the same name has disusable.",
             hint="Declare the queue once, and import it where the schedule is declared.",
             id="delayqueue.E021",
         )

@@ -1,3 +1,5 @@
+"""The object that a handler or `poll` gives the project's code for each message."""
+
 import json
 from collections.abc import Callable, Iterable
 from datetime import datetime
@@ -13,7 +15,6 @@ from .core.utils import alters_data, async_twin
 from .db.store import Store
 from .exceptions import InvalidArgument
 from .lifecycle import consume, handler_context
-from .lifecycle.consume import move
 from .lifecycle.lease import Lease
 from .lifecycle.offer import offer_one
 from .offers import Child, OfferOptions, OfferResult
@@ -95,20 +96,23 @@ class Envelope(Generic[T]):
 
     @property
     def receipt(self) -> str:
-        """Stands for this envelope in a later request."""
+        """Text that stands for this envelope in a later request."""
         return self._lease.receipt()
 
     @alters_data
     def ack(self, *, result: Any = None) -> bool:
+        """Finish it as a success."""
         return bool(consume.ack(self, result))
 
     @alters_data
     def reject(self, *, delay: Duration = 0, at: datetime | None = None) -> bool:
+        """Give it back, due after `delay` or `at` a time. That is not a failure."""
         return bool(consume.reject(self, delay, at))
 
     @alters_data
     def move(self, to: QueueRef, **options: Unpack[OfferOptions]) -> bool:
-        return bool(move(self, Store.of(to), options))
+        """Pass it on to another queue. Options override what it carries."""
+        return bool(consume.move(self, Store.of(to), options))
 
     @alters_data
     def reply(self, payload: Any, **options: Unpack[OfferOptions]) -> OfferResult:
@@ -125,14 +129,17 @@ class Envelope(Generic[T]):
 
     @alters_data
     def fail(self, error: BaseException | str) -> bool:
+        """Store the error, and then retry it or make a dead letter, by the queue's policy."""
         return bool(consume.fail(self, error))
 
     @alters_data
     def extend(self, lease: Duration) -> bool:
+        """Keep it until `lease` from now."""
         return bool(consume.extend(self, lease))
 
     @alters_data
     def progress(self, done: float, total: float | None = None) -> bool:
+        """Report how far the work has come."""
         return consume.report_progress(self, done, total)
 
     def raise_if_interrupted(self) -> None:
@@ -149,7 +156,7 @@ class Envelope(Generic[T]):
     async def astep(
         self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        """The function may be async or plain."""
+        """Like `step`, for a function that may be async or plain."""
         return await calls.astep(journal_of(self._lease), name, function, args, kwargs)
 
     @alters_data

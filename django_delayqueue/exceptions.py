@@ -1,3 +1,5 @@
+"""The exceptions that this app raises, or records as a message's failure."""
+
 from typing import Literal
 
 from django.core.exceptions import ImproperlyConfigured
@@ -60,7 +62,7 @@ class ReportedFailure(DelayQueueError):
 
 
 class WorkflowError(DelayQueueError):
-    """Every replay would raise it again, so if it is not caught the message is a dead letter."""
+    """An error that every replay would raise again. If not caught, it makes a dead letter."""
 
 
 class StepError(WorkflowError, InvalidArgument):
@@ -75,7 +77,7 @@ class ChildFailed(WorkflowError):
     """A child of a `gather` did not succeed."""
 
     index: int
-    """Its place among the children."""
+    """Its position among the children."""
     key: str
     outcome: str
     """One of failed, cancelled, expired, dropped, moved, replaced or lost."""

@@ -13,6 +13,8 @@ from .exceptions import ResultNotStored
 
 
 class Outcome(StrEnum):
+    """What an offer did: stored a new message, replaced one, or left one as it was."""
+
     CREATED = "created"
     UPDATED = "updated"
     IGNORED = "ignored"
@@ -59,6 +61,8 @@ class Child:
 
 
 class ChildOptions(TypedDict, total=False):
+    """The keywords of `Offer` that a child may be given."""
+
     at: datetime | None
     delay: Duration | None
     priority: int
@@ -105,5 +109,7 @@ class Result:
 
 
 class Progress(NamedTuple):
+    """How far a running message has come, as its consumer last reported."""
+
     done: float
     total: float | None

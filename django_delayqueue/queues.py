@@ -1,3 +1,5 @@
+"""`Queue`: the options, the handler and the calls of one queue. `lifecycle` carries them out."""
+
 from __future__ import annotations
 
 import inspect
@@ -24,11 +26,9 @@ from .db.store import Store
 from .envelope import Envelope, Envelopes
 from .exceptions import ConfigurationError, InvalidArgument
 from .groups.options import Groups
-from .lifecycle import consume, lookup
-from .lifecycle.bulk import cancel
-from .lifecycle.consume import Poll, PollOptions, claim_key, first, move
-from .lifecycle.limits import is_paused, set_paused
-from .lifecycle.offer import drop, offer_batch, offer_one
+from .lifecycle import bulk, consume, deleting, limits, lookup
+from .lifecycle.consume import Poll, PollOptions, claim_key, first
+from .lifecycle.offer import offer_batch, offer_one
 from .offers import Child, ChildOptions, Offer, OfferOptions, OfferResult, Progress, Result
 from .retry import RetryPolicy
 from .serializers import Serializer
@@ -102,7 +102,7 @@ class Queue(Schedulable, Generic[T]):
     _envelope = Envelope
     _keywords: set[str]
 
-    def __new__(cls, *args: Any, **keywords: Any) -> Self:
+    def __new__(cls, *args: object, **keywords: object) -> Self:
         queue = super().__new__(cls)
         queue._keywords = set(keywords)  # `__init__` cannot tell keep=0 from its default
         return queue
@@ -163,6 +163,7 @@ class Queue(Schedulable, Generic[T]):
 
     @staticmethod
     def of_kind(kind: str) -> Queue[Any]:
+        """The queue for a stored `pKind`."""
         return cast("Queue[Any]", registry.of_kind(kind))
 
     @property
@@ -241,14 +242,17 @@ class Queue(Schedulable, Generic[T]):
 
     @alters_data
     def offer(self, payload: T, **options: Unpack[OfferOptions]) -> OfferResult:
+        """Store a message, in the caller's transaction if there is one. See `Offer`."""
         return offer_one(Store.of(self), payload, options)
 
     @alters_data
     def offer_batch(self, offers: Iterable[Offer[T]]) -> list[OfferResult]:
+        """Store all of these messages or none, and return their results in the same order."""
         return offer_batch(Store.of(self), offers)
 
     @alters_data
     def poll(self, **options: Unpack[PollOptions]) -> Envelope[T] | None:
+        """Claim the next due message, waiting up to `wait` for one."""
         return first(Poll(Store.of(self), 1, **options).run())
 
     @alters_data
@@ -267,10 +271,12 @@ class Queue(Schedulable, Generic[T]):
     def claim(
         self, key: str, *, owner: str | None = None, lease: Duration | None = None
     ) -> Envelope[T] | None:
+        """Claim a chosen message, if it is due."""
         return first(claim_key(Store.of(self), key, owner=owner, lease=lease))
 
     @alters_data
     def ack(self, envelopes: Envelopes, *, result: Any = None) -> int:
+        """Finish messages. Here and below, the count is of those whose leases were still good."""
         return consume.ack(envelopes, result)
 
     @alters_data
@@ -281,7 +287,7 @@ class Queue(Schedulable, Generic[T]):
 
     @alters_data
     def move(self, envelopes: Envelopes, to: QueueRef, **options: Unpack[OfferOptions]) -> int:
-        return move(envelopes, Store.of(to), options)
+        return consume.move(envelopes, Store.of(to), options)
 
     @alters_data
     def fail(self, envelopes: Envelopes, error: BaseException | str) -> int:
@@ -292,9 +298,11 @@ class Queue(Schedulable, Generic[T]):
         return consume.extend(envelopes, lease)
 
     def read(self, key: str) -> Any:
+        """The row of a live message, or None."""
         return lookup.read(Store.of(self), key)
 
     def result(self, key: str, *, wait: Duration | None = 0) -> Result | None:
+        """Wait while the key is live, and give its newest outcome, or None if it has none yet."""
         return lookup.ResultWait(Store.of(self), key, wait).run()
 
     async def aresult(self, key: str, *, wait: Duration | None = 0) -> Result | None:
@@ -308,14 +316,17 @@ class Queue(Schedulable, Generic[T]):
 
     @alters_data
     def drop(self, key: str) -> bool:
-        return drop(Store.of(self), key)
+        """Delete a message, even a running one, and say whether there was one."""
+        return deleting.drop(Store.of(self), key)
 
     @alters_data
     def cancel(self, key: str) -> bool:
-        return cancel(Store.of(self).with_key(key))
+        """Archive a message and its descendants, and interrupt their handlers."""
+        return bulk.cancel(Store.of(self).with_key(key))
 
     @alters_data
     def send_event(self, key: str, event: str, payload: Any = None) -> bool:
+        """Store an event for a message's `receive_event`, and say whether that key is live."""
         return events.send(Store.of(self), key, event, payload)
 
     def child(self, payload: T, **options: Unpack[ChildOptions]) -> Child:
@@ -326,14 +337,15 @@ class Queue(Schedulable, Generic[T]):
 
     @alters_data
     def pause(self) -> None:
-        set_paused(Store.of(self), True)
+        """Stop every consumer from claiming. Offers go on, and running messages finish."""
+        limits.set_paused(Store.of(self), True)
 
     @alters_data
     def resume(self) -> None:
-        set_paused(Store.of(self), False)
+        limits.set_paused(Store.of(self), False)
 
     def is_paused(self) -> bool:
-        return is_paused(Store.of(self))
+        return limits.is_paused(Store.of(self))
 
     aoffer = async_twin(offer)
     aoffer_batch = async_twin(offer_batch)

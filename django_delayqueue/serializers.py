@@ -13,6 +13,8 @@ _decoder = json.JSONDecoder()
 
 
 class Serializer(Protocol[T]):
+    """What a queue needs of a serializer."""
+
     @property
     def name(self) -> str:
         """Stored with each message. Consumers get only messages of their own serializer's name."""
@@ -60,6 +62,8 @@ class JSON(Generic[T]):
 
 
 class Text:
+    """Strings, stored as UTF-8."""
+
     name = "text"
 
     def dumps(self, payload: str, /) -> bytes:
@@ -72,6 +76,8 @@ class Text:
 
 
 class Bytes:
+    """Bytes, stored as they are."""
+
     name = "bytes"
 
     def dumps(self, payload: bytes, /) -> bytes:
@@ -117,6 +123,7 @@ def _require_fit(size: int) -> None:
 
 
 def decode(serializer: Serializer[T], data: bytes) -> T:
+    """Read a stored payload, or raise InvalidPayload."""
     try:
         return serializer.loads(data)
     except Exception as error:

@@ -16,7 +16,10 @@ from .offers import Offer, OfferOptions, OfferResult
 
 
 class Topic(Generic[T]):
-    """Subscriptions live in code, so a topic has no rows. Topics of one name share them."""
+    """A name that queues subscribe to, and that messages are published to.
+
+    Subscriptions live in code, so a topic has no rows. Topics of one name share them.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = validation.name(name, "topic name")

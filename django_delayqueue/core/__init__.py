@@ -1,1 +1,1 @@
-"""Plain values and declarations. Nothing here touches a database."""
+"""Options, declarations, time and JSON. Nothing here uses a database."""

@@ -6,9 +6,6 @@ from dataclasses import dataclass, field, fields
 from itertools import accumulate, pairwise
 from operator import add
 
-# JOINED Durations counted in fixed buckets, so that those of any workers and minutes can be
-# JOINED added up.
-
 # In seconds. Stored rows count by these, so they cannot change. One more bucket has no upper bound.
 BOUNDS = (
     *(0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
@@ -18,6 +15,8 @@ BOUNDS = (
 
 @dataclass(frozen=True)
 class Histogram:
+    """Durations counted in fixed buckets, so that those of any workers and minutes add up."""
+
     counts: tuple[int, ...] = (0,) * (len(BOUNDS) + 1)
     """For each bucket, the durations above the bound before it and up to its own."""
     seconds: float = 0
@@ -25,7 +24,7 @@ class Histogram:
 
     @classmethod
     def of(cls, durations: Iterable[float], per_second: int = 1) -> "Histogram":
-        """Sorting a batch is far quicker than finding the bucket of each duration in Python."""
+        """Count durations. Sorting them is far quicker than finding the bucket of each."""
         ordered = sorted(durations)
         ends = [bisect_right(ordered, bound * per_second) for bound in BOUNDS]
         counts = tuple(end - start for start, end in pairwise([0, *ends, len(ordered)]))
@@ -53,6 +52,8 @@ OUTCOMES = ("succeeded", "retried", "failed", "postponed", "expired")
 
 @dataclass(frozen=True)
 class Activity:
+    """Counts of a queue's attempts by their outcome, and of how long they waited and ran."""
+
     succeeded: int = 0
     retried: int = 0
     """Attempts that failed, and will be followed by another."""

@@ -34,6 +34,7 @@ def now() -> datetime:
 
 
 def after(delay_ms: int) -> int:
+    """The time that long from now, or the latest that can be stored."""
     return min(now_ms() + delay_ms, LATEST)
 
 
@@ -51,14 +52,14 @@ def to_datetime(ms: int) -> datetime:
     return timezone.make_naive(moment, timezone.get_default_timezone())
 
 
-# JOINED Lengths of time as people type them, in the admin and on the command line.
+# Lengths of time as people type them, in the admin and on the command line
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _PART = r"(\d+(?:\.\d+)?) *(s|m|h|d|w|secs?|mins?|seconds?|minutes?|hours?|days?|weeks?) *"
 
 
 def seconds_in(text: str) -> float | None:
-    """From text such as "1h 30m" or "-2 days". None if it is no length of time."""
+    """Parse text such as "1h 30m" or "-2 days". Returns None if it is no length of time."""
     text = text.strip().lower()
     if len(text) > 50 or not re.fullmatch(rf"[+-]? *(?:{_PART})+", text):
         return None

@@ -15,7 +15,7 @@ from django.dispatch import receiver
 from ..exceptions import ConfigurationError
 
 
-def _option(default: Any, expected: str, accepts: Callable[[Any], bool]) -> Any:
+def _option(default: object, expected: str, accepts: Callable[[Any], bool]) -> Any:
     return field(default=default, metadata={"expected": expected, "accepts": accepts})
 
 
@@ -42,12 +42,14 @@ def _seconds_or_none(default: float) -> Any:
     return _option(default, expected, lambda value: value is None or seconds["accepts"](value))
 
 
-def _is_paths(value: Any) -> bool:
+def _is_paths(value: object) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(path, str) for path in value)
 
 
 @dataclass(frozen=True)
 class Options:
+    """Each option with its default, and what it accepts."""
+
     MAX_PAYLOAD_BYTES: int = _count(4 * 1024 * 1024, least=1)
     MAX_BATCH_SIZE: int = _count(2000, least=1)
     NOTIFY: bool = _flag(True)
@@ -93,12 +95,13 @@ def problems() -> Iterator[tuple[str, str]]:
 
 @cache
 def options() -> Options:
+    """The checked setting. Raises ConfigurationError if it is wrong."""
     for problem, hint in problems():
         raise ConfigurationError(f"{problem} {hint}")
     return Options(**_given())
 
 
 @receiver(setting_changed)
-def _forget_options(setting: str, **kwargs: Any) -> None:
+def _forget_options(setting: str, **kwargs: object) -> None:
     if setting == "DELAYQUEUE":
         options.cache_clear()

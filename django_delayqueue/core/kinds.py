@@ -4,6 +4,9 @@ import re
 
 SEPARATOR = "|"
 
+WAYS = PLAIN, ASYNC, EXACTLY_ONCE = "task", "task-async", "task-exactly-once"
+"""The serializer names that mark a kind as a task's. Here they need no Tasks framework."""
+
 # A UUID, a number, or a long word with a digit in it.
 _ID = re.compile(
     r"(?<![a-z0-9])([a-f0-9]{8}(-[a-f0-9]{4}){3}-[a-f0-9]{12}|\d+|(?=[a-z]*\d)[a-z0-9]{8,})"
@@ -25,7 +28,7 @@ def serializer_name_of(kind: str) -> str:
 
 
 def bounds_of(queue_name: str) -> tuple[str, str]:
-    """Just the kinds of this name sort between the two."""
+    """Two strings between which sort all kinds of this name, and no others."""
     return queue_name + SEPARATOR, queue_name + chr(ord(SEPARATOR) + 1)
 
 
@@ -34,17 +37,13 @@ def template_of(name: str) -> str:
     return _ID.sub("{id}", name)
 
 
-# JOINED The serializer names that mark a kind as a task's. They are known without the Tasks
-# JOINED framework.
-
-WAYS = PLAIN, ASYNC, EXACTLY_ONCE = "task", "task-async", "task-exactly-once"
-
-
 def serializer_name(way: str, backend_alias: str) -> str:
+    """The serializer name for one backend's tasks that are run in one of the `WAYS`."""
     return way if backend_alias == "default" else f"{way}@{backend_alias}"
 
 
 def way_of(kind: str) -> str:
+    """Which of the `WAYS` a task's kind is run in."""
     return serializer_name_of(kind).partition("@")[0]
 
 

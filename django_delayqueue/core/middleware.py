@@ -1,12 +1,14 @@
 """Loading the project's middleware, and nesting its hooks."""
 
+from __future__ import annotations
+
 import inspect
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from django.core.signals import setting_changed
 from django.dispatch import receiver
@@ -15,6 +17,9 @@ from django.utils.module_loading import import_string
 from ..exceptions import ConfigurationError
 from . import conf
 
+if TYPE_CHECKING:
+    from ..middleware import Middleware
+
 logger = logging.getLogger("django_delayqueue")
 
 AROUND = ("around_offer", "around_run", "around_step")
@@ -22,13 +27,13 @@ HOOKS = (*AROUND, "batch_key", "attempt_failed", "worker_stopped")
 
 
 @cache
-def installed() -> tuple[Any, ...]:
+def installed() -> tuple[Middleware, ...]:
     """One object of each class, outermost first."""
     return tuple(map(_load, conf.options().MIDDLEWARE))
 
 
 @contextmanager
-def around(hook: str, *arguments: Any) -> Iterator[None]:
+def around(hook: str, *arguments: object) -> Iterator[None]:
     """Enter one hook of every middleware."""
     with ExitStack() as stack:
         for each in installed():
@@ -40,7 +45,7 @@ def around(hook: str, *arguments: Any) -> Iterator[None]:
         yield
 
 
-def batch_key(queue: object, stored_context: str | None) -> object:
+def batch_key(queue: Any, stored_context: str | None) -> object:
     """Ask every middleware for a message's key. One that equals no other means: run it alone."""
     context, keys = json.loads(stored_context or "{}"), []
     for each in installed():
@@ -52,12 +57,12 @@ def batch_key(queue: object, stored_context: str | None) -> object:
     return keys
 
 
-def _exit(manager: Any, *exception: Any) -> None:
+def _exit(manager: AbstractContextManager[object], *exception: Any) -> None:
     # Its answer is dropped, because a failure that it swallowed would pass for a success.
     manager.__exit__(*exception)
 
 
-def _load(path: str) -> Any:
+def _load(path: str) -> Middleware:
     try:
         found = import_string(path)
     except ImportError as error:
@@ -72,10 +77,10 @@ def _load(path: str) -> Any:
             raise ConfigurationError(
                 f"{path}.{hook} is async. Make it a plain method, which serves async handlers too."
             )
-    return found()
+    return cast("Middleware", found())
 
 
-def _is_async(function: Any) -> bool:
+def _is_async(function: object) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
 
 
@@ -87,6 +92,6 @@ def _not_a_context_manager(middleware: type, hook: str) -> ConfigurationError:
 
 
 @receiver(setting_changed)
-def _forget_installed(setting: str, **kwargs: Any) -> None:
+def _forget_installed(setting: str, **kwargs: object) -> None:
     if setting == "DELAYQUEUE":
         installed.cache_clear()

@@ -1,4 +1,15 @@
-"""The queues that the project has declared, and which declaration speaks for each kind."""
+"""The queues that the project has declared.
+
+A project may make several `Queue` objects for one kind, as when a view writes `Queue("mail")`
+instead of importing the one in queues.py. They must not disagree by accident, so:
+
+1. One of them is *in force*, and is the one in `kinds`. Workers use it, and so do calls by name.
+2. That is the latest, unless an earlier one is *settled*: it has a handler, or it was declared
+   as Django started. Only a later one with a handler of its own displaces that.
+3. The others take their options from the one in force, but for those that they give themselves.
+"""
+
+from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Hashable
@@ -18,6 +29,7 @@ from .spec import DEFAULT_SERIALIZER, QueueSpec
 
 if TYPE_CHECKING:
     from ..cron.declaring import Schedule
+    from ..envelope import Envelope
     from ..lifecycle.exits import AttemptResult, Failed, Succeeded
     from ..lifecycle.lease import Lease
 
@@ -44,63 +56,64 @@ class Handler:
         return f"{named.__module__}.{named.__qualname__}"
 
 
-_BUILT_IN: dict[str, Serializer[Any]] = {
-    each.name: each for each in (DEFAULT_SERIALIZER, Text(), Bytes())
-}
-
-
 class Declaration:
-    """What the layers below `Queue` know of one: its spec, its handlers and its schedules."""
+    """A queue's options, handlers and schedules: a `Queue` without its calls.
 
-    _public_class: ClassVar[type["Declaration"]]
-    """`Queue`, for those that are made on demand, since signals pass them to the project."""
-    _envelope: ClassVar[type[Any]]
-    """`Envelope`, which the project's code gets in place of a `Lease`."""
+    The modules that carry out those calls use this base class, since they cannot import `Queue`.
+    """
+
+    # queues.py fills in these two.
+    _public_class: ClassVar[type[Declaration]]
+    """`Queue`. Undeclared queues are made of it, since signals pass them to the project."""
+    _envelope: ClassVar[type[Envelope[Any]]]
+
     _merge_key: ClassVar[Callable[[bytes], Hashable] | None] = None
-    """If there is one, a debounce merges only messages for whose payloads it gives the same."""
+    """If set, a debounce merges only messages for whose payloads it gives the same value."""
 
     def __init__(self, spec: QueueSpec, given: Collection[str] = ()) -> None:
-        """`given` names the options that its author chose."""
+        """`given` names the options that were passed, as opposed to left at their defaults."""
         self.name, self.kind = spec.name, spec.kind
         self.handlers: list[Handler] = []
         self.schedules: list[Schedule] = []
-        self._spec, self._given = spec, set(given) - {"serializer"}
-        self._merged = spec, spec
+        self._spec = spec
+        self._given = set(given) - {"serializer"}  # to name one only says which kind is meant
+        self._inherited = spec, spec  # a spec in force, and what `_on_top_of` made of it
 
     def __repr__(self) -> str:
         return f"<Queue {self.name!r}>"
 
     @property
     def spec(self) -> QueueSpec:
-        """That of its kind. A second object for a kind changes only the options that it gives."""
-        first = kinds.get(self.kind, self)
-        if first is self or (self._given and not is_settled(self.kind)):
+        """The options that apply to this object's calls."""
+        in_force = kinds.get(self.kind, self)
+        if in_force is self:
             return self._spec
-        if self._merged[0] is not first._spec:
-            self._merged = first._spec, self._over(first)
-        return self._merged[1]
+        if self._given and not is_settled(self.kind):
+            return self._spec  # it has options of its own, and was only displaced by a later one
+        if self._inherited[0] is not in_force._spec:  # remembered, since every call comes here
+            self._inherited = in_force._spec, self._on_top_of(in_force)
+        return self._inherited[1]
 
-    def _record_replaced(
-        self, lease: "Lease", result: "AttemptResult"
-    ) -> "Succeeded | Failed | None":
+    def _given_options(self) -> dict[str, Any]:
+        return {name: getattr(self._spec, name) for name in self._given}
+
+    def _on_top_of(self, other: Declaration) -> QueueSpec:
+        """The other's options, with this one's serializer and the options that this one gives."""
+        return replace(other._spec, serializer=self._spec.serializer, **self._given_options())
+
+    def _record_replaced(self, lease: Lease, result: AttemptResult) -> Succeeded | Failed | None:
         """Store the result of a run whose row has gone, and return it. Only tasks keep those."""
         return None
-
-    def _options(self, *also: str) -> dict[str, Any]:
-        return {name: getattr(self._spec, name) for name in (*self._given, *also)}
-
-    def _over(self, other: "Declaration") -> QueueSpec:
-        return replace(other._spec, **self._options("serializer"))
 
 
 QueueRef = Declaration | str
 """A queue or its name."""
 
-declared: dict[str, Declaration] = {}
-"""By name."""
-
 kinds: dict[str, Declaration] = {}
-"""By kind. A name has several if it is declared with several serializers."""
+"""The declaration in force for each kind. A name has a kind for each of its serializers."""
+
+declared: dict[str, Declaration] = {}
+"""The one that each bare name stands for."""
 
 subscribers: dict[str, dict[str, tuple[QueueRef, Callable[[Any], object] | None]]] = {}
 """By topic and then by queue name: the queue, and its filter."""
@@ -110,23 +123,28 @@ startup_handlers: dict[str, list[Handler]] = {}
 
 _from_startup: set[Declaration] = set()
 
+_BUILT_IN: dict[str, Serializer[Any]] = {
+    each.name: each for each in (DEFAULT_SERIALIZER, Text(), Bytes())
+}
+
+
+# Declaring
+
 
 def add(queue: Declaration) -> None:
-    """The latest declaration wins, but a view's own Queue("mail") displaces none in queues.py."""
+    """Register a new `Queue`, and put it in force unless its kind is settled."""
     if not apps.ready:
         _from_startup.add(queue)
-    earlier = kinds.get(queue.kind)
-    if earlier is not None and not earlier.handlers and not queue._given:
-        queue._spec = queue._over(earlier)  # it may displace that one, now or with a handler
-    elif earlier is not None and queue._given and not (earlier._given or apps.ready):
-        earlier._spec = replace(earlier._spec, **queue._options())  # whichever is imported first
+    if queue.kind in kinds:
+        _share_options(kinds[queue.kind], queue)
     if not is_settled(queue.kind):
         kinds[queue.kind] = queue
-    if not (apps.ready and declared.get(queue.name) in _from_startup):
+    if not _is_from_startup(declared.get(queue.name)):
         declared[queue.name] = kinds[queue.kind]
 
 
 def add_handler(queue: Declaration, handler: Handler) -> None:
+    """Give a queue its handler, which puts it in force."""
     queue.handlers.append(handler)
     declared[queue.name] = kinds[queue.kind] = queue
     if not apps.ready:
@@ -134,9 +152,25 @@ def add_handler(queue: Declaration, handler: Handler) -> None:
 
 
 def is_settled(kind: str) -> bool:
-    """Whether the kind's declaration has a handler or dates from start-up, and so is the last."""
+    """Whether the declaration in force has a handler or dates from start-up, and so will stay."""
     queue = kinds.get(kind)
-    return queue is not None and (bool(queue.handlers) or (apps.ready and queue in _from_startup))
+    return queue is not None and (bool(queue.handlers) or _is_from_startup(queue))
+
+
+def _is_from_startup(queue: Declaration | None) -> bool:
+    """Whether start-up is over, and the queue was declared during it."""
+    return apps.ready and queue in _from_startup
+
+
+def _share_options(earlier: Declaration, new: Declaration) -> None:
+    """If only one of the two gives options, copy them, so that import order does not matter."""
+    if not new._given and not earlier.handlers:
+        new._spec = new._on_top_of(earlier)  # it may come into force, now or with a handler
+    elif new._given and not earlier._given and not apps.ready:
+        earlier._spec = replace(earlier._spec, **new._given_options())
+
+
+# Looking up
 
 
 def named(queue: QueueRef) -> Declaration:
@@ -147,7 +181,7 @@ def named(queue: QueueRef) -> Declaration:
 
 
 def of_kind(kind: str) -> Declaration:
-    """The queue for a stored pKind. If none here can read it, its payloads come as bytes."""
+    """The queue for a stored `pKind`. If no serializer here reads it, its payloads are bytes."""
     if kind in kinds:
         return kinds[kind]
     name = queue_name_of(kind)
@@ -157,14 +191,13 @@ def of_kind(kind: str) -> Declaration:
 
 
 def kinds_named(name: str) -> list[Declaration]:
+    """The declarations in force under this name, one for each serializer."""
     return [queue for queue in list(kinds.values()) if queue.name == name]
 
 
-def undeclared(spec: QueueSpec, given: Collection[str] = ()) -> Declaration:
-    """A queue that the registry does not keep, since there may be millions."""
-    queue = object.__new__(Declaration._public_class)
-    Declaration.__init__(queue, spec, given)
-    return queue
+def served() -> list[Declaration]:
+    """The queues that give a worker something to do."""
+    return [queue for queue in kinds.values() if queue.handlers or queue.schedules]
 
 
 def queue_on(model: type[Model]) -> Declaration:
@@ -183,6 +216,8 @@ def queue_on(model: type[Model]) -> Declaration:
     return found[0]
 
 
-def served() -> list[Declaration]:
-    """The queues that give a worker something to do."""
-    return [queue for queue in kinds.values() if queue.handlers or queue.schedules]
+def undeclared(spec: QueueSpec, given: Collection[str] = ()) -> Declaration:
+    """Make a `Queue` without registering it. A project may make up millions of names."""
+    queue = object.__new__(Declaration._public_class)
+    Declaration.__init__(queue, spec, given)
+    return queue

@@ -1,12 +1,12 @@
 """Typed payloads: conversion between plain JSON values and dataclasses or Pydantic models.
 
-Errors name the place and the type but never the value, because they end up in logs.
+Errors name the field and the type but never the value, because they end up in logs.
 """
 
 import dataclasses
 import json
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date, datetime, time
 from decimal import Decimal
 from enum import Enum
@@ -17,14 +17,14 @@ from uuid import UUID
 
 from ..exceptions import InvalidPayload
 
-_FROM_STRING: dict[Any, Any] = {
+_FROM_STRING: dict[type, Callable[[str], object]] = {
     datetime: datetime.fromisoformat,
     date: date.fromisoformat,
     time: time.fromisoformat,
     Decimal: Decimal,
     UUID: UUID,
 }
-_SEQUENCES: dict[Any, Any] = {
+_SEQUENCES: dict[type, type] = {
     list: list,
     Sequence: list,
     tuple: tuple,
@@ -33,11 +33,11 @@ _SEQUENCES: dict[Any, Any] = {
 }
 
 
-def is_schema(hint: Any) -> bool:
+def is_schema(hint: object) -> bool:
     return isinstance(hint, type) and (dataclasses.is_dataclass(hint) or _is_pydantic(hint))
 
 
-def _is_pydantic(hint: Any) -> bool:
+def _is_pydantic(hint: object) -> bool:
     return hasattr(hint, "model_validate_json")
 
 
@@ -107,7 +107,7 @@ def _expect(expected: type, value: Any, path: str) -> Any:
     return value
 
 
-def _parse(hint: type, parse: Any, value: Any, path: str) -> Any:
+def _parse(hint: type, parse: Callable[[Any], object], value: object, path: str) -> Any:
     try:
         return parse(value)
     except (ValueError, ArithmeticError):
@@ -115,6 +115,7 @@ def _parse(hint: type, parse: Any, value: Any, path: str) -> Any:
 
 
 def _build_first(hints: Sequence[Any], value: Any, path: str) -> Any:
+    """Build the first member of a union that fits."""
     if type(value) is dict and sum(map(dataclasses.is_dataclass, hints)) > 1:
         # A dataclass passes over unknown fields, so the first that fits might drop some.
         hints = sorted(hints, key=lambda hint: _count_unknown(hint, value))
@@ -164,10 +165,10 @@ def _build_model(model: Any, value: Any, path: str) -> Any:
         raise InvalidPayload("; ".join(reasons) + ".") from None
 
 
-# JOINED Checks that a typed payload reads back as it was offered, and names the field if it does
-# JOINED not.  `==` would not do: it tells a tuple from a list, never equates two zones in the
-# JOINED hour that clocks repeat, and may ignore fields. As in `schemas`, errors never show a
-# JOINED value.
+# Checking that a payload reads back as it was offered
+#
+# `==` would not do: it tells a tuple from a list, never equates two zones in the hour that clocks
+# repeat, and may ignore fields.
 
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _LISTS, _SETS = (list, tuple, deque), (set, frozenset)
@@ -175,13 +176,13 @@ _UNSET = object()
 
 
 class _Differs(Exception):
-    """The path grows as this is passed up, so that a payload with no difference builds none."""
+    """A difference. Its path grows as it is passed up, so that equal payloads build none."""
 
     def __init__(self, how: str) -> None:
         self.path, self.how = "", how
 
 
-def require_same(offered: Any, read: Any) -> None:
+def require_same(offered: object, read: object) -> None:
     """Raise InvalidPayload unless `read` has the classes and the fields of `offered`."""
     try:
         _compare(offered, read, is_json=isinstance(offered, Mapping))
@@ -189,10 +190,11 @@ def require_same(offered: Any, read: Any) -> None:
         raise InvalidPayload(f"payload{found.path} {found.how}") from None
 
 
-def _compare(offered: Any, read: Any, is_json: bool) -> None:
-    """With `is_json`, `offered` is part of a dict that stands for a schema.
+def _compare(offered: object, read: object, is_json: bool) -> None:
+    """Raise `_Differs` if the two differ.
 
-    Its values are then meant to be converted, so only the typed objects among them are compared.
+    With `is_json`, `offered` is part of a dict that stands for a schema. Its values are then meant
+    to be converted, so only the typed objects among them are compared.
     """
     kind: type = type(offered)
     if kind in _PLAIN and (is_json or offered == read):
@@ -213,7 +215,7 @@ def _compare(offered: Any, read: Any, is_json: bool) -> None:
         raise _other_value(offered, read)
 
 
-def _compare_at(step: str, offered: Any, read: Any, is_json: bool) -> None:
+def _compare_at(step: str, offered: object, read: object, is_json: bool) -> None:
     try:
         _compare(offered, read, is_json)
     except _Differs as found:
@@ -221,7 +223,7 @@ def _compare_at(step: str, offered: Any, read: Any, is_json: bool) -> None:
         raise
 
 
-def _compare_keys(offered: Mapping[str, Any], read: Any, is_json: bool) -> None:
+def _compare_keys(offered: Mapping[str, object], read: object, is_json: bool) -> None:
     """Compare a dict with the object that it is read as."""
     kind: type = type(read)
     names = _names_by_key(kind)
@@ -286,11 +288,11 @@ def _compare_items(offered: Any, read: Any, is_json: bool) -> None:
             _compare_at(f"[{index}]", item, got, is_json)
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: object) -> str:
     return repr(flatten(value))
 
 
-def _is_same_value(offered: Any, read: Any) -> bool:
+def _is_same_value(offered: object, read: object) -> bool:
     if isinstance(offered, datetime) and isinstance(read, datetime):
         ours, theirs = offered.utcoffset(), read.utcoffset()
         if ours is not None and theirs is not None:
@@ -309,7 +311,7 @@ def _is_same_value(offered: Any, read: Any) -> bool:
         return is_same_class
 
 
-def _other_value(offered: Any, read: Any) -> _Differs:
+def _other_value(offered: object, read: object) -> _Differs:
     if hasattr(offered, "get_secret_value"):
         return _Differs("is a secret, which is stored as asterisks. Offer a reference to it.")
     if type(offered) is not type(read) and read is not None:
@@ -325,7 +327,7 @@ def _other_value(offered: Any, read: Any) -> _Differs:
 
 @cache
 def _field_names(kind: type) -> tuple[str, ...] | None:
-    """None unless it is a schema. A field that is neither stored nor compared is no data."""
+    """A schema's fields that are stored or compared, or None if the class is no schema."""
     if dataclasses.is_dataclass(kind):
         return tuple(each.name for each in dataclasses.fields(kind) if each.init or each.compare)
     return tuple(kind.model_fields) if is_schema(kind) else None  # type: ignore[attr-defined]

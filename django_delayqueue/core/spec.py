@@ -24,6 +24,8 @@ DEFAULT_RETRY = Backoff()
 
 @dataclass(frozen=True, eq=False)
 class QueueSpec:
+    """The options of one kind, and what follows from them."""
+
     name: str
     kind: str
 
@@ -78,6 +80,7 @@ class QueueSpec:
 
     @classmethod
     def of(cls, name: str, serializer: Any = DEFAULT_SERIALIZER, **options: Any) -> Self:
+        """Check a name and a serializer, and make the spec of their kind."""
         if not all(hasattr(serializer, part) for part in ("name", "dumps", "loads")):
             raise InvalidArgument("A serializer needs a name, and dumps and loads methods.")
         if inspect.isclass(serializer):
@@ -92,7 +95,7 @@ class QueueSpec:
 
     @property
     def worker_lease_ms(self) -> int:
-        """Short by default, since a worker renews it."""
+        """A worker's lease. It is short by default, since the worker renews it."""
         return self.lease_ms or 30_000
 
     @property
@@ -131,7 +134,7 @@ class QueueSpec:
         return lapses >= self.suspect_lapses
 
     def without_code(self) -> Self:
-        """For another process, which may be unable to import the project."""
+        """A copy without functions or classes, for a process that cannot import the project."""
         code = [name for name in OPTIONS if callable(getattr(self, name))]
         return replace(self, **{name: OPTIONS[name] for name in ("serializer", *code)})
 

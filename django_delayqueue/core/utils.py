@@ -1,3 +1,5 @@
+"""Small tools that several features share."""
+
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterable
 from functools import wraps
@@ -7,18 +9,16 @@ from asgiref.sync import sync_to_async
 
 Item = TypeVar("Item")
 K = TypeVar("K")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], K]) -> dict[K, list[Item]]:
-    """The groups, and the items in each, keep the order in which they came."""
+    """Divide items by a key. The groups, and the items in each, keep their order."""
     groups: defaultdict[K, list[Item]] = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
     return dict(groups)
-
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def async_twin(method: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
@@ -39,6 +39,6 @@ def alters_data(method: Callable[P, R]) -> Callable[P, R]:
 
 
 def queryset_action(method: Callable[P, R]) -> Callable[P, R]:
-    """Keep it off the manager too, as `delete()` is, so that acting on everything takes `all()`."""
+    """Keep a method from templates and, as `delete()` is, off the manager: it takes `all()`."""
     method.queryset_only = True  # type: ignore[attr-defined]
     return alters_data(method)

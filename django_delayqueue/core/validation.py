@@ -1,4 +1,7 @@
-"""Checks on arguments. They run before any SQL, so a refusal leaves a transaction usable."""
+"""Checks on arguments. Each returns the value to store, or raises InvalidArgument.
+
+They run before any SQL, so a refusal leaves a transaction usable.
+"""
 
 import math
 import re
@@ -135,7 +138,7 @@ def in_range(ms: int, what: str) -> int:
     return ms
 
 
-# JOINED The spelling of a rate limit.
+# Rate limits
 
 _UNITS_MS = {"s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
 _RATE = re.compile(r"([1-9][0-9]{0,8})/([1-9][0-9]{0,4})?([smhd])")
@@ -168,6 +171,9 @@ class Rate(NamedTuple):
         return min(self.period_ms // 20, _LONGEST_AHEAD_MS)
 
     def counts_until(self, start_by: int) -> int:
-        """Rounded up to a hundredth of the period, so that any rate needs at most 100 rows."""
+        """When a start stops counting against the rate.
+
+        It is rounded up to a hundredth of the period, so that any rate needs at most 100 rows.
+        """
         step = self.period_ms // 100
         return -(-(start_by + self.period_ms + _START_MARGIN_MS) // step) * step

@@ -1,1 +1,1 @@
-"""A message's life, from offer to finish. Each step is written once, for every way in."""
+"""The life of a message: offer, claim, renew and finish. Every way in uses these."""

@@ -1,4 +1,4 @@
-"""The logs and signals for exits that have been stored."""
+"""Telling the project of exits that have been stored, through the log and the signals."""
 
 import logging
 import threading
@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
 
 from django.dispatch import Signal
 
@@ -18,89 +17,11 @@ from .exits import Exits, Expired, Failed, Snoozed, Succeeded
 from .lease import Lease
 from .tracebacks import site_of
 
-# JOINED Logging failed attempts, so that an outage which fails every message does not flood the
-# JOINED log.
-
 logger = logging.getLogger("django_delayqueue")
-
-# In each period, one error is logged this many times with its traceback. The rest are counted.
-IN_FULL = 10
-PERIOD = 10.0
-INNER_CALLS = 10
-
-
-@dataclass
-class _Repeats:
-    since: float
-    count: int
-    lease: Lease
-    """The last to fail, as is `failure`."""
-    failure: Failed
-
-
-_lock = threading.Lock()
-_repeats: dict[object, _Repeats] = {}
-_workers = 0
-
-
-def log(lease: Lease, failure: Failed) -> None:
-    if _workers and _count(lease, failure) > IN_FULL:
-        return
-    if failure.delay_ms is None:
-        logger.error("Message %r is a dead letter.", lease, exc_info=failure.error)
-    else:
-        text = "Message %r failed on attempt %d, and is due again in %.1f s."
-        logger.warning(text, lease, lease.attempt, failure.delay_ms / 1000, exc_info=failure.error)
-
-
-@contextmanager
-def counting() -> Iterator[None]:
-    """For a worker. Elsewhere every failure is logged, since nobody would call `log_counts`."""
-    global _workers
-    with _lock:
-        _workers += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _workers -= 1
-        log_counts()
-
-
-def log_counts() -> float:
-    """End the period, and return the length of the next."""
-    with _lock:
-        ended = [each for each in _repeats.values() if each.count > IN_FULL]
-        _repeats.clear()
-    for each in ended:
-        is_dead = each.failure.delay_ms is None
-        logger.log(
-            logging.ERROR if is_dead else logging.WARNING,
-            "The same error %s %d more times in %.1f s. The last was message %r: %s",
-            "made a dead letter" if is_dead else "failed an attempt",
-            each.count - IN_FULL,
-            time.monotonic() - each.since,
-            each.lease,
-            each.failure.summary,
-        )
-    return PERIOD
-
-
-def _count(lease: Lease, failure: Failed) -> int:
-    # Not by its text, which often names the message, nor by the outer calls, which pile up when
-    # one exception object is raised again.
-    error = failure.error
-    types = type(error), type(error.__cause__ or error.__context__)
-    same = lease.store.kind, failure.delay_ms is None, types, site_of(error)[-INNER_CALLS:]
-    with _lock:
-        if (repeats := _repeats.get(same)) is None:
-            repeats = _repeats[same] = _Repeats(time.monotonic(), 0, lease, failure)
-        repeats.count, repeats.lease, repeats.failure = repeats.count + 1, lease, failure
-        return repeats.count
 
 
 def of_interest(exits: Exits) -> Exits:
-    """Those that `emit` would do anything with. Most projects have no use for a success."""
+    """The exits that `emit` would do anything with. Most projects have no use for a success."""
     types: set[type] = {Failed, Snoozed, Expired}
     if signals.message_succeeded.receivers or logger.isEnabledFor(logging.DEBUG):
         types.add(Succeeded)
@@ -110,6 +31,7 @@ def of_interest(exits: Exits) -> Exits:
 
 
 def emit(exits: Exits) -> None:
+    """Log each exit, and send its signal."""
     for lease, exit in of_interest(exits).items():
         match exit:
             case Succeeded(result):
@@ -131,7 +53,7 @@ def emit(exits: Exits) -> None:
 
 
 def report_failure(lease: Lease, failure: Failed, *, will_be_stored: bool = True) -> None:
-    """Tell middleware and the log, once for each attempt."""
+    """Tell middleware and the log of a failure, once for each attempt."""
     error, delay_ms = failure.error, failure.delay_ms
     if lease.reported_attempt == lease.attempt:
         return
@@ -142,7 +64,7 @@ def report_failure(lease: Lease, failure: Failed, *, will_be_stored: bool = True
         except Exception:
             logger.exception("%s.attempt_failed raised for %r.", type(each).__name__, lease)
     if will_be_stored:
-        log(lease, failure)
+        _log_failure(lease, failure)
 
 
 def _retried(lease: Lease, error: BaseException, delay_ms: int) -> None:
@@ -154,7 +76,90 @@ def _send(signal: Signal, lease: Lease, **details: object) -> None:
         signal.send_robust(lease.store.queue, message=lease.envelope(), **details)
 
 
-# JOINED Saying in a log record's fields which message it is about.
+# Counting repeated failures, so that an outage which fails every message does not flood the log
+
+# In each period, one error is logged this many times with its traceback. The rest are counted.
+IN_FULL = 10
+PERIOD = 10.0
+INNER_CALLS = 10
+"""Two errors are the same if this many of their innermost calls are."""
+
+
+@dataclass
+class _Repeats:
+    since: float
+    count: int
+    lease: Lease
+    """The last to fail, as is `failure`."""
+    failure: Failed
+
+
+_lock = threading.Lock()
+_repeats: dict[object, _Repeats] = {}
+_workers = 0
+
+
+def _log_failure(lease: Lease, failure: Failed) -> None:
+    if _workers and _count(lease, failure) > IN_FULL:
+        return
+    if failure.delay_ms is None:
+        logger.error("Message %r is a dead letter.", lease, exc_info=failure.error)
+    else:
+        text = "Message %r failed on attempt %d, and is due again in %.1f s."
+        logger.warning(text, lease, lease.attempt, failure.delay_ms / 1000, exc_info=failure.error)
+
+
+@contextmanager
+def counting() -> Iterator[None]:
+    """Count repeated failures while a worker runs.
+
+    Elsewhere every failure is logged, since nobody would call `log_counts`.
+    """
+    global _workers
+    with _lock:
+        _workers += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _workers -= 1
+        log_counts()
+
+
+def log_counts() -> float:
+    """Log the failures that were only counted, and return the seconds until the next call."""
+    with _lock:
+        ended = [each for each in _repeats.values() if each.count > IN_FULL]
+        _repeats.clear()
+    for each in ended:
+        is_dead = each.failure.delay_ms is None
+        logger.log(
+            logging.ERROR if is_dead else logging.WARNING,
+            "The same error %s %d more times in %.1f s. The last was message %r: %s",
+            "made a dead letter" if is_dead else "failed an attempt",
+            each.count - IN_FULL,
+            time.monotonic() - each.since,
+            each.lease,
+            each.failure.summary,
+        )
+    return PERIOD
+
+
+def _count(lease: Lease, failure: Failed) -> int:
+    """Count a failure, and return how often the same has happened in this period."""
+    # Not by its text, which often names the message, nor by the outer calls, which pile up when
+    # one exception object is raised again.
+    error = failure.error
+    types = type(error), type(error.__cause__ or error.__context__)
+    same = lease.store.kind, failure.delay_ms is None, types, site_of(error)[-INNER_CALLS:]
+    with _lock:
+        if (repeats := _repeats.get(same)) is None:
+            repeats = _repeats[same] = _Repeats(time.monotonic(), 0, lease, failure)
+        repeats.count, repeats.lease, repeats.failure = repeats.count + 1, lease, failure
+        return repeats.count
+
+
+# Saying in a log record which message it is about
 
 FIELDS = ("queue", "key", "attempt", "task")
 
@@ -177,7 +182,8 @@ class LogFilter(logging.Filter):
         return True
 
 
-def _named_in(arguments: Any) -> Sequence[Lease]:
+def _named_in(arguments: object) -> Sequence[Lease]:
+    """The leases among a log record's arguments."""
     for argument in arguments if isinstance(arguments, tuple) else ():
         listed = argument if isinstance(argument, list) else [argument]
         if listed and isinstance(listed[0], Lease):

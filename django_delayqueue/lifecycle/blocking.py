@@ -19,8 +19,8 @@ BY_ITS_GROUP = IS_BLOCKED & Q(waitsFor__isnull=True)
 """The others were blocked by their own handlers, to wait for children or an event."""
 
 
-def block(store: Store, locked: Sequence[RowRef], **changes: Any) -> None:
-    """Only for rows that are due, so that unblocking can never deliver one early."""
+def block(store: Store, locked: Sequence[RowRef], **changes: object) -> None:
+    """Block locked rows. They must be due, so that unblocking can never deliver one early."""
     # The columns that others are computed from come last, since MySQL assigns from left to right.
     lapses = F("lapseCount") + Case(When(lockUuid__isnull=True, then=0), default=1)
     changes |= {"lapseCount": lapses, "lockUuid": None, "lockOwner": None, "waitsFor": None}
@@ -41,6 +41,6 @@ def unblock(store: Store, rows: Sequence[RowRef], still: Q) -> set[Any]:
 
 
 def end_wait(store: Store, locked: Sequence[RowRef], waits_for: Sequence[str]) -> None:
-    """Unblock those whose handlers wait for one of these. Not if held or running."""
+    """Make those rows due whose handlers wait for one of `waits_for`, unless held or running."""
     waits = Q(waitsFor__in=waits_for, lockUuid__isnull=True, scheduledAt__gt=clock.now_ms())
     unblock(store, locked, waits)

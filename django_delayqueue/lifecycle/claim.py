@@ -1,4 +1,8 @@
-"""The one way that messages are taken."""
+"""Taking due messages, and keeping the leases on them. Every consumer claims through here.
+
+A claim is one statement, unless the queue has limits or groups: then it runs under the queue's
+lock. Afterwards, the messages that must not be delivered are sorted out.
+"""
 
 import uuid
 from collections.abc import Sequence
@@ -16,14 +20,15 @@ from ..exceptions import Cause, TooManyLapses
 from ..groups.claiming import GroupClaim, with_expiry
 from ..groups.turns import Demand
 from . import announce, keys, limits
-from . import exits as attempts
-from .exits import Deferred, Exit, Exits
+from .exits import EXPIRED, RELEASED, Deferred, Exit, Exits, fatal
 from .finish import Emit, emit_on_commit, finish
 from .lease import Lease
 
 
 @dataclass
 class Claimed:
+    """What one claim came to."""
+
     leases: list[Lease]
     """To be delivered, in order."""
     discarded: Exits = field(default_factory=dict)
@@ -66,12 +71,15 @@ def claim_due(
     lapsed_before: int = clock.LATEST,
     emit: Emit = announce.emit,
 ) -> Claimed:
-    """Claim up to `limit` due messages, of which `ahead` will have to wait for a thread.
+    """Claim up to `limit` due messages. `fronts` says where they start, as `next_due` does.
 
-    Without `wait`, do not wait for a locked row or for another consumer's claim. Without `alone`,
-    the consumer has other work, which a suspect must not crash along with it. A lease that ended
-    after `lapsed_before` is left to its holder. A handler with a `batch` size gets runs of
-    an ordered or debounced group's messages, where any other consumer gets one message of it.
+    batch          The handler's batch size. It then gets runs of an ordered or debounced group's
+                   messages, where any other consumer gets one message of the group.
+    ahead          How many of the `limit` will have to wait for a thread.
+    wait           If False, wait neither for a locked row nor for another consumer's claim.
+    payloads       If False, payloads are not read with the claim.
+    alone          If False, the consumer has other work, which a suspect must not crash.
+    lapsed_before  A lease that ended later than this is left to its holder.
     """
     if store.spec.groups is not None:
         store.require_keys()
@@ -83,7 +91,7 @@ def claim_due(
     token, spec = keys.worker_token() if by_worker else str(uuid.uuid4()), store.spec
     query = ClaimQuery(store.kind, 0, 0, now, limit, where, payloads, lapsed_before)
 
-    def stamp() -> dict[str, Any]:
+    def stamp() -> dict[str, object]:
         return {
             "scheduledAt": clock.after(lease_ms),
             "lockUuid": token,
@@ -123,7 +131,10 @@ def claim_due(
     return claimed
 
 
-def _take(store: Store, due: Sequence[NextDue], query: ClaimQuery, stamp: Any) -> list[Any]:
+def _take(
+    store: Store, due: Sequence[NextDue], query: ClaimQuery, stamp: dict[str, object]
+) -> list[Any]:
+    """Stamp due rows, from the highest priority down, and return their columns."""
     rows: list[Any] = []
     for priority, since in due:
         if left := query.limit - len(rows):
@@ -145,31 +156,31 @@ def _sort_out(
         claimed, exits = _choose(store.spec, leases, keys.next_tries(store, waiting), alone)
         stored = finish(store, exits, wait=wait, runs_are_over=True, emit=emit)
     claimed.unwanted = [lease for lease in exits if lease not in stored]
-    claimed.discarded = {row: exit for row, exit in stored.items() if exit is not attempts.RELEASED}
+    claimed.discarded = {row: exit for row, exit in stored.items() if exit is not RELEASED}
     return claimed
 
 
 def _choose(
     spec: QueueSpec, leases: list[Lease], put_off: dict[Lease, int], alone: bool
 ) -> tuple[Claimed, Exits]:
-    """Return those to deliver, and the exits of the others."""
+    """Decide which leases to deliver. Returns those, and the exits of the others."""
     good: list[Lease] = []
     results: dict[Lease, Exit] = {}
     met_suspect = False
     room: int | None = None  # for more suspects, once one has been met
-    stopped = set()
+    stopped: set[str | None] = set()  # groups whose later messages must not overtake
     for lease in leases:
         if lease.has_expired():
-            results[lease] = attempts.EXPIRED
+            results[lease] = EXPIRED
         elif lease.group in stopped:
-            results[lease] = attempts.RELEASED
+            results[lease] = RELEASED
         elif lease in put_off:
             results[lease] = Deferred(put_off[lease])
             if spec.is_ordered(lease.group):
                 stopped.add(lease.group)
         elif (lapses := lease.row.lapseCount) >= spec.max_lapses:
             lease.attempt -= 1
-            results[lease] = attempts.fatal(TooManyLapses(lapses))
+            results[lease] = fatal(TooManyLapses(lapses))
             if spec.is_ordered(lease.group):
                 stopped.add(lease.group)
         else:
@@ -185,17 +196,17 @@ def _choose(
                 good.append(lease)
                 room -= 1
             else:
-                results[lease] = attempts.RELEASED
+                results[lease] = RELEASED
             if lease.group is not None:  # each suspect is a run of its own, and must not overtake
                 stopped.add(lease.group)
     return Claimed(good, met_suspect=met_suspect), results
 
 
-# JOINED Keeping a lease, with its place under `concurrency`, and finding that it has been lost.
+# Keeping a lease, and finding that it has been lost
 
 
 def extend(store: Store, leases: Sequence[Lease], until: int) -> set[Any]:
-    """Return the ids of those that had not been lost."""
+    """Make leases, and their places, end at `until`. Returns the ids of those not yet lost."""
     limits.extend(store, leases, until)
     return store.table.update(store.kind, leases, {"scheduledAt": until})
 
@@ -216,6 +227,7 @@ def let_lapse(store: Store, leases: Sequence[Lease], at: int) -> None:
 
 
 def still_leased(store: Store, leases: Sequence[Lease]) -> list[Lease]:
+    """The leases whose rows still have their tokens."""
     tokens = store.table.read(store.kind, leases, "lockUuid")
     return [lease for lease in leases if tokens.get(lease.id) == lease.token]
 
@@ -230,7 +242,10 @@ def interrupt_lost(store: Store, leases: Sequence[Lease]) -> None:
 
 
 def causes_of_loss(store: Store, leases: Sequence[Lease]) -> list[Cause]:
-    """A message that was cancelled as it ran is in the archive, with the marks of this claim."""
+    """Tell for each lost lease whether its message was cancelled.
+
+    One that was cancelled as it ran is in the archive, with the marks of this claim.
+    """
     columns, keys = ("outcome", "pKey", "lockOwner", "createdAt"), [each.key for each in leases]
     rows = store.related_sql(app_models.ArchivedMessage).find(
         columns, "pKey", keys, pKind=store.kind

@@ -1,14 +1,17 @@
-"""What a consumer does with its envelopes and receipts.
+"""The calls of a consumer that is not a worker: `poll`, and what it does with its envelopes.
 
-Each call takes one or many of either, and counts those whose leases had not been lost.
+A handler may make them too. Each call that changes messages takes envelopes or receipts, one or
+many, and counts those whose leases had not been lost.
 """
+
+from __future__ import annotations
 
 import json
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from functools import partial
-from typing import Any, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from django.db.models import Q
 
@@ -30,19 +33,107 @@ from .lookup import Wait
 from .offer import write_rows
 from .rows import build_rows, require_time_to_run
 
+if TYPE_CHECKING:
+    from ..envelope import Envelope, Envelopes
+    from ..models import AbstractDelayedMessage
 
-def ack(envelopes: Any, result: Any) -> int:
+
+T = TypeVar("T")
+
+DEFAULT_LEASE_MS = 5 * 60 * 1000
+
+
+class PollOptions(TypedDict, total=False):
+    """The keywords of `poll` and `poll_many`."""
+
+    wait: Duration | None
+    lease: Duration | None
+    where: Q | None
+    owner: str | None
+
+
+class Poll(Wait["list[Envelope[Any]]"]):
+    """Claims up to `limit` messages, and waits for some if it is asked to."""
+
+    def __init__(
+        self,
+        store: Store,
+        limit: int,
+        *,
+        wait: Duration | None = 0,
+        lease: Duration | None = None,
+        where: Q | None = None,
+        owner: str | None = None,
+    ) -> None:
+        super().__init__(store, wait)
+        self.limit = validation.count(limit, "limit")
+        self.lease_ms = (
+            store.spec.lease_ms or DEFAULT_LEASE_MS
+            if lease is None
+            else validation.duration_ms(lease, "lease", positive=True)
+        )
+        self.where = None if where is None else store.checked_filter(where)
+        self.owner = None if owner is None else validation.owner(owner)
+
+    def look(self) -> list[Envelope[Any]]:
+        envelopes: list[Envelope[Any]] = []
+        while len(envelopes) < self.limit:
+            claimed = self.store.run(partial(self._claim, self.limit - len(envelopes)))
+            opened = [envelope for lease in claimed.leases if (envelope := _open(lease))]
+            envelopes += opened
+            # Claim again only if some of those claimed could not be delivered.
+            suspect = claimed.met_suspect and opened
+            has_more = claimed.discarded or (claimed.has_changed and not claimed.leases)
+            if suspect or not (has_more or len(opened) < len(claimed.leases)):
+                break
+        return envelopes
+
+    def _claim(self, limit: int) -> Claimed:
+        fronts, now = next_due(self.store), clock.now_ms()
+        self.next_due = min((front.due_at for front in fronts if front.due_at > now), default=None)
+        return claim_due(
+            self.store, fronts, limit, lease_ms=self.lease_ms, owner=self.owner, where=self.where
+        )
+
+
+def claim_key(
+    store: Store, key: str, *, owner: str | None, lease: Duration | None
+) -> list[Envelope[Any]]:
+    """Claim a chosen message, if it is due. Returns a list of one envelope, or of none."""
+    where = Q(pKey=validation.key(key))
+    return Poll(store.require_keys(), 1, where=where, owner=owner, lease=lease).run()
+
+
+def first(envelopes: list[T]) -> T | None:
+    return envelopes[0] if envelopes else None
+
+
+def _open(lease: Lease) -> Envelope[Any] | None:
+    """Make an envelope. A payload that cannot be decoded makes a dead letter instead."""
+    try:
+        lease.started_at = clock.now_ms()
+        return lease.envelope() if lease.open() else None
+    except InvalidPayload as error:
+        dead = exits.fatal(error)
+    end([lease], lambda _: dead)
+    return None
+
+
+# Finishing them
+
+
+def ack(envelopes: Envelopes, result: object) -> int:
     succeeded = exits.returned(result)
     return end(leases_of(envelopes), lambda _: succeeded)
 
 
-def reject(envelopes: Any, delay: Duration, at: datetime | None) -> int:
+def reject(envelopes: Envelopes, delay: Duration, at: datetime | None) -> int:
     due_at = validation.due_ms(at, None if at is not None and delay == 0 else delay, clock.now_ms())
     handler_context.require_row(leases := leases_of(envelopes), "reject")
     return end(leases, lambda _: exits.Snoozed(due_at))
 
 
-def fail(envelopes: Any, error: BaseException | str) -> int:
+def fail(envelopes: Envelopes, error: BaseException | str) -> int:
     if not isinstance(error, BaseException | str):
         raise InvalidArgument(
             f"error must be an exception or a string, not {type(error).__name__}."
@@ -53,6 +144,7 @@ def fail(envelopes: Any, error: BaseException | str) -> int:
 
 
 def end(leases: Iterable[Lease], result_of: Callable[[Lease], AttemptResult]) -> int:
+    """Store a result for each lease, and return how many were stored."""
     count = 0
     for store, group in by_store(leases).items():
         stored = store.run(partial(finish, store, {lease: result_of(lease) for lease in group}))
@@ -62,7 +154,7 @@ def end(leases: Iterable[Lease], result_of: Callable[[Lease], AttemptResult]) ->
     return count
 
 
-def extend(envelopes: Any, lease: Duration) -> int:
+def extend(envelopes: Envelopes, lease: Duration) -> int:
     until, count = clock.after(validation.duration_ms(lease, "lease", positive=True)), 0
     for store, leases in by_store(leases_of(envelopes)).items():
         count += len(store.run(partial(claim.extend, store, leases, until)))
@@ -70,7 +162,8 @@ def extend(envelopes: Any, lease: Duration) -> int:
     return count
 
 
-def report_progress(envelope: Any, done: float, total: float | None) -> bool:
+def report_progress(envelope: Envelope[Any], done: float, total: float | None) -> bool:
+    """Store how far a run has come, and return whether its lease is still good."""
     leases = leases_of(envelope)
     for name, value in (("done", done), ("total", 0 if total is None else total)):
         if type(value) not in (int, float) or not 0 <= value < 2**63:
@@ -94,15 +187,17 @@ def _report(lease: Lease, progress: str) -> bool:
 
 
 def send_progress(lease: Lease) -> None:
+    """Write the progress that an exactly-once handler has left on its lease."""
     store, progress = lease.store, lease.unsent_progress
     written = store.table.update(store.kind, [lease], {"progress": progress}, wait=False)
     if written and lease.unsent_progress is progress:
         lease.unsent_progress = None
 
 
-def leases_of(envelopes: Any) -> list[Lease]:
+def leases_of(envelopes: Envelopes) -> list[Lease]:
+    """The distinct leases that envelopes or receipts stand for."""
     is_one = isinstance(envelopes, str) or not isinstance(envelopes, Iterable)
-    given = [envelopes] if is_one else list(envelopes)
+    given: list[Any] = [envelopes] if is_one else list(envelopes)  # type: ignore[arg-type]
     for each in given:
         if not (isinstance(each, str) or hasattr(each, "_lease")):
             raise InvalidArgument(f"Expected an envelope or a receipt, not {type(each).__name__}.")
@@ -114,9 +209,9 @@ def leases_of(envelopes: Any) -> list[Lease]:
 
 
 def by_store(leases: Iterable[Lease]) -> dict[Store, list[Lease]]:
-    """In the order in which their rows have to be locked."""
+    """Divide leases by queue, in the order in which their rows have to be locked."""
     # Undeclared queues are made anew for each call, so they are told apart by kind.
-    stores: dict[tuple[Any, ...], Store] = {}
+    stores: dict[tuple[object, ...], Store] = {}
     groups: dict[Store, list[Lease]] = {}
     for lease in leases:
         store = stores.setdefault((lease.store.kind, *lease.store.location), lease.store)
@@ -124,87 +219,14 @@ def by_store(leases: Iterable[Lease]) -> dict[Store, list[Lease]]:
     return dict(sorted(groups.items(), key=lambda group: group[0].kind))
 
 
-# JOINED `poll`, `poll_many` and `claim`, which give envelopes.
-
-T = TypeVar("T")
-
-DEFAULT_LEASE_MS = 5 * 60 * 1000
+# Passing them on to another queue
 
 
-class PollOptions(TypedDict, total=False):
-    wait: Duration | None
-    lease: Duration | None
-    where: Q | None
-    owner: str | None
+def move(envelopes: Envelopes, target: Store, changes: Mapping[str, Any]) -> int:
+    """Move messages to another queue, all or none.
 
-
-class Poll(Wait[list[Any]]):
-    def __init__(
-        self,
-        store: Store,
-        limit: int,
-        *,
-        wait: Duration | None = 0,
-        lease: Duration | None = None,
-        where: Q | None = None,
-        owner: str | None = None,
-    ) -> None:
-        super().__init__(store, wait)
-        self.limit = validation.count(limit, "limit")
-        self.lease_ms = (
-            store.spec.lease_ms or DEFAULT_LEASE_MS
-            if lease is None
-            else validation.duration_ms(lease, "lease", positive=True)
-        )
-        self.where = None if where is None else store.checked_filter(where)
-        self.owner = None if owner is None else validation.owner(owner)
-
-    def look(self) -> list[Any]:
-        envelopes: list[Any] = []
-        while len(envelopes) < self.limit:
-            claimed = self.store.run(partial(self._claim, self.limit - len(envelopes)))
-            opened = [envelope for lease in claimed.leases if (envelope := _open(lease))]
-            envelopes += opened
-            # Claim again only if some of those claimed could not be delivered.
-            suspect = claimed.met_suspect and opened
-            has_more = claimed.discarded or (claimed.has_changed and not claimed.leases)
-            if suspect or not (has_more or len(opened) < len(claimed.leases)):
-                break
-        return envelopes
-
-    def _claim(self, limit: int) -> Claimed:
-        fronts, now = next_due(self.store), clock.now_ms()
-        self.next_due = min((front.due_at for front in fronts if front.due_at > now), default=None)
-        return claim_due(
-            self.store, fronts, limit, lease_ms=self.lease_ms, owner=self.owner, where=self.where
-        )
-
-
-def claim_key(store: Store, key: str, *, owner: str | None, lease: Duration | None) -> list[Any]:
-    """The envelope of a chosen message, if it is due."""
-    where = Q(pKey=validation.key(key))
-    return Poll(store.require_keys(), 1, where=where, owner=owner, lease=lease).run()
-
-
-def first(envelopes: list[T]) -> T | None:
-    return envelopes[0] if envelopes else None
-
-
-def _open(lease: Lease) -> Any | None:
-    try:
-        lease.started_at = clock.now_ms()
-        return lease.envelope() if lease.open() else None
-    except InvalidPayload as error:
-        dead = exits.fatal(error)
-    end([lease], lambda _: dead)
-    return None
-
-
-# JOINED Passing a leased message on to another queue.
-
-
-def move(envelopes: Any, target: Store, changes: Mapping[str, Any]) -> int:
-    """`changes` are keywords of `Offer`. What they leave out is carried over."""
+    `changes` are keywords of `Offer`. What they leave out is carried over.
+    """
     sources = by_store(leases := leases_of(envelopes))
     for source in sources:
         if source.require_keys().using != target.using:
@@ -244,7 +266,10 @@ def _move(
     return moved
 
 
-def _new_row(source: Store, row: Any, target: Store, changes: Mapping[str, Any]) -> NewRow:
+def _new_row(
+    source: Store, row: AbstractDelayedMessage, target: Store, changes: Mapping[str, Any]
+) -> NewRow:
+    """The row that a moved message gets in its new queue."""
     reader, writer = source.spec.serializer, target.spec.serializer
     # Between serializers of one name, the target reads the bytes as its consumers will.
     same_format = reader.name == writer.name

@@ -1,4 +1,8 @@
-"""Every way that a message can leave its place in a queue. Each goes through `finish`."""
+"""The ways in which a message can finish or be taken out of line. Each goes through `finish`.
+
+An attempt has a *result*. An *exit* is a result, or something that was done to the message from
+outside: a removal, a change or a deferral.
+"""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -20,7 +24,9 @@ MAX_SUMMARY_LENGTH = 200
 
 @dataclass(frozen=True, slots=True)
 class Succeeded:
-    result: Any = None
+    """Its handler returned, or its consumer acked it."""
+
+    result: object = None
     result_json: str | None = None
     why_not_stored: str | None = None
     """Why the handler's value cannot be kept. The archive has it in `errorSummary`."""
@@ -47,6 +53,8 @@ class Suspended:
 
 @dataclass(frozen=True, slots=True)
 class Failed:
+    """Its attempt raised. It is retried, or becomes a dead letter."""
+
     error: BaseException
     text: str
     summary: str
@@ -56,7 +64,7 @@ class Failed:
 
 @dataclass(frozen=True, slots=True)
 class Released:
-    """Given back, to its old place in line, with no failure counted."""
+    """Given back, with its old due time and no failure counted."""
 
     suspected: bool = False
     """Whether it has to run with fewer others next time, as if it had lapsed."""
@@ -64,7 +72,7 @@ class Released:
 
 @dataclass(frozen=True, slots=True)
 class Expired:
-    pass
+    """Its `expires` passed before it could run."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,86 +90,9 @@ SUSPECTED = Released(suspected=True)
 EXPIRED = Expired()
 
 
-def returned(result: Any) -> Succeeded:
-    """Raises InvalidPayload for a result that cannot be stored."""
-    return SUCCEEDED if result is None else Succeeded(result, as_json(result, "result"))
-
-
-def not_stored(reason: str, result: Any = None) -> Succeeded:
-    """A success whose value cannot be read later. Hooks still get `result`."""
-    return Succeeded(result, why_not_stored=storable(reason, MAX_SUMMARY_LENGTH))
-
-
-def as_json(value: Any, what: str) -> str | None:
-    """The text to store for a value, or None for None."""
-    if value is None:
-        return None
-    data, limit = strict_json.dumps(value, what), conf.options().MAX_PAYLOAD_BYTES
-    if len(data) > limit:
-        raise InvalidPayload(
-            f"The {what} is too large: {len(data)} bytes, and MAX_PAYLOAD_BYTES is {limit}."
-        )
-    return data.decode()
-
-
-def raised(lease: Lease, error: BaseException) -> Snoozed | Failed:
-    if lease.journal is not None and lease.journal.failures.fatal(error):
-        return fatal(error)  # every replay would raise it again
-    if isinstance(error, Retry):
-        return Snoozed(clock.after(error.delay_ms), error)
-    if isinstance(error, Fail | WorkflowError):
-        return fatal(error)
-    return _failed(error, _retry_delay_ms(lease, error))
-
-
-def fatal(error: BaseException) -> Failed:
-    return _failed(error, None)
-
-
-def summary_of(error: BaseException) -> str:
-    """Its type and first line."""
-    try:
-        reason = str(error)
-    except Exception:
-        reason = "(its message could not be shown)"
-    name = type(error).__name__
-    summary = name + ": " + reason.strip().partition("\n")[0] if reason.strip() else name
-    return storable(summary, MAX_SUMMARY_LENGTH)
-
-
-def _failed(error: BaseException, delay_ms: int | None) -> Failed:
-    summary = summary_of(error)
-    try:
-        text = text_of(error)
-    except Exception:
-        text = summary
-    return Failed(error, storable(text, MAX_ERROR_LENGTH), summary, delay_ms)
-
-
-def storable(text: str, most: int) -> str:
-    """Make any text safe for a column, keeping both of its ends if it is too long."""
-    text = text.replace("\0", "\\x00")
-    if not text.isascii():
-        text = text.encode(errors="backslashreplace").decode()
-    half = (most - 5) // 2
-    return text if len(text) <= most else f"{text[:half]} ... {text[-half:]}"
-
-
-def _retry_delay_ms(lease: Lease, error: BaseException) -> int | None:
-    failures = lease.row.failureCount + 1
-    try:
-        policy = lease.store.spec.retry
-        if hasattr(policy, "for_message"):
-            policy = policy.for_message(lease.envelope())
-        delay = policy(failures, error)
-        return None if delay is None else validation.duration_ms(delay, "A retry delay")
-    except Exception:
-        logger.exception("The retry policy failed for %r, so the default one is used.", lease)
-        delay = Backoff()(failures)
-        return None if delay is None else round(delay * 1000)
-
-
 class Removal(Enum):
+    """Why a row leaves its table without an attempt's result."""
+
     CANCELLED = auto()
     ABANDONED = auto()
     """A child that is cancelled because its parent no longer waits for it."""
@@ -179,7 +110,7 @@ class Removal(Enum):
 class Changed:
     """Rescheduled, held, edited or the like, which voids any lease."""
 
-    columns: Mapping[str, Any]
+    columns: Mapping[str, object]
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,9 +122,38 @@ class Deferred:
 
 Exit = AttemptResult | Removal | Changed | Deferred
 Exits = Mapping[Any, Exit]
-"""By `RowRef`. An attempt's result has a `Lease`, except that a prune also gives `Expired`."""
+"""By `RowRef`. An attempt's result is by `Lease`, except that a prune also gives `Expired`.
+
+A mapping is invariant in its key, so naming `RowRef` here would refuse `Results`.
+"""
 Finish = Callable[..., Exits]
 """`finish.finish`. It passes itself to groups and steps, whose reactions finish other rows."""
+
+
+def returned(result: object) -> Succeeded:
+    """The result of a handler that returned. Raises InvalidPayload if that cannot be stored."""
+    return SUCCEEDED if result is None else Succeeded(result, as_json(result, "result"))
+
+
+def not_stored(reason: str, result: object = None) -> Succeeded:
+    """A success whose value cannot be read later. Hooks still get `result`."""
+    return Succeeded(result, why_not_stored=storable(reason, MAX_SUMMARY_LENGTH))
+
+
+def raised(lease: Lease, error: BaseException) -> Snoozed | Failed:
+    """The result of a handler that raised, by the exception and the queue's retry policy."""
+    if lease.journal is not None and lease.journal.failures.fatal(error):
+        return fatal(error)  # every replay would raise it again
+    if isinstance(error, Retry):
+        return Snoozed(clock.after(error.delay_ms), error)
+    if isinstance(error, Fail | WorkflowError):
+        return fatal(error)
+    return _failed(error, _retry_delay_ms(lease, error))
+
+
+def fatal(error: BaseException) -> Failed:
+    """A failure that makes a dead letter, whatever the retry policy says."""
+    return _failed(error, None)
 
 
 def is_dead_letter(exit: Exit) -> bool:
@@ -205,3 +165,58 @@ def is_archived(exit: Exit, keep_ms: int | None) -> bool:
     if isinstance(exit, Succeeded | Expired):
         return keep_ms != 0
     return is_dead_letter(exit) or exit in (Removal.CANCELLED, Removal.ABANDONED)
+
+
+def as_json(value: object, what: str) -> str | None:
+    """The text to store for a value, or None for None."""
+    if value is None:
+        return None
+    data, limit = strict_json.dumps(value, what), conf.options().MAX_PAYLOAD_BYTES
+    if len(data) > limit:
+        raise InvalidPayload(
+            f"The {what} is too large: {len(data)} bytes, and MAX_PAYLOAD_BYTES is {limit}."
+        )
+    return data.decode()
+
+
+def summary_of(error: BaseException) -> str:
+    """An exception's type and first line."""
+    try:
+        reason = str(error)
+    except Exception:
+        reason = "(its message could not be shown)"
+    name = type(error).__name__
+    summary = name + ": " + reason.strip().partition("\n")[0] if reason.strip() else name
+    return storable(summary, MAX_SUMMARY_LENGTH)
+
+
+def storable(text: str, most: int) -> str:
+    """Make any text safe for a column, keeping both of its ends if it is too long."""
+    text = text.replace("\0", "\\x00")
+    if not text.isascii():
+        text = text.encode(errors="backslashreplace").decode()
+    half = (most - 5) // 2
+    return text if len(text) <= most else f"{text[:half]} ... {text[-half:]}"
+
+
+def _failed(error: BaseException, delay_ms: int | None) -> Failed:
+    summary = summary_of(error)
+    try:
+        text = text_of(error)
+    except Exception:
+        text = summary
+    return Failed(error, storable(text, MAX_ERROR_LENGTH), summary, delay_ms)
+
+
+def _retry_delay_ms(lease: Lease, error: BaseException) -> int | None:
+    failures = lease.row.failureCount + 1
+    try:
+        policy = lease.store.spec.retry
+        if hasattr(policy, "for_message"):
+            policy = policy.for_message(lease.envelope())
+        delay = policy(failures, error)
+        return None if delay is None else validation.duration_ms(delay, "A retry delay")
+    except Exception:
+        logger.exception("The retry policy failed for %r, so the default one is used.", lease)
+        delay = Backoff()(failures)
+        return None if delay is None else round(delay * 1000)

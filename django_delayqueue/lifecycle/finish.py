@@ -1,4 +1,8 @@
-"""The one place where a message finishes, or leaves its place in any other way."""
+"""The one function through which every exit is stored.
+
+It writes the rows, lets groups and steps react, and frees places under limits, all in one
+transaction. A plain ack needs only the write, and then no transaction is opened.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -12,15 +16,11 @@ from . import announce, handler_context, keys, limits, writes
 from .exits import Changed, Exits, Removal
 
 Emit = Callable[[Exits], None] | None
+"""What is told of exits after their commit, to log them and send signals."""
 
 
 observers: list[Callable[[Store, Exits], None]] = []
 """Told of each batch of exits once it has committed. A worker counts its metrics this way."""
-
-
-def has_reactions(store: Store, rows: Iterable[RowRef | NewRow]) -> bool:
-    """Whether groups or steps have work to do when these rows exit, or replace others."""
-    return group_exits.applies_to(store, rows) or step_exits.applies_to(store, rows)
 
 
 def finish(
@@ -32,14 +32,14 @@ def finish(
     runs_are_over: bool = False,
     emit: Emit = announce.emit,
 ) -> Exits:
-    """Write each row's exit, react, free its place under a limit, and emit events on commit.
+    """Store each row's exit, and return those that were stored.
 
-    A write is fenced by the row's token, if it has one. Returns the exits that were stored.
+    A write is fenced by the row's token, if it has one.
 
-    Without `wait`, rows that another transaction has locked are passed over. With `written`, the
-    rows were written by another statement, such as an offer's, whose transaction is still open if
-    there are reactions. Unless `runs_are_over`, a handler may still be at work on a row, and it
-    keeps the key.
+    wait           If False, rows that another transaction has locked are passed over.
+    written        Another statement, such as an offer's, has written the rows. If they have
+                   reactions, its transaction has to be still open.
+    runs_are_over  No handler is still at work on any of the rows, so none has to keep its key.
     """
     batches = {} if written else writes.batches(exits)
     leaving = [] if written else _leaving(store, exits)
@@ -68,6 +68,38 @@ def finish(
     return stored
 
 
+def emit_on_commit(store: Store, stored: Exits, emit: Emit) -> None:
+    """Announce exits after the commit.
+
+    A caller that wraps `finish` in a transaction of its own passes it no `emit`, and calls this.
+    """
+    if stored and emit is not None:
+        after_commit(store.connection, partial(_committed, store, stored, emit))
+
+
+def has_reactions(store: Store, rows: Iterable[RowRef | NewRow]) -> bool:
+    """Whether groups or steps have work to do when these rows exit, or replace others."""
+    return group_exits.applies_to(store, rows) or step_exits.applies_to(store, rows)
+
+
+def _committed(store: Store, stored: Exits, emit: Callable[[Exits], None]) -> None:
+    for observe in observers:
+        observe(store, stored)
+    emit(stored)
+
+
+def _leaving(store: Store, exits: Exits) -> list[RowRef]:
+    """The rows whose places under a limit are free now. A running handler keeps its own."""
+    if not store.spec.has_places:
+        return []
+    running = set(handler_context.current.get())
+    return [
+        row
+        for row, exit in exits.items()
+        if row.token is not None and row not in running and exit is not Removal.STARTED
+    ]
+
+
 def _may_be_running(row: RowRef) -> bool:
     return row.token is None or keys.is_workers(row.token)
 
@@ -82,33 +114,9 @@ def _keep_keys(store: Store, exits: Exits, wait: bool) -> Exits:
 
 
 def _removed_unclaimed(exits: Exits) -> list[str]:
-    """The keys of those that no claim will ever see."""
+    """The keys of the messages that leave without ever being claimed again."""
     return [
         row.key
         for row, exit in exits.items()
         if row.token is None and exit is not Removal.REPLACED and not isinstance(exit, Changed)
-    ]
-
-
-def emit_on_commit(store: Store, stored: Exits, emit: Emit) -> None:
-    """For a caller that wraps `finish` in a transaction of its own, and passes it no `emit`."""
-    if stored and emit is not None:
-        after_commit(store.connection, partial(_committed, store, stored, emit))
-
-
-def _committed(store: Store, stored: Exits, emit: Callable[[Exits], None]) -> None:
-    for observe in observers:
-        observe(store, stored)
-    emit(stored)
-
-
-def _leaving(store: Store, exits: Exits) -> list[RowRef]:
-    """The holders whose places are free now. A handler keeps its own."""
-    if not store.spec.has_places:
-        return []
-    running = set(handler_context.current.get())
-    return [
-        row
-        for row, exit in exits.items()
-        if row.token is not None and row not in running and exit is not Removal.STARTED
     ]

@@ -4,10 +4,12 @@ A handler that offers its own key again, or drops or acks it, voids its own leas
 then finds nothing, just as if another worker had taken over, and yet that run has succeeded.
 """
 
+from __future__ import annotations
+
 import time
 from collections.abc import Container, Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING
 
 from django.db.models import Model
 from django.db.models.signals import pre_delete
@@ -16,6 +18,9 @@ from .._compat import commit_callbacks
 from ..db.store import Store, locate_instance
 from ..exceptions import Interrupted, InvalidArgument
 from .lease import Lease
+
+if TYPE_CHECKING:
+    from ..models import AbstractDelayedMessage
 
 current: ContextVar[Sequence[Lease]] = ContextVar("delayqueue_running", default=())
 """The leases whose handler is running in this thread or task."""
@@ -27,7 +32,9 @@ class OwnChange:
     is_put_off = False
     """Whether the result that the handler stored was no success."""
 
-    def __init__(self, lease: Lease, *, row: Any = None, is_finished: bool = False) -> None:
+    def __init__(
+        self, lease: Lease, *, row: AbstractDelayedMessage | None = None, is_finished: bool = False
+    ) -> None:
         self.row = row
         """A copy from before the change, if the queue keeps history."""
         self.is_finished = is_finished
@@ -41,12 +48,15 @@ class OwnChange:
         self._committed = True
 
     def stands(self) -> bool:
-        """False once it is rolled back, when Django forgets its on_commit callback."""
+        """Whether it has not been rolled back. After a rollback, Django forgets the callback."""
         return self._committed or self in commit_callbacks(self._lease.store.connection)
 
 
 def before_change(store: Store, keys: Iterable[tuple[str, str]]) -> None:
-    """Call with the (kind, key) pairs that are about to be replaced or deleted."""
+    """Note it if the running handler is about to replace or delete its own message.
+
+    `keys` are the (kind, key) pairs of all the messages that are about to change.
+    """
     leases = current.get()
     if not leases or leases[0].store.location != store.location:
         return
@@ -67,7 +77,8 @@ def watch_deletions(model: type[Model]) -> None:
     pre_delete.connect(before_delete, sender=model)
 
 
-def before_delete(instance: Any, using: str, **details: Any) -> None:
+def before_delete(instance: Model, using: str, **details: object) -> None:
+    """Receives `pre_delete`, and passes it on to `before_change`."""
     for own in [lease.store for lease in current.get()[:1]]:
         if isinstance(instance, own.model) and using == own.using:
             store, row = locate_instance(instance, using)
@@ -75,18 +86,19 @@ def before_delete(instance: Any, using: str, **details: Any) -> None:
 
 
 def after_finish(leases: Iterable[Lease], *, put_off: Container[Lease] = ()) -> None:
-    """Call with the leases that the project's own code has finished, as with `ack()`."""
+    """Note it if the running handler has stored its own result, as with `ack()`."""
     for lease in set(leases).intersection(current.get()):
         OwnChange(lease, is_finished=True).is_put_off = lease in put_off
 
 
 def has_left_its_queue(lease: Lease) -> bool:
-    """An at-most-once message has no row while its handler runs, so nobody can take it over."""
+    """Whether it is an at-most-once message, which has no row while its handler runs."""
     change = lease.own_change
     return lease.store.spec.delivery == "at-most-once" and bool(change and not change.is_finished)
 
 
 def require_row(leases: Iterable[Lease], call: str) -> None:
+    """Refuse a `call` that needs a row, on a message that has left its queue."""
     for lease in leases:
         if has_left_its_queue(lease) and lease in current.get():
             raise InvalidArgument(
@@ -104,5 +116,6 @@ def raise_if_interrupted(lease: Lease) -> None:
 
 
 def own_change(lease: Lease) -> OwnChange | None:
+    """The handler's change to its own message, unless that was rolled back."""
     change = lease.own_change
     return change if change is not None and change.stands() else None

@@ -1,7 +1,7 @@
-"""Keeping the due time of a message that an operator holds or cancels.
+"""Holding, rescheduling and cancelling messages, without losing their due times.
 
-A held row has no `scheduledAt`, so its time is an entry in the trail. The actions take rows that
-are locked.
+A held row has no `scheduledAt`, so its time is an entry in the trail. Each action takes locked rows
+and returns their exits, for `bulk.act` to store.
 """
 
 import json
@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from django.db.models import BigIntegerField, ExpressionWrapper, QuerySet
+from django.db.models.expressions import Combinable
 from django.db.models.lookups import GreaterThanOrEqual
 
 from ..core import clock
@@ -28,8 +29,8 @@ class _Row(NamedTuple):
     lockUuid: str | None
     expiresAt: int | None
 
-    def due_at(self, trail_: Any, now: int) -> int:
-        """The time to restore later. A leased or blocked row goes back to its place among the due.
+    def due_at(self, trail_: object, now: int) -> int:
+        """The time to restore later. A leased or blocked row goes back among those that are due.
 
         A blocked row must not be restored as blocked: what it waits for may end meanwhile.
         """
@@ -42,6 +43,7 @@ class _Row(NamedTuple):
 
 
 def hold(store: Store, refs: Sequence[RowRef]) -> Exits:
+    """Take away the due times, and note them in the trails."""
     trails, now = _trails(store, refs), clock.now_ms()
     due_times = {row.id: row.due_at(None, now) for row in _rows(store, refs)}
     noted = _noted(trails, trail.HELD, due_times)
@@ -49,7 +51,7 @@ def hold(store: Store, refs: Sequence[RowRef]) -> Exits:
 
 
 def unhold(store: Store, refs: Sequence[RowRef]) -> Exits:
-    """Give each row its time back, even one that has passed, since that is its place in line."""
+    """Give each row its time back, even one that has passed, since that orders it among the due."""
     trails, now = _trails(store, refs), clock.now_ms()
     entries = {id: entry for id, each in trails.items() if (entry := trail.due_time_entry(each))}
     due_times = {row.id: row.due_at(trails[row.id], now) for row in _rows(store, refs)}
@@ -58,7 +60,7 @@ def unhold(store: Store, refs: Sequence[RowRef]) -> Exits:
     return _ending_holds(refs, trails, {"scheduledAt": PerRow(due_times)})
 
 
-def refuse_past_expiry(rows: QuerySet[Any], due_at: Any) -> None:
+def refuse_past_expiry(rows: QuerySet[Any], due_at: Combinable) -> None:
     """Raise if a new due time, which is an expression, would keep any of them from ever running."""
     is_too_late = GreaterThanOrEqual(
         ExpressionWrapper(due_at, BigIntegerField()), bigint("expiresAt")
@@ -71,8 +73,8 @@ def refuse_past_expiry(rows: QuerySet[Any], due_at: Any) -> None:
         )
 
 
-def reschedule(store: Store, refs: Sequence[RowRef], due_at: Any) -> Exits:
-    """`due_at` is an expression. To get a due time ends the hold of any that is held."""
+def reschedule(store: Store, refs: Sequence[RowRef], due_at: Combinable) -> Exits:
+    """Set the due times to an expression. That ends the hold of any row that is held."""
     # The position comes first because MySQL assigns from left to right.
     changes = {"groupPosition": line.rescheduled(due_at), "scheduledAt": due_at}
     rows = _rows(store, refs)
@@ -83,9 +85,9 @@ def reschedule(store: Store, refs: Sequence[RowRef], due_at: Any) -> Exits:
 
 
 def cancel(store: Store, refs: Sequence[RowRef]) -> Exits:
-    """The archive keeps only a row's first due time, so a changed one is noted in its trail.
+    """Cancel the rows, and note in its trail any due time that a row's archived copy would lose.
 
-    That is not needed if both times have passed.
+    The archive keeps only the first due time. No note is needed if both times have passed.
     """
     rows, now = _rows(store, refs), clock.now_ms()
     held = {row.id for row in rows if row.scheduledAt is None}
@@ -107,18 +109,18 @@ def _rows(store: Store, refs: Sequence[RowRef]) -> list[_Row]:
     return list(map(_Row._make, found))
 
 
-def _trails(store: Store, refs: Sequence[RowRef]) -> dict[Any, Any]:
+def _trails(store: Store, refs: Sequence[RowRef]) -> dict[Any, object]:
     stored = store.table.read(store.kind, refs, "trail") if refs else {}
     return {id: json.loads(text or "null") for id, text in stored.items()}
 
 
-def _noted(trails: Mapping[Any, Any], event: str, due_times: Mapping[Any, int]) -> PerRow:
+def _noted(trails: Mapping[Any, object], event: str, due_times: Mapping[Any, int]) -> PerRow:
     noted = {id: trail.with_due_time(trails[id], event, due_at) for id, due_at in due_times.items()}
     return PerRow({id: json.dumps(each) for id, each in noted.items()})
 
 
 def _ending_holds(
-    refs: Sequence[RowRef], trails: Mapping[Any, Any], changes: Mapping[str, Any]
+    refs: Sequence[RowRef], trails: Mapping[Any, object], changes: Mapping[str, object]
 ) -> Exits:
     """Leave each trail as it was before the hold."""
     noted = {id: each for id, each in trails.items() if trail.due_time_entry(each)}
@@ -133,9 +135,9 @@ def _ending_holds(
 def _whose_wait_has_ended(
     store: Store, refs: Sequence[RowRef], entries: Mapping[Any, Mapping[str, Any]]
 ) -> set[Any]:
-    """An event, or the end of a sleep, does not wake a held message, so it is caught up on here.
+    """The ids of held workflows whose event came, or whose sleep was ended, during the hold.
 
-    To wake one needlessly is harmless: its handler goes back to waiting.
+    Neither wakes a held message. To wake one needlessly is harmless: it goes back to waiting.
     """
     ids = {ref.workflow: ref.id for ref in refs if ref.workflow and ref.id in entries}
     if not ids:

@@ -12,7 +12,6 @@ or removed, so that a retry does not bring old data back after new.
 import secrets
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from django.db.models import Case, Q, When
 
@@ -32,7 +31,10 @@ LOCKED_RETRY_MS = 100
 
 
 def worker_token() -> str:
-    """A token for a worker's claim. No other lease is copied: a person may hold one for hours."""
+    """Make a token that marks a worker's claim.
+
+    Only such leases are copied, since a person may hold one from `poll` for hours.
+    """
     return WORKER_TOKEN + secrets.token_hex(14)
 
 
@@ -52,6 +54,7 @@ class LockedRow(RowRef):
 
 
 def lock(store: Store, refs: Sequence[RowRef], *, wait: bool = True) -> list[LockedRow]:
+    """Lock the rows, and return those that were locked as they are now."""
     table = store.table
     names = ("pKey", "group", "workflow", "lockUuid", "scheduledAt")
     columns = ", ".join([f"{table.name}.{table.pk}", *map(table.qualified, names)])
@@ -63,16 +66,24 @@ def lock(store: Store, refs: Sequence[RowRef], *, wait: bool = True) -> list[Loc
 
 
 def lock_keys(store: Store, keys: Sequence[str]) -> list[LockedRow]:
-    ids = _ids(store, keys)
-    locked = lock(store, [RowRef(ids.get(key), key, None) for key in keys])
+    """Lock the live rows that have these keys."""
+    found = find(store, keys)
+    locked = lock(store, [found.get(key) or RowRef(None, key, None) for key in keys])
     # A row that was deleted while we waited for it may have been inserted anew.
-    missed = _ids(store, list(ids.keys() - {row.key for row in locked}))
-    anew = [key for key, id in missed.items() if id != ids[key]]
+    missed = find(store, found.keys() - {row.key for row in locked})
+    anew = [key for key, row in missed.items() if row.id != found[key].id]
     return locked + lock_keys(store, anew) if anew else locked
 
 
-def _ids(store: Store, keys: Sequence[str]) -> dict[str, Any]:
-    return dict(store.table.find(("pKey", "id"), "pKey", keys, pKind=store.kind))
+def find(store: Store, keys: Iterable[str]) -> dict[str, RowRef]:
+    """The live rows that have these keys, by key. Nothing is locked."""
+    columns = ("id", "pKey", "group", "workflow")
+    return {
+        key: RowRef(id, key, None, group=group, workflow=workflow)
+        for id, key, group, workflow in store.table.find(
+            columns, "pKey", list(keys), pKind=store.kind
+        )
+    }
 
 
 def copy_leases(store: Store, rows: Iterable[LockedRow]) -> None:
@@ -123,11 +134,11 @@ def release(store: Store, leases: Sequence[Lease], *, at: int | None = None) -> 
 
 
 def _wake(store: Store, ended: Sequence[Lease]) -> set[str]:
-    """Return the keys whose waiting messages are locked."""
-    ids = {lease.key: lease.id for lease in ended}
+    """Make the messages due that wait for these runs. Returns the keys of those that are locked."""
+    rows = {lease.key: RowRef(lease.id, lease.key, None) for lease in ended}
     if store.shape.has_keys:  # the key may have a new row by now
-        ids = _ids(store, list(ids))
-    return {row.key for row in make_due(store, [RowRef(id, key, None) for key, id in ids.items()])}
+        rows = find(store, rows)
+    return {row.key for row in make_due(store, list(rows.values()))}
 
 
 def make_due(store: Store, rows: Sequence[RowRef]) -> list[RowRef]:
@@ -143,7 +154,7 @@ def make_due(store: Store, rows: Sequence[RowRef]) -> list[RowRef]:
 
 
 def _copies(store: Store, leases: Sequence[Lease]) -> dict[str, Lease]:
-    """Each lease by the ids of its copies."""
+    """Find the key leases of these runs. Returns each `Lease` by the ids of its copies."""
     wanted = {(_stored(lease.key), lease.token): lease for lease in leases}
     table, keys = store.related_sql(app_models.KeyLease), [key for key, _ in wanted]
     found = table.find(("id", "pKey", "token"), "pKey", keys, pKind=store.kind)
@@ -151,7 +162,7 @@ def _copies(store: Store, leases: Sequence[Lease]) -> dict[str, Lease]:
 
 
 def _insert(store: Store, leases: Sequence[tuple[str, str | None, int | None]]) -> None:
-    """Each is a key, a token and the time at which it lapses."""
+    """Store key leases, each given as a key, a token and the time at which it lapses."""
     rows = [(secrets.token_hex(16), store.kind, _stored(key), *rest) for key, *rest in leases]
     if rows:
         store.related_sql(app_models.KeyLease).insert(
@@ -160,7 +171,7 @@ def _insert(store: Store, leases: Sequence[tuple[str, str | None, int | None]]) 
 
 
 def _stored(key: str) -> str:
-    """The primary key of a `Queued` model stands in for a key, and may be longer."""
+    """Cut a key to fit its column. The pk that stands in for one on a `Queued` row may not."""
     return key[:MAX_KEY_LENGTH]
 
 
@@ -177,7 +188,8 @@ def screen(store: Store, leases: Sequence[Lease], lapsed_before: int) -> dict[Le
     since it began, and would not see the `KeyLease` that came with the change.
     """
     since, keys = min(lapsed_before, clock.now_ms()), [lease.key for lease in leases]
-    running, archived = _earlier_versions(store, keys, since)
+    tables = store.related_sql(app_models.KeyLease), store.related_sql(app_models.ArchivedMessage)
+    running, archived = earlier_versions(*tables, store.kind, keys, since)
     if not (running or archived):
         return {}
     waits: dict[str, list[str]] = {key: [] for key in _mark_outdated(store, archived)}
@@ -206,18 +218,13 @@ def outdate(store: Store, keys: Sequence[str]) -> None:
     wait here would deadlock. That retry undoes nothing, since the message never ran.
     """
     if keys and store.shape.has_keys:
-        _mark_outdated(store, _earlier_versions(store, keys, clock.LATEST)[1])
+        archive = store.related_sql(app_models.ArchivedMessage)
+        found = archive.find(("id", "pKey"), "pKey", keys, pKind=store.kind, isOutdated=False)
+        _mark_outdated(store, dict(found))
 
 
-def _earlier_versions(
-    store: Store, keys: Sequence[str], since: int
-) -> tuple[dict[str, list[str]], dict[Any, str]]:
-    tables = store.related_sql(app_models.KeyLease), store.related_sql(app_models.ArchivedMessage)
-    return earlier_versions(*tables, store.kind, keys, since)
-
-
-def _mark_outdated(store: Store, archived: dict[Any, str]) -> Collection[str]:
-    """`archived` has keys by id. Returns the keys of the rows that were locked or gone."""
+def _mark_outdated(store: Store, archived: dict[int, str]) -> Collection[str]:
+    """Mark archived rows, given as keys by id. Returns the keys of those locked or gone."""
     rows = [RowRef(id, key, None) for id, key in archived.items()]
     archive = store.related_sql(app_models.ArchivedMessage)
     marked = archive.update(store.kind, rows, {"isOutdated": True}, wait=False)

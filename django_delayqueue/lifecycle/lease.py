@@ -1,4 +1,11 @@
-"""A row in a consumer's hands, and the receipt that stands for it."""
+"""A claimed message in a consumer's hands, and the receipt that stands for it.
+
+A claim stamps a row with a token and moves its due time into the future. Until that time the row
+is the consumer's: that is its lease. Every write by the consumer names the token, so one that comes
+after the lease was lost changes nothing. The project's code sees a `Lease` as an `Envelope`.
+"""
+
+from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
@@ -18,6 +25,8 @@ from ..groups import permits
 from ..serializers import decode
 
 if TYPE_CHECKING:
+    from ..envelope import Envelope
+    from ..models import AbstractDelayedMessage
     from ..steps.journal import Journal
     from .handler_context import OwnChange
 
@@ -27,37 +36,56 @@ _SALT = "django_delayqueue.receipt"
 
 
 class Lease(RowRef):
+    """One claimed row, and all that is learned about its run until the result is stored."""
+
+    # What the claim gave. `RowRef` adds the id, the key, the token, the group and the workflow.
+    store: Store
+    owner: str | None
+    row: ClaimedRow
+    """The columns as the claim read them."""
+    attempt: int
+    """The number of this attempt, from 1."""
+
+    # The rest default on the class, so that a plain message pays nothing for them.
+
+    # Set as the run starts.
     payload: Any = None
     """Decoded by `open`."""
     started_at: int | None = None
-    own_change: "OwnChange | None" = None
-    unsent_progress: str | None = None
-    """Reported inside an exactly-once transaction, for the worker to write from outside it."""
-    merged_rows: Sequence[Any] = ()
-    """Copies of the at-most-once messages that a debounce merged into this one."""
-    journal: "Journal | None" = None
-    """Made when its handler first uses a step."""
-    interruption: Cause | None = None
-    """Set by the worker, for the handler to find."""
     time_limit: float | None = None
-    """By `time.monotonic`, when its handler's timeout passes."""
+    """When the handler's timeout passes, by `time.monotonic`."""
     atomic_depth = 0
-    """How many `atomic()` blocks an exactly-once run had opened around its handler."""
-    reported_attempt: int | None = None
-    """The attempt whose failure has been reported. That may happen before it is stored."""
-    may_have_copy = False
-    """Whether its worker may have stored a `KeyLease` for it, though its row is still there."""
+    """How many `atomic()` blocks an exactly-once run has opened around its handler."""
+    merged_rows: Sequence[AbstractDelayedMessage] = ()
+    """Copies of the at-most-once messages that a debounce has merged into this one."""
+
+    # Set by what the handler does.
+    journal: Journal | None = None
+    """The records of its steps, from when it first uses one."""
+    own_change: OwnChange | None = None
+    """Set if it acks, drops or replaces its own message, which voids the lease but is no loss."""
+    unsent_progress: str | None = None
+    """Progress reported inside an exactly-once transaction, for the worker to write outside it."""
+
+    # Set by the worker, from its other threads.
+    interruption: Cause | None = None
+    """Why the handler should stop, for `raise_if_interrupted` to find."""
     is_wanted_back = False
-    """Whether its worker is stopping, so that no further step should begin."""
+    """Whether the worker is stopping, so that no further step should begin."""
+    may_have_copy = False
+    """Whether a renewal may have stored a `KeyLease`, which has to go when the run ends."""
+
+    reported_attempt: int | None = None
+    """The attempt whose failure has been logged, so that it is not logged again when stored."""
 
     def __init__(
         self, store: Store, token: str | None, owner: str | None, row: Sequence[Any]
     ) -> None:
         self.store, self.token, self.owner = store, token, owner
-        self.row = claimed = tuple.__new__(ClaimedRow, row)
+        self.row = claimed = tuple.__new__(ClaimedRow, row)  # quicker than `_make`
         self.id, self.group, self.workflow = claimed.id, claimed.group, claimed.workflow
         self.key = store.table.key_of(self.id) if claimed.pKey is None else claimed.pKey
-        self.attempt: int = claimed.attemptCount
+        self.attempt = claimed.attemptCount
 
     def __repr__(self) -> str:
         return f"{self.key!r} of {self.store.queue.name!r}"
@@ -69,7 +97,7 @@ class Lease(RowRef):
 
     @property
     def lateness_ms(self) -> int:
-        """From when it fell due until its handler started."""
+        """The time from when it fell due until its handler started."""
         return max((self.started_at or clock.now_ms()) - int(self.row.scheduledAt), 0)
 
     @property
@@ -79,33 +107,38 @@ class Lease(RowRef):
         return is_suspended or (self.own_change is not None and self.own_change.is_put_off)
 
     def has_expired(self) -> bool:
+        """Whether the message's `expires` has passed. That is not the end of the lease."""
         return (expires_at := self.row.expiresAt) is not None and expires_at <= clock.now_ms()
 
     def open(self) -> bool:
-        """Decode the payload, or raise InvalidPayload. False if the lease has been lost."""
+        """Fill in `payload`, or raise InvalidPayload. Returns False if the lease has been lost."""
         store, data = self.store, self.row.payload
-        if data is None and not store.shape.has_keys:  # the row itself is the payload
+        if data is None and not store.shape.has_keys:  # a `Queued` row is its own payload
             self.payload = store.run(store.rows.filter(pk=self.id, lockUuid=self.token).first)
             return self.payload is not None
-        if data is None:
+        if data is None:  # it was too large to come with the claim
             data = store.run(lambda: store.table.read(store.kind, [self], "payload")).get(self.id)
             if data is None:
                 return False
-        if type(data) is not bytes:  # as in PayloadField
+        if type(data) is not bytes:  # a driver may give a memoryview, or text that SQL has stored
             data = data.encode() if isinstance(data, str) else bytes(data)
         self.payload = decode(store.spec.serializer, data)
         return True
 
-    def envelope(self) -> Any:
-        """Its payload is None if it was never decoded."""
+    def envelope(self) -> Envelope[Any]:
+        """Wrap it for the project's code. The payload is None unless `open` has been called."""
         return self.store.queue._envelope(self)
 
     def receipt(self) -> str:
+        """Text that stands for this lease in another request or process."""
         return sign_receipt(self.store, self, self.owner)
 
     @classmethod
-    def from_receipt(cls, receipt: str) -> "Lease | None":
-        """The lease as its row has it now. A stale receipt gives one that no write will honour."""
+    def from_receipt(cls, receipt: str) -> Lease | None:
+        """Rebuild a lease from its receipt and its row. Returns None if the signature is wrong.
+
+        The receipt of a lost lease still gives a `Lease`, whose writes will all miss.
+        """
         try:
             fields = signing.Signer(salt=_SALT).unsign_object(receipt)
         except (signing.BadSignature, UnicodeError):
@@ -115,7 +148,7 @@ class Lease(RowRef):
         store = Store.of_kind(kind, apps.get_model(label), using)
         columns = store.dialect.claimer.claimed_columns(stamped=True)
         rows = store.run(lambda: store.table.select(kind, [RowRef(id, key, token)], columns))
-        if not rows:
+        if not rows:  # the row is gone, or has another token
             group = permits.group_of_place(store, token, id)  # which an ack still has to free
             gone = ClaimedRow(id, key, attemptCount=0, failureCount=0, group=group)
             return cls(store, token, owner, gone)
@@ -126,15 +159,7 @@ class Lease(RowRef):
 
 
 def sign_receipt(store: Store, row: RowRef, owner: str | None) -> str:
-    # Signed, because the messages of one batch share a token.
-    id = row.id if isinstance(row.id, int) else str(row.id)
-    fields = [
-        store.kind,
-        store.model._meta.label_lower,
-        store.using,
-        id,
-        row.key,
-        row.token,
-        owner,
-    ]
+    """Write a receipt. It is signed, or one could be edited into another of the same claim."""
+    id, label = row.id if isinstance(row.id, int) else str(row.id), store.model._meta.label_lower
+    fields = [store.kind, label, store.using, id, row.key, row.token, owner]
     return signing.Signer(salt=_SALT).sign_object(fields)

@@ -1,4 +1,8 @@
-"""A queue's `concurrency` and `rate` across all consumers, and the places that leases hold."""
+"""Keeping to a queue's `concurrency` and `rate` across all consumers, and pausing it.
+
+Both limits are counted in `Permit` rows: one for each running message's place, and one for the
+starts of each moment. A permit expires with its lease, so a dead consumer's places free themselves.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +19,7 @@ from ..groups import permits as group_permits
 
 
 def ensure_state(store: Store) -> None:
+    """Create the queue's `QueueState` row, unless it has one."""
     states = store.related_table(app_models.QueueState)
     states.bulk_create([states.model(name=store.queue.name)], ignore_conflicts=True)
 
@@ -53,14 +58,6 @@ def full_until(store: Store) -> int | None:
     return used.first_expiry if is_current and not _within_limits(store, used, 1) else None
 
 
-def _within_limits(store: Store, used: Usage, wanted: int) -> int:
-    if store.spec.concurrency is not None:
-        wanted = min(wanted, store.spec.concurrency - used.places)
-    if store.spec.rate_limit is not None:
-        wanted = min(wanted, store.spec.rate_limit.starts - used.starts)
-    return max(wanted, 0)
-
-
 def take(store: Store, holders: Sequence[RowRef], until: int, *, start_by: int) -> None:
     """Give them places `until` a time, and count them against the rate from `start_by`."""
     name, rate, permits = store.queue.name, store.spec.rate_limit, []
@@ -75,36 +72,22 @@ def take(store: Store, holders: Sequence[RowRef], until: int, *, start_by: int) 
 
 
 def extend(store: Store, holders: Sequence[RowRef], until: int, *, wait: bool = True) -> set[Any]:
-    """Return the ids of those whose places in their groups could not be extended."""
+    """Keep the places `until` a time. Returns the ids of those whose group places were missed."""
     if store.spec.concurrency is not None and holders:
         _held_by(store, holders).update(expiresAt=until)
     return group_permits.extend_places(store, holders, until, wait=wait)
 
 
 def free(store: Store, holders: Sequence[RowRef]) -> None:
+    """End the places of these messages, and let their groups go on."""
     if store.spec.concurrency is not None and holders:
         _held_by(store, holders).delete()
     group_exits.free_places(store, holders)
 
 
 def next_expiry(store: Store) -> int | None:
+    """When the queue's first permit expires."""
     return _usage(store).first_expiry
-
-
-def _usage(store: Store) -> Usage:
-    return usage(store.related_sql(app_models.Permit), store.queue.name)
-
-
-def _permits(store: Store) -> QuerySet[Any]:
-    return store.related_table(app_models.Permit).filter(queue=store.queue.name)
-
-
-def _held_by(store: Store, holders: Sequence[RowRef]) -> QuerySet[Any]:
-    return _permits(store).filter(holder__in=[_holder(holder) for holder in holders])
-
-
-def _holder(holder: RowRef) -> str:
-    return f"{holder.token}/{holder.id}"
 
 
 def set_paused(store: Store, paused: bool) -> None:
@@ -124,13 +107,37 @@ def set_paused(store: Store, paused: bool) -> None:
     wake_workers(store.connection, store.kind, clock.now_ms())
 
 
-def paused_names(store: Store) -> set[str]:
-    """Of all the queues in its database."""
-    paused = store.related_table(app_models.QueueState).filter(paused=True)
-    return set(paused.values_list("name", flat=True))
-
-
 def is_paused(store: Store) -> bool:
     return store.run(
         store.related_table(app_models.QueueState).filter(name=store.queue.name, paused=True).exists
     )
+
+
+def paused_names(store: Store) -> set[str]:
+    """The names of all paused queues in the store's database."""
+    paused = store.related_table(app_models.QueueState).filter(paused=True)
+    return set(paused.values_list("name", flat=True))
+
+
+def _within_limits(store: Store, used: Usage, wanted: int) -> int:
+    if store.spec.concurrency is not None:
+        wanted = min(wanted, store.spec.concurrency - used.places)
+    if store.spec.rate_limit is not None:
+        wanted = min(wanted, store.spec.rate_limit.starts - used.starts)
+    return max(wanted, 0)
+
+
+def _usage(store: Store) -> Usage:
+    return usage(store.related_sql(app_models.Permit), store.queue.name)
+
+
+def _permits(store: Store) -> QuerySet[Any]:
+    return store.related_table(app_models.Permit).filter(queue=store.queue.name)
+
+
+def _held_by(store: Store, holders: Sequence[RowRef]) -> QuerySet[Any]:
+    return _permits(store).filter(holder__in=[_holder(holder) for holder in holders])
+
+
+def _holder(holder: RowRef) -> str:
+    return f"{holder.token}/{holder.id}"

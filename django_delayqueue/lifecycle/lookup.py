@@ -1,10 +1,12 @@
-"""What a caller can learn of the work that it has offered."""
+"""Looking up a message by its key, and waiting for something to turn up in the database."""
+
+from __future__ import annotations
 
 import asyncio
 import math
 import time
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from asgiref.sync import sync_to_async
 from django.db import Error
@@ -19,15 +21,32 @@ from ..db.transactions import logger
 from ..exceptions import ConfigurationError, WaitInTransaction
 from ..offers import Progress, Result
 
-# JOINED Blocking until something turns up in the database.
+if TYPE_CHECKING:
+    from ..models import AbstractDelayedMessage
+
 
 R = TypeVar("R")
 
 FIRST_PAUSE = 0.005
 
 
+def read(store: Store, key: str) -> AbstractDelayedMessage | None:
+    return store.run(store.with_key(key).first)
+
+
+def has(store: Store, key: str) -> bool:
+    return store.run(store.with_key(key).exists)
+
+
+def progress(store: Store, key: str) -> Progress | None:
+    stored = store.run(store.with_key(key).values_list("progress", flat=True).first)
+    return None if stored is None else Progress(stored["done"], stored["total"])
+
+
 class Wait(Generic[R]):
-    def __init__(self, store: Store, wait: clock.Duration | None) -> None:
+    """Calls `look` again and again, with growing pauses, until `is_over` or the time is up."""
+
+    def __init__(self, store: Store, wait: Duration | None) -> None:
         self.store = store
         self.wait_ms = None if wait is None else validation.duration_ms(wait, "wait")
         self._ends = time.monotonic() + (math.inf if self.wait_ms is None else self.wait_ms / 1000)
@@ -85,6 +104,8 @@ class Wait(Generic[R]):
 
 
 class ResultWait(Wait[Result | None]):
+    """Waits until a key is no longer live, and gives its newest outcome."""
+
     def __init__(self, store: Store, key: str, wait: Duration | None) -> None:
         if store.spec.keep_ms == 0:
             raise ConfigurationError(
@@ -126,16 +147,3 @@ class ResultWait(Wait[Result | None]):
         leases = store.related_sql(app_models.KeyLease)
         found = store.run(lambda: leases.find(["expiresAt"], "pKey", [self.key], pKind=store.kind))
         return max([ends for (ends,) in found], default=0)
-
-
-def read(store: Store, key: str) -> Any:
-    return store.run(store.with_key(key).first)
-
-
-def has(store: Store, key: str) -> bool:
-    return store.run(store.with_key(key).exists)
-
-
-def progress(store: Store, key: str) -> Progress | None:
-    stored = store.run(store.with_key(key).values_list("progress", flat=True).first)
-    return None if stored is None else Progress(stored["done"], stored["total"])

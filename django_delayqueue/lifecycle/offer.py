@@ -1,84 +1,35 @@
-"""The producer's side: putting messages in, and taking them back."""
+"""Storing offers. `rows.py` has checked them and made their rows.
 
-from collections.abc import Callable, Iterable, Sequence
+An offer takes the cheapest of three ways that is right for it:
+
+1. If its keys were made up for it, no stored row can have them, and it is a plain INSERT.
+2. With keys of the caller's, it is one upsert, which inserts, replaces or ignores each row.
+3. It needs a transaction only to replace a running message, a workflow, a child or a member of a
+   group, since each of those leaves something behind that has to be dealt with.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
-from typing import Any, TypeVar
-
-from django.db import transaction
+from typing import Any
 
 from .. import signals
 from ..core.utils import grouped
-from ..db import Dialect, NewRow, RowRef, transactions
+from ..db import NewRow, transactions
 from ..db.base.upsert import Outcomes
 from ..db.columns import COMPARED
-from ..db.store import Store, locate
-from ..db.transactions import wake_workers
+from ..db.store import Store
 from ..groups import offers as group_offers
 from ..offers import Offer, OfferOptions, OfferResult, Outcome
 from ..steps import cleanup
-from . import bulk, handler_context, keys
+from . import handler_context, keys
 from .exits import Removal
 from .finish import finish, has_reactions
 from .rows import build_rows, write_in_middleware
 
-# JOINED A batch that offers one key several times.  One upsert can write a key only once, so
-# JOINED such a batch is sent in rounds. The outcomes must be those of offering its rows one
-# JOINED after the other.
 
-
-def plan(rows: Sequence[NewRow]) -> tuple[list[Sequence[int]], dict[int, Outcome]]:
-    """Split rows into at most four rounds, none of which repeats a key.
-
-    Returns the indexes of each round's rows, and the outcomes that are known without a query.
-    """
-    if len({(row.pKind, row.pKey) for row in rows}) == len(rows):
-        return [range(len(rows))], {}
-    by_key = grouped(range(len(rows)), lambda index: rows[index][:2])
-    rounds: list[list[int]] = [[], [], [], []]
-    foreseen: dict[int, Outcome] = {}
-    for indexes in by_key.values():
-        for round_, index in zip(rounds, _worth_sending(rows, indexes, foreseen), strict=False):
-            round_.append(index)
-    return [round_ for round_ in rounds if round_], foreseen
-
-
-def _worth_sending(
-    rows: Sequence[NewRow], indexes: list[int], foreseen: dict[int, Outcome]
-) -> list[int]:
-    """Of one key's offers, only the first, and the first that may update, depend on the table."""
-    asked, changes = indexes[:1], []
-    stored = rows[indexes[0]] if rows[indexes[0]].can_update else None
-    for index in indexes[1:]:
-        row = rows[index]
-        if not row.can_update or (stored is not None and _same(stored, row)):
-            foreseen[index] = Outcome.IGNORED
-            continue
-        if stored is None:
-            asked.append(index)
-        else:
-            foreseen[index] = Outcome.UPDATED
-            changes.append(index)
-        stored = row
-    # The last change alone might match the stored row again, and then would not void its lease.
-    return asked + changes[-2:]
-
-
-def _same(one: NewRow, other: NewRow) -> bool:
-    return _compared(one) == _compared(other)
-
-
-def _compared(row: NewRow) -> list[Any]:
-    # psycopg's wrappers of JSON and bytes keep their value in `obj`, and compare by identity.
-    own = [repr(getattr(value, "obj", value)) for value in (row.own_columns or {}).values()]
-    return [*[getattr(row, name) for name in COMPARED], list(row.own_columns or ()), own]
-
-
-R = TypeVar("R")
-
-
-def offer_one(store: Store, payload: Any, options: OfferOptions) -> OfferResult:
+def offer_one(store: Store, payload: object, options: OfferOptions) -> OfferResult:
     return offer_batch(store, [Offer(payload, **options)])[0]
 
 
@@ -87,13 +38,62 @@ def offer_batch(store: Store, offers: Iterable[Offer[Any]]) -> list[OfferResult]
 
 
 def offer_rows(store: Store, rows: Sequence[NewRow]) -> list[OfferResult]:
+    """Store checked rows inside the project's middleware, and send `message_offered` for each."""
     return write_in_middleware(
-        [store], rows, lambda rows: _results(store, rows, write_rows(store, rows))
+        [store], rows, lambda rows: _announce(store, rows, write_rows(store, rows))
     )
 
 
+def write_rows(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:
+    """Store rows as if one after the other, with no middleware or signals, and wake the workers.
+
+    The rows may be of any kinds that share this store's table.
+    """
+    if not rows:
+        return []
+    may_insert = all(row.key_is_new for row in rows)
+
+    def attempt() -> list[Outcome]:
+        nonlocal may_insert
+        if not may_insert:
+            return _upsert(store, rows)
+        # A second attempt has to upsert, since this one may commit and then lose its connection.
+        may_insert = False
+        lined_up, _ = group_offers.blocked_behind_firsts(store, rows)
+        store.dialect.upsert.insert(lined_up)
+        return [Outcome.CREATED] * len(rows)
+
+    connection = store.connection
+    outcomes = transactions.run(connection, attempt, may_repeat=_may_repeat(store))
+    for kind in {row.pKind for row in rows}:
+        first_due = min([row.scheduledAt for row in rows if row.pKind == kind])
+        transactions.wake_workers(connection, kind, first_due)
+    return outcomes
+
+
+def _may_repeat(store: Store) -> bool:
+    """Whether an offer may be sent again when the answer to its commit was lost.
+
+    A worker may have finished the message in between, and it would then run twice.
+    """
+    return store.spec.delivery == "at-least-once"
+
+
+def _announce(
+    store: Store, rows: Sequence[NewRow], outcomes: Sequence[Outcome]
+) -> list[OfferResult]:
+    """Send `message_offered` for each row, and return what the caller gets."""
+    if signals.message_offered.receivers:
+        for row, outcome in zip(rows, outcomes, strict=True):
+            signals.message_offered.send_robust(store.queue, key=row.pKey, outcome=outcome)
+    return list(map(OfferResult._make, zip(map(attrgetter("pKey"), rows), outcomes, strict=True)))
+
+
+# Topics
+
+
 def offer_to_all(stores: Sequence[Store], offer: Offer[Any]) -> dict[Store, OfferResult]:
-    """One copy, under one key, for each of these queues in one database. One write a table."""
+    """Give a copy, under the same key, to each of these queues in one database, or to none."""
     if not stores:
         return {}
     copies = []
@@ -105,141 +105,153 @@ def offer_to_all(stores: Sequence[Store], offer: Offer[Any]) -> dict[Store, Offe
 
 
 def _write_copies(stores: Sequence[Store], copies: Sequence[NewRow]) -> dict[Store, OfferResult]:
-    rows = dict(zip(stores, copies, strict=True))
+    """Store each queue's copy, with one write for each table."""
+    copy_for = dict(zip(stores, copies, strict=True))
     tables = grouped(stores, lambda store: store.model._meta.db_table)
 
     def write_all() -> dict[Store, Outcome]:
         outcomes: dict[Store, Outcome] = {}
         with stores[0].table.atomic_if(len(tables) > 1):
             for _, sharing in sorted(tables.items()):
-                outcomes |= zip(
-                    sharing, write_rows(sharing[0], [rows[s] for s in sharing]), strict=True
-                )
+                written = write_rows(sharing[0], [copy_for[store] for store in sharing])
+                outcomes |= zip(sharing, written, strict=True)
         return outcomes
 
-    may_repeat = all(store.spec.delivery == "at-least-once" for store in stores)
+    may_repeat = all(map(_may_repeat, stores))
     outcomes = transactions.run(stores[0].connection, write_all, may_repeat=may_repeat)
-    return {store: _results(store, [rows[store]], [outcomes[store]])[0] for store in stores}
+    return {store: _announce(store, [copy_for[store]], [outcomes[store]])[0] for store in stores}
 
 
-def _results(
-    store: Store, rows: Sequence[NewRow], outcomes: Sequence[Outcome]
-) -> list[OfferResult]:
-    if signals.message_offered.receivers:
-        for row, outcome in zip(rows, outcomes, strict=True):
-            signals.message_offered.send_robust(store.queue, key=row.pKey, outcome=outcome)
-    return list(map(OfferResult._make, zip(map(attrgetter("pKey"), rows), outcomes, strict=True)))
+# Keys that may be stored already
 
 
-def write_rows(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:
-    """Store rows, of any kinds in this store's table, as if one after the other."""
-    if not rows:
-        return []
-    dialect = store.dialect
-    keys_are_new = all(row.key_is_new for row in rows)
-
-    def attempt() -> list[Outcome]:
-        nonlocal keys_are_new
-        if not keys_are_new:
-            return _upsert(store, dialect, rows)
-        # A second attempt has to upsert, since this one may commit and then lose its connection.
-        keys_are_new = False
-        dialect.upsert.insert(group_offers.blocked_behind_firsts(store, rows)[0])
-        return [Outcome.CREATED] * len(rows)
-
-    return _commit(store, rows, attempt)
-
-
-def _commit(store: Store, rows: Sequence[NewRow], attempt: Callable[[], R]) -> R:
-    # If the commit's answer is lost, a worker may finish the message before it is offered again.
-    connection, may_repeat = store.connection, store.spec.delivery == "at-least-once"
-    result = transactions.run(connection, attempt, may_repeat=may_repeat)
-    for kind in {row.pKind for row in rows}:
-        wake_workers(connection, kind, min([row.scheduledAt for row in rows if row.pKind == kind]))
-    return result
-
-
-def _upsert(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> list[Outcome]:
-    rounds, outcomes = plan(rows)
+def _upsert(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:
+    """Insert, replace or ignore each row."""
     handler_context.before_change(store, ((row.pKind, row.pKey) for row in rows))
-    reacting = _with_reactions(store, rows)
-    if reacting and len(rows) == 1:
-        # Most keys are new. Then nothing is replaced, and the row's id is its place in its group.
-        if dialect.upsert.offer([rows[0]._replace(can_update=False)]):
+    queues = map(store.with_kind, sorted({row.pKind for row in rows}))
+    reacting = [queue for queue in queues if has_reactions(queue, rows)]
+    if not reacting:
+        with store.table.atomic_if(len(rows) > 1):
+            return _upsert_in_rounds(store, rows)
+    if len(rows) == 1:
+        # Most keys are new. Then nothing is replaced, and the row's id is its position.
+        if store.dialect.upsert.offer([rows[0]._replace(can_update=False)]):
             return [Outcome.CREATED]
         if not rows[0].can_update:
             return [Outcome.IGNORED]
-    with dialect.table.atomic_if(len(rows) > 1 or bool(reacting)):
-        # An upsert cannot tell which group a row was in, so that is read beforehand.
-        before = [_find(each, [row.pKey for row in rows]) for each in reacting]
-        for each in reacting:
-            rows = group_offers.still_waiting(each, group_offers.ranked(each, rows))
-        rows, firsts = group_offers.blocked_behind_firsts(store, rows)
-        for indexes in rounds:
-            written = _upsert_round(store, dialect, [rows[index] for index in indexes])
-            for index in indexes:
-                outcomes.setdefault(index, written.get(rows[index][:2], Outcome.IGNORED))
-        group_offers.stand_in_for(
-            store, [rows[i] for i in firsts if outcomes[i] is Outcome.IGNORED]
-        )
-        if reacting:
-            changed = [row for i, row in enumerate(rows) if outcomes[i] is not Outcome.IGNORED]
-            group_offers.renumber_ties(store, changed)
-        for each, old in zip(reacting, before, strict=True):
-            updated = [rows[i] for i, outcome in outcomes.items() if outcome is Outcome.UPDATED]
-            replaced = {row.pKey for row in updated if row.pKind == each.kind}
-            old |= _find(each, replaced - old.keys())  # those that were first stored in between
-            finish(each, {old[key]: Removal.REPLACED for key in sorted(replaced)}, written=True)
-    return [outcomes[index] for index in range(len(rows))]
+    with store.table.transaction():
+        return _upsert_and_react(store, rows, reacting)
 
 
-def _upsert_round(store: Store, dialect: Dialect, rows: Sequence[NewRow]) -> Outcomes:
-    """Insert or replace rows with distinct keys.
+def _upsert_and_react(store: Store, rows: Sequence[NewRow], reacting: list[Store]) -> list[Outcome]:
+    """Upsert, and tell `finish` of the replaced messages, whose groups or parents have to know."""
+    # An upsert cannot tell which group a row was in, so that is read beforehand.
+    before = [keys.find(queue, [row.pKey for row in rows]) for queue in reacting]
+    for queue in reacting:
+        rows = group_offers.still_waiting(queue, group_offers.ranked(queue, rows))
+    outcomes = _upsert_in_rounds(store, rows, renumber=True)
+    updated = [row for row, each in zip(rows, outcomes, strict=True) if each is Outcome.UPDATED]
+    for queue, old in zip(reacting, before, strict=True):
+        replaced = {row.pKey for row in updated if row.pKind == queue.kind}
+        old |= keys.find(queue, replaced - old.keys())  # those that were first stored in between
+        finish(queue, {old[key]: Removal.REPLACED for key in sorted(replaced)}, written=True)
+    return outcomes
+
+
+def _upsert_in_rounds(
+    store: Store, rows: Sequence[NewRow], *, renumber: bool = False
+) -> list[Outcome]:
+    """Write the rows, in one round unless they repeat a key.
+
+    `renumber` is for rows that were given positions in their groups, which may tie with others.
+    """
+    rounds, known = _plan_rounds(rows)
+    rows, firsts = group_offers.blocked_behind_firsts(store, rows)
+    for indexes in rounds:
+        written = _upsert_round(store, [rows[index] for index in indexes])
+        for index in indexes:
+            known.setdefault(index, written.get(rows[index][:2], Outcome.IGNORED))
+    group_offers.stand_in_for(store, [rows[i] for i in firsts if known[i] is Outcome.IGNORED])
+    if renumber:
+        changed = [row for i, row in enumerate(rows) if known[i] is not Outcome.IGNORED]
+        group_offers.renumber_ties(store, changed)
+    return [known[index] for index in range(len(rows))]
+
+
+def _upsert_round(store: Store, rows: Sequence[NewRow]) -> Outcomes:
+    """Write rows with distinct keys. Returns outcomes by `row[:2]`, which is the kind and the key.
 
     Replacing a workflow or a running message takes several statements, and other offers must not
     pay for those. So the first statement leaves both alone, and only the ignored offers go on.
     """
-    written = dialect.upsert.offer(rows, spare_busy=True)
-    if len(written) == len(rows):
-        return written
-    ignored = [row for row in rows if row.can_update and row[:2] not in written]
-    for kind, same in grouped(ignored, attrgetter("pKind")).items():
-        own = store.with_kind(kind)
-        with dialect.table.transaction():
-            locked = {row.key: row for row in keys.lock_keys(own, [row.pKey for row in same])}
-            written |= dialect.upsert.offer([row for row in same if row.pKey in locked])
-            replaced = [row for row in locked.values() if (kind, row.key) in written]
-            keys.copy_leases(own, replaced)
-            cleanup.start_afresh(own, replaced, finish)
-            if gone := [row for row in same if row.pKey not in locked]:
-                written |= _upsert_round(own, dialect, gone)
+    written = store.dialect.upsert.offer(rows, spare_busy=True)
+    if len(written) < len(rows):
+        ignored = [row for row in rows if row.can_update and row[:2] not in written]
+        for kind, same in grouped(ignored, attrgetter("pKind")).items():
+            with store.table.transaction():
+                written |= _replace_busy(store.with_kind(kind), same)
     return written
 
 
-def _with_reactions(store: Store, rows: Sequence[NewRow]) -> list[Store]:
-    """Nothing else in `finish` applies to a replacement, so the other queues need not go there."""
-    stores = map(store.with_kind, sorted({row.pKind for row in rows}))
-    return [each for each in stores if has_reactions(each, rows)]
+def _replace_busy(store: Store, rows: Sequence[NewRow]) -> Outcomes:
+    """Replace messages that may be running or have steps, and deal with what they leave behind."""
+    locked = {row.key: row for row in keys.lock_keys(store, [row.pKey for row in rows])}
+    written = store.dialect.upsert.offer([row for row in rows if row.pKey in locked])
+    replaced = [row for row in locked.values() if (store.kind, row.key) in written]
+    keys.copy_leases(store, replaced)
+    cleanup.start_afresh(store, replaced, finish)
+    if finished_meanwhile := [row for row in rows if row.pKey not in locked]:
+        written |= _upsert_round(store, finished_meanwhile)
+    return written
 
 
-def _find(store: Store, wanted: Iterable[str]) -> dict[str, RowRef]:
-    columns = ("id", *store.shape.key_fields)
-    rows = store.table.find(columns, "pKey", list(wanted), pKind=store.kind)
-    return {ref.key: ref for _, refs in locate(*store.location, rows) for ref in refs}
+# Batches that repeat a key
 
 
-def drop(store: Store, key: str) -> bool:
-    rows = store.with_key(key)
+def _plan_rounds(rows: Sequence[NewRow]) -> tuple[list[Sequence[int]], dict[int, Outcome]]:
+    """Split rows into at most four rounds, since one upsert can write a key only once.
 
-    def delete() -> bool:
-        if bulk.needs_django(store.model):
-            # Django begins the transaction, so the project's receivers have no idle limit. On
-            # SQLite ours then takes the write lock, which cannot be waited for after a read.
-            with transaction.atomic(store.using, savepoint=False), store.table.transaction():
-                return bool(rows.all().delete()[0])
-        with store.table.transaction():
-            handler_context.before_change(store, [(store.kind, key)])
-            locked = keys.lock_keys(store, [key])
-            return bool(finish(store, dict.fromkeys(locked, Removal.DELETED)))
+    Returns the indexes of each round's rows, and the outcomes that are known without a query.
+    All outcomes are those of offering the rows one after the other.
+    """
+    if len({(row.pKind, row.pKey) for row in rows}) == len(rows):
+        return [range(len(rows))], {}
+    rounds: list[list[int]] = [[], [], [], []]
+    known: dict[int, Outcome] = {}
+    for indexes in grouped(range(len(rows)), lambda index: rows[index][:2]).values():
+        for round_, index in zip(rounds, _worth_sending(rows, indexes, known), strict=False):
+            round_.append(index)
+    return [round_ for round_ in rounds if round_], known
 
-    return store.run(delete)
+
+def _worth_sending(
+    rows: Sequence[NewRow], indexes: list[int], known: dict[int, Outcome]
+) -> list[int]:
+    """Choose which of one key's offers go to the database, and add to the `known` outcomes.
+
+    Only the first offer, and the first that may update, depend on what is stored. Each later one
+    is compared with the one before it, and only the last two that change something are sent.
+    """
+    first, *later = indexes
+    unknown, changes = [first], []
+    stored = rows[first] if rows[first].can_update else None
+    for index in later:
+        row = rows[index]
+        if not row.can_update or (stored is not None and _content(stored) == _content(row)):
+            known[index] = Outcome.IGNORED
+            continue
+        if stored is None:
+            unknown.append(index)
+        else:
+            known[index] = Outcome.UPDATED
+            changes.append(index)
+        stored = row
+    # The last change alone might match the stored row again, and then would not void its lease.
+    return unknown + changes[-2:]
+
+
+def _content(row: NewRow) -> list[object]:
+    """The values that make one offer of a key differ from another."""
+    # psycopg's wrappers of JSON and bytes keep their value in `obj`, and compare by identity.
+    own = [repr(getattr(value, "obj", value)) for value in (row.own_columns or {}).values()]
+    return [*[getattr(row, name) for name in COMPARED], list(row.own_columns or ()), own]

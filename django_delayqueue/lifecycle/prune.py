@@ -1,10 +1,14 @@
-"""Removing what is past its time, one small chunk a call."""
+"""Removing old history and expired messages, a small chunk at a time.
+
+History is kept past `keep` for two reasons: a Spark stream has acked it, or an export has yet to
+copy it. Streams and exports leave *marks*, which say when they last ran.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from django.db import connections
-from django.db.models import Q, QuerySet
+from django.db.models import Model, Q, QuerySet
 
 from ..core import clock, conf
 from ..core.kinds import is_task
@@ -14,9 +18,6 @@ from ..db.columns import shape_of
 from ..db.store import Store, states_at
 from . import bulk, trail
 from .exits import EXPIRED
-
-# JOINED Why history may be kept past `keep`: a stream has acked it, or an export has yet to copy
-# JOINED it.
 
 DAY_MS = 86_400_000
 STREAMED_MS = 7 * DAY_MS
@@ -30,22 +31,43 @@ _IS_REPLACED_CALL = Q(outcome="cancelled", isOutdated=True, trail__icontains=f'"
 """Matches the copies of tasks' calls that have no other outcome. They are pruned like successes."""
 
 
-def mark(using: str, name: str) -> None:
-    """Note that something has happened just now."""
-    marks, now = app_models.PipelineMark.objects.using(using), clock.now_ms()
+def prune_history(stores: Iterable[Store], *, only_exported: bool = False) -> Iterator[int]:
+    """Delete successes, expired messages and replaced calls past `keep`. Yields chunks' counts."""
+    for using, same in grouped(stores, lambda store: store.using).items():
+        retention = Retention(using, only_exported=only_exported)
+        history = app_models.ArchivedMessage.objects.using(using)
+        for keep_ms, alike in grouped(same, retention.keep_ms).items():
+            if keep_ms is not None:
+                kinds = [store.kind for store in alike]
+                rows = history.filter(outcome__in=["succeeded", "expired"], pKind__in=kinds)
+                yield from delete_in_chunks(rows.filter(retention.older_than(keep_ms)))
+                if tasks := list(filter(is_task, kinds)):
+                    rows = history.filter(_IS_REPLACED_CALL, pKind__in=tasks)
+                    yield from delete_in_chunks(rows.filter(retention.older_than(keep_ms)))
 
-    def write() -> None:
-        if not marks.filter(name=name).update(at=now):
-            marks.bulk_create([marks.model(name=name, at=now)], ignore_conflicts=True)
 
-    transactions.run(connections[using], write)
+def clear_expired(model: type[Model], using: str) -> Iterator[int]:
+    """Remove the expired messages of a whole table, so that queues nobody polls vanish too."""
+    while shape_of(model).has_keys:
+        rows, now = model._base_manager.using(using), clock.now_ms()
+        expired = rows.filter(expiresAt__lte=now).exclude(states_at(now)["running"])
+        ids = list(expired.order_by("expiresAt").values_list("pk", flat=True)[: bulk.CHUNK])
+        count = bulk.finish_all(expired.filter(pk__in=ids), EXPIRED, wait=False)
+        if not count:
+            return
+        yield count
 
 
-def marks(using: str) -> dict[str, int]:
-    """Return when each thing last happened."""
-    rows = app_models.PipelineMark.objects.using(using).values_list("name", "at")
-    found = transactions.run(connections[using], lambda: list(rows.all()))
-    return {name: clock.to_ms(at) for name, at in found}
+def delete_in_chunks(rows: QuerySet[Any]) -> Iterator[int]:
+    """Delete rows that are not live messages, and yield each chunk's count."""
+
+    def delete() -> int:
+        ids = list(rows.values_list("pk", flat=True)[: bulk.CHUNK])
+        doomed = rows.model.objects.using(rows.db).filter(pk__in=ids).only("pk")
+        return int(doomed.delete()[0]) if ids else 0
+
+    while count := transactions.run(connections[rows.db], delete):
+        yield count
 
 
 class Retention:
@@ -57,6 +79,7 @@ class Retention:
         self.awaits_export = self.only_exported is None and EXPORTED in self.marks
 
     def keep_ms(self, store: Store) -> int | None:
+        """How long a queue's history is kept. None is for ever."""
         keep_ms, acked_at = store.spec.keep_ms, self.marks.get(STREAM_ACKED + store.kind)
         if keep_ms is None or acked_at is None or acked_at + STREAMED_MS < self.now:
             return keep_ms
@@ -82,38 +105,19 @@ class Retention:
         return rows.filter(exportedAt=None).exists()
 
 
-def prune_history(stores: Iterable[Store], *, only_exported: bool = False) -> Iterator[int]:
-    """Delete successes, expired messages and replaced calls past `keep`. Yields chunks' counts."""
-    for using, same in grouped(stores, lambda store: store.using).items():
-        retention = Retention(using, only_exported=only_exported)
-        history = app_models.ArchivedMessage.objects.using(using)
-        for keep_ms, alike in grouped(same, retention.keep_ms).items():
-            if keep_ms is not None:
-                kinds = [store.kind for store in alike]
-                rows = history.filter(outcome__in=["succeeded", "expired"], pKind__in=kinds)
-                yield from delete_in_chunks(rows.filter(retention.older_than(keep_ms)))
-                if tasks := list(filter(is_task, kinds)):
-                    rows = history.filter(_IS_REPLACED_CALL, pKind__in=tasks)
-                    yield from delete_in_chunks(rows.filter(retention.older_than(keep_ms)))
+def mark(using: str, name: str) -> None:
+    """Store a mark with the present time."""
+    marks, now = app_models.PipelineMark.objects.using(using), clock.now_ms()
+
+    def write() -> None:
+        if not marks.filter(name=name).update(at=now):
+            marks.bulk_create([marks.model(name=name, at=now)], ignore_conflicts=True)
+
+    transactions.run(connections[using], write)
 
 
-def delete_in_chunks(rows: QuerySet[Any]) -> Iterator[int]:
-    def delete() -> int:
-        ids = list(rows.values_list("pk", flat=True)[: bulk.CHUNK])
-        doomed = rows.model.objects.using(rows.db).filter(pk__in=ids).only("pk")
-        return int(doomed.delete()[0]) if ids else 0
-
-    while count := transactions.run(connections[rows.db], delete):
-        yield count
-
-
-def clear_expired(model: type[Any], using: str) -> Iterator[int]:
-    """Remove the expired messages of a whole table, so that queues nobody polls vanish too."""
-    while shape_of(model).has_keys:
-        rows, now = model._base_manager.using(using), clock.now_ms()
-        expired = rows.filter(expiresAt__lte=now).exclude(states_at(now)["running"])
-        ids = list(expired.order_by("expiresAt").values_list("pk", flat=True)[: bulk.CHUNK])
-        count = bulk.finish_all(expired.filter(pk__in=ids), EXPIRED, wait=False)
-        if not count:
-            return
-        yield count
+def marks(using: str) -> dict[str, int]:
+    """The time of each mark, by its name."""
+    rows = app_models.PipelineMark.objects.using(using).values_list("name", "at")
+    found = transactions.run(connections[using], lambda: list(rows.all()))
+    return {name: clock.to_ms(at) for name, at in found}

@@ -1,4 +1,7 @@
-"""From offers to rows. Everything is checked here, before any SQL runs."""
+"""Making rows of offers, with the context that middleware gives them.
+
+Everything is checked here, before any SQL runs.
+"""
 
 import json
 import os
@@ -18,19 +21,22 @@ from ..groups import line
 from ..offers import Offer, OfferContext
 from ..serializers import encode
 
+R = TypeVar("R")
+
 MAX_HEADERS_BYTES = 16 * 1024
+MAX_CONTEXT_BYTES = 16 * 1024
 
 _stamp_lock = threading.Lock()
 _last_stamp = 0
 
 
 def build_rows(
-    store: Store,
-    offers: Iterable[Offer[Any]],
-    *,
-    encoded: bool = False,
+    store: Store, offers: Iterable[Offer[Any]], *, encoded: bool = False
 ) -> list[NewRow]:
-    """With `encoded`, each payload is already what `serializers.encode` would make of it."""
+    """Check each offer, and make its row.
+
+    With `encoded`, each payload is already what `serializers.encode` would make of it.
+    """
     if not isinstance(offers, Iterable):
         raise InvalidArgument(f"A batch is an iterable of Offer, not {type(offers).__name__}.")
     store.require_keys()
@@ -72,58 +78,6 @@ def build_rows(
     return rows
 
 
-def _stamp() -> int:
-    """The time in microseconds, which rises with each call even if the clock stands still."""
-    global _last_stamp
-    with _stamp_lock:
-        stamp = _last_stamp = max(int(time.time() * 1_000_000), _last_stamp + 1)
-    return stamp
-
-
-def _new_keys() -> Iterator[str]:
-    """Keys sort in the order that this process made them, and none can be guessed from another."""
-    stamp, made = f"{_stamp():014x}", 0
-    while True:
-        # Random bytes for many keys at once, since a system call for each would slow a batch.
-        for random in os.urandom(8 * min(made + 1, 1000)).hex(" ", 8).split():
-            yield f"{stamp}{made:06x}{random}"
-            made += 1
-
-
-def headers_text(headers: Mapping[str, Any]) -> str | None:
-    if not isinstance(headers, Mapping):
-        raise InvalidArgument(f"headers must be a dict, not {type(headers).__name__}.")
-    # Sorted, because the text may be compared to tell whether an offer is the same.
-    ordered = dict(sorted(headers.items(), key=lambda item: str(item[0])))
-    if not ordered:
-        return None
-    text = strict_json.column_text(ordered, "headers dict", MAX_HEADERS_BYTES)
-    return strict_json.sorted_text(ordered) if text.count("{") > 1 else text
-
-
-def _expiry(expires: clock.Duration, now: int, due_at: int) -> int:
-    expires_at = min(now + validation.duration_ms(expires, "expires", positive=True), clock.LATEST)
-    return require_time_to_run(due_at, expires_at)
-
-
-def require_time_to_run(due_at: int, expires_at: int) -> int:
-    """Return `expires_at`, unless a message with these times could never be delivered."""
-    if expires_at <= due_at:
-        raise InvalidArgument(
-            f"The message would expire at {clock.to_datetime(expires_at)}, but is not due until "
-            f"{clock.to_datetime(due_at)}, so it would never run. `expires` counts from now: "
-            "give one that includes the delay."
-        )
-    return expires_at
-
-
-# JOINED Running middleware around offers, and giving their rows the context that it fills in.
-
-R = TypeVar("R")
-
-MAX_CONTEXT_BYTES = 16 * 1024
-
-
 def write_in_middleware(
     stores: Iterable[Store], rows: Sequence[NewRow], write: Callable[[Sequence[NewRow]], R]
 ) -> R:
@@ -151,8 +105,54 @@ def write_in_middleware(
     return result
 
 
+def headers_text(headers: Mapping[str, object]) -> str | None:
+    """Check headers, and return the JSON to store, or None if there are none."""
+    if not isinstance(headers, Mapping):
+        raise InvalidArgument(f"headers must be a dict, not {type(headers).__name__}.")
+    # Sorted, because the text may be compared to tell whether an offer is the same.
+    ordered = dict(sorted(headers.items(), key=lambda item: str(item[0])))
+    if not ordered:
+        return None
+    text = strict_json.column_text(ordered, "headers dict", MAX_HEADERS_BYTES)
+    return strict_json.sorted_text(ordered) if text.count("{") > 1 else text
+
+
+def require_time_to_run(due_at: int, expires_at: int) -> int:
+    """Return `expires_at`, unless a message with these times could never be delivered."""
+    if expires_at <= due_at:
+        raise InvalidArgument(
+            f"The message would expire at {clock.to_datetime(expires_at)}, but is not due until "
+            f"{clock.to_datetime(due_at)}, so it would never run. `expires` counts from now: "
+            "give one that includes the delay."
+        )
+    return expires_at
+
+
+def _expiry(expires: clock.Duration, now: int, due_at: int) -> int:
+    expires_at = min(now + validation.duration_ms(expires, "expires", positive=True), clock.LATEST)
+    return require_time_to_run(due_at, expires_at)
+
+
+def _new_keys() -> Iterator[str]:
+    """Make up keys that sort in the order of their making. None can be guessed from another."""
+    stamp, made = f"{_stamp():014x}", 0
+    while True:
+        # Random bytes for many keys at once, since a system call for each would slow a batch.
+        for random in os.urandom(8 * min(made + 1, 1000)).hex(" ", 8).split():
+            yield f"{stamp}{made:06x}{random}"
+            made += 1
+
+
+def _stamp() -> int:
+    """The time in microseconds, which rises with each call even if the clock stands still."""
+    global _last_stamp
+    with _stamp_lock:
+        stamp = _last_stamp = max(int(time.time() * 1_000_000), _last_stamp + 1)
+    return stamp
+
+
 def _enter(stack: ExitStack, store: Store, rows: Sequence[NewRow]) -> str | None:
-    """Return the context as it is stored."""
+    """Enter `around_offer` for one queue's rows, and return the context as it is stored."""
     context = OfferContext(json.loads(rows[0].context or "{}"))
     context.message_keys = [row.pKey for row in rows]
     stack.enter_context(middleware.around("around_offer", store.queue, context))

@@ -19,20 +19,11 @@ Site = tuple[tuple[str, str, int, int], ...]
 class _FormattedStack(StackSummary):
     """Holds its lines of text in place of frames."""
 
-    def format(self, **options: Any) -> list[Any]:
+    def format(self, **options: object) -> list[Any]:
         return self
 
 
 _stacks: dict[Site, _FormattedStack] = {}
-
-
-def site_of(error: BaseException) -> Site:
-    calls, call = [], error.__traceback__
-    while call is not None:
-        code = call.tb_frame.f_code
-        calls.append((code.co_filename, code.co_name, call.tb_lineno, call.tb_lasti))
-        call = call.tb_next
-    return tuple(calls)
 
 
 def text_of(error: BaseException) -> str:
@@ -48,6 +39,16 @@ def text_of(error: BaseException) -> str:
     return "".join(report.format())
 
 
+def site_of(error: BaseException) -> Site:
+    """Identify where an exception was raised, without formatting it."""
+    calls, call = [], error.__traceback__
+    while call is not None:
+        code = call.tb_frame.f_code
+        calls.append((code.co_filename, code.co_name, call.tb_lineno, call.tb_lasti))
+        call = call.tb_next
+    return tuple(calls)
+
+
 def _stack_of(error: BaseException) -> _FormattedStack:
     site = site_of(error)
     if (stack := _stacks.get(site)) is None:
@@ -61,6 +62,7 @@ def _stack_of(error: BaseException) -> _FormattedStack:
 
 
 def _from_the_handler(call: TracebackType | None) -> TracebackType | None:
+    """Skip the worker's own calls at the top of a traceback."""
     while (
         call and call.tb_next and str(call.tb_frame.f_globals.get("__name__")).startswith(_CALLERS)
     ):

@@ -21,12 +21,14 @@ REPLACED = "replaced"
 Trail = list[dict[str, Any]]
 
 
-def extended(trail: Any, event: str, **details: Any) -> Trail:
+def extended(trail: object, event: str, **details: object) -> Trail:
+    """Add an entry, and drop the oldest if there are too many."""
     earlier = trail if isinstance(trail, list) else []
     return [*earlier, {"event": event, "at": clock.now_ms(), **details}][-MAX_ENTRIES:]
 
 
-def failed(trail: Any, lease: Lease, result: Failed) -> Trail:
+def failed(trail: object, lease: Lease, result: Failed) -> Trail:
+    """Add the entry for a failed attempt."""
     error_type = type(result.error)
     return extended(
         trail,
@@ -39,24 +41,24 @@ def failed(trail: Any, lease: Lease, result: Failed) -> Trail:
     )
 
 
-def with_due_time(trail: Any, event: str, due_at: int) -> Trail:
-    """The trail may pass `MAX_ENTRIES` by one, so that this pushes out no failure or start."""
+def with_due_time(trail: object, event: str, due_at: int) -> Trail:
+    """Add an entry that keeps a due time. It may pass `MAX_ENTRIES`, so as to push out no other."""
     return [*without_due_time(trail), {"event": event, "at": clock.now_ms(), "due": due_at}]
 
 
-def without_due_time(trail: Any) -> Trail:
+def without_due_time(trail: object) -> Trail:
     entries = trail if isinstance(trail, list) else []
     return [entry for entry in entries if not _keeps_due_time(entry)]
 
 
-def due_time_entry(trail: Any) -> dict[str, Any] | None:
-    """Only the last entry counts: after anything else, the message has had another time."""
+def due_time_entry(trail: object) -> dict[str, Any] | None:
+    """The entry that keeps a due time, if it is the last. After any other, that time is stale."""
     last = trail[-1] if trail and isinstance(trail, list) else None
     return last if _keeps_due_time(last) else None
 
 
-def _keeps_due_time(entry: Any) -> bool:
-    """Another program may have written anything here."""
+def _keeps_due_time(entry: object) -> bool:
+    """Whether it is a well-formed entry of that sort. Another program may have written anything."""
     return (
         isinstance(entry, dict)
         and entry.get("event") in (HELD, CANCELLED)

@@ -1,8 +1,10 @@
-"""What each exit does to its row. Only `finish` comes here."""
+"""What each exit does to its row: delete it, archive it, or give it a new due time."""
+
+from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.db.models import F
 
@@ -15,6 +17,7 @@ from . import trail
 from .exits import (
     Changed,
     Deferred,
+    Exit,
     Exits,
     Expired,
     Failed,
@@ -28,30 +31,44 @@ from .exits import (
 from .keys import EARLIER_RUN
 from .lease import Lease
 
-# JOINED Moving rows to the archive.
+if TYPE_CHECKING:
+    from ..models import AbstractDelayedMessage
 
 
-def archive(
-    store: Store,
-    refs: Sequence[RowRef],
-    outcome: str,
-    changes: Mapping[str, Any],
-    *,
-    wait: bool = True,
-) -> set[Any]:
-    changes = {**changes, "outcome": outcome, "finishedAt": clock.now_ms()}
-    if store.model is not app_models.DelayedMessage:
-        names = [field.name for field in store.shape.own_fields]
-        rows = store.by_id([ref.id for ref in refs], "id", *names)
-        refs = [ref for ref in refs if ref.id in rows]
-        changes["source"] = PerRow(
-            {id: json.dumps(own_columns.dump(row)) for id, row in rows.items()}
-        )
-    archive_model = app_models.ArchivedMessage
-    return store.table.archive(store.kind, refs, archive_model, changes, wait=wait)
+Ids = set[Any]
+Rows = Sequence[RowRef]
+Leases = Sequence[Lease]
+Changes = Mapping[str, object]
+Batch = Exit | type[Exit]
+"""What rows share if one statement can write them: their exit, or the type of their result."""
+Batches = dict[Batch, list[Any]]
+
+_UNLOCKED = {"lockUuid": None, "lockOwner": None}
 
 
-def archive_copy(lease: Lease, result: Succeeded | Failed, row: Any) -> None:
+def batches(exits: Exits) -> Batches:
+    """Divide the rows among the statements that will write them."""
+    if set(map(type, exits.values())) == {Succeeded}:  # the common case, without a loop in Python
+        return {Succeeded: list(exits)}
+    found: Batches = {}
+    for row, exit in exits.items():
+        batch = exit if type(exit) in (Removal, Changed) else type(exit)
+        found.setdefault(batch, []).append(row)
+    found.pop(NoResult, None)
+    return found
+
+
+def write(store: Store, exits: Exits, batches: Batches, *, wait: bool) -> Exits:
+    """Write each batch, and return the exits whose rows were found."""
+    writer = (_Writer if store.shape.has_keys else _QueuedWriter)(store, exits, wait)
+    stored = []
+    for batch, rows in batches.items():
+        ids = writer.write(batch, rows)
+        stored += rows if len(ids) == len(rows) else [row for row in rows if row.id in ids]
+    return exits if len(stored) == len(exits) else {row: exits[row] for row in stored}
+
+
+def archive_copy(lease: Lease, result: Succeeded | Failed, row: AbstractDelayedMessage) -> None:
     """Archive an attempt from a copy of its row, when the row itself left before the end."""
     archive_model = app_models.ArchivedMessage
     shared = {field.name for field in archive_model._meta.concrete_fields}
@@ -71,49 +88,20 @@ def archive_copy(lease: Lease, result: Succeeded | Failed, row: Any) -> None:
     archived.save(using=lease.store.using)
 
 
-Ids = set[Any]
-Rows = Sequence[Any]
-Batches = dict[Any, list[Any]]
-
-_UNLOCKED = {"lockUuid": None, "lockOwner": None}
-
-
-def batches(exits: Exits) -> Batches:
-    """The rows that one statement can write, by their exit or by the type of their result."""
-    if set(map(type, exits.values())) == {Succeeded}:  # the common case, without a loop in Python
-        return {Succeeded: list(exits)}
-    found: Batches = {}
-    for row, exit in exits.items():
-        batch = exit if type(exit) in (Removal, Changed) else type(exit)
-        found.setdefault(batch, []).append(row)
-    found.pop(NoResult, None)
-    return found
-
-
-def write(store: Store, exits: Exits, batches: Batches, *, wait: bool) -> Exits:
-    """Return the exits whose rows were found."""
-    writer = (_Writer if store.shape.has_keys else _QueuedWriter)(store, exits, wait)
-    stored = []
-    for batch, rows in batches.items():
-        ids = writer.write(batch, rows)
-        stored += rows if len(ids) == len(rows) else [row for row in rows if row.id in ids]
-    return exits if len(stored) == len(exits) else {row: exits[row] for row in stored}
-
-
 class _Writer:
-    """For a table of messages, which finished rows leave."""
+    """Writes exits to a table of messages. Each method returns the ids of the rows it found."""
 
-    def __init__(self, store: Store, exits: Any, wait: bool) -> None:
+    def __init__(self, store: Store, exits: Mapping[RowRef, Any], wait: bool) -> None:
         self.store, self.exits, self.wait = store, exits, wait
 
-    def write(self, batch: Any, rows: Rows) -> Ids:
+    def write(self, batch: Batch, rows: list[Any]) -> Ids:
         if isinstance(batch, Changed):
             wake_workers(self.store.connection, self.store.kind, clock.now_ms())
             return self.update(rows, batch.columns)
         if isinstance(batch, Removal):
             is_kept = batch in (Removal.CANCELLED, Removal.ABANDONED)
             return self.archive(rows, "cancelled", {}) if is_kept else self.delete(rows)
-        writers = {
+        writers: dict[Batch, Callable[[Leases], Ids]] = {
             Succeeded: self.succeed,
             Failed: self.fail,
             Snoozed: self.snooze,
@@ -124,7 +112,7 @@ class _Writer:
         }
         return writers[batch](rows)
 
-    def succeed(self, leases: Rows) -> Ids:
+    def succeed(self, leases: Leases) -> Ids:
         if self.store.spec.keep_ms == 0:
             return self.delete(leases)
         changes = {
@@ -137,7 +125,7 @@ class _Writer:
             changes["errorSummary"] = _each(leases, lambda lease: self.exits[lease].why_not_stored)
         return self.archive(leases, "succeeded", changes)
 
-    def fail(self, leases: Rows) -> Ids:
+    def fail(self, leases: Leases) -> Ids:
         changes = {
             "attemptCount": _each(leases, lambda lease: lease.attempt),
             "failureCount": F("failureCount") + 1,
@@ -154,7 +142,7 @@ class _Writer:
                 ids |= self.dead_letter(dead, changes)
         return ids
 
-    def failure_notes(self, leases: Rows) -> dict[str, Any]:
+    def failure_notes(self, leases: Leases) -> Changes:
         stored = self.store.table.read(self.store.kind, leases, "trail")
 
         def extended(lease: Lease) -> str:
@@ -163,23 +151,23 @@ class _Writer:
 
         return {"trail": _each(leases, extended)}
 
-    def dead_letter(self, leases: Rows, changes: dict[str, Any]) -> Ids:
+    def dead_letter(self, leases: Leases, changes: Changes) -> Ids:
         more = {
             "startedAt": _each(leases, lambda lease: lease.started_at),
             "errorSummary": _each(leases, lambda lease: self.exits[lease].summary),
         }
-        return self.archive(leases, "failed", changes | more)
+        return self.archive(leases, "failed", {**changes, **more})
 
-    def snooze(self, leases: Rows) -> Ids:
+    def snooze(self, leases: Leases) -> Ids:
         return self.reschedule(leases, _each(leases, lambda lease: self.exits[lease].due_at), {})
 
-    def suspend(self, leases: Rows) -> Ids:
+    def suspend(self, leases: Leases) -> Ids:
         waits = _each(leases, lambda lease: self.exits[lease].waits_for)
         changes = {"waitsFor": waits, "attemptCount": 0, "failureCount": 0, "lapseCount": 0}
         due_times = _each(leases, lambda lease: self.exits[lease].due_at)
         return self.reschedule(leases, due_times, changes)
 
-    def release(self, leases: Rows) -> Ids:
+    def release(self, leases: Leases) -> Ids:
         changes = {"attemptCount": _each(leases, _runs)}
         if suspects := {lease for lease in leases if self.exits[lease].suspected}:
             spec = self.store.spec
@@ -192,49 +180,58 @@ class _Writer:
             changes["lapseCount"] = _each(leases, lapses)
         return self.reschedule(leases, _each(leases, lambda lease: lease.row.scheduledAt), changes)
 
-    def defer(self, leases: Rows) -> Ids:
+    def defer(self, leases: Leases) -> Ids:
         changes = {"attemptCount": _each(leases, _runs), "lockOwner": EARLIER_RUN}
         return self.reschedule(leases, _each(leases, lambda each: self.exits[each].due_at), changes)
 
     def expire(self, rows: Rows) -> Ids:
         if self.store.spec.keep_ms == 0:
             return self.delete(rows)
-        changes = {"attemptCount": _each(rows, _runs)} if isinstance(rows[0], Lease) else {}
+        leases = [row for row in rows if isinstance(row, Lease)]  # none, if it is a prune
+        changes = {"attemptCount": _each(leases, _runs)} if leases else {}
         return self.archive(rows, "expired", changes)
 
-    def reschedule(self, leases: Rows, due_times: PerRow, changes: dict[str, Any]) -> Ids:
+    def reschedule(self, leases: Leases, due_times: PerRow, changes: Changes) -> Ids:
         if ids := self.update(leases, {**changes, "scheduledAt": due_times}):
             wake_workers(self.store.connection, self.store.kind, min(due_times.values()))
         return ids
 
-    def update(self, rows: Rows, changes: Any) -> Ids:
+    def update(self, rows: Rows, changes: Changes) -> Ids:
         changes = {**_UNLOCKED, **changes}
         return self.store.table.update(self.store.kind, rows, changes, wait=self.wait)
 
     def delete(self, rows: Rows) -> Ids:
         return self.store.table.delete(self.store.kind, rows, wait=self.wait)
 
-    def archive(self, rows: Rows, outcome: str, changes: dict[str, Any]) -> Ids:
-        return archive(self.store, rows, outcome, changes, wait=self.wait)
+    def archive(self, rows: Rows, outcome: str, changes: Changes) -> Ids:
+        store, changes = self.store, {**changes, "outcome": outcome, "finishedAt": clock.now_ms()}
+        if store.model is not app_models.DelayedMessage:  # its own columns are kept as JSON
+            names = [field.name for field in store.shape.own_fields]
+            found = store.by_id([row.id for row in rows], "id", *names)
+            rows = [row for row in rows if row.id in found]
+            sources = {id: json.dumps(own_columns.dump(row)) for id, row in found.items()}
+            changes["source"] = PerRow(sources)
+        archive = app_models.ArchivedMessage
+        return store.table.archive(store.kind, rows, archive, changes, wait=self.wait)
 
 
 class _QueuedWriter(_Writer):
-    """For a `Queued` model, whose finished rows stay, with no due time."""
+    """Writes exits to a `Queued` model, whose finished rows stay, with no due time."""
 
-    def succeed(self, leases: Rows) -> Ids:
+    def succeed(self, leases: Leases) -> Ids:
         return self.update(leases, {"lastOutcome": "succeeded", "scheduledAt": None})
 
-    def failure_notes(self, leases: Rows) -> dict[str, Any]:
+    def failure_notes(self, leases: Leases) -> Changes:
         return {"lastOutcome": "failed"}
 
-    def dead_letter(self, leases: Rows, changes: dict[str, Any]) -> Ids:
+    def dead_letter(self, leases: Leases, changes: Changes) -> Ids:
         return self.update(leases, {**changes, "scheduledAt": None})
 
 
-def _each(leases: Rows, value_of: Callable[[Lease], Any]) -> PerRow:
+def _each(leases: Leases, value_of: Callable[[Lease], object]) -> PerRow:
     return PerRow({lease.id: value_of(lease) for lease in leases})
 
 
 def _runs(lease: Lease) -> int:
-    """An attempt that never started does not count. One that was cut off does."""
+    """The count of attempts to store. One that never started does not count; one cut off does."""
     return lease.attempt - (lease.started_at is None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 
 from django.db import models
 
@@ -14,8 +14,9 @@ from ..envelope import Envelope, Envelopes
 from ..lifecycle import consume, lookup
 from ..lifecycle.bulk import cancel
 from ..lifecycle.consume import Poll, PollOptions, claim_key, first, move
+from ..lifecycle.deleting import drop
 from ..lifecycle.limits import is_paused, set_paused
-from ..lifecycle.offer import drop, offer_batch, offer_one
+from ..lifecycle.offer import offer_batch, offer_one
 from ..offers import Offer, OfferOptions, OfferResult, Progress, Result
 from ..steps import events
 from .querysets import MessageQuerySet
@@ -116,8 +117,7 @@ class MessageManager(_DeclaredMethods[M], _QuerySetMethods[M]):
         return consume.extend(envelopes, lease)
 
     def read(self, queue: QueueRef, key: str) -> M | None:
-        row: M | None = lookup.read(self._store(queue), key)
-        return row
+        return cast("M | None", lookup.read(self._store(queue), key))
 
     def result(self, queue: QueueRef, key: str, *, wait: Duration | None = 0) -> Result | None:
         """Wait while the key is live, and give its newest outcome. None if it is not there yet."""

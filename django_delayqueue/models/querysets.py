@@ -16,7 +16,7 @@ from ..core.kinds import bounds_of
 from ..core.utils import async_twin, queryset_action
 from ..db.store import bigint, database_of, states_at
 from ..exceptions import InvalidArgument
-from ..lifecycle import bulk, holds
+from ..lifecycle import bulk, deleting, holds
 from ..lifecycle.exits import Removal
 
 # JOINED Querysets that know which database a queue lives in.
@@ -138,7 +138,7 @@ class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[ov
     def delete(self) -> tuple[int, dict[str, int]]:
         query = self.query
         is_refused = query.is_sliced or query.combinator or query.distinct_fields
-        if is_refused or query.values_select or bulk.needs_django(self.model):
+        if is_refused or query.values_select or deleting.needs_django(self.model):
             return super().delete()  # It raises, or loads each row for the project's code.
         with transaction.atomic(self.db, savepoint=False):
             count = bulk.finish_all(self, Removal.DELETED)

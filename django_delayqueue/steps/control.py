@@ -34,7 +34,7 @@ def end_sleep(row: Any) -> bool:
     def end() -> bool:
         with store.table.transaction():
             # One that is running has read its records already, and would sleep all the same.
-            locked, tokens = _lock(store, row), store.rows.values_list("lockUuid", flat=True)
+            locked, tokens = _lock(store, row), store.messages.values_list("lockUuid", flat=True)
             locked = [ref for ref in locked if tokens.get(pKey=ref.key) is None]
             sleeps = records.read(store, row.workflow, sort=records.SLEEP) if locked else []
             sleeps = [each for each in sleeps if each.finishedAt is None]

@@ -14,7 +14,8 @@ from ..db import transactions
 from ..db.columns import chunks
 from ..db.store import Store
 from ..exceptions import DelayQueueError, InvalidArgument
-from ..lifecycle.offer import drop, offer_rows
+from ..lifecycle.deleting import drop
+from ..lifecycle.offer import offer_rows
 from ..lifecycle.rows import build_rows
 from ..offers import Child, Offer, Outcome
 from . import audience, frameworks, queues, replaced_calls, results

@@ -60,7 +60,7 @@ def record(lease: Lease, result: AttemptResult) -> Succeeded | Failed | None:
     since = (lease.started_at or clock.now_ms()) - CLOCK_MARGIN_MS
     recent = archived.filter(outcome="cancelled", pKind=lease.store.kind, finishedAt__gte=since)
     same_key = recent.filter(pKey=lease.key, isOutdated=True)
-    copies = list(same_key.filter(trail__icontains=lease.token).only("outcome", "trail"))
+    copies = list(same_key.filter(trail__icontains=str(lease.token)).only("outcome", "trail"))
     if (row := next(filter(entry_of, copies), None)) is None:
         return None
     changes: dict[str, Any] = {"finishedAt": clock.now_ms(), "startedAt": lease.started_at}
