@@ -161,7 +161,7 @@ def test_looking_up_many_keys_is_not_so_dear_a_plan_that_it_is_compiled(make_que
         queue.messages.cancel()
         queue.offer_batch([Offer(1, key=str(start_at + n)) for n in range(5000)])
     store = Store.of(queue)
-    for table in (store.table, store.related_sql("ArchivedMessage")):
+    for table in (store.table, store.related_sql(ArchivedMessage)):
         table.analyse()
         sql, params = table.finding("1", "pKey", keys, {"pKind": store.kind})
         [([plan],)] = table.fetch(f"EXPLAIN (FORMAT JSON) {sql}", params)
