@@ -8,7 +8,7 @@ from django_delayqueue import Groups, Queue
 from django_delayqueue.core import clock
 from django_delayqueue.db.store import Store
 from django_delayqueue.models import ArchivedMessage, DelayedMessage, QueueForecast
-from django_delayqueue.spark import forecast, register
+from django_delayqueue.spark import due_times, register
 from django_delayqueue.spark.history import History
 from tests.spark.support import HOUR
 from tests.testapp.models import Invoice, OwnMessage
@@ -88,7 +88,7 @@ def test_every_table_is_joined_with_the_files_and_the_archives(spark, pipeline, 
 
 
 def test_which_messages_count(db, monkeypatch):
-    monkeypatch.setattr(forecast, "BATCH_ROWS", 2)
+    monkeypatch.setattr(due_times, "BATCH_ROWS", 2)
     queue = Queue("jobs", groups=Groups(ordered=True))
     for key in ("running", "blocked"):
         queue.offer(1, key=key, group="g")
@@ -105,7 +105,7 @@ def test_which_messages_count(db, monkeypatch):
     for after, count in {1: 1, 2: 3, 3: 1, HOUR - 1: 2, HOUR: 1}.items():
         offer(queue, count, now + after)
 
-    pages = forecast.pages(Store.of(queue), now, now + HOUR)
+    pages = due_times.pages(Store.of(queue), now, now + HOUR)
 
     found = sorted((due_at - now, count) for page in pages for due_at, count in page)
     assert found == [(0, 1), (0, 2), (1, 1), (2, 3), (3, 1), (HOUR - 1, 2)]
