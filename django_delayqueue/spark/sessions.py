@@ -15,10 +15,10 @@ from pyspark.sql.datasource import DataSource
 from pyspark.sql.types import StructType
 
 from ..exceptions import ConfigurationError, InvalidArgument
-from . import reader, versions
+from . import versions
 from .options import PipelineError
 from .project import Project
-from .reader import Reader
+from .reader import Column, Reader, choose_columns, schema_of
 from .stream import StreamReader
 from .writer import BatchWriter, StreamWriter
 
@@ -34,7 +34,7 @@ class DelayQueueSource(DataSource):
 
     def schema(self) -> StructType:
         # Spark does not say whether it wants a stream, so a stream has the live table's columns.
-        return reader.schema_of(self._columns())
+        return schema_of(self._columns())
 
     def reader(self, schema: StructType) -> Reader:
         return Reader(self.project, self.options, self._columns(schema))
@@ -50,11 +50,9 @@ class DelayQueueSource(DataSource):
     def streamWriter(self, schema: StructType, overwrite: bool) -> StreamWriter:
         return StreamWriter(self.project, self.options, schema, overwrite)
 
-    def _columns(self, schema: StructType | None = None) -> list[reader.Column]:
-        chosen = reader.choose_columns(
-            self.options.get("table", "live"), self.options.get("columns")
-        )
-        if schema and schema.simpleString() != reader.schema_of(chosen).simpleString():
+    def _columns(self, schema: StructType | None = None) -> list[Column]:
+        chosen = choose_columns(self.options.get("table", "live"), self.options.get("columns"))
+        if schema and schema.simpleString() != schema_of(chosen).simpleString():
             raise InvalidArgument("The schema is fixed. Narrow it with the option 'columns'.")
         return chosen
 
