@@ -135,7 +135,7 @@ def _in_event_loop() -> bool:
 
 @contextmanager
 def _closing_new_connections() -> Iterator[None]:
-    """Outside a request nothing else would close them. Those already open are the caller's."""
+    """Close the connections that the block opens, as outside a request nothing else would."""
     theirs = [c for c in connections.all(initialized_only=True) if c.connection is not None]
     try:
         yield

@@ -13,8 +13,7 @@ from ..models import (
 from .archive import ArchiveAdmin
 from .messages import MessageAdmin
 from .queued import QueuedAdminMixin
-from .reports.overview import OverviewAdmin
-from .reports.workers import WorkerAdmin
+from .reports import OverviewAdmin, WorkerAdmin
 from .schedules import ScheduleAdmin
 from .stored_schedules import StoredScheduleAdmin
 

@@ -1,9 +1,8 @@
 """What an operator can do to messages. Each is one call of the queryset API."""
 
 from datetime import datetime
-from typing import Any
 
-from django.db.models import QuerySet
+from django.db.models import Model, QuerySet
 from django.utils.text import format_lazy
 from django.utils.translation import gettext, ngettext_lazy
 from django.utils.translation import gettext_lazy as _
@@ -11,20 +10,27 @@ from django.utils.translation import gettext_lazy as _
 from ..db.columns import shape_of
 from ..groups import status
 from ..lifecycle import bulk
-from ..models import ArchiveQuerySet, MessageQuerySet, QueuedQuerySet
+from ..models import (
+    AbstractDelayedMessage,
+    ArchiveQuerySet,
+    MessageQuerySet,
+    Queued,
+    QueuedQuerySet,
+)
 from ..models.columns import state_of
 from ..models.querysets import in_state
-from . import confirmation
+from . import surprises
 from .base import COUNT_LIMIT
 from .confirmation import action
 from .forms import PriorityForm, RescheduleForm
 
-Messages = MessageQuerySet[Any]
+Messages = MessageQuerySet[AbstractDelayedMessage]
 
 _BUSY = _("That happens to one that is running, or was offered again since the page was loaded.")
 
 
-def _waits_go_on(rows: QuerySet[Any]) -> str | None:
+def _waits_go_on(rows: QuerySet[Model]) -> str | None:
+    """A note that a new due time ends no workflow's wait, if any of the rows has one."""
     waiting = rows.exclude(in_state("due") | in_state("running") | in_state("retrying"))
     if not (shape_of(rows.model).has_keys and waiting.filter(waitsFor__isnull=False).exists()):
         return None
@@ -34,13 +40,13 @@ def _waits_go_on(rows: QuerySet[Any]) -> str | None:
     )
 
 
-def _shared(rows: QuerySet[Any], column: str) -> Any:
+def _shared(rows: QuerySet[Model], column: str) -> object:
     """The value that the rows have in common, or None."""
     values = set(rows.values_list(column, flat=True)[:COUNT_LIMIT])
     return values.pop() if len(values) == 1 else None
 
 
-def _due_time(rows: QuerySet[Any]) -> dict[str, Any]:
+def _due_time(rows: QuerySet[Model]) -> dict[str, object]:
     has_none = rows.filter(in_state("running") | in_state("blocked")).exists()
     return {"at": None if has_none else _shared(rows, "scheduledAt")}
 
@@ -55,7 +61,7 @@ def _due_time(rows: QuerySet[Any]) -> dict[str, Any]:
         _("A blocked one has to wait for its group, its children or an event."),
         _("One that is due already keeps its place: raise its priority instead."),
     ),
-    surprises=lambda rows, values: confirmation.of_ending_holds(rows),
+    surprises=lambda rows, values: surprises.of_ending_holds(rows),
     caveat=_waits_go_on,
 )
 def run_now(rows: Messages, force: bool = False) -> int:
@@ -67,7 +73,7 @@ def run_now(rows: Messages, force: bool = False) -> int:
     ngettext_lazy("%d message was rescheduled.", "%d messages were rescheduled."),
     form=RescheduleForm,
     passes_over=format_lazy("{} {}", _BUSY, _("An offset moves no held or finished message.")),
-    surprises=lambda rows, values: confirmation.of_rescheduling(rows, **values),
+    surprises=lambda rows, values: surprises.of_rescheduling(rows, **values),
     initial=_due_time,
     caveat=_waits_go_on,
 )
@@ -104,7 +110,7 @@ def hold(rows: Messages, force: bool = False) -> int:
     ngettext_lazy("%d message was taken off hold.", "%d messages were taken off hold."),
     suits=lambda row: state_of(row) == "held",
     passes_over=_("That happens to one that is not held."),
-    surprises=lambda rows, values: confirmation.of_unholding(rows),
+    surprises=lambda rows, values: surprises.of_unholding(rows),
     can_force=False,
 )
 def unhold(rows: Messages) -> int:
@@ -131,7 +137,7 @@ def cancel(rows: Messages, force: bool = False) -> int:
     warning=_("Attempts start afresh, and what has succeeded once will be done a second time."),
     passes_over=_("That happens to one that is running."),
 )
-def send_now(rows: QueuedQuerySet[Any], force: bool = False) -> int:
+def send_now(rows: QueuedQuerySet[Queued], force: bool = False) -> int:
     return rows.schedule(force=force)
 
 
@@ -140,7 +146,7 @@ def send_now(rows: QueuedQuerySet[Any], force: bool = False) -> int:
     ngettext_lazy("%d message was stopped.", "%d messages were stopped."),
     passes_over=_("That happens to one that is running, has run already, or has no next attempt."),
 )
-def stop(rows: QueuedQuerySet[Any], force: bool = False) -> int:
+def stop(rows: QueuedQuerySet[Queued], force: bool = False) -> int:
     return rows.unschedule(force=force)
 
 
@@ -152,7 +158,7 @@ def stop(rows: QueuedQuerySet[Any], force: bool = False) -> int:
         "That happens to one that succeeded, or whose key has been offered again since or is on a "
         "cancel list."
     ),
-    surprises=lambda rows, values: confirmation.of_retrying(rows),
+    surprises=lambda rows, values: surprises.of_retrying(rows),
     can_force=False,
 )
 def retry(rows: ArchiveQuerySet) -> int:
@@ -186,7 +192,7 @@ def skip(rows: ArchiveQuerySet) -> int:
     passes_over=_(
         "That happens to one that is not its key's newest, or whose key is in its queue already."
     ),
-    surprises=lambda rows, values: confirmation.of_retrying(rows),
+    surprises=lambda rows, values: surprises.of_retrying(rows),
     can_force=False,
 )
 def send_again(rows: ArchiveQuerySet) -> int:

@@ -1,6 +1,6 @@
-"""What all the pages share."""
+"""The base classes of the admin's pages: their URLs, permissions, rendering and log."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from functools import wraps
 from typing import TYPE_CHECKING, Any
@@ -19,64 +19,27 @@ from django.forms import BaseForm
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import NoReverseMatch, URLPattern, path, reverse
-from django.utils import dateformat
 from django.utils.functional import Promise
 from django.utils.http import urlencode
 from django.utils.module_loading import import_string
 from django.utils.text import capfirst
 from django.utils.translation import ngettext
 
-from ..core import clock
 from ..cron.timetables import is_schedulable
-from ..models import QueueState
+from ..models import AbstractDelayedMessage, ArchivedMessage, QueueState
 from ..status import inventory
-from . import display, search, submissions
-
-# JOINED What a theme's templates expect of any ModelAdmin, for pages that are no list or model
-# JOINED form.
-
-
-def page_context(model_admin: Any, request: HttpRequest) -> dict[str, Any]:
-    """The names that Django's change form and change list are drawn with."""
-    opts = model_admin.opts
-    return {
-        **model_admin.admin_site.each_context(request),
-        "opts": opts,
-        "app_label": opts.app_label,
-        "media": model_admin.media,
-        "subtitle": None,
-        "preserved_filters": model_admin.get_preserved_filters(request),
-        "has_view_permission": model_admin.has_view_or_change_permission(request),
-        # The pages have their own buttons, so a theme is to draw none.
-        **dict.fromkeys(("has_add_permission", "has_change_permission"), False),
-        **dict.fromkeys(("has_delete_permission", "has_editable_inline_admin_formsets"), False),
-        **dict.fromkeys(("add", "change", "is_popup", "save_as", "save_on_top"), False),
-        "is_popup_var": IS_POPUP_VAR,
-        "to_field_var": TO_FIELD_VAR,
-        "adminform": admin_form(model_admin, forms.Form()),
-        "inline_admin_formsets": [],
-        "errors": [],
-        "cl": {"opts": opts, "model": model_admin.model, "model_admin": model_admin},
-        # Without it Django adds an inline style, which `default-src 'self'` refuses.
-        "actions_on_top": True,
-    }
-
-
-def admin_form(model_admin: Any, form: forms.BaseForm) -> helpers.AdminForm:
-    fieldsets: Any = [(None, {"fields": [field.name for field in form.visible_fields()]})]
-    return helpers.AdminForm(form, fieldsets, {}, model_admin=model_admin)  # type: ignore[arg-type]
-
-
-def themed_action_form() -> Any:
-    """Unfold shows the button that runs an action only beside a list of its own."""
-    has_own = apps.is_installed("unfold")
-    return import_string("unfold.forms.ActionForm") if has_own else helpers.ActionForm
-
+from . import submissions
+from .display import Text
+from .submissions import View
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
 else:
     ModelAdmin = admin.ModelAdmin
+
+Context = dict[str, Any]
+"""The variables of a template, or of one row in it."""
+Message = AbstractDelayedMessage | ArchivedMessage
 
 TEMPLATES = "admin/delayqueue"
 COUNT_LIMIT = 1000
@@ -84,16 +47,25 @@ COUNT_LIMIT = 1000
 
 
 def require(permission: bool) -> None:
+    """Answer 403 unless the user has the permission."""
     if not permission:
         raise PermissionDenied
 
 
 def without_request_transaction(urls: list[URLPattern], only: str = "") -> Iterator[URLPattern]:
-    """Under ATOMIC_REQUESTS, an action would keep the locks of all its chunks until its end."""
+    """Exempt from ATOMIC_REQUESTS the views whose names end with `only`.
+
+    Otherwise an action would keep the locks of all its chunks until its end.
+    """
     for url in urls:
         for alias in connections if str(url.name).endswith(only) else ():
             transaction.non_atomic_requests(alias)(url.callback)
         yield url
+
+
+def alias_of(row: Model) -> str:
+    """The database that a row was read from."""
+    return str(row._state.db)
 
 
 def db_parameter(using: str | None) -> str | None:
@@ -101,15 +73,18 @@ def db_parameter(using: str | None) -> str | None:
     return using if len(inventory.databases()) > 1 else None
 
 
-def group_parameters(using: str, queue: str, group: str) -> dict[str, Any]:
-    """Those of a list of one group's messages."""
-    return {"q": search.term("group", group), "queue": queue, "db": db_parameter(using)}
-
-
 class Pages(ModelAdmin):
-    """Helpers for custom pages, named so as not to clash with a project's own admin methods."""
+    """A ModelAdmin with helpers for custom pages.
 
-    action_form = themed_action_form()
+    They are named so as not to clash with a project's own admin methods.
+    """
+
+    # Unfold shows the button that runs an action only beside a list of its own.
+    action_form = (
+        import_string("unfold.forms.ActionForm")
+        if apps.is_installed("unfold")
+        else helpers.ActionForm
+    )
     show_add_link = True  # or Unfold draws none
     shown_to_tenants = False
     """Whether django-tenants' tenants get these pages, which have every tenant's messages."""
@@ -120,7 +95,7 @@ class Pages(ModelAdmin):
 
     @property
     def urls(self) -> list[URLPattern]:
-        """Every form is safe to submit twice, those that a subclass adds too."""
+        """The URLs, with every form made safe to submit twice, those of a subclass too."""
         # Copies, since a subclass may give the same objects again, and two guards would deadlock.
         urls = list(map(copy, super().urls))
         for url in urls:
@@ -136,9 +111,9 @@ class Pages(ModelAdmin):
         public = getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
         return self.shown_to_tenants or schema in (None, public)
 
-    def _if_shown(self, view: Callable[..., Any]) -> Callable[..., Any]:
+    def _if_shown(self, view: View) -> View:
         @wraps(view)
-        def guarded(request: HttpRequest, /, *args: Any, **kwargs: Any) -> Any:
+        def guarded(request: HttpRequest, /, *args: Any, **kwargs: Any) -> HttpResponse:
             if not self._is_shown(request):
                 raise Http404("The queue's pages are only in the public schema's admin.")
             return view(request, *args, **kwargs)
@@ -148,7 +123,7 @@ class Pages(ModelAdmin):
     def message_user(
         self,
         request: HttpRequest,
-        message: Any,
+        message: Text,
         level: int | str = messages.INFO,
         extra_tags: str = "",
         fail_silently: bool = False,
@@ -156,13 +131,14 @@ class Pages(ModelAdmin):
         super().message_user(request, message, level, extra_tags, fail_silently)
         submissions.remember(level, message)
 
-    def page_path(self, route: str, view: Any, name: str) -> URLPattern:
+    def page_path(self, route: str, view: View, name: str) -> URLPattern:
+        """The URL pattern of a page of our own, named as Django names the model's."""
         name = f"{self.opts.app_label}_{self.opts.model_name}_{name}"
         url: URLPattern = path(route, self.admin_site.admin_view(view), name=name)
         return next(without_request_transaction([url]))
 
     def page_url(
-        self, name: str, *args: str, model: type[Model] | None = None, **query: Any
+        self, name: str, *args: str, model: type[Model] | None = None, **query: object
     ) -> str | None:
         """The URL of a page of this site, or None if its model is not registered there."""
         opts = (model or self.model)._meta
@@ -171,10 +147,11 @@ class Pages(ModelAdmin):
             url = reverse(view, args=args, current_app=self.admin_site.name)
         except NoReverseMatch:
             return None
-        query = {name: value for name, value in query.items() if value is not None}
-        return f"{url}?{urlencode(query)}" if query else url
+        given = {name: str(value) for name, value in query.items() if value is not None}
+        return f"{url}?{urlencode(given)}" if given else url
 
     def may_view(self, request: HttpRequest, model: type[Model]) -> bool:
+        """Whether the model has an admin on this site which the user may open."""
         site = self.admin_site
         return site.is_registered(model) and (
             site.get_model_admin(model).has_view_or_change_permission(request)
@@ -184,56 +161,61 @@ class Pages(ModelAdmin):
         """Whether the user may run a task with arguments of their own, or at times of their own."""
         return getattr(request.user, "is_superuser", False) or is_schedulable(path)
 
-    def list_url(self, request: HttpRequest, model: type[Model], **query: Any) -> str | None:
+    def list_url(self, request: HttpRequest, model: type[Model], **query: object) -> str | None:
         """A link to another list, for a user who may follow it."""
         allowed = self.may_view(request, model)
         return self.page_url("changelist", model=model, **query) if allowed else None
 
-    def groups_page_url(self, request: HttpRequest, queue: str | None) -> str | None:
+    def report_url(self, request: HttpRequest, name: str, **query: object) -> str | None:
+        """A link to the Groups or Campaigns page, for a user who may follow it."""
         allowed = self.may_view(request, QueueState)
-        return self.page_url("groups", model=QueueState, queue=queue) if allowed else None
-
-    def campaigns_page_url(self, request: HttpRequest) -> str | None:
-        allowed = self.may_view(request, QueueState)
-        return self.page_url("campaigns", model=QueueState) if allowed else None
+        return self.page_url(name, model=QueueState, **query) if allowed else None
 
     def visible_urls(
-        self, request: HttpRequest, model: Any, using: str, ids: Sequence[int]
+        self, request: HttpRequest, model: type[Model], using: str, ids: Sequence[int]
     ) -> dict[int, str]:
         """The URLs of those rows that the table's own admin would show to this user."""
         if not (ids and self.may_view(request, model)):
             return {}
-        owner: Any = self.admin_site.get_model_admin(model)
+        owner = self.admin_site.get_model_admin(model)
         if not hasattr(owner, "row_url"):
             return {}
         rows = owner.get_queryset(request).using(using).select_related(None).only("pk")
         return {pk: owner.row_url(row) for pk, row in rows.in_bulk(ids).items()}
 
-    def render_page(self, request: HttpRequest, template: str, **context: Any) -> TemplateResponse:
+    def render_page(
+        self, request: HttpRequest, template: str, **context: object
+    ) -> TemplateResponse:
         request.current_app = self.admin_site.name
-        shared = page_context(self, request)
+        shared = _theme_context(self, request)
         if isinstance(context.get("original"), Promise):  # Unfold takes all but a str for a row
             context["original"] = str(context["original"])
         return TemplateResponse(request, f"{TEMPLATES}/{template}.html", shared | context)
 
-    def render_form(self, request: HttpRequest, form: BaseForm, **context: Any) -> TemplateResponse:
-        laid_out, media = admin_form(self, form), self.media + form.media
+    def render_form(
+        self, request: HttpRequest, form: BaseForm, **context: object
+    ) -> TemplateResponse:
+        laid_out, media = _laid_out(self, form), self.media + form.media
         return self.render_page(
             request, "form", form=form, adminform=laid_out, media=media, **context
         )
 
     # Hooks that actions call
 
-    def to_act_on(self, request: HttpRequest, rows: QuerySet[Any]) -> QuerySet[Any]:
+    def to_act_on(self, request: HttpRequest, rows: QuerySet[Model]) -> QuerySet[Model]:
+        """The chosen rows as an action is to get them."""
         return rows
 
-    def for_list(self, rows: QuerySet[Any]) -> QuerySet[Any]:
+    def for_list(self, rows: QuerySet[Model]) -> QuerySet[Model]:
+        """The rows without the columns that are too large to load for a list."""
         return rows
 
-    def identity(self, row: Any) -> object:
+    def identity(self, row: Model) -> object:
+        """What the rows have in common that share one entry in the log."""
         return row.pk
 
-    def object_id(self, row: Any) -> str:
+    def object_id(self, row: Model) -> str:
+        """What stands for the row in its URL and in the log."""
         return str(row.pk)
 
     def too_late(self, count: int) -> str:
@@ -247,7 +229,7 @@ class Pages(ModelAdmin):
         )
         return note % count
 
-    def log_keys(self, entry: LogEntry, rows: QuerySet[Any]) -> None:
+    def log_keys(self, entry: LogEntry, rows: QuerySet[Model]) -> None:
         """Record the rows that one entry of the log is about, for their own histories."""
 
     def write_log(
@@ -279,11 +261,11 @@ class ReportAdmin(Pages):
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
 
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+    def has_delete_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
         return False
 
     def changelist_view(
-        self, request: HttpRequest, extra_context: dict[str, Any] | None = None
+        self, request: HttpRequest, extra_context: Context | None = None
     ) -> HttpResponse:
         require(self.has_view_or_change_permission(request))
         may_change = self.has_change_permission(request)
@@ -294,7 +276,8 @@ class ReportAdmin(Pages):
         context = {"title": capfirst(self.opts.verbose_name_plural), "may_change": may_change}
         return self.report(request, context | (extra_context or {}))
 
-    def report(self, request: HttpRequest, context: dict[str, Any]) -> HttpResponse:
+    def report(self, request: HttpRequest, context: Context) -> HttpResponse:
+        """Draw the page."""
         raise NotImplementedError
 
     def act(self, request: HttpRequest, action: str) -> None:
@@ -302,19 +285,32 @@ class ReportAdmin(Pages):
         raise NotImplementedError
 
 
-# JOINED The server's side of refresh.js, which fetches a page again and swaps its figures.
-
-HEADER = "X-Delayqueue-Refresh"
-SECONDS = 15
-
-
-def refresh_context(request: HttpRequest) -> dict[str, Any]:
-    found: dict[str, Any] = {
-        # Exact counts read every row, which nobody should leave running by accident.
-        "refresh_seconds": None if "all" in request.GET else SECONDS,
-        "drawn_at": dateformat.format(display.local(clock.now()), "H:i:s T"),
+def _theme_context(model_admin: Pages, request: HttpRequest) -> Context:
+    """The variables that a theme expects, as Django gives its change form and change list."""
+    opts = model_admin.opts
+    return {
+        **model_admin.admin_site.each_context(request),
+        "opts": opts,
+        "app_label": opts.app_label,
+        "media": model_admin.media,
+        "subtitle": None,
+        "preserved_filters": model_admin.get_preserved_filters(request),
+        "has_view_permission": model_admin.has_view_or_change_permission(request),
+        # The pages have their own buttons, so a theme is to draw none.
+        **dict.fromkeys(("has_add_permission", "has_change_permission"), False),
+        **dict.fromkeys(("has_delete_permission", "has_editable_inline_admin_formsets"), False),
+        **dict.fromkeys(("add", "change", "is_popup", "save_as", "save_on_top"), False),
+        "is_popup_var": IS_POPUP_VAR,
+        "to_field_var": TO_FIELD_VAR,
+        "adminform": _laid_out(model_admin, forms.Form()),
+        "inline_admin_formsets": [],
+        "errors": [],
+        "cl": {"opts": opts, "model": model_admin.model, "model_admin": model_admin},
+        # Without it Django adds an inline style, which `default-src 'self'` refuses.
+        "actions_on_top": True,
     }
-    if HEADER in request.headers:
-        # Drawing the user's notices would use them up, and they are meant for another tab.
-        found["messages"] = []
-    return found
+
+
+def _laid_out(model_admin: Pages, form: forms.BaseForm) -> helpers.AdminForm:
+    fieldsets: Any = [(None, {"fields": [field.name for field in form.visible_fields()]})]
+    return helpers.AdminForm(form, fieldsets, {}, model_admin=model_admin)  # type: ignore[arg-type]

@@ -1,139 +1,29 @@
 """Running an action on one row, on a selection, or on all the rows that match the filters."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from datetime import datetime
-from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from django import forms
 from django.contrib import messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.models import CHANGE, DELETION
 from django.db import IntegrityError
-from django.db.models import Q, QuerySet
+from django.db.models import Model, QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.utils.translation import gettext, ngettext, ngettext_lazy
+from django.utils.translation import gettext, ngettext
 
-from ..campaigns import steering
-from ..core import clock
 from ..core.utils import grouped
-from ..db.columns import shape_of
 from ..exceptions import DelayQueueError
-from ..lifecycle import bulk, trail
 from ..models.querysets import in_state
-from ..status.counting import Count, count_up_to
+from ..status.counting import count_up_to
 from . import display
-from .base import COUNT_LIMIT
+from .base import COUNT_LIMIT, Pages
+from .display import Text
+from .surprises import Surprise, are_accepted
 
-# JOINED What an operator is told before an action, because it would send what they may not
-# JOINED expect.
-
-Rows = QuerySet[Any]
-
-
-class Surprise(NamedTuple):
-    name: str
-    """The form posts it back to show that the text was seen. Another time has another name."""
-    text: str
-
-
-def are_accepted(request: HttpRequest, surprises: Iterable[Surprise]) -> bool:
-    return all(each.name in request.POST.getlist("warned") for each in surprises)
-
-
-def of_time(at: datetime | None) -> Iterator[Surprise]:
-    if at is not None and clock.to_ms(at) <= clock.now_ms():
-        text = gettext("%s is in the past. What is due then will go out at once.")
-        yield Surprise(f"past {clock.to_ms(at)}", text % display.exact(at))
-
-
-def of_rescheduling(
-    rows: Rows, at: datetime | None = None, offset: float | None = None, force: bool = False
-) -> Iterator[Surprise]:
-    """Before the form is filled in, there is neither a time nor an offset."""
-    rows = rows if force else rows.exclude(in_state("running"))
-    yield from of_time(at)
-    if offset is not None:
-        due = Q(scheduledAt__lte=clock.now_ms() - round(offset * 1000))
-        text = ngettext_lazy(
-            "That puts %(count)s message in the past, so it will go out at once.",
-            "That puts %(count)s messages in the past, so they will go out at once.",
-            "number",
-        )
-        yield from _about(_count(rows.filter(due)), f"offset {offset}", text)
-    elif shape_of(rows.model).has_keys:
-        yield from of_ending_holds(rows)
-    else:
-        text = ngettext_lazy(
-            "%(count)s message has succeeded already. With a new time it is sent a second time.",
-            "%(count)s messages have succeeded already. With a new time they are sent again.",
-            "number",
-        )
-        done = rows.filter(lastOutcome="succeeded", scheduledAt__isnull=True)
-        yield from _about(_count(done), "succeeded", text)
-
-
-def of_ending_holds(rows: Rows) -> Iterator[Surprise]:
-    text = ngettext_lazy(
-        "%(count)s message is on hold. A new time takes it off hold.",
-        "%(count)s messages are on hold. A new time takes them off hold.",
-        "number",
-    )
-    yield from _about(_count(rows.filter(in_state("held"))), "held", text)
-
-
-def of_unholding(rows: Rows) -> Iterator[Surprise]:
-    now = clock.now_ms()
-
-    def fell_due(events: Any, first_due: datetime) -> bool:
-        if (entry := trail.due_time_entry(events)) is None:  # held by an earlier version
-            return clock.to_ms(first_due) <= now
-        return bool(entry["at"] < entry["due"] <= now)
-
-    text = ngettext_lazy(
-        "%(count)s message fell due while it was held, so it will go out at once.",
-        "%(count)s messages fell due while they were held, so they will go out at once.",
-        "number",
-    )
-    count = _count_if(fell_due, rows.filter(in_state("held")), "trail", "scheduledAtInitially")
-    yield from _about(count, "overdue", text)
-
-
-def of_retrying(rows: Rows) -> Iterator[Surprise]:
-    now = clock.now_ms()
-
-    def was_due_later(events: Any, first_due: datetime) -> bool:
-        entry = trail.due_time_entry(events)
-        return bool((entry["due"] if entry else clock.to_ms(first_due)) > now)
-
-    text = ngettext_lazy(
-        "%(count)s cancelled message was not due until later, but will go out at once.",
-        "%(count)s cancelled messages were not due until later, but will go out at once.",
-        "number",
-    )
-    cancelled = rows.filter(outcome="cancelled")
-    count = _count_if(was_due_later, cancelled, "trail", "scheduledAtInitially")
-    yield from _about(count, "early", text)
-
-
-def _about(count: Count, name: str, text: Any) -> Iterator[Surprise]:
-    if count.value:
-        yield Surprise(name, text % {"number": count.value, "count": display.number(count)})
-
-
-def _count(rows: Rows) -> Count:
-    return count_up_to(rows, "pk", COUNT_LIMIT)
-
-
-def _count_if(test: Callable[..., bool], rows: Rows, *columns: str) -> Count:
-    """For what no database can be asked. `test` takes the values of the columns."""
-    chunks = ([pk for (pk,) in chunk] for chunk in bulk.walk(rows))
-    table = rows.model._base_manager.using(rows.db)
-    values = chain.from_iterable(table.filter(pk__in=ids).values_list(*columns) for ids in chunks)
-    found = sum(1 for _ in islice((each for each in values if test(*each)), COUNT_LIMIT + 1))
-    return Count(min(found, COUNT_LIMIT), found > COUNT_LIMIT)
-
+Values = dict[str, Any]
+"""A form's values, by the names of its fields."""
 
 NAMED = 10
 _CARRIED = (ACTION_CHECKBOX_NAME, "select_across", "q", "seen")
@@ -145,23 +35,23 @@ class Action:
 
     apply: Callable[..., int]
     """Takes the rows and the form's values, and returns how many it has changed."""
-    short_description: Any
-    done: Any
+    short_description: Text
+    done: Text
     """A plural message that takes the count."""
     form: type[forms.Form] = forms.Form
-    warning: Any = None
+    warning: Text | None = None
     """If set, the action always asks for confirmation."""
     permission: str = "change"
     suits: Callable[[Any], bool] = lambda row: True
     """Whether a row's own page has a button for it."""
-    passes_over: Any = None
+    passes_over: Text | None = None
     """Shown when some rows were not changed, to say why."""
     can_force: bool = True
-    caveat: Callable[[QuerySet[Any]], str | None] = lambda rows: None
+    caveat: Callable[[QuerySet[Model]], str | None] = lambda rows: None
     """Asked before the rows are changed, for a note on what that will not achieve."""
-    surprises: Callable[[QuerySet[Any], dict[str, Any]], Iterable[Surprise]] = lambda *_: ()
+    surprises: Callable[[QuerySet[Model], Values], Iterable[Surprise]] = lambda *_: ()
     """Takes the rows and the form's values, if any yet. Each has to be seen before it acts."""
-    initial: Callable[[QuerySet[Any]], dict[str, Any]] = lambda rows: {}
+    initial: Callable[[QuerySet[Model]], Values] = lambda rows: {}
     """The values that its form opens with."""
 
     @property
@@ -176,16 +66,18 @@ class Action:
         return [self.permission]
 
     def __call__(
-        self, model_admin: Any, request: HttpRequest, rows: QuerySet[Any]
+        self, model_admin: Pages, request: HttpRequest, rows: QuerySet[Model]
     ) -> HttpResponse | None:
         return _Run(self, model_admin, request, rows).respond()
 
 
-def action(label: Any, done: Any, **options: Any) -> Callable[[Callable[..., int]], Action]:
+def action(label: Text, done: Text, **options: Any) -> Callable[[Callable[..., int]], Action]:
+    """Make an `Action` of a function that changes rows and returns how many."""
     return lambda apply: Action(apply, label, done, **options)
 
 
 def force_field() -> forms.Field:
+    """The checkbox that lets an action reach running messages."""
     return forms.BooleanField(
         label=gettext("Include running messages"),
         required=False,
@@ -198,8 +90,10 @@ def force_field() -> forms.Field:
 
 
 class _Run:
+    """One request for an action: it asks for confirmation if need be, or acts and reports."""
+
     def __init__(
-        self, action: Action, model_admin: Any, request: HttpRequest, rows: QuerySet[Any]
+        self, action: Action, model_admin: Pages, request: HttpRequest, rows: QuerySet[Model]
     ) -> None:
         self.action, self.admin, self.request = action, model_admin, request
         self.rows = rows.order_by()
@@ -238,7 +132,7 @@ class _Run:
         lead = ngettext("This applies to %s message:", "This applies to %s messages:", count.value)
         carried = [(name, value) for name in _CARRIED for value in self.request.POST.getlist(name)]
         own = {"action": self.action.name, "index": 0, "confirmed": 1, "announced": count.value}
-        response: HttpResponse = self.admin.render_form(
+        return self.admin.render_form(
             self.request,
             form,
             title=self.action.short_description,
@@ -253,9 +147,10 @@ class _Run:
             hidden=[*carried, *own.items()],
             back=self.request.get_full_path(),
         )
-        return response
 
-    def _carry_out(self, form: forms.Form, values: dict[str, Any]) -> None:
+    def _carry_out(self, form: forms.Form, values: Values) -> None:
+        from ..campaigns import steering  # late, so that a process starts without it
+
         given = [_as_typed(form[name]) for name in values if form[name].data]
         text = ". ".join([str(self.action.short_description), *given]) + "."
         rows = self.admin.to_act_on(self.request, self.rows)
@@ -279,7 +174,7 @@ class _Run:
         ids = set(self.request.POST.getlist(ACTION_CHECKBOX_NAME))
         if self.on_all or (matching := self.rows.count()) >= len(ids):
             return 0
-        table: QuerySet[Any] = self.admin.get_queryset(self.request).using(self.rows.db)
+        table = self.admin.get_queryset(self.request).using(self.rows.db)
         return table.filter(pk__in=ids).count() - matching
 
     def _report_missing(self, found: int, unmatched: int) -> None:
@@ -304,8 +199,8 @@ class _Run:
     def _tell(self, level: int, text: str) -> None:
         self.admin.message_user(self.request, text, level)
 
-    def _on_all(self, rows: QuerySet[Any], values: dict[str, Any], text: str) -> tuple[int, int]:
-        """Writes a single log entry, and does so first, in case the action fails part way."""
+    def _on_all(self, rows: QuerySet[Model], values: Values, text: str) -> tuple[int, int]:
+        """Act on all matches. Its one log entry is written first, in case it fails part way."""
         query = "&".join(f"{name}={value}" for name, value in self.request.GET.items())
         subject = gettext("All that match ?%s") % query if query else gettext("All")
         entry = self.admin.write_log(self.request, subject, text, flag=self._flag)
@@ -317,8 +212,8 @@ class _Run:
         entry.save(update_fields=["change_message"])
         return changed, max(matching - changed, 0)
 
-    def _on_each(self, rows: QuerySet[Any], values: dict[str, Any], text: str) -> tuple[int, int]:
-        """One key at a time, so that the log names only those that did change."""
+    def _on_each(self, rows: QuerySet[Model], values: Values, text: str) -> tuple[int, int]:
+        """Act on one key at a time, so that the log names only those that did change."""
         selected = list(self.admin.for_list(self.rows))
         changed = 0
         for same in grouped(selected, self.admin.identity).values():

@@ -1,10 +1,10 @@
-"""Values as people read them. Whatever comes from a table is escaped here."""
+"""Times, numbers, states and errors as people read them. Whatever is from a table is escaped."""
 
 import json
 import logging
 import re
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING
 
 from django.db import IntegrityError
 from django.utils import dateformat, formats, timezone
@@ -15,8 +15,16 @@ from django.utils.translation import gettext, ngettext_lazy
 from django.utils.translation import gettext_lazy as _
 
 from ..core import clock
-from ..models.columns import state_of
+from ..models import ArchivedMessage
+from ..models.columns import Claimable, state_of
 from ..status.counting import Count
+
+if TYPE_CHECKING:
+    from django_stubs_ext import StrOrPromise
+
+    Text = StrOrPromise
+else:
+    Text = str
 
 STATES = {
     "due": _("due"),
@@ -26,6 +34,7 @@ STATES = {
     "blocked": _("blocked"),
     "held": _("held"),
 }
+_SHORT_UNITS = ((86400, _("%d d")), (3600, _("%d h")), (60, _("%d min")), (1, _("%d s")))
 _UNITS = (
     (365 * 86400, ngettext_lazy("%d year", "%d years")),
     (86400, ngettext_lazy("%d day", "%d days")),
@@ -34,77 +43,6 @@ _UNITS = (
     (1, ngettext_lazy("%d second", "%d seconds")),
 )
 
-
-def span(seconds: float) -> str:
-    """Rounded to one unit. Django's `timesince` has no seconds, and a queue's waits are short."""
-    size, words = next((unit for unit in _UNITS if seconds >= unit[0] * 0.99), _UNITS[-1])
-    return str(words % round(seconds / size))
-
-
-def relative(moment: datetime) -> str:
-    seconds = (clock.to_ms(moment) - clock.now_ms()) / 1000
-    if abs(seconds) < 1:
-        return gettext("now")
-    phrase = gettext("in %(span)s") if seconds > 0 else gettext("%(span)s ago")
-    return phrase % {"span": span(abs(seconds))}
-
-
-def local(moment: datetime) -> datetime:
-    return timezone.localtime(moment) if timezone.is_aware(moment) else moment
-
-
-def exact(moment: datetime) -> str:
-    moment = local(moment)
-    return f"{formats.date_format(moment)}, {dateformat.format(moment, 'H:i:s T')}"
-
-
-def when(moment: datetime | None) -> SafeString | None:
-    """For lists: "in 3 hours", with the exact time as its tooltip."""
-    if moment is None:
-        return None
-    html = '<time class="dq-time" datetime="{}" title="{}">{}</time>'
-    return format_html(html, local(moment).isoformat(), exact(moment), relative(moment))
-
-
-def when_exactly(moment: datetime | None) -> SafeString | None:
-    if moment is None:
-        return None
-    html = '<time class="dq-time" datetime="{}">{}</time> <span class="quiet">({})</span>'
-    return format_html(html, local(moment).isoformat(), exact(moment), relative(moment))
-
-
-def badge(state: str, label: object) -> SafeString:
-    return format_html('<span class="dq-badge dq-{}">{}</span>', state, label)
-
-
-def state_badge(row: Any) -> SafeString:
-    state = state_of(row)
-    return badge(state, STATES[state])
-
-
-def outcome_badge(row: Any) -> SafeString:
-    return badge(row.outcome, row.get_outcome_display())
-
-
-def number(count: Count) -> str:
-    return formats.number_format(count.value, force_grouping=True) + ("+" if count.capped else "")
-
-
-def error_cell(traceback: str | None) -> SafeString | None:
-    line = headline(traceback)
-    return format_html('<span class="dq-error" title="{0}">{0}</span>', line) if line else None
-
-
-def headline(traceback: str | None) -> str | None:
-    """The line that names the exception: the first after the last of the indented frames."""
-    lines = (traceback or "").strip().splitlines()
-    frames = [index for index, line in enumerate(lines) if line.startswith('  File "')]
-    after = lines[frames[-1] :] if frames else lines
-    line = next((line for line in after if line[:1].strip()), lines[-1] if lines else None)
-    return line and Truncator(line).chars(120)
-
-
-# JOINED Errors in people's words. The API's own are for programmers, and name Python's types.
 
 logger = logging.getLogger("django_delayqueue")
 
@@ -122,15 +60,113 @@ _MISSING = re.compile(r"is not a valid \w+: [\w.<>]+\(\) missing \d+ required [\
 _EXCEPTION_NAME = re.compile(r"\b\w*(?:Error|Exception): ")
 
 
+def span(seconds: float) -> str:
+    """A length of time in one unit: "3 hours". Django's `timesince` has no seconds."""
+    size, words = next((unit for unit in _UNITS if seconds >= unit[0] * 0.99), _UNITS[-1])
+    return str(words % round(seconds / size))
+
+
+def short_span(seconds: float) -> str:
+    """A length of time for a narrow column: "3 h"."""
+    size, unit = next((each for each in _SHORT_UNITS if seconds >= 2 * each[0]), _SHORT_UNITS[-1])
+    return str(unit % round(seconds / size))
+
+
+def duration(seconds: float) -> str:
+    """A length of time that may be only milliseconds."""
+    return gettext("%d ms") % round(seconds * 1000) if seconds < 2 else span(seconds)
+
+
+def relative(moment: datetime) -> str:
+    """How far a time is from now: "in 3 hours" or "2 days ago"."""
+    seconds = (clock.to_ms(moment) - clock.now_ms()) / 1000
+    if abs(seconds) < 1:
+        return gettext("now")
+    phrase = gettext("in %(span)s") if seconds > 0 else gettext("%(span)s ago")
+    return phrase % {"span": span(abs(seconds))}
+
+
+def local(moment: datetime) -> datetime:
+    return timezone.localtime(moment) if timezone.is_aware(moment) else moment
+
+
+def exact(moment: datetime) -> str:
+    moment = local(moment)
+    return f"{formats.date_format(moment)}, {dateformat.format(moment, 'H:i:s T')}"
+
+
+def when(moment: datetime | None) -> SafeString | None:
+    """A time for a list: "in 3 hours", with the exact time as its tooltip."""
+    if moment is None:
+        return None
+    html = '<time class="dq-time" datetime="{}" title="{}">{}</time>'
+    return format_html(html, local(moment).isoformat(), exact(moment), relative(moment))
+
+
+def when_exactly(moment: datetime | None) -> SafeString | None:
+    """The exact time, followed by how far it is from now."""
+    if moment is None:
+        return None
+    html = '<time class="dq-time" datetime="{}">{}</time> <span class="quiet">({})</span>'
+    return format_html(html, local(moment).isoformat(), exact(moment), relative(moment))
+
+
+def badge(state: str, label: object) -> SafeString:
+    return format_html('<span class="dq-badge dq-{}">{}</span>', state, label)
+
+
+def state_badge(row: Claimable) -> SafeString:
+    state = state_of(row)
+    return badge(state, STATES[state])
+
+
+def outcome_badge(row: ArchivedMessage) -> SafeString:
+    return badge(row.outcome, row.get_outcome_display())
+
+
+def number(count: Count) -> str:
+    """A count as "1,000", or as "1,000+" if counting stopped early."""
+    return formats.number_format(count.value, force_grouping=True) + ("+" if count.capped else "")
+
+
+def whole(value: float) -> str:
+    """A number, rounded and with its digits grouped."""
+    return number(Count(round(value)))
+
+
+def rate(per_minute: float) -> str:
+    """A rate, with a decimal while it is small, so that a trickle is not shown as nothing."""
+    if per_minute >= 10 or per_minute == 0:
+        return whole(per_minute)
+    return formats.number_format(f"{max(per_minute, 0.1):.1f}".removesuffix(".0"))
+
+
+def error_cell(traceback: str | None) -> SafeString | None:
+    line = headline(traceback)
+    return format_html('<span class="dq-error" title="{0}">{0}</span>', line) if line else None
+
+
+def headline(traceback: str | None) -> str | None:
+    """The line that names the exception: the first after the last of the indented frames."""
+    lines = (traceback or "").strip().splitlines()
+    frames = [index for index, line in enumerate(lines) if line.startswith('  File "')]
+    after = lines[frames[-1] :] if frames else lines
+    line = next((line for line in after if line[:1].strip()), lines[-1] if lines else None)
+    return line and Truncator(line).chars(120)
+
+
+# Errors in people's words. The API's own are for programmers, and name Python's types.
+
+
 def json_problem(data: str | bytes) -> str | None:
-    """Why it is not JSON, or None if it is."""
+    """Why the data is not JSON, or None if it is."""
     try:
         json.loads(data if isinstance(data, str) else data.decode())
     except json.JSONDecodeError as error:
         if not error.doc.strip():
             return gettext("It is empty. In JSON, nothing is written as null.")
-        place = {"line": error.lineno, "column": error.colno}
-        return gettext("It is not valid JSON: look at line %(line)d, column %(column)d.") % place
+        where = {"line": error.lineno, "column": error.colno}
+        return gettext("It is not valid JSON: look at line %(line)d, column %(column)d.") % where
     except UnicodeDecodeError:
         return gettext("It is not text.")
     except ValueError:
@@ -141,7 +177,7 @@ def json_problem(data: str | bytes) -> str | None:
 
 
 def payload_problem(error: Exception) -> str:
-    """What a serializer has refused."""
+    """Why a serializer has refused a payload."""
     if "UnicodeDecodeError" in (text := str(error)):
         return gettext("The payload cannot be decoded: it is not text.")
     if "Out of range float" in text:
@@ -156,6 +192,7 @@ def _in_words(types: re.Match[str]) -> str:
 
 
 def write_problem(error: Exception) -> str:
+    """Why a write failed. The database's own words go only to the server's log."""
     if not isinstance(error, IntegrityError):
         return payload_problem(error)
     logger.warning("The database refused a change made in the admin: %s", error)

@@ -1,48 +1,132 @@
 """What the page of a message says about it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeGuard
+from functools import partial
+from typing import TYPE_CHECKING, TypeGuard
 
 from django.contrib.admin.utils import display_for_field
+from django.db.models import Field, Model
 from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
 from django.utils.text import capfirst
 from django.utils.translation import gettext, ngettext
 
 from ..core import clock
+from ..db.columns import shape_of
 from ..db.store import Store
 from ..groups import blocked, status
 from ..lifecycle.keys import EARLIER_RUN
 from ..lifecycle.requeue import is_outdated
 from ..lifecycle.trail import due_time_entry, last_declined
-from ..models import ArchivedMessage, DelayedMessage, QueueState, WorkerRecord
+from ..models import (
+    AbstractDelayedMessage,
+    ArchivedMessage,
+    DelayedMessage,
+    QueueState,
+    WorkerRecord,
+)
 from ..models.columns import state_of
 from ..models.fields import EpochField
+from ..queues import Queue
 from ..status import inventory
 from . import display, payloads
-from .base import Pages
+from .base import Context, Message, Pages, alias_of, db_parameter
+from .display import Text
 
-Fact = tuple[str, Any]
+if TYPE_CHECKING:
+    from .detail import DetailPages
+
+NAMED = 10
+
+Fact = tuple[Text, object]
+"""A label and a value."""
 
 
-def of_fields(row: Any, *names: str) -> Iterator[Fact]:
+def describe(pages: "DetailPages", request: HttpRequest, row: Message) -> Context:
+    """The page's notes, facts, links, longer texts and trail."""
+    if isinstance(row, ArchivedMessage):
+        context = _of_finished(pages, request, row)
+    else:
+        context = _of_live(pages, request, row)
+    return context | {
+        "payload": payloads.of_message(Queue.of_kind(row.pKind), row.payload),
+        "call": payloads.as_call(row.pKind, row.payload),
+        "blocks": list(_longer_texts(row)),
+        "trail": list(_trail(row)),
+    }
+
+
+def _of_live(pages: "DetailPages", request: HttpRequest, row: AbstractDelayedMessage) -> Context:
+    due = gettext("Lease ends") if row.is_running else gettext("Due")
+    has_time = state_of(row) not in ("held", "blocked")
+    finished = partial(pages.list_url, request, ArchivedMessage)
+    in_group = None if row.group is None else finished(**pages.same_group(row))
+    return {
+        "notes": [*_waits(pages, request, row), *_obstacles(row)],
+        "facts": [
+            (gettext("State"), display.state_badge(row)),
+            *_memberships(pages, row),
+            *([(due, display.when_exactly(row.scheduledAt))] if has_time else []),
+            *_shared(row),
+            (gettext("Format"), payloads.format_name(row.pKind)),
+            *_of_fields(row, *(field.name for field in shape_of(pages.model).own_fields)),
+        ],
+        "links": [
+            (gettext("Finished with this key"), finished(**pages.same_key(row))),
+            (gettext("Finished in this group"), in_group),
+        ],
+    }
+
+
+def _of_finished(pages: "DetailPages", request: HttpRequest, row: ArchivedMessage) -> Context:
+    same_key = pages.same_key(row)
+    live = partial(pages.list_url, request, Queue.of_kind(row.pKind).model or DelayedMessage)
+    in_group = None if row.group is None else live(**pages.same_group(row))
+    return {
+        "notes": list(_of_dead_letter(row)),
+        "facts": [
+            (gettext("Outcome"), display.outcome_badge(row)),
+            *_memberships(pages, row),
+            *_of_fields(row, "errorSummary", "finishedAt", "startedAt"),
+            *_shared(row),
+            *_of_fields(row, "exportedAt"),
+            (gettext("Format"), payloads.format_name(row.pKind)),
+        ],
+        "links": [
+            (gettext("Live with this key"), live(**same_key)),
+            (
+                gettext("Finished with this key"),
+                pages.page_url("changelist", **same_key),
+            ),
+            (gettext("Live in this group"), in_group),
+        ],
+    }
+
+
+def _memberships(pages: "DetailPages", row: Message) -> Iterator[Fact]:
+    """Its queue, and its group and campaign as links to their rows in this table."""
+    yield gettext("Queue"), row.queue_name
+    if group := pages.group_link(row):
+        yield gettext("Group"), group
+    if row.campaign is not None:
+        url = pages.page_url("changelist", campaign=row.campaign, db=db_parameter(row._state.db))
+        yield gettext("Campaign"), format_html('<a href="{}">{}</a>', url, row.campaign)
+
+
+def _of_fields(row: Model, *names: str) -> Iterator[Fact]:
     """The label and the value of each of these fields that has one."""
     for name in names:
         field, value = row._meta.get_field(name), getattr(row, name)
-        if value is not None:
+        if isinstance(field, Field) and value is not None:
             is_time = isinstance(field, EpochField)
             shown = display.when_exactly(value) if is_time else display_for_field(value, field, "")
-            yield capfirst(field.verbose_name), shown
+            yield str(capfirst(field.verbose_name)), shown
 
 
-def format_of(row: Any) -> Fact:
-    return gettext("Format"), payloads.format_name(row.pKind)
-
-
-def shared(row: Any) -> Iterator[Fact]:
-    """Those that live and finished messages both have."""
+def _shared(row: Message) -> Iterator[Fact]:
+    """The facts that live and finished messages both have."""
     counts = [name for name in ("failureCount", "lapseCount") if getattr(row, name)]
-    yield from of_fields(row, "priority", "attemptCount", *counts, "lastAttemptAt", "lockOwner")
+    yield from _of_fields(row, "priority", "attemptCount", *counts, "lastAttemptAt", "lockOwner")
     progress = row.progress if isinstance(row.progress, dict) else {}
     done, total = progress.get("done"), progress.get("total")
     if total:
@@ -50,25 +134,25 @@ def shared(row: Any) -> Iterator[Fact]:
         yield gettext("Progress"), format_html(bar, done, total)
     elif done is not None:
         yield gettext("Progress"), done
-    yield from of_fields(row, "scheduledAtInitially", "createdAt", "expiresAt", "replyTo")
+    yield from _of_fields(row, "scheduledAtInitially", "createdAt", "expiresAt", "replyTo")
 
 
-def blocks(row: Any) -> Iterator[tuple[str, payloads.Shown]]:
+def _longer_texts(row: Message) -> Iterator[tuple[str, payloads.Shown]]:
     """The longer texts, other than the payload."""
     if row.lastError:
         yield gettext("Last error"), payloads.Shown(row.lastError)
-    if getattr(row, "result", None) is not None:
+    if isinstance(row, ArchivedMessage) and row.result is not None:
         yield gettext("Result"), payloads.of_value(row.result)
     if row.headers:
         yield gettext("Headers"), payloads.of_value(row.headers)
     if row.context:
         yield gettext("Context"), payloads.of_value(row.context)
-    if getattr(row, "source", None):
+    if isinstance(row, ArchivedMessage) and row.source:
         yield gettext("Its own table"), payloads.of_value(row.source)
 
 
-def trail(row: Any) -> Iterator[dict[str, Any]]:
-    """Newest first. Another program may have written anything here."""
+def _trail(row: Message) -> Iterator[Context]:
+    """The trail's entries, newest first. Another program may have written anything there."""
     entries = row.trail if isinstance(row.trail, list) else []
     for entry in reversed([dict(entry) for entry in entries if isinstance(entry, dict)]):
         at, due = entry.pop("at", None), entry.pop("due", None)
@@ -87,11 +171,11 @@ def trail(row: Any) -> Iterator[dict[str, Any]]:
         }
 
 
-def _is_time(value: Any) -> TypeGuard[int]:
+def _is_time(value: object) -> TypeGuard[int]:
     return isinstance(value, int) and 0 <= value <= clock.LATEST
 
 
-def _on_hold(row: Any) -> str:
+def _on_hold(row: AbstractDelayedMessage) -> str:
     entry = due_time_entry(row.trail)
     due_at = entry["due"] if entry else clock.to_ms(row.scheduledAtInitially)
     held = gettext("It is held: it will not run until somebody unholds or reschedules it.")
@@ -101,9 +185,9 @@ def _on_hold(row: Any) -> str:
     return f"{held} {later}"
 
 
-def obstacles(row: Any) -> Iterator[str]:
+def _obstacles(row: AbstractDelayedMessage) -> Iterator[str]:
     """Why a live message has not been handled, or will not be."""
-    state, using = state_of(row), row._state.db
+    state, using = state_of(row), alias_of(row)
     if state == "held":
         yield _on_hold(row)
     entry = last_declined(row.trail)
@@ -125,35 +209,32 @@ def obstacles(row: Any) -> Iterator[str]:
         yield gettext("No live worker serves its queue.")
 
 
-# JOINED What the page of a message says about its group and its key.
-
-NAMED = 10
-
-
-def of_message(pages: Pages, request: HttpRequest, row: Any) -> Iterator[str]:
-    """What a live message waits for."""
+def _waits(pages: Pages, request: HttpRequest, row: AbstractDelayedMessage) -> Iterator[str]:
+    """What a live message waits for in its group, or under its key."""
     if row.lockOwner == EARLIER_RUN:
         yield gettext("It waits until the handler of an earlier message with its key has returned.")
     if row.group is None:
         return
-    using, state = row._state.db, state_of(row)
+    using, state = alias_of(row), state_of(row)
     letters = [] if state == "running" else status.stopping(row.queue_name, using, [row.group])
     if letters:
         names = _links(pages, request, ArchivedMessage, using, [each.pk for each in letters])
         note = gettext("Its group is stopped until this is retried, skipped or discarded: {}.")
         yield format_html(note, names)
     elif state == "blocked" and row.waitsFor is None:  # or else its own handler waits
-        causes = blocked.causes(Store.of_kind(row.pKind, row._meta.concrete_model, using), row)
+        causes = blocked.causes(
+            Store.of_kind(row.pKind, row._meta.concrete_model or type(row), using), row
+        )
         yield from list(_of_causes(pages, request, row, causes)) or [
             gettext("Nothing holds its group back now. It waits for a worker to come to it.")
         ]
 
 
 def _of_causes(
-    pages: Pages, request: HttpRequest, row: Any, causes: blocked.Causes
+    pages: Pages, request: HttpRequest, row: AbstractDelayedMessage, causes: blocked.Causes
 ) -> Iterator[str]:
     def naming(note: str, ids: Sequence[int]) -> str:
-        return format_html(note, _links(pages, request, pages.model, row._state.db, ids))
+        return format_html(note, _links(pages, request, pages.model, alias_of(row), ids))
 
     def timing(note: str, at: int) -> str:
         return format_html(note, display.when_exactly(clock.to_datetime(at)))
@@ -181,7 +262,7 @@ def _of_causes(
 
 
 def visible_links(
-    pages: Pages, request: HttpRequest, model: Any, using: str, ids: Sequence[int]
+    pages: Pages, request: HttpRequest, model: type[Message], using: str, ids: Sequence[int]
 ) -> list[str]:
     """The key and state of each of these messages that the user may view."""
     urls = pages.visible_urls(request, model, using, ids)
@@ -191,13 +272,19 @@ def visible_links(
     for row in (
         model._base_manager.using(using).filter(pk__in=urls).only("pKey", *columns).order_by("pk")
     ):
-        badge = display.state_badge(row) if is_live else display.outcome_badge(row)
+        badge = (
+            display.outcome_badge(row)
+            if isinstance(row, ArchivedMessage)
+            else display.state_badge(row)
+        )
         names.append(format_html('<a href="{}">{}</a> {}', urls[row.pk], row.pKey, badge))
     return names
 
 
-def _links(pages: Pages, request: HttpRequest, model: Any, using: str, ids: Sequence[int]) -> str:
-    """A message that the user may not view is not named."""
+def _links(
+    pages: Pages, request: HttpRequest, model: type[Message], using: str, ids: Sequence[int]
+) -> str:
+    """Links to these messages. Those that the user may not view are counted, and not named."""
     names = visible_links(pages, request, model, using, ids[:NAMED])
     if others := len(ids) - len(names):
         unnamed = ngettext("%d other message", "%d other messages", others)
@@ -205,7 +292,7 @@ def _links(pages: Pages, request: HttpRequest, model: Any, using: str, ids: Sequ
     return format_html_join(", ", "{}", [(name,) for name in names])
 
 
-def of_dead_letter(letter: ArchivedMessage) -> Iterator[str]:
+def _of_dead_letter(letter: ArchivedMessage) -> Iterator[str]:
     if status.is_stopping(letter):
         yield (
             gettext("It stops its group, “%s”, until it is retried, skipped or discarded.")
@@ -215,13 +302,14 @@ def of_dead_letter(letter: ArchivedMessage) -> Iterator[str]:
         yield reason
 
 
-def _table_of(letter: ArchivedMessage) -> Any:
+def _table_of(letter: ArchivedMessage) -> type[AbstractDelayedMessage] | None:
     """The model of the table that it would go back to, or None if that has been removed."""
     label = letter.source["model"] if letter.source else DelayedMessage._meta.label
     return inventory.table_named(label)
 
 
 def why_not_retried(letter: ArchivedMessage) -> str | None:
+    """Why a retry would leave this finished message alone, or None if it would not."""
     same = {"pKind": letter.pKind, "pKey": letter.pKey}
     using, model = letter._state.db, _table_of(letter)
     archive = ArchivedMessage.objects.using(using)

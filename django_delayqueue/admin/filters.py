@@ -1,13 +1,14 @@
 """The filters beside the lists. A value that makes no sense raises ValidationError."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, cast
 
 from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
+from django.contrib.admin.views.main import ChangeList
 from django.core.exceptions import ValidationError
-from django.db.models import Q, QuerySet
+from django.db.models import Model, Q, QuerySet
 from django.http import HttpRequest
 from django.utils.text import Truncator, capfirst
 from django.utils.translation import gettext
@@ -16,12 +17,16 @@ from django.utils.translation import gettext_lazy as _
 from ..core import clock
 from ..db.columns import QueuedShape
 from ..models import ArchivedMessage, Queued
-from ..models.querysets import in_state
+from ..models.querysets import KindQuerySet, in_state
 from ..models.queued import queued_rows
 from ..status.counting import AHEAD, FAILED_FOR_GOOD, falling_due
 from . import display
-from .base import TEMPLATES
+from .base import TEMPLATES, ModelAdmin
+from .display import Text
 from .forms import MomentField
+
+Rows = QuerySet[Model]
+Choices = list[tuple[str, Text]]
 
 HOUR = 3_600_000
 MAX_CHOICES = 50
@@ -32,29 +37,29 @@ BEFORE_BLOCKED = Q(scheduledAt__lt=clock.BLOCKED)
 class Filter(admin.SimpleListFilter):
     """A filter that refuses any value that is not one of its choices."""
 
-    options: dict[str, Any] = {}
+    options: Mapping[str, Text] = {}
 
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+    def lookups(self, request: HttpRequest, model_admin: ModelAdmin) -> Choices:
         return [(value, capfirst(label)) for value, label in self.options.items()]
 
     def has_output(self) -> bool:
         # Django does not apply a filter that it does not show.
         return len(self.lookup_choices) > 1 or self.value() is not None
 
-    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+    def queryset(self, request: HttpRequest, queryset: Rows) -> Rows:
         value = self.value()
         if not value:
             return queryset
         if value not in dict(self.lookup_choices):
             raise self.unknown_choice(value)
-        narrowed: QuerySet[Any] = self.narrow(queryset, value)
-        return narrowed
+        return self.narrow(queryset, value)
 
     def unknown_choice(self, value: str) -> Exception:
         problem = gettext("The filter by %(title)s has no choice “%(value)s”.")
         return ValidationError(problem % {"title": self.title, "value": Truncator(value).chars(50)})
 
-    def narrow(self, rows: Any, value: str) -> Any:
+    def narrow(self, rows: Rows, value: str) -> Rows:
+        """The rows that have the chosen value."""
         raise NotImplementedError
 
 
@@ -62,14 +67,14 @@ class DatabaseFilter(Filter):
     title = _("database")
     parameter_name = "db"
 
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Choices:
         return [(alias, alias) for alias in model_admin.databases()]
 
-    def narrow(self, rows: Any, value: str) -> Any:
+    def narrow(self, rows: Rows, value: str) -> Rows:
         return rows.using(value)
 
-    def choices(self, changelist: Any) -> Iterator[Any]:
-        """A list reads one database, so there is no "All"."""
+    def choices(self, changelist: ChangeList) -> Iterator[Any]:
+        """The databases, without "All", since a list reads only one."""
         for alias, label in self.lookup_choices:
             yield {
                 "selected": alias == changelist.root_queryset.db,
@@ -82,13 +87,13 @@ class QueueFilter(Filter):
     title = _("queue")
     parameter_name = "queue"
 
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Choices:
         # Any name will do: a queue that has just been emptied is not a mistake.
         names = {*model_admin.queue_names(request)[:MAX_CHOICES], self.value() or ""} - {""}
         return [(name, name) for name in sorted(names)]
 
-    def narrow(self, rows: Any, value: str) -> Any:
-        return rows.in_queue(value)
+    def narrow(self, rows: Rows, value: str) -> Rows:
+        return cast("KindQuerySet[Model]", rows).in_queue(value)
 
 
 class StateFilter(Filter):
@@ -96,13 +101,13 @@ class StateFilter(Filter):
     parameter_name = "state"
     options = display.STATES
 
-    def narrow(self, rows: Any, value: str) -> Any:
-        found = getattr(rows, value)()
+    def narrow(self, rows: Rows, value: str) -> Rows:
+        found: Rows = getattr(rows, value)()
         return found.filter(BEFORE_BLOCKED) if value in AHEAD else found
 
 
 class QueuedFilter(Filter):
-    """For a `Queued` model, whose own manager has no `due()`, `running()` and so on."""
+    """Filters a `Queued` model by state. Its own manager has no `due()`, `running()` and so on."""
 
     title = _("queue state")
     parameter_name = "queue_state"
@@ -112,7 +117,7 @@ class QueuedFilter(Filter):
     def unknown_choice(self, value: str) -> Exception:
         return IncorrectLookupParameters()  # what Django's own changelist expects
 
-    def narrow(self, rows: Any, value: str) -> Any:
+    def narrow(self, rows: Rows, value: str) -> Rows:
         if value == "dead":
             return rows.filter(FAILED_FOR_GOOD)
         return rows.filter(pk__in=getattr(queued_rows(rows.model), value)())
@@ -123,18 +128,18 @@ class OutcomeFilter(Filter):
     parameter_name = "outcome"
     options = {**dict(ArchivedMessage.Outcome.choices), "failed": _("failed (dead letters)")}
 
-    def narrow(self, rows: Any, value: str) -> Any:
+    def narrow(self, rows: Rows, value: str) -> Rows:
         return rows.filter(outcome=value)
 
 
 class LinkedFilter(Filter):
     """Selects what a number on a report page has counted. It is shown only once it is in use."""
 
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+    def lookups(self, request: HttpRequest, model_admin: ModelAdmin) -> Choices:
         value = self.value()
         return [] if value is None else [(value, self.label(value))]
 
-    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+    def queryset(self, request: HttpRequest, queryset: Rows) -> Rows:
         value = self.value()
         return queryset if value is None else self.narrow(queryset, value)
 
@@ -151,31 +156,31 @@ class ErrorFilter(LinkedFilter):
     def label(self, value: str) -> str:
         return super().label(value) or gettext("(none recorded)")
 
-    def narrow(self, rows: Any, value: str) -> Any:
+    def narrow(self, rows: Rows, value: str) -> Rows:
         matches = Q(errorSummary=value)
         return rows.filter(matches if value else matches | Q(errorSummary__isnull=True))
 
 
 class CampaignFilter(LinkedFilter):
-    """To list the campaigns as choices would read the whole table for every page."""
+    """Selects one campaign. To offer them all as choices would read the whole table."""
 
     title = _("campaign")
     parameter_name = "campaign"
 
-    def narrow(self, rows: Any, value: str) -> Any:
-        return rows.in_campaign(value)
+    def narrow(self, rows: Rows, value: str) -> Rows:
+        return cast("KindQuerySet[Model]", rows).in_campaign(value)
 
 
 class HolderFilter(LinkedFilter):
     title = _("holder")
     parameter_name = "lease_holder"
 
-    def narrow(self, rows: Any, value: str) -> Any:
+    def narrow(self, rows: Rows, value: str) -> Rows:
         return rows.filter(in_state("running"), lockOwner=value)
 
 
 class FallingDueFilter(LinkedFilter):
-    """An hour is named in UTC, since a local one may happen twice when the clocks go back."""
+    """Selects an hour of the chart. It is named in UTC, since a local hour may happen twice."""
 
     title = _("hour of falling due")
     parameter_name = "falling_due"
@@ -197,7 +202,7 @@ class FallingDueFilter(LinkedFilter):
     def label(self, value: str) -> str:
         return gettext("From %s") % display.exact(clock.to_datetime(self._start(value)))
 
-    def narrow(self, rows: Any, value: str) -> Any:
+    def narrow(self, rows: Rows, value: str) -> Rows:
         start = self._start(value)
         return rows.filter(falling_due(start, start + HOUR, clock.now_ms()))
 
@@ -211,11 +216,11 @@ class TimeFilter(Filter):
 
     template = f"{TEMPLATES}/time_filter.html"
     column: str
-    spans: dict[str, tuple[Any, int, int]]
+    spans: dict[str, tuple[Text, int, int]]
     """For each choice: its label, and its first and last hour, counted from now."""
     bounds = {"after": (_("From"), "gte"), "before": (_("Before"), "lt")}
 
-    def __init__(self, request: HttpRequest, params: dict[str, Any], *args: Any) -> None:
+    def __init__(self, request: HttpRequest, params: dict[str, list[str]], *args: Any) -> None:
         self.given = {name: params.pop(name, [""])[-1] for name in self.bounds}
         self.inputs = [(name, self.bounds[name][0], text) for name, text in self.given.items()]
         replaced = (*self.bounds, self.parameter_name, "p")
@@ -230,19 +235,19 @@ class TimeFilter(Filter):
     def expected_parameters(self) -> list[str | None]:
         return [self.parameter_name, *self.bounds]
 
-    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+    def queryset(self, request: HttpRequest, queryset: Rows) -> Rows:
         for name, text in self.given.items():
             if moment := MomentField(required=False).clean(text):
                 queryset = queryset.filter(**{f"{self.column}__{self.bounds[name][1]}": moment})
         return super().queryset(request, queryset)
 
-    def narrow(self, rows: Any, value: str) -> Any:
+    def narrow(self, rows: Rows, value: str) -> Rows:
         span = [clock.now_ms() + hours * HOUR for hours in self.spans[value][1:]]
         return rows.filter(**{f"{self.column}__range": span})
 
-    def choices(self, changelist: Any) -> Iterator[Any]:
+    def choices(self, changelist: ChangeList) -> Iterator[Any]:
         for value, label in [(None, gettext("All")), *self.lookup_choices]:
-            query = dict.fromkeys(self.bounds) | {self.parameter_name: value}
+            query = dict.fromkeys(self.bounds) | {str(self.parameter_name): value}
             yield {
                 "selected": value == self.value() and not any(self.given.values()),
                 "query_string": changelist.get_query_string(query),
@@ -265,7 +270,7 @@ class DueFilter(TimeFilter):
         "later": (_("later"), 7 * 24, _EVER),
     }
 
-    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+    def queryset(self, request: HttpRequest, queryset: Rows) -> Rows:
         is_used = self.value() or any(self.given.values())
         return super().queryset(request, queryset.filter(BEFORE_BLOCKED) if is_used else queryset)
 

@@ -1,9 +1,9 @@
-"""The forms of the actions, and those that write a payload."""
+"""The forms of the actions and of a payload, whose fields refuse what the queue would refuse."""
 
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from datetime import datetime
+from datetime import date, datetime
 from typing import Any
 
 from django import forms
@@ -18,11 +18,10 @@ from ..lifecycle.exits import as_json
 from ..queues import Queue
 from . import display, payloads
 
-# JOINED Form fields that refuse what the queue would refuse.
-
 
 @contextmanager
 def as_validation_error() -> Iterator[None]:
+    """Turn the queue's refusal of a value into a form's error."""
     try:
         yield
     except InvalidArgument as error:
@@ -30,6 +29,8 @@ def as_validation_error() -> Iterator[None]:
 
 
 class MomentField(forms.DateTimeField):
+    """A date and time within the range that a queue can store."""
+
     default_error_messages = {"invalid": _("Enter a date and time, such as 2031-03-01 14:30.")}
 
     def __init__(self, **options: Any) -> None:
@@ -44,9 +45,9 @@ class MomentField(forms.DateTimeField):
 
 
 class DueField(MomentField):
-    """A date alone is half-typed. Django would take it for midnight."""
+    """A due time. It refuses a date alone as half-typed, which Django would take for midnight."""
 
-    def to_python(self, value: Any) -> Any:
+    def to_python(self, value: str | date | None) -> datetime | None:
         if isinstance(value, str) and value.strip() and ":" not in value:
             raise ValidationError(self.error_messages["invalid"])
         return super().to_python(value)
@@ -59,7 +60,7 @@ def zone_note() -> str:
 class OffsetField(forms.CharField):
     """Seconds, from text such as "1h 30m" or "-2 days"."""
 
-    def clean(self, value: Any) -> float | None:
+    def clean(self, value: str | None) -> float | None:
         text = super().clean(value)
         if not text:
             return None
@@ -71,11 +72,11 @@ class OffsetField(forms.CharField):
 
 
 class JSONTextField(forms.CharField):
-    """Django's JSONField fails on some JSON while it draws the form again."""
+    """A JSON value. Django's JSONField fails on some JSON while it draws the form again."""
 
     default_error_messages = {"invalid": _("Enter valid JSON.")}
 
-    def clean(self, value: Any) -> Any:
+    def clean(self, value: str | None) -> object:
         text = super().clean(value) or "null"
         if problem := display.json_problem(text):
             raise ValidationError(f"{self.error_messages['invalid']} {problem}")
@@ -85,7 +86,7 @@ class JSONTextField(forms.CharField):
 class HeadersField(JSONTextField):
     default_error_messages = {"invalid": _("Enter a JSON object.")}
 
-    def clean(self, value: Any) -> Any:
+    def clean(self, value: str | None) -> object:
         if not isinstance(headers := super().clean(value), dict | None):
             raise ValidationError(self.error_messages["invalid"])
         return headers
@@ -104,7 +105,10 @@ class PriorityField(forms.IntegerField):
 
 
 class RescheduleForm(forms.Form):
-    """It opens with the present due time, so a time counts as given only if it was changed."""
+    """A new due time, or an offset.
+
+    It opens with the present due time, so a time counts as given only if it was changed.
+    """
 
     at = DueField(label=_("To this time"), required=False)
     opened_with = forms.CharField(required=False, widget=forms.HiddenInput)
@@ -140,6 +144,8 @@ class PriorityForm(forms.Form):
 
 
 class EventForm(forms.Form):
+    """An event to send to a workflow."""
+
     event = forms.CharField(
         label=_("Event"),
         strip=False,
@@ -159,7 +165,7 @@ class EventForm(forms.Form):
                 self.cleaned_data["event"], "name of an event", validation.MAX_KEY_LENGTH
             )
 
-    def clean_payload(self) -> Any:
+    def clean_payload(self) -> object:
         try:
             as_json(self.cleaned_data["payload"], "payload")
         except InvalidPayload as error:
@@ -168,7 +174,7 @@ class EventForm(forms.Form):
 
 
 class PayloadForm(forms.Form):
-    """Its cleaned `payload` is the bytes to store, and whether a search can read them."""
+    """A form with a payload, cleaned to the bytes to store and whether a search can read them."""
 
     payload = forms.CharField(
         label=_("Payload"),
@@ -192,6 +198,8 @@ class PayloadForm(forms.Form):
 
 
 class EditForm(PayloadForm):
+    """The payload of a stored message. `version` shows whether that has changed meanwhile."""
+
     version = forms.CharField(widget=forms.HiddenInput)
 
     def __init__(self, queue: Queue[Any], *args: Any, **kwargs: Any) -> None:
@@ -207,6 +215,8 @@ class EditForm(PayloadForm):
 
 
 class AddForm(PayloadForm):
+    """A new message, with the fields that the project's own table adds."""
+
     queue = forms.ChoiceField(label=_("Queue"))
     key = forms.CharField(
         label=_("Key"),
@@ -263,6 +273,6 @@ class AddForm(PayloadForm):
 
 
 def _choice(value: str, queue: Queue[Any]) -> tuple[str, str]:
-    """A name with several serializers is chosen by its kind, which is not for people to read."""
+    """A queue's value and label. A name with several serializers has its format added."""
     with_format = f"{queue.name} ({payloads.format_name(queue.kind)})"
     return value, queue.name if value == queue.name else with_format

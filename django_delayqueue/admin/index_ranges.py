@@ -8,10 +8,9 @@ as a `Q`, and a page is made by merging the first rows of every range.
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import islice
-from typing import Any
 
 from django.db import connections
-from django.db.models import Q, QuerySet
+from django.db.models import Model, Q, QuerySet
 
 from .. import db
 from ..core import clock
@@ -24,27 +23,28 @@ LOOKAHEAD = 1000
 EVERYTHING = [Q()]
 
 
-def whole_table(rows: QuerySet[Any]) -> QuerySet[Any]:
-    table: QuerySet[Any] = rows.model._base_manager.using(rows.db)
-    return table
+def whole_table(rows: QuerySet[Model]) -> QuerySet[Model]:
+    """All the rows of the table and database that these are from."""
+    return rows.model._base_manager.using(rows.db)
 
 
-def kinds(rows: QuerySet[Any], queue: str | None = None) -> list[str]:
+def kinds(rows: QuerySet[Model], queue: str | None = None) -> list[str]:
     """The kinds in the table that these rows are from: all, or those of one queue."""
     found = db.of(connections[rows.db], rows.model).due_index.kinds()
     return [kind for kind in found if queue in (None, queue_name_of(kind))]
 
 
-def of_messages(rows: QuerySet[Any], kinds: Sequence[str] | None) -> list[Q]:
-    """`kinds` is None for a `Queued` model, which has no pKind."""
+def of_messages(rows: QuerySet[Model], kinds: Sequence[str]) -> list[Q]:
+    """A range of the poll index for each priority that each of these kinds has."""
     return _unless_too_many(
-        kind & Q(priority=priority)
-        for kind in ([Q()] if kinds is None else [Q(pKind=kind) for kind in kinds])
-        for priority in distinct(whole_table(rows).filter(kind), "priority")
+        Q(pKind=kind, priority=priority)
+        for kind in kinds
+        for priority in distinct(whole_table(rows).filter(pKind=kind), "priority")
     )
 
 
-def of_archive(rows: QuerySet[Any], kinds: Sequence[str], outcomes: Sequence[str]) -> list[Q]:
+def of_archive(rows: QuerySet[Model], kinds: Sequence[str], outcomes: Sequence[str]) -> list[Q]:
+    """A range of the archive's index for each of these outcomes and kinds that has rows."""
     wanted = set(kinds)
     return _unless_too_many(
         Q(outcome=outcome, pKind=kind)
@@ -59,13 +59,7 @@ def _unless_too_many(ranges: Iterator[Q]) -> list[Q]:
     return found if len(found) <= MAX_RANGES else EVERYTHING
 
 
-def priorities(ranges: Sequence[Q]) -> list[int]:
-    """The priorities in ranges from `of_messages`. Empty if there were too many ranges."""
-    conditions: list[Any] = [condition for each in ranges for condition in each.children]
-    return sorted({value for column, value in conditions if column == "priority"})
-
-
-def near_future(rows: QuerySet[Any], ranges: Sequence[Q]) -> tuple[list[Q], datetime | None]:
+def near_future(rows: QuerySet[Model], ranges: Sequence[Q]) -> tuple[list[Q], datetime | None]:
     """Cut each range off after the next `LOOKAHEAD` rows, and give the time of the earliest cut.
 
     No index tells running and retrying messages from the scheduled ones, of which there may be
@@ -81,7 +75,7 @@ def near_future(rows: QuerySet[Any], ranges: Sequence[Q]) -> tuple[list[Q], date
     return cut, min(filter(None, ends), default=None)
 
 
-def first_ids(rows: QuerySet[Any], ranges: Sequence[Q], exact: int, most: int) -> list[Any]:
+def first_ids(rows: QuerySet[Model], ranges: Sequence[Q], exact: int, most: int) -> list[int]:
     """The ids of up to `most` rows. The first `exact` are in order, and the rest only count.
 
     For more than one range, `rows` must be ordered by a time, and then by id in the same direction.

@@ -1,4 +1,4 @@
-"""Live messages."""
+"""The admin of live messages: its columns, filters and actions, and the forms to add and edit."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ from typing import Any
 from django.contrib import admin, messages
 from django.contrib.admin.models import ADDITION
 from django.db import IntegrityError
-from django.db.models import Q, QuerySet
+from django.db.models import Model, Q, QuerySet
 from django.db.models.functions import Right
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
 from django.urls import URLPattern
@@ -16,6 +16,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..core import clock, kinds, registry
+from ..core.registry import Declaration
 from ..cron.editing import NOT_SCHEDULABLE
 from ..db import RowRef
 from ..db.columns import shape_of
@@ -25,26 +26,88 @@ from ..lifecycle import bulk
 from ..lifecycle.exits import Changed, Exits
 from ..lifecycle.offer import offer_rows
 from ..lifecycle.rows import build_rows
-from ..models import ArchivedMessage, DelayedMessage
+from ..models import AbstractDelayedMessage, ArchivedMessage, DelayedMessage
 from ..models.columns import state_of
 from ..offers import Offer, Outcome
 from ..queues import Queue
 from ..status import inventory
-from . import actions, confirmation, display, facts, filters, index_ranges, payloads
-from .base import require
+from . import actions, display, filters, index_ranges, payloads, surprises
+from .base import Context, Message, require
+from .changelist import ListPages
 from .forms import AddForm, EditForm, PayloadForm
-from .stored import StoredMessageAdmin
-
-# JOINED Adding a message, and editing a payload.
 
 
-class WritingPages(StoredMessageAdmin):
+class MessageAdmin(ListPages):
+    """The pages of DelayedMessage, or of any subclass of AbstractDelayedMessage."""
+
+    list_display = ["key", "queue", "state", "due", "priority", "attemptCount", "error"]
+    list_filter = [
+        filters.DatabaseFilter,
+        filters.CampaignFilter,
+        filters.QueueFilter,
+        filters.StateFilter,
+        filters.DueFilter,
+        *filters.FROM_REPORTS,
+    ]
+    actions = [
+        actions.run_now,
+        actions.reschedule,
+        actions.prioritize,
+        actions.hold,
+        actions.unhold,
+        actions.cancel,
+    ]
+    index_ordering = ("scheduledAt", "pk")
+    appeared_at = "createdAt"
+
+    def databases(self) -> list[str]:
+        table = self.opts.concrete_model
+        return [using for model, using in inventory.tables() if model is table]
+
+    def is_table_of(self, queue: Declaration) -> bool:
+        return (
+            queue.spec.own_model or DelayedMessage
+        )._meta.concrete_model is self.opts.concrete_model
+
+    def get_index_ranges(self, rows: QuerySet[Model], params: Mapping[str, str]) -> list[Q]:
+        return index_ranges.of_messages(rows, index_ranges.kinds(rows, params.get("queue") or None))
+
+    def for_list(self, rows: QuerySet[Model]) -> QuerySet[Model]:
+        ends = rows.annotate(delayqueue_error=Right("lastError", 1000))
+        return super().for_list(ends)
+
+    def list_links(self, request: HttpRequest) -> list[tuple[str, str | None]]:
+        groups = self.report_url(request, "groups", queue=request.GET.get("queue"))
+        links = [
+            (gettext("Groups"), groups),
+            (gettext("Campaigns"), self.report_url(request, "campaigns")),
+        ]
+        if not request.GET.get("q"):
+            return links
+        same = {name: request.GET.get(name) for name in ("q", "queue", "campaign", "db")}
+        url = self.list_url(request, ArchivedMessage, **same)
+        return [(gettext("Search finished messages too"), url), *links]
+
+    @admin.display(description=_("state"))
+    def state(self, row: AbstractDelayedMessage) -> str:
+        return display.state_badge(row)
+
+    @admin.display(description=_("due"), ordering="scheduledAt")
+    def due(self, row: AbstractDelayedMessage) -> str | None:
+        return None if state_of(row) in ("running", "blocked") else display.when(row.scheduledAt)
+
+    @admin.display(description=_("last error"))
+    def error(self, row: Any) -> str | None:
+        return display.error_cell(row.delayqueue_error)
+
+    # Adding a message, and editing a payload
+
     def get_urls(self) -> list[URLPattern]:
         edit = self.page_path("<path:object_id>/edit/", self.edit_view, "edit")
         return [edit, *super().get_urls()]
 
     def add_view(
-        self, request: HttpRequest, form_url: str = "", extra_context: dict[str, Any] | None = None
+        self, request: HttpRequest, form_url: str = "", extra_context: Context | None = None
     ) -> HttpResponse:
         require(self.has_add_permission(request))
         own_fields = {
@@ -56,8 +119,8 @@ class WritingPages(StoredMessageAdmin):
         queues, initial = self._offerable(request), {"queue": _queue_in_view(request)}
         form = AddForm(queues, own_fields, data, initial=initial)
         self._check_task(request, form)
-        warnings = list(confirmation.of_time(form.cleaned_data["at"])) if form.is_valid() else []
-        is_ready = form.is_valid() and confirmation.are_accepted(request, warnings)
+        warnings = list(surprises.of_time(form.cleaned_data["at"])) if form.is_valid() else []
+        is_ready = form.is_valid() and surprises.are_accepted(request, warnings)
         if is_ready and (response := self._offer(request, form)):
             return response
         title = gettext("Add %s") % self.opts.verbose_name
@@ -65,7 +128,7 @@ class WritingPages(StoredMessageAdmin):
         return self.render_form(request, form, surprises=warnings, **context)
 
     def _may_write(self, request: HttpRequest, kind: str, payload: bytes) -> bool:
-        """A task's payload says what code is run, and with which arguments."""
+        """Whether the user may write this payload. That of a task says what code is run."""
         if not kinds.is_task(kind):
             return True
         try:
@@ -82,7 +145,7 @@ class WritingPages(StoredMessageAdmin):
             form.add_error("payload", NOT_SCHEDULABLE)
 
     def _offerable(self, request: HttpRequest) -> dict[str, Queue[Any]]:
-        """By name, or by kind where a name has several serializers."""
+        """The queues to choose from, by name, or by kind where a name has several serializers."""
         kinds = sorted({*registry.kinds, *index_ranges.kinds(self.get_queryset(request))})
         queues = [
             queue
@@ -114,7 +177,7 @@ class WritingPages(StoredMessageAdmin):
             return self.to_list(request)
         return HttpResponseRedirect(request.path)
 
-    def edit_url(self, request: HttpRequest, row: Any) -> str | None:
+    def edit_url(self, request: HttpRequest, row: Message) -> str | None:
         if _why_not_editable(row) or not self.has_change_permission(request, row):
             return None
         if not self._may_write(request, row.pKind, row.payload):
@@ -159,25 +222,26 @@ class WritingPages(StoredMessageAdmin):
 
 
 def _queue_in_view(request: HttpRequest) -> str | None:
-    """The one that the address names, or that the list was filtered by."""
+    """The queue that the address names, or that the list was filtered by."""
     filters = QueryDict(request.GET.get("_changelist_filters", ""))
     return request.GET.get("queue") or filters.get("queue")
 
 
-def _why_not_editable(row: Any) -> str | None:
-    if row.is_running:
+def _why_not_editable(row: Message) -> str | None:
+    if isinstance(row, AbstractDelayedMessage) and row.is_running:
         return gettext("A running message cannot be edited. Hold it first.")
     if len(row.payload) > payloads.MAX_EDITED_BYTES:
         return gettext("This payload is too large to edit in a form.")
     return payloads.why_unreadable(Queue.of_kind(row.pKind))
 
 
-def _version(row: Any) -> str:
-    """Changes with the payload, and with every offer that replaces the message."""
+def _version(row: Message) -> str:
+    """A token that changes with the payload, and with every offer that replaces the message."""
     return f"{clock.to_ms(row.createdAt)}-{hashlib.sha256(row.payload).hexdigest()}"
 
 
-def _replace(row: Any, version: str, data: bytes, is_json: bool) -> bool:
+def _replace(row: Message, version: str, data: bytes, is_json: bool) -> bool:
+    """Store a new payload, unless the message has changed since `version` or is running."""
     rows = type(row)._base_manager.using(row._state.db).filter(pk=row.pk)
 
     def decide(store: Store, locked: Sequence[RowRef]) -> Exits:
@@ -187,96 +251,3 @@ def _replace(row: Any, version: str, data: bytes, is_json: bool) -> bool:
         return dict.fromkeys(locked, Changed({"payload": data, "payloadIsJson": is_json}))
 
     return bool(bulk.act(rows, decide))
-
-
-class MessageAdmin(WritingPages, StoredMessageAdmin):
-    """For DelayedMessage, and for any subclass of AbstractDelayedMessage."""
-
-    list_display = ["key", "queue", "state", "due", "priority", "attemptCount", "error"]
-    list_filter = [
-        filters.DatabaseFilter,
-        filters.CampaignFilter,
-        filters.QueueFilter,
-        filters.StateFilter,
-        filters.DueFilter,
-        *filters.FROM_REPORTS,
-    ]
-    actions = [
-        actions.run_now,
-        actions.reschedule,
-        actions.prioritize,
-        actions.hold,
-        actions.unhold,
-        actions.cancel,
-    ]
-    index_ordering = ("scheduledAt", "pk")
-    appeared_at = "createdAt"
-
-    def databases(self) -> list[str]:
-        table = self.opts.concrete_model
-        return [using for model, using in inventory.tables() if model is table]
-
-    def is_table_of(self, queue: Any) -> bool:
-        return (queue.model or DelayedMessage)._meta.concrete_model is self.opts.concrete_model
-
-    def get_index_ranges(self, rows: QuerySet[Any], params: Mapping[str, Any]) -> list[Q]:
-        return index_ranges.of_messages(rows, index_ranges.kinds(rows, params.get("queue") or None))
-
-    def for_list(self, rows: QuerySet[Any]) -> QuerySet[Any]:
-        ends: QuerySet[Any] = rows.annotate(delayqueue_error=Right("lastError", 1000))
-        return super().for_list(ends)
-
-    def list_links(self, request: HttpRequest) -> list[tuple[str, str | None]]:
-        groups = self.groups_page_url(request, request.GET.get("queue"))
-        links = [
-            (gettext("Groups"), groups),
-            (gettext("Campaigns"), self.campaigns_page_url(request)),
-        ]
-        if not request.GET.get("q"):
-            return links
-        same = {name: request.GET.get(name) for name in ("q", "queue", "campaign", "db")}
-        url = self.list_url(request, ArchivedMessage, **same)
-        return [(gettext("Search finished messages too"), url), *links]
-
-    def describe(self, request: HttpRequest, row: Any) -> dict[str, Any]:
-        due = gettext("Lease ends") if row.is_running else gettext("Due")
-        own = [field.name for field in shape_of(self.model).own_fields]
-        earlier = self.list_url(request, ArchivedMessage, **self.same_key(row))
-        has_time = state_of(row) not in ("held", "blocked")
-        group = self.group_link(row)
-        return {
-            "notes": [
-                *facts.of_message(self, request, row),
-                *facts.obstacles(row),
-            ],
-            "facts": [
-                (gettext("State"), self.state(row)),
-                (gettext("Queue"), row.queue_name),
-                *([(gettext("Group"), group)] if group else []),
-                *self.campaign_facts(row),
-                *([(due, display.when_exactly(row.scheduledAt))] if has_time else []),
-                *facts.shared(row),
-                facts.format_of(row),
-                *facts.of_fields(row, *own),
-            ],
-            "links": [
-                (gettext("Finished with this key"), earlier),
-                (
-                    gettext("Finished in this group"),
-                    group and self.list_url(request, ArchivedMessage, **self.same_group(row)),
-                ),
-            ],
-            "edit_url": self.edit_url(request, row),
-        }
-
-    @admin.display(description=_("state"))
-    def state(self, row: Any) -> str:
-        return display.state_badge(row)
-
-    @admin.display(description=_("due"), ordering="scheduledAt")
-    def due(self, row: Any) -> str | None:
-        return None if state_of(row) in ("running", "blocked") else display.when(row.scheduledAt)
-
-    @admin.display(description=_("last error"))
-    def error(self, row: Any) -> str | None:
-        return display.error_cell(row.delayqueue_error)

@@ -29,12 +29,15 @@ _unprintable = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f]").search
 
 
 class Shown(NamedTuple):
+    """Text for a page, whether it was cut short, and why it could not be decoded."""
+
     text: str
     is_cut: bool = False
     problem: str | None = None
 
 
 def why_unreadable(queue: Queue[Any]) -> str | None:
+    """Why this project cannot decode the queue's payloads, or None if it can."""
     if serializer_name_of(queue.kind) == queue.serializer.name:
         return None
     problem = gettext("This project declares no serializer for this queue's format, “%s”.")
@@ -47,6 +50,7 @@ def format_name(kind: str) -> str:
 
 
 def of_message(queue: Queue[Any], data: bytes) -> Shown:
+    """A stored payload, decoded if possible, or else as its text or its bytes."""
     if problem := why_unreadable(queue):
         return _of_bytes(data)._replace(problem=problem)
     try:
@@ -61,7 +65,8 @@ def of_message(queue: Queue[Any], data: bytes) -> Shown:
     return of_value(value)
 
 
-def of_value(value: Any) -> Shown:
+def of_value(value: object) -> Shown:
+    """A decoded value, as indented JSON if possible."""
     try:
         return _cut(json.dumps(value, indent=2, ensure_ascii=False))
     except (TypeError, ValueError, RecursionError):
@@ -81,7 +86,7 @@ def as_call(kind: str, data: bytes) -> str | None:
         return f"{path[1].decode()}(…)" if path else None
 
 
-def _brief(value: Any) -> str:
+def _brief(value: object) -> str:
     return Truncator(repr(value)[:200]).chars(100)
 
 
@@ -127,7 +132,7 @@ def from_text(queue: Queue[Any], text: str, is_base64: bool) -> tuple[bytes, boo
     return data, is_json and strict_json.is_searchable(data) and not _has_extreme_number(data)
 
 
-def _decode(queue: Queue[Any], data: bytes) -> Any:
+def _decode(queue: Queue[Any], data: bytes) -> object:
     try:
         return serializers.decode(queue.serializer, data)
     except InvalidPayload as error:
@@ -141,7 +146,7 @@ def _with_newlines(text: str) -> str:
 
 
 def _tokens(data: bytes) -> list[str]:
-    """Those of valid JSON. Numbers keep their digits, which parsing them would round."""
+    """Split valid JSON into tokens. Numbers keep their digits, which parsing them would round."""
     return [
         json.dumps(json.loads(token), ensure_ascii=False) if "\\" in token else token
         for token in _TOKEN.findall(data.decode())
@@ -149,6 +154,7 @@ def _tokens(data: bytes) -> list[str]:
 
 
 def _indented(data: bytes) -> str:
+    """Indent JSON without parsing it, so that saving an edit changes no other value."""
     if display.json_problem(data):
         return data.decode()
     parts, depth = [], 0
@@ -186,5 +192,5 @@ def _cut(text: str, most: int = MAX_SHOWN) -> Shown:
 
 
 def _encodable(text: str) -> bytes:
-    """JSON from another program may hold a lone surrogate, which no page can be encoded with."""
+    """Encode text, escaping any lone surrogate, which JSON from another program may hold."""
     return text.encode(errors="backslashreplace")

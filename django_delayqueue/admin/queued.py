@@ -3,12 +3,13 @@
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import QuerySet
+from django.db.models import Model, QuerySet
 from django.http import HttpRequest
 from django.urls import URLPattern
 from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
+from ..models import Queued
 from ..models.queued import queued_rows
 from . import actions, display, filters
 from .base import Pages, without_request_transaction
@@ -23,8 +24,8 @@ class QueuedAdminMixin(Pages):
 
     shown_to_tenants = True  # the model is the project's own, and so is the choice of who sees it
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, model: type[Queued], admin_site: admin.AdminSite) -> None:
+        super().__init__(model, admin_site)
         if self.actions is not None:
             self.actions = [*self.actions, *ACTIONS]
 
@@ -37,34 +38,34 @@ class QueuedAdminMixin(Pages):
     def get_list_filter(self, request: HttpRequest) -> Any:
         return [*super().get_list_filter(request), filters.QueuedFilter, *filters.FROM_REPORTS]
 
-    def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> Any:
+    def get_readonly_fields(self, request: HttpRequest, obj: Model | None = None) -> Any:
         return [*super().get_readonly_fields(request, obj), *FIELDS]
 
-    def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
+    def get_fields(self, request: HttpRequest, obj: Model | None = None) -> Any:
         return [name for name in super().get_fields(request, obj) if name not in FIELDS]
 
-    def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
+    def get_fieldsets(self, request: HttpRequest, obj: Model | None = None) -> Any:
         ours = [] if obj is None else [(_("Queue"), {"fields": FIELDS})]
         return [*super().get_fieldsets(request, obj), *ours]
 
-    def to_act_on(self, request: HttpRequest, rows: QuerySet[Any]) -> Any:
-        """The model's own manager has none of the queue's actions."""
+    def to_act_on(self, request: HttpRequest, rows: QuerySet[Model]) -> QuerySet[Model]:
+        """The same rows with the queue's actions, which the model's own manager does not have."""
         return queued_rows(self.model).filter(pk__in=rows.values("pk"))
 
     @admin.display(description=_("queue state"), ordering="lastOutcome")
-    def queue_state(self, row: Any) -> str:
+    def queue_state(self, row: Queued) -> str:
         if row.scheduledAt is None:
             return display.badge(row.lastOutcome, row.get_lastOutcome_display())
         return display.state_badge(row)
 
     @admin.display(description=_("next attempt"), ordering="scheduledAt")
-    def queue_next_attempt(self, row: Any) -> str | None:
+    def queue_next_attempt(self, row: Queued) -> str | None:
         return display.when(row.next_attempt_at)
 
     @admin.display(description=_("last error"))
-    def queue_error(self, row: Any) -> str | None:
+    def queue_error(self, row: Queued) -> str | None:
         return display.error_cell(row.lastError)
 
     @admin.display(description=_("last error"))
-    def queue_traceback(self, row: Any) -> str:
+    def queue_traceback(self, row: Queued) -> str:
         return format_html("<pre>{}</pre>", row.lastError or self.get_empty_value_display())

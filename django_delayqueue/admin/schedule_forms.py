@@ -21,13 +21,14 @@ from ..db.store import Store, database_of
 from ..models import StoredSchedule
 from .forms import OffsetField, PriorityField, zone_note
 
-# JOINED Form fields for the columns of a stored schedule.
+TIMES = ["cron", "every", "tz", "starts_at", "ends_at"]
 
+_zones = cache(available_timezones)
 _UNITS = {"d": timedelta(days=1), "h": timedelta(hours=1), "m": timedelta(minutes=1)}
 
 
 def period_text(period: timedelta) -> str:
-    """As `PeriodField` reads it: "1h 30m"."""
+    """A period as `PeriodField` reads it: "1h 30m"."""
     parts = []
     for unit, size in _UNITS.items():
         count, period = divmod(period, size)
@@ -37,6 +38,8 @@ def period_text(period: timedelta) -> str:
 
 
 class PeriodField(OffsetField):
+    """A timedelta, from text such as "1h 30m"."""
+
     def clean(self, value: Any) -> Any:
         try:
             seconds = super().clean(value)
@@ -45,24 +48,24 @@ class PeriodField(OffsetField):
             raise ValidationError(text) from None
         return None if seconds is None else timedelta(seconds=seconds)
 
-    def prepare_value(self, value: Any) -> Any:
+    def prepare_value(self, value: object) -> object:
         return period_text(value) if isinstance(value, timedelta) else value
 
-    def has_changed(self, initial: Any, data: Any) -> bool:
+    def has_changed(self, initial: object, data: object) -> bool:
         return super().has_changed(self.prepare_value(initial), data)
 
 
 class PayloadField(forms.CharField):
-    """Its initial value is the text that `shown` makes, and its cleaned one is a JSON value."""
+    """A JSON value. Its initial value is the text that `shown` makes."""
 
     @staticmethod
-    def shown(payload: Any) -> str:
+    def shown(payload: object) -> str:
         return "" if payload is None else json.dumps(payload, indent=2, ensure_ascii=False)
 
-    def to_python(self, value: Any) -> str:
+    def to_python(self, value: object) -> str:
         return (super().to_python(value) or "").replace("\r\n", "\n")
 
-    def clean(self, value: Any) -> Any:
+    def clean(self, value: object) -> object:
         try:
             return json.loads(super().clean(value) or "null", parse_float=_exactly)
         except (ValueError, RecursionError, ArithmeticError):
@@ -78,14 +81,9 @@ def _exactly(number: str) -> float:
 
 
 def offer_choices(field: forms.Field, empty: str, values: Iterable[str], current: str) -> None:
-    """`current` is listed even if it is no longer valid, or saving would silently change it."""
+    """Fill a select. `current` is listed even if no longer valid, or saving would change it."""
     listed = sorted({*values, current} - {""})
     field.widget.choices = [("", empty), *zip(listed, listed, strict=True)]
-
-
-TIMES = ["cron", "every", "tz", "starts_at", "ends_at"]
-
-_zones = cache(available_timezones)
 
 
 class StoredScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
@@ -174,17 +172,17 @@ class StoredScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
         return is_sent and not self.instance._state.adding
 
     def clean_enabled(self) -> bool:
-        """A page that was opened before somebody paused the schedule must not resume it."""
+        """Keep the stored value unless it was changed, so that a stale page resumes nothing."""
         return bool(self._stored_unless_changed("enabled"))
 
-    def clean_starts_at(self) -> Any:
-        """The widget drops microseconds, which would count as an edit of the times."""
+    def clean_starts_at(self) -> object:
+        """Keep the stored time unless it was changed, since the widget drops microseconds."""
         return self._stored_unless_changed("starts_at")
 
-    def clean_ends_at(self) -> Any:
+    def clean_ends_at(self) -> object:
         return self._stored_unless_changed("ends_at")
 
-    def _stored_unless_changed(self, name: str) -> Any:
+    def _stored_unless_changed(self, name: str) -> object:
         is_changed = name in self.changed_data or self.instance._state.adding
         return self.cleaned_data[name] if is_changed else getattr(self.instance, name)
 
@@ -197,7 +195,7 @@ class StoredScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
         return self.cleaned_data["priority"] or 0
 
     def full_clean(self) -> None:
-        """The model never gets a value that its field has refused, and so takes it for missing."""
+        """Drop the model's demand for a cron or a period if one was given, but was refused."""
         super().full_clean()
         asking = [name for name in ("cron", "every") if self.errors.get(name) == [CRON_OR_PERIOD]]
         if len(asking) == 1 and self.has_error("cron") and self.has_error("every"):

@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from django.core.exceptions import ValidationError
-from django.db.models import F, Q, QuerySet
+from django.db.models import F, Model, Q, QuerySet
 from django.db.models.functions import Lower
 from django.db.models.lookups import Contains
 from django.utils.translation import gettext
@@ -35,12 +35,14 @@ _LITERAL = re.compile(r"true|false|null|-?(0|[1-9][0-9]{0,39})(\.[0-9]+)?")
 
 
 class Term(NamedTuple):
+    """One condition of a search. `path` is that of a payload's field."""
+
     operator: str
     value: str
     path: str = ""
 
 
-def make_explicit(rows: QuerySet[Any], text: str) -> str:
+def make_explicit(rows: QuerySet[Model], text: str) -> str:
     """Rewrite text that some key starts with as `prefix:text`, which can use an index."""
     text = text.strip()
     if "\0" in text or len(text) > MAX_LENGTH:
@@ -52,6 +54,7 @@ def make_explicit(rows: QuerySet[Any], text: str) -> str:
 
 
 def term(operator: str, value: str) -> str:
+    """The text of a term, quoted if need be."""
     if re.search(r'[\s"]', value):
         value = '"{}"'.format(re.sub(r'["\\]', r"\\\g<0>", value))
     return f"{operator}:{value}"
@@ -82,10 +85,12 @@ def _term(match: re.Match[str]) -> Term:
 
 
 def is_indexed(terms: Sequence[Term]) -> bool:
+    """Whether an index finds the rows for every term."""
     return all(term.operator in ("key", "prefix", "schedule") for term in terms)
 
 
-def apply(rows: QuerySet[Any], terms: Sequence[Term]) -> QuerySet[Any]:
+def apply(rows: QuerySet[Model], terms: Sequence[Term]) -> QuerySet[Model]:
+    """The rows that match all the terms."""
     for index, (operator, value, path) in enumerate(terms):
         match operator:
             case "key":
@@ -108,7 +113,7 @@ def apply(rows: QuerySet[Any], terms: Sequence[Term]) -> QuerySet[Any]:
     return rows
 
 
-def _in_any_kind(rows: QuerySet[Any]) -> Q:
+def _in_any_kind(rows: QuerySet[Model]) -> Q:
     """Matches every row, but lets the query use the index on (pKind, pKey)."""
     kinds = index_ranges.kinds(rows)
     return Q(pKind__in=kinds) if len(kinds) <= index_ranges.MAX_RANGES else Q()
@@ -120,18 +125,21 @@ def _starts_with(prefix: str) -> Q:
 
 
 def _is_tick_of(schedule: str) -> Q:
-    """The slashes are counted, since the keys of "daily/7" begin with "daily/" too."""
+    """Match a schedule's ticks.
+
+    The slashes are counted, since the keys of "daily/7" begin with "daily/" too.
+    """
     parts = "[^/]*/" * (schedule.count("/") + 2)
     return _starts_with(f"{schedule}/") & Q(pKey__regex=f"^{parts}[0-9]+(-[0-9a-f]+)?$")
 
 
-def _with_field(rows: QuerySet[Any], alias: str, path: str, value: str) -> QuerySet[Any]:
+def _with_field(rows: QuerySet[Model], alias: str, path: str, value: str) -> QuerySet[Model]:
     # Built by hand, or a field called "contains" or "in" would be taken for a lookup.
-    field: Any = F("payload__json")
+    field: F | Key = F("payload__json")
     for name in path.split("."):
         field = Key(name, field)
     matches = Q((alias, value))
     if _LITERAL.fullmatch(value):  # match both 3345 and "3345"
         matches |= Q((alias, json.loads(value)))
-    found: QuerySet[Any] = rows.alias(**{alias: field}).filter(matches)
+    found: QuerySet[Model] = rows.alias(**{alias: field}).filter(matches)
     return found

@@ -11,8 +11,10 @@ from django.contrib import admin, messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.utils import unquote
+from django.contrib.admin.views.main import ChangeList
 from django.core.exceptions import ValidationError
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
+from django.forms import BaseForm
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
 from django.template.loader import render_to_string
 from django.urls import URLPattern
@@ -23,9 +25,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 from django.views.decorators.http import require_POST
 
-from ..core import clock, registry, validation
-from ..cron.declaring import MOST_GRACE_MS
-from ..cron.editing import problems_for_workers
+from ..core import clock, registry
 from ..cron.rules import zone_of
 from ..cron.status import Staffing, stored_info
 from ..cron.timetables import has_tasks
@@ -33,100 +33,28 @@ from ..db.store import Store, database_of
 from ..exceptions import DelayQueueError
 from ..models import DelayedMessage, StoredSchedule
 from ..status import inventory
-from . import display, schedules, search
-from .base import TEMPLATES, Pages, db_parameter, require, without_request_transaction
-from .filters import MAX_CHOICES, DatabaseFilter, Filter
-from .forms import as_validation_error
+from . import display, schedule_actions, search
+from .base import (
+    TEMPLATES,
+    Context,
+    Pages,
+    db_parameter,
+    require,
+    without_request_transaction,
+)
+from .filters import DatabaseFilter
+from .schedule_actions import QueueFilter, StatusFilter
 from .schedule_forms import TIMES, PayloadField, StoredScheduleForm, period_text
 from .schedules import badges
 
-# JOINED A schedule's next runs, shown while it is being edited.
-
-
-def of(row: StoredSchedule, errors: Sequence[str] = ()) -> SafeString:
-    """Even a paused schedule's times are shown, since they are what is being edited."""
-    is_blank, runs = not row.cron and row.every is None, []
-    if not (errors or is_blank):
-        enabled = copy(row)
-        enabled.enabled = True
-        try:
-            runs = [_shown(row, moment) for moment in enabled.next_runs()]
-        except DelayQueueError as error:
-            errors = [str(error)]
-    context = {"runs": runs, "errors": dict.fromkeys(errors), "is_blank": is_blank}
-    return render_to_string(f"{TEMPLATES}/next_runs.html", context)
-
-
-def _shown(row: StoredSchedule, moment: datetime) -> dict[str, str]:
-    """By the clocks of the schedule's own zone, in which its expression is written."""
-    zone = zone_of(row.tz or None)
-    there = (clock.EPOCH + clock.to_ms(moment) * clock.MILLISECOND).astimezone(zone)
-    weekday, time = dateformat.format(there, "D"), f"{there:%H:%M:%S %Z}"
-    return {
-        "iso": there.isoformat(),
-        "text": f"{weekday}, {formats.date_format(there)}, {time}",
-        "relative": display.relative(moment),
-    }
-
-
-# JOINED The filters beside the list of stored schedules.
-
-MOST_CHECKED = 1000
-
-_GOING_ON = Q(enabled=True, look_at__isnull=False)
-
-
-class QueueFilter(Filter):
-    title = _("queue")
-    parameter_name = "queue"
-
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
-        declared = sorted({queue.name for queue in list(registry.kinds.values())})
-        return [
-            (name, name) for name in sorted({*declared[:MAX_CHOICES], self.value() or ""} - {""})
-        ]
-
-    def narrow(self, rows: Any, value: str) -> Any:
-        with as_validation_error():
-            return rows.filter(queue=validation.name(value))
-
-
-class StatusFilter(Filter):
-    title = _("status")
-    parameter_name = "status"
-    options = {
-        "active": _("active"),
-        "paused": _("paused"),
-        "failing": _("failing or invalid"),
-        "overdue": _("overdue"),
-        "ended": _("ended"),
-    }
-
-    def narrow(self, rows: Any, value: str) -> Any:
-        if value in ("active", "failing"):
-            cannot_run = _cannot_run(rows)
-            return rows.filter(_GOING_ON, cannot_run if value == "failing" else ~cannot_run)
-        conditions = {
-            "paused": Q(enabled=False),
-            "overdue": Q(next_run_at__lt=clock.after(-MOST_GRACE_MS)),
-            "ended": Q(enabled=True, look_at__isnull=True),
-        }
-        return rows.filter(conditions[value])
-
-
-def _cannot_run(rows: Any) -> Q:
-    """SQL cannot tell whether a task is gone or a payload fits, so the next to run are checked."""
-    declared = {queue.name for queue in list(registry.kinds.values())}
-    known = ~Q(error="") | ~Q(queue__in=declared)
-    others = rows.filter(_GOING_ON, ~known).order_by("look_at")[:MOST_CHECKED]
-    return known | Q(pk__in=[row.pk for row in others if problems_for_workers(row).stop_workers])
-
 
 class StoredScheduleAdmin(Pages):
+    """The pages of StoredSchedule."""
+
     form = StoredScheduleForm
     change_list_template = f"{TEMPLATES}/stored_schedules.html"
     change_form_template = f"{TEMPLATES}/stored_schedule.html"
-    actions = list(schedules.BY_NAME.values())
+    actions = list(schedule_actions.BY_NAME.values())
     list_display = ["name", "status", "target", "times", "next_run", "last_run"]
     list_filter = [DatabaseFilter, QueueFilter, StatusFilter]
     search_fields = ["name", "task", "group"]
@@ -152,12 +80,12 @@ class StoredScheduleAdmin(Pages):
         return inventory.databases()
 
     def _database(self, request: HttpRequest) -> str:
-        """Django's links carry the list's filters along to the pages behind it."""
+        """The database that the request names, or that the list was filtered by."""
         of_list = QueryDict(request.GET.get("_changelist_filters", ""))
         wanted = request.GET.get("db") or of_list.get("db")
         return wanted if wanted in self.databases() else database_of(None, self.model)
 
-    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
+    def get_queryset(self, request: HttpRequest) -> QuerySet[StoredSchedule]:
         return super().get_queryset(request).using(self._database(request))
 
     # A schedule is read-only for whoever may not run its task
@@ -165,21 +93,28 @@ class StoredScheduleAdmin(Pages):
     def may_run(self, request: HttpRequest, row: StoredSchedule) -> bool:
         return not row.task or self.may_run_task(request, row.task)
 
-    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        """The row is read again, since a form with errors has left its values in this one."""
+    def has_change_permission(
+        self, request: HttpRequest, obj: StoredSchedule | None = None
+    ) -> bool:
+        """Refuse a schedule whose task the user may not run.
+
+        The row is read again, since a form with errors has left its values in `obj`.
+        """
         saved = obj and self.model._base_manager.using(obj._state.db).filter(pk=obj.pk).first()
         is_closed = saved and not self.may_run(request, saved)
         return not is_closed and super().has_change_permission(request, obj)
 
-    def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
-        """Checked here too, for a subclass with a form of its own or with `list_editable`."""
+    def save_model(
+        self, request: HttpRequest, obj: StoredSchedule, form: BaseForm, change: bool
+    ) -> None:
+        """Check the task again, for a subclass with a form of its own or with `list_editable`."""
         require(self.may_run(request, obj))
         require(not change or self.has_change_permission(request, obj))
         super().save_model(request, obj, form, change)
 
     # The list
 
-    def get_changelist_instance(self, request: HttpRequest) -> Any:
+    def get_changelist_instance(self, request: HttpRequest) -> ChangeList:
         try:
             changelist, staffing = super().get_changelist_instance(request), Staffing()
         except ValidationError as error:  # from a filter
@@ -188,7 +123,9 @@ class StoredScheduleAdmin(Pages):
             row._staffing = staffing  # so that the workers are read once for the whole page
         return changelist
 
-    def response_action(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+    def response_action(
+        self, request: HttpRequest, *args: Any, **kwargs: Any
+    ) -> HttpResponse | None:
         try:
             for pk in request.POST.getlist(ACTION_CHECKBOX_NAME):
                 self.opts.pk.clean(pk, None)
@@ -228,7 +165,7 @@ class StoredScheduleAdmin(Pages):
 
     # One schedule
 
-    def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
+    def get_fieldsets(self, request: HttpRequest, obj: StoredSchedule | None = None) -> Any:
         if self.fieldsets or self.fields:
             return super().get_fieldsets(request, obj)
         task = ["task"] if has_tasks() or (obj and obj.task) else []
@@ -248,7 +185,7 @@ class StoredScheduleAdmin(Pages):
 
     @admin.display(description=_("status"))
     def saved_status(self, row: StoredSchedule) -> str:
-        """The row is read again, since a form with errors has left its values in this one."""
+        """The status as stored, since a form with errors has left its values in `row`."""
         saved: Any = self.model._base_manager.using(row._state.db).get(pk=row.pk)
         saved._staffing = Staffing()
         return self.status(saved)
@@ -260,17 +197,17 @@ class StoredScheduleAdmin(Pages):
     @admin.display(description=_("next runs"))
     def next_runs(self, row: StoredSchedule) -> str:
         html = '<div class="dq-next-runs" data-url="{}" aria-live="polite">{}</div>'
-        return format_html(html, self.page_url("next_runs"), of(row))
+        return format_html(html, self.page_url("next_runs"), _preview(row))
 
     def next_runs_view(self, request: HttpRequest) -> HttpResponse:
         """The runs for a form's values as they are typed. It saves nothing."""
         require(self.has_add_permission(request) or self.has_view_or_change_permission(request))
         form = self.get_form(request, fields=TIMES)(request.GET)
         errors = [str(text) for name in TIMES for text in form.errors.get(name, ())]
-        return HttpResponse(of(form.instance, errors))
+        return HttpResponse(_preview(form.instance, errors))
 
     def render_change_form(
-        self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
+        self, request: HttpRequest, context: Context, *args: Any, **kwargs: Any
     ) -> HttpResponse:
         if row := kwargs.get("obj"):
             context["messages_url"] = self._messages_url(request, row)
@@ -286,7 +223,7 @@ class StoredScheduleAdmin(Pages):
         """The buttons on a schedule's own page."""
         row = self.get_object(request, unquote(object_id))
         require(self.has_change_permission(request, row))
-        action = schedules.BY_NAME.get(request.POST.get("action", ""))
+        action = schedule_actions.BY_NAME.get(request.POST.get("action", ""))
         if action is None:
             raise Http404
         if row is None:
@@ -298,3 +235,29 @@ class StoredScheduleAdmin(Pages):
         return HttpResponseRedirect(
             f"{self.page_url('change', object_id)}?{request.GET.urlencode()}"
         )
+
+
+def _preview(row: StoredSchedule, errors: Sequence[str] = ()) -> SafeString:
+    """A schedule's next runs as HTML. A paused one has them too, since they are being edited."""
+    is_blank, runs = not row.cron and row.every is None, []
+    if not (errors or is_blank):
+        enabled = copy(row)
+        enabled.enabled = True
+        try:
+            runs = [_shown(row, moment) for moment in enabled.next_runs()]
+        except DelayQueueError as error:
+            errors = [str(error)]
+    context = {"runs": runs, "errors": dict.fromkeys(errors), "is_blank": is_blank}
+    return render_to_string(f"{TEMPLATES}/next_runs.html", context)
+
+
+def _shown(row: StoredSchedule, moment: datetime) -> dict[str, str]:
+    """A run by the clocks of the schedule's own zone, in which its expression is written."""
+    zone = zone_of(row.tz or None)
+    there = (clock.EPOCH + clock.to_ms(moment) * clock.MILLISECOND).astimezone(zone)
+    weekday, time = dateformat.format(there, "D"), f"{there:%H:%M:%S %Z}"
+    return {
+        "iso": there.isoformat(),
+        "text": f"{weekday}, {formats.date_format(there)}, {time}",
+        "relative": display.relative(moment),
+    }

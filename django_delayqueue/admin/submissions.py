@@ -55,7 +55,10 @@ def remember(level: int | str, message: object) -> None:
 
 
 def _comes_from_a_page(request: HttpRequest) -> bool:
-    """A script sends the cookie's shorter, unmasked secret, which is the same every time."""
+    """Whether it is a POST of a form that Django has drawn.
+
+    A script sends the cookie's shorter, unmasked secret, which is the same every time.
+    """
     token = request.POST.get("csrfmiddlewaretoken", "")
     return request.method == "POST" and len(token) == CSRF_TOKEN_LENGTH
 
@@ -67,6 +70,8 @@ def _fingerprint(request: HttpRequest) -> str:
 
 
 class _Submission:
+    """One posted form, and the row that records what it was answered."""
+
     def __init__(self, request: HttpRequest) -> None:
         self.request, self.fingerprint = request, _fingerprint(request)
         self.row = Submission.objects.filter(pk=self.fingerprint)

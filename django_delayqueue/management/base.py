@@ -1,4 +1,4 @@
-"""Text for an operator's terminal."""
+"""What the commands share: text for a terminal, types for argparse, and a check of the database."""
 
 import math
 import re
@@ -13,7 +13,7 @@ from ..db.store import Store
 
 
 def table(rows: Sequence[Sequence[object]], *, right: Collection[int] = ()) -> str:
-    """The first row is the heading. The columns numbered in `right` are aligned that way."""
+    """Lay rows out in columns. The first is the heading. The columns in `right` align right."""
     texts = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
 
@@ -33,7 +33,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-# JOINED Types for argparse that say what they expected.
+# Types for argparse that say what they expected.
 
 
 def positive_int(text: str) -> int:
@@ -66,10 +66,8 @@ def names(given: str | list[str] | None) -> list[str]:
     return list(dict.fromkeys(name.strip() for text in texts for name in text.split(",")))
 
 
-# JOINED Checking that the database is reachable and migrated before a command uses it.
-
-
 def require_migrated(stores: Iterable[Store]) -> None:
+    """Refuse to go on unless the databases of these stores are reachable and migrated."""
     labels: dict[str, set[str]] = {}
     for store in stores:
         labels.setdefault(store.using, {"django_delayqueue"}).add(store.model._meta.app_label)

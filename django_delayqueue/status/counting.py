@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from django.db import models
-from django.db.models import Min, Q, QuerySet
+from django.db.models import Aggregate, Min, Model, Q, QuerySet
 
 from ..core import clock
 from ..db.columns import Shape
@@ -23,6 +23,8 @@ SHORT_LEASE_MS = 10 * 60_000
 
 @dataclass(frozen=True)
 class Count:
+    """A number of rows, which may be a lower bound."""
+
     value: int = 0
     capped: bool = False
     """If so, counting stopped early, and there may be more than `value`."""
@@ -39,6 +41,8 @@ class Count:
 
 @dataclass
 class Tally:
+    """A count for each state, and the earliest time at which one of the due messages fell due."""
+
     counts: dict[str, Count] = field(default_factory=lambda: dict.fromkeys(STATES, Count()))
     oldest_due_at: int | None = None
 
@@ -50,6 +54,7 @@ class Tally:
 
 
 def count_live(store: Store, now: int, cap: int | None) -> Tally:
+    """Count a store's messages by state. With a `cap`, about that many are read for each."""
     states = {name: rule for name, rule in states_at(now).items() if name in store.shape.states}
     if cap is None or (store.shape.has_keys and _has_at_most(store.rows, cap)):
         return _tally(store.rows, states)
@@ -86,7 +91,10 @@ def falling_due(start: int, end: int, now: int) -> Q:
 
 
 def count_failed_rows(store: Store, cap: int | None) -> Count:
-    """Unless the project has indexed `lastOutcome`, a `cap` reads only the rows added last."""
+    """Count the rows of a `Queued` model that have failed for good.
+
+    Unless the project has indexed `lastOutcome`, a `cap` reads only the rows added last.
+    """
     failed = store.rows.filter(FAILED_FOR_GOOD).order_by()
     if cap is None:
         return Count(failed.count())
@@ -101,18 +109,19 @@ def count_failed_rows(store: Store, cap: int | None) -> Count:
     return Count(min(dead, cap), capped=dead > cap or found["delayqueue_read"] > most)
 
 
-def count_dead(dead: QuerySet[Any], cap: int | None) -> Count:
+def count_dead(dead: QuerySet[Model], cap: int | None) -> Count:
     if cap is None:
         return Count(dead.count())
     return count_up_to(dead.order_by("finishedAt"), "finishedAt", cap)
 
 
-def count_up_to(rows: QuerySet[Any], indexed_column: str, cap: int) -> Count:
+def count_up_to(rows: QuerySet[Model], indexed_column: str, cap: int) -> Count:
+    """Count rows, and stop at `cap`. Only the indexed column is read."""
     found = rows.values(indexed_column)[: cap + 1].count()
     return Count(min(found, cap), found > cap)
 
 
-def distinct(rows: QuerySet[Any], column: str, *following: str) -> Iterator[Any]:
+def distinct(rows: QuerySet[Model], column: str, *following: str) -> Iterator[Any]:
     """The distinct values of an indexed column, with one index lookup for each value.
 
     Naming the index's `following` columns keeps the planner from choosing another index.
@@ -123,11 +132,11 @@ def distinct(rows: QuerySet[Any], column: str, *following: str) -> Iterator[Any]
         rest = values.filter(**{f"{column}__gt": value})
 
 
-def _has_at_most(rows: QuerySet[Any], cap: int) -> bool:
+def _has_at_most(rows: QuerySet[Model], cap: int) -> bool:
     return not rows.order_by("priority", "scheduledAt").values_list("priority")[cap : cap + 1]
 
 
-def _ending_after(rows: QuerySet[Any], count: int) -> QuerySet[Any]:
+def _ending_after(rows: QuerySet[Model], count: int) -> QuerySet[Model]:
     """Narrow a range of the poll index to little more than its first `count` rows.
 
     Asked for whole rows from a wide range, MariaDB walks to it from the start of the priority,
@@ -137,7 +146,7 @@ def _ending_after(rows: QuerySet[Any], count: int) -> QuerySet[Any]:
     return rows.filter(scheduledAt__lte=ends[0]) if ends else rows
 
 
-def _capped(rows: QuerySet[Any], states: dict[str, Q], cap: int) -> Tally:
+def _capped(rows: QuerySet[Model], states: dict[str, Q], cap: int) -> Tally:
     """Count rows that are each in one of `states`, reading no more than the cap needs."""
     tally = _tally(rows[: cap + 1], states)
     if sum(count.value for count in tally.counts.values()) > cap:
@@ -145,9 +154,9 @@ def _capped(rows: QuerySet[Any], states: dict[str, Q], cap: int) -> Tally:
     return tally
 
 
-def _tally(rows: QuerySet[Any], states: dict[str, Q]) -> Tally:
+def _tally(rows: QuerySet[Model], states: dict[str, Q]) -> Tally:
     # The aliases are prefixed, because a table of the project's own may have a column called "due".
-    asked: dict[str, Any] = {
+    asked: dict[str, Aggregate] = {
         f"delayqueue_{name}": models.Count("priority", filter=state)
         for name, state in states.items()
     }

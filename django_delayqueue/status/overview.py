@@ -1,11 +1,15 @@
-"""How each queue is doing, for the commands, the metrics and the admin."""
+"""How each queue is doing: the counts of its messages, and its condition.
+
+A `Condition` says whether a queue is getting better or worse. It counts no messages, so it suits
+any number of them.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from enum import IntEnum, auto
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 from ..core import clock, registry, validation
 from ..core.kinds import template_of
@@ -18,11 +22,17 @@ from .counting import STATES, Count, Tally, count_dead, count_failed_rows, count
 from .inventory import Whereabouts
 
 KINDS_PER_PEEK = 100
+# A busy queue's backlog goes up and down all the time. It matters once messages wait this long.
+NOTICEABLE_WAIT = timedelta(seconds=10)
+# A message that waits for its group is not due, so there the backlog is measured in work.
+NOTICEABLE_MINUTES_OF_WORK = 5
+# A queue is failing when at least this many of its recent attempts, and this share, have failed.
+FAILING_ATTEMPTS, FAILING_SHARE = 3, 0.25
 
 
 @dataclass(frozen=True)
 class QueueStatus:
-    """One queue name, over all its kinds, tables and databases."""
+    """The counts of one queue name, over all its kinds, tables and databases."""
 
     name: str
     declared: bool
@@ -48,7 +58,7 @@ class QueueStatus:
     """The ordered groups that a dead letter has stopped."""
     polled: bool = False
     """Whether it is declared without a handler: people or the project's own code poll it."""
-    places: dict[Location, dict[str, Count]] = field(
+    locations: dict[Location, dict[str, Count]] = field(
         default_factory=dict, compare=False, repr=False
     )
     """The same counts for each table and database, since a list can show only one of them."""
@@ -105,14 +115,14 @@ class Overview:
         return found
 
     def of(self, name: str, *, cap: int | None = None) -> QueueStatus:
-        """With a `cap`, about that many rows are read for each state."""
+        """Count a queue's messages. With a `cap`, about that many rows are read for each state."""
         cap = None if cap is None else validation.count(cap, "cap")
         where = self.whereabouts(name)
         now, unserved = clock.now_ms(), set()
-        places: defaultdict[Location, Tally] = defaultdict(Tally)
+        locations: defaultdict[Location, Tally] = defaultdict(Tally)
         for store in where.stores.values():
             tally = count_live(store, now, cap)
-            here = places[store.location]
+            here = locations[store.location]
             here.add(tally)
             if store.shape.has_keys and tally.counts["blocked"]:
                 here.add(Tally(oldest_due_at=blocked.waiting_since(store, now)))
@@ -121,9 +131,9 @@ class Overview:
             if not store.shape.has_keys:
                 here.counts["dead"] += count_failed_rows(store, cap)
         for dead in where.dead:
-            places[Location(ArchivedMessage, dead.db)].counts["dead"] += count_dead(dead, cap)
+            locations[Location(ArchivedMessage, dead.db)].counts["dead"] += count_dead(dead, cap)
         total = Tally()
-        for tally in places.values():
+        for tally in locations.values():
             total.add(tally)
         stopped = [status.count_stopped(name, using, cap) for using in where.databases_with_dead]
         oldest = total.oldest_due_at
@@ -136,7 +146,7 @@ class Overview:
             unserved_kinds=sorted(unserved),
             stopped_groups=sum(stopped, Count()),
             polled=where.is_polled,
-            places={place: tally.counts for place, tally in places.items()},
+            locations={location: tally.counts for location, tally in locations.items()},
             **total.counts,
         )
 
@@ -146,19 +156,8 @@ def _starts_with_a_reply(store: Store) -> bool:
     return isinstance(headers, dict) and "in_reply_to" in headers
 
 
-# JOINED Whether each queue is getting better or worse. It counts no messages, so it suits any
-# JOINED number.
-
-# A busy queue's backlog goes up and down all the time. It matters once messages wait this long.
-NOTICEABLE_WAIT = timedelta(seconds=10)
-# A message that waits for its group is not due, so there the backlog is measured in work.
-NOTICEABLE_MINUTES_OF_WORK = 5
-# A queue is failing when at least this many of its recent attempts, and this share, have failed.
-FAILING_ATTEMPTS, FAILING_SHARE = 3, 0.25
-
-
 class Finding(IntEnum):
-    """Worst first."""
+    """Something that is so of a queue. The worst come first."""
 
     NO_WORKER = auto()
     STALLED = auto()
@@ -181,6 +180,8 @@ class Finding(IntEnum):
 
 @dataclass(frozen=True)
 class Condition:
+    """What can be told of a queue without counting its messages."""
+
     name: str
     where: Whereabouts
     recent: trends.Point
@@ -192,14 +193,14 @@ class Condition:
     has_dead: bool
 
     def knowing(self, counted: QueueStatus) -> Self:
-        """With what only counting finds: overdue blocked messages, and failed `Queued` rows."""
+        """Add what only counting finds: overdue blocked messages, and failed `Queued` rows."""
         # The wait behind a dead letter is no matter of pace, and has a finding of its own.
         waited = self.waited if self.has_stopped_groups else counted.oldest_due_age or timedelta()
         return replace(self, waited=waited, has_dead=counted.dead.value > 0)
 
     @property
     def findings(self) -> list[Finding]:
-        """Worst first. There is always one."""
+        """What is so of the queue, worst first. There is always one finding."""
         activity, is_known = self.recent.activity, self.where.declared or self.where.once_served
         enough_failures = max(FAILING_ATTEMPTS, FAILING_SHARE * activity.went_out)
         holds = {
@@ -214,7 +215,7 @@ class Condition:
         return sorted([*found, *self._pace]) or [Finding.KEEPING_UP]
 
     @property
-    def rank(self) -> tuple[Any, ...]:
+    def rank(self) -> tuple[Finding, bool | timedelta, str]:
         """Sorts the worst first. Healthy queues go by name, so a refresh does not shuffle them."""
         worst = self.findings[0]
         if worst >= Finding.POLLED:
@@ -223,13 +224,16 @@ class Condition:
 
     @property
     def _is_polled(self) -> bool:
-        """A handler with `where` leaves the other messages to people, who take their time."""
+        """Whether people take its messages, or those that a handler with `where` leaves."""
         handlers = [each for store in self.where.stores.values() for each in store.queue.handlers]
         return self.where.is_polled or any(each.where is not None for each in handlers)
 
     @property
     def _has_long_lines(self) -> bool:
-        """A debounce gathers messages on purpose, and many of them go out as one."""
+        """Whether its groups have minutes of work waiting, other than for a debounce.
+
+        A debounce gathers messages on purpose, and many of them go out as one.
+        """
         options = [store.spec.groups for store in self.where.stores.values()]
         has_lines = any(each is not None and each.debounce is None for each in options)
         noticeable = NOTICEABLE_MINUTES_OF_WORK * self.recent.out_per_minute
@@ -237,7 +241,7 @@ class Condition:
 
     @property
     def _pace(self) -> list[Finding]:
-        """Nothing for a queue that is on time, or that no worker is meant or able to empty."""
+        """How a late queue's backlog is going. Nothing if no worker should or can empty it."""
         where, recent = self.where, self.recent
         if where.paused or self._is_polled or (self.unserved and not where.workers):
             return []
@@ -249,7 +253,10 @@ class Condition:
 
 
 def worst_first(overview: Overview, names: list[str]) -> list[Condition]:
-    """It takes a few queries for each table and database, however many queues there are."""
+    """The conditions of these queues, worst first.
+
+    It takes a few queries for each table and database, however many queues there are.
+    """
     now, recent = clock.now_ms(), trends.rates(names)
     with_dead = [name for name in names if overview.whereabouts(name).dead]
     stopped = {

@@ -116,14 +116,14 @@ def once_served() -> set[str]:
 
 
 def _rows(names: Collection[str], period: int, since: int) -> list[QueueMetric]:
-    """Oldest first, from every database."""
+    """These queues' metrics from every database, oldest first."""
     rows = QueueMetric.objects.filter(period=period, startsAt__gte=since, queue__in=names)
     found = [row for using in inventory.databases() for row in rows.using(using)]
     return sorted(found, key=lambda row: row.startsAt)
 
 
 def _point(rows: list[QueueMetric], start: int, end: int, otherwise: int | None) -> Point:
-    """`otherwise` is its backlog if none of the rows has a sample."""
+    """Add up the rows of a stretch of time. `otherwise` is the backlog if none has a sample."""
     samples = {row._state.db: row.backlog for row in rows if row.backlog is not None}
     return Point(
         starts_at=clock.to_datetime(start),
@@ -134,7 +134,7 @@ def _point(rows: list[QueueMetric], start: int, end: int, otherwise: int | None)
 
 
 def _latest_growth(rows: list[QueueMetric]) -> float | None:
-    """A minute, from the last sample and the newest one that is not too close to it."""
+    """The backlog's growth in a minute, from the last sample and the newest not too close to it."""
     sampled = [row for row in rows if row.sampledAt and row._state.db == rows[-1]._state.db]
     for earlier in reversed(sampled):
         ms = clock.to_ms(sampled[-1].sampledAt) - clock.to_ms(earlier.sampledAt)

@@ -9,7 +9,7 @@ from django.db.models import Q
 from django.test.utils import CaptureQueriesContext
 
 from django_delayqueue import Groups, Offer, Queue, Text
-from django_delayqueue.admin import base
+from django_delayqueue.admin import reports
 from django_delayqueue.admin.reports import overview
 from django_delayqueue.core import clock as queue_clock
 from django_delayqueue.core.activity import Activity, Histogram
@@ -203,7 +203,9 @@ def test_a_viewer_gets_no_button_and_no_link_to_other_tables(staff, queue):
 
 def test_a_refresh_leaves_notices_for_the_tab_that_they_are_for(boss, queue):
     boss.post(OVERVIEW, {"action": "pause", "queue": "jobs"})
-    assert "Running messages finish" not in text(boss.get(OVERVIEW, headers={base.HEADER: "1"}))
+    assert "Running messages finish" not in text(
+        boss.get(OVERVIEW, headers={reports.REFRESH_HEADER: "1"})
+    )
     assert "is paused" in notices(boss.get(OVERVIEW))[0]
     assert "Refresh every" not in text(boss.get(OVERVIEW, {"all": 1}))
 

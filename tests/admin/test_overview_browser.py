@@ -5,7 +5,7 @@ import re
 import pytest
 
 from django_delayqueue import Groups, Queue
-from django_delayqueue.admin import base
+from django_delayqueue.admin import reports
 from tests.admin.pages import CAMPAIGNS, ERRORS, GROUPS, MESSAGES, OVERVIEW, WORKERS, kill
 from tests.admin.test_browser import content, press, visit  # noqa: F401
 from tests.admin.test_overview import declare
@@ -80,14 +80,16 @@ def test_refreshing(visit, admin_user):  # noqa: F811
     Queue("jobs")
     with visit("admin") as page:
         fetched = []
-        page.on("request", lambda r: base.HEADER.lower() in r.headers and fetched.append(r))
+        page.on(
+            "request", lambda r: reports.REFRESH_HEADER.lower() in r.headers and fetched.append(r)
+        )
         page.clock.install()
         page.clock.pause_at("2040-01-01")
         page.goto(OVERVIEW)
         row, box = page.get_by_role("row", name="jobs"), page.get_by_label("Refresh every")
 
         def wait():
-            page.clock.run_for(1000 * base.SECONDS)
+            page.clock.run_for(1000 * reports.REFRESH_SECONDS)
 
         def elsewhere(action):
             token = page.input_value("main [name^=csrf]")

@@ -3,8 +3,8 @@
 from datetime import timedelta
 
 from django_delayqueue import Queue
-from django_delayqueue.admin import archive, index_ranges
-from django_delayqueue.admin.reports import overview
+from django_delayqueue.admin import index_ranges
+from django_delayqueue.admin.reports import dead_letters, overview
 from django_delayqueue.core import clock as queue_clock
 from django_delayqueue.models import DelayedMessage, HourlyStatistic, WorkerRecord
 from tests.admin.pages import (
@@ -46,7 +46,7 @@ def test_pause_and_resume(boss, queue):
 
 def test_counts_stop_early_unless_asked(boss, queue, monkeypatch, clock):
     monkeypatch.setattr(overview, "COUNT_LIMIT", 3)
-    monkeypatch.setattr(archive, "COUNT_LIMIT", 3)
+    monkeypatch.setattr(dead_letters, "COUNT_LIMIT", 3)
     for number in range(6):
         kill(queue, f"dead{number}")
         queue.offer(1, delay=HOUR * 2.5)

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from django_delayqueue import Backoff, Groups, Offer, Queue
-from django_delayqueue.admin import confirmation
+from django_delayqueue.admin import surprises
 from django_delayqueue.lifecycle import trail
 from django_delayqueue.models import ArchivedMessage
 from django_delayqueue.steps import control
@@ -61,7 +61,7 @@ def test_a_hold_makes_no_difference_to_a_cancel_and_a_retry(queue, now, shift):
     queue.messages.cancel()
 
     held, plain = (
-        [each.name for each in confirmation.of_retrying(queue.history.filter(pKey=key))]
+        [each.name for each in surprises.of_retrying(queue.history.filter(pKey=key))]
         for key in ("held", "plain")
     )
 

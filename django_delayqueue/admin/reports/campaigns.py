@@ -1,7 +1,6 @@
 """The Campaigns page. Its buttons post to the list of a campaign's messages, which acts on all."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
@@ -14,7 +13,7 @@ from ...db.store import Location
 from ...models import ArchivedMessage
 from ...status.counting import LIVE_STATES
 from .. import actions, display
-from ..base import Pages
+from ..base import Context, Pages
 from .links import Lists
 
 PER_PAGE = 50
@@ -26,25 +25,23 @@ ACTS_ON = {
 }
 """The states of the messages that each button is for."""
 
-Row = dict[str, Any]
-
 
 class CampaignsPage:
-    """It counts only what each table's own admin would show to this user."""
+    """Counts each campaign's messages, of those that each table's admin would show to the user."""
 
     def __init__(self, pages: Pages, request: HttpRequest) -> None:
         self.pages, self.request, self.lists = pages, request, Lists(pages, request)
-        self.admins: dict[Location, Any] = {
-            place: pages.admin_site.get_model_admin(place.model)
-            for place in status.locations()
-            if pages.may_view(request, place.model)
+        self.admins = {
+            location: pages.admin_site.get_model_admin(location.model)
+            for location in status.locations()
+            if pages.may_view(request, location.model)
         }
 
     def render(self) -> HttpResponse:
         seen = str(clock.now_ms())
         found = status.count(
-            admin.get_queryset(self.request).using(place.using)
-            for place, admin in self.admins.items()
+            admin.get_queryset(self.request).using(location.using)
+            for location, admin in self.admins.items()
         )
         found.sort(key=lambda campaign: not campaign.total(*LIVE_STATES))
         page = Paginator(found, PER_PAGE).get_page(self.request.GET.get("p"))
@@ -60,7 +57,7 @@ class CampaignsPage:
             seen=seen,
         )
 
-    def _row(self, campaign: Campaign) -> Row:
+    def _row(self, campaign: Campaign) -> Context:
         return {
             "name": campaign.name,
             "queues": sorted(campaign.queues),
@@ -78,20 +75,20 @@ class CampaignsPage:
             "forms": list(self._forms(campaign)),
         }
 
-    def _forms(self, campaign: Campaign) -> Iterator[Row]:
-        """One for each table that has live messages of it, since a list shows one table."""
-        live = [place for place in self.admins if _has_any(campaign, place, LIVE_STATES)]
-        for place in live:
-            allowed = self.admins[place].get_actions(self.request)
+    def _forms(self, campaign: Campaign) -> Iterator[Context]:
+        """A form for each table that has live messages of it, since a list shows one table."""
+        live = [location for location in self.admins if _has_any(campaign, location, LIVE_STATES)]
+        for location in live:
+            allowed = self.admins[location].get_actions(self.request)
             buttons = [
                 action
                 for action, states in ACTS_ON.items()
-                if action.name in allowed and _has_any(campaign, place, states)
+                if action.name in allowed and _has_any(campaign, location, states)
             ]
-            if buttons and (url := self.lists.url(place, campaign=campaign.name)):
-                where = self.lists.describe(place) if len(live) > 1 else None
-                yield {"url": url, "buttons": buttons, "place": where}
+            if buttons and (url := self.lists.url(location, campaign=campaign.name)):
+                where = self.lists.describe(location) if len(live) > 1 else None
+                yield {"url": url, "buttons": buttons, "location": where}
 
 
-def _has_any(campaign: Campaign, place: Location, states: Iterable[str]) -> bool:
-    return any(place in campaign.counts[state] for state in states)
+def _has_any(campaign: Campaign, location: Location, states: Iterable[str]) -> bool:
+    return any(location in campaign.counts[state] for state in states)

@@ -1,31 +1,33 @@
-"""Bar charts over time, drawn as SVG by a template."""
+"""Bar charts over time, which chart.html draws as SVG: the recent past, and the coming day."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
-from typing import Any
 
-from django.db.models import QuerySet
-from django.utils import dateformat, formats
-from django.utils.text import capfirst
-from django.utils.translation import gettext, ngettext
+from django.db.models import Model, QuerySet
+from django.utils import dateformat
+from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ...core import clock, kinds, registry
+from ...core import clock
 from ...core.activity import Activity, Histogram
-from ...core.kinds import serializer_name_of
 from ...db.store import Store, by_table
-from ...status import inventory, trends
+from ...status import trends
 from ...status.counting import Count, count_up_to, falling_due
-from ...status.overview import Condition, Finding, Overview
+from ...status.overview import Overview
 from .. import display
+from ..base import Context
+from ..display import Text, duration, rate, whole
 from ..filters import HOUR, FallingDueFilter
 from .links import Lists
 
 HEIGHT = 100
 LEAST_HEIGHT = 2
 TICKS = 4
+PERCENTILE = 95
+HOURS = 24
+MOST_PARTS = 10
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Block:
 
 @dataclass(frozen=True)
 class Bar:
+    """One step of time in a chart, with the text of its tooltip."""
+
     start: int
     text: str
     blocks: Sequence[Block]
@@ -53,6 +57,8 @@ class Bar:
 
 @dataclass(frozen=True)
 class Chart:
+    """Bars with a title and a scale. Every chart in the admin is one of these."""
+
     colour: str
     title: str
     summary: str
@@ -81,8 +87,8 @@ class Chart:
     def points(self) -> str:
         return polyline(self.line, self.top)
 
-    def columns(self) -> Iterator[dict[str, Any]]:
-        """Coordinates are formatted here, because a template might localize them."""
+    def columns(self) -> Iterator[Context]:
+        """The bars with their coordinates, formatted here since a template might localize them."""
         top = self.top
         for index, bar in enumerate(self.bars):
             blocks, y, time = [], float(HEIGHT), _time(bar.start)
@@ -110,151 +116,11 @@ def _time(ms: int) -> str:
     return dateformat.format(display.local(clock.to_datetime(ms)), "H:i")
 
 
-# JOINED Rates, durations and a queue's condition, in people's words.
-
-# Each with the state whose colour it takes.
-LABELS = {
-    Finding.NO_WORKER: (_("no worker"), "failed"),
-    Finding.STALLED: (_("worker stalled"), "failed"),
-    Finding.FALLING_BEHIND: (_("falling behind"), "failed"),
-    Finding.FAILING: (_("failing"), "failed"),
-    Finding.BEHIND: (_("behind"), "retrying"),
-    Finding.STOPPED_GROUPS: (_("stopped groups"), "failed"),
-    Finding.UNDECLARED: (_("no worker"), "retrying"),
-    Finding.PAUSED: (_("paused"), "paused"),
-    Finding.CATCHING_UP: (_("catching up"), "scheduled"),
-    Finding.POLLED: (_("polled"), "paused"),
-    Finding.KEEPING_UP: (_("keeping up"), "succeeded"),
-}
-_SHORT_UNITS = ((86400, _("%d d")), (3600, _("%d h")), (60, _("%d min")), (1, _("%d s")))
-
-
-def whole(value: float) -> str:
-    return display.number(Count(round(value)))
-
-
-def rate(per_minute: float) -> str:
-    """With a decimal while it is small, so that a trickle is not shown as nothing."""
-    if per_minute >= 10 or per_minute == 0:
-        return whole(per_minute)
-    return formats.number_format(f"{max(per_minute, 0.1):.1f}".removesuffix(".0"))
-
-
-def duration(seconds: float) -> str:
-    return gettext("%d ms") % round(seconds * 1000) if seconds < 2 else display.span(seconds)
-
-
-def short_span(seconds: float) -> str:
-    """For a narrow column."""
-    size, unit = next((each for each in _SHORT_UNITS if seconds >= 2 * each[0]), _SHORT_UNITS[-1])
-    return str(unit % round(seconds / size))
-
-
-@dataclass(frozen=True)
-class Remark:
-    finding: Finding
-    brief: str = ""
-    """A few words, for the queue's row in the overview."""
-    advice: str = ""
-    """Whole sentences, for its own page."""
-
-    @property
-    def is_of_groups(self) -> bool:
-        return self.finding is Finding.STOPPED_GROUPS
-
-    @property
-    def badge(self) -> str:
-        label, colour = LABELS[self.finding]
-        return display.badge(colour, label)
-
-
-def remarks(condition: Condition) -> list[Remark]:
-    return [Remark(finding, *_explain(finding, condition)) for finding in condition.findings]
-
-
-def _explain(finding: Finding, condition: Condition) -> tuple[str, str]:
-    recent, activity = condition.recent, condition.recent.activity
-    facts = {
-        "change": rate(abs(recent.growth_per_minute)),
-        "drain": short_span(recent.time_to_drain.total_seconds()) if recent.time_to_drain else "",
-        "failures": whole(activity.failures),
-        "attempts": whole(activity.went_out),
-    }
-    match finding:
-        case Finding.NO_WORKER:
-            reasons = [_why_unserved(store, condition) for store in condition.unserved]
-            return "", " ".join(dict.fromkeys(reasons))
-        case Finding.UNDECLARED:
-            return gettext("not declared"), _why_unserved(condition.unserved[0], condition)
-        case Finding.STALLED:
-            return "", " ".join(_stalls(condition))
-        case Finding.FALLING_BEHIND:
-            brief = gettext("+%(change)s a minute")
-            advice = gettext("The backlog grows by %(change)s a minute, so it will not drain.")
-        case Finding.CATCHING_UP:
-            brief = gettext("drains in %(drain)s")
-            advice = gettext("The backlog shrinks by %(change)s a minute, and drains in %(drain)s.")
-        case Finding.BEHIND if recent.backlog is not None and not activity.went_out:
-            brief = gettext("nothing goes out")
-            advice = gettext("Messages are waiting, and none has finished in the last few minutes.")
-        case Finding.BEHIND:
-            brief = ""
-            advice = gettext("Messages are waiting, and the backlog has not been seen to shrink.")
-        case Finding.FAILING:
-            brief = gettext("%(failures)s of %(attempts)s attempts")
-            advice = gettext("%(failures)s of the last %(attempts)s attempts failed.")
-        case Finding.STOPPED_GROUPS:
-            return "", gettext("A dead letter stops its group until it is retried or skipped.")
-        case Finding.PAUSED:
-            return "", gettext("No message starts until the queue is resumed.")
-        case Finding.POLLED if condition.where.is_polled:
-            return "", gettext("It has no handler: people or your own code take its messages.")
-        case Finding.POLLED:
-            return "", gettext("People or your own code take the messages that its handler leaves.")
-        case Finding.KEEPING_UP:
-            return "", gettext("No message is late now.")
-    return brief % facts, advice % facts
-
-
-def _stalls(condition: Condition) -> Iterator[str]:
-    for worker, why in condition.where.stalls.items():
-        yield gettext("The worker %(worker)s %(why)s.") % {"worker": worker, "why": why}
-
-
-def _why_unserved(store: Store, condition: Condition) -> str:
-    is_expected = (store.kind, store.using) in condition.where.once_served
-    if not inventory.is_in_declared_table(store):
-        text = gettext("Some messages were left in the table “%s”, which it no longer uses.")
-        return text % str(capfirst(store.model._meta.verbose_name_plural))
-    if store.kind in registry.kinds or is_expected:
-        return gettext("No live worker serves it. Start one with manage.py run_delayqueue_worker.")
-    if kinds.is_task(store.kind):
-        return gettext("Some of its tasks are for a backend that no live worker serves.")
-    if store.queue.name in registry.declared:
-        text = gettext("Some messages are in the format “%s”, which no live worker reads.")
-        return text % serializer_name_of(store.kind)
-    return gettext(
-        "This project does not declare it. Unless another program polls for its messages, "
-        "declare it with a handler in a queues.py, and start a worker."
-    )
-
-
-def headline(conditions: list[Condition]) -> str:
-    troubled = sum(condition.findings[0].needs_attention for condition in conditions)
-    if not troubled:
-        return gettext("No queue needs attention.")
-    text = ngettext("%s queue needs attention.", "%s queues need attention.", troubled)
-    return text % whole(troubled)
-
-
-# JOINED The charts of the last hour or day, from the metrics that workers store.
-
-PERCENTILE = 95
-
-
 @dataclass(frozen=True)
 class Span:
-    title: Any
+    """How far back the live charts go, and how wide their bars are."""
+
+    title: Text
     length: timedelta
     step: timedelta
 
@@ -266,7 +132,7 @@ SPANS = {
 
 
 class LiveCharts:
-    """Of one queue, or of several added up."""
+    """The charts of the metrics that workers store, for one queue or several added up."""
 
     def __init__(self, names: Collection[str], span: Span) -> None:
         self.title = span.title
@@ -355,7 +221,7 @@ class LiveCharts:
 
 
 def _combined(points: Sequence[trends.Point]) -> trends.Point:
-    """Several queues over the same stretch of time."""
+    """Add up several queues' points for the same stretch of time."""
     backlogs = [point.backlog for point in points if point.backlog is not None]
     return replace(
         points[0],
@@ -364,16 +230,10 @@ def _combined(points: Sequence[trends.Point]) -> trends.Point:
     )
 
 
-# JOINED The chart of the coming day.
-
-HOURS = 24
-MOST_PARTS = 10
-
-
-def chart(
+def falling_due_chart(
     overview: Overview, queue: str | None, cap: int | None, lists: Lists
 ) -> tuple[Chart, bool]:
-    """For one queue or for all, and whether counting stopped at `cap` in some hour."""
+    """What falls due in each coming hour, and whether counting stopped at `cap` in any."""
     now = clock.now_ms()
     starts = range(now - now % HOUR, now - now % HOUR + HOURS * HOUR, HOUR)
     stores = overview.whereabouts(queue).stores.values() if queue else overview.stores
@@ -384,8 +244,8 @@ def chart(
     for start in starts:
         during = falling_due(start, start + HOUR, now)
         counts = {
-            place: _count([rows.filter(during) for rows in parts], cap)
-            for place, parts in tables.items()
+            location: _count([rows.filter(during) for rows in parts], cap)
+            for location, parts in tables.items()
         }
         number = lists.number(counts, queue=queue, falling_due=FallingDueFilter.value_for(start))
         blocks = [Block(part.count.value, url=part.url, text=str(part)) for part in number.parts]
@@ -398,7 +258,7 @@ def chart(
 
 def _parts(
     overview: Overview, stores: Sequence[Store], end: int, cap: int | None
-) -> list[QuerySet[Any]]:
+) -> list[QuerySet[Model]]:
     """The rows of stores that share a table, as querysets that use the poll index."""
     fronts = [(s.kind, f.priority) for s in stores for f in overview.fronts(s) if f.due_at < end]
     if not fronts:
@@ -417,7 +277,7 @@ def _parts(
     return [rows.filter(priority__in=levels)]
 
 
-def _count(parts: list[QuerySet[Any]], cap: int | None) -> Count:
+def _count(parts: list[QuerySet[Model]], cap: int | None) -> Count:
     total = Count()
     for rows in parts:
         if cap is None:

@@ -1,10 +1,11 @@
 """The Groups page: those that are stuck, and the largest."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import cast
 
 from django.contrib import messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
+from django.db.models import Model
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.translation import gettext
 
@@ -12,10 +13,11 @@ from ...core.utils import grouped
 from ...db.store import Location, Store, by_table
 from ...groups import status
 from ...models import ArchivedMessage
-from ...status import overview
 from ...status.counting import Count
+from ...status.overview import Overview
 from .. import actions, display, facts, search
-from ..base import COUNT_LIMIT, Pages, require
+from ..base import COUNT_LIMIT, Context, Pages, alias_of, require
+from ..detail import DetailPages
 from .links import Lists
 
 SHOWN = 50
@@ -23,16 +25,15 @@ LARGEST_SHOWN = 20
 SAMPLE = 10_000
 ACTIONS = {action.name: action for action in (actions.retry, actions.skip)}
 
-Row = dict[str, Any]
 Sizes = dict[Location, Count]
 
 
 class GroupsPage:
-    """A group is listed only if the user may view one of its messages in that table's admin."""
+    """Lists a group only if the user may view one of its messages in that table's admin."""
 
     def __init__(self, pages: Pages, request: HttpRequest) -> None:
         self.pages, self.request = pages, request
-        self.overview, self.lists = overview.Overview(), Lists(pages, request)
+        self.overview, self.lists = Overview(), Lists(pages, request)
         self.queue = request.GET.get("queue") or None
         self.names = [name for name in self.overview.names if self.queue in (None, name)]
         self.is_exact = "all" in request.GET
@@ -56,15 +57,15 @@ class GroupsPage:
             retrying=self._retrying(stores),
             largest=self._largest(stores),
             is_exact=self.is_exact,
-            limit=display.number(Count(COUNT_LIMIT)),
-            sample=display.number(Count(SAMPLE)),
+            limit=display.whole(COUNT_LIMIT),
+            sample=display.whole(SAMPLE),
         )
 
     def _stores(self, name: str, using: str | None = None) -> list[Store]:
         stores = self.overview.whereabouts(name).stores.values()
         return [s for s in stores if s.shape.has_keys and using in (None, s.using)]
 
-    def _group(self, queue: str, using: str, group: str, sizes: Sizes | None = None) -> Row:
+    def _group(self, queue: str, using: str, group: str, sizes: Sizes | None = None) -> Context:
         """The cells that every table of the page has."""
         if sizes is None:
             tables = by_table(self._stores(queue, using))
@@ -76,7 +77,7 @@ class GroupsPage:
             "size": self.lists.number(sizes, queue=queue, q=search.term("group", group)),
         }
 
-    def _stopped(self) -> Row:
+    def _stopped(self) -> Context:
         found, total = [], Count()
         for name in self.names:
             for using in self.overview.whereabouts(name).databases_with_dead:
@@ -89,7 +90,7 @@ class GroupsPage:
             "total": display.number(total) if total.capped or total.value > len(found) else None,
         }
 
-    def _stopped_rows(self, found: Sequence[status.Stopped]) -> Iterator[Row]:
+    def _stopped_rows(self, found: Sequence[status.Stopped]) -> Iterator[Context]:
         urls = self._urls([stopped.letters[0] for stopped in found])
         archive = _archive_admin(self.pages)
         for (using, queue, group, (letter, *others)), url in zip(found, urls, strict=True):
@@ -106,7 +107,7 @@ class GroupsPage:
                     ],
                 }
 
-    def _retrying(self, stores: Sequence[Store]) -> Row:
+    def _retrying(self, stores: Sequence[Store]) -> Context:
         found, is_partial = [], False
         for store in stores:
             fronts, has_more = status.retrying(store, self.cap)
@@ -116,32 +117,34 @@ class GroupsPage:
         rows = []
         for front, url in zip(fronts, self._urls(fronts), strict=True):
             if url:
-                queue, using = front.queue_name, front._state.db
+                queue, using = front.queue_name, alias_of(front)
                 cells = {"front": front, "front_url": url, "next": display.when(front.scheduledAt)}
                 rows.append(self._group(queue, using, front.group) | cells)
         return {"rows": rows, "left_out": len(found) - len(fronts), "is_partial": is_partial}
 
-    def _largest(self, stores: Sequence[Store]) -> Row:
+    def _largest(self, stores: Sequence[Store]) -> Context:
         found, is_sampled, cap = [], False, None if self.is_exact else SAMPLE
         for sharing in by_table(stores):
             large, sampled = status.largest(sharing, LARGEST_SHOWN, cap)
-            place = sharing[0].location
-            visible = self.pages.visible_urls(self.request, *place, [g.first for g in large])
-            found += [(each, place) for each in large if each.first in visible]
+            location = sharing[0].location
+            visible = self.pages.visible_urls(self.request, *location, [g.first for g in large])
+            found += [(each, location) for each in large if each.first in visible]
             is_sampled |= sampled
         found.sort(key=lambda pair: -pair[0].size.value)
         rows = [
-            self._group(g.queue, place.using, g.group, {place: g.size})
-            for g, place in found[:LARGEST_SHOWN]
+            self._group(g.queue, location.using, g.group, {location: g.size})
+            for g, location in found[:LARGEST_SHOWN]
         ]
         return {"rows": rows, "is_sampled": is_sampled}
 
-    def _urls(self, rows: Sequence[Any]) -> list[str | None]:
+    def _urls(self, rows: Sequence[Model]) -> list[str | None]:
         """The URL of each row, or None if the user may not view it."""
-        urls: dict[Any, dict[int, str]] = {}
-        for place, same in grouped(rows, lambda row: (type(row), row._state.db)).items():
-            urls[place] = self.pages.visible_urls(self.request, *place, [row.pk for row in same])
-        return [urls[type(row), row._state.db].get(row.pk) for row in rows]
+        urls: dict[tuple[type[Model], str], dict[int, str]] = {}
+        for location, same in grouped(rows, lambda row: (type(row), alias_of(row))).items():
+            urls[location] = self.pages.visible_urls(
+                self.request, *location, [row.pk for row in same]
+            )
+        return [urls[type(row), alias_of(row)].get(row.pk) for row in rows]
 
 
 def act(pages: Pages, request: HttpRequest) -> HttpResponse:
@@ -154,14 +157,14 @@ def act(pages: Pages, request: HttpRequest) -> HttpResponse:
     if action is None:
         pages.message_user(request, gettext("There is no such action."), messages.ERROR)
         return back
-    if letter is None or not status.is_stopping(letter):
+    if not isinstance(letter, ArchivedMessage) or not status.is_stopping(letter):
         note = gettext("Nothing was done: that dead letter no longer stops its group.")
         pages.message_user(request, note, messages.WARNING)
         return back
-    where = letter.queue_name, letter._state.db, [letter.group]
+    where = letter.queue_name, alias_of(letter), [letter.group]
     letters = status.stopping(*where)
     require(all(action in archive.row_actions(request, each) for each in letters))
-    rows = archive.get_queryset(request).using(letter._state.db)
+    rows = archive.get_queryset(request).using(alias_of(letter))
     question = action(archive, request, rows.filter(pk__in=[each.pk for each in letters]))
     if question is not None:
         return question
@@ -174,5 +177,5 @@ def act(pages: Pages, request: HttpRequest) -> HttpResponse:
     return back
 
 
-def _archive_admin(pages: Pages) -> Any:
-    return pages.admin_site.get_model_admin(ArchivedMessage)
+def _archive_admin(pages: Pages) -> DetailPages:
+    return cast(DetailPages, pages.admin_site.get_model_admin(ArchivedMessage))

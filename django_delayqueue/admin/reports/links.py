@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
@@ -21,19 +20,19 @@ from ..base import Pages
 
 @dataclass(frozen=True)
 class Part:
-    """A list shows one table of one database, so a count has a part for each."""
+    """The share of a count that is in one table of one database, which is all that a list shows."""
 
     count: Count
     url: str | None = None
-    place: str = ""
+    location: str = ""
 
     def __str__(self) -> str:
-        return f"{display.number(self.count)} · {self.place}"
+        return f"{display.number(self.count)} · {self.location}"
 
 
 @dataclass(frozen=True)
 class Number:
-    """Drawn as "12", or as "12 + 3" if it has two parts. A zero has none, and nothing to open."""
+    """A count drawn as "12", or as "12 + 3" if it has two parts. A zero has none, and no link."""
 
     parts: list[Part]
 
@@ -53,20 +52,25 @@ class Lists:
         self._pages, self._request = pages, request
         self._names_database = len(inventory.databases()) > 1
 
-    def number(self, counts: Mapping[Location, Count], **selection: Any) -> Number:
+    def number(self, counts: Mapping[Location, Count], **selection: str | None) -> Number:
+        """The counts as links to the lists that have these filters."""
         return Number(
             [
-                Part(count, self.url(place, **selection), self.describe(place))
-                for place, count in counts.items()
+                Part(count, self.url(location, **selection), self.describe(location))
+                for location, count in counts.items()
                 if count
             ]
         )
 
     def url(
-        self, place: Location, queue: str | None = None, state: str | None = None, **query: Any
+        self,
+        location: Location,
+        queue: str | None = None,
+        state: str | None = None,
+        **query: object,
     ) -> str | None:
-        """None unless the table's admin has the filters that select just these rows."""
-        model, using = place
+        """The URL of a list, or None unless its admin has filters that select just these rows."""
+        model, using = location
         if not self._pages.may_view(self._request, model):
             return None
         where = {"queue": queue, "db": using if self._names_database else None}
@@ -84,14 +88,18 @@ class Lists:
             return None
         return self._pages.page_url("changelist", model=model, **query)
 
-    def describe(self, place: Location) -> str:
-        names = {"table": capfirst(place.model._meta.verbose_name_plural), "alias": place.using}
+    def describe(self, location: Location) -> str:
+        """The name of a table, with that of its database if there are several."""
+        names = {
+            "table": capfirst(location.model._meta.verbose_name_plural),
+            "alias": location.using,
+        }
         return (gettext("%(table)s in %(alias)s") if self._names_database else "%(table)s") % names
 
 
-def _linked(part: Part, names_place: bool) -> SafeString:
+def _linked(part: Part, names_location: bool) -> SafeString:
     text = display.number(part.count)
-    title = format_html(' title="{}"', part.place) if names_place else ""
+    title = format_html(' title="{}"', part.location) if names_location else ""
     if part.url is None:
         return format_html("<span{}>{}</span>", title, text)
     return format_html('<a href="{}"{}>{}</a>', part.url, title, text)

@@ -1,11 +1,8 @@
-"""The routes and buttons of the overview, of each queue's page, and of Groups and Campaigns."""
-
-from typing import Any
+"""The overview of all queues, and each queue's own page."""
 
 from django.contrib import messages
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
-from django.urls import URLPattern
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
@@ -13,33 +10,53 @@ from ...core import conf
 from ...db.store import Location, Store, database_of
 from ...lifecycle.limits import set_paused
 from ...models import ArchivedMessage, DelayedMessage, WorkerRecord
-from ...status import overview
-from ...status.overview import Condition, Overview
-from .. import base, display
-from ..base import COUNT_LIMIT, Pages, ReportAdmin, require, without_request_transaction
-from . import charts, groups, pipeline
-from .campaigns import CampaignsPage
+from ...status.overview import Condition, Overview, QueueStatus, worst_first
+from .. import display
+from ..base import COUNT_LIMIT, Context, Pages
+from . import charts, conditions, pipeline
 from .charts import SPANS, LiveCharts
 from .links import Lists
-
-# JOINED What the overview and a queue's own page show.
 
 QUEUES_PER_PAGE = 50
 COLUMNS = {**display.STATES, "dead": _("dead")}
 RATES = {"in": _("in / min"), "out": _("out / min"), "failed": _("failures / min")}
 
-Row = dict[str, Any]
+
+def render(pages: Pages, request: HttpRequest, context: Context) -> HttpResponse:
+    """Draw the page of the queue that the request names, or else the overview."""
+    # The name is a parameter because a path could not hold every name, such as "..".
+    overview, name = Overview(), request.GET.get("queue")
+    drawn = _QueuePages(pages, request, overview)
+    if name and name in overview.names:
+        return drawn.of_one(name, context)
+    return drawn.of_all(context | {"is_unknown_queue": bool(name)})
 
 
-class QueuePages:
-    def __init__(self, pages: Pages, request: HttpRequest, overview: overview.Overview) -> None:
+def act(pages: Pages, request: HttpRequest, action: str) -> None:
+    """Pause or resume the queue that the form names."""
+    name, overview = request.POST.get("queue", ""), Overview()
+    if action not in ("pause", "resume") or name not in overview.names:
+        pages.message_user(request, gettext("There is no such queue or action."), messages.ERROR)
+        return
+    for store in {store.using: store for store in _stores(overview, name)}.values():
+        set_paused(store, action == "pause")
+    if action == "pause":
+        done = gettext("“%s” is paused. Running messages finish, and no others start.") % name
+    else:
+        done = gettext("“%s” was resumed.") % name
+    pages.write_log(request, name, done)
+    pages.message_user(request, done, messages.SUCCESS)
+
+
+class _QueuePages:
+    def __init__(self, pages: Pages, request: HttpRequest, overview: Overview) -> None:
         self.pages, self.request, self.overview = pages, request, overview
         self.lists = Lists(pages, request)
         self.cap = None if "all" in request.GET else COUNT_LIMIT
 
-    def of_all(self, context: dict[str, Any]) -> HttpResponse:
-        """All the queues are ranked, and only those on the page are counted."""
-        ranked = overview.worst_first(self.overview, self.overview.names)
+    def of_all(self, context: Context) -> HttpResponse:
+        """Draw the overview. All the queues are ranked, and only those on the page are counted."""
+        ranked = worst_first(self.overview, self.overview.names)
         page = Paginator(ranked, QUEUES_PER_PAGE).get_page(self.request.GET.get("p"))
         rows = sorted(map(self._row, page), key=lambda row: row["condition"].rank)
         ranked[page.start_index() - 1 : page.end_index()] = [row["condition"] for row in rows]
@@ -50,7 +67,7 @@ class QueuePages:
             None,
             [row | {"sparkline": live.sparkline(row["queue"].name)} for row in rows],
             page=page,
-            headline=charts.headline(ranked),
+            headline=conditions.headline(ranked),
             is_troubled=any(each.findings[0].needs_attention for each in ranked),
             live=live,
             spans=[(name, each.title, each is span) for name, each in SPANS.items()],
@@ -58,25 +75,25 @@ class QueuePages:
             **context,
         )
 
-    def of_one(self, name: str, context: dict[str, Any]) -> HttpResponse:
-        [row] = map(self._row, overview.worst_first(self.overview, [name]))
-        places = [store.location for store in self.overview.whereabouts(name).stores.values()]
+    def of_one(self, name: str, context: Context) -> HttpResponse:
+        [row] = map(self._row, worst_first(self.overview, [name]))
+        locations = [store.location for store in self.overview.whereabouts(name).stores.values()]
         return self._render(
             "queue",
             name,
             [row],
             row=row,
             periods=[LiveCharts([name], span) for span in SPANS.values()],
-            messages_url=places and self.lists.url(places[0], name),
-            finished_url=places
-            and self.lists.url(Location(ArchivedMessage, places[0].using), name),
+            messages_url=locations and self.lists.url(locations[0], name),
+            finished_url=locations
+            and self.lists.url(Location(ArchivedMessage, locations[0].using), name),
             **context | {"title": name, "original": name},
         )
 
     def _render(
-        self, template: str, queue: str | None, rows: list[Row], **context: Any
+        self, template: str, queue: str | None, rows: list[Context], **context: object
     ) -> HttpResponse:
-        coming, is_capped = charts.chart(self.overview, queue, self.cap, self.lists)
+        coming, is_capped = charts.falling_due_chart(self.overview, queue, self.cap, self.lists)
         return self.pages.render_page(
             self.request,
             template,
@@ -90,11 +107,10 @@ class QueuePages:
             and self.pages.page_url("errors", model=ArchivedMessage, queue=queue),
             groups_url=self.pages.page_url("groups", queue=queue),
             campaigns_url=self.pages.page_url("campaigns"),
-            **base.refresh_context(self.request),
             **context,
         )
 
-    def _row(self, condition: Condition) -> Row:
+    def _row(self, condition: Condition) -> Context:
         queue = self.overview.of(condition.name, cap=self.cap)
         condition, recent = condition.knowing(queue), condition.recent
         age, drain = queue.oldest_due_age, recent.time_to_drain
@@ -103,13 +119,13 @@ class QueuePages:
             "queue": queue,
             "condition": condition,
             "url": self.pages.page_url("changelist", queue=queue.name),
-            "remarks": charts.remarks(condition),
+            "remarks": conditions.remarks(condition),
             "rates": [
                 {
                     "label": label,
                     "state": state,
                     "is_some": value > 0,
-                    "number": charts.rate(value),
+                    "number": display.rate(value),
                 }
                 for (state, label), value in zip(RATES.items(), rates, strict=True)
             ],
@@ -118,12 +134,12 @@ class QueuePages:
             "groups_url": self.pages.page_url("groups", queue=queue.name),
             "workers_url": queue.workers
             and self.pages.list_url(self.request, WorkerRecord, queue=queue.name),
-            "oldest": None if age is None else charts.short_span(age.total_seconds()),
-            "drain": charts.short_span(drain.total_seconds()) if drain else None,
+            "oldest": None if age is None else display.short_span(age.total_seconds()),
+            "drain": display.short_span(drain.total_seconds()) if drain else None,
         }
 
-    def _cell(self, queue: overview.QueueStatus, state: str) -> Row:
-        counts = {place: counts[state] for place, counts in queue.places.items()}
+    def _cell(self, queue: QueueStatus, state: str) -> Context:
+        counts = {location: counts[state] for location, counts in queue.locations.items()}
         number = self.lists.number(counts, queue=queue.name, state=state)
         return {
             "label": COLUMNS[state],
@@ -132,47 +148,6 @@ class QueuePages:
             "number": number,
             "url": number.url,
         }
-
-
-class OverviewAdmin(ReportAdmin):
-    def get_urls(self) -> list[URLPattern]:
-        own = [
-            self.page_path("groups/", self.groups_view, "groups"),
-            self.page_path("campaigns/", self.campaigns_view, "campaigns"),
-        ]
-        return [*without_request_transaction(own), *super().get_urls()]
-
-    def groups_view(self, request: HttpRequest) -> HttpResponse:
-        require(self.has_view_or_change_permission(request))
-        if request.method == "POST":
-            return groups.act(self, request)
-        return groups.GroupsPage(self, request).render()
-
-    def campaigns_view(self, request: HttpRequest) -> HttpResponse:
-        require(self.has_view_or_change_permission(request))
-        return CampaignsPage(self, request).render()
-
-    def report(self, request: HttpRequest, context: dict[str, Any]) -> HttpResponse:
-        # The name is a parameter because a path could not hold every name, such as "..".
-        overview, name = Overview(), request.GET.get("queue")
-        pages = QueuePages(self, request, overview)
-        if name and name in overview.names:
-            return pages.of_one(name, context)
-        return pages.of_all(context | {"is_unknown_queue": bool(name)})
-
-    def act(self, request: HttpRequest, action: str) -> None:
-        name, overview = request.POST.get("queue", ""), Overview()
-        if action not in ("pause", "resume") or name not in overview.names:
-            self.message_user(request, gettext("There is no such queue or action."), messages.ERROR)
-            return
-        for store in {store.using: store for store in _stores(overview, name)}.values():
-            set_paused(store, action == "pause")
-        if action == "pause":
-            done = gettext("“%s” is paused. Running messages finish, and no others start.") % name
-        else:
-            done = gettext("“%s” was resumed.") % name
-        self.write_log(request, name, done)
-        self.message_user(request, done, messages.SUCCESS)
 
 
 def _stores(overview: Overview, name: str) -> list[Store]:

@@ -1,4 +1,4 @@
-"""The charts of the statistics that the Spark pipeline computes."""
+"""The charts and tables of what the Spark pipeline computes: statistics, and a forecast."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,9 +15,11 @@ from ...models.metrics import Hour
 from ...status import breakdowns, forecasts
 from ...status.forecasts import HOUR_MS, hour_of
 from .. import display
-from ..filters import HOUR
-from .charts import HOURS, Bar, Block, Chart, duration, simple_bars, whole
+from ..base import Context
+from ..display import duration, whole
+from .charts import HOURS, Bar, Block, Chart, simple_bars
 
+STALE_AFTER_MS = 2 * HOUR_MS
 # Each table's title, and the heading of its first column.
 TABLES = {
     "campaigns": (_("Newest campaigns"), _("Campaign")),
@@ -30,8 +32,10 @@ FIGURES = _("Succeeded"), _("Failed"), _("Cancelled"), _("Expired"), _("Retries"
 
 @dataclass(frozen=True)
 class History:
+    """The section of a page that shows the statistics."""
+
     charts: list[Chart]
-    tables: list[dict[str, Any]]
+    tables: list[Context]
     computed: str | None
     is_stale: bool
 
@@ -43,8 +47,8 @@ def history(queue: str | None) -> History | None:
     if newest is None:
         return None
     computed = statistics.filter(hour=newest).aggregate(at=Max("computedAt"))["at"]
-    last = max(clock.to_ms(newest), clock.to_ms(computed)) // HOUR * HOUR
-    starts = range(last - (HOURS - 1) * HOUR, last + 1, HOUR)
+    last = hour_of(max(clock.to_ms(newest), clock.to_ms(computed)))
+    starts = range(last - (HOURS - 1) * HOUR_MS, last + 1, HOUR_MS)
     rows = statistics.filter(hour__gte=starts[0], **({"queue": queue} if queue else {}))
     totals = {"done": Sum("succeeded"), "dead": Sum("failed"), "late": Max("latenessP95")}
     found: Any = rows.values("hour").annotate(**totals)
@@ -79,27 +83,18 @@ def history(queue: str | None) -> History | None:
             _duration,
         ),
     ]
-    is_stale = clock.now_ms() - clock.to_ms(computed) > 2 * HOUR
+    is_stale = clock.now_ms() - clock.to_ms(computed) > STALE_AFTER_MS
     tables = [_table(name, totals) for name, totals in breakdowns.summary(queue).items() if totals]
     return History(charts, tables, display.when_exactly(computed), is_stale)
 
 
-def _table(name: str, totals: list[breakdowns.Total]) -> dict[str, Any]:
+def _table(name: str, totals: list[breakdowns.Total]) -> Context:
     rows = []
     for label, queue, *counts, late in totals:
         cells = [*map(whole, counts), "-" if late is None else _duration(late)]
         rows.append((label, queue, list(zip(FIGURES, cells, strict=True))))
     title, heading = TABLES[name]
     return {"id": name, "title": title, "heading": heading, "columns": FIGURES, "rows": rows}
-
-
-def _duration(ms: float) -> str:
-    return duration(ms / 1000)
-
-
-# JOINED The pipeline's forecast, beside the chart of what falls due.
-
-STALE_AFTER_MS = 2 * HOUR_MS
 
 
 @dataclass(frozen=True)
@@ -117,6 +112,8 @@ class Peak:
 
 @dataclass(frozen=True)
 class Outlook:
+    """The section of a page that shows the forecast."""
+
     computed: str | None
     is_stale: bool
     peaks: list[Peak]
@@ -124,7 +121,7 @@ class Outlook:
 
 
 def outlook(urls: Mapping[str, str], queue: str | None) -> Outlook | None:
-    """For the queues on a page, which come with their own pages' URLs. None if none has one."""
+    """The forecast for the queues whose pages' URLs are given by name, or None if none has one."""
     found = list(QueueForecast.objects.filter(queue__in=urls).order_by("queue"))
     if not found:
         return None
@@ -162,7 +159,7 @@ def _peak(forecast: QueueForecast, hours: list[Hour], url: str) -> Peak:
         due,
         remarks,
         needs=needs % facts,
-        lateness=f"{_forecast_duration(worst)} {_given(forecast)}",
+        lateness=f"{_duration(worst)} {_given(forecast)}",
         is_late=worst > forecast.within,
     )
 
@@ -178,18 +175,16 @@ def _charts(forecast: QueueForecast, starts: range) -> list[Chart]:
             for start, value in zip(starts, values, strict=True)
         ]
 
-    needs, lateness = bars("needs", whole), bars("lateness", _forecast_duration)
+    needs, lateness = bars("needs", whole), bars("lateness", _duration)
     charts = [
         Chart("running", gettext("Threads needed"), _aim(forecast), needs, whole),
-        Chart(
-            "retrying", gettext("Expected lateness"), _given(forecast), lateness, _forecast_duration
-        ),
+        Chart("retrying", gettext("Expected lateness"), _given(forecast), lateness, _duration),
     ]
     return [chart for chart in charts if chart.top]
 
 
 def _aim(forecast: QueueForecast) -> str:
-    return gettext("to start within %s") % _forecast_duration(forecast.within)
+    return gettext("to start within %s") % _duration(forecast.within)
 
 
 def _given(forecast: QueueForecast) -> str:
@@ -200,5 +195,5 @@ def _given(forecast: QueueForecast) -> str:
     return text % whole(forecast.threads)
 
 
-def _forecast_duration(ms: float) -> str:
+def _duration(ms: float) -> str:
     return duration(ms / 1000)

@@ -1,13 +1,33 @@
-import pkgutil
+"""`manage.py delayqueue`, which hands over to one of its subcommands."""
+
 from argparse import SUPPRESS
-from importlib import import_module
 from typing import Any
 
-from django.core.management import BaseCommand, CommandError
+from django.core.management import BaseCommand, CommandError, CommandParser
 from django.db import Error
 
 from ...exceptions import DelayQueueError
-from .. import subcommands
+from ..subcommands import (
+    Subcommand,
+    campaign,
+    cancelled,
+    monitoring,
+    queues,
+    require_tables,
+    schedules,
+)
+
+SUBCOMMANDS: dict[str, type[Subcommand]] = {
+    "campaign": campaign.Command,
+    "cancelled": cancelled.Command,
+    "health": monitoring.Health,
+    "pause": queues.Pause,
+    "prune": queues.Prune,
+    "resume": queues.Resume,
+    "retry": queues.Retry,
+    "schedules": schedules.Schedules,
+    "status": monitoring.Status,
+}
 
 
 class Command(BaseCommand):
@@ -15,7 +35,7 @@ class Command(BaseCommand):
     # A probe runs it every few seconds, and an operator needs it most when something else is wrong.
     requires_system_checks = ()
 
-    def create_parser(self, prog_name: str, subcommand: str, **kwargs: Any) -> Any:
+    def create_parser(self, prog_name: str, subcommand: str, **kwargs: Any) -> CommandParser:
         parser = super().create_parser(prog_name, subcommand, **kwargs)
         # Django's own options, such as --settings, must be accepted after the subcommand too.
         common = BaseCommand().create_parser(
@@ -24,7 +44,7 @@ class Command(BaseCommand):
         for action in common._actions:
             action.default = action.help = SUPPRESS
         choices = parser.add_subparsers(dest="subcommand", required=True)
-        for name, kind in _discover().items():
+        for name, kind in SUBCOMMANDS.items():
             kind.add_arguments(
                 choices.add_parser(name, help=kind.help, description=kind.help, parents=[common])
             )
@@ -32,14 +52,9 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, subcommand: str, **options: Any) -> None:
         try:
-            _discover()[subcommand](self).handle(**options)
+            SUBCOMMANDS[subcommand](self).handle(**options)
         except DelayQueueError as error:
             raise CommandError(error) from error
         except Error as error:
-            subcommands.require_tables()
+            require_tables()
             raise CommandError(f"The database failed: {error}") from error
-
-
-def _discover() -> dict[str, type[subcommands.Subcommand]]:
-    names = [module.name for module in pkgutil.iter_modules(subcommands.__path__)]
-    return {name: import_module(f"{subcommands.__name__}.{name}").Command for name in names}

@@ -1,4 +1,4 @@
-"""Each module here is a subcommand of `manage.py delayqueue`, and has a class named `Command`."""
+"""The subcommands of `manage.py delayqueue`, which lists them, and what they share."""
 
 import difflib
 from argparse import ArgumentParser
@@ -13,6 +13,8 @@ from ..base import require_migrated
 
 
 class Subcommand:
+    """Parses its arguments and prints, as a management command does."""
+
     help = ""
 
     def __init__(self, command: BaseCommand) -> None:
@@ -27,6 +29,7 @@ class Subcommand:
 
 
 def require_known(asked: Iterable[str], known: Collection[str] | None = None) -> None:
+    """Refuse a name that no queue has, and suggest a close one."""
     known = inventory.find_queues() if known is None else known
     for name in asked:
         if name not in known:

@@ -1,3 +1,5 @@
+"""The subcommand `schedules`."""
+
 import json
 from argparse import ArgumentParser
 from dataclasses import asdict
@@ -15,7 +17,7 @@ ACTIONS = ("pause", "resume", "run_now", "remove")
 NEXT_SHOWN = 3
 
 
-class Command(Subcommand):
+class Schedules(Subcommand):
     help = "Lists each schedule with its next runs, or pauses, resumes, runs or removes one."
 
     @staticmethod

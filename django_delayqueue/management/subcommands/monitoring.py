@@ -1,18 +1,22 @@
+"""The subcommands `status` and `health`."""
+
 import json
 from argparse import ArgumentParser
 from datetime import timedelta
 from typing import Any
 
-from ...status import trends
+from django.core.management import CommandError
+
+from ...status import health, inventory, trends
 from ...status.counting import STATES, Count
 from ...status.overview import Overview, QueueStatus
-from ..base import positive_int, table
+from ..base import counted, positive_int, printable, seconds, table
 from . import Subcommand, require_known
 
 RATES = ("in/min", "out/min", "failures/min")
 
 
-class Command(Subcommand):
+class Status(Subcommand):
     help = "Counts each queue's messages and workers, and shows how fast messages come and go."
 
     @staticmethod
@@ -43,7 +47,44 @@ class Command(Subcommand):
             self.stdout.write("No queue is declared, and there are no messages.")
 
 
-def _as_json(queue: QueueStatus, rates: trends.Point) -> dict[str, Any]:
+class Health(Subcommand):
+    help = "Fails if a queue lacks a working worker, or has an overdue message or a stopped group."
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        add = parser.add_argument
+        add(
+            "queues",
+            nargs="*",
+            metavar="QUEUE",
+            help="By default, all that have a handler, and any whose messages were left behind.",
+        )
+        add(
+            "--max-age",
+            type=seconds,
+            default=300,
+            metavar="SECONDS",
+            help="How long a message may wait or a group stopped, or 0 for any time "
+            "(default: %(default)s).",
+        )
+        add("--local", action="store_true", help="Count only the workers on this host.")
+
+    def handle(self, **options: Any) -> None:
+        names = dict.fromkeys(options["queues"] or health.handled_queues())
+        if not names:
+            raise CommandError("No queue has a handler, so name the queues to check.")
+        # Only if need be, since it reads the messages' table, which a lock may hold.
+        if not names.keys() <= {store.queue.name for store in inventory.declared_stores()}:
+            require_known(names)
+        found = health.problems(
+            options["queues"], max_age=options["max_age"], local=options["local"]
+        )
+        if lines := [printable(f"{name}: {text}") for name in found for text in found[name]]:
+            raise CommandError("\n".join(["Not healthy.", *lines]))
+        self.stdout.write(f"Healthy: {counted(len(names), 'queue')}.")
+
+
+def _as_json(queue: QueueStatus, rates: trends.Point) -> dict[str, object]:
     age, drain = queue.oldest_due_age, rates.time_to_drain
     return {
         "name": queue.name,

@@ -1,79 +1,45 @@
+"""What is wrong with the queues, for `delayqueue health`. Each problem is a sentence."""
+
 import socket
-from argparse import ArgumentParser
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator
 
-from django.core.management import CommandError
-
-from ...core import clock, registry
-from ...core.kinds import queue_name_of
-from ...core.utils import grouped
-from ...groups import status
-from ...lifecycle.prune import UNEXPORTED_DAYS, Retention
-from ...models import WorkerRecord
-from ...status import inventory
-from ...status.overview import Overview, QueueStatus
-from ..base import counted, printable, seconds
-from . import Subcommand, require_known
+from ..core import clock, registry
+from ..core.kinds import queue_name_of
+from ..core.utils import grouped
+from ..groups import status
+from ..lifecycle.prune import UNEXPORTED_DAYS, Retention
+from ..models import WorkerRecord
+from . import inventory
+from .overview import Overview, QueueStatus
 
 NAMED_GROUPS = 10
 
 
-class Command(Subcommand):
-    help = "Fails if a queue lacks a working worker, or has an overdue message or a stopped group."
-
-    @staticmethod
-    def add_arguments(parser: ArgumentParser) -> None:
-        add = parser.add_argument
-        add(
-            "queues",
-            nargs="*",
-            metavar="QUEUE",
-            help="By default, all that have a handler, and any whose messages were left behind.",
-        )
-        add(
-            "--max-age",
-            type=seconds,
-            default=300,
-            metavar="SECONDS",
-            help="How long a message may wait or a group stopped, or 0 for any time "
-            "(default: %(default)s).",
-        )
-        add("--local", action="store_true", help="Count only the workers on this host.")
-
-    def handle(self, **options: Any) -> None:
-        handled = sorted({queue.name for queue in registry.served() if queue.handlers})
-        names = dict.fromkeys(options["queues"] or handled)
-        if not names:
-            raise CommandError("No queue has a handler, so name the queues to check.")
-        # Check the workers first: if a table lock stalls them, reading messages would hang too.
-        declared = {store.queue.name for store in inventory.declared_stores()}
-        if not names.keys() <= declared:
-            require_known(names)
-        _require_none({name: _worker_problems(name, options["local"]) for name in names})
-        overview, max_age = Overview(), options["max_age"]
-        problems = {
-            name: [
-                *_backlog_problems(overview.of(name, cap=1), max_age),
-                *_group_problems(overview, name, max_age),
-            ]
-            for name in names
-        }
-        # With --local this may be a probe, and no restart would bring a queue's handler back.
-        if not (options["queues"] or options["local"]):
-            for name in [name for name in overview.names if name not in declared]:
-                problems[name] = list(_left_behind(overview, name, max_age))
-        if not options["local"]:  # nor would it run an export
-            for name, problem in _unexported(options["queues"]):
-                problems.setdefault(name, []).append(problem)
-        _require_none(problems)
-        self.stdout.write(f"Healthy: {counted(len(names), 'queue')}.")
+def handled_queues() -> list[str]:
+    """The names of the queues that have a handler, which are those to check by default."""
+    return sorted({queue.name for queue in registry.served() if queue.handlers})
 
 
-def _require_none(problems: Mapping[str, Iterable[str]]) -> None:
-    lines = [printable(f"{name}: {text}") for name, texts in problems.items() for text in texts]
-    if lines:
-        raise CommandError("\n".join(["Not healthy.", *lines]))
+def problems(asked: Collection[str], *, max_age: float, local: bool) -> dict[str, list[str]]:
+    """By queue, the problems of those asked for, or else of all. With `local`, of this host."""
+    names = asked or handled_queues()
+    # Check the workers first: if a table lock stalls them, reading messages would hang too.
+    found = {name: list(_worker_problems(name, local)) for name in names}
+    if any(found.values()):
+        return found
+    overview = Overview()
+    for name in found:
+        found[name] += _backlog_problems(overview.of(name, cap=1), max_age)
+        found[name] += _group_problems(overview, name, max_age)
+    # With `local` this may be a probe, and no restart would bring a handler back or run an export.
+    if local:
+        return found
+    for name in () if asked else overview.names:
+        if not overview.whereabouts(name).declared:
+            found[name] = list(_left_behind(overview, name, max_age))
+    for name, problem in _unexported(asked):
+        found.setdefault(name, []).append(problem)
+    return found
 
 
 def _worker_problems(name: str, local: bool) -> Iterator[str]:
@@ -81,7 +47,7 @@ def _worker_problems(name: str, local: bool) -> Iterator[str]:
     alive = [worker for using in databases for worker in WorkerRecord.objects.using(using).alive()]
     serving = [worker for worker in alive if name in worker.queues]
     counting = [worker for worker in serving if not local or worker.host == socket.gethostname()]
-    # With --local the question is about this host's worker, whoever else takes the messages.
+    # With `local` the question is about this host's worker, whoever else takes the messages.
     if not counting and (local or not _is_polled(name)):
         yield f"no live worker {'on this host ' if serving else ''}serves it."
     for worker in counting:
@@ -134,7 +100,7 @@ def _unexported(names: Collection[str]) -> Iterator[tuple[str, str]]:
 
 
 def _group_problems(overview: Overview, name: str, max_age: float) -> Iterator[str]:
-    """These count in a paused queue too, since resuming it would not end them."""
+    """Report stopped groups, in a paused queue too, since resuming it would not end them."""
     for using in overview.whereabouts(name).databases_with_dead if max_age else ():
         for stopped in status.longest_stopped(name, using, NAMED_GROUPS):
             letter = stopped.letters[0]

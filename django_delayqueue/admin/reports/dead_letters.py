@@ -1,0 +1,111 @@
+"""The page that groups dead letters by their error."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+
+from django.db import models
+from django.db.models import Max, Min, Model, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.utils.translation import gettext
+
+from ...core import clock
+from ...core.kinds import queue_name_of
+from ...status import inventory
+from ...status.counting import Count, count_failed_rows, distinct
+from .. import actions, display, index_ranges
+from ..base import COUNT_LIMIT, Context, Pages, db_parameter
+from ..detail import DetailPages
+from .links import Lists, Number
+
+MAX_GROUPS = 100
+
+
+@dataclass(frozen=True)
+class Group:
+    """The dead letters of one queue and database that have the same error."""
+
+    using: str
+    queue: str
+    error: str
+    """Empty if none was recorded."""
+    count: Count
+    first: datetime
+    last: datetime
+
+    def __add__(self, other: "Group") -> "Group":
+        first, last = min(self.first, other.first), max(self.last, other.last)
+        return Group(self.using, self.queue, self.error, self.count + other.count, first, last)
+
+    @property
+    def cells(self) -> Context:
+        times = {"first": display.when(self.first), "last": display.when(self.last)}
+        return {"count": display.number(self.count), **times}
+
+
+def render(pages: DetailPages, request: HttpRequest) -> HttpResponse:
+    seen, queue = str(clock.now_ms()), request.GET.get("queue") or None
+    rows, is_exact = pages.get_queryset(request), "all" in request.GET
+    groups = _by_error(map(rows.using, pages.databases()), queue, is_exact)
+    allowed = pages.get_actions(request)
+    return pages.render_page(
+        request,
+        "dead_letters",
+        title=gettext("Dead letters by error"),
+        subtitle=queue,
+        original=gettext("Dead letters by error"),
+        groups=[(group, _group_url(pages, group)) for group in groups[:MAX_GROUPS]],
+        left_out=len(groups[MAX_GROUPS:]),
+        exact_url=any(group.count.capped for group in groups)
+        and pages.page_url("errors", queue=queue, all=1),
+        buttons=[a for a in (actions.retry, actions.discard) if a.name in allowed],
+        seen=seen,
+        in_queued_models=_in_queued_models(pages, request, queue),
+    )
+
+
+def _group_url(pages: DetailPages, group: Group) -> str | None:
+    db = db_parameter(group.using)
+    return pages.page_url(
+        "changelist", outcome="failed", queue=group.queue, error=group.error, db=db
+    )
+
+
+def _by_error(
+    archives: Iterable[QuerySet[Model]], queue: str | None, is_exact: bool
+) -> list[Group]:
+    """Group dead letters, largest group first.
+
+    Unless `is_exact`, only about `COUNT_LIMIT` rows of each kind are read.
+    """
+    merged: dict[tuple[str, str, str], Group] = {}
+    for archive in archives:
+        dead = archive.filter(outcome="failed")
+        for kind in distinct(index_ranges.whole_table(dead).filter(outcome="failed"), "pKind"):
+            if queue in (None, queue_name_of(kind)):
+                for group in _of_kind(dead.filter(pKind=kind), kind, is_exact):
+                    same = (group.using, group.queue, group.error)
+                    merged[same] = merged[same] + group if same in merged else group
+    return sorted(merged.values(), key=lambda group: (-group.count.value, group.queue))
+
+
+def _of_kind(dead: QuerySet[Model], kind: str, is_exact: bool) -> Iterator[Group]:
+    times = dead.order_by("-finishedAt").values_list("finishedAt", flat=True)
+    cut = None if is_exact else next(iter(times[COUNT_LIMIT : COUNT_LIMIT + 1]), None)
+    recent = dead.filter(finishedAt__gte=cut) if cut else dead
+    totals = models.Count("pk"), Min("finishedAt"), Max("finishedAt")
+    for error, count, *span in recent.order_by().values_list("errorSummary").annotate(*totals):
+        yield Group(dead.db, queue_name_of(kind), error or "", Count(count, bool(cut)), *span)
+
+
+def _in_queued_models(
+    pages: Pages, request: HttpRequest, queue: str | None
+) -> list[tuple[str, Number]]:
+    """By queue, the rows that failed for good. They are not in the archive, and not grouped."""
+    lists, cap, found = Lists(pages, request), None if "all" in request.GET else COUNT_LIMIT, {}
+    for store in inventory.declared_stores():
+        is_wanted = queue in (None, store.queue.name) and not store.shape.has_keys
+        if is_wanted and pages.may_view(request, store.model):
+            counts = {store.location: count_failed_rows(store, cap)}
+            found[store.queue.name] = lists.number(counts, state="dead")
+    return [(name, number) for name, number in found.items() if number.parts]
