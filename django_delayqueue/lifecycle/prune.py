@@ -4,7 +4,7 @@ History is kept past `keep` for two reasons: a Spark stream has acked it, or an 
 copy it. Streams and exports leave *marks*, which say when they last ran.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from django.db import connections
@@ -44,6 +44,15 @@ def prune_history(stores: Iterable[Store], *, only_exported: bool = False) -> It
                 if tasks := list(filter(is_task, kinds)):
                     rows = history.filter(_IS_REPLACED_CALL, pKind__in=tasks)
                     yield from delete_in_chunks(rows.filter(retention.older_than(keep_ms)))
+
+
+def prune_older(
+    history: QuerySet[Model], ages_ms: Mapping[str, int], *, only_exported: bool = False
+) -> Iterator[int]:
+    """Delete the finished messages of each outcome that are past its age. Yields chunks' counts."""
+    retention = Retention(history.db, only_exported=only_exported)
+    for outcome, age_ms in ages_ms.items():
+        yield from delete_in_chunks(history.filter(retention.older_than(age_ms), outcome=outcome))
 
 
 def clear_expired(model: type[Model], using: str) -> Iterator[int]:

@@ -9,8 +9,7 @@ from django.db import Error
 from ...exceptions import DelayQueueError
 from ..subcommands import (
     Subcommand,
-    campaign,
-    cancelled,
+    campaigns,
     monitoring,
     queues,
     require_tables,
@@ -18,8 +17,8 @@ from ..subcommands import (
 )
 
 SUBCOMMANDS: dict[str, type[Subcommand]] = {
-    "campaign": campaign.Command,
-    "cancelled": cancelled.Command,
+    "campaign": campaigns.Campaigns,
+    "cancelled": campaigns.Cancelled,
     "health": monitoring.Health,
     "pause": queues.Pause,
     "prune": queues.Prune,

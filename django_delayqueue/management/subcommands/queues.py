@@ -15,7 +15,11 @@ from ...db.store import Store
 from ...groups.repair import sweep
 from ...lifecycle.leftovers import prune_leftovers
 from ...lifecycle.limits import set_paused
-from ...lifecycle.prune import Retention, clear_expired, delete_in_chunks, prune_history
+from ...lifecycle.prune import (
+    clear_expired,
+    prune_history,
+    prune_older,
+)
 from ...models import ArchivedMessage
 from ...status import inventory
 from ...steps.repair import sweep_workflows
@@ -121,11 +125,8 @@ class Prune(Subcommand):
         stores = [s for s in inventory.declared_stores() if not names or s.queue.name in names]
         count = sum(prune_history(stores, only_exported=only_exported))
         for history in histories:
-            retention = Retention(history.db, only_exported=only_exported)
             for rows in [history.in_queue(name) for name in names] or [history]:
-                for outcome, age in ages.items():
-                    old = rows.filter(retention.older_than(age), outcome=outcome)
-                    count += sum(delete_in_chunks(old))
+                count += sum(prune_older(rows, ages, only_exported=only_exported))
         self.stdout.write(f"Deleted {counted(count, 'finished message')}.")
         if unblocked := sum(sweep(stores)):
             self.stdout.write(f"Unblocked {counted(unblocked, 'message')}.")
