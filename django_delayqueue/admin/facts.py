@@ -302,16 +302,11 @@ def _of_dead_letter(letter: ArchivedMessage) -> Iterator[str]:
         yield reason
 
 
-def _table_of(letter: ArchivedMessage) -> type[AbstractDelayedMessage] | None:
-    """The model of the table that it would go back to, or None if that has been removed."""
-    label = letter.source["model"] if letter.source else DelayedMessage._meta.label
-    return inventory.table_named(label)
-
-
 def why_not_retried(letter: ArchivedMessage) -> str | None:
     """Why a retry would leave this finished message alone, or None if it would not."""
     same = {"pKind": letter.pKind, "pKey": letter.pKey}
-    using, model = letter._state.db, _table_of(letter)
+    label = letter.source["model"] if letter.source else DelayedMessage._meta.label
+    using, model = alias_of(letter), inventory.table_named(label)
     archive = ArchivedMessage.objects.using(using)
     if model and model._base_manager.using(using).filter(**same).exists():
         reason = gettext("“%s” cannot be retried, because its queue has that key again.")
