@@ -44,6 +44,11 @@ def to_ms(moment: datetime) -> int:
     return (moment - EPOCH) // MILLISECOND
 
 
+def to_utc(ms: int) -> datetime:
+    """Return an aware time, whatever USE_TZ says."""
+    return EPOCH + ms * MILLISECOND
+
+
 def to_datetime(ms: int) -> datetime:
     # Other programs write these columns too, and one wild value must not break every read.
     moment = EPOCH + (ms if ms == BLOCKED else max(0, min(ms, LATEST))) * MILLISECOND

@@ -1,4 +1,8 @@
-"""The data pipeline. Nothing else in the app imports PySpark."""
+"""The data pipeline. Nothing else in the app imports PySpark.
+
+Spark's processes unpickle data sources, and the functions that are sent to them, before Django is
+set up. So only `forecast` and `statistics`, which stay on the driver, import models at the top.
+"""
 
 from importlib.util import find_spec
 

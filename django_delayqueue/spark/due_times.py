@@ -27,19 +27,23 @@ _SCHEMA = pa.schema({"queue": pa.string(), "due_at": pa.int64(), "messages": pa.
 
 
 class ShippedStore(NamedTuple):
+    """A queue's rows in one table, in a form that can be sent to Spark's processes."""
+
     kind: str
     model: str
     using: str
 
 
 def due_times(spark: SparkSession, stores: Sequence[Store], now: int, end: int) -> DataFrame:
-    """How many `messages` of a `queue` have each `due_at` before `end`. The backlog's is `now`."""
+    """Count a `queue`'s `messages` for each `due_at` before `end`. The backlog's is `now`."""
     shipped = [ShippedStore(store.kind, store.model._meta.label, store.using) for store in stores]
     install(spark, DueTimeSource, stores=shipped, window=range(now, end))
     return spark.read.format(DueTimeSource.name()).load()
 
 
 class DueTimeSource(DataSource):
+    """A format whose rows are the due times of `stores` within `window`."""
+
     project: ClassVar[Project]
     stores: ClassVar[list[ShippedStore]]
     window: ClassVar[range]
@@ -56,6 +60,8 @@ class DueTimeSource(DataSource):
 
 
 class DueTimeReader(DataSourceReader):
+    """The reader of `DueTimeSource`. A partition is some of the stores."""
+
     def __init__(self, project: Project, stores: list[ShippedStore], window: range) -> None:
         self.project, self.stores, self.window = project, stores, window
 
@@ -82,7 +88,7 @@ class DueTimeReader(DataSourceReader):
 
 
 def pages(store: Store, now: int, end: int) -> Iterator[list[tuple[int, int]]]:
-    """Due times, each with its number of messages."""
+    """Yield pages of due times, each time with its number of messages."""
     states = states_at(now)
     # A running message still takes a thread, and one that its group has blocked is due already.
     backlog = [states["due"], states["running"] & Q(scheduledAt__lt=end)]
@@ -101,5 +107,5 @@ def pages(store: Store, now: int, end: int) -> Iterator[list[tuple[int, int]]]:
 
 
 def _fetch(store: Store, rows: QuerySet[Any, Any]) -> list[tuple[int, int]]:
-    """Without Django's converters, so that times stay numbers."""
+    """Read rows without Django's converters, so that times stay numbers."""
     return store.run(lambda: raw_rows(rows, BATCH_ROWS))

@@ -1,4 +1,7 @@
-"""From what is scheduled, and the run times in the history, to QueueForecast."""
+"""The forecast's job on Spark: what is scheduled, joined with the run times in the history.
+
+`status.forecasts` makes the figures from those, and needs no PySpark.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from functools import reduce
@@ -27,8 +30,10 @@ def forecast(
     queues: Mapping[str, Whereabouts],
     question: Question,
     report: Callable[[str], None],
+    *,
+    are_all: bool,
 ) -> list[QueueForecast]:
-    """One for each of the queues, in order of name."""
+    """Make and save each queue's forecast, in order of name. If they `are_all`, keep no other."""
     run_times = _run_times(_finished(spark, folder, question.now), queues, question.now)
     joined = _bursts(spark, queues, question).join(run_times, "queue", "left")
     report("Joining what is scheduled with the run times in the history")
@@ -37,16 +42,18 @@ def forecast(
         bursts = [Burst(*burst) for burst in row.bursts]
         run_time = None if row.ms is None else RunTime(row.ms, row.attempts, Source.HISTORY)
         found[row.queue] = forecasts.make(row.queue, queues[row.queue], bursts, run_time, question)
-    return [
+    made = [
         found.get(name) or forecasts.make(name, queues[name], [], None, question)
         for name in sorted(queues)
     ]
+    forecasts.save(made, are_all=are_all)
+    return made
 
 
 def _bursts(
     spark: SparkSession, queues: Mapping[str, Whereabouts], question: Question
 ) -> DataFrame:
-    """A row for each queue. The messages of one step count as due with the first of them."""
+    """Return each queue's bursts. The messages of one step count as due with the first of them."""
     databases = queue_databases()
     stores = [
         store
@@ -74,10 +81,10 @@ def _finished(spark: SparkSession, folder: str | None, now: int) -> DataFrame:
     archive = spark.read.format("delayqueue").options(
         table="archive",
         columns=",".join(_NEEDED),
-        since=(clock.EPOCH + since * clock.MILLISECOND).isoformat(),
+        since=clock.to_utc(since).isoformat(),
     )
     parts = [archive.load(database=database) for database in queue_databases()]
-    rows = reduce(lambda all, part: all.unionByName(part), parts)
+    rows = reduce(lambda rows, part: rows.unionByName(part), parts)
     if folder is not None:
         history = History(spark, folder)
         history.require_earlier_exports()

@@ -1,4 +1,4 @@
-"""The options of a read or a write, which Spark hands over as text."""
+"""The options of a read or a write, which Spark hands over as text, and the error of a step."""
 
 import difflib
 from collections.abc import Callable, Mapping
@@ -12,7 +12,13 @@ T = TypeVar("T")
 _SPARKS_OWN = {"checkpointlocation", "queryname"}
 
 
+class PipelineError(DelayQueueError):
+    """A step of the pipeline stopped. It is safe to run it again."""
+
+
 class Options:
+    """Parses options. One that is not `known` is refused, and one that is not given is None."""
+
     def __init__(self, given: Mapping[str, str], *known: str) -> None:
         self.given = {name.lower(): value for name, value in given.items()}
         for name in sorted(self.given.keys() - {*known, *_SPARKS_OWN}):
@@ -34,14 +40,14 @@ class Options:
         return validation.campaign(self.given["campaign"]) if "campaign" in self.given else None
 
     def choice(self, name: str, *choices: str) -> str:
-        """The first choice is the default."""
+        """Return one of the choices. The first is the default."""
         value = self.given.get(name, choices[0]).lower()
         if value not in choices:
             raise self._refusal(name, " or ".join(choices))
         return value
 
     def choices(self, name: str, *choices: str) -> set[str]:
-        """Any number of them, with commas between."""
+        """Return any number of the choices, which are given with commas between."""
         values = {each.strip() for each in self.given.get(name, "").lower().split(",")} - {""}
         if not values <= set(choices):
             raise self._refusal(name, " or ".join(choices))
@@ -61,6 +67,7 @@ class Options:
         return self._parsed(name, parse, "a number of seconds, above zero")
 
     def moment_ms(self, name: str) -> int | None:
+        """Parse an ISO date or time, which is in UTC unless it has an offset."""
         at = self._parsed(name, datetime.fromisoformat, "like 2027-03-14 or 2027-03-14T09:30+01:00")
         return None if at is None else clock.to_ms(at if at.tzinfo else at.replace(tzinfo=UTC))
 
@@ -72,7 +79,3 @@ class Options:
 
     def _refusal(self, name: str, expected: str) -> InvalidArgument:
         return InvalidArgument(f"The option {name!r} must be {expected}, not {self.given[name]!r}.")
-
-
-class PipelineError(DelayQueueError):
-    """A step of the pipeline stopped. It is safe to run it again."""

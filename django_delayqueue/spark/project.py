@@ -27,6 +27,8 @@ _SETTINGS = ("DELAYQUEUE", "TIME_ZONE", "USE_TZ")
 
 
 class ShippedQueue(NamedTuple):
+    """A declared queue, in a form that can be sent to Spark's processes."""
+
     spec: QueueSpec
     serializer: bytes | None
     """Pickled separately, so that a class which executors cannot import breaks only its queue."""
@@ -49,6 +51,7 @@ class Project:
 
     @classmethod
     def capture(cls) -> Self:
+        """On the driver: take the settings, databases and queues as they are now."""
         stores = [Store.of(queue) for queue in registry.declared.values()]
         module = os.environ.get("DJANGO_SETTINGS_MODULE")
         return cls(
@@ -62,7 +65,7 @@ class Project:
         )
 
     def store(self, name: str) -> Store:
-        """In one of Spark's processes: the queue as the driver knows it."""
+        """In one of Spark's processes: return the queue as the driver knows it."""
         self.set_up()
         if name not in self.queues:
             return Store.of(name, using=self.alias())
@@ -88,7 +91,7 @@ class Project:
         return name
 
     def alias(self, database: str | None = None) -> str:
-        """In one of Spark's processes: the alias under which one of the driver's is reached."""
+        """In one of Spark's processes: return the alias that reaches one of the driver's."""
         self.set_up()
         config = self.databases.get(database or self.default_database)
         if config is None:
@@ -99,6 +102,7 @@ class Project:
         return alias
 
     def set_up(self) -> None:
+        """Set Django up in this process, with the project's settings if they can be imported."""
         if not apps.ready:
             if self.folder and self.folder not in sys.path:
                 sys.path.append(self.folder)
@@ -114,7 +118,7 @@ class Project:
 
 @contextmanager
 def closing_connections() -> Iterator[None]:
-    """Spark keeps idle processes for later tasks, and they must hold no connection meanwhile."""
+    """Close the connections afterwards, since Spark keeps idle processes for later tasks."""
     try:
         yield
     finally:
@@ -128,6 +132,7 @@ def queue_databases() -> list[str]:
 
 
 def _database(alias: str) -> dict[str, Any]:
+    """Return a database's settings, for a process that opens one short-lived connection."""
     connection = connections[alias]
     if getattr(connection, "is_in_memory_db", bool)():
         raise ConfigurationError(

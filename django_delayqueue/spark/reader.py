@@ -1,4 +1,4 @@
-"""The tables as Spark sees them."""
+"""`spark.read`, and the columns of the live table and the archive as Spark sees them."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,6 +23,8 @@ from .options import Options
 from .project import Project, closing_connections
 
 BATCH_ROWS = 10_000
+ROWS_PER_PARTITION = 50_000
+MOST_PARTITIONS = 8
 
 _TIME = pa.timestamp("us", "UTC")
 _SPARK_TYPES = {
@@ -35,9 +37,11 @@ _SPARK_TYPES = {
 
 
 class Column(NamedTuple):
+    """A column of a frame, and the field of the model that it is read from."""
+
     name: str
     field: str
-    type: Any = pa.string()
+    type: pa.DataType = pa.string()
     is_default: bool = True
     """A sink's table or a stream's checkpoint may be bound to the default columns: add to none."""
 
@@ -85,67 +89,11 @@ TABLES = {
 }
 
 
-def choose_columns(table: str, names: str | None = None) -> list[Column]:
-    if table.lower() not in TABLES:
-        raise InvalidArgument(f"The option 'table' must be live or archive, not {table!r}.")
-    known = {column.name: column for column in TABLES[table.lower()]}
-    defaults = [column for column in known.values() if column.is_default]
-    try:
-        asked = [name.strip() for name in (names or "*").split(",")]
-        return [each for name in asked for each in (defaults if name == "*" else [known[name]])]
-    except KeyError as error:
-        raise InvalidArgument(f"There is no column {error}. Use {', '.join(known)}.") from None
-
-
-def schema_of(columns: Sequence[Column]) -> types.StructType:
-    return types.StructType([types.StructField(c.name, _SPARK_TYPES[c.type]) for c in columns])
-
-
-def read_batches(rows: QuerySet[Any], columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
-    """Read up to BATCH_ROWS rows, in parts that fit in memory however large their payloads are."""
-    if rows.model is not app_models.ArchivedMessage:
-        wanted = {column.field for column in columns}
-        rows = rows.annotate(**{k: v for k, v in gathers.lookups().items() if k in wanted})
-    fields = list(dict.fromkeys(column.field for column in columns))
-    parts = [rows]
-    if large := [Coalesce(Length(name), 0) for name in ("payload", "result") if name in fields]:
-        sizes = _fetch(rows.order_by("pk").values_list("pk", sum(large[1:], large[0])))
-        ranges = chunks(sizes, BATCH_ROWS, lambda row: row[1])
-        parts = [rows.filter(pk__range=(part[0][0], part[-1][0])) for part in ranges]
-    for part in parts:
-        if found := _fetch(part.values_list(*fields)):
-            values = dict(zip(fields, zip(*found, strict=True), strict=True))
-            yield pa.record_batch({c.name: _array(c, values[c.field]) for c in columns})
-
-
-def _fetch(rows: QuerySet[Any, Any]) -> list[Any]:
-    """Without Django's converters, so that times stay numbers and JSON stays text."""
-    return transactions.run(connections[rows.db], lambda: raw_rows(rows, BATCH_ROWS))
-
-
-def _array(column: Column, values: Sequence[Any]) -> pa.Array:
-    if column.field == "pKind":
-        values = list(map(queue_name_of if column.name == "queue" else serializer_name_of, values))
-    if column.name == "parent_queue":
-        values = [kind and queue_name_of(kind) for kind in values]
-    if column.type != _TIME:
-        return pa.array(values, column.type)
-    if column.name == "due_at":
-        values = [None if value == clock.BLOCKED else value for value in values]
-    # As in `clock.to_datetime`, one wild value must not break every read.
-    ms = pc.max_element_wise(pa.array(values, pa.int64()), 0, skip_nulls=False)
-    ms = pc.min_element_wise(ms, clock.LATEST, skip_nulls=False)
-    return pc.multiply(ms, 1000).cast(_TIME)
-
-
-# JOINED `spark.read`: either table, by ranges of ids, claiming nothing.
-
-ROWS_PER_PARTITION = 50_000
-MOST_PARTITIONS = 8
-
-
 class Reader(DataSourceReader):
-    # There is no pushFilters: Spark would apply one query's filters to the next on the same frame.
+    """Reads either table by ranges of ids, and claims nothing.
+
+    It has no `pushFilters`: Spark would apply one query's filters to the next on the same frame.
+    """
 
     def __init__(self, project: Project, given: Mapping[str, str], columns: list[Column]) -> None:
         narrowing = "queue", "campaign", "since", "until", "exported"
@@ -195,7 +143,60 @@ class Reader(DataSourceReader):
         else:
             store = self.project.store(self.queue)
             model = model if self.is_archive else store.model
-            rows = model.objects.using(using if self.database else store.using).in_queue(
-                store.queue
-            )
+            using = using if self.database else store.using
+            rows = model.objects.using(using).in_queue(store.queue)
         return rows.filter(**self.filters)
+
+
+def choose_columns(table: str, names: str | None = None) -> list[Column]:
+    """Parse the option `columns`, in which * stands for the default ones."""
+    if table.lower() not in TABLES:
+        raise InvalidArgument(f"The option 'table' must be live or archive, not {table!r}.")
+    known = {column.name: column for column in TABLES[table.lower()]}
+    defaults = [column for column in known.values() if column.is_default]
+    try:
+        asked = [name.strip() for name in (names or "*").split(",")]
+        return [each for name in asked for each in (defaults if name == "*" else [known[name]])]
+    except KeyError as error:
+        raise InvalidArgument(f"There is no column {error}. Use {', '.join(known)}.") from None
+
+
+def schema_of(columns: Sequence[Column]) -> types.StructType:
+    return types.StructType([types.StructField(c.name, _SPARK_TYPES[c.type]) for c in columns])
+
+
+def read_batches(rows: QuerySet[Any], columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
+    """Read up to BATCH_ROWS rows, in parts that fit in memory however large their payloads are."""
+    if rows.model is not app_models.ArchivedMessage:
+        wanted = {column.field for column in columns}
+        rows = rows.annotate(**{k: v for k, v in gathers.lookups().items() if k in wanted})
+    fields = list(dict.fromkeys(column.field for column in columns))
+    parts = [rows]
+    if large := [Coalesce(Length(name), 0) for name in ("payload", "result") if name in fields]:
+        sizes = _fetch(rows.order_by("pk").values_list("pk", sum(large[1:], large[0])))
+        ranges = chunks(sizes, BATCH_ROWS, lambda row: row[1])
+        parts = [rows.filter(pk__range=(part[0][0], part[-1][0])) for part in ranges]
+    for part in parts:
+        if found := _fetch(part.values_list(*fields)):
+            values = dict(zip(fields, zip(*found, strict=True), strict=True))
+            yield pa.record_batch({c.name: _array(c, values[c.field]) for c in columns})
+
+
+def _fetch(rows: QuerySet[Any, Any]) -> list[Any]:
+    """Read rows without Django's converters, so that times stay numbers and JSON stays text."""
+    return transactions.run(connections[rows.db], lambda: raw_rows(rows, BATCH_ROWS))
+
+
+def _array(column: Column, values: Sequence[Any]) -> pa.Array:
+    if column.field == "pKind":
+        values = list(map(queue_name_of if column.name == "queue" else serializer_name_of, values))
+    if column.name == "parent_queue":
+        values = [kind and queue_name_of(kind) for kind in values]
+    if column.type != _TIME:
+        return pa.array(values, column.type)
+    if column.name == "due_at":
+        values = [None if value == clock.BLOCKED else value for value in values]
+    # As in `clock.to_datetime`, one wild value must not break every read.
+    ms = pc.max_element_wise(pa.array(values, pa.int64()), 0, skip_nulls=False)
+    ms = pc.min_element_wise(ms, clock.LATEST, skip_nulls=False)
+    return pc.multiply(ms, 1000).cast(_TIME)

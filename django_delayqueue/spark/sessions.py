@@ -1,31 +1,55 @@
-"""Finding or starting Spark, and installing data sources in it."""
+"""Starting Spark, installing the format "delayqueue" in it, and running our own jobs on it."""
 
 import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from functools import partial
+from typing import ClassVar
 
+import pyarrow as pa
 from py4j.protocol import Py4JJavaError  # type: ignore[import-untyped]
+from pyspark import StorageLevel
 from pyspark.errors import PySparkException
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.datasource import DataSource
 from pyspark.sql.types import StructType
 
+from ..db.store import Store
 from ..exceptions import ConfigurationError, InvalidArgument
 from . import versions
 from .options import PipelineError
-from .project import Project
+from .project import Project, closing_connections
 from .reader import Column, Reader, choose_columns, schema_of
 from .stream import StreamReader
 from .writer import BatchWriter, StreamWriter
 
-# JOINED The format "delayqueue".
+Batches = Iterator[pa.RecordBatch]
+
+_JAVA = "The pipeline needs Java 17 or later: apt install default-jre-headless, or set JAVA_HOME"
+_RAISED = re.compile(r"^(?:[\w.]+\.)?(\w+(?:Error|Exception)|Invalid\w+): .+", re.MULTILINE)
+
+
+def session(*, master: str | None = None, remote: str | None = None) -> SparkSession:
+    """Return the active session, spark-submit's, or a new one, with the format registered."""
+    spark = SparkSession.getActiveSession()
+    if spark is None or master or remote:
+        spark = _start(master, remote or (None if master else os.environ.get("SPARK_REMOTE")))
+    register(spark)
+    return spark
+
+
+def register(spark: SparkSession) -> None:
+    """Install the format "delayqueue", for the databases and the queues as they are now."""
+    install(spark, DelayQueueSource)
 
 
 class DelayQueueSource(DataSource):
+    """The format "delayqueue", for reads and writes, in batches or as streams."""
+
     project: ClassVar[Project]
 
     @classmethod
@@ -57,28 +81,11 @@ class DelayQueueSource(DataSource):
         return chosen
 
 
-_JAVA = "The pipeline needs Java 17 or later: apt install default-jre-headless, or set JAVA_HOME"
-_RAISED = re.compile(r"^(?:[\w.]+\.)?(\w+(?:Error|Exception)|Invalid\w+): .+", re.MULTILINE)
-
-
-def register(spark: SparkSession) -> None:
-    """Install the format "delayqueue", for the databases and the queues as they are now."""
-    install(spark, DelayQueueSource)
-
-
-def install(spark: SparkSession, source: type[DataSource], **attributes: Any) -> None:
+def install(spark: SparkSession, source: type[DataSource], **attributes: object) -> None:
+    """Register a data source, with the project and these attributes set on its class."""
     # Spark pickles a class made here by value, which takes its attributes to the executors.
     bound = type(source.__name__, (source,), {"project": Project.capture(), **attributes})
     spark.dataSource.register(bound)
-
-
-def session(*, master: str | None = None, remote: str | None = None) -> SparkSession:
-    """The active session, spark-submit's, or a new one, with the format registered."""
-    spark = SparkSession.getActiveSession()
-    if spark is None or master or remote:
-        spark = _start(master, remote or (None if master else os.environ.get("SPARK_REMOTE")))
-    register(spark)
-    return spark
 
 
 def _start(master: str | None, remote: str | None) -> SparkSession:
@@ -120,3 +127,40 @@ def plain_errors() -> Iterator[None]:
         causes = [found[0] for found in _RAISED.finditer(text.replace("\nCaused by: ", "\n"))]
         cause = causes[-1] if causes else " ".join(text.splitlines()[:2])
         raise PipelineError(f"Spark failed: {cause}") from error
+
+
+@contextmanager
+def kept(rows: DataFrame) -> Iterator[DataFrame]:
+    """Compute rows once, on the executors' disks, for several steps to use."""
+    rows = rows.persist(StorageLevel.DISK_ONLY)
+    try:
+        yield rows
+    finally:
+        rows.unpersist()
+
+
+def map_batches(rows: DataFrame, function: Callable[[Batches], Batches], schema: str) -> DataFrame:
+    """Run a function on the Arrow batches of each partition."""
+    with warnings.catch_warnings():
+        # PySpark checks the version of pandas, but does not use it here.
+        warnings.filterwarnings("ignore", ".*pandas", FutureWarning)
+        return rows.mapInArrow(function, schema)
+
+
+def look_up(
+    rows: DataFrame,
+    queue: str,
+    connections: int,
+    find: Callable[[Store, pa.RecordBatch], pa.RecordBatch],
+    schema: str,
+) -> DataFrame:
+    """Ask the queue's database about each batch, since the queue may be too long to read."""
+    project = Project.capture()
+
+    def each(batches: Batches) -> Batches:
+        store = project.store(queue)
+        with closing_connections():
+            for batch in filter(len, batches):
+                yield store.run(partial(find, store, batch))
+
+    return map_batches(rows.coalesce(connections), each, schema)

@@ -16,7 +16,7 @@ __all__ = ["due_time", "key_from"]
 
 
 def key_from(template: str) -> Column:
-    """A key such as "spring/{shop}/{customer}". It is null if any of its columns is empty."""
+    """Build a key such as "spring/{shop}/{customer}". It is null if any column is empty."""
     parts = []
     for text, name in KeyTemplate(template).parts:
         parts.append(F.lit(text))

@@ -1,4 +1,4 @@
-"""From the history to HourlyStatistic and HourlyBreakdown."""
+"""Computing HourlyStatistic and HourlyBreakdown from the exported files and the archive."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -7,8 +7,9 @@ from itertools import islice
 from typing import Any
 
 from django.db import connections, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Max
-from pyspark.sql import Column, DataFrame, SparkSession, Window
+from pyspark.sql import Column, DataFrame, Row, SparkSession, Window
 from pyspark.sql import functions as F
 
 from ..core import clock, registry
@@ -17,17 +18,18 @@ from ..core.utils import grouped
 from ..db import transactions
 from ..lifecycle import bulk
 from ..models import ArchivedMessage, HourlyBreakdown, HourlyStatistic
-from .history import DAY_MS, IDENTITY, History, alone, kept
+from ..status.forecasts import HOUR_MS
+from .history import DAY_MS, IDENTITY, History, alone
 from .project import queue_databases
+from .sessions import kept
 
-HOUR_MS = 3_600_000
 PERCENTILES = (50, 95, 99)
 COMMONEST_ERRORS = 5
 WORST_GROUPS = 5
 LARGEST_PARTS = 100
 HOURS_PER_SAVE = 100
 
-_GROUP = ["queue", "hour"]
+_QUEUE_HOUR = ["queue", "hour"]
 _DIMENSIONS = HourlyBreakdown.Dimension.values
 """Each is the name of a column too."""
 _TIMES = ["scheduled_at", "created_at", "started_at"]
@@ -40,7 +42,7 @@ def summarise(spark: SparkSession, folder: str, report: Callable[[str], None]) -
     with alone() as require_lock, ExitStack() as stack:
         history.require_earlier_exports()
         report("Looking for hours that have changed")
-        rows = _whole(history, stack)
+        rows = _finished(history, stack)
         changed = list(_changed(rows))
         if changed:
             report(f"Hours to compute: {len(changed):,}")
@@ -51,7 +53,8 @@ def summarise(spark: SparkSession, folder: str, report: Callable[[str], None]) -
     return len(changed)
 
 
-def _whole(history: History, stack: ExitStack) -> DataFrame:
+def _finished(history: History, stack: ExitStack) -> DataFrame:
+    """Return every finished message once, with the hour in which it finished."""
     rows = history.stored().select(*_NEEDED, "day")
     for database in queue_databases():
         recent = stack.enter_context(kept(history.unexported(database, _NEEDED)))
@@ -61,15 +64,17 @@ def _whole(history: History, stack: ExitStack) -> DataFrame:
     return rows.withColumn("hour", F.floor(F.unix_millis("finished_at") / HOUR_MS) * HOUR_MS)
 
 
-def _fingerprint() -> Any:
+def _fingerprint() -> Column:
+    """Hash an hour's messages, to tell whether they have changed since it was computed."""
     # A null leaves the hash as it is, so only an hour that lacks its breakdown is computed again.
     return F.bit_xor(F.xxhash64("id", "finished_at", *_DIMENSIONS)).alias("fingerprint")
 
 
 def _changed(rows: DataFrame) -> Iterator[tuple[str, int]]:
+    """Yield each queue and hour whose statistic is missing or out of date."""
     if (first_hour := HourlyStatistic.first_hour_kept()) is not None:
         rows = rows.where(F.col("hour") >= first_hour)  # or they would be computed at every run
-    found = rows.groupBy(_GROUP).agg(_fingerprint()).orderBy("hour").toLocalIterator()
+    found = rows.groupBy(_QUEUE_HOUR).agg(_fingerprint()).orderBy("hour").toLocalIterator()
     while part := list(islice(found, bulk.CHUNK)):
         stored = HourlyStatistic.objects.filter(hour__range=(part[0].hour, part[-1].hour))
         known = set(stored.values_list("queue", "fingerprint"))
@@ -80,13 +85,15 @@ def _within(rows: DataFrame, hours: Sequence[tuple[str, int]]) -> DataFrame:
     # The condition on the day keeps Spark from opening the other days' files.
     days = {clock.EPOCH.date() + hour // DAY_MS * DAY_MS * clock.MILLISECOND for _, hour in hours}
     wanted = rows.sparkSession.createDataFrame(hours, "queue string, hour long")
-    return rows.where(F.col("day").isin(list(days))).join(F.broadcast(wanted), _GROUP, "left_semi")
+    return rows.where(F.col("day").isin(list(days))).join(
+        F.broadcast(wanted), _QUEUE_HOUR, "left_semi"
+    )
 
 
 def _figures(rows: DataFrame) -> DataFrame:
-    figures = rows.groupBy(_GROUP).agg(*_counts(), _fingerprint())
+    figures = rows.groupBy(_QUEUE_HOUR).agg(*_counts(), _fingerprint())
     for more in (_percentiles(rows), _errors(rows), _breakdown(rows)):
-        figures = figures.join(more, _GROUP, "left")
+        figures = figures.join(more, _QUEUE_HOUR, "left")
     return figures
 
 
@@ -106,46 +113,50 @@ def _lateness() -> Column:
 
 
 def _percentiles(rows: DataFrame) -> DataFrame:
-    """Exact, by nearest rank. Spark's own exact function holds a whole hour in memory."""
+    """Compute exact percentiles by nearest rank. Spark's own holds a whole hour in memory."""
     run_time = F.unix_millis("finished_at") - F.unix_millis("started_at")
     measures = {"lateness": _lateness(), "runTime": run_time}
     tally = (
         rows.withColumns(measures)
-        .unpivot([*_GROUP], [*measures], "measure", "ms")
+        .unpivot([*_QUEUE_HOUR], [*measures], "measure", "ms")
         .where(F.col("ms").isNotNull())
-        .groupBy(*_GROUP, "measure", F.greatest("ms", F.lit(0)).alias("ms"))
+        .groupBy(*_QUEUE_HOUR, "measure", F.greatest("ms", F.lit(0)).alias("ms"))
         .count()
     )
-    alike = Window.partitionBy(*_GROUP, "measure")
+    alike = Window.partitionBy(*_QUEUE_HOUR, "measure")
     rank, total = F.sum("count").over(alike.orderBy("ms")), F.sum("count").over(alike)
     ranked = tally.withColumns({"rank": rank, "total": total})
 
-    def percentile(measure: str, percent: int) -> Any:
+    def percentile(measure: str, percent: int) -> Column:
         reached = (ranked.measure == measure) & (ranked["rank"] * 100 >= ranked.total * percent)
         return F.min(F.when(reached, ranked.ms)).alias(f"{measure}P{percent}")
 
-    return ranked.groupBy(_GROUP).agg(*[percentile(m, p) for m in measures for p in PERCENTILES])
+    return ranked.groupBy(_QUEUE_HOUR).agg(
+        *[percentile(m, p) for m in measures for p in PERCENTILES]
+    )
 
 
 def _errors(rows: DataFrame) -> DataFrame:
     dead = rows.where(F.col("error").isNotNull() & (F.col("outcome") == "failed"))
-    tally = dead.groupBy(*_GROUP, "error").count()
-    rank = F.row_number().over(Window.partitionBy(*_GROUP).orderBy(F.desc("count"), "error"))
+    tally = dead.groupBy(*_QUEUE_HOUR, "error").count()
+    rank = F.row_number().over(Window.partitionBy(*_QUEUE_HOUR).orderBy(F.desc("count"), "error"))
     top = tally.withColumn("rank", rank).where(F.col("rank") <= COMMONEST_ERRORS)
     listed = F.sort_array(F.collect_list(F.struct("rank", "error", "count")))
-    return top.groupBy(_GROUP).agg(listed.alias("errors"))
+    return top.groupBy(_QUEUE_HOUR).agg(listed.alias("errors"))
 
 
 def _breakdown(rows: DataFrame) -> DataFrame:
-    """Only some of an hour's parts are kept, since there may be a group for each message."""
+    """List an hour's largest and worst parts. There may be a group for each message."""
     parts = (
         rows.withColumn("lateness", _lateness())
-        .unpivot([*_GROUP, "outcome", "attempts", "lateness"], [*_DIMENSIONS], "dimension", "name")
+        .unpivot(
+            [*_QUEUE_HOUR, "outcome", "attempts", "lateness"], [*_DIMENSIONS], "dimension", "name"
+        )
         .where(F.col("name").isNotNull())
-        .groupBy(*_GROUP, "dimension", "name")
+        .groupBy(*_QUEUE_HOUR, "dimension", "name")
         .agg(*_counts(), F.max("lateness").alias("latenessMax"), F.count("*").alias("size"))
     )
-    alike = Window.partitionBy(*_GROUP, "dimension")
+    alike = Window.partitionBy(*_QUEUE_HOUR, "dimension")
 
     def is_among(most: int, column: str) -> Column:
         rank = F.row_number().over(alike.orderBy(F.desc(column), "name"))
@@ -154,20 +165,20 @@ def _breakdown(rows: DataFrame) -> DataFrame:
     is_worst = is_among(WORST_GROUPS, "failed") | is_among(WORST_GROUPS, "latenessMax")
     is_group = F.col("dimension") == HourlyBreakdown.Dimension.GROUP.value
     is_kept = F.when(is_group, is_worst).otherwise(is_among(LARGEST_PARTS, "size"))
-    part = F.struct(*parts.drop(*_GROUP, "size").columns)
+    part = F.struct(*parts.drop(*_QUEUE_HOUR, "size").columns)
     chosen = parts.withColumn("is_kept", is_kept).where("is_kept")
-    return chosen.groupBy(_GROUP).agg(F.collect_list(part).alias("parts"))
+    return chosen.groupBy(_QUEUE_HOUR).agg(F.collect_list(part).alias("parts"))
 
 
-def _save(figures: Iterator[Any], now: int, require_lock: Callable[[], None]) -> None:
+def _save(figures: Iterator[Row], now: int, require_lock: Callable[[], None]) -> None:
     connection = connections[HourlyStatistic.objects.all().db]
     while hours := list(islice(figures, HOURS_PER_SAVE)):
         require_lock()
         transactions.run(connection, partial(_replace, hours, now, connection))
 
 
-def _replace(hours: list[Any], now: int, connection: Any) -> None:
-    """In one transaction, because the fingerprint vouches for an hour's breakdown too."""
+def _replace(hours: list[Row], now: int, connection: BaseDatabaseWrapper) -> None:
+    """Store hours with their breakdowns in one transaction: the fingerprint vouches for both."""
     fields = [field.name for field in HourlyStatistic._meta.concrete_fields]
     has_target = connection.features.supports_update_conflicts_with_target
     breakdowns = HourlyBreakdown.objects.using(connection.alias)
@@ -175,8 +186,8 @@ def _replace(hours: list[Any], now: int, connection: Any) -> None:
         HourlyStatistic.objects.bulk_create(
             [_statistic(row.asDict(), now) for row in hours],
             update_conflicts=True,
-            update_fields=[name for name in fields if name not in ("id", *_GROUP)],
-            unique_fields=_GROUP if has_target else None,
+            update_fields=[name for name in fields if name not in ("id", *_QUEUE_HOUR)],
+            unique_fields=_QUEUE_HOUR if has_target else None,
         )
         for queue, rows in grouped(hours, lambda row: row.queue).items():
             starts = [row.hour for row in rows]

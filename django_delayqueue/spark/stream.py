@@ -41,30 +41,13 @@ from .project import Project, closing_connections
 from .reader import Column, read_batches
 from .versions import ReadAllAvailable, ReadLimit, ReadMaxRows, SupportsTriggerAvailableNow
 
-# JOINED Which of a stream's claimed messages Spark has not read yet.  A stream claims under an
-# JOINED owner that ends in " (unread)", and the executor that has read a partition removes that
-# JOINED suffix. Because it is stored in the rows, the driver can see it, even after a restart.
-# JOINED The next claim overwrites it.
+UNREAD = " (unread)"
+"""Ends the owner of a claimed message, until the executor that has read its partition removes it.
 
-SUFFIX = " (unread)"
-PLAIN_OWNER = Replace("lockOwner", Value(SUFFIX))
-
-
-def mark_read(store: Store, token: str, rows: QuerySet[Any]) -> None:
-    def mark() -> None:
-        # A frame that is read a second time finds none, and so waits for no lock.
-        found = store.table.refs(rows.filter(lockOwner__endswith=SUFFIX))
-        leased = [RowRef(ref.id, ref.key, token) for ref in found]
-        store.table.update(store.kind, leased, {"lockOwner": PLAIN_OWNER})
-
-    store.run(mark)
-
-
-def count(store: Store, leases: Sequence[RowRef]) -> int:
-    """Counts only rows that are still leased: any others could not be acked anyway."""
-    owners = store.run(lambda: store.table.read(store.kind, leases, "lockOwner"))
-    return sum(owner.endswith(SUFFIX) for owner in owners.values())
-
+Because it is stored in the row, the driver can see it, even after a restart. The next claim
+overwrites it.
+"""
+PLAIN_OWNER = Replace("lockOwner", Value(UNREAD))
 
 DEFAULT_LIMIT = 10_000
 ROWS_PER_PARTITION = 2500
@@ -79,7 +62,10 @@ Offset = dict[str, Any]
 
 
 class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
-    """`read` runs on the executors, and the rest in one process that lasts as long as the query."""
+    """Claims a batch of messages for each micro-batch, and acks the one before.
+
+    `read` runs on the executors, and the rest in one process that lasts as long as the query.
+    """
 
     def __init__(self, project: Project, given: Mapping[str, str], columns: list[Column]) -> None:
         options = Options(given, "queue", "limit", "lease", "columns", "partitions")
@@ -113,7 +99,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         return ReadMaxRows(self.limit)
 
     def reportLatestOffset(self) -> dict[str, int]:
-        """Shown as `latestOffset` in the query's progress."""
+        """Count the due messages. Spark shows that as `latestOffset` in the query's progress."""
         store, now, backlog = self.store, clock.now_ms(), 0
         for priority in store.run(lambda: store.dialect.due_index.levels(store.kind)):
             due = store.rows.filter(priority=priority, scheduledAt__lte=now).order_by()
@@ -131,6 +117,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         self.cut_off = self.store.run(db.server(self.store.connection).now_ms)
 
     def latestOffset(self, start: Offset, limit: ReadLimit) -> Offset:
+        """Ack the batch that `start` names, and claim the next. With none due, return `start`."""
         if isinstance(limit, ReadAllAvailable):  # Spark asks so only for a query's one batch
             raise ConfigurationError(
                 "With trigger(once=True), Spark never calls back, so nothing could be acked. "
@@ -174,7 +161,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
                 yield from read_batches(rows.annotate(plain_owner=PLAIN_OWNER), columns)
             # Last, so that a task which stops part of the way leaves its partition unread.
             for rows in parts:
-                mark_read(store, token, rows)
+                _mark_read(store, token, rows)
 
     def _keep_renewing(self, leases: list[Lease]) -> None:
         """Renew until the ack, which a slow sink or a long trigger interval may put off."""
@@ -194,10 +181,10 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
             threading.Thread(target=keep_renewing, name="delayqueue-renewal", daemon=True).start()
 
     def _ack(self, leases: list[Lease]) -> None:
-        """Spark also moves on from a batch that its sink has skipped."""
+        """Ack a batch that has been read. Release one that the sink has skipped, and raise."""
         if not leases:
             return
-        store, missed = self.store, count(self.store, leases)
+        store, missed = self.store, _count_unread(self.store, leases)
         if not missed:
             mark = partial(prune.mark, store.using, prune.STREAM_ACKED + store.kind)
             mark()  # before, so that nothing is pruned at once, and after, so that none is early
@@ -219,6 +206,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         )
 
     def _take(self) -> list[Lease]:
+        """Claim a batch. If due messages are only held up by a limit, wait for them."""
         while True:
             # Before the claim, or a group that is let go between the two would show in neither.
             has_blocked_work = self.store.run(self._awaits_group_limits)
@@ -259,7 +247,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         # A message suspected of crashing its consumer runs alone, and is often followed by more.
         # Claiming a full batch would only release most of it again.
         limit = 1 if self.met_suspect else self.limit
-        owner = f"{OWNER_START}{socket.gethostname()[:150]}:{os.getpid()}{SUFFIX}"
+        owner = f"{OWNER_START}{socket.gethostname()[:150]}:{os.getpid()}{UNREAD}"
         return claim_due(
             self.store,
             due,
@@ -304,7 +292,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         self.set_aside = [] if may_blame or len(leases) > 1 else [leases[0].id]
 
     def _take_back_lapsed(self) -> None:
-        """Do the same for the batches of other checkpoints, or the claim would count a lapse."""
+        """Give back other checkpoints' lapsed batches, for which the claim would count a lapse."""
         store, now = self.store, clock.now_ms()
         for priority in store.run(lambda: store.dialect.due_index.levels(store.kind)):
             due = store.rows.filter(priority=priority, scheduledAt__lte=now)
@@ -336,12 +324,30 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         return leases
 
 
-def _leased(store: Store, token: str, ids: Sequence[int]) -> list[Any]:
+def _leased(store: Store, token: str, ids: Sequence[int]) -> list[QuerySet[Any]]:
+    """Select those of the ids that are still leased under the token, in parts."""
     rows = store.model._base_manager.using(store.using).filter(lockUuid=token)
     return [rows.filter(pk__in=part) for part in chunks(ids, IDS_PER_QUERY)]
 
 
+def _mark_read(store: Store, token: str, rows: QuerySet[Any]) -> None:
+    def mark() -> None:
+        # A frame that is read a second time finds none, and so waits for no lock.
+        found = store.table.refs(rows.filter(lockOwner__endswith=UNREAD))
+        leased = [RowRef(ref.id, ref.key, token) for ref in found]
+        store.table.update(store.kind, leased, {"lockOwner": PLAIN_OWNER})
+
+    store.run(mark)
+
+
+def _count_unread(store: Store, leases: Sequence[RowRef]) -> int:
+    """Count the unread rows that are still leased. Any others could not be acked anyway."""
+    owners = store.run(lambda: store.table.read(store.kind, leases, "lockOwner"))
+    return sum(owner.endswith(UNREAD) for owner in owners.values())
+
+
 def pack(ids: Iterable[int]) -> str:
+    """Write ids as ranges, such as "1-500,502"."""
     runs = groupby(enumerate(sorted(ids)), key=lambda pair: pair[1] - pair[0])
     spans = ([id for _, id in run] for _, run in runs)
     return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)

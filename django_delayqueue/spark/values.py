@@ -1,5 +1,6 @@
-"""From Arrow's values to those that JSON has."""
+"""Making the values that JSON has, from Arrow's arrays and from text."""
 
+import json
 from base64 import b64encode
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -16,6 +17,7 @@ Convert = Callable[[Any], Any]
 
 
 def plain(array: pa.Array, *, naive_is_utc: bool = False) -> list[Any]:
+    """Convert an array to values that JSON has. Times become ISO text, and bytes base64."""
     if types.is_struct(array.type) and array.type.num_fields:
         _refuse_variant(array.type)
         # A column at a time is several times faster than a row at a time.
@@ -38,11 +40,29 @@ def widened(array: pa.Array) -> pa.Array:
     return array.cast(pa.string()).cast(pa.float64()) if types.is_float32(array.type) else array
 
 
+def parse_json(text: str, what: str) -> Any:
+    """Parse JSON, or raise a ValueError whose message starts with `what`."""
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError(f"{what} is nested too deep.") from None
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " if error.lineno > 1 else ""
+        raise ValueError(
+            f"{what} is not JSON: {error.msg} at {line}character {error.colno}."
+        ) from None
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=repr)
+
+
 def _apply(convert: Convert | None, value: Any) -> Any:
     return value if convert is None or value is None else convert(value)
 
 
 def _converter(kind: pa.DataType, naive_is_utc: bool) -> Convert | None:
+    """Return the function that converts one value of this type, or None if it needs none."""
     if types.is_struct(kind):
         _refuse_variant(kind)
         fields = {field.name: _converter(field.type, naive_is_utc) for field in kind}
@@ -69,12 +89,12 @@ def _converter(kind: pa.DataType, naive_is_utc: bool) -> Convert | None:
 
 
 def _refuse_variant(struct: pa.StructType) -> None:
-    """Arrow has no such type, so it arrives as Spark's own encoding, which no consumer can read."""
+    """Refuse a VARIANT, which arrives in Spark's own encoding that no consumer can read."""
     if {"metadata", "value"} <= {field.name for field in struct if types.is_binary(field.type)}:
         raise InvalidPayload("A VARIANT cannot be part of a payload. Convert it with to_json().")
 
 
-def _key(value: Any) -> str:
+def _key(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -85,5 +105,5 @@ def _timestamp(moment: datetime, naive_is_utc: bool) -> str:
 
 
 def _decimal(number: Decimal) -> int | str:
-    """Text, as Django writes decimals, because a float would change some."""
+    """Make a decimal text, as Django does, because a float would change some."""
     return int(number) if number.as_tuple().exponent == 0 else f"{number:f}"

@@ -1,3 +1,5 @@
+"""`manage.py delayqueue_pipeline`, whose subcommands are in `management.pipeline`."""
+
 import json
 from argparse import ArgumentParser
 from typing import Any

@@ -8,14 +8,19 @@ import time
 from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.core.management import BaseCommand
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
 Result = dict[str, Any]
 
 
 class Subcommand:
+    """One step of the pipeline, with the means to print and to start Spark."""
+
     help = ""
 
     def __init__(self, command: BaseCommand, options: dict[str, Any]) -> None:
@@ -40,7 +45,7 @@ class Subcommand:
         if self.options["verbosity"]:
             self.command.stderr.write(f"[{time.monotonic() - self.started:4.0f} s] {text}", str)
 
-    def session(self) -> Any:
+    def session(self) -> "SparkSession":
         from ...spark import session
 
         self.progress("Starting Spark")
@@ -50,7 +55,7 @@ class Subcommand:
 
 @contextmanager
 def _output_to_stderr() -> Iterator[None]:
-    """A JVM that starts meanwhile keeps this, and so never prints into the command's result."""
+    """Send output to stderr. A JVM that starts meanwhile keeps that, and spoils no result."""
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:

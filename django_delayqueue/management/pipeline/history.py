@@ -1,13 +1,12 @@
-"""`export`, `stats` and `run`."""
+"""The subcommands that read the history: `export`, `stats`, `run` and `forecast`."""
 
 from argparse import ArgumentParser
-from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING
 
 from django.core.management import CommandError
 from django.utils import timezone
 
-from ...core import clock, registry
+from ...core import clock
 from ...models import HourlyStatistic, QueueForecast
 from ...models.metrics import Hour
 from ...status import breakdowns, forecasts, inventory
@@ -15,6 +14,9 @@ from ...status.breakdowns import COUNTS, Total
 from ...worker.options import WorkerOptions
 from ..base import counted, names, positive_int, printable, seconds, table
 from . import Result, Subcommand
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
 ROWS_SHOWN = 24
 HEADINGS = {
@@ -24,13 +26,18 @@ HEADINGS = {
     "children": "children of",
 }
 
+MOST_HOURS = 7 * 24
+MOST_THREADS = 1_000_000
+
 
 class HistoryCommand(Subcommand):
+    """What `export`, `stats` and `run` share."""
+
     @staticmethod
     def add_arguments(parser: ArgumentParser) -> None:
         parser.add_argument("folder", metavar="DIR", help="any path that Spark can write")
 
-    def export(self, spark: Any) -> Result:
+    def export(self, spark: "SparkSession") -> Result:
         from ...spark.history import export
 
         folder = self.options["folder"]
@@ -38,17 +45,17 @@ class HistoryCommand(Subcommand):
         self.say(f"Exported {counted(exported, 'message')} to {folder}, and pruned {pruned:,}.")
         return {"exported": exported, "pruned": pruned}
 
-    def summarise(self, spark: Any) -> Result:
+    def summarise(self, spark: "SparkSession") -> Result:
         from ...spark.statistics import summarise
 
         hours = summarise(spark, self.options["folder"], self.progress)
         self.say(f"Computed {counted(hours, 'hour')}.")
-        newest = list(HourlyStatistic.objects.order_by("-hour", "-queue")[:ROWS_SHOWN])[::-1]
+        newest = breakdowns.newest_hours(ROWS_SHOWN)
         self._show_hours(newest)
         summary = breakdowns.summary()
         for name, totals in summary.items():
             self._show_totals(HEADINGS[name], totals)
-        if uncounted := _keeping_no_successes(newest):
+        if uncounted := breakdowns.keeping_no_successes(newest):
             names = ", ".join(map(repr, uncounted))
             self.say(f"\nQueues that keep no successes, so none is counted (set `keep`): {names}.")
         listed = {name: [each._asdict() for each in totals] for name, totals in summary.items()}
@@ -57,7 +64,7 @@ class HistoryCommand(Subcommand):
     def _show_hours(self, newest: list[HourlyStatistic]) -> None:
         lines = [["hour (UTC)", "queue", *COUNTS, "late ms p50/95/99", "run ms p50/95/99"]]
         for row in newest:
-            hour = clock.EPOCH + clock.to_ms(row.hour) * clock.MILLISECOND
+            hour = clock.to_utc(clock.to_ms(row.hour))
             cells = [f"{hour:%Y-%m-%d %H:%M}", row.queue, *[f"{getattr(row, n):,}" for n in COUNTS]]
             for measure in ("lateness", "runTime"):
                 values = [getattr(row, f"{measure}P{percent}") for percent in (50, 95, 99)]
@@ -75,11 +82,6 @@ class HistoryCommand(Subcommand):
             lines.append([name, queue, *["-" if n is None else f"{n:,}" for n in figures]])
         if totals:
             self.say(f"\n{table(lines)}")
-
-
-def _keeping_no_successes(statistics: list[HourlyStatistic]) -> list[str]:
-    declared = {queue.name for queue in registry.declared.values() if queue.spec.keep_ms == 0}
-    return sorted(declared | {row.queue for row in statistics if not row.keepsSuccesses})
 
 
 class Export(HistoryCommand):
@@ -106,12 +108,6 @@ class Run(HistoryCommand):
         # Before the export fills a folder that was named by mistake.
         History(spark, self.options["folder"]).require_earlier_exports()
         return self.export(spark) | self.summarise(spark)
-
-
-# JOINED `forecast`.
-
-MOST_HOURS = 7 * 24
-MOST_THREADS = 1_000_000
 
 
 class Forecast(Subcommand):
@@ -170,12 +166,12 @@ class Forecast(Subcommand):
             coroutines=options["coroutines"],
             within=round(options["within"] * 1000),
         )
-        found = forecast(spark, options["folder"], queues, question, self.progress)
-        forecasts.save(found, are_all=not options["queues"])
+        are_all = not options["queues"]
+        found = forecast(spark, options["folder"], queues, question, self.progress, are_all=are_all)
         self._show(found)
         return {
-            "computed_at": _utc(question.now),
-            "until": _utc(question.end),
+            "computed_at": clock.to_utc(question.now),
+            "until": clock.to_utc(question.end),
             "within_seconds": options["within"],
             "queues": list(map(_as_json, found)),
         }
@@ -215,7 +211,7 @@ class Forecast(Subcommand):
 
 
 def _cells(hour: Hour) -> list[str]:
-    cells = [f"{timezone.localtime(_utc(hour.start)):%Y-%m-%d %H:%M}", f"{hour.due:,}"]
+    cells = [f"{timezone.localtime(clock.to_utc(hour.start)):%Y-%m-%d %H:%M}", f"{hour.due:,}"]
     if hour.lateness is None:
         return [*cells, "unknown", "unknown"]
     minutes, rest = divmod(round(hour.lateness / 1000), 60)
@@ -223,7 +219,7 @@ def _cells(hour: Hour) -> list[str]:
     return [*cells, needs, f"{minutes // 60}:{minutes % 60:02}:{rest:02}"]
 
 
-def _as_json(forecast: QueueForecast) -> dict[str, Any]:
+def _as_json(forecast: QueueForecast) -> Result:
     return {
         "queue": forecast.queue,
         "threads": forecast.threads,
@@ -235,7 +231,7 @@ def _as_json(forecast: QueueForecast) -> dict[str, Any]:
         "attempts": forecast.attempts,
         "hours": [
             {
-                "start": _utc(hour.start),
+                "start": clock.to_utc(hour.start),
                 "due": hour.due,
                 "threads_needed": hour.needs,
                 "lateness_seconds": _seconds(hour.lateness),
@@ -248,8 +244,3 @@ def _as_json(forecast: QueueForecast) -> dict[str, Any]:
 
 def _seconds(ms: float | None) -> float | None:
     return None if ms is None else ms / 1000
-
-
-def _utc(ms: int) -> datetime:
-    """With its zone, whatever USE_TZ says."""
-    return clock.EPOCH + ms * clock.MILLISECOND

@@ -1,4 +1,7 @@
-"""CSV with any delimiter. Spark's reader silently repairs bad rows, and has no line numbers."""
+"""Reading CSV with any delimiter, and telling its header from the titles above it.
+
+Spark's own reader silently repairs bad rows, and has no line numbers.
+"""
 
 import csv
 import io
@@ -7,13 +10,16 @@ import unicodedata
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from itertools import islice, takewhile
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...core import conf
-from .formats import Format, parse_json
-from .layout import BLOCK, BadFile, File, Layout, Record, plain_name, typed_name
+from ..values import parse_json
+from .formats import Format, Record, Records
+from .layout import BadFile, Layout, plain_name, typed_name
+from .storage import BLOCK, File
 
-# JOINED Telling the header of a CSV file from the titles above it and the rows below.
+if TYPE_CHECKING:
+    from _csv import Reader
 
 DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 HEADER_WITHIN = 50
@@ -22,6 +28,8 @@ _is_value = re.compile(r"^\W?\d|@").search
 
 
 class Header(NamedTuple):
+    """A row that may be the header, read with one delimiter."""
+
     line: int
     last_line: int
     delimiter: str
@@ -34,81 +42,14 @@ class Header(NamedTuple):
     """The lines below that go on with a quoted cell, and so start no row."""
 
 
-def row_reader(lines: Iterable[str], delimiter: str) -> Any:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-
-
-def find_header(text: Iterable[str], layout: Layout) -> Header:
-    above = (layout.header_line or 1) - 1
-    lines = list(islice(text, above + HEADER_WITHIN))
-    starts = range(above, above + 1 if layout.header_line else len(lines))
-    readings = [list(_readings(lines, start)) for start in starts]
-    keys = layout.key_columns
-    keyed = [[row for row in line if {*keys} <= {*row.names}] for line in readings]
-    if not any(keyed):
-        widest = _widest([row for line in readings for row in line]) if any(readings) else None
-        found = f" Line {widest.line} has {widest.names!r:.300}." if widest else ""
-        wanted = " and ".join(f"a column {key!r}" for key in keys)
-        raise BadFile(f"No header has {wanted}.{found} Name the keys' with {layout.named[0][1]}.")
-    candidates = [_widest(line) for line in keyed if line]
-    flagged = {name for name, _ in layout.named}
-    return _choose([row for row in candidates if flagged <= set(row.names)] or candidates)
-
-
-def _choose(candidates: list[Header]) -> Header:
-    """The first, unless it is plainly a title. A title and a row of data may name the key too."""
-    chosen, *later = candidates
-    for row in later:
-        is_other_row = row.line not in chosen.continued and row.names != chosen.names
-        if is_other_row and row.support > 0 and not any(map(_is_value, row.names)):
-            if chosen.support >= 0 and len(row.names) <= len(chosen.names):
-                raise BadFile(
-                    f"Either line {chosen.line} or line {row.line} may be the header. "
-                    "Say which with --header-line."
-                )
-            chosen = row
-    return chosen
-
-
-def _widest(rows: list[Header]) -> Header:
-    return max(rows, key=lambda row: len(row.names))
-
-
-def _readings(lines: list[str], start: int) -> Iterator[Header]:
-    """The row that starts on a line, by each delimiter. A quoted name may hold a line break."""
-    for delimiter in DELIMITERS:
-        rows = row_reader(lines[start:], delimiter)
-        with suppress(csv.Error, StopIteration):
-            cells = next(rows)
-            names = [plain_name(cell) for cell in cells]
-            while names and not names[-1]:
-                names.pop()
-            last_line, below = start + rows.line_num, _below(rows, start, len(names))
-            yield Header(start + 1, last_line, delimiter, names, cells[: len(names)], *below)
-
-
-def _below(rows: Any, above: int, width: int) -> tuple[int, set[int]]:
-    support, continued, end = 0, set[int](), above + rows.line_num
-    with suppress(csv.Error):
-        for cells in rows:
-            first, end = end + 1, above + rows.line_num
-            continued.update(range(first + 1, end + 1))
-            if "".join(cells).strip():
-                support += 1 if has_width(cells, width) else -1
-    return support, continued
-
-
-def has_width(cells: list[str], width: int) -> bool:
-    """Empty cells beyond it do not count, since spreadsheets add them."""
-    return len(cells) >= width and not "".join(cells[width:]).strip()
-
-
 class Delimited(Format):
+    """A CSV file. Creating one finds its header and its delimiter."""
+
     def __init__(self, file: File, layout: Layout, encoding: str) -> None:
         super().__init__(file, layout, encoding)
         csv.field_size_limit(max(csv.field_size_limit(), conf.options().MAX_PAYLOAD_BYTES))
         with closing(self.lines(BLOCK)) as lines:
-            self.header = find_header(lines, layout)
+            self.header = _find_header(lines, layout)
         self.names = self.header.names
         self.fields = [*map(typed_name, self.header.cells)] if layout.keep_names else self.names
         # pandas and R put their row numbers first, in columns with no name.
@@ -132,10 +73,10 @@ class Delimited(Format):
         with closing(self.file.lines(self.encoding, most_characters)) as lines:
             yield from _with_doubled_quotes(lines) if self.layout.backslash_escapes else lines
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Records:
         above = self.header.last_line
         with closing(self.lines()) as lines:
-            rows, line = row_reader(islice(lines, above, None), self.header.delimiter), above + 1
+            rows, line = _row_reader(islice(lines, above, None), self.header.delimiter), above + 1
             try:
                 for cells in rows:
                     if "".join(cells).strip():
@@ -150,7 +91,7 @@ class Delimited(Format):
 
     def values(self, raw: list[str]) -> dict[str, Any]:
         width = len(self.names)
-        if not has_width(raw, width):
+        if not _has_width(raw, width):
             raise ValueError(f"The header has {width} cells, and the row has {len(raw)}.")
         values = {}
         cells = zip(self.names, self.fields, raw, strict=False)
@@ -167,7 +108,7 @@ class Delimited(Format):
         return values
 
     def _value(self, name: str, cell: str) -> Any:
-        """Text, so that 007 stays 007, unless it is a JSON object or array or is said to be."""
+        """Keep a cell as text, so that 007 stays 007, unless it is or is said to be JSON."""
         if name in self.text_columns:
             return cell
         if name in self.json_columns:
@@ -192,7 +133,10 @@ def as_line(cells: Iterable[str], **dialect: Any) -> str:
 
 
 def _with_doubled_quotes(lines: Iterable[str]) -> Iterator[str]:
-    """Python's `escapechar` would also swallow the backslashes outside quotes, as in C:\\Users."""
+    """Turn backslash escapes into doubled quotes.
+
+    Python's `escapechar` would also swallow the backslashes outside quotes, as in C:\\Users.
+    """
     is_quoted = False
 
     def unescaped(found: re.Match[str]) -> str:
@@ -201,3 +145,74 @@ def _with_doubled_quotes(lines: Iterable[str]) -> Iterator[str]:
         return {'\\"': '""', "\\\\": "\\"}.get(found[0], '"') if is_quoted else found[0]
 
     return (re.sub(r'\\[\\"]|"', unescaped, line) for line in lines)
+
+
+def _find_header(text: Iterable[str], layout: Layout) -> Header:
+    """Find the row, among the first few, that names the columns of the key."""
+    above = (layout.header_line or 1) - 1
+    lines = list(islice(text, above + HEADER_WITHIN))
+    starts = range(above, above + 1 if layout.header_line else len(lines))
+    readings = [list(_readings(lines, start)) for start in starts]
+    keys = layout.key_columns
+    keyed = [[row for row in line if {*keys} <= {*row.names}] for line in readings]
+    if not any(keyed):
+        widest = _widest([row for line in readings for row in line]) if any(readings) else None
+        found = f" Line {widest.line} has {widest.names!r:.300}." if widest else ""
+        wanted = " and ".join(f"a column {key!r}" for key in keys)
+        raise BadFile(f"No header has {wanted}.{found} Name the keys' with {layout.named[0][1]}.")
+    candidates = [_widest(line) for line in keyed if line]
+    flagged = {name for name, _ in layout.named}
+    return _choose([row for row in candidates if flagged <= set(row.names)] or candidates)
+
+
+def _row_reader(lines: Iterable[str], delimiter: str) -> "Reader":
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+
+
+def _choose(candidates: list[Header]) -> Header:
+    """Take the first, unless it is plainly a title. Titles and data may name the key too."""
+    chosen, *later = candidates
+    for row in later:
+        is_other_row = row.line not in chosen.continued and row.names != chosen.names
+        if is_other_row and row.support > 0 and not any(map(_is_value, row.names)):
+            if chosen.support >= 0 and len(row.names) <= len(chosen.names):
+                raise BadFile(
+                    f"Either line {chosen.line} or line {row.line} may be the header. "
+                    "Say which with --header-line."
+                )
+            chosen = row
+    return chosen
+
+
+def _widest(rows: list[Header]) -> Header:
+    return max(rows, key=lambda row: len(row.names))
+
+
+def _readings(lines: list[str], start: int) -> Iterator[Header]:
+    """Read the row that starts on a line by each delimiter. A name may hold a line break."""
+    for delimiter in DELIMITERS:
+        rows = _row_reader(lines[start:], delimiter)
+        with suppress(csv.Error, StopIteration):
+            cells = next(rows)
+            names = [plain_name(cell) for cell in cells]
+            while names and not names[-1]:
+                names.pop()
+            last_line, below = start + rows.line_num, _below(rows, start, len(names))
+            yield Header(start + 1, last_line, delimiter, names, cells[: len(names)], *below)
+
+
+def _below(rows: "Reader", above: int, width: int) -> tuple[int, set[int]]:
+    """Return the `support` and `continued` of a header, from the rows below it."""
+    support, continued, end = 0, set[int](), above + rows.line_num
+    with suppress(csv.Error):
+        for cells in rows:
+            first, end = end + 1, above + rows.line_num
+            continued.update(range(first + 1, end + 1))
+            if "".join(cells).strip():
+                support += 1 if _has_width(cells, width) else -1
+    return support, continued
+
+
+def _has_width(cells: list[str], width: int) -> bool:
+    """Whether a row has so many cells. Empty ones beyond, which spreadsheets add, do not count."""
+    return len(cells) >= width and not "".join(cells[width:]).strip()

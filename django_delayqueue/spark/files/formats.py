@@ -1,27 +1,33 @@
-"""JSON and Parquet, and what every format has in common."""
+"""What every format of file has in common, and the readers of JSON and Parquet."""
 
-import json
-import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Generator
 from contextlib import closing
-from fnmatch import fnmatchcase
-from posixpath import basename, dirname
-from typing import Any
-from urllib.parse import unquote
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyarrow import fs
 
-from ..values import plain
-from .layout import BadFile, File, Layout, Record, locate, plain_name
+from ..values import as_json, parse_json, plain
+from .layout import BadFile, Layout, plain_name
+from .storage import File
 
 BLOCK_ROWS = 2000
 MAX_DOCUMENT_BYTES = 100 << 20
 
 
+class Record(NamedTuple):
+    """A row as it was found, before `Format.values` has read it."""
+
+    number: int
+    """The line on which it starts, or its number among the rows. Both count from 1."""
+    raw: Any
+
+
+Records = Generator[Record, None, None]
+
+
 class Format:
-    """`records` only finds the rows, so that a task can pass quickly over other tasks' shares."""
+    """Reads the rows of one file. Its `str` names the format for people."""
 
     unit = "line"
 
@@ -31,26 +37,30 @@ class Format:
     def __str__(self) -> str:
         raise NotImplementedError
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Records:
+        """Find the rows without reading them, so that a task passes quickly over others' shares."""
         raise NotImplementedError
 
     def values(self, raw: Any) -> dict[str, Any]:
-        """By column. Raises ValueError for a bad row."""
+        """Return a row's values by column. Raises ValueError for a bad row."""
         raise NotImplementedError
 
     def show(self, raw: Any) -> str:
-        """The row as the file of rejects has it."""
+        """Return a row as the file of rejects has it."""
         return as_json(raw)
 
-    def share(self, index: int, count: int) -> Iterator[Record]:
+    def share(self, index: int, count: int) -> Records:
+        """Find the rows that fall to one of `count` tasks, which take blocks of rows in turn."""
         return (each for each in self.records() if each.number // BLOCK_ROWS % count == index)
 
 
 class JSONLines(Format):
+    """A JSON object on each line."""
+
     def __str__(self) -> str:
         return "JSON Lines"
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Records:
         with closing(self.file.lines(self.encoding)) as lines:
             is_first = True
             for number, line in enumerate(lines, 1):
@@ -71,12 +81,14 @@ class JSONLines(Format):
 
 
 class JSONArray(Format):
+    """One JSON array of objects, which is read whole."""
+
     unit = "item"
 
     def __str__(self) -> str:
         return "a JSON array"
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Records:
         size = len(self.file.head(MAX_DOCUMENT_BYTES + 1))
         require_small(size, "A JSON array", "Convert it to JSON Lines, as with jq -c '.[]'.")
         text = "".join(self.file.lines(self.encoding)).lstrip("\ufeff")
@@ -93,15 +105,17 @@ class JSONArray(Format):
 
 
 class Parquet(Format):
+    """A Parquet file, which is read a block of rows at a time."""
+
     unit = "row"
 
     def __str__(self) -> str:
         return "Parquet"
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Records:
         return self.share(0, 1)
 
-    def share(self, index: int, count: int) -> Iterator[Record]:
+    def share(self, index: int, count: int) -> Records:
         with self.file.system.open_input_file(self.file.path) as stream:
             table = pq.ParquetFile(stream, coerce_int96_timestamp_unit="us")
             # Spark's default type for timestamps is in UTC, though it does not say so.
@@ -117,7 +131,11 @@ class Parquet(Format):
         return raw
 
 
-def rows_of(batch: pa.RecordBatch, layout: Layout, in_utc: Collection[str] = ()) -> list[Any]:
+def rows_of(
+    batch: pa.RecordBatch, layout: Layout, in_utc: Collection[str] = ()
+) -> list[dict[str, Any]]:
+    """Convert a batch's rows to JSON's values. A binary payload stays bytes."""
+
     def column(name: str) -> list[Any]:
         is_payload = plain_name(name) == plain_name(layout.payload or "payload")
         if is_payload and pa.types.is_binary(batch[name].type):
@@ -133,117 +151,7 @@ def require_small(size: int, what: str, advice: str) -> None:
         raise BadFile(f"{what} may be up to {MAX_DOCUMENT_BYTES >> 20} MiB unpacked. {advice}")
 
 
-def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=repr)
-
-
-def parse_json(text: str, what: str) -> Any:
-    try:
-        return json.loads(text)
-    except RecursionError:
-        raise ValueError(f"{what} is nested too deep.") from None
-    except json.JSONDecodeError as error:
-        line = f"line {error.lineno}, " if error.lineno > 1 else ""
-        raise ValueError(
-            f"{what} is not JSON: {error.msg} at {line}character {error.colno}."
-        ) from None
-
-
-def _object(value: Any, what: str) -> dict[str, Any]:
+def _object(value: object, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{what} is not a JSON object.")
     return value
-
-
-# JOINED The files that a path stands for: one, those in a folder, or those that a glob matches.
-
-_NULL = "__HIVE_DEFAULT_PARTITION__"
-_HIDDEN = ("_", ".", "~$")  # such as _SUCCESS, .crc, and Excel's mark on an open workbook
-_TABLE_LOGS = {
-    "Delta Lake": "_delta_log",
-    "Hudi": ".hoodie",
-    "Iceberg": "metadata/*.metadata.json",
-    "Paimon": "snapshot/snapshot-*",
-}
-
-_has_wildcard = re.compile(r"[*?[]").search
-
-
-def find(path: str) -> list[File]:
-    system, root = locate(path)
-    named = [system.get_file_info(root)]
-    if named[0].type == fs.FileType.NotFound:
-        if not (wildcard := _has_wildcard(root)):
-            raise BadFile("There is no such file or folder.")
-        if "**" in root:
-            raise BadFile("A glob cannot have **. Write */ for each level, or name a folder.")
-        root, pattern = dirname(root[: wildcard.start()]), root
-        if not (named := _glob(system, root, pattern.removeprefix(root))):
-            raise BadFile("No file has that name, or matches it as a glob.")
-    files = [
-        File(system, info.path, info.size, _partition(info.path.removeprefix(root)))
-        for each in named
-        for info in ([each] if each.is_file else _within(system, each.path))
-    ]
-    if not files:
-        raise BadFile("The folder holds no files.")
-    _refuse_tables(system, root, files)
-    return sorted(files, key=lambda file: file.path)
-
-
-def _glob(system: Any, root: str, pattern: str) -> list[Any]:
-    found = [system.get_file_info(root)]
-    for part in pattern.strip("/").split("/"):
-        folders = [each.path for each in found if each.type == fs.FileType.Directory]
-        if not _has_wildcard(part):
-            found = system.get_file_info([f"{folder}/{part}" for folder in folders])
-            continue
-        found = [
-            info
-            for folder in folders
-            for info in system.get_file_info(fs.FileSelector(folder))
-            if fnmatchcase(info.base_name, part)
-            and (part.startswith(_HIDDEN) or not info.base_name.startswith(_HIDDEN))
-        ]
-    return [each for each in found if each.type != fs.FileType.NotFound]
-
-
-def _within(system: Any, folder: str) -> Iterator[Any]:
-    logs = _glob(system, folder, "_spark_metadata/*")
-    committed = set(_committed(system, logs))
-    for info in system.get_file_info(fs.FileSelector(folder, recursive=True)):
-        parts = info.path.removeprefix(folder).split("/")
-        is_data = info.is_file and info.size and not any(p.startswith(_HIDDEN) for p in parts)
-        if is_data and (not logs or info.base_name in committed):
-            yield info
-
-
-def _committed(system: Any, logs: Iterable[Any]) -> Iterator[str]:
-    """The files in the log of a stream's sink. Any others are left from batches that failed."""
-    for log in logs:
-        lines = File(system, log.path, log.size, {}).lines("utf-8")
-        entries = [parse_json(line, log.path) for line in lines if line.startswith("{")]
-        yield from (unquote(basename(entry["path"])) for entry in entries)
-
-
-def _partition(below_root: str) -> dict[str, str | None]:
-    pairs = [part.split("=", 1) for part in below_root.split("/")[:-1] if "=" in part]
-    return {unquote(name): None if text == _NULL else unquote(text) for name, text in pairs}
-
-
-def _refuse_tables(system: Any, root: str, files: list[File]) -> None:
-    """A table keeps the files of its old versions, and only its log says which rows are gone."""
-    folders = set()
-    for folder in {dirname(file.path) for file in files}:
-        # The path may name a part of a table: a partition, or Iceberg's folder of data.
-        while len(folder) > len(root) or re.search(r"=|^data$", basename(folder)):
-            folders.add(folder)
-            folder = dirname(folder)
-        folders.add(folder)
-    for folder in sorted(each for each in folders if each and "=" not in basename(each)):
-        for name, log in _TABLE_LOGS.items():
-            if _glob(system, folder, log):
-                raise BadFile(
-                    f"{folder} is a table of {name}, whose files also hold the rows that were "
-                    f"deleted from it. Read it with --table, in a Spark session that has {name}."
-                )

@@ -1,28 +1,31 @@
-"""How to read a file, and what can be wrong with one."""
+"""What an import's flags say: how to read a file, and how to make each row's key and due time."""
 
-import codecs
-import io
-import os
 import re
 import unicodedata
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta, tzinfo
 from functools import cached_property, lru_cache
 from hashlib import blake2b
 from string import Formatter
-from typing import Any, NamedTuple, Self
-
-from pyarrow import fs
+from typing import NamedTuple, Self
 
 from ...core import clock, validation
 from ...exceptions import InvalidArgument
 
-# JOINED Keys that are made of several columns, or have a prefix.
+LONGEST_SPREAD = timedelta(days=31)
+
+_DAY = timedelta(days=1)
+
+TIME_COLUMNS = ("scheduled_at", "at", "scheduledat")
+
+
+class BadFile(InvalidArgument):
+    """The file as a whole is unreadable or ambiguous, so rejecting some rows would not help."""
 
 
 class KeyTemplate:
-    """Such as "spring/{shop}/{customer}"."""
+    """A key that is made of text and columns, such as "spring/{shop}/{customer}"."""
 
     def __init__(self, text: str) -> None:
         try:
@@ -40,14 +43,9 @@ class KeyTemplate:
             )
 
 
-# JOINED Spreading due times, and keeping them out of quiet hours.
-
-LONGEST_SPREAD = timedelta(days=31)
-
-_DAY = timedelta(days=1)
-
-
 class QuietHours(NamedTuple):
+    """The part of each day in which no message is to fall due."""
+
     start: time
     end: time
 
@@ -63,8 +61,8 @@ class QuietHours(NamedTuple):
         )
 
     def after(self, start_ms: int, wait_ms: int, zone: tzinfo) -> int:
-        """When `wait_ms` have passed, on a clock that stands still during the quiet hours."""
-        day = (clock.EPOCH + start_ms * clock.MILLISECOND).astimezone(zone).date() - _DAY
+        """Return when `wait_ms` have passed, on a clock that stands still in the quiet hours."""
+        day = clock.to_utc(start_ms).astimezone(zone).date() - _DAY
         while True:
             begins, ends = _quiet_period(self, day, zone)
             if start_ms + wait_ms < begins:
@@ -75,7 +73,7 @@ class QuietHours(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _quiet_period(hours: QuietHours, day: date, zone: tzinfo) -> tuple[int, int]:
-    """The one that begins on this day. Where the clocks change, the longer of its readings."""
+    """Return the period that begins on this day. Where the clocks change, the longer reading."""
 
     def readings(day: date, at: time) -> list[int]:
         return [clock.to_ms(datetime.combine(day, at.replace(fold=n), zone)) for n in (0, 1)]
@@ -86,6 +84,8 @@ def _quiet_period(hours: QuietHours, day: date, zone: tzinfo) -> tuple[int, int]
 
 @dataclass(frozen=True)
 class Timing:
+    """Spreads due times by their keys, and keeps them out of quiet hours."""
+
     spread_ms: int = 0
     quiet_hours: QuietHours | None = None
 
@@ -103,6 +103,7 @@ class Timing:
         return bool(self.spread_ms or self.quiet_hours)
 
     def apply(self, due_ms: int, key: str, zone: tzinfo, now_ms: int) -> int:
+        """Delay a due time by a share of the spread that depends only on the key."""
         # A rerun has to give the times that are stored, so this hash must never change.
         digest = blake2b(key.encode(errors="surrogatepass"), digest_size=8).digest()
         wait_ms = int.from_bytes(digest) * self.spread_ms >> 64
@@ -116,13 +117,6 @@ class Timing:
         except OverflowError:
             raise InvalidArgument("The time is too near the year 9999 for quiet hours.") from None
         return due_ms
-
-
-TIME_COLUMNS = ("scheduled_at", "at", "scheduledat")
-
-
-class BadFile(InvalidArgument):
-    """The file as a whole is unreadable or ambiguous, so rejecting some rows would not help."""
 
 
 @dataclass(frozen=True)
@@ -162,7 +156,10 @@ class Layout:
 
     @cached_property
     def outside_payload(self) -> set[str]:
-        """A template's columns stay in the payload, to spare handlers taking the key apart."""
+        """The columns that a flag has taken out of the payload.
+
+        A template's columns stay in it, to spare handlers taking the key apart.
+        """
         key = None if self.key_template else self.key
         names = key, self.at, self.time_of_day, self.tz_column, self.priority, self.group
         return {plain_name(name) for name in names if name}
@@ -183,77 +180,12 @@ class Layout:
         return [(plain_name(name), flag) for flag in flags for name in flags[flag] if name]
 
 
-class Record(NamedTuple):
-    number: int
-    """The line on which it starts, or its number among the rows. Both count from 1."""
-    raw: Any
-
-
 def typed_name(name: str) -> str:
+    """Return a column's name as it was typed, less a byte-order mark and spaces around it."""
     return unicodedata.normalize("NFC", name).replace("\ufeff", "").strip()
 
 
 @lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
-    """`Send At`, ` send-at` and `SEND_AT` are all `send_at`."""
+    """Normalise a name, so that `Send At`, ` send-at` and `SEND_AT` are all `send_at`."""
     return re.sub(r"[\s-]+", "_", typed_name(name).lower())
-
-
-# JOINED Opening a file, here or at a URL, as bytes or as text.
-
-BLOCK = 1 << 20
-
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8-sig": (codecs.BOM_UTF8,),
-}
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
-
-# A decoder works on blocks, so its own error could not say which line holds the bad bytes.
-_BAD_BYTES = "\udcff"
-codecs.register_error("delayqueue.mark", lambda error: (_BAD_BYTES, error.end))
-
-
-class File(NamedTuple):
-    system: Any
-    path: str
-    size: int
-    partition: dict[str, str | None]
-    """The columns in folder names such as `country=de`, below the folder that was named."""
-
-    def open(self) -> Any:
-        compression = _COMPRESSIONS.get(os.path.splitext(self.path)[1].lower())
-        return self.system.open_input_stream(self.path, compression, buffer_size=BLOCK)
-
-    def head(self, size: int) -> bytes:
-        with self.open() as stream:
-            return bytes(stream.read(size))
-
-    def encoding(self, given: str | None) -> str:
-        """Return what its byte-order mark says, or else the given encoding, or else UTF-8."""
-        head = self.head(4)
-        marked = (name for name, marks in _BYTE_ORDER_MARKS.items() if head.startswith(marks))
-        return next(marked, given or "utf-8")
-
-    def lines(self, encoding: str, most: int | None = None) -> Generator[str, None, None]:
-        """Decode the file, or its first `most` characters. Bytes that do not fit are refused."""
-        with io.TextIOWrapper(self.open(), encoding, "delayqueue.mark", newline="") as text:
-            lines = io.StringIO(text.read(most), newline="") if most else text
-            for number, line in enumerate(lines, 1):
-                if _BAD_BYTES in line or (number == 1 and "\0" in line):
-                    name = encoding.removesuffix("-sig").upper()
-                    raise BadFile(
-                        f"The text on line {number} is not {name}. Mend that line, or name the "
-                        "file's encoding with --encoding. For a file from Excel, that is usually "
-                        "--encoding cp1252."
-                    )
-                yield line
-
-
-def locate(path: str) -> tuple[Any, str]:
-    if "://" not in path:
-        return fs.LocalFileSystem(), os.path.abspath(path)
-    system, inner = fs.FileSystem.from_uri(re.sub(r"^s3[an]:", "s3:", path))
-    return system, inner

@@ -34,11 +34,11 @@ class AmbiguousDate(BadFile):
 
 @lru_cache(maxsize=4096)
 def parse(text: str, tz: str | tzinfo, order: str | None) -> datetime:
-    """`tz` is for a time without a zone, and `order` is "dmy" or "mdy"."""
+    """Read a time. `tz` is for one without a zone, and `order` is "dmy" or "mdy"."""
     text = " ".join(text.split())
     if re.fullmatch(r"\d{10}(\.\d+)?|\d{13}(\.0+)?", text):
         ms = float(text) * (1000 if float(text) < 1e10 else 1)
-        return clock.EPOCH + round(ms) * clock.MILLISECOND
+        return clock.to_utc(round(ms))
     if re.fullmatch(r"\d{5}([.,]\d+)?", text):
         raise ValueError(
             f"The time {text!r} looks like a spreadsheet's serial number. "
@@ -65,7 +65,7 @@ def parse(text: str, tz: str | tzinfo, order: str | None) -> datetime:
 
 
 def order_shown(text: str) -> str | None:
-    """ "dmy" or "mdy", if a date that `parse` has read unaided could be in no other order."""
+    """Return "dmy" or "mdy" if a date that `parse` has read unaided could be in no other order."""
     found = _DAY_AND_MONTH.match(text)
     if not found or int(found[1]) == int(found[3]):
         return None
@@ -81,14 +81,14 @@ def order_proved(text: str) -> str | None:
 
 
 def may_be_range(text: str) -> bool:
-    """`09:00-11:00` is nine o'clock in Samoa, but is more often meant as two hours."""
+    """Whether a time ends like `09:00-11:00`, which seldom means nine o'clock in Samoa."""
     found = _RANGE.search(text)
     return bool(found and int(found[1]) <= int(found[2]))
 
 
 @lru_cache(maxsize=1024)
 def zone_in_cell(text: str) -> tzinfo:
-    """Stricter than --tz, because people fill cells with names like EST, which has no summer."""
+    """Read a row's zone. Unlike --tz, refuse names like EST, which has no summer time."""
     try:
         return _zone(text.strip())
     except ValueError as error:
@@ -112,6 +112,7 @@ def _parse(text: str, order: str | None) -> datetime:
 
 @lru_cache(maxsize=64)
 def _offsets(year: int) -> set[timedelta | None]:
+    """Return every offset that some zone has in this year."""
     seasons = datetime(year, 1, 15), datetime(year, 7, 15)
     return {zone.utcoffset(season) for zone in _all_zones() for season in seasons}
 

@@ -9,59 +9,33 @@ from collections import defaultdict
 from collections.abc import Generator, Iterator
 from datetime import datetime
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from xml.etree.ElementTree import iterparse
 
 import openpyxl
-from openpyxl.cell.read_only import EMPTY_CELL
+from openpyxl.cell.read_only import EMPTY_CELL, ReadOnlyCell
 from openpyxl.utils import get_column_letter
 from openpyxl.worksheet.cell_range import CellRange
 
 from .delimited import Delimited, as_line
-from .formats import MAX_DOCUMENT_BYTES, require_small
-from .layout import BadFile, File, Layout, Record, plain_name
+from .formats import MAX_DOCUMENT_BYTES, Record, Records, require_small
+from .layout import BadFile, Layout, plain_name
+from .storage import File
+
+if TYPE_CHECKING:
+    from openpyxl.worksheet._read_only import ReadOnlyWorksheet
+
+_Cell = tuple[ReadOnlyCell, ReadOnlyCell]
+"""A cell as it was last calculated, and as its formula."""
 
 # What openpyxl lets through from a damaged file. An error in XML is a SyntaxError.
 _DAMAGE = (LookupError, SyntaxError, TypeError, ValueError, zipfile.BadZipFile, zlib.error)
 _MOST_COLUMNS = 16_384
 
 
-class _Flawed(list[str]):
-    """The cells of a row that cannot be taken as it stands."""
-
-    problem = ""
-
-
-class _Appearance:
-    """What a sheet hides and merges. openpyxl tells that only if it keeps every cell in memory."""
-
-    def __init__(self, sheet: Any) -> None:
-        self.hidden_rows: set[int] = set()
-        self.hidden_columns: set[int] = set()
-        self.merged: defaultdict[int, list[CellRange]] = defaultdict(list)
-        """By their first rows."""
-        row = 0
-        with sheet._get_source() as source:
-            for _, element in iterparse(source):
-                tag, get = element.tag.rpartition("}")[2], element.attrib.get
-                if tag == "mergeCell":
-                    cells = CellRange(get("ref"))
-                    self.merged[cells.min_row].append(cells)
-                elif tag == "col" and _is_hidden(element.attrib, "width"):
-                    last = min(int(get("max", 0)), _MOST_COLUMNS)
-                    self.hidden_columns.update(range(int(get("min", 1)), last + 1))
-                elif tag == "row":
-                    row = int(float(get("r", row + 1)))
-                    if _is_hidden(element.attrib, "ht"):
-                        self.hidden_rows.add(row)
-                    element.clear()
-
-
-def _is_hidden(attributes: dict[str, str], size: str) -> bool:
-    return attributes.get("hidden") in ("1", "true") or float(attributes.get(size, 1)) == 0
-
-
 class Workbook(Delimited):
+    """One sheet of a workbook. Creating one loads it, and refuses a damaged or a large one."""
+
     unit = "row"
 
     def __init__(self, file: File, layout: Layout, encoding: str) -> None:
@@ -90,7 +64,7 @@ class Workbook(Delimited):
         return f"a workbook's sheet {self.sheet.title!r}, {self.heading()}"
 
     def lines(self, most_characters: int | None = None) -> Generator[str, None, None]:
-        """One for each row, whatever line breaks its cells have."""
+        """Yield a line of CSV for each row, whatever line breaks its cells have."""
         width = 0
         try:
             for cells in self._rows():
@@ -101,7 +75,7 @@ class Workbook(Delimited):
         except _DAMAGE as error:
             raise BadFile(f"The sheet {self.sheet.title!r} is damaged: {error}.") from None
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Records:
         for number, cells in super().records():
             if number in self.problems:
                 cells = _Flawed(cells)
@@ -115,7 +89,7 @@ class Workbook(Delimited):
 
     def _rows(self) -> Iterator[list[str]]:
         """Yield the texts of each row that count, and note the rows that have a problem."""
-        merged: list[tuple[CellRange, tuple[Any, Any]]] = []
+        merged: list[tuple[CellRange, _Cell]] = []
         for number, both in enumerate(zip(self.sheet.rows, self.formulas.rows, strict=True), 1):
             cells = list(zip(*both, strict=True))
             merged = [(area, first) for area, first in merged if number <= area.max_row]
@@ -137,7 +111,7 @@ class Workbook(Delimited):
                     )
             yield [_text(*pair) for pair in cells]
 
-    def _counted(self, number: int, cells: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    def _counted(self, number: int, cells: list[_Cell]) -> list[_Cell]:
         """Leave out what is hidden. People hide rows to leave them out, but also just to look."""
         is_hidden, columns = number in self.appearance.hidden_rows, self.appearance.hidden_columns
         if self.layout.hidden == "include" or not (is_hidden or columns):
@@ -155,14 +129,50 @@ class Workbook(Delimited):
         return shown
 
 
-def _load(data: bytes, *, data_only: bool) -> Any:
+class _Flawed(list[str]):
+    """The cells of a row that cannot be taken as it stands."""
+
+    problem = ""
+
+
+class _Appearance:
+    """What a sheet hides and merges. openpyxl tells that only if it keeps every cell in memory."""
+
+    def __init__(self, sheet: "ReadOnlyWorksheet") -> None:
+        self.hidden_rows: set[int] = set()
+        self.hidden_columns: set[int] = set()
+        self.merged: defaultdict[int, list[CellRange]] = defaultdict(list)
+        """By their first rows."""
+        row = 0
+        with sheet._get_source() as source:
+            for _, element in iterparse(source):
+                tag, get = element.tag.rpartition("}")[2], element.attrib.get
+                if tag == "mergeCell":
+                    cells = CellRange(get("ref"))
+                    self.merged[cells.min_row].append(cells)
+                elif tag == "col" and _is_hidden(element.attrib, "width"):
+                    last = min(int(get("max", 0)), _MOST_COLUMNS)
+                    self.hidden_columns.update(range(int(get("min", 1)), last + 1))
+                elif tag == "row":
+                    row = int(float(get("r", row + 1)))
+                    if _is_hidden(element.attrib, "ht"):
+                        self.hidden_rows.add(row)
+                    element.clear()
+
+
+def _is_hidden(attributes: dict[str, str], size: str) -> bool:
+    return attributes.get("hidden") in ("1", "true") or float(attributes.get(size, 1)) == 0
+
+
+def _load(data: bytes, *, data_only: bool) -> openpyxl.Workbook:
     book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=data_only)
     for sheet in book.worksheets:
         sheet.reset_dimensions()  # some programs understate them, and rows would be cut off
     return book
 
 
-def _sheet(book: Any, name: str | None) -> Any:
+def _sheet(book: openpyxl.Workbook, name: str | None) -> "ReadOnlyWorksheet":
+    """Return the sheet with this name, or else the only visible one that holds anything."""
     if name is None:
         shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
         sheets = [s for s in shown if any(v is not None for row in s.values for v in row)] or shown
@@ -173,7 +183,7 @@ def _sheet(book: Any, name: str | None) -> Any:
     return sheets[0]
 
 
-def _adds_text(cell: Any) -> bool:
+def _adds_text(cell: ReadOnlyCell) -> bool:
     """Whether its format shows more than digits and their separators, as "C-"0000 does."""
     sections = re.sub(r"[_*].|\[(?!\$[^-]).*?]", "", cell.number_format).split(";")
     if isinstance(cell.value, str):
@@ -182,7 +192,8 @@ def _adds_text(cell: Any) -> bool:
     return not (is_plain or cell.is_date)
 
 
-def _text(cell: Any, formula: Any) -> str:
+def _text(cell: ReadOnlyCell, formula: ReadOnlyCell) -> str:
+    """Return a cell's value as a CSV file would have it."""
     value = cell.value
     if value is None:
         if formula.data_type == "f" and cell.data_type == "n":

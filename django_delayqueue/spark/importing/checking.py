@@ -1,19 +1,16 @@
 """The checked rows as a whole: repeated keys, mixed dates, doubts, and what to do with bad rows."""
 
-import csv
-import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 
 from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
-from ..files import layout
-from ..history import kept
+from ..files.storage import write_csv
 from ..options import PipelineError
+from ..sessions import kept
 from .checker import Checker
-from .inputs import Input, naming
+from .inputs import Input
 
 PROBLEMS_SHOWN = 10
 
@@ -27,7 +24,7 @@ _DOUBTS = {
 
 
 class CheckedRows:
-    """Creating one raises if the input cannot be used at all."""
+    """All the rows of an input, counted. Creating one raises if they cannot be used at all."""
 
     def __init__(self, source: Input, rows: DataFrame, now_ms: int, nothing_done: str) -> None:
         self.source, self.rows, self.now_ms, self.nothing_done = source, rows, now_ms, nothing_done
@@ -57,7 +54,7 @@ class CheckedRows:
             raise self._refusal(rows.is_fatal, 1, "")
 
     def warnings(self) -> dict[str, str]:
-        """Return the text of each, by its name."""
+        """Return the text of each warning, by its name."""
         found = {}
         for doubt, text in _DOUBTS.items():
             if count := self._found[doubt]:
@@ -71,6 +68,7 @@ class CheckedRows:
         return found
 
     def refuse_or_reject(self, rejects: str | None) -> None:
+        """List the bad rows in the file `rejects`. Without one, raise if there are any."""
         if rejects:
             self._write_rejects(rejects)
         elif self.bad:
@@ -93,36 +91,17 @@ class CheckedRows:
         write_csv(path, ["file", "place", "problem", "row"], rows)
 
 
-def write_csv(path: str, header: list[str], rows: Iterable[Sequence[object]]) -> None:
-    with naming(path):
-        system, inner = layout.locate(path)
-        stream = system.open_output_stream(inner)
-    with io.TextIOWrapper(stream, "utf-8", newline="") as text:
-        csv.writer(text).writerows(map(_as_text, row) for row in chain([header], rows))
-
-
-def _as_text(cell: object) -> object:
-    """Keep a spreadsheet from running a cell as a formula."""
-    return f"'{cell}" if str(cell).lstrip().startswith(("=", "+", "-", "@")) else cell
-
-
 @contextmanager
 def checked(
     spark: SparkSession, source: Input, checker: Checker, nothing_done: str
 ) -> Iterator[CheckedRows]:
+    """Check every row, and keep the results for the steps that follow."""
     with kept(_with_repeats(source.rows(spark, checker), source)) as rows:
         yield CheckedRows(source, rows, checker.now_ms, nothing_done)
 
 
-def require_not_input(flag: str, path: str | None, source: Input) -> None:
-    if path:
-        with naming(path):
-            if layout.locate(path)[1] in source.paths:
-                raise PipelineError(f"{flag} names a file that is being read.")
-
-
 def _with_repeats(rows: DataFrame, source: Input) -> DataFrame:
-    """A key's later rows are repeats if they say the same as its first, and else problems."""
+    """Mark a key's later rows as repeats if they say the same as its first, else as problems."""
     # Bad rows have no key, and would otherwise all go to one task.
     alike = Window.partitionBy("key", F.when(rows.key.isNull(), rows.number))
     in_order = alike.orderBy("file", "number")
