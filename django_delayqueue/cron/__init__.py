@@ -1,11 +1,15 @@
 """Schedules at run time. Workers install declared ones ahead, and offer stored ones when due."""
 
-from .control import pause, remove, resume, run_now
-from .declaring import CronMessage
-from .installing import ainstall_tick, auninstall_tick, install_tick, uninstall_tick
-from .refreshing import refresh
-from .status import ScheduleInfo, schedules
-from .stored import offer_stored
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .control import pause, remove, resume, run_now
+    from .declaring import CronMessage
+    from .installing import ainstall_tick, auninstall_tick, install_tick, uninstall_tick
+    from .refreshing import refresh
+    from .status import ScheduleInfo, schedules
+    from .stored import offer_stored
 
 __all__ = [
     "CronMessage",
@@ -22,3 +26,27 @@ __all__ = [
     "schedules",
     "uninstall_tick",
 ]
+
+_MODULES = {
+    "pause": "control",
+    "remove": "control",
+    "resume": "control",
+    "run_now": "control",
+    "CronMessage": "declaring",
+    "ainstall_tick": "installing",
+    "auninstall_tick": "installing",
+    "install_tick": "installing",
+    "uninstall_tick": "installing",
+    "refresh": "refreshing",
+    "ScheduleInfo": "status",
+    "schedules": "status",
+    "offer_stored": "stored",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        # Every process imports this package for `Queue`, and few of them make these calls.
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f".{_MODULES[name]}", __name__), name)

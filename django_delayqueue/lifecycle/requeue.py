@@ -1,13 +1,15 @@
 """Bringing archived messages back to life."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.apps import apps
 from django.db import IntegrityError, connections, transaction
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import Exists, Model, OuterRef, Q, QuerySet
 from django.db.models.functions import Length
 
 from .. import db
@@ -25,17 +27,24 @@ from ..steps.repair import count_missing_children
 from . import bulk, trail
 from .offer import write_rows
 
+if TYPE_CHECKING:
+    from ..models import ArchivedMessage
+
 _LIVE_ONLY = ("scheduledAt", "groupPosition")
 _IS_NEWER = Q(pKind=OuterRef("pKind"), pKey=OuterRef("pKey"), pk__gt=OuterRef("pk"))
 
 
-def is_outdated(archive: QuerySet[Any]) -> Q:
+def is_outdated(archive: QuerySet[ArchivedMessage]) -> Q:
     """Matches the rows of the archive whose keys have been offered again since."""
     return Q(isOutdated=True) | Q(Exists(archive.filter(_IS_NEWER)))
 
 
-def requeue(archived: QuerySet[Any], *, force: bool, resume: bool = True) -> int:
-    """Without `resume`, what becomes of a workflow's records is up to the caller."""
+def requeue(archived: QuerySet[ArchivedMessage], *, force: bool, resume: bool = True) -> int:
+    """Offer the newest archived row of each key again, and return how many are live now.
+
+    Without `force`, outdated dead letters are left out. Without `resume`, what becomes of a
+    workflow's records is up to the caller.
+    """
     if archived.query.is_sliced:
         raise InvalidArgument("An action cannot be used on a slice: filter by pk instead.")
     using = archived.db
@@ -58,12 +67,13 @@ def requeue(archived: QuerySet[Any], *, force: bool, resume: bool = True) -> int
 
 
 def _restore(using: str, ids: Sequence[int], *, force: bool, resume: bool) -> int:
+    """Requeue one chunk of the archive, in one transaction."""
     archive, standard = (
         app_models.ArchivedMessage._base_manager.using(using),
         app_models.DelayedMessage,
     )
     with db.of(connections[using], standard).table.transaction(savepoint=True):
-        groups: dict[tuple[str, Any], list[Any]] = {}
+        groups: dict[tuple[str, type[Model]], list[ArchivedMessage]] = {}
         # Locked, so that of two operators who retry a dead letter only one succeeds.
         for row in archive.filter(pk__in=ids).order_by("pk").select_for_update():
             if row.isOutdated and row.outcome != "succeeded" and not force:
@@ -95,7 +105,7 @@ def _restore(using: str, ids: Sequence[int], *, force: bool, resume: bool) -> in
     return len(restored)
 
 
-def _resume(store: Store, row: Any) -> None:
+def _resume(store: Store, row: ArchivedMessage) -> None:
     """Give it back its records, and undo the failure of a step or a wait if that ended it."""
     store.with_key(row.pKey).update(workflow=row.workflow)
     cleanup.forget_fatal(store, row.workflow, row.errorSummary or "")
@@ -111,8 +121,10 @@ def _resume(store: Store, row: Any) -> None:
             count_missing_children(store, gather.id)
 
 
-def _offer_again(store: Store, rows: list[Any], stopping: set[int]) -> list[Any]:
-    """Return those that are live again. A row that a constraint refuses now stays archived."""
+def _offer_again(
+    store: Store, rows: list[ArchivedMessage], stopping: set[int]
+) -> list[ArchivedMessage]:
+    """Offer archived rows, and return those that are live. One that a constraint refuses is not."""
     # Ranked here, or a claim would take a row with its old due time for a delayed one.
     new = group_offers.ranked(store, [_new_row(store, row, row.pk in stopping) for row in rows])
     try:
@@ -125,8 +137,8 @@ def _offer_again(store: Store, rows: list[Any], stopping: set[int]) -> list[Any]
     return [row for row, outcome in zip(rows, written, strict=True) if outcome is Outcome.CREATED]
 
 
-def _whose_parents_exist(store: Store, rows: list[Any]) -> list[Any]:
-    """The archive has no foreign keys, so what a row pointed to may have been deleted since."""
+def _whose_parents_exist(store: Store, rows: list[ArchivedMessage]) -> list[ArchivedMessage]:
+    """Leave out rows whose foreign keys point to nothing now. The archive has no constraints."""
     field: Any
     for field in store.shape.own_fields:
         if field.is_relation:
@@ -141,7 +153,7 @@ def _whose_parents_exist(store: Store, rows: list[Any]) -> list[Any]:
     return rows
 
 
-def _new_row(store: Store, row: Any, goes_first: bool) -> NewRow:
+def _new_row(store: Store, row: ArchivedMessage, goes_first: bool) -> NewRow:
     now = clock.now_ms()
     kept = {name: getattr(row, name) for name in OFFERED if name not in _LIVE_ONLY}
     new = NewRow(**kept, scheduledAt=now, can_update=False)._replace(
