@@ -28,7 +28,7 @@ from tests.support.environments import (
 # drivers write much of its SQL. The newest Django has Debian's PostgreSQL, and the rest this one.
 NEW_POSTGRESQL = "18"
 SLIM = "--without spark,browser"
-CORE = "tests/lifecycle tests/test_schema.py tests/worker/test_delivery.py"
+CORE = "tests/core tests/lifecycle tests/test_schema.py tests/worker/test_delivery.py"
 COSTLY = ("faults", "benchmarks", "test_packaging.py", "test_example.py", "recipes/test_wagtail.py")
 CHEAP = " ".join(f"--ignore tests/{path}" for path in COSTLY)
 NEWEST = ("3.13", "6.1", "--databases sqlite,postgresql,mariadb --durations 10")
@@ -37,7 +37,7 @@ OTHERS = [
     ("3.11", "lowest", "--without browser,readstream,connect --databases sqlite tests/spark"),
     ("3.11", "lowest", f"{SLIM} --databases postgresql -m 'once or only_on' {CHEAP}"),
     ("3.11", "lowest", f"{SLIM} --databases sqlite,postgresql,mariadb {CORE}"),
-    ("3.12", "6.0", f"{SLIM} --databases sqlite tests/lifecycle tests/task_backend"),
+    ("3.12", "6.0", f"{SLIM} --databases sqlite tests/core tests/lifecycle tests/task_backend"),
     ("3.13", "6.1", f"{SLIM} --databases mysql {CORE} tests/test_checks.py"),
     ("3.13", "6.1", "--without browser,once --databases mysql tests/spark"),
 ]

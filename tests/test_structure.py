@@ -2,6 +2,8 @@
 
 import ast
 import inspect
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
@@ -38,6 +40,48 @@ def test_no_import_leads_back_to_its_module():
 
     assert "django_delayqueue.core.spec" in graph["django_delayqueue.queues"]
     TopologicalSorter(graph).prepare()  # raises CycleError, which names the modules
+
+
+ONLY_OFFERS = """
+import sys
+import django
+from django.conf import settings
+from django.db import connection
+
+settings.configure(
+    INSTALLED_APPS=["django_delayqueue", *sys.argv[1:]],
+    DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}},
+)
+django.setup()
+
+from django_delayqueue import Queue
+from django_delayqueue.models import DelayedMessage
+
+with connection.schema_editor() as editor:
+    editor.create_model(DelayedMessage)
+Queue("mail").offer("hello", key="k")
+print(*sys.modules)
+"""
+ADMIN = ["django.contrib.admin", "django.contrib.auth", "django.contrib.contenttypes"]
+NEVER = ["worker", "spark", "celery", "task_backend", "testing", "migrations", "prometheus"]
+REPORTS = ["admin.reports.overview", "admin.reports.charts", "status.overview", "status.trends"]
+
+
+@pytest.mark.parametrize(
+    ("apps", "unwanted"),
+    [
+        ([], [*NEVER, "admin", "status", "campaigns.memory", "cron.installing"]),
+        (ADMIN, NEVER + REPORTS),
+    ],
+    ids=["alone", "with the admin"],
+)
+def test_a_process_that_only_offers_loads_no_worker_spark_or_reports(apps, unwanted):
+    command = [sys.executable, "-c", ONLY_OFFERS, *apps]
+
+    loaded = subprocess.check_output(command, cwd=ROOT, text=True).split()
+
+    assert "django_delayqueue.lifecycle.offer" in loaded
+    assert [name for name in unwanted if f"django_delayqueue.{name}" in loaded] == []
 
 
 def test_the_list_of_columns_is_the_models():

@@ -10,7 +10,6 @@ from typing import Any
 from ..exceptions import InvalidPayload
 from . import conf
 
-
 MAX_DEPTH = 100
 MAX_SEARCHABLE_DEPTH = 31  # MariaDB's parser goes no deeper
 

@@ -8,8 +8,6 @@ from ..core.utils import async_twin, queryset_action
 from ..core.validation import MAX_KEY_LENGTH, MAX_KIND_LENGTH
 from ..groups import exits
 from ..lifecycle.exits import MAX_SUMMARY_LENGTH
-from ..lifecycle.requeue import requeue
-from ..steps import control
 from .columns import Attempted, Content, Linked
 from .fields import EpochField, ExactCharField, ResultField
 from .querysets import KindQuerySet
@@ -34,6 +32,8 @@ class ArchiveQuerySet(KindQuerySet["ArchivedMessage"]):
 
     @queryset_action
     def delete(self) -> tuple[int, dict[str, int]]:
+        from ..steps import control
+
         with exits.discarding(self), control.discarding(self):
             return super().delete()
 
@@ -43,6 +43,8 @@ class ArchiveQuerySet(KindQuerySet["ArchivedMessage"]):
 
         Without `force`, a row that did not succeed is left out if its key has been offered since.
         """
+        from ..lifecycle.requeue import requeue  # it would load campaigns in every process
+
         return requeue(self, force=force)
 
     askip = async_twin(skip)
@@ -113,5 +115,7 @@ class ArchivedMessage(Attempted, Content, Linked):
     def delete(self, using: Any = None, keep_parents: bool = False) -> tuple[int, dict[str, int]]:
         using = using or router.db_for_write(type(self), instance=self)
         row = ArchivedMessage.objects.using(using).filter(pk=self.pk)
+        from ..steps import control
+
         with exits.discarding(row), control.discarding(row):
             return super().delete(using, keep_parents)
