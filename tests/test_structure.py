@@ -63,14 +63,14 @@ Queue("mail").offer("hello", key="k")
 print(*sys.modules)
 """
 ADMIN = ["django.contrib.admin", "django.contrib.auth", "django.contrib.contenttypes"]
-NEVER = ["worker", "spark", "celery", "task_backend", "testing", "migrations", "prometheus"]
-REPORTS = ["admin.reports.overview", "admin.reports.charts", "status.overview", "status.trends"]
+NEVER = ["worker", "spark", "campaigns", "task_backend", "testing", "migrations", "prometheus"]
+REPORTS = ["admin.reports.overview", "admin.reports.charts", "status.overview"]
 
 
 @pytest.mark.parametrize(
     ("apps", "unwanted"),
     [
-        ([], [*NEVER, "admin", "status", "campaigns.memory", "cron.installing"]),
+        ([], [*NEVER, "admin", "status", "cron.installing"]),
         (ADMIN, NEVER + REPORTS),
     ],
     ids=["alone", "with the admin"],

@@ -9,7 +9,6 @@ from django.db.models import Q
 from django.db.models.functions import Greatest, Least
 
 from .._compat import explicit_database
-from ..campaigns.steering import steer
 from ..core import clock, registry, validation
 from ..core.clock import Duration
 from ..core.kinds import bounds_of
@@ -152,7 +151,7 @@ class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[ov
         Unless the queryset is narrowed by more than a queue and a campaign, this also covers what
         its campaigns have yet to publish. So do `unhold` and `cancel`.
         """
-        steer(self, "hold")
+        _steer(self, "hold")
         return bulk.act(self._with_due_time(force), holds.hold)
 
     @queryset_action
@@ -164,13 +163,13 @@ class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[ov
     @queryset_action
     def unhold(self, *, force: bool = False) -> int:
         """Make them due at the time that they had when they were held, or now if that is past."""
-        steer(self, "unhold")
+        _steer(self, "unhold")
         return bulk.act(self._unless_running(force).held(), holds.unhold)
 
     @queryset_action
     def cancel(self, *, force: bool = False) -> int:
         """Move them to the archive, from where they can be requeued."""
-        steer(self, "cancel")
+        _steer(self, "cancel")
         return bulk.act(self._unless_running(force), holds.cancel)
 
     def _set_due_time(self, due_at: Any) -> int:
@@ -181,3 +180,9 @@ class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[ov
     ahold = async_twin(hold)
     aunhold = async_twin(unhold)
     acancel = async_twin(cancel)
+
+
+def _steer(rows: MessageQuerySet[Any], action: str) -> None:
+    from ..campaigns.steering import steer  # so that a process that only offers loads no campaigns
+
+    steer(rows, action)
