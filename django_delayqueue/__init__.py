@@ -1,6 +1,6 @@
 """A delayed message queue that lives in your Django project's own database."""
 
-from .cron.declaring import CronMessage
+from .cron.rules import CronMessage
 from .envelope import Envelope
 from .exceptions import (
     ChildFailed,

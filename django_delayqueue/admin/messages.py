@@ -17,7 +17,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ..core import clock, kinds, registry
 from ..core.registry import Declaration
-from ..cron.editing import NOT_SCHEDULABLE
+from ..cron.checking import NOT_SCHEDULABLE
 from ..db import RowRef
 from ..db.columns import shape_of
 from ..db.store import Store

@@ -13,9 +13,9 @@ from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from ..core import clock, registry, validation
+from ..cron.checking import problems_for_workers
 from ..cron.control import run_stored_now
-from ..cron.declaring import MOST_GRACE_MS
-from ..cron.editing import problems_for_workers
+from ..cron.downtime import MOST_GRACE_MS
 from ..exceptions import DelayQueueError
 from ..lifecycle.exits import summary_of
 from ..models import StoredSchedule

@@ -15,7 +15,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..core import registry
-from ..cron.editing import CRON_OR_PERIOD
+from ..cron.checking import CRON_OR_PERIOD
 from ..cron.timetables import has_tasks, is_schedulable, tasks
 from ..db.store import Store, database_of
 from ..models import StoredSchedule

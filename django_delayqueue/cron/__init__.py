@@ -1,13 +1,19 @@
-"""Schedules at run time. Workers install declared ones ahead, and offer stored ones when due."""
+"""Schedules: messages that recur. Each of a schedule's messages is a tick.
+
+Workers install the ticks of a declared schedule ahead of time, under a hash of its configuration
+(`declaring`, `refreshing`, `installing`, `ticks`). A stored schedule is a row, and workers offer
+its ticks as they fall due (`timetables`, `checking`, `editing`, `stored`). Both go by `rules` and
+`downtime`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .control import pause, remove, resume, run_now
-    from .declaring import CronMessage
     from .installing import ainstall_tick, auninstall_tick, install_tick, uninstall_tick
     from .refreshing import refresh
+    from .rules import CronMessage
     from .status import ScheduleInfo, schedules
     from .stored import offer_stored
 
@@ -32,7 +38,7 @@ _MODULES = {
     "remove": "control",
     "resume": "control",
     "run_now": "control",
-    "CronMessage": "declaring",
+    "CronMessage": "rules",
     "ainstall_tick": "installing",
     "auninstall_tick": "installing",
     "install_tick": "installing",

@@ -1,8 +1,11 @@
-"""What an operator can do to a schedule."""
+"""What an operator can do to a schedule, declared or stored."""
+
+from __future__ import annotations
 
 import logging
 import secrets
 from functools import partial
+from typing import TYPE_CHECKING
 
 from django.db.models import ProtectedError, RestrictedError
 
@@ -14,10 +17,13 @@ from ..exceptions import ConfigurationError, InvalidArgument
 from ..lifecycle.offer import offer_batch
 from ..offers import Offer, OfferResult
 from . import editing, installing, refreshing, ticks
-from .declaring import Generated, Schedule, checked_name
-from .rules import Tick
-from .status import declared
-from .timetables import Row, message_of
+from .declaring import Schedule, checked_name, declared_on
+from .rules import Generated, Tick, tick_key
+from .timetables import message_of
+
+if TYPE_CHECKING:
+    from ..models import ScheduleState, StoredSchedule
+
 
 logger = logging.getLogger("django_delayqueue")
 
@@ -30,11 +36,11 @@ def pause(queue: QueueRef, name: str) -> None:
         return
     store, _ = _find(queue, name)
 
-    def change(state: ticks.State) -> None:
+    def change(state: ScheduleState) -> None:
         installing.withdraw(store, state, spare=lambda tick: tick.is_held)
         state.paused = True
 
-    ticks.change(store, name, change)
+    ticks.change_state(store, name, change)
 
 
 def resume(queue: QueueRef, name: str) -> None:
@@ -45,13 +51,13 @@ def resume(queue: QueueRef, name: str) -> None:
         return
     store, schedule = _find(queue, name)
 
-    def change(state: ticks.State) -> None:
+    def change(state: ScheduleState) -> None:
         if state.paused:
             state.paused = False
             state.resetAt = state.visitedAt = now = clock.now_ms()
             state.mark = max(state.mark or now, now)
 
-    ticks.change(store, name, change)
+    ticks.change_state(store, name, change)
     if schedule is not None:
         refreshing.visit([visit := refreshing.Visit(store, schedule)])
         if visit.error:
@@ -79,20 +85,17 @@ def run_now(queue: QueueRef, name: str) -> OfferResult:
         tick.payload, key=_extra_key(name, now), priority=schedule.priority, group=tick.group
     )
     (result,) = offer_batch(store, [offer])
-    ticks.change(store, name, lambda state: setattr(state, "lastRunAt", now))
+    ticks.change_state(store, name, lambda state: setattr(state, "lastRunAt", now))
     return result
 
 
-def run_stored_now(row: Row) -> OfferResult:
+def run_stored_now(row: StoredSchedule) -> OfferResult:
+    """Offer one extra message of a stored schedule."""
     now, (store, offer) = clock.now_ms(), message_of(row)
     offer.key = _extra_key(row.name, now)
     (result,) = offer_batch(store, [offer])
-    editing.rows_in(row._state.db).filter(pk=row.pk).update(last_run_at=now)
+    editing.rows_in(str(row._state.db)).filter(pk=row.pk).update(last_run_at=now)
     return result
-
-
-def _extra_key(name: str, now: int) -> str:
-    return f"{name}/now/{now}-{secrets.token_hex(4)}"
 
 
 def remove(queue: QueueRef, name: str) -> int:
@@ -106,27 +109,31 @@ def remove(queue: QueueRef, name: str) -> int:
     store, schedule = _find(queue, name)
     if schedule is not None:
         raise InvalidArgument(f"The {schedule} is declared: pause it, or take it out of the code.")
-    return ticks.change(store, name, partial(installing.uninstall_ticks, store))
+    return ticks.change_state(store, name, partial(installing.uninstall_ticks, store))
 
 
-def find_stored(queue: QueueRef, name: str) -> Row | None:
+def find_stored(queue: QueueRef, name: str) -> StoredSchedule | None:
     """The `StoredSchedule` of this name, unless the code declares one."""
     store, name = Store.of(queue), checked_name(name)
-    if any(schedule.name == name for schedule in declared([store.queue])):
+    if any(schedule.name == name for schedule in declared_on(store.queue)):
         return None
     rows = store.related_table(app_models.StoredSchedule).filter(queue=store.queue.name, name=name)
     return store.run(rows.first)
 
 
 def _find(queue: QueueRef, name: str) -> tuple[Store, Schedule | None]:
-    """The schedule is None if only its state is in the database."""
+    """Look up a schedule that is not stored. It is None if only its state is in the database."""
     store, name = Store.of(queue), checked_name(name)
-    for schedule in declared([store.queue]):
+    for schedule in declared_on(store.queue):
         if schedule.name == name:
             if schedule.problem:
                 raise ConfigurationError(schedule.problem)
             return Store.of(schedule.queue), schedule
-    known = ticks.table(store).filter(queue=store.queue.name, name=name).exclude(configHash="")
+    known = ticks.states_in(store).filter(queue=store.queue.name, name=name).exclude(configHash="")
     if not store.run(known.exists):
         raise InvalidArgument(f"The queue {store.queue.name!r} has no schedule {name!r}.")
     return store, None
+
+
+def _extra_key(name: str, now: int) -> str:
+    return tick_key(name, "now", f"{now}-{secrets.token_hex(4)}")

@@ -1,96 +1,41 @@
+"""Schedules as the code declares them, with `queue.cron`, `every`, `daily` and `schedule`."""
+
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from datetime import datetime, time, timedelta
+from datetime import datetime, time
 from functools import cached_property, partial
 from types import FunctionType
-from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, get_args
+from typing import Any, TypedDict, Unpack
 
 from asgiref.sync import iscoroutinefunction
 from django.apps import apps
-from django.conf import settings
 
 from .. import serializers
-from ..core import clock, validation
+from ..core import clock, registry, validation
 from ..core.clock import Duration
 from ..core.registry import Declaration
 from ..exceptions import InvalidArgument
+from .downtime import Missed, check_missed
 from .fingerprints import fingerprint
-from .rules import Cron, Daily, Every, Recurrence, Rule, Tick, Zone, period_ms, zone_of
-
-# JOINED Ticks that come from the project's own code.
-
-T = TypeVar("T")
-
-MAX_MESSAGES = 10_000
-MAX_REPLAYS = 1000
-
-
-@dataclass(frozen=True)
-class CronMessage(Generic[T]):
-    """One tick. `at` tells it from the others, and it is due then unless `deliver_at` is given."""
-
-    payload: T
-    at: datetime
-    deliver_at: datetime | None = None
-    group: str | None = None
-    """By default, that of its schedule."""
-
-
-Generate = Callable[[datetime], Iterable[CronMessage[Any]]]
-
-
-class Generated(Rule):
-    def __init__(self, generate: Generate, interval: clock.Duration, tz: Zone) -> None:
-        self._generate = generate
-        self.interval = period_ms(interval, "The interval")
-        self.description = f"generated every {timedelta(milliseconds=self.interval)}"
-        # UTC unless asked for: in a zone whose clocks change, `now` plus an hour may not exist.
-        self.zone = zone_of("UTC" if tz is None and settings.USE_TZ else tz)
-        if tz is not None:
-            self.description += f" ({self.zone})"
-
-    def ticks(self, now: int, *, since: int, visited_at: int, most: int) -> list[Tick]:
-        # The calls that downtime left out are made now, each with the time it would have had.
-        left_out = range(visited_at + self.interval, now, self.interval)[-MAX_REPLAYS:]
-        found = {
-            tick.at: tick
-            for moment in (*left_out, now)
-            for tick in ticks_of(self._generate(self.local(moment)))
-        }
-        return [found[at] for at in sorted(found)]
-
-    def period_ms(self, now: int) -> int:
-        return self.interval
-
-
-def ticks_of(messages: Iterable[CronMessage[Any]]) -> list[Tick]:
-    if not isinstance(messages, Iterable):
-        raise InvalidArgument(f"Expected CronMessage values, not {type(messages).__name__}.")
-    found: dict[int, Tick] = {}
-    for message in messages:
-        if not isinstance(message, CronMessage):
-            raise InvalidArgument(f"Expected a CronMessage, not {type(message).__name__}.")
-        at = due = validation.moment_ms(message.at)
-        if message.deliver_at is not None:
-            due = validation.moment_ms(message.deliver_at, "deliver_at")
-        if at in found:
-            raise InvalidArgument(f"Two messages are at {message.at}: a time has just one tick.")
-        if len(found) == MAX_MESSAGES:
-            raise InvalidArgument(f"There are more than {MAX_MESSAGES} messages.")
-        group = None if message.group is None else validation.group(message.group)
-        found[at] = Tick(at, due, message.payload, group)
-    return [found[at] for at in sorted(found)]
-
+from .rules import (
+    Cron,
+    Daily,
+    Every,
+    Generate,
+    Generated,
+    Recurrence,
+    Rule,
+    Tick,
+    Zone,
+)
 
 MAX_NAME_LENGTH = 100
-
-Missed = Literal["latest", "all", "skip"]
 
 
 @dataclass(eq=False, repr=False)
 class Schedule:
-    """A declaration. Making one never raises, so that `check` can report every bad one."""
+    """A declared schedule. Making one never raises, so that `check` can report every bad one."""
 
     queue: Declaration
     name: str
@@ -99,7 +44,7 @@ class Schedule:
     """The payload, or the function that gives it: of a tick's time, or `generate`."""
     missed: Missed = "latest"
     priority: int = 0
-    config: Any = None
+    config: object = None
     group: str | None = None
 
     def __repr__(self) -> str:
@@ -111,6 +56,7 @@ class Schedule:
 
     @cached_property
     def config_hash(self) -> str:
+        """A hash of all that decides its ticks. It is in their keys, so it must stay stable."""
         spec, source = self.queue.spec, self.source
         if not callable(source):
             source = serializers.encode(spec.serializer, source)[0]
@@ -137,8 +83,7 @@ class Schedule:
         validation.priority(self.priority)
         if self.group is not None:
             validation.group(self.group)
-        if self.missed not in get_args(Missed):
-            raise InvalidArgument(f"missed must be one of {get_args(Missed)}: {self.missed!r}.")
+        check_missed(self.missed)
         if isinstance(self.rule, Recurrence) and not self.rule.coming(clock.now_ms()):
             raise InvalidArgument(f"{self.rule.description!r} never fires.")
         if isinstance(self.rule, Generated) and not callable(self.source):
@@ -162,18 +107,16 @@ class Schedule:
         return tick._replace(payload=payload)
 
 
-def checked_name(name: object) -> str:
-    return validation.text(name, "schedule name", MAX_NAME_LENGTH)
-
-
 from_startup: list[Schedule] = []
 """Every schedule declared while Django started, so that a check can find displaced ones."""
 
 
 class ScheduleOptions(TypedDict, total=False):
+    """The keywords that all four ways of declaring take. Each is a field of `Schedule`."""
+
     missed: Missed
     priority: int
-    config: Any
+    config: object
     group: str | None
 
 
@@ -190,7 +133,7 @@ class Schedulable(Declaration):
         expression: str,
         *,
         tz: Zone = None,
-        payload: Any = None,
+        payload: object = None,
         **options: Unpack[ScheduleOptions],
     ) -> Schedule:
         """A message whenever the clocks of `tz` match a cron expression."""
@@ -202,7 +145,7 @@ class Schedulable(Declaration):
         period: Duration,
         *,
         starts_at: datetime | None = None,
-        payload: Any = None,
+        payload: object = None,
         **options: Unpack[ScheduleOptions],
     ) -> Schedule:
         """A message at each multiple of the period, counted from `starts_at` or the Unix epoch."""
@@ -214,7 +157,7 @@ class Schedulable(Declaration):
         at: time | Iterable[time],
         *,
         tz: Zone = None,
-        payload: Any = None,
+        payload: object = None,
         **options: Unpack[ScheduleOptions],
     ) -> Schedule:
         """A message at each of these times of every day."""
@@ -233,7 +176,7 @@ class Schedulable(Declaration):
         return self._add(name, partial(Generated, generate, interval, tz), generate, options)
 
     def _add(
-        self, name: str, make_rule: Callable[[], Rule], source: Any, options: ScheduleOptions
+        self, name: str, make_rule: Callable[[], Rule], source: object, options: ScheduleOptions
     ) -> Schedule:
         schedule = Schedule(self, name, make_rule, source, **options)
         self.schedules.append(schedule)
@@ -242,7 +185,14 @@ class Schedulable(Declaration):
         return schedule
 
 
+def declared_on(queue: Declaration) -> list[Schedule]:
+    """A queue's schedules, with those of its name under other serializers."""
+    namesakes = dict.fromkeys([queue, *registry.kinds_named(queue.name)])
+    return [schedule for each in namesakes for schedule in each.schedules]
+
+
 def problems(schedules: Iterable[Schedule]) -> Iterator[str]:
+    """Say what is wrong with each of these that cannot run, or that is declared twice."""
     seen = set()
     for schedule in schedules:
         if schedule.problem:
@@ -253,37 +203,5 @@ def problems(schedules: Iterable[Schedule]) -> Iterator[str]:
             seen.add((schedule.queue.name, schedule.name))
 
 
-# JOINED Which overdue ticks still run after a period with no worker.
-
-MAX_CATCH_UP = 1000
-LEAST_GRACE_MS = 2000
-MOST_GRACE_MS = 60_000
-
-
-def grace_ms(period_ms: int) -> int:
-    """How late a worker may come to a tick without that being downtime."""
-    return min(max(period_ms // 4, LEAST_GRACE_MS), MOST_GRACE_MS)
-
-
-def worth_knowing(missed: Missed) -> int:
-    """How many of the newest overdue ticks `first_kept` needs. Three fit in the least grace."""
-    return MAX_CATCH_UP + 1 if missed == "all" else 4
-
-
-@dataclass(frozen=True)
-class Downtime:
-    missed: Missed
-    now: int
-    late_before: int
-    uninstalled: list[int]
-    """The due times of the overdue ticks that never were installed."""
-
-    def first_kept(self, installed: Iterable[int] = ()) -> int:
-        """The due time before which ticks are left out. `installed` are those in the table."""
-        overdue = sorted(due for due in (*self.uninstalled, *installed) if due <= self.now)
-        kept = overdue[-MAX_CATCH_UP:] if self.missed == "all" else overdue[-1:]
-        first = kept[0] if kept else self.now
-        return max(first, self.late_before) if self.missed == "skip" else first
-
-
-# JOINED Recurring messages, as a queue declares them. `cron` is what installs their ticks.
+def checked_name(name: object) -> str:
+    return validation.text(name, "schedule name", MAX_NAME_LENGTH)

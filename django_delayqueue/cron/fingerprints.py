@@ -25,7 +25,8 @@ _CONTAINERS = (tuple, list, dict, set, frozenset)
 _LIBRARIES = ("<frozen", *map(sysconfig.get_path, ["stdlib", "purelib", "platlib"]))
 
 
-def fingerprint(*parts: Any) -> str:
+def fingerprint(*parts: object) -> str:
+    """Hash plain values and functions. What it returns is in stored keys, so it must not change."""
     strict_json.refuse_huge(parts, "schedule's payload or config")
     try:
         text = _text(parts)
@@ -34,7 +35,7 @@ def fingerprint(*parts: Any) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:12]
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, (*_CONSTANT, PurePath, tzinfo)):
         return repr(value)
     if isinstance(value, Mapping):
@@ -50,7 +51,7 @@ def _text(value: Any) -> str:
     raise InvalidArgument(f"config must be made of plain values, not {type(value).__name__}.")
 
 
-def _function_parts(function: Any, seen: set[CodeType]) -> Iterator[Any]:
+def _function_parts(function: Any, seen: set[CodeType]) -> Iterator[object]:
     """Its code, and the constants, settings and functions of the project that it names."""
     function = inspect.unwrap(function)
     if isinstance(function, partial):
@@ -74,7 +75,9 @@ def _function_parts(function: Any, seen: set[CodeType]) -> Iterator[Any]:
             yield call
 
 
-def _code_parts(code: CodeType, scope: Mapping[str, Any], seen: set[CodeType]) -> Iterator[Any]:
+def _code_parts(
+    code: CodeType, scope: Mapping[str, object], seen: set[CodeType]
+) -> Iterator[object]:
     named = [scope.get(name) for name in code.co_names]
     yield code.co_code, code.co_names, _constants(named)
     for owner in filter(inspect.isclass, named):
@@ -85,7 +88,7 @@ def _code_parts(code: CodeType, scope: Mapping[str, Any], seen: set[CodeType]) -
     yield from _reached(named, code, seen)
 
 
-def _reached(values: list[Any], code: CodeType, seen: set[CodeType]) -> Iterator[Any]:
+def _reached(values: list[Any], code: CodeType, seen: set[CodeType]) -> Iterator[object]:
     """The parts of the settings, and of the project's modules and functions, that `code` uses."""
     functions = list(values)
     for value in values:
@@ -102,10 +105,12 @@ def _reached(values: list[Any], code: CodeType, seen: set[CodeType]) -> Iterator
 
 
 def _is_own(path: str | None) -> bool:
+    """Whether a file is the project's, and not Python's or an installed package's."""
     return path is not None and not path.startswith(_LIBRARIES)
 
 
-def _constants(values: list[Any]) -> list[Any]:
+def _constants(values: list[object]) -> list[object]:
+    """Those of the values that are plain data, and so are the same in every process."""
     found = []
     for value in values:
         with suppress(InvalidPayload):  # too large to look through
@@ -116,7 +121,7 @@ def _constants(values: list[Any]) -> list[Any]:
     return found
 
 
-def _is_constant(value: Any, within: tuple[int, ...] = ()) -> bool:
+def _is_constant(value: object, within: tuple[int, ...] = ()) -> bool:
     if isinstance(value, _CONTAINERS):
         items = value.items() if isinstance(value, dict) else value
         inside = (*within, id(value))

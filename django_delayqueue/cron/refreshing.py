@@ -1,4 +1,6 @@
-"""Installing the coming ticks of declared schedules, many in one transaction."""
+"""Keeping declared schedules installed: their coming ticks, downtime, and deploys."""
+
+from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -7,80 +9,31 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING
 
 from django.db.models import Q
 
 from ..core import clock, registry
-from ..db import app_models
+from ..db import NewRow, app_models
 from ..db.columns import chunks
 from ..db.store import Store, by_table
 from ..exceptions import ConfigurationError
 from ..lifecycle import exits
+from ..lifecycle.rows import write_in_middleware
 from . import declaring, installing, ticks
-from .declaring import LEAST_GRACE_MS, Generated, Schedule
-from .installing import Install, Plan
+from .declaring import Schedule
+from .downtime import LEAST_GRACE_MS, Downtime, grace_ms, worth_knowing
+from .installing import Install, is_new
+from .rules import Generated, Tick
 
-# JOINED During a deploy, workers run different code. Each one's heartbeat lists its schedules.
+if TYPE_CHECKING:
+    from ..models import ScheduleState
+
 
 logger = logging.getLogger("django_delayqueue")
 
 # A removed schedule's state is kept this long, in case its worker was only restarting.
 REMEMBER_MS = 3_600_000
-
-
-class LiveWorkers:
-    """The schedules that a database's live workers declare. They are read only when needed."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-
-    @cached_property
-    def _declared(self) -> list[dict[str, dict[str, str]]]:
-        records: Any = self._store.related_table(app_models.WorkerRecord)
-        return list(records.alive().values_list("schedules", flat=True))
-
-    def hashes_of(self, queue: str, name: str) -> set[str]:
-        return {each[queue][name] for each in self._declared if name in each.get(queue, ())}
-
-    def overrule(self, schedule: Schedule, state: ticks.State) -> bool:
-        """Whether the installed configuration is newer than ours, and still has a worker."""
-        ours, theirs, history = schedule.config_hash, state.configHash, state.history
-        is_older = ours in history and theirs in history[history.index(ours) + 1 :]
-        return is_older and theirs in self.hashes_of(state.queue, state.name)
-
-
-def sweep(stores: Sequence[Store]) -> list[Schedule]:
-    """Remove what no live worker declares from these queues, which are of one table.
-
-    Returns this process's schedules that are missing, or installed with another configuration.
-    """
-    by_name = {store.queue.name: store for store in stores}
-    ours = {(s.queue.name, s.name): s for store in stores for s in store.queue.schedules}
-    rows = ticks.table(stores[0]).filter(queue__in=by_name)
-    columns = ("queue", "name", "configHash", "visitedAt", "revision")
-    workers, long_ago = LiveWorkers(stores[0]), clock.now_ms() - REMEMBER_MS
-    for row in rows.filter(Q(declared=True) | Q(configHash="")).values_list(*columns):
-        queue, name, config_hash, visited_at, revision = row
-        if (queue, name) in ours:
-            if ours[queue, name].config_hash == config_hash:
-                del ours[queue, name]
-        elif config_hash:
-            if not workers.hashes_of(queue, name):
-                store = by_name[queue]
-                ticks.change(store, name, partial(_retire, store, revision))
-        elif visited_at and visited_at < long_ago and not workers.hashes_of(queue, name):
-            rows.filter(queue=queue, name=name, revision=revision).delete()
-    return list(ours.values())
-
-
-def _retire(store: Store, revision: int, state: ticks.State) -> None:
-    if state.revision == revision:  # or somebody has just installed it
-        logger.info("Removing the schedule %r of %r: no worker has it.", state.name, state.queue)
-        installing.withdraw(store, state, spare=lambda tick: installing.is_backlog(tick, state))
-        state.configHash = ""
-
-
 SCHEDULES_PER_TRANSACTION = 250
 STAND_BY_MS = 8000
 # A plan is made again if another worker changed the state first. If that keeps happening, the
@@ -117,9 +70,7 @@ def refresh(queues: Iterable[registry.QueueRef] | None = None) -> datetime | Non
     Returns when to call it next so as to miss nothing. An error is raised once the other schedules
     are installed.
     """
-    if isinstance(queues, registry.Declaration | str):
-        queues = [queues]
-    stores = [Store.of(queue) for queue in (registry.served() if queues is None else queues)]
+    stores = stores_of(queues)
     require_valid(stores)
     visits = [
         [Visit(store, schedule) for store in group for schedule in store.queue.schedules]
@@ -137,7 +88,15 @@ def refresh(queues: Iterable[registry.QueueRef] | None = None) -> datetime | Non
     return clock.to_datetime(min(times)) if times else None
 
 
+def stores_of(queues: Iterable[registry.QueueRef] | None) -> list[Store]:
+    """The stores of one queue, of several, or for None of all that workers serve."""
+    if isinstance(queues, registry.Declaration | str):
+        queues = [queues]
+    return [Store.of(queue) for queue in (registry.served() if queues is None else queues)]
+
+
 def require_valid(stores: Iterable[Store]) -> None:
+    """Raise ConfigurationError if any schedule of these queues cannot run."""
     if found := list(declaring.problems(s for store in stores for s in store.queue.schedules)):
         raise ConfigurationError("\n".join(found))
 
@@ -146,15 +105,17 @@ def visit(visits: Sequence[Visit]) -> None:
     """Refresh schedules of one table. Only a failure of the database is raised."""
     for part in chunks(visits, SCHEDULES_PER_TRANSACTION):
         for _ in range(MOST_PLANS):
-            if part and (installs := _plan(part)):
-                part = part[0].store.run(partial(_commit, part[0].store, installs))
-            else:
+            if not (part and (installs := _plan(part))):
                 break
+            part = part[0].store.run(partial(_commit, part[0].store, installs))
 
 
 def _plan(visits: Sequence[Visit]) -> dict[Visit, Install]:
+    """Plan each visit, note its outcome in it, and return what has to be installed."""
     store = visits[0].store
-    found = store.run(partial(ticks.read, [(each.store, each.schedule.name) for each in visits]))
+    found = store.run(
+        partial(ticks.read_states, [(each.store, each.schedule.name) for each in visits])
+    )
     workers, installs = LiveWorkers(store), {}
     for each, state in zip(visits, found, strict=True):
         each.stood_by = state.paused or workers.overrule(each.schedule, state)
@@ -165,14 +126,14 @@ def _plan(visits: Sequence[Visit]) -> dict[Visit, Install]:
         except Exception as error:
             each.error, now = error, clock.now_ms()
             # A worker is here, so the installed ticks that fall due meanwhile are not missed.
-            passed = ticks.table(store).filter(pk=state.pk, nextRunAt__lte=now)
+            passed = ticks.states_in(store).filter(pk=state.pk, nextRunAt__lte=now)
             store.run(partial(passed.update, nextRunAt=now + 1))
         else:
             if install := plan.install():
                 installs[each] = install
             each.next_run, each.error = plan.next_run, plan.error
         if (summary := exits.summary_of(each.error) if each.error else "") != state.error:
-            store.run(partial(ticks.table(store).filter(pk=state.pk).update, error=summary))
+            store.run(partial(ticks.states_in(store).filter(pk=state.pk).update, error=summary))
     return installs
 
 
@@ -180,7 +141,7 @@ def _commit(store: Store, installs: dict[Visit, Install]) -> list[Visit]:
     """Install the plans, and return the visits whose state changed after it was read."""
     overtaken, current = [], []
     with store.table.transaction():
-        locked = ticks.lock(store, [install.state for install in installs.values()])
+        locked = ticks.lock_states(store, [install.state for install in installs.values()])
         for each, install in installs.items():
             state = locked.get(install.state.pk)
             if state is None or state.revision != install.state.revision:
@@ -191,15 +152,89 @@ def _commit(store: Store, installs: dict[Visit, Install]) -> list[Visit]:
                 state.resetAt = install.now
             current.append(replace(install, state=state))
         installing.install_ticks(store, current)
-        ticks.save(store, [install.state for install in current])
+        ticks.save_states(store, [install.state for install in current])
     return overtaken
+
+
+class Plan:
+    """Which ticks one schedule has to install now.
+
+    The project's code runs while it is made, so nothing is locked until it is carried out.
+    """
+
+    def __init__(self, store: Store, schedule: Schedule, state: ScheduleState, now: int) -> None:
+        self.store, self.schedule, self.state, self.now = store, schedule, state, now
+        self.is_change = state.configHash != schedule.config_hash
+        self.reset_at = state.resetAt
+        if self.is_change and self.reset_at is None:
+            self.reset_at = now  # provisional: `install` sets it once the old ticks are locked
+        visited_at = state.visitedAt or now
+        if state.resetAt is not None:
+            # A deleted tick may have come from an earlier call of `generate`, so replay those.
+            visited_at = min(visited_at, now - 2 * schedule.rule.period_ms(now))
+        known = schedule.rule.ticks(
+            now,
+            since=min(at for at in (state.mark, self.reset_at, now) if at is not None),
+            visited_at=visited_at,
+            most=worth_knowing(schedule.missed),
+        )
+        self.new = [t for t in known if is_new(t.at, t.due, state.mark, self.reset_at)]
+        if self.reset_at is not None and isinstance(schedule.rule, Generated):
+            # Its mark can be old without any downtime, so ticks since then were not missed.
+            seen_until = min(state.visitedAt or now, self.reset_at)
+            self.new = [tick for tick in self.new if tick.due > seen_until]
+        self.next_run = min((tick.due for tick in known if tick.due > now), default=None)
+        self.downtime = self._downtime()
+        self.error: Exception | None = None
+
+    def _downtime(self) -> Downtime | None:
+        late_before = self.now - grace_ms(self.schedule.rule.period_ms(self.now))
+        overdue = [tick.due for tick in self.new if tick.due <= self.now]
+        if min([self.state.nextRunAt or self.now, *overdue]) >= late_before:
+            return None
+        return Downtime(self.schedule.missed, self.now, late_before, overdue)
+
+    def install(self) -> Install | None:
+        """Build the ticks' rows, or return None if nothing has to change.
+
+        If a payload fails, it stops there and sets `error`.
+        """
+        first_kept = self.downtime.first_kept() if self.downtime else 0
+        rows = []
+        try:
+            for tick in self.new:
+                if tick.due >= first_kept:
+                    rows.append(self._row(tick))
+        except Exception as error:
+            self.error = error
+        try:
+            # Here and not around the write, which many schedules share, so that it fails only this.
+            rows = write_in_middleware([self.store], rows, list)
+        except Exception as error:
+            rows, self.error = [], error
+        if not (rows or self.is_change or self._has_moved_on()):
+            return None
+        config_hash = self.schedule.config_hash
+        return Install(
+            self.store, self.state, config_hash, rows, self.now, self.next_run, self.downtime
+        )
+
+    def _row(self, tick: Tick) -> NewRow:
+        ours = self.schedule
+        return ticks.build_row(
+            self.store, ours.name, ours.config_hash, ours.filled(tick), ours.priority
+        )
+
+    def _has_moved_on(self) -> bool:
+        # A generated schedule records every call, to replay those missed during downtime.
+        return self.state.nextRunAt != self.next_run or isinstance(self.schedule.rule, Generated)
 
 
 def drop_missed(store: Store) -> None:
     """Delete a queue's ticks that must not run after downtime. It installs nothing."""
     ours = {schedule.name: schedule for schedule in store.queue.schedules}
     now = clock.now_ms()
-    late = ticks.table(store).filter(queue=store.queue.name, nextRunAt__lt=now - LEAST_GRACE_MS)
+    late = ticks.states_in(store).filter(queue=store.queue.name, nextRunAt__lt=now - LEAST_GRACE_MS)
     downtimes = {}
     for state in late:
         if state.name in ours:
@@ -208,8 +243,63 @@ def drop_missed(store: Store) -> None:
                     downtimes[state] = downtime
     for part in chunks(list(downtimes), SCHEDULES_PER_TRANSACTION):
         with store.table.transaction():
-            locked = ticks.lock(store, part)
+            locked = ticks.lock_states(store, part)
             unchanged = [s for s in part if s.pk in locked and locked[s.pk].revision == s.revision]
             found = ticks.find_and_lock(store, unchanged)
             missed = [installing.missed_among(found[s.pk], s, downtimes[s]) for s in unchanged]
             ticks.delete(store, chain.from_iterable(missed))
+
+
+class LiveWorkers:
+    """The schedules that a database's live workers declare, read only when needed.
+
+    During a deploy, workers run different code. Each one's heartbeat lists its schedules.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    @cached_property
+    def _declared(self) -> list[dict[str, dict[str, str]]]:
+        records = app_models.WorkerRecord.objects.using(self._store.using)
+        return list(records.alive().values_list("schedules", flat=True))
+
+    def hashes_of(self, queue: str, name: str) -> set[str]:
+        return {each[queue][name] for each in self._declared if name in each.get(queue, ())}
+
+    def overrule(self, schedule: Schedule, state: ScheduleState) -> bool:
+        """Whether the installed configuration is newer than ours, and still has a worker."""
+        ours, theirs, history = schedule.config_hash, state.configHash, state.history
+        is_older = ours in history and theirs in history[history.index(ours) + 1 :]
+        return is_older and theirs in self.hashes_of(state.queue, state.name)
+
+
+def sweep(stores: Sequence[Store]) -> list[Schedule]:
+    """Remove what no live worker declares from these queues, which are of one table.
+
+    Returns this process's schedules that are missing, or installed with another configuration.
+    """
+    by_name = {store.queue.name: store for store in stores}
+    ours = {(s.queue.name, s.name): s for store in stores for s in store.queue.schedules}
+    rows = ticks.states_in(stores[0]).filter(queue__in=by_name)
+    columns = ("queue", "name", "configHash", "visitedAt", "revision")
+    workers, long_ago = LiveWorkers(stores[0]), clock.now_ms() - REMEMBER_MS
+    for row in rows.filter(Q(declared=True) | Q(configHash="")).values_list(*columns):
+        queue, name, config_hash, visited_at, revision = row
+        if (queue, name) in ours:
+            if ours[queue, name].config_hash == config_hash:
+                del ours[queue, name]
+        elif config_hash:
+            if not workers.hashes_of(queue, name):
+                store = by_name[queue]
+                ticks.change_state(store, name, partial(_retire, store, revision))
+        elif visited_at and visited_at < long_ago and not workers.hashes_of(queue, name):
+            rows.filter(queue=queue, name=name, revision=revision).delete()
+    return list(ours.values())
+
+
+def _retire(store: Store, revision: int, state: ScheduleState) -> None:
+    if state.revision == revision:  # or somebody has just installed it
+        logger.info("Removing the schedule %r of %r: no worker has it.", state.name, state.queue)
+        installing.withdraw(store, state, spare=lambda tick: installing.is_backlog(tick, state))
+        state.configHash = ""

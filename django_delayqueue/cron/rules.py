@@ -1,12 +1,16 @@
-"""When a schedule's ticks are. All times are epoch milliseconds."""
+"""When a schedule's ticks are, for declared and stored schedules alike.
+
+All times are epoch milliseconds, except for "wall" times, which are what a zone's clocks show.
+"""
 
 import reprlib
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from datetime import UTC, datetime, time, timedelta, tzinfo
 from itertools import count, islice, pairwise, takewhile
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
@@ -17,11 +21,41 @@ from ..exceptions import InvalidArgument
 
 # One more than the four that are promised, so that four are left when the first falls due.
 LOOK_AHEAD = 5
+MAX_MESSAGES = 10_000
+MAX_REPLAYS = 1000
+MAX_EXPRESSION_LENGTH = 500
+NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+_DAY_MS = 86_400_000
 
+T = TypeVar("T")
 Zone = str | tzinfo | None
 
 
+@dataclass(frozen=True)
+class CronMessage(Generic[T]):
+    """One tick. `at` tells it from the others, and it is due then unless `deliver_at` is given."""
+
+    payload: T
+    at: datetime
+    deliver_at: datetime | None = None
+    group: str | None = None
+    """By default, that of its schedule."""
+
+
+Generate = Callable[[datetime], Iterable[CronMessage[Any]]]
+
+
 class Tick(NamedTuple):
+    """One message of a schedule."""
+
     at: int
     """The nominal time, which is in its key."""
     due: int
@@ -30,6 +64,8 @@ class Tick(NamedTuple):
 
 
 class Rule:
+    """What gives a schedule its ticks."""
+
     description: str
     """For people, and part of the configuration hash."""
     zone: tzinfo
@@ -49,6 +85,7 @@ class Rule:
         raise NotImplementedError
 
     def period_ms(self, now: int) -> int:
+        """The shortest time between its coming ticks."""
         raise NotImplementedError
 
 
@@ -59,10 +96,11 @@ class Recurrence(Rule):
     _known_first = (0, 0)
 
     def after(self, moment: int) -> Iterator[int]:
+        """Its times after this moment, in order."""
         raise NotImplementedError
 
     def first_after(self, moment: int) -> int | None:
-        """The last answer is kept, since thousands of stored schedules may share this rule."""
+        """Its next time. The last answer is kept, since thousands of rows may share this rule."""
         asked_at, first = self._known_first
         if not asked_at <= moment < first:
             first = next(self.after(moment), 0)
@@ -76,6 +114,7 @@ class Recurrence(Rule):
         return min((b - a for a, b in pairwise(self.coming(now))), default=clock.LATEST)
 
     def coming(self, now: int) -> list[int]:
+        """Its next `LOOK_AHEAD` times."""
         asked_at, times = self._known
         if not (times and asked_at <= now < times[0]):
             possible = takewhile(lambda at: at <= clock.LATEST, self.after(now))
@@ -84,7 +123,10 @@ class Recurrence(Rule):
         return times
 
     def newest(self, since: int, now: int, most: int) -> deque[int]:
-        """Looks back through ever wider windows, so that years of downtime cost little."""
+        """Its last `most` times after `since` and up to `now`.
+
+        It looks back through ever wider windows, so that years of downtime cost little.
+        """
         found: deque[int] = deque()
         start, width = now, 4000
         while start > since and len(found) < most:
@@ -109,41 +151,10 @@ class Every(Recurrence):
         return count(self._start + passed * self._period, self._period)
 
 
-def zone_of(tz: object) -> tzinfo:
-    """The zone of this name. None is for TIME_ZONE."""
-    if isinstance(tz, tzinfo) and not hasattr(tz, "localize"):  # pytz's go by their name
-        return tz
-    name = settings.TIME_ZONE if tz is None else tz
-    try:
-        return ZoneInfo(str(name))
-    except (KeyError, ValueError, OSError):
-        raise InvalidArgument(f"The time zone {reprlib.repr(name)} is unknown.") from None
-
-
-def period_ms(period: clock.Duration, what: str) -> int:
-    ms = validation.duration_ms(period, what, positive=True)
-    if ms < 1000:
-        raise InvalidArgument(f"{what} must be one second or more, not {ms / 1000} seconds.")
-    return ms
-
-
-# JOINED Rules in wall-clock time, and what becomes of them when the clocks change.
-
-MAX_EXPRESSION_LENGTH = 500
-NICKNAMES = {
-    "@hourly": "0 * * * *",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@weekly": "0 0 * * 0",
-    "@monthly": "0 0 1 * *",
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-}
-_DAY_MS = 86_400_000
-
-
 class Calendar(Recurrence):
-    """A skipped time runs as the clocks jump, and a repeated one runs the first time.
+    """A rule in wall-clock time, and what becomes of it when the clocks change.
+
+    A skipped time runs as the clocks jump, and a repeated one runs the first time.
 
     A rule for every hour of the day runs whenever the clock shows a time that matches instead.
     """
@@ -193,6 +204,7 @@ class Calendar(Recurrence):
         return (shown[0], shown[-1]) if shown else (first, second)
 
     def _jump_between(self, early: int, late: int) -> int:
+        """The moment at which the clocks change."""
         before, seconds = self._offset(early), range(early, late + 1, 1000)
         jump = bisect_left(seconds, True, key=lambda at: self._offset(at) != before)
         return seconds[jump]
@@ -203,6 +215,8 @@ class Calendar(Recurrence):
 
 
 class Cron(Calendar):
+    """A tick whenever the clocks match a cron expression."""
+
     def __init__(self, expression: str, tz: Zone) -> None:
         super().__init__(tz)
         text = " ".join(validation.text(expression, "expression", MAX_EXPRESSION_LENGTH).split())
@@ -218,6 +232,8 @@ class Cron(Calendar):
 
 
 class Daily(Calendar):
+    """A tick at each of some times of every day."""
+
     def __init__(self, at: time | Iterable[time], tz: Zone) -> None:
         super().__init__(tz)
         times = list(at) if isinstance(at, Iterable) else [at]
@@ -232,3 +248,73 @@ class Daily(Calendar):
     def walls_after(self, wall: datetime) -> Iterator[datetime]:
         days = (wall.date() + timedelta(days) for days in count())
         return (datetime.combine(day, at) for day in days for at in self.times)
+
+
+class Generated(Rule):
+    """Ticks that the project's own function returns. It is called at each `interval`."""
+
+    def __init__(self, generate: Generate, interval: clock.Duration, tz: Zone) -> None:
+        self._generate = generate
+        self.interval = period_ms(interval, "The interval")
+        self.description = f"generated every {timedelta(milliseconds=self.interval)}"
+        # UTC unless asked for: in a zone whose clocks change, `now` plus an hour may not exist.
+        self.zone = zone_of("UTC" if tz is None and settings.USE_TZ else tz)
+        if tz is not None:
+            self.description += f" ({self.zone})"
+
+    def ticks(self, now: int, *, since: int, visited_at: int, most: int) -> list[Tick]:
+        # The calls that downtime left out are made now, each with the time it would have had.
+        left_out = range(visited_at + self.interval, now, self.interval)[-MAX_REPLAYS:]
+        found = {
+            tick.at: tick
+            for moment in (*left_out, now)
+            for tick in ticks_of(self._generate(self.local(moment)))
+        }
+        return [found[at] for at in sorted(found)]
+
+    def period_ms(self, now: int) -> int:
+        return self.interval
+
+
+def ticks_of(messages: Iterable[CronMessage[Any]]) -> list[Tick]:
+    """Check messages from the project's code, and return them as ticks in order of time."""
+    if not isinstance(messages, Iterable):
+        raise InvalidArgument(f"Expected CronMessage values, not {type(messages).__name__}.")
+    found: dict[int, Tick] = {}
+    for message in messages:
+        if not isinstance(message, CronMessage):
+            raise InvalidArgument(f"Expected a CronMessage, not {type(message).__name__}.")
+        at = due = validation.moment_ms(message.at)
+        if message.deliver_at is not None:
+            due = validation.moment_ms(message.deliver_at, "deliver_at")
+        if at in found:
+            raise InvalidArgument(f"Two messages are at {message.at}: a time has just one tick.")
+        if len(found) == MAX_MESSAGES:
+            raise InvalidArgument(f"There are more than {MAX_MESSAGES} messages.")
+        group = None if message.group is None else validation.group(message.group)
+        found[at] = Tick(at, due, message.payload, group)
+    return [found[at] for at in sorted(found)]
+
+
+def zone_of(tz: object) -> tzinfo:
+    """The zone of this name. None is for TIME_ZONE."""
+    if isinstance(tz, tzinfo) and not hasattr(tz, "localize"):  # pytz's go by their name
+        return tz
+    name = settings.TIME_ZONE if tz is None else tz
+    try:
+        return ZoneInfo(str(name))
+    except (KeyError, ValueError, OSError):
+        raise InvalidArgument(f"The time zone {reprlib.repr(name)} is unknown.") from None
+
+
+def period_ms(period: clock.Duration, what: str) -> int:
+    """Check a period, and return it in milliseconds. `what` names it in the error."""
+    ms = validation.duration_ms(period, what, positive=True)
+    if ms < 1000:
+        raise InvalidArgument(f"{what} must be one second or more, not {ms / 1000} seconds.")
+    return ms
+
+
+def tick_key(name: str, config_hash: str, at: int | str) -> str:
+    """The key of a tick's message. Keys are stored, so their spelling must not change."""
+    return f"{name}/{config_hash}/{at}"

@@ -1,49 +1,30 @@
 """The schedules that the code declares or the database holds, for people to look at."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+from django.db.models import Model
 
 from ..core import clock, registry
 from ..db import app_models
 from ..db.store import Store, by_table, database_of
 from . import ticks
-from .declaring import MOST_GRACE_MS, Schedule
-from .editing import problems_for_workers
+from .checking import TIMING, problems_for_workers
+from .declaring import Schedule, declared_on
+from .downtime import MOST_GRACE_MS
 from .rules import LOOK_AHEAD, Recurrence
-from .ticks import Installed, State
-from .timetables import TIMING, Row, message_of, timetable_of
+from .ticks import Installed
+from .timetables import message_of, timetable_of
 
-# JOINED Whether any worker is there to run a schedule.
+if TYPE_CHECKING:
+    from ..models import ScheduleState, StoredSchedule, WorkerRecord
 
 
-class Staffing:
-    """The live workers, read once for each database."""
-
-    def __init__(self) -> None:
-        self._workers: dict[str, list[Any]] = {}
-
-    def runs(self, store: Store, next_run: int | None, declared: Schedule | None = None) -> bool:
-        """`next_run` is what workers last stored. It stays behind if all have --no-cron."""
-        if next_run is not None and next_run < clock.after(-MOST_GRACE_MS):
-            return False
-        workers = self._alive(store)
-        if store.queue.handlers:
-            return any(store.kind in worker.kinds for worker in workers)
-        # Its messages are polled, so a worker only has to offer them.
-        if declared is not None:
-            return any(
-                declared.name in each.schedules.get(store.queue.name, ()) for each in workers
-            )
-        return bool(workers)
-
-    def _alive(self, store: Store) -> list[Any]:
-        if store.using not in self._workers:
-            records: Any = store.related_table(app_models.WorkerRecord)
-            self._workers[store.using] = list(records.alive())
-        return self._workers[store.using]
-
+M = TypeVar("M", bound=Model)
 
 Status = Literal["active", "paused", "pending", "failing", "undeclared", "invalid", "ended"]
 MEANT_TO_RUN = ("active", "pending")
@@ -51,6 +32,8 @@ MEANT_TO_RUN = ("active", "pending")
 
 @dataclass(frozen=True)
 class ScheduleInfo:
+    """A schedule and how it stands, as `schedules` lists it."""
+
     queue: str
     name: str
     description: str
@@ -78,21 +61,14 @@ class ScheduleInfo:
         return self.next_runs[0] if self.next_runs else None
 
 
-def declared(queues: Iterable[registry.Declaration]) -> list[Schedule]:
-    """Their schedules, with those of the same names under other serializers."""
-    given = list(queues)
-    names = {queue.name for queue in given}
-    namesakes = [queue for queue in registry.kinds.values() if queue.name in names]
-    return [each for queue in dict.fromkeys([*given, *namesakes]) for each in queue.schedules]
-
-
 def schedules(queue: registry.QueueRef | None = None, *, stored: bool = True) -> list[ScheduleInfo]:
     """Every schedule of one queue or of all, in order of queue and name.
 
     Without `stored`, it leaves out the rows of `StoredSchedule`, which may be very many.
     """
     queues = list(registry.kinds.values()) if queue is None else [registry.named(queue)]
-    in_code = {(each.queue.name, str(each.name)): each for each in declared(queues)}
+    declared = [s for q in queues for s in q.schedules] if queue is None else declared_on(queues[0])
+    in_code = {(each.queue.name, str(each.name)): each for each in declared}
     # A queue that has moved to another database may have left its states behind.
     states = {
         (state.queue, state.name): state
@@ -112,11 +88,64 @@ def schedules(queue: registry.QueueRef | None = None, *, stored: bool = True) ->
     return sorted(found, key=lambda info: (info.queue, info.name))
 
 
-def _rows(
-    model: type[Any], queues: Sequence[registry.Declaration], everything: bool
-) -> Iterator[Any]:
+def stored_info(row: StoredSchedule, staffing: Staffing) -> ScheduleInfo:
+    """How a stored schedule stands."""
+    problems = problems_for_workers(row)
+    status = _stored_status(row, is_valid=not problems.stop_workers)
+    has_times = problems.none_in(*TIMING)
+    reasons = [row.error if status != "invalid" else "", *problems.values()]
+    problem = " ".join(dict.fromkeys(filter(None, reasons))) or None
+    description = [timetable_of(row).description if has_times else "", problem]
+    awaited = clock.to_ms(row.next_run_at) if row.next_run_at else None
+    return ScheduleInfo(
+        row.queue,
+        row.name,
+        description=". ".join(filter(None, description)),
+        status=status,
+        declared=False,
+        missed=row.missed,
+        next_runs=row.next_runs() if status in MEANT_TO_RUN else [],
+        last_run=row.last_run_at,
+        stored=True,
+        problem=problem,
+        lacks_worker=status in MEANT_TO_RUN and not staffing.runs(message_of(row)[0], awaited),
+    )
+
+
+class Staffing:
+    """Tells whether any worker is there to run a schedule. It reads each database once."""
+
+    def __init__(self) -> None:
+        self._workers: dict[str, list[WorkerRecord]] = {}
+
+    def runs(self, store: Store, next_run: int | None, declared: Schedule | None = None) -> bool:
+        """Whether a live worker looks after a schedule of this queue, and keeps up with it.
+
+        `next_run` is what workers last stored. It stays behind if all have --no-cron.
+        """
+        if next_run is not None and next_run < clock.after(-MOST_GRACE_MS):
+            return False
+        workers = self._alive(store)
+        if store.queue.handlers:
+            return any(store.kind in worker.kinds for worker in workers)
+        # Its messages are polled, so a worker only has to offer them.
+        if declared is not None:
+            return any(
+                declared.name in each.schedules.get(store.queue.name, ()) for each in workers
+            )
+        return bool(workers)
+
+    def _alive(self, store: Store) -> list[WorkerRecord]:
+        if store.using not in self._workers:
+            records = app_models.WorkerRecord.objects.using(store.using)
+            self._workers[store.using] = list(records.alive())
+        return self._workers[store.using]
+
+
+def _rows(model: type[M], queues: Sequence[registry.Declaration], everything: bool) -> Iterator[M]:
+    """The rows of these queues, from whichever databases they are in."""
     aliases = {Store.of(queue).using for queue in queues}
-    rows = model.objects.all()
+    rows = model._default_manager.all()
     if everything:
         aliases.add(database_of(None, model))
     else:
@@ -125,7 +154,7 @@ def _rows(
         yield from rows.using(alias)
 
 
-def _installed(states: Sequence[State]) -> dict[tuple[str, str], list[Installed]]:
+def _installed(states: Sequence[ScheduleState]) -> dict[tuple[str, str], list[Installed]]:
     found: dict[tuple[str, str], list[Installed]] = {}
     for group in by_table(Store.of(name) for name in {state.queue for state in states}):
         names = {store.queue.name for store in group}
@@ -138,7 +167,7 @@ def _installed(states: Sequence[State]) -> dict[tuple[str, str], list[Installed]
 def _info(
     key: tuple[str, str],
     schedule: Schedule | None,
-    state: State | None,
+    state: ScheduleState | None,
     there: list[Installed],
     staffing: Staffing,
 ) -> ScheduleInfo:
@@ -169,7 +198,7 @@ def _info(
     )
 
 
-def _status(schedule: Schedule | None, state: State | None) -> Status:
+def _status(schedule: Schedule | None, state: ScheduleState | None) -> Status:
     if schedule is not None and schedule.problem:
         return "invalid"
     if state is not None and state.paused:
@@ -181,30 +210,7 @@ def _status(schedule: Schedule | None, state: State | None) -> Status:
     return "active" if state is not None and state.configHash == schedule.config_hash else "pending"
 
 
-def stored_info(row: Row, staffing: Staffing) -> ScheduleInfo:
-    problems = problems_for_workers(row)
-    status = _stored_status(row, is_valid=not problems.stop_workers)
-    has_times = problems.lacks(*TIMING)
-    reasons = [row.error if status != "invalid" else "", *problems.values()]
-    problem = " ".join(dict.fromkeys(filter(None, reasons))) or None
-    description = [timetable_of(row).description if has_times else "", problem]
-    awaited = clock.to_ms(row.next_run_at) if row.next_run_at else None
-    return ScheduleInfo(
-        row.queue,
-        row.name,
-        description=". ".join(filter(None, description)),
-        status=status,
-        declared=False,
-        missed=row.missed,
-        next_runs=row.next_runs() if status in MEANT_TO_RUN else [],
-        last_run=row.last_run_at,
-        stored=True,
-        problem=problem,
-        lacks_worker=status in MEANT_TO_RUN and not staffing.runs(message_of(row)[0], awaited),
-    )
-
-
-def _stored_status(row: Row, *, is_valid: bool) -> Status:
+def _stored_status(row: StoredSchedule, *, is_valid: bool) -> Status:
     if not row.enabled:
         return "paused"
     if row.look_at is None:

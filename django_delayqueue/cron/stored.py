@@ -1,12 +1,14 @@
 """Offering the ticks of stored schedules. A due row is offered and moved on in one transaction."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from django.db import connections
 from django.db.models import Min, Q, QuerySet
@@ -21,7 +23,15 @@ from ..lifecycle.exits import MAX_SUMMARY_LENGTH, storable, summary_of
 from ..lifecycle.offer import offer_batch
 from ..offers import Offer
 from . import editing
-from .timetables import LEAST_GRACE_MS, PROGRESS, TIMING, Row, message_of, timetable_of
+from .checking import PROGRESS, TIMING
+from .downtime import Missed
+from .refreshing import stores_of
+from .rules import tick_key
+from .timetables import STORED_GRACE_MS, message_of, timetable_of
+
+if TYPE_CHECKING:
+    from ..models import StoredSchedule
+
 
 logger = logging.getLogger("django_delayqueue")
 
@@ -34,25 +44,20 @@ TICKS_PER_TRANSACTION = 2000
 SOONEST_RETRY_MS, LATEST_RETRY_MS = 2000, 60_000
 
 
-@dataclass(eq=False)
-class Firing:
-    """The ticks that one row is about to offer."""
+def offer_stored(queues: Iterable[registry.QueueRef] | None = None) -> datetime | None:
+    """Offer what is due of these queues' stored schedules, or of all, as a worker would.
 
-    row: Row
-    store: Store
-    message: Offer[Any]
-    ticks: list[int]
-    leaves_out: bool
-    next_run: int | None
-
-    def offers(self) -> Iterator[Offer[Any]]:
-        for at in self.ticks:
-            key = f"{self.row.name}/{CONFIG_HASH}/{at}"
-            yield replace(self.message, key=key, at=clock.to_datetime(at))
+    Returns when the next one is due.
+    """
+    now, found = clock.now_ms(), of_queues(queues)
+    for schedules in found:
+        schedules.offer_all()
+    times = list(filter(None, [schedules.next_run(now) for schedules in found]))
+    return clock.to_datetime(min(times)) if times else None
 
 
 class StoredSchedules:
-    """Those of some queues in one database."""
+    """The stored schedules of some queues in one database, as a worker looks after them."""
 
     def __init__(self, using: str, queue_names: Collection[str]) -> None:
         self.using, self._names = using, sorted(queue_names)
@@ -60,7 +65,7 @@ class StoredSchedules:
         self._is_replanned = False
 
     @property
-    def _rows(self) -> QuerySet[Row]:
+    def _rows(self) -> QuerySet[StoredSchedule]:
         return editing.rows_in(self.using).filter(queue__in=self._names)
 
     def first_looks(self, until: int) -> dict[str, int]:
@@ -71,7 +76,9 @@ class StoredSchedules:
         return {name: clock.to_ms(at) for name, at in found}
 
     def next_run(self, after: int) -> int | None:
-        """A failing schedule does not count, or `drain` would stop for each of its retries."""
+        """When the next one is due. A failing one is left out, or `drain` would stop for its
+        retries.
+        """
         coming = self._rows.filter(look_at__gt=after, error="")
         first = coming.aggregate(first=Min("look_at"))["first"]
         return None if first is None else clock.to_ms(first)
@@ -87,7 +94,7 @@ class StoredSchedules:
                 pass
 
     def offer_some(self, queue_name: str, due_by: int) -> bool:
-        """One transaction's worth. False if each row that is due is locked, or there is none."""
+        """Offer one transaction's worth. False if each due row is locked, or there is none."""
         due = editing.rows_in(self.using).filter(queue=queue_name, look_at__lte=due_by)
         due = editing.locked(due.order_by("look_at"), skip=True)
 
@@ -103,7 +110,7 @@ class StoredSchedules:
     def _note_look(self) -> int:
         """Keep track of how long we have been at work without a break, and return the time."""
         now = clock.now_ms()
-        if now - self._looked_at > LEAST_GRACE_MS:
+        if now - self._looked_at > STORED_GRACE_MS:
             self._watching_since = now
         self._looked_at = now
         return now
@@ -127,28 +134,16 @@ class StoredSchedules:
         while True:
             # By id alone, or the database might sort all of a queue's rows for each chunk.
             chunk = rows.filter(idle, enabled=True, pk__gt=last)[:ROWS_PER_TRANSACTION]
-            if not (found := transactions.run(connection, partial(_read, chunk))):
+            found: list[StoredSchedule] = transactions.run(connection, partial(list, chunk))
+            if not found:
                 return
             last = found[-1].pk
             stale = [row.pk for row in found if row.queue in self._names and _replan(row)]
             yield transactions.run(connection, partial(correct, stale)) if stale else 0
 
 
-def offer_stored(queues: Iterable[registry.QueueRef] | None = None) -> datetime | None:
-    """Offer what is due of these queues' stored schedules, or of all, as a worker would.
-
-    Returns when the next one is due.
-    """
-    if isinstance(queues, registry.Declaration | str):
-        queues = [queues]
-    now, found = clock.now_ms(), of_queues(queues)
-    for schedules in found:
-        schedules.offer_all()
-    times = list(filter(None, [schedules.next_run(now) for schedules in found]))
-    return clock.to_datetime(min(times)) if times else None
-
-
 def of(stores: Iterable[Store]) -> list[StoredSchedules]:
+    """The stored schedules of these queues, for each database."""
     by_database = grouped(stores, lambda store: store.using)
     return [
         StoredSchedules(using, {store.queue.name for store in same})
@@ -157,13 +152,13 @@ def of(stores: Iterable[Store]) -> list[StoredSchedules]:
 
 
 def of_queues(queues: Iterable[registry.QueueRef] | None) -> list[StoredSchedules]:
-    """None is for all the queues that workers look after."""
-    stores = [Store.of(queue) for queue in (registry.served() if queues is None else queues)]
+    """The stored schedules of these queues, or for None of all that workers look after."""
+    stores = stores_of(queues)
     return of(with_polled(stores) if queues is None else stores)
 
 
 def with_polled(stores: Sequence[Store]) -> list[Store]:
-    """These, and the queues in their databases that no worker would serve: they have no handler."""
+    """Add the queues in the same databases that have no handler, and so no worker of their own."""
     served = {queue.name for queue in registry.served()}
     polled = [Store.of(queue) for queue in registry.kinds.values() if queue.name not in served]
     databases = {store.using for store in stores or polled}
@@ -171,18 +166,31 @@ def with_polled(stores: Sequence[Store]) -> list[Store]:
 
 
 def stranded_queues(using: str) -> list[str]:
-    """Those with schedules that are due, and that no worker with this code would offer."""
+    """The queues with schedules that are due, and that no worker with this code would offer."""
     stores = map(Store.of, list(registry.kinds.values()))
     declared = {store.queue.name for store in stores if store.using == using}
     due = editing.rows_in(using).filter(look_at__lte=clock.now_ms()).exclude(queue__in=declared)
     return sorted(due.values_list("queue", flat=True).distinct())
 
 
-def _read(rows: QuerySet[Row]) -> list[Row]:
-    return list(rows.all())
+@dataclass(eq=False)
+class Firing:
+    """The ticks that one row is about to offer."""
+
+    row: StoredSchedule
+    store: Store
+    message: Offer[Any]
+    ticks: list[int]
+    leaves_out: bool
+    next_run: int | None
+
+    def offers(self) -> Iterator[Offer[Any]]:
+        for at in self.ticks:
+            key = tick_key(self.row.name, CONFIG_HASH, at)
+            yield replace(self.message, key=key, at=clock.to_datetime(at))
 
 
-def _replan(row: Row) -> bool:
+def _replan(row: StoredSchedule) -> bool:
     """Set the next run by the row's times, unless it is due. Returns whether that changed it."""
     now, planned = clock.now_ms(), row.next_run_at and clock.to_ms(row.next_run_at)
     if row.enabled and (planned is None or planned > now):
@@ -193,10 +201,10 @@ def _replan(row: Row) -> bool:
     return False
 
 
-def _fire(rows: Sequence[Row], now: int, watching_since: int) -> list[Row]:
+def _fire(rows: Sequence[StoredSchedule], now: int, watching_since: int) -> list[StoredSchedule]:
     """Offer the ticks of locked rows and move those on. Returns the rows that it got to."""
     firings: list[Firing] = []
-    errors: dict[Row, Exception] = {}
+    errors: dict[StoredSchedule, Exception] = {}
     reached, ticks = [], 0
     for row in rows:
         if ticks >= TICKS_PER_TRANSACTION:
@@ -215,8 +223,11 @@ def _fire(rows: Sequence[Row], now: int, watching_since: int) -> list[Row]:
     return reached
 
 
-def _plan(row: Row, now: int, watching_since: int) -> Firing | None:
-    """A row from SQL or a data migration may be paused though it is due, or have no next run."""
+def _plan(row: StoredSchedule, now: int, watching_since: int) -> Firing | None:
+    """Work out which ticks a due row offers, and its next run.
+
+    A row from SQL or a data migration may be paused though it is due, or have no next run.
+    """
     if not row.enabled:
         editing.move_on(row, None)
         return None
@@ -227,13 +238,17 @@ def _plan(row: Row, now: int, watching_since: int) -> Firing | None:
     first = clock.to_ms(row.next_run_at)
     # Ticks that are late only because we were busy with other rows have not been missed.
     is_backlog = first >= watching_since and not editing.is_put_off(row)
-    ticks, leaves_out = timetable.overdue(first, mark, "all" if is_backlog else row.missed, now)
+    missed = "all" if is_backlog else cast(Missed, row.missed)
+    ticks, leaves_out = timetable.overdue(first, mark, missed, now)
     next_run = timetable.first_after(max(first, mark, now))
     return Firing(row, store, message, ticks, leaves_out, next_run)
 
 
-def _offer(firings: Sequence[Firing]) -> dict[Row, Exception]:
-    """All in one batch. If that is refused, by halves, until the rows at fault are found."""
+def _offer(firings: Sequence[Firing]) -> dict[StoredSchedule, Exception]:
+    """Offer ticks of one kind, and return the errors by row.
+
+    They go in one batch. If that is refused, they go by halves, until the rows at fault are found.
+    """
     store = firings[0].store
     offers = [offer for firing in firings for offer in firing.offers()]
     try:
@@ -261,9 +276,12 @@ def _move_on(firings: Sequence[Firing]) -> None:
         logger.warning("After downtime, `missed` leaves out ticks of %s.", _named(behind))
 
 
-def _put_off(errors: dict[Row, Exception], now: int) -> None:
-    """Their ticks stay due: during a deploy, the next worker may have the code that we lack."""
-    news: dict[str, list[Row]] = {}
+def _put_off(errors: dict[StoredSchedule, Exception], now: int) -> None:
+    """Note each row's error, and have it looked at again later.
+
+    Its ticks stay due: during a deploy, the next worker may have the code that we lack.
+    """
+    news: dict[str, list[StoredSchedule]] = {}
     for row, error in errors.items():
         is_ours = isinstance(error, DelayQueueError)
         text = storable(str(error), MAX_SUMMARY_LENGTH) if is_ours else summary_of(error)
@@ -278,6 +296,6 @@ def _put_off(errors: dict[Row, Exception], now: int) -> None:
         logger.error("Cannot run %s, and will keep trying: %s", _named(rows), text, exc_info=trace)
 
 
-def _named(rows: Sequence[Row]) -> str:
+def _named(rows: Sequence[StoredSchedule]) -> str:
     first = f"the stored schedule {rows[0].name!r} of {rows[0].queue!r}"
     return first if len(rows) == 1 else f"{first} and {len(rows) - 1} more"

@@ -1,4 +1,6 @@
-"""A schedule's rows in the table of messages."""
+"""What an installed schedule has in the database: its ticks, and its `ScheduleState` row."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -20,83 +22,25 @@ from ..lifecycle.exits import Removal
 from ..lifecycle.finish import finish
 from ..lifecycle.rows import build_rows
 from ..offers import Offer
-from .rules import Tick
-
-# JOINED Reading, locking and writing the schedules' own rows.
+from .rules import Tick, tick_key
 
 if TYPE_CHECKING:
     from ..models import ScheduleState
 
-    State = ScheduleState
-else:
-    State = Any  # so that `cron` can be imported before the apps are loaded
 
 R = TypeVar("R")
-Named = tuple[Store, str]
-"""A schedule, by its queue and its name."""
-
-
-def table(store: Store) -> QuerySet[State]:
-    return store.related_table(app_models.ScheduleState)
-
-
-def read(named: Sequence[Named], *, declared: bool = True) -> list[State]:
-    """The states of schedules in one database, in the same order. Those missing are created."""
-    store, keys = named[0][0], [(store.queue.name, name) for store, name in named]
-    rows = table(store).filter(
-        queue__in={queue for queue, _ in keys}, name__in={name for _, name in keys}
-    )
-    found = {(state.queue, state.name): state for state in rows}
-    missing = {
-        key: store.kind for key, (store, _) in zip(keys, named, strict=True) if key not in found
-    }
-    if missing:
-        blanks = [
-            rows.model(queue=queue, name=name, kind=kind, declared=declared)
-            for (queue, name), kind in sorted(missing.items())
-        ]
-        rows.bulk_create(blanks, ignore_conflicts=True)
-        found |= {(state.queue, state.name): state for state in rows.all()}
-    return [found[key] for key in keys]
-
-
-def lock(store: Store, states: Iterable[State]) -> dict[int, State]:
-    """The same states as they are now, by id. Call it in a transaction."""
-    rows = table(store).filter(pk__in=[state.pk for state in states])
-    return {state.pk: state for state in rows.order_by("pk").select_for_update()}
-
-
-def save(store: Store, states: Sequence[State]) -> None:
-    """Write locked states. An upsert, because `bulk_update` takes a second for a thousand."""
-    rows = table(store)
-    for state in states:
-        state.revision += 1
-    names = [field.name for field in rows.model._meta.concrete_fields if not field.primary_key]
-    target: Any = store.connection.features.supports_update_conflicts_with_target and ["id"]
-    rows.bulk_create(states, update_conflicts=True, update_fields=names, unique_fields=target)
-
-
-def change(store: Store, name: str, action: Callable[[State], R], *, declared: bool = True) -> R:
-    """Pass one schedule's state to `action`, and save it, in a transaction."""
-
-    def attempt() -> R:
-        while True:
-            # Created outside the transaction, where concurrent inserts would deadlock InnoDB.
-            found = read([(store, name)], declared=declared)
-            with store.table.transaction():
-                for state in lock(store, found).values():  # none, if it has just been deleted
-                    result = action(state)
-                    save(store, [state])
-                    return result
-
-    return store.run(attempt)
-
 
 RANGES_PER_QUERY = 100
+_IS_STARTED = (
+    Q(attemptCount__gt=0) | Q(groupPosition__range=line.ALL_MERGED) | Q(workflow__isnull=False)
+)
+"""Any entry in a tick's trail means so too, except that of a hold."""
 
 
 @dataclass(slots=True, eq=False)
 class Installed(RowRef):
+    """A tick that is in the table of messages."""
+
     kind: str
     config_hash: str
     at: int
@@ -107,8 +51,9 @@ class Installed(RowRef):
     """Running, retrying, waiting, lapsed, requeued or merged. It is never deleted or replaced."""
 
 
-def row(store: Store, name: str, config_hash: str, tick: Tick, priority: int = 0) -> NewRow:
-    key = f"{name}/{config_hash}/{tick.at}"
+def build_row(store: Store, name: str, config_hash: str, tick: Tick, priority: int = 0) -> NewRow:
+    """The new message for a tick."""
+    key = tick_key(name, config_hash, tick.at)
     offer = Offer(tick.payload, key=key, priority=priority, can_update=False, group=tick.group)
     (built,) = build_rows(store, [offer])
     if tick.group is not None:  # it joins its group's line when it falls due
@@ -116,7 +61,7 @@ def row(store: Store, name: str, config_hash: str, tick: Tick, priority: int = 0
     return built._replace(scheduledAt=tick.due, scheduledAtInitially=tick.at)
 
 
-def find(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
+def find(store: Store, states: Sequence[ScheduleState]) -> dict[int, list[Installed]]:
     """The ticks of each state, by its id, in order of time.
 
     A key counts only if it has the name, a hash that the schedule has had, and the row's own time.
@@ -134,7 +79,11 @@ def find(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
     )
     # Ranges, because `startswith` ignores case on SQLite. ":" follows the digits.
     ranges = [
-        Q(pKind=kind, pKey__gt=f"{name}/{config_hash}/", pKey__lt=f"{name}/{config_hash}/:")
+        Q(
+            pKind=kind,
+            pKey__gt=tick_key(name, config_hash, ""),
+            pKey__lt=tick_key(name, config_hash, ":"),
+        )
         for kind, name, config_hash in owners
     ]
     for part in chunks(ranges, RANGES_PER_QUERY):
@@ -160,24 +109,7 @@ def find(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
     return {id: sorted(ticks, key=lambda tick: tick.at) for id, ticks in found.items()}
 
 
-_IS_STARTED = (
-    Q(attemptCount__gt=0) | Q(groupPosition__range=line.ALL_MERGED) | Q(workflow__isnull=False)
-)
-"""Any entry in a tick's trail means so too, except that of a hold."""
-
-
-def _due(at: int, scheduled_at: int, position: int | None) -> int:
-    """Blocking overwrites `scheduledAt`, and unblocking sets it to that moment."""
-    now = clock.now_ms()
-    if now < scheduled_at < clock.BLOCKED:
-        return scheduled_at
-    if position is not None and line.is_delayed(position):
-        return min(position - line.DELAYED, scheduled_at, now)
-    has_waited = scheduled_at == clock.BLOCKED or (position or 0) < line.DELAYED
-    return min(at, scheduled_at, now) if has_waited else scheduled_at
-
-
-def find_and_lock(store: Store, states: Sequence[State]) -> dict[int, list[Installed]]:
+def find_and_lock(store: Store, states: Sequence[ScheduleState]) -> dict[int, list[Installed]]:
     """Like `find`, but those that have not started cannot start until the transaction ends."""
     waiting = [t for ticks in find(store, states).values() for t in ticks if not t.is_started]
     locked = {id for kind, ticks in _by_kind(waiting) for id in store.table.lock(kind, ticks)}
@@ -188,8 +120,88 @@ def find_and_lock(store: Store, states: Sequence[State]) -> dict[int, list[Insta
 
 
 def delete(store: Store, locked: Iterable[Installed]) -> None:
+    """Delete ticks that `find_and_lock` has returned."""
     for kind, ticks in _by_kind(locked):
         finish(Store.of_kind(kind, *store.location), dict.fromkeys(ticks, Removal.DELETED))
+
+
+def states_in(store: Store) -> QuerySet[ScheduleState]:
+    return store.related_table(app_models.ScheduleState)
+
+
+def read_states(
+    named: Sequence[tuple[Store, str]], *, declared: bool = True
+) -> list[ScheduleState]:
+    """Read the states of schedules in one database, given by queue and name, in that order.
+
+    Those that are missing are created.
+    """
+    store, keys = named[0][0], [(store.queue.name, name) for store, name in named]
+    rows = states_in(store).filter(
+        queue__in={queue for queue, _ in keys}, name__in={name for _, name in keys}
+    )
+    found = {(state.queue, state.name): state for state in rows}
+    missing = {
+        key: store.kind for key, (store, _) in zip(keys, named, strict=True) if key not in found
+    }
+    if missing:
+        blanks = [
+            rows.model(queue=queue, name=name, kind=kind, declared=declared)
+            for (queue, name), kind in sorted(missing.items())
+        ]
+        rows.bulk_create(blanks, ignore_conflicts=True)
+        found |= {(state.queue, state.name): state for state in rows.all()}
+    return [found[key] for key in keys]
+
+
+def lock_states(store: Store, states: Iterable[ScheduleState]) -> dict[int, ScheduleState]:
+    """Lock these states, and return them as they are now, by id. Call it in a transaction."""
+    rows = states_in(store).filter(pk__in=[state.pk for state in states])
+    return {state.pk: state for state in rows.order_by("pk").select_for_update()}
+
+
+def save_states(store: Store, states: Sequence[ScheduleState]) -> None:
+    """Write locked states. An upsert, because `bulk_update` takes a second for a thousand."""
+    rows = states_in(store)
+    for state in states:
+        state.revision += 1
+    names = [field.name for field in rows.model._meta.concrete_fields if not field.primary_key]
+    target: Any = store.connection.features.supports_update_conflicts_with_target and ["id"]
+    rows.bulk_create(states, update_conflicts=True, update_fields=names, unique_fields=target)
+
+
+def change_state(
+    store: Store, name: str, action: Callable[[ScheduleState], R], *, declared: bool = True
+) -> R:
+    """Pass one schedule's state to `action`, and save it, in a transaction."""
+
+    def attempt() -> R:
+        while True:
+            # Created outside the transaction, where concurrent inserts would deadlock InnoDB.
+            found = read_states([(store, name)], declared=declared)
+            with store.table.transaction():
+                for state in lock_states(
+                    store, found
+                ).values():  # none, if it has just been deleted
+                    result = action(state)
+                    save_states(store, [state])
+                    return result
+
+    return store.run(attempt)
+
+
+def _due(at: int, scheduled_at: int, position: int | None) -> int:
+    """When a tick is or was due, even if its group has made it wait.
+
+    Blocking overwrites `scheduledAt`, and unblocking sets it to that moment.
+    """
+    now = clock.now_ms()
+    if now < scheduled_at < clock.BLOCKED:
+        return scheduled_at
+    if position is not None and line.is_delayed(position):
+        return min(position - line.DELAYED, scheduled_at, now)
+    has_waited = scheduled_at == clock.BLOCKED or (position or 0) < line.DELAYED
+    return min(at, scheduled_at, now) if has_waited else scheduled_at
 
 
 def _by_kind(ticks: Iterable[Installed]) -> list[tuple[str, list[Installed]]]:

@@ -12,7 +12,7 @@ from django.db.models import lookups
 
 from .. import db
 from ..core import clock, registry, strict_json
-from ..cron.timetables import plain
+from ..cron.checking import plain
 from ..exceptions import InvalidArgument
 from . import payload_lookups
 

@@ -16,17 +16,19 @@ from django.utils.translation import gettext_lazy as _
 from .._compat import explicit_database
 from ..core import clock, registry, validation
 from ..cron import editing
-from ..cron.declaring import MAX_NAME_LENGTH
-from ..cron.editing import NOT_SCHEDULABLE, problems_of, require_valid_values
-from ..cron.rules import LOOK_AHEAD, MAX_EXPRESSION_LENGTH
-from ..cron.timetables import (
+from ..cron.checking import (
     DEFINITION,
     MAX_TASK_LENGTH,
+    NOT_SCHEDULABLE,
     PROGRESS,
-    is_schedulable,
     plain,
-    timetable_of,
+    problems_of,
+    require_fit,
+    require_valid_values,
 )
+from ..cron.declaring import MAX_NAME_LENGTH
+from ..cron.rules import LOOK_AHEAD, MAX_EXPRESSION_LENGTH
+from ..cron.timetables import is_schedulable, timetable_of
 from ..db.columns import chunks
 from ..db.store import Store, database_of
 from ..exceptions import DelayQueueError, InvalidArgument
@@ -54,7 +56,7 @@ class StoredScheduleQuerySet(PrimaryQuerySet[M]):
         if "payload" in values:
             queues = self.filter(task="").order_by().values_list("queue", flat=True).distinct()
             moved_to = [plain("queue", values["queue"])] if "queue" in values else None
-            editing.require_fit(values["payload"], moved_to or queues)
+            require_fit(values["payload"], moved_to or queues)
         values = {name: plain(name, value) for name, value in values.items()}
         require_valid_values(values)
         count = 0
@@ -75,7 +77,7 @@ class StoredScheduleQuerySet(PrimaryQuerySet[M]):
         edited = DEFINITION.intersection(names)
         for row in rows:
             if "payload" in edited and not row.task:
-                editing.require_fit(row.payload, [plain("queue", row.queue)])
+                require_fit(row.payload, [plain("queue", row.queue)])
             editing.make_plain(row, edited)
             require_valid_values({name: getattr(row, name) for name in edited})
         return super().bulk_update(rows, names, batch_size)
@@ -220,10 +222,10 @@ class StoredSchedule(models.Model):
         except ValidationError as error:
             errors = error.error_dict
         found = problems_of(self, self._database(), declared_only=True)
-        if found.lacks("queue", "name") and self._has_namesake():
+        if found.none_in("queue", "name") and self._has_namesake():
             found["name"] = gettext("The queue has a schedule of this name already.")
         excluded = set(exclude or ())
-        if "task" not in excluded and found.lacks("task") and self._chooses_a_closed_task():
+        if "task" not in excluded and found.none_in("task") and self._chooses_a_closed_task():
             found["task"] = str(NOT_SCHEDULABLE)
         if "queue" in excluded and "queue" in found:  # the task is then what chooses the queue
             is_blank = not (self.queue or self.task)

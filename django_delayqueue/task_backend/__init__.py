@@ -3,6 +3,8 @@
 Tasks are built while models are still loading, so nothing here imports one.
 """
 
+from ..cron import timetables
+from . import stored
 from .backend import DelayQueueBackend, child, get_backend, schedule
 from .calls import TaskCancelled, TaskNotFound
 from .definitions import DelayQueueTask, task_options
@@ -20,3 +22,6 @@ __all__ = [
     "schedule",
     "task_options",
 ]
+
+
+timetables.task_source = stored

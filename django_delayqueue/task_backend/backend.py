@@ -7,7 +7,7 @@ from django.db.models import Q
 
 from ..core.clock import Duration
 from ..core.utils import async_twin
-from ..cron.declaring import Missed
+from ..cron.downtime import Missed
 from ..db import app_models
 from ..db.store import Store
 from ..exceptions import ConfigurationError, InvalidArgument

@@ -5,7 +5,8 @@ from functools import partial
 
 from ..core import clock
 from ..cron import refreshing, stored
-from ..cron.declaring import LEAST_GRACE_MS, Schedule
+from ..cron.declaring import Schedule
+from ..cron.downtime import LEAST_GRACE_MS
 from ..cron.refreshing import Visit
 from ..cron.timetables import LOOK_EVERY_MS
 from ..db import NextDue

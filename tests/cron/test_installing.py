@@ -7,7 +7,7 @@ from django.test.utils import CaptureQueriesContext
 
 from django_delayqueue import Queue, Text, cron
 from django_delayqueue.cron import CronMessage
-from django_delayqueue.cron.installing import Plan
+from django_delayqueue.cron.refreshing import Plan
 from django_delayqueue.models import DelayedMessage
 
 
