@@ -1,12 +1,12 @@
 """The only raw SQL and the only vendor checks.
 
 `base` holds what the databases share, and each vendor's module overrides just what differs.
+The rest of the package reaches a queue's table through a `store.Store`.
 """
 
 from functools import cache
-from importlib import import_module
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model
@@ -36,8 +36,6 @@ __all__ = [
     "in_transaction",
 ]
 
-VENDORS = ("postgresql", "mysql", "sqlite")
-
 
 class Dialect(NamedTuple):
     """The statements on one model's table, over one connection."""
@@ -50,10 +48,14 @@ class Dialect(NamedTuple):
 
 
 def of(connection: BaseDatabaseWrapper, model: type[Model], lease_ms: int | None = None) -> Dialect:
+    """The statements on a model's table. `lease_ms` limits how long their transactions may idle."""
     # Kept on the connection, so that each statement is built once and goes with its thread.
-    known: dict[Any, Dialect] = vars(connection).setdefault("delayqueue_dialects", {})
+    known: dict[object, Dialect] = vars(connection).setdefault("delayqueue_dialects", {})
     if (key := (model, lease_ms)) not in known:
-        vendor = _vendor(connection)
+        if (vendor := _module(connection.vendor)) is None:
+            raise ConfigurationError(
+                f"Queues need PostgreSQL, MySQL, MariaDB or SQLite, not {connection.display_name}."
+            )
         table = vendor.Table(vendor.Server(connection), model, lease_ms)
         parts = vendor.Upsert, vendor.DueIndex, vendor.Claimer, vendor.GroupIndex
         known[key] = Dialect(table, *[part(table) for part in parts])
@@ -61,19 +63,25 @@ def of(connection: BaseDatabaseWrapper, model: type[Model], lease_ms: int | None
 
 
 def server(connection: BaseDatabaseWrapper) -> Server:
-    """For any vendor: Django asks fields about every configured database, queue or no queue."""
-    kind: type[Server] = _vendor(connection).Server if connection.vendor in VENDORS else Server
+    """The server of any connection. Django asks fields about databases with no queue too."""
+    vendor = _module(connection.vendor)
+    kind: type[Server] = vendor.Server if vendor else Server
     return kind(connection)
 
 
-def _vendor(connection: BaseDatabaseWrapper) -> ModuleType:
-    if connection.vendor not in VENDORS:
-        raise ConfigurationError(
-            f"Queues need PostgreSQL, MySQL, MariaDB or SQLite, not {connection.display_name}."
-        )
-    return _module(connection.vendor)
-
-
 @cache
-def _module(vendor: str) -> ModuleType:
-    return import_module(f"{__name__}.{vendor}")
+def _module(vendor: str) -> ModuleType | None:
+    """Import only the vendor that is in use: Python may have been built without sqlite3."""
+    if vendor == "postgresql":
+        from . import postgresql
+
+        return postgresql
+    if vendor == "mysql":
+        from . import mysql
+
+        return mysql
+    if vendor == "sqlite":
+        from . import sqlite
+
+        return sqlite
+    return None

@@ -1,4 +1,4 @@
-"""The columns of a table of messages, and what offers and claims do with each.
+"""The columns of a table of messages, and the values that statements on it take and give.
 
 A new column needs a field on the model and a line in `COLUMNS`. The statements follow from it.
 """
@@ -7,12 +7,24 @@ from collections import namedtuple
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from django.db.models import Field, Model, Q
 
+T = TypeVar("T")
+
+Id: TypeAlias = Any
+"""A primary key as the driver takes it. That of a `Queued` model may be of any type."""
+AnyField: TypeAlias = "Field[Any, Any]"
+RawRow = tuple[Any, ...]
+"""A row as the driver gives it, without Django's converters."""
+Sql = tuple[str, list[Any]]
+"""A statement, or a part of one, and its parameters."""
+
 
 class Column(NamedTuple):
+    """What offers and claims do with one column."""
+
     name: str
     offered: bool = False
     """Whether an offer sets it. If not, an offer that replaces the message sets it to `reset`."""
@@ -24,7 +36,7 @@ class Column(NamedTuple):
     on_queued: bool = False
     """Whether `Queued` models have it too."""
     stand_in: str = ""
-    """If they do not, the column that a claim reads in its place. By default, NULL."""
+    """If they do not, the column that a claim reads instead. By default, NULL."""
 
 
 COLUMNS = (
@@ -84,7 +96,7 @@ class NewRow(_tuple_of([*OFFERED, "can_update", "key_is_new", "own_columns", "ow
     __slots__ = ()
     _replace: Callable[..., "NewRow"]
 
-    # As a `RowRef` has them, for reactions.
+    # As a `RowRef` has them, for groups and steps.
     key = property(attrgetter("pKey"))
     workflow = None
 
@@ -98,9 +110,7 @@ class ClaimedRow(_tuple_of(["id", *[column.name for column in CLAIMED]])):  # ty
     __slots__ = ()
 
 
-# JOINED The values that go into and come out of a `Table`.
-
-T = TypeVar("T")
+# What goes into and comes out of a `Table`
 
 # Escaping can double it, and MariaDB drops a connection that sends more than 16 MiB at once.
 STATEMENT_BYTES = 4 * 1024 * 1024
@@ -112,7 +122,7 @@ STATEMENT_PARAMETERS = 32_766
 class RowRef:
     """A row to write to. With a token, the write happens only while the row carries that token."""
 
-    id: Any
+    id: Id
     key: str
     token: str | None
     group: str | None = field(default=None, kw_only=True)
@@ -120,11 +130,11 @@ class RowRef:
 
 
 def text_refs(ids: Iterable[str]) -> list[RowRef]:
-    """For a table whose primary key is text, such as that of steps or of group permits."""
+    """Refer to rows of a table whose primary key is text, such as that of steps."""
     return [RowRef(id, id, None) for id in ids]
 
 
-class PerRow(dict[Any, Any]):
+class PerRow(dict[Id, Any]):
     """A column's new value for each row, by id."""
 
 
@@ -136,6 +146,8 @@ class NextDue(NamedTuple):
 
 
 class Peek(NamedTuple):
+    """What a look at the poll index has found."""
+
     next_due: dict[str, list[NextDue]]
     """By kind, highest priority first."""
     paused: set[str]
@@ -171,7 +183,7 @@ def chunks(
     return [*parts, items[start:]] if items else []
 
 
-# JOINED The shapes that a queue's table can have, and all that differs between them.
+# The two shapes of a queue's table, and all that differs between them
 
 
 class Shape:
@@ -189,7 +201,7 @@ class Shape:
 
     def __init__(self, model: type[Model]) -> None:
         self.model = model
-        self.own_fields: list[Field[Any, Any]] = [
+        self.own_fields: list[AnyField] = [
             field
             for field in model._meta.concrete_fields
             if field.name not in {"id", *self.column_names} and not field.generated
@@ -198,10 +210,10 @@ class Shape:
 
     @property
     def lock_field(self) -> str:
-        """Every statement locks rows in this field's order, or overlapping ones would deadlock."""
+        """The field in whose order every statement locks rows, so that none can deadlock."""
         return "pKey"
 
-    def of_kind(self, kind: Any) -> dict[str, Any]:
+    def of_kind(self, kind: str) -> dict[str, str]:
         """The keywords of a `filter` for one kind's rows."""
         return {"pKind": kind}
 
@@ -223,7 +235,7 @@ class QueuedShape(Shape):
     def lock_field(self) -> str:
         return str(self.model._meta.pk.name)
 
-    def of_kind(self, kind: Any) -> dict[str, Any]:
+    def of_kind(self, kind: str) -> dict[str, str]:
         return {}
 
     def of_kind_sql(self, kind: str) -> str:

@@ -14,7 +14,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
-Sql = tuple[str, list[Any]]
+from .columns import Sql
+
 Path = Sequence[str | int]
 
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
@@ -23,10 +24,11 @@ _parse = json.JSONDecoder(parse_float=Decimal, parse_int=Decimal).decode
 
 
 class JsonValues:
-    """PostgreSQL's. A method returns None where Django's own SQL is right."""
+    """SQL for JSON on PostgreSQL. A method returns None where Django's own SQL is right."""
 
     is_text = False
     has_key: str | None = None
+    """A template to replace Django's in the `has_key` lookups."""
 
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
         self.connection = connection
@@ -36,6 +38,7 @@ class JsonValues:
         return document
 
     def extract(self, document: Sql, path: Path) -> Sql | None:
+        """The value at `path`."""
         return None
 
     def equals(self, document: Sql, path: Path, text: str) -> Sql | None:
@@ -101,7 +104,7 @@ class _MariaDB(JsonValues):
             tests.append(_fill(test, found, self._is_number(found, numbers)))
         return _joined("OR", tests or [("FALSE", [])])
 
-    def _has_parts(self, document: Sql, path: Path, value: dict[str, Any] | list[Any]) -> Sql:
+    def _has_parts(self, document: Sql, path: Path, value: dict[str, object] | list[object]) -> Sql:
         kind, parts = (
             ("OBJECT", value.items()) if isinstance(value, dict) else ("ARRAY", enumerate(value))
         )
@@ -155,8 +158,8 @@ def of(connection: BaseDatabaseWrapper) -> JsonValues:
 
 def _fill(template: str, *pieces: Sql) -> Sql:
     """Like `format`, with each piece's parameters wherever the piece comes."""
-    places = re.findall(r"\{(\d?)\}", template)
-    used = [pieces[int(place or index)] for index, place in enumerate(places)]
+    slots = re.findall(r"\{(\d?)\}", template)
+    used = [pieces[int(slot or index)] for index, slot in enumerate(slots)]
     return template.format(*[sql for sql, _ in pieces]), [p for _, params in used for p in params]
 
 
@@ -164,7 +167,7 @@ def _joined(operator: str, tests: Sequence[Sql]) -> Sql:
     return _fill(f"({f' {operator} '.join(['({})'] * len(tests))})", *tests)
 
 
-def _given(values: Sequence[Any]) -> Sql:
+def _given(values: Sequence[object]) -> Sql:
     return ", ".join(["%s"] * len(values)), list(values)
 
 
@@ -181,7 +184,7 @@ def _call(function: str, document: Sql, path: Path) -> Sql:
 
 
 @receiver(connection_created)
-def _add_functions(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
+def _add_functions(connection: BaseDatabaseWrapper, **kwargs: object) -> None:
     if connection.vendor == "sqlite":
         add = connection.connection.create_function
         add("delayqueue_json_escaped", 1, _escaped, deterministic=True)
@@ -189,7 +192,7 @@ def _add_functions(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
 
 
 def _escaped(text: str) -> str:
-    """With its strings escaped as in Django's paths, which older SQLites compare as text."""
+    """Escape a document's strings as in Django's paths, which older SQLites compare as text."""
     if text.isascii() and "\\" not in text:
         return text
     return _STRING.sub(lambda string: json.dumps(json.loads(string[0])), text)
@@ -209,7 +212,7 @@ def _value_at(text: str | None, path: str) -> str | None:
     return _canonical(value)
 
 
-def _canonical(value: Any) -> str:
+def _canonical(value: object) -> str:
     """The same text for all values that are equal."""
     if isinstance(value, dict):
         return "{" + ",".join([f"{key!a}:{_canonical(value[key])}" for key in sorted(value)]) + "}"

@@ -18,6 +18,8 @@ from ..exceptions import ConfigurationError
 
 
 class Lock(Protocol):
+    """A lock that may be lost while it is held."""
+
     def acquire(self) -> bool: ...
 
     def is_held(self) -> bool:
@@ -34,6 +36,8 @@ def mutex(connection: BaseDatabaseWrapper, name: str) -> Iterator[Lock | None]:
 
 
 class _ServerLock:
+    """A lock that a database server keeps for one connection."""
+
     held_sql: str
     release_sql: str
 
@@ -84,6 +88,8 @@ class _AdvisoryLock(_ServerLock):
 
 
 class _NamedLock(_ServerLock):
+    """MySQL's GET_LOCK."""
+
     held_sql = "SELECT IS_USED_LOCK(@delayqueue_lock) = CONNECTION_ID()"
     release_sql = "DO RELEASE_LOCK(@delayqueue_lock)"
 

@@ -4,25 +4,26 @@ from collections.abc import Mapping
 from typing import Any
 
 from django.core.exceptions import ValidationError
-from django.db.models import Field, JSONField, Model
+from django.db.models import JSONField, Model
 from django.db.models.expressions import DatabaseDefault
 
 from ..core import strict_json
 from ..exceptions import InvalidArgument
 from . import NewRow, app_models
-from .columns import shape_of
+from .columns import AnyField, shape_of
 from .store import Store
 
 
-def add(store: Store, row: NewRow, given: Mapping[str, Any]) -> NewRow:
+def add(store: Store, row: NewRow, given: Mapping[str, object]) -> NewRow:
+    """Check an offer's `fields`, and return its row with their values and the defaults."""
     if not isinstance(given, Mapping):
         raise InvalidArgument(f"fields must be a dict, not {type(given).__name__}.")
     fields = store.shape.own_fields
     unknown = set(given) - {name for field in fields for name in (field.name, field.attname)}
     if unknown:
         raise InvalidArgument(f"{store.model.__name__} has no field {unknown.pop()!r} of its own.")
-    columns: dict[str, Any] = {}
-    defaults: dict[str, Any] = {}
+    columns: dict[str, object] = {}
+    defaults: dict[str, object] = {}
     try:
         instance = store.model(**given)
         for field in fields:
@@ -36,7 +37,7 @@ def add(store: Store, row: NewRow, given: Mapping[str, Any]) -> NewRow:
     return row._replace(own_columns=columns, own_defaults=defaults)
 
 
-def _prepared(store: Store, field: "Field[Any, Any]", value: Any) -> Any:
+def _prepared(store: Store, field: AnyField, value: object) -> object:
     if isinstance(value, DatabaseDefault):
         value = field.db_default
         if hasattr(value, "resolve_expression"):
@@ -55,7 +56,7 @@ def _prepared(store: Store, field: "Field[Any, Any]", value: Any) -> Any:
 
 
 def dump(message: Model) -> dict[str, Any] | None:
-    """What the archive keeps, so that a requeue can restore the row to its own table."""
+    """A row's model and own fields as JSON, for the archive, so that a requeue can restore it."""
     if type(message) is app_models.DelayedMessage:
         return None
     values = {}
@@ -67,6 +68,7 @@ def dump(message: Model) -> dict[str, Any] | None:
 
 
 def load(model: type[Model], dumped: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of the fields that `dump` has stored."""
     return {
         field.attname: field.to_python(dumped[field.attname])
         for field in shape_of(model).own_fields

@@ -1,18 +1,25 @@
-"""Finding what a key's earlier messages have left behind. Every claim does, so it is cheap."""
+"""Queries that run too often for the ORM, and are the same on every database."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from django.db.models import BigIntegerField, Func
+from django.db.models.sql.compiler import SQLCompiler
 
 from .base import Table
+from .columns import RawRow
+
+STARTS = ""
+"""The holder of a permit that counts starts under a `rate`."""
 
 
 def earlier_versions(
     key_leases: Table, archive: Table, kind: str, keys: Sequence[str], since: int
 ) -> tuple[dict[str, list[str]], dict[int, str]]:
-    """Return two things: by key, the ids of the kind's key leases that end after `since`; and by
-    id, the keys of the archived messages among `keys` that are not marked as outdated.
+    """Find what the earlier messages of these keys have left behind. Every claim does.
+
+    Returns, by key, the ids of the kind's key leases that end after `since`; and by id, the keys
+    of the archived messages among `keys` that are not marked as outdated.
     """
     if not keys:
         return {}, {}
@@ -40,20 +47,16 @@ def _leases_and_first_archived(key_leases: Table, archive: Table) -> str:
     )
 
 
-# JOINED Adding up a queue's permits. Every claim under a limit does, which is too often for the
-# JOINED ORM.
-
-STARTS = ""
-"""The holder of a permit that counts starts under a `rate`."""
-
-
 class Usage(NamedTuple):
+    """How much of its `rate` and `concurrency` a queue has used."""
+
     starts: int
     places: int
     first_expiry: int | None
 
 
 def usage(permits: Table, queue: str) -> Usage:
+    """Add up a queue's permits. Every claim under a limit does."""
     sql = permits.sql(
         "SELECT SUM(CASE WHEN {holder} = %s THEN {amount} END), SUM({amount}), MIN({expiresAt}) "
         "FROM {table} WHERE {queue} = %s"
@@ -63,11 +66,8 @@ def usage(permits: Table, queue: str) -> Usage:
     return Usage(starts, total - starts, first_expiry)
 
 
-# JOINED A number that differs from message to message, for use in Django's expressions.
-
-
 class ByKey(Func):
-    """The number that is given for a row's key. A `When` for each takes far longer to compile."""
+    """An expression with a number for each key. A `When` for each takes far longer to compile."""
 
     output_field = BigIntegerField()
 
@@ -75,7 +75,7 @@ class ByKey(Func):
         super().__init__("pKey")
         self.numbers = numbers
 
-    def as_sql(self, compiler: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
+    def as_sql(self, compiler: SQLCompiler, *args: Any, **kwargs: Any) -> tuple[str, RawRow]:
         key, params = compiler.compile(self.source_expressions[0])
         cases = " ".join([f"WHEN %s THEN {number:d}" for number in self.numbers.values()])
         return f"CASE {key} {cases} END", (*params, *self.numbers)

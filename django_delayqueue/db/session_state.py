@@ -22,6 +22,8 @@ _LONGEST_CACHED = 8192
 
 
 class Effect(NamedTuple):
+    """What a statement may do to its session."""
+
     changes_session: bool
     calls: frozenset[str] = frozenset()
     """The words that come before a bracket, in lower case. Some may name stored functions."""
@@ -32,7 +34,7 @@ def _starting_with(words: str) -> re.Pattern[str]:
 
 
 class Rules:
-    """These serve for a database that has none of its own."""
+    """Judges statements. It serves as it is for a database with no subclass."""
 
     harmless: ClassVar = _starting_with(_HARMLESS)
     """How a harmless statement starts."""

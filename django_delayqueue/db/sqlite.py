@@ -1,4 +1,4 @@
-"""SQLite has one writer at a time, so taking the write lock first stands in for row locks."""
+"""SQLite, which has one writer at a time, so that its write lock stands in for row locks."""
 
 import json
 import sqlite3
@@ -14,12 +14,58 @@ from . import base
 from .base import Claimer, GroupIndex
 from .base.claimer import ABOVE_EVERY_PRIORITY, PAUSED
 from .base.sql import marks
+from .columns import RawRow
 
 __all__ = ["Claimer", "DueIndex", "GroupIndex", "Server", "Table", "Upsert"]
 
 # How many seconds to wait for the write lock. Django's five are too few beside a busy writer.
 # A request has to be answered before its web server gives up on it, and a handler has more time.
 SITE_TIMEOUT, WORKER_TIMEOUT = 20, 60
+
+
+class Table(base.Table):
+    @contextmanager
+    def transaction(self, *, savepoint: bool = False, idle_ms: int | None = None) -> Iterator[None]:
+        with super().transaction(savepoint=savepoint):
+            # A transaction that has read cannot wait for the write lock, so ask for it first.
+            self.write_nothing()
+            yield
+
+
+class Upsert(base.Upsert):
+    differs = "IS NOT"
+
+    def _atomically(self, parts: int) -> AbstractContextManager[None]:
+        return self.table.transaction()
+
+    def _was_inserted(self) -> str:
+        ((highest,),) = self.table.fetch(self.table.sql("SELECT MAX({pk}) FROM {table}"))
+        return f"{self.table.pk} > {int(highest or 0)}"
+
+
+class DueIndex(base.DueIndex):
+    def _fronts(self, kinds: Sequence[str]) -> Sequence[RawRow]:
+        listed = f"kinds (kind) AS (VALUES {marks(kinds, '(%s)')})"
+        return self.table.fetch(f"WITH RECURSIVE {listed}, {self._fronts_sql}", kinds)
+
+    @cached_property
+    def _fronts_sql(self) -> str:
+        rows = "{table} m WHERE " + self.table.shape.of_kind_sql("levels.kind")
+        return self.table.sql(
+            f"""levels (kind, level) AS (
+                SELECT kind, {ABOVE_EVERY_PRIORITY} FROM kinds
+                UNION ALL
+                SELECT levels.kind, (
+                    SELECT m.{{priority}} + 0 FROM {rows} m.{{priority}} < levels.level
+                    ORDER BY m.{{priority}} DESC LIMIT 1
+                ) FROM levels WHERE levels.level IS NOT NULL
+            )
+            SELECT levels.kind, levels.level, (
+                SELECT m.{{scheduledAt}} FROM {rows} m.{{priority}} = levels.level
+                AND m.{{scheduledAt}} IS NOT NULL ORDER BY m.{{scheduledAt}} LIMIT 1
+            ) FROM levels WHERE levels.level < {ABOVE_EVERY_PRIORITY}
+            UNION ALL SELECT name, NULL, NULL FROM {PAUSED}"""
+        )
 
 
 class Server(base.Server):
@@ -42,7 +88,7 @@ class Server(base.Server):
                 self.connection.needs_rollback = True
                 self.connection.connection.rollback()
 
-    def worker_options(self) -> dict[str, Any]:
+    def worker_options(self) -> dict[str, object]:
         if self._sets_pragma("query_only"):  # it would refuse to begin an immediate transaction
             return {"timeout": WORKER_TIMEOUT}
         return {"transaction_mode": "IMMEDIATE", "timeout": WORKER_TIMEOUT}
@@ -61,9 +107,9 @@ class Server(base.Server):
             for name, value in missing.items()
         ]
 
-    def _missing_options(self) -> dict[str, Any]:
-        """An option that the project has set is its own choice, whatever the value."""
-        missing: dict[str, Any] = {}
+    def _missing_options(self) -> dict[str, object]:
+        """The advised OPTIONS that the project has not set, to any value."""
+        missing: dict[str, object] = {}
         if "transaction_mode" not in self._options:
             missing["transaction_mode"] = "IMMEDIATE"
         if "timeout" not in self._options and not self._sets_pragma("busy_timeout"):
@@ -101,48 +147,3 @@ class Server(base.Server):
                 hint='Add "transaction_mode": "IMMEDIATE" to its OPTIONS, and it waits instead.',
                 id="delayqueue.W002",
             )
-
-
-class Table(base.Table):
-    @contextmanager
-    def transaction(self, *, savepoint: bool = False, idle_ms: int | None = None) -> Iterator[None]:
-        with super().transaction(savepoint=savepoint):
-            # A transaction that has read cannot wait for the write lock, so ask for it first.
-            self.write_nothing()
-            yield
-
-
-class Upsert(base.Upsert):
-    differs = "IS NOT"
-
-    def _atomically(self, parts: int) -> AbstractContextManager[None]:
-        return self.table.transaction()
-
-    def _was_inserted(self) -> str:
-        ((highest,),) = self.table.fetch(self.table.sql("SELECT MAX({pk}) FROM {table}"))
-        return f"{self.table.pk} > {int(highest or 0)}"
-
-
-class DueIndex(base.DueIndex):
-    def _fronts(self, kinds: Sequence[str]) -> Sequence[Any]:
-        listed = f"kinds (kind) AS (VALUES {marks(kinds, '(%s)')})"
-        return self.table.fetch(f"WITH RECURSIVE {listed}, {self._fronts_sql}", kinds)
-
-    @cached_property
-    def _fronts_sql(self) -> str:
-        rows = "{table} m WHERE " + self.table.shape.of_kind_sql("levels.kind")
-        return self.table.sql(
-            f"""levels (kind, level) AS (
-                SELECT kind, {ABOVE_EVERY_PRIORITY} FROM kinds
-                UNION ALL
-                SELECT levels.kind, (
-                    SELECT m.{{priority}} + 0 FROM {rows} m.{{priority}} < levels.level
-                    ORDER BY m.{{priority}} DESC LIMIT 1
-                ) FROM levels WHERE levels.level IS NOT NULL
-            )
-            SELECT levels.kind, levels.level, (
-                SELECT m.{{scheduledAt}} FROM {rows} m.{{priority}} = levels.level
-                AND m.{{scheduledAt}} IS NOT NULL ORDER BY m.{{scheduledAt}} LIMIT 1
-            ) FROM levels WHERE levels.level < {ABOVE_EVERY_PRIORITY}
-            UNION ALL SELECT name, NULL, NULL FROM {PAUSED}"""
-        )

@@ -1,4 +1,7 @@
-"""Finding the table and the database that hold a queue's messages."""
+"""`Store`: a queue with the table and the database that hold its messages.
+
+Nearly every function that reads or writes messages takes one.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -26,7 +29,7 @@ from ..core.spec import QueueSpec
 from ..core.utils import grouped
 from ..exceptions import ConfigurationError, InvalidArgument
 from . import RowRef, app_models, transactions
-from .columns import Shape, shape_of
+from .columns import Id, Shape, shape_of
 
 if TYPE_CHECKING:
     from ..models import AbstractDelayedMessage
@@ -34,19 +37,6 @@ if TYPE_CHECKING:
 
 M = TypeVar("M", bound=Model)
 R = TypeVar("R")
-
-
-def database_of(queue: Declaration | None, model: type[Model]) -> str:
-    """The alias for a queue's rows. Its history and state are always in the same database."""
-    spec = queue and queue.spec
-    if spec and spec.using is not None:
-        if spec.using not in connections.settings:
-            raise ConfigurationError(f"{queue} uses {spec.using!r}, which is not in DATABASES.")
-        return spec.using
-    if spec and (own_model := spec.own_model):
-        return router.db_for_write(own_model)
-    ours = model._meta.app_label == "django_delayqueue"
-    return router.db_for_write(app_models.DelayedMessage if ours else model)
 
 
 class Location(NamedTuple):
@@ -72,7 +62,7 @@ class Store(NamedTuple):
     def of(
         cls, queue: QueueRef, model: type[Model] | None = None, using: str | None = None
     ) -> Self:
-        """`model` is the table of the manager that was called, if one was."""
+        """Find a queue's store. `model` is the table of the manager that was called, if any."""
         queue = registry.named(queue)
         # Another table's manager must not strand a message where no worker looks for it.
         table = queue.spec.own_model or (None if registry.is_settled(queue.kind) else model)
@@ -81,11 +71,12 @@ class Store(NamedTuple):
 
     @classmethod
     def at(cls, queue: Declaration, model: type[Model], using: str) -> Self:
+        """The store of a queue in a given table and database."""
         return cls(queue, queue.spec, cast("type[Claimable]", model), using)
 
     @classmethod
     def of_kind(cls, kind: str, model: type[Model], using: str) -> Self:
-        """For rows found in a table, which any program may have written."""
+        """The store of rows that were found in a table, which any program may have written."""
         return cls.at(registry.of_kind(kind), model, using)
 
     @property
@@ -130,12 +121,13 @@ class Store(NamedTuple):
     def with_key(self, key: str) -> "QuerySet[AbstractDelayedMessage]":
         return self.require_keys().messages.filter(pKey=validation.key(key))
 
-    def by_id(self, ids: Iterable[Any], *columns: str) -> "dict[Any, AbstractDelayedMessage]":
-        """Without naming the kind, which would let a planner look in the poll index."""
+    def by_id(self, ids: Iterable[Id], *columns: str) -> "dict[Id, AbstractDelayedMessage]":
+        """Load messages by id. It names no kind, which would lure a planner to the poll index."""
         rows = self.all_messages
         return (rows.only(*columns) if columns else rows).in_bulk(ids)
 
     def require_keys(self) -> Self:
+        """Refuse a queue whose rows are those of a `Queued` model."""
         if not self.shape.has_keys:
             raise ConfigurationError(
                 f"The messages of {self.queue} are the rows of {self.model.__name__}, and have no "
@@ -144,6 +136,7 @@ class Store(NamedTuple):
         return self
 
     def checked_filter(self, where: object) -> Q:
+        """Return `where` if it is a Q that fits the queue's model, or else raise."""
         if not isinstance(where, Q):
             raise InvalidArgument(f"where must be a Q object, not {type(where).__name__}.")
         try:
@@ -157,7 +150,7 @@ class Store(NamedTuple):
         return model._default_manager.using(self.using)
 
     def related_sql(self, model: type[Model]) -> db.Table:
-        """The same, for statements that are too frequent for the ORM."""
+        """The same table, for statements that are too frequent for the ORM."""
         return db.of(self.connection, model, self.spec.lease_ms).table
 
     def with_kind(self, kind: str) -> Self:
@@ -169,13 +162,27 @@ class Store(NamedTuple):
         return self.of_kind(kind, apps.get_model(label), self.using)
 
     def run(self, operation: Callable[[], R]) -> R:
+        """Run an atomic operation, and again after a deadlock or a lost connection."""
         return transactions.run(self.connection, operation)
+
+
+def database_of(queue: Declaration | None, model: type[Model]) -> str:
+    """Choose the database for a queue's rows. Its history and state are in the same one."""
+    spec = queue and queue.spec
+    if spec and spec.using is not None:
+        if spec.using not in connections.settings:
+            raise ConfigurationError(f"{queue} uses {spec.using!r}, which is not in DATABASES.")
+        return spec.using
+    if spec and (own_model := spec.own_model):
+        return router.db_for_write(own_model)
+    ours = model._meta.app_label == "django_delayqueue"
+    return router.db_for_write(app_models.DelayedMessage if ours else model)
 
 
 def locate(
     model: type[Model], using: str, rows: Iterable[Sequence[Any]]
 ) -> list[tuple[Store, list[RowRef]]]:
-    """The stores of rows that the ORM has found, each given as its pk and its key fields."""
+    """Sort rows that the ORM has found into stores. Each is its pk and its `key_fields`."""
     if shape_of(model).has_keys:
         by_kind = sorted(grouped(rows, lambda row: row[1]).items())
         return [
@@ -188,7 +195,7 @@ def locate(
 
 
 def _ref(
-    pk: Any, kind: str, key: str, group: str | None = None, workflow: str | None = None
+    pk: Id, kind: str, key: str, group: str | None = None, workflow: str | None = None
 ) -> RowRef:
     return RowRef(pk, key, None, group=group, workflow=workflow)
 
@@ -200,14 +207,12 @@ def locate_instance(instance: Model, using: str) -> tuple[Store, RowRef]:
 
 
 def by_table(stores: Iterable[Store]) -> list[list[Store]]:
-    """In groups that one transaction, and one statement, can serve."""
+    """Sort stores into lists that one transaction, and one statement, can serve."""
     return list(grouped(stores, lambda store: store.location).values())
 
 
-# JOINED What puts a live row in each state. At any moment it is in exactly one.
-
-
 def states_at(now_ms: int) -> dict[str, Q]:
+    """The filter for each state of a live row. At any moment it is in exactly one."""
     waiting = Q(scheduledAt__gt=now_ms, lockUuid__isnull=True) & ~Q(scheduledAt=BLOCKED)
     return {
         "due": Q(scheduledAt__lte=now_ms),
@@ -220,5 +225,5 @@ def states_at(now_ms: int) -> dict[str, Q]:
 
 
 def bigint(ms: int | str) -> Expression:
-    """Milliseconds, or a column of them, to compute with. A bare int may be bound as 32 bits."""
+    """Milliseconds, or a column of them, as an expression. A bare int may be bound as 32 bits."""
     return Cast(ms, BigIntegerField()) if isinstance(ms, str) else Value(ms, BigIntegerField())

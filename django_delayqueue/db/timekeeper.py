@@ -13,9 +13,12 @@ logger = logging.getLogger("django_delayqueue.worker")
 ASK_EVERY = 30.0
 TOLERANCE_MS = 100
 WARN_MS = 1000
+_IS_OFF = "This machine's clock is %+.1f s from the database's. Following the database."
 
 
 class Timekeeper:
+    """Sets `clock.correction` to the difference between the database's clock and ours."""
+
     def __init__(self, alias: str, *, enabled: bool) -> None:
         self._enabled = enabled
         self._alias = alias
@@ -23,7 +26,7 @@ class Timekeeper:
         self._epoch = 0.0
 
     def keep_time(self) -> None:
-        """Call before each claim. It asks the database now and then, or if our clock has jumped."""
+        """Ask the database now and then, or if our clock has jumped. Call it before a claim."""
         if not self._enabled:
             return
         epoch = _epoch()
@@ -47,10 +50,7 @@ class Timekeeper:
             # They answered no later than `after`, so this errs on the side of lateness.
             clock.correction += theirs - after
             if abs(theirs - after) >= WARN_MS:
-                text = (
-                    "This machine's clock is %+.1f s from the database's. Following the database."
-                )
-                logger.warning(text, -clock.correction / 1000)
+                logger.warning(_IS_OFF, -clock.correction / 1000)
 
     def close(self) -> None:
         clock.correction = 0

@@ -1,4 +1,7 @@
-"""Trying again after a deadlock or a lost connection, but only in a transaction of our own."""
+"""Running a transaction again after a deadlock or a lost connection, and acting on its commit.
+
+Only a transaction of our own is repeated: the caller's has lost its earlier work too.
+"""
 
 import logging
 import random
@@ -20,11 +23,21 @@ logger = logging.getLogger("django_delayqueue")
 
 R = TypeVar("R")
 
+# Notifications are rate-limited so that they take about 3% of a producer's time at most: each adds
+# this many times its own duration to a debt, which passing time pays off. Workers poll often after
+# a notification, and so find the offers that sent none.
+PRICE_FACTOR = 30
+HIGHEST_PRICE = 0.05
+# Every offer notifies until the debt passes this many seconds.
+CREDIT = 0.25
+
+_paid_off_at: dict[tuple[str, str], float] = {}
+
 
 def run(
     connection: BaseDatabaseWrapper, operation: Callable[[], R], *, may_repeat: bool = True
 ) -> R:
-    """Run an operation that is atomic in itself.
+    """Run an operation that is atomic in itself, and again if it fails for a passing reason.
 
     Without `may_repeat`, it is not run again once it may have committed.
     """
@@ -62,6 +75,7 @@ def after_commit(connection: BaseDatabaseWrapper, callback: Callable[[], None]) 
 
 
 def backoff(failures: int) -> float:
+    """How many seconds to wait after so many failures in a row."""
     options = conf.options()
     delay = options.DB_RETRY_DELAY * 2.0 ** min(failures - 1, 64)
     return min(delay, options.DB_RETRY_MAX_DELAY) * random.uniform(0.5, 1)
@@ -73,27 +87,15 @@ def close_if_broken(connection: BaseDatabaseWrapper) -> None:
 
 
 def discard(connection: BaseDatabaseWrapper) -> None:
-    """Close it for good, even if it is pooled. Django opens a new one at the next query."""
+    """Close a connection for good, even if it is pooled. Django opens another when needed."""
     if connection.connection is not None and db.server(connection).is_pooled:
         connection.connection.close()
     with suppress(Error):
         connection.close()
 
 
-# JOINED Telling workers that there is new work. It is only a hint: they also poll.
-
-# Notifications are rate-limited so that they take about 3% of a producer's time at most: each adds
-# this many times its own duration to a debt, which passing time pays off. Workers poll often after
-# a notification, and so find the offers that sent none.
-PRICE_FACTOR = 30
-HIGHEST_PRICE = 0.05
-# Every offer notifies until the debt passes this many seconds.
-CREDIT = 0.25
-
-_paid_off_at: dict[tuple[str, str], float] = {}
-
-
 def wake_workers(connection: BaseDatabaseWrapper, kind: str, due_at: int) -> None:
+    """Tell workers of new work, once it has committed. It is only a hint: they also poll."""
     options = conf.options()
     if not (options.NOTIFY and db.server(connection).can_notify):
         return

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..core import clock
 from ..db import InLine, Positions
 from ..db.store import Store
 from ..lifecycle.blocking import IS_BLOCKED
+from ..models import AbstractDelayedMessage
 from . import debounce, line, permits
 from .options import Groups
 from .permits import Permit
@@ -33,37 +33,35 @@ class Causes:
     debounce_until: int | None = None
 
 
-def causes(store: Store, row: Any) -> Causes:
-    low, high = line.ALL_MERGED
-    if low <= (row.groupPosition or 0) <= high:
-        return Causes(merged_into=row.groupPosition - line.MERGED)
+def causes(store: Store, row: AbstractDelayedMessage) -> Causes:
+    """Work out why its group blocks a message."""
+    group, position = row.group or "", row.groupPosition or 0
+    if line.ALL_MERGED.covers(position):
+        return Causes(merged_into=position - line.MERGED)
     options, now, found = store.spec.groups, clock.now_ms(), Causes()
-    held = _unexpired(permits.of_groups(store, [row.group]).get(row.group, ()), now)
+    held = permits.unexpired(permits.of_groups(store, [group]).get(group, ()), now)
     places = permits.of_sort(permits.PLACE, held)
     # This program may not declare the queue's groups. Then any permit may be the cause.
     if options is None or len(places) >= (options.concurrency or 1):
         found.running, found.orphan_until = _holders(store, places)
     found.rate_until = _rate_until(options, permits.of_sort(permits.START, held))
-    front = _front(store, row.group, now)
+    front = _front(store, group, now)
     if front is not None and front.id != row.pk and not found.running:
         found.front = front.id
     if options is None:
         timers = permits.of_sort(permits.TIMER, held)
         found.debounce_until = max((timer.expiresAt for timer in timers), default=None)
     elif options.debounce is not None and front is not None:
-        ready_at = debounce.ready_times(store, options, {row.group: front}).get(row.group, 0)
+        ready_at = debounce.ready_times(store, options, {group: front}).get(group, 0)
         found.debounce_until = ready_at if ready_at > now else None
     if found.debounce_until is not None:
         found.front = None  # they will all go together
     return found
 
 
-def _unexpired(held: Sequence[Permit], now: int) -> list[Permit]:
-    return [permit for permit in held if permit.expiresAt > now]
-
-
 def _holders(store: Store, places: Sequence[Permit]) -> tuple[list[int], int | None]:
-    by_id = {int(place.holder.rpartition("/")[2]): place for place in places}
+    """The ids of the messages in these places, and when the first place with none ends."""
+    by_id = {permits.message_in(place.holder): place for place in places}
     rows = store.by_id(by_id, "lockUuid").values()
     running = [r.pk for r in rows if by_id[r.pk].holder == permits.place_of(r.lockUuid, r.pk)]
     ends = [place.expiresAt for id, place in by_id.items() if id not in running]
@@ -105,16 +103,16 @@ def _behind_others_since(store: Store, now: int) -> Iterator[int]:
     """For each group, since when a message has waited for those ahead of it."""
     options, last_starts = store.spec.groups, _last_starts(store, now)
     # Without the declaration, there is no telling whether a wait was asked for.
-    is_paced = options is None or options.rate is not None or options.debounce is not None
+    is_paced = options is None or options.is_paced
     groups = last_starts.keys() | _groups_of_oldest(store)
     # A batch that has started may be long, so it is read apart from the rows behind it.
     started = Positions(line.REQUEUED, line.MERGED - 1)
-    placed = Positions(line.ALL_WAITING.low, line.DELAYED + now)
-    ranges = [started, placed, line.ALL_BY_ID, line.ALL_RANKED]
+    positioned = Positions(line.ALL_WAITING.low, line.DELAYED + now)
+    ranges = [started, positioned, line.ALL_BY_ID, line.ALL_RANKED]
     lines = line.read_ranges(store, groups, ranges, 2)
     rows = [row for each in lines.values() for row in each]
     behind_a_wait = {r.group for r in rows if r.waitsFor and r.groupPosition <= started.high}
-    blocked = [row for row in rows if row.scheduledAt == clock.BLOCKED and row.waitsFor is None]
+    blocked = [row for row in rows if line.is_blocked(row)]
     # A row that has run before does not say when it fell due again.
     attempts = store.by_id([row.id for row in blocked], "lastAttemptAt")
     never_run = {id for id, row in attempts.items() if row.lastAttemptAt is None}
@@ -129,7 +127,7 @@ def _last_starts(store: Store, now: int) -> dict[str, int]:
     """By group, when the latest of its running messages started."""
     held = permits.of_queue(store).filter(expiresAt__gt=now, holder__startswith=permits.PLACE)
     places = held.order_by("expiresAt").values_list("holder", "group")[:GROUPS_TO_READ]
-    groups = {int(holder.rpartition("/")[2]): group for holder, group in places}
+    groups = {permits.message_in(holder): group for holder, group in places}
     rows = store.by_id(groups, "lastAttemptAt").values()
     starts = [(clock.to_ms(row.lastAttemptAt), groups[row.pk]) for row in rows if row.lastAttemptAt]
     return {group: at for at, group in sorted(starts)}
@@ -138,12 +136,11 @@ def _last_starts(store: Store, now: int) -> dict[str, int]:
 def _groups_of_oldest(store: Store) -> set[str]:
     """The groups of the first blocked messages of each priority."""
     blocked = store.messages.filter(IS_BLOCKED).order_by("scheduledAt", "pk")
+    groups = blocked.values_list("group", flat=True)
     return {
         group
         for priority in store.dialect.due_index.levels(store.kind)
-        for group in blocked.filter(priority=priority).values_list("group", flat=True)[
-            :GROUPS_TO_READ
-        ]
+        for group in groups.filter(priority=priority)[:GROUPS_TO_READ]
         if group is not None
     }
 
@@ -154,10 +151,8 @@ def _overdue_since(store: Store, now: int) -> int | None:
     When a debounce or a rate runs out, no row falls due: only a permit expires.
     """
     expired = permits.of_queue(store).filter(expiresAt__lte=now).order_by("expiresAt")
-    rows = [
-        (g, clock.to_ms(at))
-        for g, at in expired.values_list("group", "expiresAt")[:EXPIRED_TO_READ]
-    ]
+    oldest = expired.values_list("group", "expiresAt")[:EXPIRED_TO_READ]
+    rows = [(group, clock.to_ms(at)) for group, at in oldest]
     if not rows:
         return None
     groups, options = {group for group, _ in rows}, store.spec.groups
@@ -166,8 +161,8 @@ def _overdue_since(store: Store, now: int) -> int | None:
     for group, expired_at in rows:
         front = lines[group][0] if group in lines else None
         # No claim could start one that its own handler has blocked, for an event or its children.
-        if front is not None and front.scheduledAt == clock.BLOCKED and front.waitsFor is None:
-            binding = _unexpired(held.get(group, ()), now)
+        if front is not None and line.is_blocked(front):
+            binding = permits.unexpired(held.get(group, ()), now)
             if not binding if options is None else permits.room(options, binding):
                 # A permit that asks for a claim at once has the time 0.
                 times.append(max(expired_at, min(line.joined_at(front), now)))

@@ -3,154 +3,18 @@
 import time
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
-from itertools import chain, takewhile, zip_longest
-from typing import Any
+from itertools import chain, zip_longest
 
 from ..core import clock
-from ..db import ClaimQuery, InLine, NextDue, PerRow
+from ..db import ClaimQuery, NextDue, PerRow
+from ..db.base.table import Changes
 from ..db.columns import ClaimedRow
-from ..db.store import Store, bigint
+from ..db.store import Store
 from ..lifecycle import blocking
-from . import debounce, line, permits
+from . import line, permits
 from .options import Groups
 from .permits import Permit
-from .turns import Demand, Round
-
-# JOINED The rounds of groups that have one run at a time: ordered ones, and debounced ones.
-
-# A debounced group's line is first read this far, along with the others'. Most are shorter.
-SHORT_LINE = 20
-
-
-class OrderedRound(Round):
-    _fronts: dict[str, InLine]
-
-    def _look_at_groups(self) -> None:
-        if not self.demand:  # no turn is given, so it does not matter which rows are in front
-            super()._look_at_groups()
-            return
-        self._place_strays()
-        # Lines before permits, or a message could become a dead letter between the two reads,
-        # and neither would show it.
-        self._fronts = {g: rows[0] for g, rows in line.read(self.store, self.by_group, 1).items()}
-        super()._look_at_groups()
-        open_groups = [group for group, room in self._rooms.items() if room]
-        fronts = [self._fronts[group] for group in open_groups]
-        self._wait_behind([front for front in fronts if not self._is_free(front)])
-
-    def _place_strays(self) -> None:
-        """A delayed row that a plain INSERT stored, or that SQL made due, is in no line yet."""
-        latest = line.DELAYED + self.query.now
-        strays = [
-            row
-            for rows in self.by_group.values()
-            for row in rows
-            if row.groupPosition is None
-            or latest < row.groupPosition < line.BY_ID
-            or (row.groupPosition == line.BY_ID and row.scheduledAtInitially != row.createdAt)
-        ]
-        changes = {"groupPosition": line.delayed_in_sql(bigint("scheduledAt"))} if strays else {}
-        self.store.table.update(self.store.kind, line.refs(strays), changes)
-
-    def _wait_behind(self, fronts: Sequence[InLine]) -> None:
-        """These are running, retrying, locked, or for another consumer to take."""
-        waiting = [front for front in fronts if line.is_waiting(front, self.query.now)]
-        self.to_unblock += waiting
-        others = [front for front in fronts if not line.is_waiting(front, self.query.now)]
-        locked = line.lock_unchanged(self.store, others)
-        permits.look_again_soon(self.store, [row.group for row in others if row.id not in locked])
-        self._not_to_block |= locked
-        self._rooms |= {front.group: 0 for front in fronts}
-
-    def _slots_of_a_turn(self) -> int:
-        return self.demand.batch or 1
-
-    def _take(self, groups: Sequence[str]) -> None:
-        lines = self._read_lines(groups)
-        wanted = {group: self._wanted(group, rows) for group, rows in lines.items()}
-        locked = self._lock([row for rows in wanted.values() for row in rows])
-        fronts = []
-        for group, rows in wanted.items():
-            if run := list(takewhile(lambda row: row.id in locked, rows)):
-                self._start(group, run)
-                self.demand.messages -= len(self.runs[-1]) - 1  # one was reserved
-            else:
-                self.demand.slots += self._slots_of_a_turn()
-                self.demand.messages += 1
-                fronts.append(lines[group][0])
-        self._wait_behind(fronts)
-
-    def _read_lines(self, groups: Sequence[str]) -> line.Lines:
-        if self._slots_of_a_turn() == 1:
-            return {group: [self._fronts[group]] for group in groups}
-        return line.read(self.store, groups, self._slots_of_a_turn())
-
-    def _wanted(self, group: str, rows: list[InLine]) -> list[InLine]:
-        return list(takewhile(self._is_free, rows[: self._rooms[group]]))
-
-    def _start(self, group: str, rows: list[InLine]) -> None:
-        self.runs.append(rows[: self.demand.messages + 1])
-
-    def _position_when_blocked(self) -> dict[str, Any]:
-        return {}
-
-    def position_when_started(self, row: Any, index: int) -> int:
-        return int(min(row.groupPosition, line.STARTED + index))
-
-
-class DebouncedRound(OrderedRound):
-    def _look_at_groups(self) -> None:
-        super()._look_at_groups()
-        if not self.demand:
-            return
-        fronts = {group: self._fronts[group] for group, room in self._rooms.items() if room}
-        timers = {}
-        for group, ready_at in debounce.ready_times(self.store, self.options, fronts).items():
-            if ready_at > self.query.now:
-                self._rooms[group] = 0
-                existing = permits.of_sort(permits.TIMER, self.permits.get(group, ()))
-                if not any(timer.expiresAt <= ready_at for timer in existing):
-                    timers[group] = ready_at
-        permits.look_again(self.store, timers)
-
-    def _take(self, groups: Sequence[str]) -> None:
-        self._merged: list[InLine] = []
-        self._merged_at = PerRow()
-        super()._take(groups)
-        if self._merged:
-            blocking.block(self.store, line.refs(self._merged), groupPosition=self._merged_at)
-            self._not_to_block |= self._merged_at.keys()
-
-    def _read_lines(self, groups: Sequence[str]) -> line.Lines:
-        most = self.demand.batch or debounce.MOST_MERGED
-        lines, budget = line.read(self.store, groups, min(most, SHORT_LINE)), debounce.MOST_MERGED
-        for group in [group for group, rows in lines.items() if len(rows) == SHORT_LINE]:
-            if budget > 0:
-                lines |= line.read(self.store, [group], most)
-                budget -= len(lines[group])
-            else:  # for the next claim
-                del lines[group]
-                self._not_to_block.add(self.by_group[group][0].id)
-        return lines
-
-    def _wanted(self, group: str, rows: list[InLine]) -> list[InLine]:
-        if not self._is_free(rows[0]):
-            return []
-        if rows[0].workflow is not None and rows[0].groupPosition < line.MERGED:
-            return rows[:1]  # its run goes on from its steps, so newer messages get the next one
-        # The rest of a batch that failed goes with its first message, whatever their own delays.
-        ours = [row for row in rows if row.pKind == self.store.kind]
-        return list(takewhile(lambda row: row.lockUuid is None or self._is_free(row), ours))
-
-    def _start(self, group: str, rows: list[InLine]) -> None:
-        if self.demand.batch is not None:
-            super()._start(group, rows)
-            return
-        newest, others = debounce.merge(self.store, rows)
-        self.runs.append([newest])
-        self._merged += others
-        self._merged_at |= {row.id: line.MERGED + newest.id for row in others}
-
+from .turns import DebouncedRound, Demand, OrderedRound, Round
 
 EXPIRY = 2**15 - 1
 """The priority under which the next expiry of a permit is listed among a queue's due times."""
@@ -166,7 +30,10 @@ _next_wide_round: dict[tuple[str, str], float] = {}
 
 
 def with_expiry(store: Store, fronts: list[NextDue]) -> list[NextDue]:
-    """Blocked rows are never due, so a consumer also has to come when a permit expires."""
+    """Add the next expiry of a permit to a queue's due times.
+
+    Blocked rows are never due, so a consumer also has to come when a permit expires.
+    """
     first = None if store.spec.groups is None else permits.next_expiry(store)
     return fronts if first is None else [NextDue(EXPIRY, first), *fronts]
 
@@ -178,16 +45,16 @@ def awaits_limits(store: Store) -> bool:
     limits = permits.of_queue(store).filter(expiresAt__lt=permits.NEVER)
     counted = limits.exclude(holder__startswith=permits.TIMER).values_list("group", flat=True)
     lines = line.read(store, set(counted[: permits.MOST_EXPIRED]), 2)
-    rows = chain.from_iterable(lines.values())
-    return any(row.scheduledAt == clock.BLOCKED and row.waitsFor is None for row in rows)
+    return any(map(line.is_blocked, chain.from_iterable(lines.values())))
 
 
 class GroupClaim:
-    """The caller holds the queue's lock, so no other claim runs beside this one."""
+    """Plays rounds until the demand is met, and stamps the rows that win them.
 
-    def __init__(
-        self, store: Store, options: Groups, demand: Demand, stamp: Mapping[str, Any]
-    ) -> None:
+    The caller holds the queue's lock, so no other claim runs beside this one.
+    """
+
+    def __init__(self, store: Store, options: Groups, demand: Demand, stamp: Changes) -> None:
         self.store, self.options, self.demand, self.stamp = store, options, demand, stamp
         self.rows: list[ClaimedRow] = []
         self.has_changed = False
@@ -200,7 +67,7 @@ class GroupClaim:
             self._round = OrderedRound if options.ordered else DebouncedRound
 
     def take(self, fronts: Sequence[NextDue], query: ClaimQuery) -> None:
-        """Each round fills in the priority, the times and the limit of `query`."""
+        """Fill `rows`. Each round fills in the priority, the times and the limit of `query`."""
         store = self.store
         if any(f.priority == EXPIRY and f.due_at <= clock.now_ms() for f in fronts):
             expired = permits.expire(store, query.lapsed_before)
@@ -216,7 +83,7 @@ class GroupClaim:
                 where, limit = query.where & blocking.BY_ITS_GROUP, self._wanted() + LOOK_AHEAD
                 self._play(blocked._replace(where=where, limit=limit), query.payloads)
 
-    def count_only(self, delivered: Container[Any]) -> None:
+    def count_only(self, delivered: Container[int]) -> None:
         """Give the groups back the starts of the rows whose ids are not among these."""
         for until, rows in self._starts:
             used = self._starts_of([row for row in rows if row.id in delivered])
@@ -233,6 +100,7 @@ class GroupClaim:
         return max(min(self.demand.slots, self.demand.messages), 0)
 
     def _take_priority(self, query: ClaimQuery) -> None:
+        """Play rounds at one priority. A wide one blocks a backlog that hides other groups."""
         key, is_wide = (self.store.using, self.store.kind), False
         while True:
             began, size = time.monotonic(), self._wanted() + LOOK_AHEAD
@@ -260,7 +128,8 @@ class GroupClaim:
             self._start(played, played.due if is_whole else {}, payloads)
         return played
 
-    def _start(self, played: Round, loaded: Mapping[Any, ClaimedRow], payloads: bool) -> None:
+    def _start(self, played: Round, loaded: Mapping[int, ClaimedRow], payloads: bool) -> None:
+        """Stamp a round's runs and take their permits. Rows that are not `loaded` are read."""
         store, claimer, now = self.store, self.store.dialect.claimer, clock.now_ms()
         runs = played.runs
         # Handlers get them in this order, so that groups take turns within a claim too.

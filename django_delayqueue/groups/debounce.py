@@ -1,6 +1,6 @@
 """When a debounced group is quiet, which message it delivers, and what becomes of the others."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from ..core import clock, middleware
@@ -27,7 +27,7 @@ PAYLOADS_PER_QUERY = 100
 
 
 def ready_times(store: Store, options: Groups, fronts: Mapping[str, InLine]) -> dict[str, int]:
-    """When each group may run. One whose run has begun is waiting only for its retry."""
+    """When each group may run, given its front. One that only waits for a retry is left out."""
     fresh = {group: row for group, row in fronts.items() if row.groupPosition >= line.DELAYED}
     delayed = Positions(line.DELAYED, line.DELAYED + clock.now_ms())
     ranges = [delayed, line.ALL_BY_ID, line.ALL_RANKED]
@@ -45,9 +45,9 @@ def _waiting_since(row: InLine) -> int:
 
 
 def merge(store: Store, rows: Sequence[InLine]) -> tuple[InLine, list[InLine]]:
-    """The newest message of those that can be merged with the first, and the rest of them."""
+    """Choose the newest message that can be merged with the first. Return it, and the rest."""
     if len(rows) > 1 and (key_of := type(store.queue)._merge_key) is not None:
-        keys: dict[Any, Any] = {}
+        keys: dict[int, Hashable] = {}
         for part in chunks(line.refs(rows), PAYLOADS_PER_QUERY):
             payloads = store.table.read(store.kind, part, "payload")
             keys |= {id: key_of(payload) for id, payload in payloads.items()}
@@ -55,13 +55,12 @@ def merge(store: Store, rows: Sequence[InLine]) -> tuple[InLine, list[InLine]]:
     if len(rows) > 1 and middleware.installed():
         rows = _sharing_a_run(store, rows)
     # Rows that an earlier attempt merged come after the one that it delivered, but are older.
-    low, high = line.ALL_MERGED
-    newest = ([row for row in rows if not low <= row.groupPosition <= high] or rows)[-1]
+    newest = ([row for row in rows if not line.ALL_MERGED.covers(row.groupPosition)] or rows)[-1]
     return newest, [row for row in rows if row is not newest]
 
 
 def _sharing_a_run(store: Store, rows: Sequence[InLine]) -> Sequence[InLine]:
-    """The rows up to the first that middleware keeps apart, which no newer one may overtake."""
+    """Keep the rows up to the first that middleware sets apart, which none may overtake."""
     keys: list[object] = []
     for part in chunks(line.refs(rows), PAYLOADS_PER_QUERY):
         contexts = store.table.read(store.kind, part, "context")

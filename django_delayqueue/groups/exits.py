@@ -1,9 +1,13 @@
-"""What a message's exit does to its group. The end of its place is in `limits.free`."""
+"""What a message's exit does to its group.
+
+Its place ends, and the line advances. If it is a dead letter, it stops its ordered group until it
+is requeued, skipped or deleted.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from django.apps import apps
 from django.db import transaction
@@ -11,7 +15,7 @@ from django.db.models import Max, QuerySet
 
 from ..core import clock
 from ..core.utils import grouped
-from ..db import RowRef, app_models, in_callers_transaction
+from ..db import NewRow, RowRef, app_models, in_callers_transaction
 from ..db.columns import chunks
 from ..db.store import Store
 from ..exceptions import InvalidArgument
@@ -19,82 +23,15 @@ from ..lifecycle.exits import Exits, Finish, Removal, is_dead_letter
 from ..lifecycle.lease import Lease
 from . import debounce, line, permits
 
-# JOINED A dead letter stops its ordered group, until it is requeued, skipped or deleted.
+if TYPE_CHECKING:
+    from ..models import ArchivedMessage
 
-Archived = TypeVar("Archived", bound=QuerySet[Any])
+Archived = TypeVar("Archived", bound="QuerySet[ArchivedMessage]")
 
 KEYS_PER_QUERY = 500
 
 
-def add(store: Store, dead: Sequence[Lease]) -> None:
-    """Call it in the transaction that archived them."""
-    stops, archive = (
-        store.related_table(app_models.GroupPermit),
-        store.related_table(app_models.ArchivedMessage),
-    )
-    for part in chunks(dead, KEYS_PER_QUERY):
-        rows = archive.filter(pKind=store.kind, pKey__in=[lease.key for lease in part])
-        newest = dict(rows.order_by().values_list("pKey").annotate(Max("id")))
-        stops.bulk_create(
-            stops.model(
-                holder=permits.stop_of(newest[lease.key]),
-                queue=store.queue.name,
-                group=lease.group,
-                expiresAt=permits.NEVER,
-                deadLetter=newest[lease.key],
-            )
-            for lease in part
-        )
-
-
-def stopping(archived: Archived) -> Archived:
-    stops = app_models.GroupPermit.objects.filter(deadLetter__isnull=False)
-    return archived.filter(pk__in=stops.values("deadLetter"))
-
-
-def lift(archived: QuerySet[Any]) -> int:
-    if archived.query.is_sliced:
-        raise InvalidArgument("An action cannot be used on a slice: filter by pk instead.")
-    found = _find(archived)
-    for store, stops in found:
-        store.run(partial(_lift, store, stops))
-    return sum(len(stops) for _, stops in found)
-
-
-@contextmanager
-def discarding(archived: QuerySet[Any]) -> Iterator[None]:
-    """Wrap the deletion of these rows."""
-    found = [] if archived.query.is_sliced else _find(archived)
-    if not found:
-        yield
-        return
-    with transaction.atomic(archived.db):
-        for store, stops in found:
-            _lift(store, stops)
-        yield
-
-
-def _find(archived: QuerySet[Any]) -> list[tuple[Store, dict[str, str]]]:
-    """Each queue, with the group of each stop."""
-    rows = stopping(archived).order_by().values_list("pKind", "source", "pk", "group")
-    standard = app_models.DelayedMessage
-    places = grouped(rows, lambda row: (row[0], row[1] and row[1]["model"]))
-    return [
-        (
-            Store.of_kind(kind, apps.get_model(label) if label else standard, archived.db),
-            {permits.stop_of(pk): group for _, _, pk, group in same},
-        )
-        for (kind, label), same in places.items()
-    ]
-
-
-def _lift(store: Store, stops: dict[str, str]) -> None:
-    with store.table.transaction():
-        permits.end(store, stops)
-        line.advance_on_commit(store, set(stops.values()))
-
-
-def applies_to(store: Store, rows: Iterable[Any]) -> bool:
+def applies_to(store: Store, rows: Iterable[RowRef | NewRow]) -> bool:
     """Whether the exits of these rows may concern a group."""
     # A consumer knows its queue's options. A producer or an operator's script may not.
     in_groups = filter(line.group_of, rows)
@@ -106,7 +43,7 @@ def react(store: Store, exits: Exits, finish: Finish) -> None:
     options = store.spec.groups
     exits = {row: exit for row, exit in exits.items() if row.group is not None}
     if options is not None and options.stops_on_failure:
-        add(store, [row for row, exit in exits.items() if is_dead_letter(exit)])
+        _stop(store, [row for row, exit in exits.items() if is_dead_letter(exit)])
     if options is not None and options.debounce is not None:
         debounce.finish_merged(store, exits, finish)
     if unleased := {row: exit for row, exit in exits.items() if row.token is None}:
@@ -114,7 +51,7 @@ def react(store: Store, exits: Exits, finish: Finish) -> None:
 
 
 def _after_change(store: Store, exits: Exits) -> None:
-    """For a row that an offer or an operator has changed, perhaps in a transaction that is long."""
+    """Advance the groups of rows that an offer or an operator has changed."""
     lines = line.read(store, {row.group for row in exits}, 2)
     # Two such transactions may each see the other's row at the front, and unblock nothing. So a
     # claim looks again after the commit. A queue whose groups are only labels has no such claims.
@@ -127,6 +64,9 @@ def _after_change(store: Store, exits: Exits) -> None:
     # An offer or a view leaves it all to that claim, so as to lock no row but its own.
     if not (Removal.REPLACED in exits.values() or in_callers_transaction(store.connection)):
         line.unblock(store, line.waiting_fronts(lines))
+
+
+# Places
 
 
 def free_places(store: Store, holders: Sequence[RowRef]) -> None:
@@ -147,9 +87,79 @@ def keep_places(store: Store, holders: Sequence[RowRef]) -> None:
     permits.look_again_soon(store, [line.group_of(places[place]) for place in lost])
 
 
+# Stops
+
+
+def _stop(store: Store, dead: Sequence[RowRef]) -> None:
+    """Stop the groups of these dead letters, in the transaction that archived them."""
+    archive = store.related_table(app_models.ArchivedMessage).filter(pKind=store.kind).order_by()
+    for part in chunks(dead, KEYS_PER_QUERY):
+        rows = archive.filter(pKey__in=[row.key for row in part])
+        newest = dict(rows.values_list("pKey").annotate(Max("id")))
+        store.related_table(app_models.GroupPermit).bulk_create(
+            app_models.GroupPermit(
+                holder=permits.stop_of(newest[row.key]),
+                queue=store.queue.name,
+                group=cast(str, row.group),
+                expiresAt=permits.NEVER,
+                deadLetter=newest[row.key],
+            )
+            for row in part
+        )
+
+
+def stopping(archived: Archived) -> Archived:
+    """Filter archived messages to the dead letters that have stopped their groups."""
+    stops = app_models.GroupPermit.objects.filter(deadLetter__isnull=False)
+    return archived.filter(pk__in=stops.values("deadLetter"))
+
+
+def lift(archived: "QuerySet[ArchivedMessage]") -> int:
+    """Let the groups that these dead letters have stopped go on, and count the stops."""
+    if archived.query.is_sliced:
+        raise InvalidArgument("An action cannot be used on a slice: filter by pk instead.")
+    found = _find(archived)
+    for store, stops in found:
+        store.run(partial(_lift, store, stops))
+    return sum(len(stops) for _, stops in found)
+
+
 def lift_at_next_claim(store: Store, requeued: Iterable[int]) -> None:
     """End the stops of dead letters that are live again, given their ids in the archive.
 
     Not at once: a claim that has not seen the row must not see its group free either.
     """
     permits.end_at_next_claim(store, [permits.stop_of(id) for id in requeued])
+
+
+@contextmanager
+def discarding(archived: "QuerySet[ArchivedMessage]") -> Iterator[None]:
+    """Lift the stops of these rows, in one transaction with the block that deletes them."""
+    found = [] if archived.query.is_sliced else _find(archived)
+    if not found:
+        yield
+        return
+    with transaction.atomic(archived.db):
+        for store, stops in found:
+            _lift(store, stops)
+        yield
+
+
+def _find(archived: "QuerySet[ArchivedMessage]") -> list[tuple[Store, dict[str, str]]]:
+    """Find the stops of these rows: each queue, with the group of each of its stops."""
+    rows = stopping(archived).order_by().values_list("pKind", "source", "pk", "group")
+    standard = app_models.DelayedMessage
+    by_queue = grouped(rows, lambda row: (row[0], row[1] and row[1]["model"]))
+    return [
+        (
+            Store.of_kind(kind, apps.get_model(label) if label else standard, archived.db),
+            {permits.stop_of(pk): group for _, _, pk, group in same},
+        )
+        for (kind, label), same in by_queue.items()
+    ]
+
+
+def _lift(store: Store, stops: dict[str, str]) -> None:
+    with store.table.transaction():
+        permits.end(store, stops)
+        line.advance_on_commit(store, set(stops.values()))

@@ -1,27 +1,28 @@
-"""A group's messages in the order that they are to run, and unblocking the one at the front.
+"""A group's line: its messages in the order that they are to run.
 
-Unblocking is always safe: it only brings the group to a claim, which decides what may start.
+A row's `groupPosition` says where it stands, and one index on that column holds every line. This
+module defines the positions, reads lines, and unblocks the rows at their fronts. Unblocking is
+always safe: it only brings the group to a claim, which decides what may start.
 """
 
 import heapq
 from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
-from typing import Any
 
-from django.db.models import BigIntegerField, Case, ExpressionWrapper, F, Q, When
+from django.db.models import BigIntegerField, Case, Expression, ExpressionWrapper, F, Q, When
+from django.db.models.expressions import Combinable
 from django.db.models.functions import Least
 from django.db.models.lookups import GreaterThan
 
 from ..core import clock, registry
 from ..core.utils import grouped
-from ..db import InLine, Positions, Probe, RowRef, in_callers_transaction
+from ..db import InLine, NewRow, Positions, Probe, RowRef, in_callers_transaction
+from ..db.columns import ClaimedRow
 from ..db.store import Store, bigint
 from ..lifecycle import blocking
 from . import permits
 
-# JOINED What the numbers in `groupPosition` mean. One index on it holds every group's line.  The
-# JOINED numbers are stored, so their meaning must not change. Equal positions go by id.
-
+# These numbers are stored, so their meaning must not change. Equal positions go by id.
 _SPAN = 2**58
 _PRIORITY_STEP = 2**48  # more than any time in milliseconds
 
@@ -45,55 +46,9 @@ ALL_RANKED = Positions(1, 2**63 - 1)
 """Undelayed too, but offered with a key. Such a row may have an old id, so it stores its `rank`."""
 
 
-def in_line(now: int) -> list[Positions]:
-    """All positions but those delayed beyond `now`. Read each range alone, and merge the rows."""
-    return [Positions(REQUEUED, DELAYED + now), ALL_BY_ID, ALL_RANKED]
-
-
-def position(due_at: int, now: int) -> int:
-    """The position that a row of a group is offered with."""
-    return BY_ID if due_at == now else DELAYED + due_at
-
-
-def rank(row: Any) -> int:
-    """The order of undelayed rows. There is room for a million keyed offers between two ids."""
-    return int(row.groupPosition or row.id << 20)
-
-
-def is_delayed(position: int) -> bool:
-    return DELAYED <= position < BY_ID
-
-
-def waiting(row: Any) -> int:
-    """By priority and then by due time, as in the queue itself."""
-    due_at = min(row.scheduledAtInitially, row.scheduledAt)
-    return int(WAITING - row.priority * _PRIORITY_STEP + due_at)
-
-
-def waiting_in_sql() -> Any:
-    due_at = Least(bigint("scheduledAtInitially"), bigint("scheduledAt"))
-    return bigint(WAITING) - bigint("priority") * bigint(_PRIORITY_STEP) + due_at
-
-
-def delayed_in_sql(due_at: Any) -> Any:
-    return bigint(DELAYED) + due_at
-
-
-def rescheduled(due_at: Any) -> Any:
-    """A message that is put off leaves the line until then. One that is to run now stays in it."""
-    was_delayed = Q(groupPosition__gte=DELAYED, groupPosition__lt=BY_ID)
-    is_put_off = Q(
-        GreaterThan(ExpressionWrapper(due_at, BigIntegerField()), bigint(clock.now_ms()))
-    )
-    moves = Q(group__isnull=False) & (was_delayed | is_put_off)
-    return Case(
-        When(moves, then=delayed_in_sql(due_at)),
-        default=F("groupPosition"),
-        output_field=BigIntegerField(),
-    )
-
-
+Row = InLine | ClaimedRow
 Lines = dict[str, list[InLine]]
+"""By group."""
 
 group_of = attrgetter("group")
 _by_position = attrgetter("groupPosition", "id")
@@ -106,9 +61,74 @@ _IS_WAITING = blocking.BY_ITS_GROUP | Q(
 )
 
 
+# Positions
+
+
+def in_line(now: int) -> list[Positions]:
+    """The ranges of all positions but those delayed beyond `now`. Each has to be read alone."""
+    return [Positions(REQUEUED, DELAYED + now), ALL_BY_ID, ALL_RANKED]
+
+
+def position(due_at: int, now: int) -> int:
+    """The position that a row of a group is offered with."""
+    return BY_ID if due_at == now else DELAYED + due_at
+
+
+def rank(row: InLine) -> int:
+    """The sort key of an undelayed row. A million keyed offers fit between two ids."""
+    return row.groupPosition or row.id << 20
+
+
+def is_delayed(position: int) -> bool:
+    return DELAYED <= position < BY_ID
+
+
+def waiting(row: Row | NewRow) -> int:
+    """The position of a blocked row in a group with no order: by priority, then due time."""
+    due_at = min(row.scheduledAtInitially, row.scheduledAt)
+    return int(WAITING - row.priority * _PRIORITY_STEP + due_at)
+
+
+def waiting_in_sql() -> Expression:
+    due_at = Least(bigint("scheduledAtInitially"), bigint("scheduledAt"))
+    return bigint(WAITING) - bigint("priority") * bigint(_PRIORITY_STEP) + due_at
+
+
+def delayed_in_sql(due_at: Combinable) -> Expression:
+    return bigint(DELAYED) + due_at
+
+
+def rescheduled(due_at: Combinable) -> Expression:
+    """The position of a row whose due time changes, as an expression.
+
+    A message that is put off leaves the line until then. One that is to run now stays in it.
+    """
+    was_delayed = Q(groupPosition__gte=DELAYED, groupPosition__lt=BY_ID)
+    is_put_off = Q(
+        GreaterThan(ExpressionWrapper(due_at, BigIntegerField()), bigint(clock.now_ms()))
+    )
+    moves = Q(group__isnull=False) & (was_delayed | is_put_off)
+    return Case(
+        When(moves, then=delayed_in_sql(due_at)),
+        default=F("groupPosition"),
+        output_field=BigIntegerField(),
+    )
+
+
+# Reading lines
+
+
+def is_blocked(row: InLine) -> bool:
+    """Whether its group blocks a row, and not a wait of its own handler."""
+    return row.scheduledAt == clock.BLOCKED and row.waitsFor is None
+
+
 def is_waiting(row: InLine, now: int) -> bool:
-    """Blocked by its group, or undelayed but not due yet because its producer's clock is fast."""
-    return (row.scheduledAt == clock.BLOCKED and row.waitsFor is None) or (
+    """Whether a row waits only for its turn, and so may be unblocked.
+
+    Its group has blocked it, or it is undelayed but its producer's clock is fast.
+    """
+    return is_blocked(row) or (
         row.scheduledAt > now
         and row.scheduledAt == row.scheduledAtInitially
         and row.groupPosition >= BY_ID
@@ -117,17 +137,23 @@ def is_waiting(row: InLine, now: int) -> bool:
 
 
 def joined_at(row: InLine) -> int:
-    """When it was offered, or if it was delayed, when it fell due."""
+    """When a row joined its line: when it was offered or, if delayed, when it fell due."""
     if is_delayed(row.groupPosition):
         return row.groupPosition - DELAYED
     return max(row.createdAt, row.scheduledAtInitially)
 
 
+def may_be_serial(store: Store) -> bool:
+    """Whether the order in its groups may matter. A producer need not know the options."""
+    return store.spec.groups is None or store.spec.groups.is_serial
+
+
 def read(store: Store, groups: Collection[str], depth: int) -> Lines:
-    """The first `depth` rows of each. Of a group with no order, only those that had to wait."""
-    options = store.spec.groups
-    is_serial = options is None or options.is_serial  # a producer need not know
-    ranges = in_line(clock.now_ms()) if is_serial else [ALL_WAITING]
+    """Read the first `depth` rows of each group's line, in order.
+
+    The line of a group with no order has only the rows that had to wait.
+    """
+    ranges = in_line(clock.now_ms()) if may_be_serial(store) else [ALL_WAITING]
     found = read_ranges(store, groups, ranges, depth)
     return {g: rows if len(rows) == 1 else _in_order(rows)[:depth] for g, rows in found.items()}
 
@@ -141,6 +167,7 @@ def read_ranges(
     from_back: bool = False,
     with_held: bool = False,
 ) -> Lines:
+    """Read up to `depth` rows from one end of each range of each group, in no order."""
     if not groups:
         return {}
     # A group spans the kinds of a name, as those of plain and async tasks.
@@ -150,21 +177,24 @@ def read_ranges(
 
 
 def _in_order(rows: list[InLine]) -> list[InLine]:
-    placed = sorted([row for row in rows if row.groupPosition < BY_ID], key=_by_position)
-    first = [row for row in placed if row.groupPosition < DELAYED]
+    positioned = sorted([row for row in rows if row.groupPosition < BY_ID], key=_by_position)
+    first = [row for row in positioned if row.groupPosition < DELAYED]
     undelayed = [row for row in rows if row.groupPosition >= BY_ID]
     undelayed.sort(key=lambda row: (rank(row), row.id))
     # A merge compares only the two heads, so no producer's clock can reorder either list.
-    return [*first, *heapq.merge(placed[len(first) :], undelayed, key=joined_at)]
+    return [*first, *heapq.merge(positioned[len(first) :], undelayed, key=joined_at)]
+
+
+# Unblocking
 
 
 def advance(store: Store, groups: Collection[str]) -> None:
-    """Unblock the front of each, now that what it waited for has gone."""
+    """Unblock the front of each group, now that what it waited for has gone."""
     unblock(store, waiting_fronts(read(store, groups, 1)))
 
 
 def advance_on_commit(store: Store, groups: Collection[str]) -> None:
-    """The same, but a view's transaction leaves it to the next claim, and so locks no other row."""
+    """Like `advance`, but a view's transaction leaves it to a claim, to lock no other row."""
     fronts = waiting_fronts(read(store, groups, 1))
     if in_callers_transaction(store.connection):
         permits.look_again(store, dict.fromkeys(map(group_of, fronts), 0))
@@ -173,12 +203,13 @@ def advance_on_commit(store: Store, groups: Collection[str]) -> None:
 
 
 def waiting_fronts(lines: Lines) -> list[InLine]:
+    """The first row of each line, if it may be unblocked."""
     now = clock.now_ms()
     return [rows[0] for rows in lines.values() if is_waiting(rows[0], now)]
 
 
 def unblock(store: Store, rows: Iterable[InLine]) -> None:
-    """It waits for no lock. A row that is locked is left to a later claim."""
+    """Make these rows due. One that is locked is not waited for, but left to a later claim."""
     missed = []
     for kind, same in grouped(rows, attrgetter("pKind")).items():
         moved = blocking.unblock(store.with_kind(kind), refs(same), _IS_WAITING)
@@ -186,8 +217,8 @@ def unblock(store: Store, rows: Iterable[InLine]) -> None:
     permits.look_again_soon(store, missed)
 
 
-def lock_unchanged(store: Store, rows: Iterable[InLine]) -> set[Any]:
-    """Return the ids of those that could be locked at once, and are still as they were read."""
+def lock_unchanged(store: Store, rows: Iterable[InLine]) -> set[int]:
+    """Lock the rows without waiting, and return the ids of those that are as they were read."""
     columns, locked = store.dialect.group_index.columns, set()
     for kind, same in grouped(rows, attrgetter("pKind")).items():
         current = set(store.table.select(kind, refs(same), columns, lock="skip"))
@@ -195,5 +226,5 @@ def lock_unchanged(store: Store, rows: Iterable[InLine]) -> set[Any]:
     return locked
 
 
-def refs(rows: Iterable[Any]) -> list[RowRef]:
+def refs(rows: Iterable[Row]) -> list[RowRef]:
     return [RowRef(row.id, row.pKey, None) for row in rows]

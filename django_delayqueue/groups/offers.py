@@ -26,8 +26,7 @@ def ranked(store: Store, rows: Sequence[NewRow]) -> list[NewRow]:
     After an upsert the ids cannot show the order: a replaced row keeps its id, and new ids are
     given out in order of key.
     """
-    options = store.spec.groups
-    if options is not None and not options.is_serial:
+    if not line.may_be_serial(store):
         return list(rows)
     groups = {row.group for row in rows if _is_undelayed(store, row)}
     ranges = [line.ALL_BY_ID, line.ALL_RANKED]
@@ -47,8 +46,7 @@ def renumber_ties(store: Store, written: Sequence[NewRow]) -> None:
     Their ids decide, and an upsert gives those out in order of key. So they are inserted again,
     which cannot deadlock now that their keys are locked.
     """
-    options = store.spec.groups
-    if options is not None and not options.is_serial:
+    if not line.may_be_serial(store):
         return
     # Of a key that was written twice, the later row counts, in its own position.
     latest = reversed({row[:2]: row for row in reversed(written)}.values())
@@ -65,7 +63,10 @@ def renumber_ties(store: Store, written: Sequence[NewRow]) -> None:
 
 
 def still_waiting(store: Store, rows: Sequence[NewRow]) -> list[NewRow]:
-    """A replacement keeps `createdAt`, or a key offered over and over would escape `max_wait`."""
+    """Give each replacement the `createdAt` of the waiting message that it replaces.
+
+    Otherwise a key that is offered over and over would escape `max_wait`.
+    """
     if store.spec.groups is None or store.spec.groups.max_wait is None:
         return list(rows)
     offered = [row.pKey for row in rows if row.pKind == store.kind and row.group is not None]

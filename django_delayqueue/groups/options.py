@@ -1,4 +1,4 @@
-"""What a queue promises for each of its groups."""
+"""`Groups`: the options of a queue's groups, and their checks."""
 
 from dataclasses import dataclass, field
 from typing import Literal, get_args
@@ -13,7 +13,7 @@ OnFailure = Literal["block", "continue"]
 
 @dataclass(frozen=True, kw_only=True)
 class Groups:
-    """Groups take turns, and each option holds for each group, across all consumers."""
+    """The order, limits or debounce of each group, across all consumers. Groups take turns."""
 
     ordered: bool = False
     concurrency: int | None = None
@@ -72,5 +72,11 @@ class Groups:
         return self.is_serial or self.concurrency is not None
 
     @property
+    def is_paced(self) -> bool:
+        """Whether a message may have to wait though nothing in its group is running."""
+        return self.rate is not None or self.debounce is not None
+
+    @property
     def stops_on_failure(self) -> bool:
+        """Whether a dead letter holds up the rest of its group."""
         return self.ordered and self.on_failure == "block"

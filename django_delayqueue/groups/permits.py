@@ -1,4 +1,4 @@
-"""What a group's blocked messages wait for. When a permit goes, its group's line advances.
+"""A group's permits: what its blocked messages wait for. When one goes, the line advances.
 
 The start of `holder` tells the sort:
 
@@ -11,7 +11,7 @@ ended   Names a permit that is over, for the next claim to delete.
 
 import secrets
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from django.db.models import QuerySet
 
@@ -24,6 +24,9 @@ from ..db.store import Store
 from ..db.transactions import wake_workers
 from .options import Groups
 
+if TYPE_CHECKING:
+    from ..models import GroupPermit
+
 PLACE, START, STOP, TIMER, ENDED = "place/", "start/", "stop/", "timer/", "ended/"
 NEVER = clock.LATEST
 UNLIMITED = 2**31
@@ -32,6 +35,8 @@ MOST_EXPIRED = 2000
 
 
 class Permit(NamedTuple):
+    """A row of `GroupPermit`, as the driver gives it."""
+
     holder: str
     group: str
     amount: int
@@ -42,7 +47,7 @@ Permits = dict[str, list[Permit]]
 """By group."""
 
 
-def of_queue(store: Store) -> QuerySet[Any]:
+def of_queue(store: Store) -> "QuerySet[GroupPermit]":
     return store.related_table(app_models.GroupPermit).filter(queue=store.queue.name)
 
 
@@ -71,14 +76,25 @@ def room(options: Groups, permits: Sequence[Permit]) -> int:
     return max(most, 0)
 
 
+def unexpired(permits: Iterable[Permit], now: int) -> list[Permit]:
+    return [permit for permit in permits if permit.expiresAt > now]
+
+
 def next_expiry(store: Store) -> int | None:
+    """When the first of a queue's permits expires."""
     expiring = of_queue(store).filter(expiresAt__lt=NEVER).order_by("expiresAt")
     first = expiring.values_list("expiresAt", flat=True).first()
     return None if first is None else clock.to_ms(first)
 
 
-def place_of(token: str | None, id: Any) -> str:
+def place_of(token: str | None, id: int) -> str:
+    """The `holder` of the place that a message has under one lease."""
     return f"{PLACE}{token}/{id}"
+
+
+def message_in(place: str) -> int:
+    """The id of the message that has a place: the reverse of `place_of`."""
+    return int(place.rpartition("/")[2])
 
 
 def places_of(store: Store, holders: Sequence[RowRef]) -> dict[str, RowRef]:
@@ -101,7 +117,8 @@ def stop_of(archive_id: int) -> str:
     return f"{STOP}{archive_id}"
 
 
-def group_of_place(store: Store, token: str, id: Any) -> str | None:
+def group_of_place(store: Store, token: str, id: int) -> str | None:
+    """The group in which a lease has a place, for when its message has gone."""
     place = of_queue(store).filter(holder=place_of(token, id)).values_list("group", flat=True)
     return None if store.spec.groups is None else store.run(place.first)
 
@@ -112,7 +129,7 @@ def add(store: Store, permits: Sequence[Permit]) -> None:
 
 
 def count_starts(store: Store, starts: Mapping[str, int], known: Permits, until: int) -> None:
-    """Starts that stop counting at the same time share a row."""
+    """Count starts against the rate `until` a time. Those with the same time share a row."""
     new, amounts = [], PerRow()
     for group, count in starts.items():
         same = [each for each in of_sort(START, known.get(group, ())) if each.expiresAt == until]
@@ -132,28 +149,30 @@ def look_again(store: Store, times: Mapping[str, int]) -> None:
 
 
 def look_again_soon(store: Store, groups: Iterable[str]) -> None:
+    """Set a short timer for groups whose rows or permits were locked."""
     look_again(store, dict.fromkeys(groups, clock.after(LOCKED_RETRY_MS)))
 
 
 def lock(store: Store, holders: Iterable[str]) -> set[str]:
-    """Return those that could be locked at once."""
+    """Lock the permits without waiting, and return those that were locked."""
     return _table(store).lock(store.kind, text_refs(holders), wait=False)
 
 
 def end(store: Store, holders: Collection[str]) -> None:
-    """Delete them. One that a claim has locked to block rows behind it is left to a later claim."""
+    """Delete permits. One that a claim has locked, to block rows on it, is left to the next."""
     deleted = _table(store).delete(store.kind, text_refs(holders), wait=False)
     end_at_next_claim(store, [holder for holder in holders if holder not in deleted])
 
 
 def end_at_next_claim(store: Store, holders: Sequence[str]) -> None:
+    """Leave a note for the next claim to delete these permits."""
     if found := _table(store).find(("holder", "group"), "holder", holders):
         add(store, [Permit(f"{_unique(ENDED)}/{holder}", group, 0, 0) for holder, group in found])
         wake_workers(store.connection, store.kind, 0)
 
 
 def expire(store: Store, lapsed_before: int) -> set[str]:
-    """Delete those whose time has come, and return their groups. Only a claim may call this."""
+    """Delete the expired permits, and return their groups. Only a claim may call this."""
     rows = of_queue(store).filter(expiresAt__lte=clock.now_ms()).order_by("expiresAt")
     rows = rows.exclude(holder__startswith=PLACE, expiresAt__gt=lapsed_before)
     found = dict(rows.values_list("holder", "group")[:MOST_EXPIRED])

@@ -1,11 +1,10 @@
-"""Unblocking what raw SQL, an old worker or a change of `Groups` has left blocked for nothing.
+"""Unblocking what raw SQL or a change of `Groups` has left blocked for nothing.
 
 It is only a repair. Every exit that goes through `finish` unblocks what waited for it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 from ..core import clock
 from ..db import InLine, RowRef, app_models
@@ -19,7 +18,7 @@ CLOCK_MARGIN_MS = 60_000
 
 
 def sweep(stores: Iterable[Store]) -> Iterator[int]:
-    """Yield once for each chunk of blocked rows, with how many it unblocked."""
+    """Repair the stores a chunk of blocked rows at a time, and yield how many each unblocked."""
     for sharing in by_table(store for store in stores if store.shape.has_keys):
         for store in _with_groups(sharing):
             store.run(partial(_forget_unused_permits, store))
@@ -30,13 +29,12 @@ def sweep(stores: Iterable[Store]) -> Iterator[int]:
 
 
 def _with_groups(stores: Sequence[Store]) -> list[Store]:
-    """Those that have groups or once had. Two queries tell that none of a table's queues did."""
+    """The stores that have groups or once had. It takes two queries for a whole table."""
     first, others = stores[0], [store for store in stores if store.spec.groups is None]
     rows = first.all_messages.filter(group__isnull=False)
     rows = rows.filter(pKind__in=[store.kind for store in others])
-    left = first.related_table(app_models.GroupPermit).filter(
-        queue__in=[s.queue.name for s in others]
-    )
+    names = [store.queue.name for store in others]
+    left = first.related_table(app_models.GroupPermit).filter(queue__in=names)
     had_groups = first.run(rows.exists) or first.run(left.exists)
     return [store for store in stores if had_groups or store.spec.groups is not None]
 
@@ -48,25 +46,27 @@ def _forget_unused_permits(store: Store) -> None:
         if options.stops_on_failure:
             dead = store.related_table(app_models.ArchivedMessage).filter(outcome="failed")
             unused = unused.exclude(deadLetter__in=dead.values("pk"))
-    with store.table.atomic_if(bool(holders := list(unused.values_list("pk", flat=True)[:1000]))):
+    holders = list(unused.values_list("pk", flat=True)[:1000])
+    with store.table.atomic_if(bool(holders)):
         permits.end(store, holders)
 
 
-def _repair(store: Store, rows: Sequence[Any]) -> int:
-    options, (low, high) = store.spec.groups, line.ALL_WAITING
+def _repair(store: Store, rows: Sequence[tuple[int, str, str | None, int | None]]) -> int:
+    """Unblock the rows whose positions do not fit the options, and advance the free groups."""
+    options = store.spec.groups
     astray = [
         RowRef(id, key, None)
         for id, key, group, position in rows
         if options is None
         or group is None
         or position is None
-        or options.is_serial == (low <= position <= high)
+        or options.is_serial == line.ALL_WAITING.covers(position)
     ]
     with store.table.transaction():
         count = len(blocking.unblock(store, astray, blocking.BY_ITS_GROUP))
         if options is None:
             return count
-        return count + _advance(store, options, {row[2] for row in rows} - {None})
+        return count + _advance(store, options, {row[2] for row in rows if row[2] is not None})
 
 
 def _advance(store: Store, options: Groups, groups: set[str]) -> int:
@@ -86,7 +86,7 @@ def _advance(store: Store, options: Groups, groups: set[str]) -> int:
 
 
 def _was_put_off(front: InLine, now: int) -> bool:
-    """Rescheduled by something that does not know of groups, and so still in its old position."""
+    """Whether SQL has rescheduled the row, and left it in its old position."""
     has_started = front.attemptCount or front.lockUuid or front.waitsFor
     is_far_off = front.scheduledAt > now + CLOCK_MARGIN_MS
     return is_far_off and not (has_started or line.is_waiting(front, now))

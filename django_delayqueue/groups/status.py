@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from django.db import models
 from django.db.models import Exists, OuterRef, Q, QuerySet
@@ -11,9 +11,11 @@ from ..core import clock
 from ..core.kinds import queue_name_of
 from ..core.utils import grouped
 from ..db.store import Store
-from ..models import ArchivedMessage, GroupPermit
+from ..models import AbstractDelayedMessage, ArchivedMessage, GroupPermit
 from ..status.counting import Count, ahead_of, count_up_to
 from . import line, permits
+
+M = TypeVar("M", bound=models.Model)
 
 SAMPLE_PARTS = 50
 _BULKY = ("payload", "headers", "lastError", "trail", "result", "source")
@@ -21,6 +23,8 @@ _GROUP_INDEX = ("pKind", "group", "groupPosition", "pk")
 
 
 class Stopped(NamedTuple):
+    """A group that dead letters have stopped."""
+
     using: str
     queue: str
     group: str
@@ -29,17 +33,19 @@ class Stopped(NamedTuple):
 
 
 class Large(NamedTuple):
+    """One of the largest groups."""
+
     queue: str
     group: str
     size: Count
-    first: Any
+    first: int
     """The id of one of its messages."""
 
 
 # Stopped groups
 
 
-def _stops(queues: Iterable[str], using: str) -> QuerySet[Any]:
+def _stops(queues: Iterable[str], using: str) -> QuerySet[GroupPermit]:
     # A stop outlives its dead letter until the next claim, once that letter has been requeued.
     letter = ArchivedMessage.objects.filter(pk=OuterRef("deadLetter"))
     rows = GroupPermit.objects.using(using).filter(queue__in=queues, expiresAt=permits.NEVER)
@@ -47,7 +53,7 @@ def _stops(queues: Iterable[str], using: str) -> QuerySet[Any]:
 
 
 def with_stops(queues: Iterable[str], using: str) -> list[str]:
-    """Those of these queues that have a stopped group."""
+    """The names, among these, of the queues that have a stopped group."""
     return list(_stops(queues, using).values_list("queue", flat=True).distinct())
 
 
@@ -84,20 +90,20 @@ def is_stopping(letter: ArchivedMessage) -> bool:
 # Groups whose first message waits for its next attempt
 
 
-def retrying(store: Store, cap: int | None) -> tuple[list[Any], bool]:
-    """Those messages, most failures first, and whether there may be more.
+def retrying(store: Store, cap: int | None) -> tuple[list[AbstractDelayedMessage], bool]:
+    """Find the messages whose retries hold up their groups, and say if there may be more.
 
-    No index holds them, so with a `cap`, only that many due times of each priority are read.
+    Most failures come first. No index holds them, so with a `cap`, only that many due times of each
+    priority are read.
     """
     has_the_turn = Q(lockUuid__isnull=True, groupPosition__lt=line.MERGED)
     # A workflow keeps the turn while it waits. `waitsFor` stays if it fails as it resumes.
     has_the_turn &= Q(waitsFor__isnull=True) | Q(failureCount__gt=0)
-    found: list[Any] = []
+    found: list[AbstractDelayedMessage] = []
     is_partial = False
     for priority in store.dialect.due_index.levels(store.kind):
-        ahead = store.messages.filter(ahead_of(clock.now_ms()), priority=priority).order_by(
-            "scheduledAt"
-        )
+        ahead = store.messages.filter(ahead_of(clock.now_ms()), priority=priority)
+        ahead = ahead.order_by("scheduledAt")
         if cap is not None:
             ids = list(ahead.values_list("pk", flat=True)[: cap + 1])
             is_partial |= len(ids) > cap
@@ -115,7 +121,7 @@ def size(stores: Iterable[Store], group: str, cap: int | None) -> Count:
     """How many live messages a group has in these stores."""
     total = Count()
     for store in stores:
-        rows = in_index_order(store.rows).filter(group=group)
+        rows = in_index_order(store.messages).filter(group=group)
         total += Count(rows.count()) if cap is None else count_up_to(rows, "groupPosition", cap)
     return total
 
@@ -127,7 +133,7 @@ def largest(stores: Sequence[Store], most: int, cap: int | None) -> tuple[list[L
     """
     parts, is_sampled = [], False
     for store in stores:
-        rows = in_index_order(store.rows).filter(group__isnull=False)
+        rows = in_index_order(store.messages).filter(group__isnull=False)
         if cap is None:
             sizes = rows.values_list("group").annotate(n=models.Count("pk")).order_by("-n", "group")
             parts.append(Counter({(store.queue.name, group): n for group, n in sizes[:most]}))
@@ -152,8 +158,7 @@ def largest(stores: Sequence[Store], most: int, cap: int | None) -> tuple[list[L
 
 def _sample(stores: Sequence[Store], rows_in_all: int) -> Iterator[Counter[tuple[str, str]]]:
     """Count the groups in runs of rows that are spread evenly over the table's ids."""
-    (model, using), kinds = stores[0].location, {store.kind for store in stores}
-    table = model._base_manager.using(using).order_by("pk")
+    table, kinds = stores[0].all_messages.order_by("pk"), {store.kind for store in stores}
     ids = table.values_list("pk", flat=True)
     start, last = ids.first() or 0, ids.last() or 0
     for left in range(SAMPLE_PARTS - 1, -1, -1):
@@ -166,16 +171,17 @@ def _sample(stores: Sequence[Store], rows_in_all: int) -> Iterator[Counter[tuple
         start = rows[-1][0] + max((last - rows[-1][0] - len(rows)) // max(left, 1), 1)
 
 
-def _first_id(stores: Iterable[Store], group: str) -> Any:
-    lines = (in_index_order(store.rows).filter(group=group) for store in stores)
+def _first_id(stores: Iterable[Store], group: str) -> int | None:
+    lines = (in_index_order(store.messages).filter(group=group) for store in stores)
     return next((pk for rows in lines for pk in rows.values_list("pk", flat=True)[:1]), None)
 
 
 def has_any(store: Store) -> bool:
-    rows = in_index_order(store.rows).filter(group__isnull=False)
+    """Whether any of the queue's live messages is in a group."""
+    rows = in_index_order(store.messages).filter(group__isnull=False)
     return bool(rows.values_list("group")[:1])
 
 
-def in_index_order(rows: QuerySet[Any]) -> QuerySet[Any]:
-    """The order keeps a planner from scanning the table in the hope of early matches."""
+def in_index_order(rows: QuerySet[M]) -> QuerySet[M]:
+    """Order rows as the group index does, so that no planner scans the table for matches."""
     return rows.order_by(*_GROUP_INDEX)

@@ -15,6 +15,7 @@ from django.apps import apps as installed
 from django.db import DatabaseError, connections, migrations, models, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
+from django.db.backends.ddl_references import Statement
 from django.db.migrations.operations.base import Operation
 from django.db.migrations.state import ProjectState, StateApps
 
@@ -34,9 +35,9 @@ def prepare_migrations(
     using: str,
     apps: StateApps | None = None,
     plan: Sequence[tuple[migrations.Migration, bool]] = (),
-    **details: Any,
+    **details: object,
 ) -> None:
-    """Receives `pre_migrate`."""
+    """Wrap our operations, and finish any index that was cut off. Receives `pre_migrate`."""
     for migration, backwards in plan:
         migration.operations = list(with_renamed_records(migration))
         if apps is not None and not backwards:
@@ -138,7 +139,7 @@ def _careful_statements(editor: BaseDatabaseSchemaEditor) -> Iterator[None]:
     """
     server, execute = db.server(editor.connection), editor.execute
 
-    def execute_carefully(sql: Any, params: Any = ()) -> None:
+    def execute_carefully(sql: Statement | str, params: Sequence[Any] | None = ()) -> None:
         while True:
             try:
                 with server.short_lock_wait(str(sql)):
@@ -193,7 +194,7 @@ def _finish_indexes(connection: BaseDatabaseWrapper, apps: StateApps) -> None:
 
 
 def _refuse_foreign_table(connection: BaseDatabaseWrapper, model: type[models.Model]) -> None:
-    """A table that a killed `migrate` left has all our columns. Any other is not ours to alter."""
+    """Refuse a table of this name that lacks our columns. A killed `migrate` leaves them all."""
     table = model._meta.db_table
     if table in connection.introspection.table_names() and not _has_columns(connection, model):
         raise ConfigurationError(

@@ -25,7 +25,7 @@ NAMES_ONCE_FREE = ("group", "groupPosition", "context", "campaign", "workflow", 
 
 
 def with_renamed_records(migration: migrations.Migration) -> Iterator[Operation]:
-    """Its operations, each rename preceded by the same in our tables, while no table is locked."""
+    """A migration's operations, with `RenameInRecords` before each rename locks its table."""
     for operation in migration.operations:
         if isinstance(operation, migrations.RenameField | migrations.RenameModel):
             yield RenameInRecords(operation)
@@ -33,7 +33,10 @@ def with_renamed_records(migration: migrations.Migration) -> Iterator[Operation]
 
 
 class RenameInRecords(Operation):
-    """Does nothing unless the model is a table of messages. It can be run twice."""
+    """Repeats a rename in the archive and the step records, if its model is a table of messages.
+
+    It can be run twice.
+    """
 
     def __init__(self, rename: migrations.RenameField | migrations.RenameModel) -> None:
         self.rename = rename

@@ -1,20 +1,18 @@
-"""Shared by migrations. Once one of them is released, what this does must not change."""
-
-from typing import Any
+"""An operation that several migrations share. Some are released, so it must not change."""
 
 from django.db import migrations, models
+from django.db.backends.base.schema import BaseDatabaseSchemaEditor
+from django.db.migrations.state import StateApps
 
 from django_delayqueue import db
 
 
 def tune_busy_table(model_name: str) -> migrations.RunPython:
-    """For a table with a text as its primary key, whose rows come and go with messages."""
+    """Tune a table with a text as its primary key, whose rows come and go with messages."""
 
-    def tune(apps: Any, schema_editor: Any) -> None:
-        model, connection = (
-            apps.get_model("django_delayqueue", model_name),
-            schema_editor.connection,
-        )
+    def tune(apps: StateApps, schema_editor: BaseDatabaseSchemaEditor) -> None:
+        model = apps.get_model("django_delayqueue", model_name)
+        connection = schema_editor.connection
         for sql in db.server(connection).vacuum_sql(model._meta.db_table):
             schema_editor.execute(sql)
         # Django adds a second index to such a key on PostgreSQL, for LIKE. Nothing uses it.

@@ -1,3 +1,5 @@
+"""What the admin stores for itself."""
+
 from django.db import models
 
 from .fields import EpochField, ExactCharField

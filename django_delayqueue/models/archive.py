@@ -1,3 +1,5 @@
+"""The archive: finished messages, among them the dead letters."""
+
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from django.db import models, router
@@ -14,6 +16,8 @@ from .querysets import KindQuerySet
 
 
 class ArchiveQuerySet(KindQuerySet["ArchivedMessage"]):
+    """Finished messages by outcome, and what an operator can do to them."""
+
     def succeeded(self) -> Self:
         return self.filter(outcome=ArchivedMessage.Outcome.SUCCEEDED)
 

@@ -46,12 +46,12 @@ class Claimable(Attempted):
 
     @property
     def is_running(self) -> bool:
-        """As of when the row was read."""
+        """Whether it had a lease when the row was read."""
         return state_of(self) == "running"
 
 
 def state_of(row: Claimable) -> str:
-    """`storage.states.states_at`, for a row that is already loaded. A test keeps them in step."""
+    """The state of a loaded row. A test keeps it in step with `db.store.states_at`."""
     if row.scheduledAt is None:
         return "held"
     if (due_at := clock.to_ms(row.scheduledAt)) == clock.BLOCKED:
@@ -114,8 +114,8 @@ class Content(models.Model):
 
 
 @receiver(class_prepared)
-def _refuse_hidden_columns(sender: type[models.Model], **details: Any) -> None:
-    """Django lets a subclass's field replace ours, and the queue would then overwrite its data."""
+def _refuse_hidden_columns(sender: type[models.Model], **details: object) -> None:
+    """Refuse a subclass's field that replaces ours, or the queue would overwrite its data."""
     if not issubclass(sender, Claimable):
         return
     ours = next(

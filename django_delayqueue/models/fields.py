@@ -9,18 +9,30 @@ from django.core.exceptions import FieldError
 from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import lookups
+from django.db.models.sql.compiler import SQLCompiler
 
 from .. import db
 from ..core import clock, registry, strict_json
 from ..cron.checking import plain
+from ..db.columns import RawRow
 from ..exceptions import InvalidArgument
 from . import payload_lookups
 
-# JOINED How queries may use the time columns.
+if TYPE_CHECKING:
+    _EpochBase = models.Field[Any, Any]
+    _CharBase = models.CharField[Any, Any]
+    _TextBase = models.TextField[Any, Any]
+    _BinaryBase = models.BinaryField[bytes, bytes]
+else:
+    _EpochBase, _CharBase = models.Field, models.CharField
+    _TextBase, _BinaryBase = models.TextField, models.BinaryField
+
+
+# Times
 
 
 def refuse_sql_times(value: Any) -> None:
-    """MySQL and SQLite would mix them with a column's milliseconds, and say nothing."""
+    """Refuse SQL dates and durations, which MySQL and SQLite would mix with milliseconds."""
     for part in value if isinstance(value, list | tuple) else [value]:
         try:
             field = getattr(part, "output_field", None)
@@ -35,9 +47,9 @@ def refuse_sql_times(value: Any) -> None:
 
 
 class _OfMilliseconds:
-    rhs: Any
+    rhs: object
 
-    def process_rhs(self, compiler: Any, connection: Any) -> Any:
+    def process_rhs(self, compiler: SQLCompiler, connection: BaseDatabaseWrapper) -> Any:
         refuse_sql_times(self.rhs)
         return super().process_rhs(compiler, connection)  # type: ignore[misc]
 
@@ -65,22 +77,12 @@ class IsHeld(lookups.IsNull):
 
     lookup_name = "held"
 
-    def as_sql(self, compiler: Any, connection: Any) -> Any:
+    def as_sql(self, compiler: SQLCompiler, connection: BaseDatabaseWrapper) -> tuple[str, RawRow]:
         column, _ = compiler.compile(self.lhs)
         return db.server(connection).null_in_index.format(column), ()
 
 
 OF_TIMES = (Exact, GreaterThan, GreaterThanOrEqual, LessThan, LessThanOrEqual, Range, IsHeld)
-
-
-if TYPE_CHECKING:
-    _EpochBase = models.Field[Any, Any]
-    _CharBase = models.CharField[Any, Any]
-    _TextBase = models.TextField[Any, Any]
-    _BinaryBase = models.BinaryField[bytes, bytes]
-else:
-    _EpochBase, _CharBase = models.Field, models.CharField
-    _TextBase, _BinaryBase = models.TextField, models.BinaryField
 
 
 class EpochField(_EpochBase):
@@ -96,20 +98,20 @@ class EpochField(_EpochBase):
         # Other programs write these columns too, and a date in one would break every poll.
         return db.server(connection).number_check(str(self.column))
 
-    def from_db_value(self, value: int | None, *args: Any) -> datetime | None:
+    def from_db_value(self, value: int | None, *args: object) -> datetime | None:
         return None if value is None else clock.to_datetime(value)
 
-    def to_python(self, value: Any) -> Any:
+    def to_python(self, value: object) -> Any:
         if isinstance(value, int):
             return clock.to_datetime(value)
         return models.DateTimeField().to_python(value)
 
-    def get_prep_value(self, value: Any) -> int | None:
+    def get_prep_value(self, value: object) -> int | None:
         if value is None or isinstance(value, int):
             return value
         return clock.to_ms(value if isinstance(value, datetime) else self.to_python(value))
 
-    def get_db_prep_save(self, value: Any, connection: BaseDatabaseWrapper) -> Any:
+    def get_db_prep_save(self, value: object, connection: BaseDatabaseWrapper) -> Any:
         refuse_sql_times(value)
         return super().get_db_prep_save(value, connection)
 
@@ -117,25 +119,28 @@ class EpochField(_EpochBase):
         return super().formfield(*args, **{"form_class": forms.DateTimeField, **kwargs})
 
 
-class ExactCharField(_CharBase):
-    """Compared byte for byte, so that `a`, `A`, `á` and `a ` are four different keys."""
+# Text and payloads
 
-    def db_parameters(self, connection: BaseDatabaseWrapper) -> Any:
+
+class ExactCharField(_CharBase):
+    """Text that is compared byte for byte, so that `a`, `A`, `á` and `a ` are four keys."""
+
+    def db_parameters(self, connection: BaseDatabaseWrapper) -> dict[str, str | None]:
         collation = db.server(connection).exact_collation()
         return {**super().db_parameters(connection), "collation": collation}
 
 
 class QueueNameField(ExactCharField):
-    """Takes a `Queue` too, in a filter as well."""
+    """A queue's name. It takes a `Queue` too, in a filter as well."""
 
-    def to_python(self, value: Any) -> Any:
+    def to_python(self, value: object) -> Any:
         return value.name if isinstance(value, registry.Declaration) else super().to_python(value)
 
 
 class UnicodeTextField(_TextBase):
-    """Holds any character, even in a MariaDB database whose default is Latin-1."""
+    """Text of any characters, even in a MariaDB database whose default is Latin-1."""
 
-    def db_parameters(self, connection: BaseDatabaseWrapper) -> Any:
+    def db_parameters(self, connection: BaseDatabaseWrapper) -> dict[str, str | None]:
         collation = db.server(connection).unicode_collation()
         return {**super().db_parameters(connection), "collation": collation}
 
@@ -143,14 +148,14 @@ class UnicodeTextField(_TextBase):
 class ResultField(UnicodeTextField):
     """A JSON value kept as text, because native JSON columns change numbers and refuse NUL."""
 
-    def from_db_value(self, value: str | None, *args: Any) -> Any:
+    def from_db_value(self, value: str | None, *args: object) -> Any:
         return None if value is None else json.loads(value)
 
-    def to_python(self, value: Any) -> Any:
-        """Fixtures hold the text, as `value_to_string` gives it."""
+    def to_python(self, value: object) -> Any:
+        """Parse the text that a fixture holds, as `value_to_string` gave it."""
         return json.loads(value) if isinstance(value, str) else value
 
-    def get_prep_value(self, value: Any) -> str | None:
+    def get_prep_value(self, value: object) -> str | None:
         return None if value is None else json.dumps(value)
 
     def value_to_string(self, obj: models.Model) -> str:
@@ -158,22 +163,22 @@ class ResultField(UnicodeTextField):
 
 
 class JSONValueField(ResultField):
-    """The same, for people to edit. A dataclass or a Pydantic model is stored as its JSON."""
+    """A JSON value for people to edit. A dataclass or a Pydantic model is stored as its JSON."""
 
-    def from_db_value(self, value: str | None, *args: Any) -> Any:
+    def from_db_value(self, value: str | None, *args: object) -> Any:
         try:
             return super().from_db_value(value)
         except ValueError:  # one row that SQL has spoilt must not keep the others from being read
             return value
 
-    def get_prep_value(self, value: Any) -> str | None:
+    def get_prep_value(self, value: object) -> str | None:
         return None if value is None else strict_json.dumps(plain("payload", value)).decode()
 
     def value_to_string(self, obj: models.Model) -> str:
         return self.get_prep_value(self.value_from_object(obj)) or "null"
 
     def clean(self, value: Any, model_instance: models.Model | None) -> Any:
-        """Without `to_python`, which would take a string for JSON that is yet to be parsed."""
+        """Validate without `to_python`, which would take a string for JSON to be parsed."""
         self.validate(value, model_instance)
         return value
 
@@ -182,9 +187,11 @@ class JSONValueField(ResultField):
 
 
 class PayloadField(_BinaryBase):
+    """A serialized payload. `payload__json` looks into those that are JSON."""
+
     class_lookups = {"json": payload_lookups.PayloadAsJSON}
 
-    def from_db_value(self, value: Any, *args: Any) -> bytes | None:
+    def from_db_value(self, value: bytes | memoryview | str | None, *args: object) -> bytes | None:
         if isinstance(value, str):  # SQLite keeps text that another program has inserted as text
             return value.encode()
         return None if value is None else bytes(value)

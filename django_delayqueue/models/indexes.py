@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from django.db import models
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from .. import db
 
@@ -46,14 +47,14 @@ class SparseIndex(models.Index):
             index.condition = models.Q((f"{self.fields[self.not_null]}__isnull", False))
         return models.Index.create_sql(index, model, schema_editor, *args, **kwargs)
 
-    def _is_partial(self, connection: Any) -> bool:
-        return bool(connection.features.supports_partial_indexes)
+    def _is_partial(self, connection: BaseDatabaseWrapper) -> bool:
+        return connection.features.supports_partial_indexes
 
 
 class PollIndex(SparseIndex):
-    """Its condition is always true, and keeps the planner from using it without a pKind."""
+    """The index that claims follow. A condition that is always true bars any use without pKind."""
 
-    def _is_partial(self, connection: Any) -> bool:
+    def _is_partial(self, connection: BaseDatabaseWrapper) -> bool:
         return db.server(connection).mistakes_indexes
 
 

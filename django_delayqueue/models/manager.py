@@ -1,4 +1,4 @@
-"""The public calls. Each hands over to `lifecycle`, as those of `Queue` do."""
+"""`DelayedMessage.objects`: the calls of `Queue`, for a queue that is given by name."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -46,7 +46,7 @@ class _DeclaredMethods(models.Manager[M, MessageQuerySet[M]]):
 
 
 class MessageManager(_DeclaredMethods[M], _QuerySetMethods[M]):
-    """Wherever a call takes a `queue`, that is a Queue or its name."""
+    """Offers and consumes messages. A `queue` argument is a Queue or its name."""
 
     def _store(self, queue: QueueRef) -> Store:
         return Store.of(queue, self.model, self._db)
@@ -182,7 +182,7 @@ class MessageManager(_DeclaredMethods[M], _QuerySetMethods[M]):
 
 
 def messages_of(store: Store) -> Any:
-    """`in_queue`, on whichever table holds the queue."""
+    """A queue's messages, in the queryset that suits its table."""
     if store.shape.has_keys:
         return MessageQuerySet[Any](store.model, using=store.using).in_queue(store.queue)
     return QueuedQuerySet[Any](store.model, using=store.using)

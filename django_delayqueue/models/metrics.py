@@ -1,4 +1,6 @@
-from typing import Any, NamedTuple
+"""What workers have counted, and what the pipeline's statistics and forecasts have found."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
@@ -7,6 +9,9 @@ from ..core import clock, conf, validation
 from ..core.activity import OUTCOMES, Activity, Histogram
 from .fields import EpochField, ExactCharField
 from .querysets import PrimaryQuerySet
+
+if TYPE_CHECKING:
+    from django_stubs_ext import StrOrPromise
 
 MINUTE, HOUR, ALL_TIME = 60, 3600, 0
 
@@ -60,19 +65,19 @@ class QueueMetric(models.Model):
         self.lateness, self.runTime = _dump(total.lateness), _dump(total.run_time)
 
 
-def _load(stored: Any) -> Histogram:
+def _load(stored: dict[str, Any] | None) -> Histogram:
     return Histogram(tuple(stored["counts"]), stored["seconds"]) if stored else Histogram()
 
 
-def _dump(histogram: Histogram) -> dict[str, Any] | None:
+def _dump(histogram: Histogram) -> dict[str, object] | None:
     return {"counts": histogram.counts, "seconds": histogram.seconds} if histogram else None
 
 
-def _count(label: Any) -> "models.BigIntegerField[int, int]":
+def _count(label: "StrOrPromise") -> "models.BigIntegerField[int, int]":
     return models.BigIntegerField(label, default=0)
 
 
-def _milliseconds(label: Any) -> "models.BigIntegerField[int | None, int | None]":
+def _milliseconds(label: "StrOrPromise") -> "models.BigIntegerField[int | None, int | None]":
     return models.BigIntegerField(label, null=True, blank=True)
 
 
@@ -122,7 +127,7 @@ class HourlyStatistic(models.Model):
 
     @classmethod
     def first_hour_kept(cls, using: str | None = None) -> int | None:
-        """Earlier hours are pruned. It counts from the newest, so a pipeline's pause loses none."""
+        """Where pruning stops. It counts back from the newest hour, so a pause loses none."""
         if (seconds := conf.options().KEEP_STATISTICS) is None:
             return None
         newest = cls.objects.using(using).aggregate(hour=models.Max("hour"))["hour"]

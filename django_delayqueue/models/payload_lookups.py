@@ -6,15 +6,20 @@ from functools import partial
 from typing import Any
 
 from django.db import NotSupportedError, models
+from django.db.backends.base.base import BaseDatabaseWrapper as Connection
 from django.db.models import lookups
 from django.db.models.fields import json as standard
+from django.db.models.sql.compiler import SQLCompiler
 
 from .. import _compat, db
 from ..db import json_values
-from ..db.json_values import Path, Sql
+from ..db.columns import Sql
+from ..db.json_values import Path
+
+Compiled = tuple[str, tuple[Any, ...]]
 
 
-def _located(value: Any, compiler: Any, connection: Any) -> tuple[Sql, Path]:
+def _located(value: Any, compiler: SQLCompiler, connection: Connection) -> tuple[Sql, Path]:
     """The SQL of the JSON document that an expression refers to, and the path within it."""
     if isinstance(value, standard.KeyTransform):
         sql, params, keys = value.preprocess_lhs(compiler, connection)
@@ -30,7 +35,7 @@ def _step(key: str) -> str | int:
         return key
 
 
-def _text(value: Any) -> str | None:
+def _text(value: object) -> str | None:
     """The JSON of a constant, or None for an expression that only the database can work out."""
     if isinstance(value, models.Value):
         return json.dumps(value.value) if _compat.is_json_value(value) else None
@@ -38,10 +43,12 @@ def _text(value: Any) -> str | None:
 
 
 class _ByValue:
+    """Replaces Django's comparison of texts with the vendor's comparison of values."""
+
     lhs: Any
     rhs: Any
 
-    def as_sql(self, compiler: Any, connection: Any) -> Any:
+    def as_sql(self, compiler: SQLCompiler, connection: Connection) -> Any:
         vendor = json_values.of(connection)
         if compared := self._compare(vendor, *_located(self.lhs, compiler, connection)):
             return compared[0], tuple(compared[1])
@@ -90,7 +97,7 @@ class KeyIn(_AmongValues, standard.KeyTransformIn): ...
 
 
 class _HasKeys:
-    def as_mysql(self: Any, compiler: Any, connection: Any) -> Any:
+    def as_mysql(self: Any, compiler: SQLCompiler, connection: Connection) -> Any:
         if template := json_values.of(connection).has_key:
             return self.as_sql(compiler, connection, template=template)
         return super().as_mysql(compiler, connection)  # type: ignore[misc]
@@ -106,7 +113,9 @@ class HasAnyKeys(_HasKeys, standard.HasAnyKeys): ...
 
 
 class _Containment:
-    def as_mysql(self: Any, compiler: Any, connection: Any) -> Any:
+    """Tries each spelling of the value, where JSON_CONTAINS tells them apart."""
+
+    def as_mysql(self: Any, compiler: SQLCompiler, connection: Connection) -> Any:
         if (text := _text(self.rhs)) is None:
             return self.as_sql(compiler, connection)
         tests = []
@@ -125,13 +134,15 @@ class ContainedBy(_Containment, standard.ContainedBy): ...
 
 
 class KeyText(standard.KeyTextTransform):
-    def as_mysql(self, compiler: Any, connection: Any) -> Any:
+    def as_mysql(self, compiler: SQLCompiler, connection: Connection) -> Compiled:
         # Not Django's own SQL, which on 5.2.0 uses `->>`. MySQL takes that only after a column.
         sql, params = Key(self.key_name, self.lhs).as_mysql(compiler, connection)
         return f"JSON_UNQUOTE({sql})", params
 
 
 class _OfText:
+    """Reads the field through our `KeyText`, in a lookup that compares text."""
+
     def __init__(self, key: Any, *args: Any) -> None:
         super().__init__(key, *args)  # type: ignore[call-arg]
         self.lhs: Any = KeyText(key.key_name, key.lhs)
@@ -166,13 +177,12 @@ def _by_name(*classes: Any) -> dict[str, Any]:
 
 
 class Key(standard.KeyTransform):
-    """A field of a payload, or a place in one of its lists."""
+    """A field of a payload, or an item of one of its lists."""
 
-    class_lookups = _by_name(
-        KeyExact, KeyIn, IExact, IContains, StartsWith, IStartsWith, EndsWith, IEndsWith
-    ) | _by_name(Regex, IRegex)
+    class_lookups = _by_name(KeyExact, KeyIn, IExact, IContains, Regex, IRegex)
+    class_lookups |= _by_name(StartsWith, IStartsWith, EndsWith, IEndsWith)
 
-    def as_mysql(self, compiler: Any, connection: Any) -> Any:
+    def as_mysql(self, compiler: SQLCompiler, connection: Connection) -> Compiled:
         if found := json_values.of(connection).extract(*_located(self, compiler, connection)):
             return found[0], tuple(found[1])
         return super().as_mysql(compiler, connection)
@@ -192,7 +202,9 @@ class PayloadAsJSON(models.Transform):
     lookup_name = "json"
     output_field = _ParsedPayload()
 
-    def as_sql(self, compiler: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
+    def as_sql(
+        self, compiler: SQLCompiler, connection: Connection, *args: Any, **kwargs: Any
+    ) -> Any:
         column: Any = self.lhs
         flag_field = column.target.model._meta.get_field("payloadIsJson")
         flag, flag_params = compiler.compile(flag_field.get_col(column.alias))

@@ -1,11 +1,11 @@
-"""Live messages by state, and what an operator can do to them."""
+"""Querysets of messages: by queue and by state, and what an operator can do to them."""
 
 from datetime import datetime
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from django.db import models, transaction
-from django.db.models import Q
+from django.db.models import Expression, Q
 from django.db.models.functions import Greatest, Least
 
 from .._compat import explicit_database
@@ -18,12 +18,19 @@ from ..exceptions import InvalidArgument
 from ..lifecycle import bulk, deleting, holds
 from ..lifecycle.exits import Removal
 
-# JOINED Querysets that know which database a queue lives in.
-
-Row = TypeVar("Row", bound=models.Model)
+M = TypeVar("M", bound=models.Model)
 
 
-class PrimaryQuerySet(models.QuerySet[Row]):
+def in_state(state: str) -> Q:
+    return states_at(clock.now_ms())[state]
+
+
+def _due_or_now(has_no_due_time: Q) -> Expression:
+    now = models.When(has_no_due_time, then=bigint(clock.now_ms()))
+    return models.Case(now, default=bigint("scheduledAt"))
+
+
+class PrimaryQuerySet(models.QuerySet[M]):
     """Reads where messages are written, since a replica would show a queue as it no longer is."""
 
     @property
@@ -31,7 +38,9 @@ class PrimaryQuerySet(models.QuerySet[Row]):
         return explicit_database(self) or database_of(None, self.model)
 
 
-class KindQuerySet(PrimaryQuerySet[Row]):
+class KindQuerySet(PrimaryQuerySet[M]):
+    """For live and archived messages alike."""
+
     def in_queue(self, queue: registry.QueueRef) -> Self:
         """The messages of this name, whichever serializer wrote them."""
         queue = registry.named(queue)
@@ -47,20 +56,8 @@ class KindQuerySet(PrimaryQuerySet[Row]):
         return self.filter(campaign=validation.campaign(name))
 
 
-M = TypeVar("M", bound=models.Model)
-
-
-def in_state(state: str) -> Q:
-    return states_at(clock.now_ms())[state]
-
-
-def _due_or_now(has_no_due_time: Q) -> Any:
-    now = models.When(has_no_due_time, then=bigint(clock.now_ms()))
-    return models.Case(now, default=bigint("scheduledAt"))
-
-
 class ClaimableQuerySet(PrimaryQuerySet[M]):
-    """Each message is in exactly one state. Actions pass over running ones unless forced."""
+    """Live rows by state, of which each has one. Actions pass over running ones unless forced."""
 
     def due(self) -> Self:
         """Ready for a consumer, which includes those whose lease has lapsed."""
@@ -110,11 +107,11 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
             self._unless_running(force),
             priority=validation.priority(priority),
             # The scheduledAt of a running message is its lease, and that is void now.
-            # A blocked one has to be placed in its group's line again, which a claim does.
+            # A blocked one has to be put in its group's line again, which a claim does.
             scheduledAt=_due_or_now(in_state("running") | in_state("blocked")),
         )
 
-    def _set_due_time(self, due_at: Any) -> int:
+    def _set_due_time(self, due_at: Expression) -> int:
         return bulk.change(self, scheduledAt=due_at)
 
     def _with_due_time(self, force: bool) -> Self:
@@ -126,6 +123,8 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
 
 
 class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[override]
+    """Live messages in a table of messages."""
+
     def held(self) -> Self:
         return self.filter(in_state("held"))
 
@@ -172,7 +171,7 @@ class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[ov
         _steer(self, "cancel")
         return bulk.act(self._unless_running(force), holds.cancel)
 
-    def _set_due_time(self, due_at: Any) -> int:
+    def _set_due_time(self, due_at: Expression) -> int:
         holds.refuse_past_expiry(self, due_at)  # before any chunk is changed
         return bulk.act(self, partial(holds.reschedule, due_at=due_at))
 
@@ -182,7 +181,7 @@ class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[ov
     acancel = async_twin(cancel)
 
 
-def _steer(rows: MessageQuerySet[Any], action: str) -> None:
+def _steer(rows: MessageQuerySet[M], action: str) -> None:
     from ..campaigns.steering import steer  # so that a process that only offers loads no campaigns
 
     steer(rows, action)

@@ -1,4 +1,4 @@
-"""Queue state on a table that a project already has."""
+"""`Queued`: queue state on a table that a project already has."""
 
 from datetime import datetime
 from typing import Any, Self, TypeVar
@@ -23,7 +23,7 @@ POLL_INDEX = ["priority", "scheduledAt"]
 
 
 class QueuedQuerySet(ClaimableQuerySet[M]):
-    """What `queue.messages` gives for such a table."""
+    """The rows of a `Queued` model, as `queue.messages` gives them."""
 
     def unattempted(self) -> Self:
         return self.filter(lastOutcome=Queued.LastOutcome.UNATTEMPTED)
@@ -64,12 +64,6 @@ class QueuedQuerySet(ClaimableQuerySet[M]):
     aunschedule = async_twin(unschedule)
 
 
-def queued_rows(model: type[models.Model]) -> QueuedQuerySet[Any]:
-    """All the rows of a `Queued` model, in its queue's database."""
-    store = Store.of(registry.queue_on(model))
-    return QueuedQuerySet[Any](store.model, using=store.using)
-
-
 class Queued(Claimable):
     """Makes each row of a model a message that is never deleted. Declare `Queue(model=...)` too."""
 
@@ -92,7 +86,7 @@ class Queued(Claimable):
 
     @property
     def next_attempt_at(self) -> datetime | None:
-        """None while it runs, and when nothing is scheduled."""
+        """When it is next due. None while it runs, and when nothing is scheduled."""
         return None if self.is_running else self.scheduledAt
 
     @alters_data
@@ -114,7 +108,7 @@ class Queued(Claimable):
 
     @alters_data
     def prioritize(self, priority: int) -> bool:
-        """Returns False, and changes nothing, if it is running."""
+        """Change its priority. Returns False, and changes nothing, if it is running."""
         changed = self._own_row().prioritize(priority)
         self._refresh_queue_state()
         return bool(changed)
@@ -139,7 +133,7 @@ class Queued(Claimable):
         super().refresh_from_db(*args, **kwargs)
         self._queue_state_of = self.pk
 
-    def _own_row(self) -> QueuedQuerySet[Any]:
+    def _own_row(self) -> "QueuedQuerySet[Queued]":
         if self._state.adding:
             raise InvalidArgument(f"Save this {self._meta.verbose_name} before scheduling it.")
         return queued_rows(type(self)).filter(pk=self.pk)
@@ -148,13 +142,19 @@ class Queued(Claimable):
         self.refresh_from_db(using=self._own_row().db, fields=list(_COLUMNS))
 
 
+def queued_rows(model: type[models.Model]) -> QueuedQuerySet[Any]:
+    """All the rows of a `Queued` model, in its queue's database."""
+    store = Store.of(registry.queue_on(model))
+    return QueuedQuerySet[Any](store.model, using=store.using)
+
+
 _COLUMNS = {field.name for field in Queued._meta.fields}
 # save() writes every column, so a stale instance would undo a claim or revive finished work.
 _compat.exclude_from_updates(Queued, _COLUMNS)
 
 
 def _start_a_copy_afresh(row: Queued) -> None:
-    """Or it would be sent though nobody scheduled it, or pass for sent though it never was."""
+    """Reset a copied row's queue state, or it would be sent unasked, or pass for sent."""
     if getattr(row, "_queue_state_of", row.pk) != row.pk:
         for field in Queued._meta.fields:
             if field.name != "priority":
@@ -165,7 +165,7 @@ _compat.call_before_saving(Queued, _start_a_copy_afresh)
 
 
 @receiver(class_prepared)
-def _add_poll_index(sender: type[models.Model], **kwargs: Any) -> None:
+def _add_poll_index(sender: type[models.Model], **kwargs: object) -> None:
     # Not in Meta, because an existing model's own Meta would silently replace it.
     meta = sender._meta
     has_columns = issubclass(sender, Queued) and meta.get_field("scheduledAt") in meta.local_fields

@@ -1,3 +1,5 @@
+"""Schedules that are stored as rows, and the shared state of those that are declared in code."""
+
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from copy import copy
@@ -15,6 +17,7 @@ from django.utils.translation import gettext_lazy as _
 
 from .._compat import explicit_database
 from ..core import clock, registry, validation
+from ..core.utils import alters_data
 from ..cron import editing
 from ..cron.checking import (
     DEFINITION,
@@ -35,7 +38,10 @@ from ..exceptions import DelayQueueError, InvalidArgument
 from .fields import EpochField, ExactCharField, JSONValueField, QueueNameField, UnicodeTextField
 from .querysets import PrimaryQuerySet
 
-# JOINED The ORM's bulk writes, which skip `save()` but have to move the next run all the same.
+if TYPE_CHECKING:
+    _DurationBase = models.DurationField[Any, Any]
+else:
+    _DurationBase = models.DurationField
 
 M = TypeVar("M", bound=Model)
 
@@ -43,11 +49,14 @@ ROWS_AT_A_TIME = 500
 
 
 class StoredScheduleQuerySet(PrimaryQuerySet[M]):
+    """Has the ORM's bulk writes move the next run, though they skip `save()`."""
+
     def in_queue(self, queue: registry.QueueRef) -> Self:
         """This queue's schedules, in the database that it is in."""
         store = Store.of(queue)
         return self.filter(queue=store.queue.name).using(explicit_database(self) or store.using)
 
+    @alters_data
     def update(self, **values: Any) -> int:
         if read_only := PROGRESS.intersection(values):
             raise InvalidArgument(f"A stored schedule's {min(read_only)} is read-only.")
@@ -66,12 +75,11 @@ class StoredScheduleQuerySet(PrimaryQuerySet[M]):
                     count += PrimaryQuerySet.update(self.filter(pk__in=ids), **values)
         return count
 
-    update.alters_data = True  # type: ignore[attr-defined]
-
+    @alters_data
     def bulk_update(
         self, objs: Iterable[M], fields: Iterable[str], batch_size: int | None = None
     ) -> int:
-        """Django's calls `update()`, but with the values hidden in expressions."""
+        """Check the values first, since Django hides them in expressions for `update()`."""
         rows: list[Any] = list(objs)
         names = list(fields)
         edited = DEFINITION.intersection(names)
@@ -82,8 +90,7 @@ class StoredScheduleQuerySet(PrimaryQuerySet[M]):
             require_valid_values({name: getattr(row, name) for name in edited})
         return super().bulk_update(rows, names, batch_size)
 
-    bulk_update.alters_data = True  # type: ignore[attr-defined]
-
+    @alters_data
     def bulk_create(self, objs: Iterable[M], *args: Any, **kwargs: Any) -> list[M]:
         rows: list[Any] = list(objs)
         for row in rows:
@@ -98,33 +105,27 @@ class StoredScheduleQuerySet(PrimaryQuerySet[M]):
                     super().bulk_create(part, *args, **kwargs)
         return rows
 
-    bulk_create.alters_data = True  # type: ignore[attr-defined]
-
-
-# JOINED Columns of a stored schedule that take, in a lookup too, whatever `save()` takes.
-
-if TYPE_CHECKING:
-    _DurationBase = models.DurationField[Any, Any]
-else:
-    _DurationBase = models.DurationField
-
 
 class TaskPathField(ExactCharField):
-    def get_prep_value(self, value: Any) -> Any:
+    """A task's dotted path. A lookup takes the task itself too, as `save()` does."""
+
+    def get_prep_value(self, value: object) -> object:
         return super().get_prep_value(value and plain("task", value))
 
     def deconstruct(self) -> Any:
-        """The column is that of the base class, so migrations name that."""
+        """Have migrations name the base class, whose column this is."""
         name, _, args, kwargs = super().deconstruct()
         return name, "django_delayqueue.models.fields.ExactCharField", args, kwargs
 
 
 class PeriodField(_DurationBase):
-    def get_prep_value(self, value: Any) -> Any:
+    """A duration. A lookup takes whatever `save()` takes."""
+
+    def get_prep_value(self, value: object) -> object:
         return self.to_python(plain("every", super().get_prep_value(value)))
 
     def deconstruct(self) -> Any:
-        """The column is that of the base class, so migrations name that."""
+        """Have migrations name the base class, whose column this is."""
         name, _, args, kwargs = super().deconstruct()
         return name, "django.db.models.DurationField", args, kwargs
 
@@ -201,7 +202,7 @@ class StoredSchedule(models.Model):
         update_fields: Iterable[str] | None = None,
         **options: Any,
     ) -> None:
-        """Raises ValidationError if the edit would leave it unable to run."""
+        """Save it and move its next run. Raises ValidationError if it would be unable to run."""
         editing.tidy(self)
         using = using or self._database()
         saved = None if update_fields is None else set(update_fields)
@@ -214,7 +215,7 @@ class StoredSchedule(models.Model):
             super().save(using=using, update_fields=saved and saved | PROGRESS, **options)
 
     def clean_fields(self, exclude: Collection[str] | None = None) -> None:
-        """Here and not in `clean`, which cannot tell which fields a form has."""
+        """Check the whole schedule. `clean` could not tell which fields a form has."""
         editing.tidy(self)
         errors: dict[str, Any] = {}
         try:
@@ -265,8 +266,8 @@ class StoredSchedule(models.Model):
 
 
 @receiver(pre_save, sender=StoredSchedule)
-def _follow_fixture(instance: StoredSchedule, raw: bool, using: str, **kwargs: Any) -> None:
-    """`loaddata` does not call `save()`. It checks nothing, so that any dump can be restored."""
+def _follow_fixture(instance: StoredSchedule, raw: bool, using: str, **kwargs: object) -> None:
+    """Plan the next run of a row from `loaddata`. It checks nothing, so that any dump loads."""
     if raw:
         editing.tidy(instance)
         with editing.edit_transaction(using):

@@ -1,4 +1,4 @@
-"""What all the consumers of a queue must agree on."""
+"""What all the consumers of a queue must agree on: pauses, permits, key leases and heartbeats."""
 
 from typing import Self
 
@@ -13,7 +13,7 @@ from .querysets import PrimaryQuerySet
 
 
 class QueueState(models.Model):
-    """Created when a queue is first paused or limited. Claims under a limit or groups lock it."""
+    """A queue's pause, and the row that claims lock under a limit or groups. Made on demand."""
 
     name = ExactCharField(_("name"), max_length=validation.MAX_KIND_LENGTH, primary_key=True)
     paused = models.BooleanField(_("paused"), default=False, db_default=False)
@@ -74,7 +74,7 @@ class KeyLease(models.Model):
 class GroupPermit(models.Model):
     """Something that a group's blocked messages wait for, until it expires or is handed back.
 
-    `lifecycle.groups.permits` lists the sorts. A group that waits for nothing has no row here.
+    `groups.permits` lists the sorts. A group that waits for nothing has no row here.
     """
 
     holder = ExactCharField(max_length=150, primary_key=True)

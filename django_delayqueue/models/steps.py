@@ -1,4 +1,4 @@
-"""What workflows store beside their messages. `lifecycle.steps` reads and writes it."""
+"""What workflows store beside their messages. `steps` reads and writes it."""
 
 from django.db import models
 
@@ -9,7 +9,7 @@ ID_LENGTH = 32
 
 
 class OfWorkflow(models.Model):
-    """It belongs to the message, live or archived, that has this key and this `workflow`."""
+    """A row that belongs to the message, live or archived, with this key and this `workflow`."""
 
     workflow = ExactCharField(max_length=ID_LENGTH)
     table = ExactCharField(max_length=200)

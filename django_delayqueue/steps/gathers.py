@@ -11,6 +11,7 @@ from django.db.models import Case, OuterRef, Q, QuerySet, Subquery, When
 from django.db.models.functions import Substr
 
 from ..db import Table, app_models
+from ..db.base.table import Lock
 from ..db.columns import chunks, text_refs
 from ..db.store import Store
 from ..lifecycle.exits import Exits, is_archived
@@ -74,8 +75,7 @@ def table(store: Store) -> Table:
     return store.related_sql(app_models.Gather)
 
 
-def read(store: Store, ids: Iterable[str], *, lock: str | None = None) -> dict[str, Gather]:
-    """`lock` is None, "wait" or "skip"."""
+def read(store: Store, ids: Iterable[str], *, lock: Lock = None) -> dict[str, Gather]:
     sql = table(store)
     rows = sql.select(store.kind, text_refs(ids), sql.listed(Gather._fields), lock=lock)
     return {gather.id: gather for gather in map(Gather._make, rows)}

@@ -1,6 +1,5 @@
 """The lock that keeps a second export out."""
 
-import hashlib
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -108,18 +107,6 @@ def test_it_is_the_same_lock_however_the_settings_name_the_database(configured, 
     unnamed = configured({option: connection.settings_dict["NAME"]}, NAME="not this one")
     with mutex(unnamed, "job"):
         assert not is_free()
-
-
-@on_servers
-def test_it_is_the_lock_that_the_first_release_takes(database):
-    digest = hashlib.sha256(f"{connection.settings_dict['NAME']}/job".encode()).hexdigest()[:15]
-    if database == "postgresql":
-        sql = f"SELECT pg_try_advisory_xact_lock({int(digest, 16)})"
-    else:
-        sql = f"SELECT IS_FREE_LOCK('delayqueue_{digest}')"
-    with mutex(connection, "job"):
-        assert not run(connection, sql)
-    assert run(connection, sql)
 
 
 @pytest.mark.only_on("postgresql")

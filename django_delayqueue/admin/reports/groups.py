@@ -119,7 +119,7 @@ class GroupsPage:
             if url:
                 queue, using = front.queue_name, alias_of(front)
                 cells = {"front": front, "front_url": url, "next": display.when(front.scheduledAt)}
-                rows.append(self._group(queue, using, front.group) | cells)
+                rows.append(self._group(queue, using, str(front.group)) | cells)
         return {"rows": rows, "left_out": len(found) - len(fronts), "is_partial": is_partial}
 
     def _largest(self, stores: Sequence[Store]) -> Context:

@@ -1,4 +1,4 @@
-"""Taking due rows."""
+"""The statements of a claim: seeing what is due, reading groups' lines, and taking rows."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -6,14 +6,17 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from django.db import transaction
-from django.db.models import Expression, Q, QuerySet
+from django.db.models import Expression, Model, Q, QuerySet
 
-from ..columns import CLAIMED, ClaimQuery, NextDue, Peek, RowRef, chunks
-from .sql import Sql
+from ..columns import CLAIMED, ClaimQuery, Id, NextDue, Peek, RawRow, RowRef, Sql, chunks
 from .table import Changes, Table
 
 # A claim carries payloads up to this size, so that a full batch fits in memory whatever it holds.
 INLINE_BYTES = 8 * 1024
+# SQLite allows 500 SELECTs in one statement.
+LOOKUPS_PER_STATEMENT = 300
+ABOVE_EVERY_PRIORITY = 2**15
+PAUSED = "delayed_queue_state WHERE paused"
 
 
 class Blank(Expression):
@@ -23,11 +26,13 @@ class Blank(Expression):
         super().__init__()
         self.name = name
 
-    def as_sql(self, compiler: Any, connection: Any) -> Sql:  # type: ignore[override]
+    def as_sql(self, compiler: object, connection: object) -> Sql:  # type: ignore[override]
         return "%s", [self]
 
 
 class Claimer:
+    """Locks due rows, and stamps them with a lease."""
+
     limit_sql = "LIMIT %s"
     byte_length = "LENGTH"
 
@@ -35,21 +40,21 @@ class Claimer:
         self.table = table
         self._compiled: dict[bool, Sql] = {}
 
-    def claim(self, query: ClaimQuery, stamp: Changes) -> Sequence[Any]:
+    def claim(self, query: ClaimQuery, stamp: Changes) -> Sequence[RawRow]:
         """Stamp the wanted rows, and return their `claimed_columns`."""
         with self.table.transaction():
             rows = self.lock_due(query)
             self.stamp(query.kind, [RowRef(row[0], row[1], None) for row in rows], stamp)
         return rows
 
-    def lock_due(self, query: ClaimQuery) -> Sequence[Any]:
-        """The first half of `claim`, for a caller that chooses among the rows."""
+    def lock_due(self, query: ClaimQuery) -> Sequence[RawRow]:
+        """Lock the wanted rows: the first half of `claim`, for a caller that chooses among them."""
         if query.where is None:
             return self.table.fetch(*self._due(query))
         return self._lock_matching(query)
 
     def stamp(self, kind: str, locked: Sequence[RowRef], stamp: Changes) -> None:
-        """The second half."""
+        """Count an attempt of each locked row, and write its lease: the second half."""
         for part in chunks(locked, self.table.rows_per_write):
             changes, params = self._stamp(stamp, part)
             address, address_params = self.table.address(kind, part)
@@ -91,8 +96,8 @@ class Claimer:
             read["lapseCount"] = self._lapses
         return ", ".join([f"{table.name}.{table.pk}", *read.values()])
 
-    def _due_rows(self, query: ClaimQuery) -> QuerySet[Any]:
-        rows = QuerySet[Any](self.table.model, using=self.table.connection.alias).filter(
+    def _due_rows(self, query: ClaimQuery) -> QuerySet[Model]:
+        rows = QuerySet[Model](self.table.model, using=self.table.connection.alias).filter(
             query.where or Q(),
             Q(**self.table.shape.of_kind(query.kind)),
             Q(lockUuid__isnull=True) | Q(scheduledAt__lte=query.lapsed_before),
@@ -124,12 +129,12 @@ class Claimer:
         before, _, after = sql.rpartition("LIMIT 1")
         return before + self.limit_sql + after, params
 
-    def _lock_matching(self, query: ClaimQuery) -> list[Any]:
+    def _lock_matching(self, query: ClaimQuery) -> list[RawRow]:
         # InnoDB would lock every row that a filter passes over. So look first, then lock.
         table, matching = self.table, self._due_rows(query)
         columns = self.claimed_columns(stamped=False, payloads=query.payloads)
-        rows: list[Any] = []
-        tried: list[Any] = []
+        rows: list[RawRow] = []
+        tried: list[Id] = []
         while len(rows) < query.limit:
             most = min(query.limit - len(rows), table.rows_per_write)
             seen = table.refs(matching.exclude(pk__in=tried)[:most])
@@ -141,13 +146,9 @@ class Claimer:
         return rows
 
 
-# JOINED Finding out what is due, and what comes next, without locking anything.
-
-ABOVE_EVERY_PRIORITY = 2**15
-PAUSED = "delayed_queue_state WHERE paused"
-
-
 class DueIndex:
+    """Reads from the poll index what is due and what comes next, without locking anything."""
+
     def __init__(self, table: Table) -> None:
         self.table = table
 
@@ -168,7 +169,7 @@ class DueIndex:
         fronts = self._fronts([kind])
         return {level: at for _, level, at in fronts if level is not None}
 
-    def _fronts(self, kinds: Sequence[str]) -> Sequence[Any]:
+    def _fronts(self, kinds: Sequence[str]) -> Sequence[RawRow]:
         """Rows of kind, priority and first due time, and the name alone of each paused queue."""
         raise NotImplementedError
 
@@ -182,21 +183,18 @@ class DueIndex:
         return [kind for (kind,) in self.table.fetch(self.table.sql(sql))]
 
 
-# JOINED Reading the ends of groups' lines, without locking anything.
-
-# SQLite allows 500 SELECTs in one statement.
-LOOKUPS_PER_STATEMENT = 300
-
-
 class Positions(NamedTuple):
     """A range of `groupPosition`, with both its ends."""
 
     low: int
     high: int
 
+    def covers(self, position: int) -> bool:
+        return self.low <= position <= self.high
+
 
 class InLine(NamedTuple):
-    """What decides whose turn it is, of a row in a group."""
+    """The columns of a row in a group that decide whose turn it is."""
 
     id: int
     pKey: str
@@ -223,21 +221,23 @@ class Probe(NamedTuple):
 
 
 class GroupIndex:
+    """Reads the ends of groups' lines, without locking anything."""
+
     def __init__(self, table: Table) -> None:
         self.table = table
 
     def read(self, kinds: Sequence[str], groups: Sequence[str], probe: Probe) -> list[InLine]:
-        """In no order, with one index lookup for each kind, group and range."""
+        """Read the rows in no order, with one index lookup for each kind, group and range."""
         return [tuple.__new__(InLine, row) for row in self._read(kinds, groups, probe)]
 
     @cached_property
     def columns(self) -> str:
-        """Those of an `InLine`."""
+        """The columns of an `InLine`, as SQL."""
         return ", ".join([self.table.column[name] for name in InLine._fields])
 
-    def _read(self, kinds: Sequence[str], groups: Sequence[str], probe: Probe) -> Sequence[Any]:
+    def _read(self, kinds: Sequence[str], groups: Sequence[str], probe: Probe) -> Sequence[RawRow]:
         lookup = f"SELECT * FROM ({self._lookup('%s', probe)}) found"
-        rows: list[Any] = []
+        rows: list[RawRow] = []
         # All of one group in one statement, so that it is seen at one moment.
         most = max(LOOKUPS_PER_STATEMENT // (len(kinds) * len(probe.ranges)), 1)
         for part in chunks(groups, most):
@@ -249,7 +249,7 @@ class GroupIndex:
         return rows
 
     def _lookup(self, group: str, probe: Probe) -> str:
-        """Its parameters are the kind, any in `group`, and the two ends of a range."""
+        """One lookup. Its parameters are the kind, any in `group`, and the ends of a range."""
         direction = "DESC" if probe.from_back else "ASC"
         # A delayed row from a plain INSERT has no position until it is due, and is left out.
         # Adding 0 keeps a planner from looking for an index for these conditions.

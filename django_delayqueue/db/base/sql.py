@@ -10,14 +10,12 @@ from weakref import WeakSet
 from django.core.exceptions import EmptyResultSet
 from django.db import transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import Field, Model, QuerySet
+from django.db.models import Model, QuerySet
 from django.db.models.sql import Query
 
 from ..._compat import blocks_from_testcase
-from ..columns import PerRow, RowRef, shape_of
+from ..columns import AnyField, Id, PerRow, RawRow, RowRef, Sql, shape_of
 from .server import Server
-
-Sql = tuple[str, list[Any]]
 
 # A transaction of ours may sit idle for as long as its queue's lease, within these bounds.
 SHORTEST_IDLE_MS, LONGEST_IDLE_MS = 1000, 30_000
@@ -25,23 +23,27 @@ SHORTEST_IDLE_MS, LONGEST_IDLE_MS = 1000, 30_000
 _in_our_transaction: WeakSet[BaseDatabaseWrapper] = WeakSet()
 
 
-def marks(values: Sequence[Any], mark: str = "%s") -> str:
+def marks(values: Sequence[object], mark: str = "%s") -> str:
+    """A placeholder for each value, with commas between."""
     return ", ".join([mark] * len(values))
 
 
 def in_transaction(connection: BaseDatabaseWrapper) -> bool:
+    """Whether a transaction is open. It does not connect to find out."""
     if connection.connection is None:
         return connection.in_atomic_block or not connection.settings_dict["AUTOCOMMIT"]
     return not connection.autocommit
 
 
 def in_callers_transaction(connection: BaseDatabaseWrapper) -> bool:
-    """In one that the project began, as in a view, and that may keep its locks for a long time."""
+    """Whether the open transaction is the project's, as in a view, and so may hold locks long."""
     is_ours = connection in _in_our_transaction or any(blocks_from_testcase(connection))
     return in_transaction(connection) and not is_ours
 
 
 class SqlWriter:
+    """Builds and runs SQL on one model's table, over one connection."""
+
     def __init__(self, server: Server, model: type[Model], lease_ms: int | None) -> None:
         self.server = server
         self.connection = connection = server.connection
@@ -49,7 +51,7 @@ class SqlWriter:
         self.model = model
         self.quote = connection.ops.quote_name
         self.name = self.quote(model._meta.db_table)
-        self.fields: dict[str, Field[Any, Any]] = {
+        self.fields: dict[str, AnyField] = {
             field.name: field for field in model._meta.concrete_fields
         }
         self.column = {name: self.quote(str(field.column)) for name, field in self.fields.items()}
@@ -64,10 +66,10 @@ class SqlWriter:
         """A message's column with its table's name, or NULL if this shape of table lacks it."""
         return f"{self.name}.{self.column[name]}" if name in self.shape.column_names else "NULL"
 
-    def fetch(self, sql: str, params: Sequence[Any] = ()) -> Sequence[Any]:
+    def fetch(self, sql: str, params: Sequence[Any] = ()) -> Sequence[RawRow]:
         with self.connection.cursor() as cursor, self.connection.wrap_database_errors:
             cursor.execute(sql, params)
-            rows: Sequence[Any] = cursor.cursor.fetchall()
+            rows: Sequence[RawRow] = cursor.cursor.fetchall()
             return rows
 
     def execute(self, sql: str, params: Sequence[Any] = ()) -> None:
@@ -105,9 +107,11 @@ class SqlWriter:
         return self.name
 
     def address(self, kind: str, refs: Sequence[RowRef]) -> Sql:
+        """The condition that picks these rows, by the key that the table is stored under."""
         return self.among([ref.id for ref in refs])
 
-    def among(self, ids: Sequence[Any]) -> Sql:
+    def among(self, ids: Sequence[Id]) -> Sql:
+        """The condition that a row has one of these ids."""
         return f"{self.pk} IN ({marks(ids)})", list(ids)
 
     def fenced(self, kind: str, refs: Sequence[RowRef]) -> Sql:
@@ -115,20 +119,21 @@ class SqlWriter:
         sql, params = self.address(kind, refs)
         if refs[0].token is None:
             return sql, params
-        tokens: Any = refs[0].token
+        tokens: object = refs[0].token
         if len(set(map(attrgetter("token"), refs))) > 1:
             tokens = PerRow({ref.id: ref.token for ref in refs})
         token, more = self.value(self.fields["lockUuid"], tokens, refs)
         return f"{sql} AND {self.column['lockUuid']} = {token}", params + more
 
-    def mark(self, field: "Field[Any, Any]") -> str:
+    def mark(self, field: AnyField) -> str:
+        """The placeholder for a field's value."""
         return "%s"
 
-    def constant(self, field: "Field[Any, Any]", value: Any) -> Sql:
+    def constant(self, field: AnyField, value: object) -> Sql:
         return self.mark(field), [value]
 
-    def value(self, field: "Field[Any, Any]", value: Any, refs: Sequence[RowRef]) -> Sql:
-        """SQL for a constant, an `PerRow`, or one of Django's expressions."""
+    def value(self, field: AnyField, value: Any, refs: Sequence[RowRef]) -> Sql:
+        """SQL for a constant, a `PerRow`, or one of Django's expressions."""
         if isinstance(value, PerRow):
             return self._each(field, value, refs)
         if not hasattr(value, "resolve_expression"):
@@ -138,8 +143,8 @@ class SqlWriter:
         sql, params = query.get_compiler(connection=self.connection).compile(resolved)
         return sql, list(params)
 
-    def _each(self, field: "Field[Any, Any]", each: PerRow, refs: Sequence[RowRef]) -> Sql:
-        sharing: defaultdict[Any, list[Any]] = defaultdict(list)
+    def _each(self, field: AnyField, each: PerRow, refs: Sequence[RowRef]) -> Sql:
+        sharing: defaultdict[object, list[Id]] = defaultdict(list)
         for ref in refs:
             sharing[each[ref.id]].append(ref.id)
         last, last_params = self.constant(field, sharing.popitem()[0])
@@ -150,7 +155,7 @@ class SqlWriter:
             params += when_params + then_params
         return f"CASE {cases}ELSE {last} END" if cases else last, params + last_params
 
-    def compile(self, rows: QuerySet[Any], columns: str) -> Sql:
+    def compile(self, rows: QuerySet[Model], columns: str) -> Sql:
         """Select `columns`, which skip Django's converters, from the rows of a queryset."""
         compiler = rows.values_list("lockUuid").query.get_compiler(connection=self.connection)
         try:

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
-from django.db.models import Field, Model, QuerySet
+from django.db.models import Model, QuerySet
 
-from ..columns import PerRow, RowRef, chunks
-from .sql import Sql, SqlWriter, marks
+from ..columns import AnyField, Id, PerRow, RawRow, RowRef, Sql, chunks
+from .sql import SqlWriter, marks
 
 Changes = Mapping[str, Any]
+Lock = Literal["wait", "skip"] | None
+"""Whether to lock rows, and what to do about one that another transaction has locked."""
 Statement = Callable[[Sequence[RowRef]], Sql]
 
 
@@ -23,47 +25,48 @@ class Save(NamedTuple):
 
 
 class Table(SqlWriter):
+    """The statements on given rows.
+
+    Writes return the ids of the rows that they reached. Without `wait`, they pass over a row that
+    another transaction has locked.
+    """
+
     rows_per_write = 500
     json_as_text = "{}"
 
-    def refs(self, rows: QuerySet[Any]) -> list[RowRef]:
+    def refs(self, rows: QuerySet[Model]) -> list[RowRef]:
         """The rows of a queryset, in its order, with no tokens."""
         found = self.fetch(*self.compile(rows, self._ref_columns))
         return [self._ref(*row) for row in dict.fromkeys(found)]  # a join may repeat a row
 
-    def refs_among(self, rows: QuerySet[Any], ids: Collection[Any]) -> list[RowRef]:
+    def refs_among(self, rows: QuerySet[Model], ids: Collection[Id]) -> list[RowRef]:
         """Those rows of a queryset that have one of these ids."""
         return self.refs(rows.filter(pk__in=ids).order_by())
-
-    def lock_anew(self, kind: str, refs: Sequence[RowRef], *, wait: bool = True) -> list[RowRef]:
-        """Lock the rows, and return those that were locked as they are now, with no tokens."""
-        found = self.select(kind, refs, self._ref_columns, lock="wait" if wait else "skip")
-        return [self._ref(*row) for row in found]
 
     @cached_property
     def _ref_columns(self) -> str:
         others = map(self.qualified, ("pKey", "group", "workflow"))
         return ", ".join([f"{self.name}.{self.pk}", *others])
 
-    def _ref(self, id: Any, key: str | None, group: str | None, workflow: str | None) -> RowRef:
+    def _ref(self, id: Id, key: str | None, group: str | None, workflow: str | None) -> RowRef:
         return RowRef(id, key or self.key_of(id), None, group=group, workflow=workflow)
 
-    def key_of(self, id: Any) -> str:
+    def key_of(self, id: Id) -> str:
         """What stands in for the key in a table that has none."""
         return str(self.model._meta.pk.to_python(id))
 
     def select(
-        self, kind: str, refs: Sequence[RowRef], columns: str, *, lock: str | None = None
+        self, kind: str, refs: Sequence[RowRef], columns: str, *, lock: Lock = None
     ) -> list[Any]:
-        """`lock` is None, "wait" or "skip"."""
-        rows: list[Any] = []
+        """Read some columns, given as SQL, of these rows."""
+        rows: list[RawRow] = []
         for part in chunks(self._in_lock_order(refs), self.rows_per_write):
             fenced, params = self.fenced(kind, part)
             sql = f"SELECT {columns} FROM {self.addressed()} WHERE {fenced}{self._locking(lock)}"
             rows += self.fetch(sql, params)
         return rows
 
-    def read(self, kind: str, refs: Sequence[RowRef], name: str) -> dict[Any, Any]:
+    def read(self, kind: str, refs: Sequence[RowRef], name: str) -> dict[Id, Any]:
         """One column, by id. JSON comes as text."""
         column = self.column[name]
         if self.fields[name].get_internal_type() == "JSONField":
@@ -74,27 +77,27 @@ class Table(SqlWriter):
         self,
         columns: Sequence[str],
         by: str,
-        values: Sequence[Any],
+        values: Sequence[object],
         *,
         lock: bool = False,
-        **same: Any,
-    ) -> list[Any]:
+        **same: object,
+    ) -> list[RawRow]:
         """Rows whose column `by` has one of many values, at a fraction of the ORM's cost."""
-        rows: list[Any] = []
+        rows: list[RawRow] = []
         for part in chunks(values, self.rows_per_write):
             rows += self.fetch(*self.finding(self.listed(columns), by, part, same, lock=lock))
         return rows
 
     def finding(
-        self, columns: str, by: str, values: Sequence[Any], same: Changes, *, lock: bool = False
+        self, columns: str, by: str, values: Sequence[object], same: Changes, *, lock: bool = False
     ) -> Sql:
-        """One of `find`'s statements."""
+        """Build one of `find`'s statements."""
         among, params = self.one_of(self.fields[by], values)
         matches = " AND ".join([among, *[f"{self.column[name]} = %s" for name in same]])
         sql = f"SELECT {columns} FROM {self.name} WHERE {matches}"
         return sql + self._locking("wait" if lock else None), [*params, *same.values()]
 
-    def insert(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    def insert(self, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         for part in chunks(rows, self.rows_per_write, _text_bytes):
             source, params = self.values_of(columns, part)
             self.execute(f"INSERT INTO {self.name} ({self.listed(columns)}) {source}", params)
@@ -102,23 +105,22 @@ class Table(SqlWriter):
     def listed(self, columns: Iterable[str]) -> str:
         return ", ".join([self.column[name] for name in columns])
 
-    def one_of(self, field: "Field[Any, Any]", values: Sequence[Any]) -> Sql:
+    def one_of(self, field: AnyField, values: Sequence[object]) -> Sql:
         return f"{self.column[field.name]} IN ({marks(values)})", list(values)
 
-    def values_of(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Sql:
+    def values_of(self, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Sql:
         tuples = marks(rows, f"({marks(columns)})")
         return f"VALUES {tuples}", [value for row in rows for value in row]
 
-    def lock(self, kind: str, refs: Sequence[RowRef], *, wait: bool = True) -> set[Any]:
-        """Return the ids of the rows that were locked."""
-        lock = "wait" if wait else "skip"
-        return {id for (id,) in self.select(kind, refs, self.pk, lock=lock)}
+    def lock(self, kind: str, refs: Sequence[RowRef], *, wait: bool = True) -> set[Id]:
+        """Lock the rows, and return the ids of those that were locked."""
+        return {id for (id,) in self.select(kind, refs, self.pk, lock="wait" if wait else "skip")}
 
-    def lock_keys(self, kind: str, keys: Sequence[str]) -> set[Any]:
-        """The same, for rows whose ids are not known yet. The keys must be sorted."""
+    def lock_keys(self, kind: str, keys: Sequence[str]) -> set[Id]:
+        """Lock the rows that have these keys, which must be sorted, and return their ids."""
         return {id for (id,) in self.find(("id",), "pKey", keys, lock=True, pKind=kind)}
 
-    def _locking(self, lock: str | None) -> str:
+    def _locking(self, lock: Lock) -> str:
         if lock is None or not self.connection.features.has_select_for_update:
             return ""
         return " FOR UPDATE SKIP LOCKED" if lock == "skip" else " FOR UPDATE"
@@ -128,11 +130,8 @@ class Table(SqlWriter):
 
     def update(
         self, kind: str, refs: Sequence[RowRef], changes: Changes, *, wait: bool = True
-    ) -> set[Any]:
-        """Return the ids of the rows that were changed.
-
-        Here and below, without `wait` a row that another transaction has locked is passed over.
-        """
+    ) -> set[Id]:
+        """Change the rows. A value is a constant, a `PerRow` or an expression."""
         statement = partial(self._update, changes)
         return self._in_parts(refs, changes, wait, lambda p: self._write(kind, p, statement, wait))
 
@@ -146,14 +145,14 @@ class Table(SqlWriter):
         return is_found
 
     def save(self, row: Changes, is_new: bool) -> None:
-        """For a table that is addressed by its `id` alone."""
+        """Insert or update one row of a table that is addressed by its `id` alone."""
         if is_new:
             self.insert(list(row), [list(row.values())])
         else:
             changes = {name: value for name, value in row.items() if name != "id"}
             self.update("", [RowRef(row["id"], row["id"], None)], changes)
 
-    def delete(self, kind: str, refs: Sequence[RowRef], *, wait: bool = True) -> set[Any]:
+    def delete(self, kind: str, refs: Sequence[RowRef], *, wait: bool = True) -> set[Id]:
         return self._in_parts(refs, {}, wait, lambda p: self._write(kind, p, self._delete, wait))
 
     def archive(
@@ -164,16 +163,14 @@ class Table(SqlWriter):
         changes: Changes,
         *,
         wait: bool = True,
-    ) -> set[Any]:
+    ) -> set[Id]:
         """Move rows to the `archive` table, with `changes`."""
+        names = [field.name for field in archive._meta.concrete_fields if not field.primary_key]
+        shared = [name for name in names if name in self.shape.column_names]
 
         def copy(part: Sequence[RowRef]) -> Sql:
             changed, params = self._values(archive, changes, part)
-            shared = [
-                field.name for field in archive._meta.concrete_fields if not field.primary_key
-            ]
-            values = {name: self.column[name] for name in shared if name in self.shape.column_names}
-            values = {name: values[name] for name in values if name not in changed} | changed
+            values = {name: self.column[name] for name in shared if name not in changed} | changed
             return (
                 f"INSERT INTO {self.quote(archive._meta.db_table)} "
                 f"({', '.join(map(self.quote, values))}) SELECT {', '.join(values.values())}"
@@ -185,7 +182,7 @@ class Table(SqlWriter):
         """Bring the statistics up to date, on a database whose planner depends on them."""
 
     def analyse_if_underestimated(self) -> bool:
-        """For a database whose statements cannot be told which index to use."""
+        """Analyse a table that has outgrown its statistics, if plans depend on them."""
         return False
 
     def _update(self, changes: Changes, part: Sequence[RowRef]) -> Sql:
@@ -201,8 +198,9 @@ class Table(SqlWriter):
     ) -> tuple[dict[str, str], list[Any]]:
         values, params = {}, []
         for name, change in changes.items():
-            field: Any = model._meta.get_field(name)
-            values[name], more = self.value(field, change, part)
+            values[name], more = self.value(
+                cast(AnyField, model._meta.get_field(name)), change, part
+            )
             params += more
         return values, params
 
@@ -211,8 +209,9 @@ class Table(SqlWriter):
         refs: Sequence[RowRef],
         changes: Changes,
         wait: bool,
-        write: Callable[[Sequence[RowRef]], set[Any]],
-    ) -> set[Any]:
+        write: Callable[[Sequence[RowRef]], set[Id]],
+    ) -> set[Id]:
+        """Write the rows in lock order, as many at a time as a statement can carry."""
         columns = [each for each in changes.values() if isinstance(each, PerRow)]
 
         def weight(ref: RowRef) -> int:
@@ -224,19 +223,15 @@ class Table(SqlWriter):
             return {id for part in parts for id in write(part)}
 
     def _write(
-        self,
-        kind: str,
-        part: Sequence[RowRef],
-        statement: Statement,
-        wait: bool,
-    ) -> set[Any]:
+        self, kind: str, part: Sequence[RowRef], statement: Statement, wait: bool
+    ) -> set[Id]:
         with self.transaction():
             locked = self._lock_part(kind, part, wait)
             if locked:
                 self._on(kind, locked, *statement(locked))
         return {ref.id for ref in locked}
 
-    def _move(self, kind: str, part: Sequence[RowRef], copy: Statement, wait: bool) -> set[Any]:
+    def _move(self, kind: str, part: Sequence[RowRef], copy: Statement, wait: bool) -> set[Id]:
         with self.transaction():
             locked = self._lock_part(kind, part, wait)
             if locked:
@@ -254,6 +249,6 @@ class Table(SqlWriter):
         self.execute(f"{sql} WHERE {address}", params + address_params)
 
 
-def _text_bytes(row: Sequence[Any]) -> int:
-    """At most. Only a row's last column may be long."""
+def _text_bytes(row: Sequence[object]) -> int:
+    """The most bytes that a row's text may take. Only its last column may be long."""
     return 4 * len(row[-1]) if isinstance(row[-1], str) else 0

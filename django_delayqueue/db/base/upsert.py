@@ -4,12 +4,20 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache, cached_property
 from operator import attrgetter
-from typing import Any
 
 from ...offers import Outcome
 from .. import json_values
-from ..columns import COMPARED, OFFERED, RESETS, STATEMENT_PARAMETERS, WORKER_TOKEN, NewRow, chunks
-from .sql import Sql, marks
+from ..columns import (
+    COMPARED,
+    OFFERED,
+    RESETS,
+    STATEMENT_PARAMETERS,
+    WORKER_TOKEN,
+    NewRow,
+    Sql,
+    chunks,
+)
+from .sql import marks
 from .table import Table
 
 Names = tuple[str, ...]
@@ -20,6 +28,8 @@ _links_of = attrgetter("group", "context", "campaign")
 
 
 class Upsert:
+    """The statements of an offer, as PostgreSQL and SQLite write them."""
+
     rows_per_statement = 500
     differs = "IS DISTINCT FROM"
 
@@ -70,7 +80,7 @@ class Upsert:
 
     @cached_property
     def _parameters_per_row(self) -> int:
-        """At most: one for each column, or as many as its `db_default` has, and two for `_kept`."""
+        """The most that a row needs: one for each column or part of a default, two for `_kept`."""
         defaults = [self.table.value(f, f.db_default, ()) for f in self.table.fields.values()]
         return sum([max(len(params), 1) for _, params in defaults]) + 2
 
@@ -116,7 +126,7 @@ class Upsert:
         )
 
     def _same_json(self, name: str, old: str, new: str) -> str | None:
-        """For a JSON column that is kept as text, which may have been spelled another way."""
+        """SQL to compare a JSON column by value, if it is kept as text and may be respelled."""
         if self.table.fields[name].get_internal_type() != "JSONField":
             return None
         return json_values.of(self.table.connection).same(old, new)
@@ -138,7 +148,7 @@ class Upsert:
     def _source(self, rows: Sequence[NewRow], columns: Sequence[str]) -> Sql:
         fields = self.table.fields
         tuples: list[str] = []
-        params: list[Any] = []
+        params: list[object] = []
         offered = OFFERED[: len(columns)]
         for row in rows:
             params += row[: len(offered)]
@@ -152,7 +162,7 @@ class Upsert:
         return f"VALUES {', '.join(tuples)}", params
 
     def _kept(self, rows: Sequence[NewRow]) -> Sql:
-        """True for a stored row whose offer came with `can_update=False`."""
+        """SQL that is true for a stored row whose offer came with `can_update=False`."""
         keys = [(row.pKind, row.pKey) for row in rows if not row.can_update]
         if len(keys) in (0, len(rows)):
             return "TRUE" if keys else "FALSE", []
