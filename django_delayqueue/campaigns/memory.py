@@ -37,6 +37,9 @@ class Terms(NamedTuple):
     resend: bool = False
     takes_from_others: bool = True
     """Whether it may replace the messages of other campaigns."""
+    queue_was_empty: bool = False
+    memory_was_empty: bool = False
+    """What was empty at its commit is not searched. An insert fails if a key has come since."""
 
     def overlaps(self, other: Self) -> bool:
         """Whether both are for one campaign, or one changes the messages of every campaign."""
@@ -172,11 +175,13 @@ def survey(store: Store, keys: Sequence[str], terms: Terms, *, lock: bool = Fals
     for memory in (memories := Memory.matching(store, own | of_the_queue)):
         if memory.is_cancel_list:
             listed.update(memory.find(keys))
-        elif terms.remember:
+        elif terms.remember and not terms.memory_was_empty:
             known = memory.find(keys)
     table = store.table
     columns = "pKey", "campaign", "createdAt", "scheduledAt", "lockUuid", "workflow"
-    if lock:  # or a message could finish before it is updated, and the update would send it again
+    if terms.queue_was_empty:
+        live = []
+    elif lock:  # or a message could finish before its update, which would then send it again
         live = table.find(columns, "id", list(table.lock_keys(store.kind, sorted(keys))))
     else:
         live = table.find(columns, "pKey", keys, pKind=store.kind)

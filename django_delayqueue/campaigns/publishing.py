@@ -148,6 +148,7 @@ def _publish_task(store: Store, name: str, task: str) -> Iterator[int]:
                 # table of the project's own refuses a row. Halving finds that row.
                 if refusal is not None:
                     raise
+                store.run(partial(_search_from_now_on, store, name))
                 failures, most = failures + (most == 1), max(most // 2, 1)
                 refusal = error if failures > 1 else None
                 continue
@@ -155,6 +156,13 @@ def _publish_task(store: Store, name: str, task: str) -> Iterator[int]:
             most, failures, refusal = min(2 * most, staging.CHUNK_ROWS), 0, None
             if store.table.server.single_writer:
                 time.sleep(SINGLE_WRITER_PAUSE)
+        # A planner that takes the table for empty would read all of it for each key.
+        store.run(store.table.analyse_if_underestimated)
+
+
+def _search_from_now_on(store: Store, name: str) -> None:
+    writes = writes_in(store.using).filter(pk=name)
+    writes.update(terms=writes.get().terms | {"queue_was_empty": False, "memory_was_empty": False})
 
 
 def _publish_part(store: Store, chunk_id: int, most: int, refusal: Exception | None) -> int:

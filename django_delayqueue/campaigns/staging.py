@@ -31,7 +31,7 @@ from .memory import Memory, Terms
 if TYPE_CHECKING:
     from ..models.pipeline import BulkWrite, StagedChunk
 
-CHUNK_ROWS = 2500
+CHUNK_ROWS = 5000
 TAKE_OVER_AFTER_MS = 15_000
 """A worker goes on with a committed write that has made no progress for so long."""
 ABANDONED_AFTER_MS = DAY_MS
@@ -123,6 +123,11 @@ def commit(store: Store, write: str, terms: Terms, tasks: Mapping[str, int]) -> 
         raise _gone()
     ids = _without_repeats(store, ids)
     stream, is_batch, _ = write.partition("/")
+    if not store.run(writes.filter(pKind=store.kind, isFinished=False).exists):
+        memories = store.run(partial(Memory.of_offers, store, terms.campaign))
+        terms = terms._replace(
+            queue_was_empty=not store.run(store.rows.exists), memory_was_empty=not memories
+        )
 
     def decide() -> None:
         with store.table.transaction(idle_ms=LONGEST_IDLE_MS):

@@ -309,7 +309,10 @@ def _checked_rows(store: Store, action: str, batch: pa.RecordBatch) -> Rows:
     for name in ("key", "payload", "scheduled_at"):
         if name in batch.column_names and batch[name].null_count:
             raise InvalidArgument(f"The {name} is null.")
-    keys = list(map(validation.key, batch["key"].cast(pa.string()).to_pylist()))
+    keys = batch["key"].cast(pa.string()).to_pylist()
+    for extreme in (min(keys, key=len), max(keys, key=len)):
+        validation.key(extreme)
+    validation.text(joined := "".join(keys), "key", len(joined))  # for their characters
     due_times = optional("scheduled_at", _due_times)
     if action != "offer":
         return Rows(keys, due_times)

@@ -15,12 +15,14 @@ from pyspark import TaskContext
 
 from django_delayqueue import Bytes, DelayQueueError, Groups, InvalidArgument, Queue
 from django_delayqueue.campaigns import actions, publishing, staging
+from django_delayqueue.core import clock
 from django_delayqueue.models.pipeline import BulkWrite, StagedChunk
 from django_delayqueue.spark import write_counts
 from django_delayqueue.spark.options import PipelineError
 from django_delayqueue.spark.writer import StreamWriter
 from tests.groups.helpers import run_all
 from tests.spark.support import act_on_campaign, handle_all, prune_after, queued, rows
+from tests.support.waiting import wait_until
 from tests.testapp.models import Delivery, Effect, OwnMessage
 
 pytestmark = pytest.mark.spark
@@ -215,6 +217,18 @@ def test_rows_that_are_being_published_escape_no_list_or_hold(write, jobs, monke
     with ThreadPoolExecutor() as pool:
         write(rows("ab"), campaign="spring")
     assert handle_all(jobs) == "x"
+
+
+def test_a_key_that_enters_an_empty_queue_during_a_write_is_noticed(write, jobs, monkeypatch):
+    publish = publishing.publish
+    monkeypatch.setattr(publishing, "publish", lambda *a: (offer_later(), publish(*a))[1])
+
+    def offer_later():
+        wait_until(lambda: clock.now() > BulkWrite.objects.get().createdAt)
+        jobs.offer(2, key="b")
+
+    assert write(rows("abc"), campaign="spring") == {"new": 2, "superseded": 1}
+    assert jobs.read("b").decoded_payload == 2
 
 
 def test_writes_that_race_offer_each_key_of_a_campaign_once(make_writer, jobs, monkeypatch):
