@@ -35,6 +35,12 @@ def pop_commit_callback(connection: Any, index: int) -> tuple[Callable[[], objec
     return callback, robust
 
 
+def forget_connection_pools(connection: Any) -> list[object]:
+    """Have Django make new pools for this backend, and return the old ones unclosed."""
+    pools = getattr(connection, "_connection_pools", {})
+    return [pools.pop(alias) for alias in list(pools)]
+
+
 def exclude_from_updates(model: Any, names: Collection[str]) -> None:
     """Leave these fields out of the UPDATE that `save()` sends, in subclasses too.
 

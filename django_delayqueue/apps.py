@@ -1,5 +1,6 @@
 """What happens as Django starts: checks, receivers, and finding the queues and tasks."""
 
+import sys
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
@@ -11,6 +12,7 @@ from django.db.models.signals import pre_migrate
 from django.utils.module_loading import autodiscover_modules, import_string
 from django.utils.translation import gettext_lazy as _
 
+from .core import conf
 from .lifecycle import deleting
 
 
@@ -21,6 +23,8 @@ class DelayQueueConfig(AppConfig):
 
     def ready(self) -> None:
         import_module("django_delayqueue.checks")
+        if "celery" in sys.modules or conf.celery_database() is not None:
+            import_module("django_delayqueue.celery")
         pre_migrate.connect(before_migrate, sender=self)
         deleting.watch_tables()
         has_tasks = declare_task_queues()

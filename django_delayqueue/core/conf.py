@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
@@ -99,6 +100,13 @@ def options() -> Options:
     for problem, hint in problems():
         raise ConfigurationError(f"{problem} {hint}")
     return Options(**_given())
+
+
+def celery_database() -> str | None:
+    """The alias in Celery's broker URL, which may be empty. None if that broker is not ours."""
+    url = getattr(settings, "CELERY_BROKER_URL", None) or getattr(settings, "BROKER_URL", None)
+    scheme, _, alias = str(os.environ.get("CELERY_BROKER_URL") or url).partition("://")
+    return alias.strip("/") if scheme == "delayqueue" else None
 
 
 @receiver(setting_changed)

@@ -49,3 +49,11 @@ def way_of(kind: str) -> str:
 
 def is_task(kind: str) -> bool:
     return way_of(kind) in WAYS
+
+
+CELERY = "celery"
+"""The serializer name of the messages that Celery sends."""
+
+
+def is_celery(kind: str) -> bool:
+    return serializer_name_of(kind) == CELERY

@@ -22,9 +22,9 @@ from django.apps import apps
 from django.db.models import Model, Q
 
 from ..exceptions import ConfigurationError
-from ..serializers import Bytes, Serializer, Text
+from ..serializers import JSON, Bytes, Serializer, Text
 from . import validation
-from .kinds import queue_name_of, serializer_name_of
+from .kinds import CELERY, queue_name_of, serializer_name_of
 from .spec import DEFAULT_SERIALIZER, QueueSpec
 
 if TYPE_CHECKING:
@@ -124,7 +124,7 @@ startup_handlers: dict[str, list[Handler]] = {}
 _from_startup: set[Declaration] = set()
 
 _BUILT_IN: dict[str, Serializer[Any]] = {
-    each.name: each for each in (DEFAULT_SERIALIZER, Text(), Bytes())
+    each.name: each for each in (DEFAULT_SERIALIZER, Text(), Bytes(), JSON(name=CELERY))
 }
 
 

@@ -174,6 +174,9 @@ class Server(base.Server):
     def is_already_done(self, error: DatabaseError) -> bool:
         return _code(error) in _DONE_ERRORS
 
+    def is_missing_schema(self, error: BaseException) -> bool:
+        return _code(error) in (1054, 1146)
+
     @contextmanager
     def transaction(self, idle_ms: int) -> Iterator[None]:
         # These can be set only for a session, so they are put back afterwards. The second is for

@@ -417,6 +417,9 @@ class Server(base.Server):
     def is_already_done(self, error: DatabaseError) -> bool:
         return _sqlstate(error) in _DONE_STATES
 
+    def is_missing_schema(self, error: BaseException) -> bool:
+        return _sqlstate(error) in ("42703", "42P01")
+
     @contextmanager
     def transaction(self, idle_ms: int) -> Iterator[None]:
         with transaction.atomic(self.connection.alias):

@@ -13,6 +13,7 @@ from django.db.models.expressions import Combinable
 from django.db.models.lookups import GreaterThanOrEqual
 
 from ..core import clock
+from ..core.kinds import is_celery
 from ..db import PerRow, RowRef
 from ..db.store import Store, bigint
 from ..exceptions import InvalidArgument
@@ -89,6 +90,8 @@ def cancel(store: Store, refs: Sequence[RowRef]) -> Exits:
 
     The archive keeps only the first due time. No note is needed if both times have passed.
     """
+    if is_celery(store.kind):
+        return _revoke(store, refs)
     rows, now = _rows(store, refs), clock.now_ms()
     held = {row.id for row in rows if row.scheduledAt is None}
     trails = _trails(store, [ref for ref in refs if ref.id in held])
@@ -102,6 +105,23 @@ def cancel(store: Store, refs: Sequence[RowRef]) -> Exits:
         noted = _noted(_trails(store, some), trail.CANCELLED, moved)
         store.table.update(store.kind, some, {"trail": noted})
     return dict.fromkeys(refs, Removal.CANCELLED)
+
+
+def _revoke(store: Store, refs: Sequence[RowRef]) -> Exits:
+    """Mark Celery's tasks and make them due. Only its worker can settle their results and chords.
+
+    A task that a worker holds keeps its lease, or it could both run and be discarded.
+    """
+    marks = PerRow({ref.id: json.dumps({"revoked": ref.id}) for ref in refs})
+    leased = {row.id for row in _rows(store, refs) if row.lockUuid}
+    store.table.update(store.kind, [ref for ref in refs if ref.id in leased], {"headers": marks})
+    waiting = [ref for ref in refs if ref.id not in leased]
+    return dict.fromkeys(waiting, Changed({"headers": marks, "scheduledAt": clock.now_ms()}))
+
+
+def is_revoked(id: int, headers: str | None) -> bool:
+    """A mark names its row, so it does not apply to the new row that a retry makes."""
+    return headers is not None and json.loads(headers).get("revoked") == id
 
 
 def _rows(store: Store, refs: Sequence[RowRef]) -> list[_Row]:

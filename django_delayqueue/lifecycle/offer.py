@@ -8,7 +8,7 @@ An offer takes the cheapest of three ways that is right for it:
    group, since each of those leaves something behind that has to be dealt with.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
@@ -37,10 +37,17 @@ def offer_batch(store: Store, offers: Iterable[Offer[Any]]) -> list[OfferResult]
     return offer_rows(store, build_rows(store, offers))
 
 
-def offer_rows(store: Store, rows: Sequence[NewRow]) -> list[OfferResult]:
-    """Store checked rows inside the project's middleware, and send `message_offered` for each."""
+def offer_rows(
+    store: Store,
+    rows: Sequence[NewRow],
+    write: Callable[[Store, Sequence[NewRow]], list[Outcome]] | None = None,
+) -> list[OfferResult]:
+    """Store checked rows inside the project's middleware, and send `message_offered` for each.
+
+    `write` stands in for `write_rows`, as when another thread has to call that.
+    """
     return write_in_middleware(
-        [store], rows, lambda rows: _announce(store, rows, write_rows(store, rows))
+        [store], rows, lambda rows: _announce(store, rows, (write or write_rows)(store, rows))
     )
 
 

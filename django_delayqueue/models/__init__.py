@@ -1,4 +1,5 @@
-from . import pipeline as pipeline  # its tables are internal
+from . import celery as celery  # its tables are internal
+from . import pipeline as pipeline  # and so are these
 from .admin_records import LoggedKeys, Submission
 from .archive import ArchivedMessage, ArchiveQuerySet
 from .manager import MessageManager

@@ -4,7 +4,7 @@ from django.apps import apps
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from ..core import registry
+from ..core import conf, registry
 from ..db import RowRef, app_models
 from ..db.store import Store, database_of
 from ..lifecycle.lease import sign_receipt
@@ -49,6 +49,8 @@ def message_tables() -> list[tuple[Any, str]]:
     known = [model for model in apps.get_models() if issubclass(model, AbstractDelayedMessage)]
     found: list[tuple[Any, str]] = [(m, database_of(None, m)) for m in known if not m._meta.proxy]
     found += [(store.model, store.using) for store in map(Store.of, registry.kinds.values())]
+    if celery_database := conf.celery_database():
+        found.append((DelayedMessage, celery_database))
     found += [(app_models.DelayedMessage, using) for _, using in found]
     return [table for table in dict.fromkeys(found) if table[0] in known]
 

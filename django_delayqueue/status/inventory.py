@@ -8,7 +8,7 @@ from django.db import connections
 from django.db.models import QuerySet
 
 from .. import db
-from ..core import registry
+from ..core import conf, registry
 from ..core.kinds import queue_name_of
 from ..db.store import Location, Store
 from ..models import (
@@ -86,7 +86,10 @@ def declared_stores() -> list[Store]:
 def homes(name: str) -> list[Store]:
     """A store of this name for each database that its consumers read."""
     stores = {store.using: store for store in declared_stores() if store.queue.name == name}
-    return list(stores.values()) or [Store.of(name)]
+    found = list(stores.values()) or [Store.of(name)]
+    if (using := conf.celery_database()) and using not in [store.using for store in found]:
+        found.append(Store.of(name, using=using))
+    return found
 
 
 def table_named(label: str) -> Any:

@@ -154,6 +154,10 @@ class Server:
         words = ("already exists", "duplicate column name", "no such index")  # SQLite has no codes
         return any(each in str(error) for each in words)
 
+    def is_missing_schema(self, error: BaseException) -> bool:
+        """Whether a statement failed because a table or column does not exist."""
+        return any(each in str(error) for each in ("no such table", "no such column", "no column"))
+
     # Running
 
     def now_ms(self) -> int:

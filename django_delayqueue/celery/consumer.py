@@ -1,0 +1,353 @@
+"""Our worker's threads inside Celery's worker. They claim, renew and ack as they do anywhere.
+
+Only the pool differs: it hands each job to Celery, and later hears what became of it.
+"""
+
+import json
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+from celery.exceptions import WorkerLostError
+from celery.worker import WorkController, state
+from django.db import Error
+
+from ..core import clock, conf
+from ..core.registry import Handler
+from ..core.utils import grouped
+from ..db import PerRow
+from ..db.store import Store
+from ..exceptions import InvalidPayload
+from ..lifecycle import exits, holds, trail
+from ..lifecycle.exits import AttemptResult, Exit
+from ..lifecycle.lease import Lease
+from ..worker.completer import LINGER
+from ..worker.jobs import WATCH_EVERY, Job
+from ..worker.log import logger
+from ..worker.options import WorkerOptions
+from ..worker.process import LAST_ACKS, Worker
+from ..worker.threads import Pool
+from .broker import Broker, Raw, task_id_of
+from .courier import Chore
+
+STARTED = "started"
+"""The event in a row's trail that stands for Celery's early ack."""
+
+RESTART_PAUSE = 2.0
+
+workers_by_pid: dict[int, WorkController] = {}
+
+
+def celery_worker() -> WorkController | None:
+    """The worker, if this is its main process."""
+    return workers_by_pid.get(os.getpid())
+
+
+class Delivery:
+    """A claimed message in Celery's hands. Its row stays until `end`, however early it is acked."""
+
+    is_followed = False
+    """Whether a `Request` will report its outcome. If not, an ack is the outcome."""
+    is_executing = runs_only_once = is_revoked = False
+
+    def __init__(self, job: Job, consumer: "Consumer") -> None:
+        self.job, self.consumer = job, consumer
+        self.lease = lease = job.leases[0]
+        job.attempting, job.began = job.leases, time.monotonic()
+        self.heed_revocation(lease.row.headers)
+
+    def heed_revocation(self, headers: str | None) -> None:
+        """Have Celery discard a task that is marked. That settles its result and its chord."""
+        if holds.is_revoked(self.lease.id, headers) and self.task_id not in state.revoked:
+            self.is_revoked = True
+            state.revoked.add(self.task_id)
+
+    @property
+    def task_id(self) -> str | None:
+        return task_id_of(self.lease.payload)
+
+    def may_execute(self) -> bool:
+        """False if it has been given back, or another worker may have taken it over."""
+        job, now = self.job, time.monotonic()
+        if self.lease.interruption or now > job.renew_at + job.poller.lease_ms / 1500:
+            self.end(exits.RELEASED)
+        self.is_executing, job.began = self in self.consumer.held, now
+        return self.is_executing
+
+    def start(self, *, only_once: bool) -> None:
+        self.lease.started_at, self.runs_only_once = clock.now_ms(), only_once
+        if only_once:
+            self.consumer.note_start(self)
+
+    def ack(self) -> None:
+        self.consumer.unacked.discard(self)
+        self.consumer.on_room()
+
+    def end(self, exit: Exit) -> None:
+        """The first call counts."""
+        if self.consumer.held.pop(self, None) is None:
+            return
+        job, self.job.attempting = self.job, ()
+        if self.lease.started_at is not None:
+            job.poller.pace.ran(time.monotonic() - job.began)
+        if self.is_revoked:
+            state.revoked.discard(self.task_id)  # so that Retry in the admin runs it
+        job.poller.pool.on_done(job, {self.lease: exit})
+        self.ack()
+
+    def fail(self, error: BaseException, traceback: str | None = None) -> None:
+        failure = exits.fatal(error)
+        text = exits.storable(traceback or failure.text, exits.MAX_ERROR_LENGTH)
+        self.lease.reported_attempt = self.lease.attempt  # Celery has logged it
+        self.end(exits.Failed(error, text, failure.summary, None))
+
+    def interrupt(self) -> None:
+        """End it without an outcome from Celery, as the worker stops."""
+        self.end(_cut_short() if self.runs_only_once else exits.RELEASED)
+
+
+class Handoff(Pool[Job]):
+    """The pool whose jobs wait for Celery to have room."""
+
+    def __init__(self, consumer: "Consumer", *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._consumer, consumer.pool = consumer, self
+
+    @property
+    def idle(self) -> int:
+        return self._consumer.room() - len(self.waiting)
+
+    def submit(self, work: Sequence[Job]) -> None:
+        for job in work:
+            if (result := _open(job.leases[0])) is None:
+                self.waiting.append(job)
+            else:
+                self.on_done(job, {job.leases[0]: result})
+        self._consumer.ring()
+
+    def close(self) -> None:
+        pass
+
+
+class Consumer:
+    """What one channel consumes from the queues' table."""
+
+    def __init__(
+        self, broker: Broker, ring: Callable[[], None], call_soon: Callable[[], None]
+    ) -> None:
+        """Both ask for a call of `deliver`. `call_soon` may be cheaper on Celery's own thread."""
+        self.ring, self._call_soon, self._broker = ring, call_soon, broker
+        self.prefetch_count = 0
+        self.pool: Handoff | None = None
+        self.held: dict[Delivery, bool] = {}
+        self.unacked: set[Delivery] = set()
+        self._celery: WorkController | None = None
+        """The worker whose tasks these are. Other programs may consume messages too."""
+        self._callbacks: dict[str, Callable[[Raw, Delivery], None]] = {}
+        self._workers: dict[Worker, threading.Thread] = {}
+        self._has_changed = self._is_limited = self._is_handing_over = False
+        self._unmarked: set[Delivery] = set()
+        self._marking = Chore("mark Celery's tasks as started", self._mark_starts)
+        self._watching = Chore("look for revoked tasks", self._find_revoked)
+
+    # Which queues
+
+    def add(self, queue: str, callback: Callable[[Raw, Delivery], None]) -> None:
+        self._broker.new_queue(queue)  # which checks its name
+        if (celery := celery_worker()) is not None and queue in celery.app.amqp.queues:
+            self._celery = celery
+        self._callbacks[queue], self._has_changed = callback, True
+        self.ring()
+
+    def cancel(self, queue: str) -> None:
+        """Give back its prefetched tasks at once, and let those that are running finish."""
+        del self._callbacks[queue]
+        self._restart()
+        for worker in self._workers:
+            worker.stop()
+        for delivery in list(self.held):
+            is_waiting = delivery.is_followed and not delivery.is_executing
+            if is_waiting and delivery.lease.store.queue.name == queue:
+                delivery.end(exits.RELEASED)
+
+    def close(self) -> None:
+        self._callbacks.clear()
+        for delivery in list(self.held):
+            delivery.interrupt()
+        for worker in self._workers:
+            worker.stop_now()
+        for thread in self._workers.values():
+            thread.join(2 * LAST_ACKS)
+
+    def _restart(self) -> None:
+        self.pool, self._has_changed = None, True
+        self.ring()
+
+    def _start_worker(self) -> None:
+        """A `Worker` serves a fixed list of queues. Earlier ones finish what they have."""
+        self._has_changed = False
+        self._workers = {old: thread for old, thread in self._workers.items() if thread.is_alive()}
+        for old in self._workers:
+            old.stop()
+        if names := list(self._callbacks):
+            stores = [Store.of(self._broker.new_queue(name)) for name in names]
+            for store in stores:
+                store.queue.handlers.append(Handler(_is_run_by_celery))
+            self._is_limited = any(store.spec.is_limited or store.spec.groups for store in stores)
+            options = WorkerOptions(names, threads=self._width(), grace=math.inf, cron=False)
+            worker = Worker(options, self._restart, stores=stores, make_pool=partial(Handoff, self))
+            self._workers[worker] = threading.Thread(
+                target=self._run, args=[worker], name="delayqueue-worker", daemon=True
+            )
+            self._workers[worker].start()
+
+    def _run(self, worker: Worker) -> None:
+        try:
+            worker.run()
+        except Exception:
+            logger.exception("Could not claim Celery's tasks, and will try again.")
+            time.sleep(RESTART_PAUSE)
+            self._restart()
+
+    # How much
+
+    def room(self) -> int:
+        """How many more messages Celery can take now."""
+        room = (self.prefetch_count or conf.options().MAX_BATCH_SIZE) - len(self.unacked)
+        if (celery := self._celery) is not None:
+            # A prefetched task would use up a limit while it waits. And only in the prefork
+            # pool does it wait where it can still be revoked or given back.
+            may_prefetch = celery.pool.uses_semaphore and not self._is_limited
+            if not may_prefetch or celery.app.conf.get("worker_disable_prefetch"):
+                most = celery.max_concurrency or self._width()
+                room = min(room, most - len(state.reserved_requests))
+        return room - self._is_handing_over
+
+    def _width(self) -> int:
+        return int(self._celery.pool.num_processes or 1) if self._celery else 1
+
+    def on_room(self) -> None:
+        if (pool := self.pool) is not None:
+            if pool.waiting:
+                self._call_soon()
+            if pool.awaited and pool.is_hungry:
+                pool.awaited = False
+                pool.ring()
+
+    def deliver(self) -> bool:
+        """Hand Celery as many messages as it has room for. False if there were none."""
+        if self._has_changed:
+            self._start_worker()
+        count = 0
+        for _ in range(self.room()):
+            if (pool := self.pool) is None or not pool.waiting or self._is_shutting_down():
+                break
+            self._is_handing_over = True
+            try:
+                count += self._hand_over(pool)
+            finally:
+                self._is_handing_over = False
+        if count:
+            self.on_room()
+            self._watching.run_within(WATCH_EVERY)
+        return bool(count)
+
+    def _is_shutting_down(self) -> bool:
+        statuses = state.should_stop, state.should_terminate
+        return bool(self._celery) and any(type(status) is int for status in statuses)
+
+    def _hand_over(self, pool: Handoff) -> bool:
+        try:
+            job = pool.waiting.popleft()
+        except IndexError:  # the dispatcher has just given it back
+            return False
+        callback = self._callbacks.get(job.poller.store.queue.name)
+        if callback is None or time.monotonic() > job.stale_at:
+            pool.on_done(job, job.give_back())
+            return False
+        delivery = Delivery(job, self)
+        self.held[delivery] = True
+        self.unacked.add(delivery)
+        callback(delivery.lease.payload, delivery)
+        return True
+
+    # On the courier's thread
+
+    def note_start(self, delivery: Delivery) -> None:
+        """In a stream of quick tasks, most will have ended before their marks are due."""
+        self._unmarked.add(delivery)
+        self._marking.run_within(LINGER if self.pool and self.pool.waiting else 0)
+
+    def _mark_starts(self) -> float | None:
+        latest = clock.now_ms() - (LINGER * 1000 if self.pool and self.pool.waiting else 0)
+        self._unmarked.difference_update(self._unmarked.copy() - self.held.copy().keys())
+        due = [each for each in self._unmarked.copy() if (each.lease.started_at or 0) <= latest]
+        for store, some in _by_store(due):
+            marked = _mark_started(store, [each.lease for each in some])
+            self._unmarked.difference_update(
+                [each for each in some if each.lease.id in marked or each.lease.interruption]
+            )
+        return LINGER if self._unmarked else None
+
+    def _find_revoked(self) -> float | None:
+        """Cancel in the admin tells no worker, so the rows of prefetched tasks are read."""
+        waiting = [each for each in self.held.copy() if not each.is_executing]
+        for store, some in _by_store(waiting):
+            headers = store.table.read(store.kind, [each.lease for each in some], "headers")
+            for each in some:
+                each.heed_revocation(headers.get(each.lease.id))
+        return WATCH_EVERY if waiting else None
+
+
+def _is_run_by_celery(message: object) -> None:
+    raise AssertionError("A worker serves only queues with a handler, but never calls this one.")
+
+
+def _by_store(deliveries: list[Delivery]) -> Collection[tuple[Store, list[Delivery]]]:
+    return grouped(deliveries, lambda delivery: delivery.lease.store).items()
+
+
+def _open(lease: Lease) -> AttemptResult | None:
+    """Decode a message. Return its result instead, if it must not be delivered."""
+    try:
+        if lease.row.lapseCount and STARTED in _events(lease):
+            return _cut_short()
+        if not lease.open():
+            return exits.NO_RESULT
+        task_id_of(lease.payload)
+    except (InvalidPayload, LookupError, TypeError) as error:
+        return exits.fatal(error)
+    except Error as error:
+        logger.warning("Could not fetch the payload of %r: %s", lease, error)
+        return exits.RELEASED
+    return None
+
+
+def _cut_short() -> exits.Failed:
+    reason = "Its worker stopped while it ran. Without acks_late, a task is not run again."
+    return exits.fatal(WorkerLostError(reason))
+
+
+def _trails(store: Store, leases: list[Lease]) -> dict[int, trail.Trail]:
+    texts = store.table.read(store.kind, leases, "trail")
+    return {id: json.loads(text or "[]") for id, text in texts.items()}
+
+
+def _events(lease: Lease) -> list[str]:
+    return [entry["event"] for entry in _trails(lease.store, [lease]).get(lease.id, [])]
+
+
+def _mark_started(store: Store, leases: list[Lease]) -> set[int]:
+    """Return the ids of those that were marked. A locked row is passed over."""
+    trails = _trails(store, leases)
+    marks = {
+        each.id: json.dumps(
+            trail.extended(trails.get(each.id), STARTED, attempt=each.attempt, owner=each.owner)
+        )
+        for each in leases
+    }
+    return store.table.update(store.kind, leases, {"trail": PerRow(marks)}, wait=False)

@@ -1,0 +1,121 @@
+"""Workers that are limited, stopped, killed or frozen, each started for one test."""
+
+import signal
+
+import pytest
+from celery import Celery
+
+from django_delayqueue.models import ArchivedMessage, DelayedMessage, WorkerRecord
+from tests.celery.app import add, app, note, wait, wait_late
+from tests.celery.conftest import archived, rows, start_worker, value
+from tests.support.waiting import wait_until
+
+SHORT_LEASES = """
+from django_delayqueue import Queue
+
+Queue("celery", lease=1.5)
+"""
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return tmp_path / "gate"
+
+
+def occupy(project, gate):
+    """Start a worker with two tasks running, of which one acks late, and a third prefetched."""
+    tasks = wait.delay("early", str(gate)), wait_late.delay("late", str(gate)), note.delay("next")
+    worker = start_worker(project, "--concurrency", 2)
+    wait_until(
+        lambda: len(project.records()) == 2 and DelayedMessage.objects.running().count() == 3
+    )
+    wait_until(lambda: rows(tasks[0]).get().trail, what="the mark of its start")
+    return worker, *tasks
+
+
+def runs(project):
+    return sorted(each["ran"] for each in project.records() if "ran" in each)
+
+
+def test_after_a_kill_only_the_task_that_was_acked_does_not_run_again(project, gate):
+    worker, early, *_ = occupy(project.write(SHORT_LEASES), gate)
+
+    worker.kill_all()
+    gate.touch()
+    start_worker(project, "--pool", "solo")
+
+    assert "Without acks_late" in archived(early).errorSummary
+    wait_until(lambda: not DelayedMessage.objects.exists())
+    assert runs(project) == ["late", "next"]
+
+
+@pytest.mark.once
+def test_a_frozen_worker_does_not_start_what_another_has_taken_over(project, gate):
+    frozen, *_ = occupy(project.write(SHORT_LEASES), gate)
+
+    frozen.signal(signal.SIGSTOP)
+    gate.touch()
+    other = start_worker(project, "--pool", "gevent")
+    wait_until(lambda: not DelayedMessage.objects.exists())
+    assert other.stop() == 0
+    frozen.signal(signal.SIGCONT)
+
+    assert value(add.delay(1, 2)) == 3
+    assert runs(project) == ["early", "late", "late", "next"]
+
+
+@pytest.mark.once
+def test_a_warm_shutdown_gives_prefetched_tasks_back_and_renews_the_rest(project, gate):
+    worker, early, _, prefetched = occupy(project.write(SHORT_LEASES), gate)
+
+    worker.signal(signal.SIGTERM)
+    wait_until(rows(prefetched).filter(lockUuid=None).exists)
+    lease_ends = rows(early).get().scheduledAt
+    wait_until(lambda: rows(early).get().scheduledAt > lease_ends)
+    gate.touch()
+
+    assert worker.wait() == 0
+    assert runs(project) == ["early", "late"]
+    assert list(DelayedMessage.objects.all()) == list(rows(prefetched))
+    assert (ArchivedMessage.objects.count(), WorkerRecord.objects.count()) == (0, 0)
+
+
+@pytest.mark.once
+def test_a_cold_shutdown_leaves_no_lease_behind(project, gate):
+    worker, early, *_ = occupy(project, gate)
+
+    worker.signal(signal.SIGQUIT)
+    worker.wait()
+
+    assert archived(early).outcome == "failed"
+    assert DelayedMessage.objects.filter(lockUuid=None).count() == 2
+
+
+@pytest.mark.once
+def test_a_queues_limits_and_groups_apply(project, gate):
+    project.write("""
+        from django_delayqueue import Groups, Queue
+
+        Queue("celery", concurrency=2, groups=Groups(ordered=True))
+    """)
+    for name in ("a1", "a2", "b1", "c1"):
+        wait.apply_async((name, str(gate)), headers={"delayqueue_group": name[0]})
+    start_worker(project, "--pool", "threads", "--concurrency", 4)
+
+    assert {each["started"] for each in project.wait_for_records(2)} == {"a1", "b1"}
+    assert app.control.ping(timeout=60, limit=1)
+    assert DelayedMessage.objects.running().count() == 2
+    gate.touch()
+    wait_until(lambda: runs(project) == ["a1", "a2", "b1", "c1"])
+
+
+@pytest.mark.once
+def test_results_can_come_back_through_the_broker(project, monkeypatch):
+    monkeypatch.setenv("CELERY_RESULT_BACKEND", "rpc://")
+    start_worker(project)
+    client = Celery(broker="delayqueue://")
+
+    asked, awaited = (client.send_task(add.name, (number, 1)) for number in (1, 2))
+
+    wait_until(asked.ready)
+    assert (asked.result, value(awaited)) == (2, 3)
