@@ -1,5 +1,6 @@
 """What a scenario is given: sizes, fresh databases, and turns for its contenders."""
 
+import re
 import sqlite3
 import sys
 import tempfile
@@ -16,8 +17,11 @@ TITLES = {"postgresql": "PostgreSQL", "mariadb": "MariaDB", "mysql": "MySQL", "s
 
 
 class Bench(ExitStack):
-    def __init__(self, scale=1, rounds=None):
+    def __init__(self, scale=1, rounds=None, only="", databases=tuple(TITLES), alone=False):
         super().__init__()
+        self.wants = re.compile(only).search
+        self.databases = databases
+        self.alone = alone
         self.scale = scale
         self.rounds = rounds
         self.versions = {"Django": version("Django")}

@@ -47,6 +47,14 @@ class Handled:
             )
         return times
 
+    def times_so_far(self):
+        """When each message was handled, in a drain that was cut short. None may be there twice."""
+        with self.path.open("rb") as lines:
+            times = {number: float(at) for number, at in map(bytes.split, lines)}
+        if len(times) != len(self):
+            raise AssertionError(f"{len(times)} messages led to {len(self)} runs.")
+        return list(times.values())
+
     def expect_order(self, groups):
         """Message n is in the group n % `groups`, and each group's numbers must rise."""
         latest = {}

@@ -6,7 +6,7 @@ import time
 import traceback
 
 from tests.benchmarks import report, scenarios
-from tests.benchmarks.bench import Bench
+from tests.benchmarks.bench import TITLES, Bench
 from tests.support import tools
 from tests.support.environments import EXTRAS, Environment
 from tests.support.processes import unwind_on_signals
@@ -26,6 +26,9 @@ def parse_arguments(known):
     add("names", nargs="*", metavar="scenario", help="default: all")
     add("--scale", type=float, default=1, help="multiply every size and duration by this")
     add("--rounds", type=int, help="turns that each contender takes; default: 3 for most")
+    add("--only", default="", metavar="PATTERN", help="cliffs: just the rows that match")
+    add("--databases", nargs="+", choices=TITLES, default=list(TITLES), help="cliffs: just these")
+    add("--alone", action="store_true", help="cliffs: leave out the last release")
     add("--docs", action="store_true", help="also update the marked tables of docs/benchmarks.md")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in known]:
@@ -41,7 +44,8 @@ def measure(name, scenario, options):
     command = f"tests/benchmarks/run {name}"
     command += f" --scale {options.scale:g}" if options.scale != 1 else ""
     command += f" --rounds {options.rounds}" if options.rounds else ""
-    with Bench(options.scale, options.rounds) as bench:
+    chosen = options.only, options.databases, options.alone
+    with Bench(options.scale, options.rounds, *chosen) as bench:
         results = list(scenario.run(bench))
         return report.Section(name, scenario.__doc__, results, command, bench.versions)
 

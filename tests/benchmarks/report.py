@@ -7,7 +7,7 @@ import tomllib
 from dataclasses import dataclass
 
 from tests.benchmarks.chart import chart
-from tests.benchmarks.results import Figures, Target, rounded
+from tests.benchmarks.results import Figures, Table, Target, rounded
 from tests.support.tools import ROOT
 
 
@@ -65,6 +65,7 @@ class Section:
             f"## {title.rstrip('.')}",
             method,
             *(figures_table([figures]) for figures in self.only(Figures)),
+            *(table(each.header, each.rows) for each in self.only(Table)),
             self.only(Target) and targets_table(self.only(Target)),
             self.conditions(),
         ]

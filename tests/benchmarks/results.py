@@ -47,3 +47,11 @@ class Target:
         if self.at_most is None:
             return f"{rounded(self.at_least)} or more"
         return f"{rounded(self.at_most)} or less"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Results that a scenario has laid out itself."""
+
+    header: list[str]
+    rows: list[list[str]]

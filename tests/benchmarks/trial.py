@@ -2,9 +2,11 @@
 
 import json
 import time
+from contextlib import closing
 
 from tests.benchmarks import producers
 from tests.benchmarks.handled import Handled
+from tests.support.databases import connect
 from tests.support.project import Project
 from tests.support.release import unpack_release
 
@@ -18,6 +20,13 @@ record(call=sys.argv[1], result=import_string(sys.argv[2])(*json.loads(sys.argv[
 PATIENCE = 900
 
 
+def empty_tables(execute, vendor):
+    """Those of our tables that a drain fills."""
+    suffixes = ["", "_archive", "_step", "_permit", "_group_permit", "_worker"]
+    for table in [f"delayed_queue{suffix}" for suffix in suffixes]:
+        execute(f"{'DELETE FROM' if vendor == 'sqlite' else 'TRUNCATE'} {table}")
+
+
 class Trial(Project):
     def __init__(self, folder, url, contender):
         super().__init__(folder, url)
@@ -26,9 +35,21 @@ class Trial(Project):
         self.handled.clear()
 
     def install(self):
-        contender = self.contender
-        if contender.is_release:
+        if self.contender.is_release:
             unpack_release(self.folder, "0.2.0")  # which comes first on the project's path
+        self._declare(self.contender.queues, {})
+        self.run(*self.contender.install)
+        return self
+
+    def redeclare(self, queues, settings):
+        """Start afresh with other queues, which is quicker than a new trial."""
+        with closing(connect(self.url)) as connection:
+            empty_tables(connection.cursor().execute, self.url.partition(":")[0])
+        self.handled.clear()
+        self._declare(queues, settings)
+
+    def _declare(self, queues, more_settings):
+        contender = self.contender
         options = {"OPTIONS": SQLITE} if self.url.startswith("sqlite") else {}
         settings = {
             "INSTALLED_APPS": [*contender.apps, "tests.benchmarks", "app"],
@@ -39,9 +60,7 @@ class Trial(Project):
             "DELAYQUEUE": {},  # The test suite's settings turn the sweep off.
         }
         database = options | contender.database
-        self.write(contender.queues, database=database, **settings | contender.settings)
-        self.run(*contender.install)
-        return self
+        self.write(queues, database=database, **settings | contender.settings | more_settings)
 
     def start_call(self, function, *arguments):
         """Start a module-level function in a process of the project. Returns a way to its result.

@@ -1,0 +1,1 @@
+"""The cases of the `cliffs` scenario: work for a worker, and calls that a project makes."""
