@@ -103,14 +103,15 @@ class Table(base.Table):
         # A planner that has no statistics on this kind yet, as just after an import, would read
         # all its rows through the poll index. So each key gets a lookup of its own, the kind is
         # hidden, and a message is asked for in an order that only the index on keys gives.
-        # Its LIMIT keeps the estimate small: a range passes for one row in 200, and on a large
-        # table the server would spend 100 ms on JIT-compiling the statement.
+        # A range passes for one row in 200, and on a large table the server would spend 100 ms on
+        # JIT-compiling so dear a plan. The LIMIT, or where keys repeat the equality, prevents that.
         matches = [
             f"{self.column[name]} = (SELECT %s::{self._type(self.fields[name])})" for name in same
         ]
-        in_order = "{pKey} BETWEEN wanted_key AND wanted_key ORDER BY {pKey} LIMIT 1"
         is_message = "scheduledAt" in self.fields and "pKind" in same
-        matches.append(self.sql(in_order if is_message else "{pKey} = wanted_key"))
+        # OFFSET keeps the lookups from being turned into a join that reads the whole table.
+        rest = "ORDER BY {pKey} LIMIT 1" if is_message else "AND {pKey} = wanted_key OFFSET 0"
+        matches.append(self.sql("{pKey} BETWEEN wanted_key AND wanted_key " + rest))
         one = f"SELECT {columns} FROM {self.name} WHERE {' AND '.join(matches)}"
         keys = sorted(set(values)) if lock else list(dict.fromkeys(values))
         array, params = self.array(self.fields[by], keys)

@@ -166,6 +166,7 @@ def test_looking_up_many_keys_is_not_so_dear_a_plan_that_it_is_compiled(make_que
         sql, params = table.finding("1", "pKey", keys, {"pKind": store.kind})
         [([plan],)] = table.fetch(f"EXPLAIN (FORMAT JSON) {sql}", params)
         assert plan["Plan"]["Total Cost"] < 20_000  # `jit_above_cost` is 100,000
+        assert "Seq Scan" not in str(plan)
 
 
 @pytest.mark.only_on("postgresql")
