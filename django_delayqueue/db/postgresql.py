@@ -1,4 +1,4 @@
-"""On PostgreSQL, a plain claim or ack is one statement, and needs no transaction around it.
+"""PostgreSQL, where a plain claim or ack is one statement and needs no transaction around it.
 
 A queue's statistics are always stale, so the statements leave the planner no choice: they have
 no joins, and they hide array sizes and limits in subqueries, which makes an index look best.
@@ -14,49 +14,29 @@ from typing import Any
 from django.core.checks import CheckMessage
 from django.db import DatabaseError, OperationalError, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import BooleanField, Field, QuerySet
+from django.db.models import BooleanField, Index, Model, QuerySet
 from django.db.models.expressions import RawSQL
 
 from . import base
 from .base import Activity
 from .base.claimer import PAUSED, Probe
-from .base.sql import Sql, in_transaction
-from .base.table import Changes, Save, Statement
-from .columns import OFFERED, ClaimQuery, NewRow, PerRow, RowRef
+from .base.sql import in_transaction
+from .base.table import Changes, Lock, Save, Statement
+from .columns import OFFERED, AnyField, ClaimQuery, Id, NewRow, PerRow, RawRow, RowRef, Sql
 
-
-class Claimer(base.Claimer):
-    limit_sql = "LIMIT (SELECT %s::bigint)"
-    byte_length = "octet_length"
-
-    def claim(self, query: ClaimQuery, stamp: Changes) -> Sequence[Any]:
-        due, params = self._due(query)
-        changes, more = self._stamp(stamp)
-        table, pk = self.table.name, self.table.pk
-        # Without MATERIALIZED the subquery may run again for each row, and pass its limit.
-        rows = self.table.fetch(
-            f"WITH due AS MATERIALIZED ({due}), stamped AS (UPDATE {table} SET {changes} "
-            f"WHERE {pk} = ANY(ARRAY(SELECT {pk} FROM due))) "
-            f"SELECT * FROM due {self._while_client_reads()}",
-            params + more,
-        )
-        # A filter that joins can give a row more than once.
-        return rows if query.where is None else list({row[0]: row for row in rows}.values())
-
-    def _while_client_reads(self) -> str:
-        """The rows stay locked until all are sent, which a client that has frozen would prevent."""
-        if in_transaction(self.table.connection):  # it is the caller's, or has this setting
-            return ""
-        return f"WHERE (SELECT set_config('tcp_user_timeout', '{self.table.idle_ms}', true)) <> ''"
-
+__all__ = ["Claimer", "DueIndex", "GroupIndex", "Server", "Table", "Upsert"]
 
 _FEW_ROWS, _MANY_ROWS = 1000, 10_000
 _FEW_VALUES = 4
 _JSON_TYPES = {int, str, type(None)}
+_BELOW_EVERY_PRIORITY = -(2**15) - 1
 
 
-def array_literal(values: Sequence[Any]) -> str | list[Any]:
-    """The commonest arrays as text, which is several times faster than leaving it to the driver."""
+# Statements
+
+
+def array_literal(values: Sequence[Any]) -> str | list[object]:
+    """Write the commonest arrays as text, which is several times faster than the driver."""
     types = set(map(type, values))
     if types == {int}:
         return "{" + ",".join(map(str, values)) + "}"
@@ -72,10 +52,10 @@ class Table(base.Table):
     rows_per_write = 1000
     json_as_text = "{}::text"
 
-    def array(self, field: "Field[Any, Any]", values: Sequence[Any]) -> Sql:
+    def array(self, field: AnyField, values: Sequence[object]) -> Sql:
         return f"%s::{self._type(field)}[]", [array_literal(values)]
 
-    def among(self, ids: Sequence[Any]) -> Sql:
+    def among(self, ids: Sequence[Id]) -> Sql:
         array, params = self.array(self.model._meta.pk, ids)
         return f"{self.pk} = ANY({array})", params
 
@@ -84,16 +64,15 @@ class Table(base.Table):
             return f"{self.pk} = %s", [refs[0].id]
         return self.one_of(self.model._meta.pk, [ref.id for ref in refs])
 
-    def one_of(self, field: "Field[Any, Any]", values: Sequence[Any]) -> Sql:
+    def one_of(self, field: AnyField, values: Sequence[object]) -> Sql:
         array, params = self.array(field, values)
         return f"{self.column[field.name]} = ANY(ARRAY(SELECT unnest({array})))", params
 
-    def refs_among(self, rows: QuerySet[Any], ids: Collection[Any]) -> list[RowRef]:
+    def refs_among(self, rows: QuerySet[Model], ids: Collection[Id]) -> list[RowRef]:
         # One array, because Django and the driver would handle each id of a `pk__in` by itself.
         sql, params = self.one_of(self.model._meta.pk, list(ids))
-        return self.refs(
-            rows.filter(RawSQL(f"{self.name}.{sql}", params, BooleanField())).order_by()
-        )
+        is_among = RawSQL(f"{self.name}.{sql}", params, BooleanField())
+        return self.refs(rows.filter(is_among).order_by())
 
     def finding(
         self, columns: str, by: str, values: Sequence[Any], same: Changes, *, lock: bool = False
@@ -120,7 +99,7 @@ class Table(base.Table):
             f"LATERAL ({one}{' FOR UPDATE' if lock else ''}) found"
         ), [*params, *same.values()]
 
-    def values_of(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Sql:
+    def values_of(self, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Sql:
         selected, params = [], []
         for name, values in zip(columns, zip(*rows, strict=True), strict=False):
             # One array at least, or rows that are all alike would become one.
@@ -133,10 +112,10 @@ class Table(base.Table):
             params += more
         return f"SELECT {', '.join(selected)}", params
 
-    def constant(self, field: "Field[Any, Any]", value: Any) -> Sql:
+    def constant(self, field: AnyField, value: object) -> Sql:
         return f"%s::{self._type(field)}", [value]
 
-    def _each(self, field: "Field[Any, Any]", each: PerRow, refs: Sequence[RowRef]) -> Sql:
+    def _each(self, field: AnyField, each: PerRow, refs: Sequence[RowRef]) -> Sql:
         values = {ref.id: each[ref.id] for ref in refs}
         fits_json = type(refs[0].id) is int and set(map(type, values.values())) <= _JSON_TYPES
         if not fits_json or len(set(values.values())) <= _FEW_VALUES:
@@ -180,15 +159,15 @@ class Table(base.Table):
         return bool(is_wrong)
 
     @cached_property
-    def _type(self) -> Callable[["Field[Any, Any]"], str]:
+    def _type(self) -> Callable[[AnyField], str]:
         @cache  # asking Django would be a fifth of the cost of a small statement
-        def of(field: "Field[Any, Any]") -> str:
+        def of(field: AnyField) -> str:
             # Without its length, or a cast would cut short a value that the column should refuse.
             return re.sub(r"^varchar\(\d+\)", "varchar", str(field.cast_db_type(self.connection)))
 
         return of
 
-    def _locking(self, lock: str | None) -> str:
+    def _locking(self, lock: Lock) -> str:
         order = self.column[self.shape.lock_field]
         return (f" ORDER BY {order}" if lock == "wait" else "") + super()._locking(lock)
 
@@ -202,13 +181,12 @@ class Table(base.Table):
 
     def _write(
         self, kind: str, part: Sequence[RowRef], statement: Statement, wait: bool
-    ) -> set[Any]:
+    ) -> set[Id]:
         (sql, params), (locked, more) = statement(part), self._locked(kind, part, wait)
-        return {
-            id for (id,) in self.fetch(f"{sql} WHERE {locked} RETURNING {self.pk}", params + more)
-        }
+        written = self.fetch(f"{sql} WHERE {locked} RETURNING {self.pk}", params + more)
+        return {id for (id,) in written}
 
-    def _move(self, kind: str, part: Sequence[RowRef], copy: Statement, wait: bool) -> set[Any]:
+    def _move(self, kind: str, part: Sequence[RowRef], copy: Statement, wait: bool) -> set[Id]:
         (locked, params), (sql, more) = self._locked(kind, part, wait), copy(part)
         moved = self.fetch(
             f"WITH gone AS (DELETE FROM {self.name} WHERE {locked} RETURNING *), "
@@ -218,11 +196,51 @@ class Table(base.Table):
         return {id for (id,) in moved}
 
 
-_BELOW_EVERY_PRIORITY = -(2**15) - 1
+class Upsert(base.Upsert):
+    table: Table
+    rows_per_statement = 2500
+
+    def _source(self, rows: Sequence[NewRow], columns: Sequence[str]) -> Sql:
+        # A column of the project's own may hold arrays, which cannot be unnested.
+        if len(rows) == 1 or len(columns) > len(OFFERED):
+            return super()._source(rows, columns)
+        return self.table.values_of(columns, rows)
+
+    def _key_among(self, keys: Sequence[tuple[str, str]]) -> Sql:
+        joined = self.table.sql("(old_row.{pKind} || '|' || old_row.{pKey})")
+        return f"{joined} = ANY(%s::text[])", [[f"{kind}|{key}" for kind, key in keys]]
+
+    def _was_inserted(self) -> str:
+        return "xmax = 0"
+
+
+class Claimer(base.Claimer):
+    limit_sql = "LIMIT (SELECT %s::bigint)"
+    byte_length = "octet_length"
+
+    def claim(self, query: ClaimQuery, stamp: Changes) -> Sequence[RawRow]:
+        due, params = self._due(query)
+        changes, more = self._stamp(stamp)
+        table, pk = self.table.name, self.table.pk
+        # Without MATERIALIZED the subquery may run again for each row, and pass its limit.
+        rows = self.table.fetch(
+            f"WITH due AS MATERIALIZED ({due}), stamped AS (UPDATE {table} SET {changes} "
+            f"WHERE {pk} = ANY(ARRAY(SELECT {pk} FROM due))) "
+            f"SELECT * FROM due {self._while_client_reads()}",
+            params + more,
+        )
+        # A filter that joins can give a row more than once.
+        return rows if query.where is None else list({row[0]: row for row in rows}.values())
+
+    def _while_client_reads(self) -> str:
+        """A clause that drops a frozen client, since the rows stay locked until all are sent."""
+        if in_transaction(self.table.connection):  # it is the caller's, or has this setting
+            return ""
+        return f"WHERE (SELECT set_config('tcp_user_timeout', '{self.table.idle_ms}', true)) <> ''"
 
 
 class DueIndex(base.DueIndex):
-    def _fronts(self, kinds: Sequence[str]) -> Sequence[Any]:
+    def _fronts(self, kinds: Sequence[str]) -> Sequence[RawRow]:
         return self.table.fetch(self._fronts_sql, [array_literal(kinds)])
 
     @cached_property
@@ -246,7 +264,7 @@ class DueIndex(base.DueIndex):
 
 
 class GroupIndex(base.GroupIndex):
-    def _read(self, kinds: Sequence[str], groups: Sequence[str], probe: Probe) -> Sequence[Any]:
+    def _read(self, kinds: Sequence[str], groups: Sequence[str], probe: Probe) -> Sequence[RawRow]:
         each = [(kind, *ends) for kind in kinds for ends in probe.ranges]
         lookups = " UNION ALL ".join([f"({self._lookup('listed.name', probe)})"] * len(each))
         return self.table.fetch(
@@ -255,6 +273,8 @@ class GroupIndex(base.GroupIndex):
             [array_literal(groups), *[param for some in each for param in some]],
         )
 
+
+# Sessions
 
 _ACTIVE, _IN_TRANSACTION, _IN_FAILED_TRANSACTION = 1, 2, 3  # libpq's, the same in both drivers
 
@@ -270,7 +290,7 @@ _ANY_LONG_STATEMENT = """
 
 
 def is_behind_pooler(driver: Any) -> bool:
-    """A pooler such as PgBouncer makes up the pid that it reports to its clients."""
+    """Whether a pooler such as PgBouncer has made up the pid that the driver was told."""
     with driver.cursor() as cursor:
         cursor.execute("SELECT pg_backend_pid()")
         return bool(cursor.fetchone()[0] != driver.info.backend_pid)
@@ -307,7 +327,7 @@ class Session(base.Session):
         return bool(status != _ACTIVE)
 
 
-# JOINED What a PostgreSQL server can do, and how it fails.
+# The server: what it can do, and how it fails
 
 CHANNEL = "delayqueue"
 _TRANSIENT_STATES = (
@@ -322,7 +342,7 @@ _ISOLATION_HARM = "claims and exactly-once handlers fail whenever their rows hav
 
 
 class Listener:
-    """Outside Django's connections and its pool, since it is held for as long as a worker runs."""
+    """A LISTEN connection. A worker holds it throughout, so it is not one of Django's."""
 
     def __init__(self, django: BaseDatabaseWrapper) -> None:
         self.errors = django.wrap_database_errors
@@ -380,13 +400,13 @@ class Server(base.Server):
             "autovacuum_vacuum_threshold = 1000, autovacuum_vacuum_cost_limit = 2000)"
         ]
 
-    def add_index(self, schema_editor: Any, model: Any, index: Any) -> None:
+    def add_index(self, editor: Any, model: type[Model], index: Index) -> None:
         concurrently = not self.connection.in_atomic_block
         is_valid = self._index_validity(model._meta.db_table, index.name)
         if is_valid is False:  # a concurrent build that was interrupted has left it
-            schema_editor.remove_index(model, index, concurrently=concurrently)
-        if not is_valid or schema_editor.collect_sql:
-            schema_editor.add_index(model, index, concurrently=concurrently)
+            editor.remove_index(model, index, concurrently=concurrently)
+        if not is_valid or editor.collect_sql:
+            editor.add_index(model, index, concurrently=concurrently)
 
     def has_index(self, table: str, name: str) -> bool:
         return bool(self._index_validity(table, name))
@@ -485,24 +505,3 @@ class Server(base.Server):
 def _sqlstate(error: BaseException) -> str | None:
     cause = error.__cause__
     return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)  # or psycopg2's
-
-
-class Upsert(base.Upsert):
-    table: Table
-    rows_per_statement = 2500
-
-    def _source(self, rows: Sequence[NewRow], columns: Sequence[str]) -> Sql:
-        # A column of the project's own may hold arrays, which cannot be unnested.
-        if len(rows) == 1 or len(columns) > len(OFFERED):
-            return super()._source(rows, columns)
-        return self.table.values_of(columns, rows)
-
-    def _key_among(self, keys: Sequence[tuple[str, str]]) -> Sql:
-        joined = self.table.sql("(old_row.{pKind} || '|' || old_row.{pKey})")
-        return f"{joined} = ANY(%s::text[])", [[f"{kind}|{key}" for kind, key in keys]]
-
-    def _was_inserted(self) -> str:
-        return "xmax = 0"
-
-
-__all__ = ["Claimer", "DueIndex", "GroupIndex", "Server", "Table", "Upsert"]

@@ -1,12 +1,14 @@
-from typing import Any, ClassVar, Self
+"""The tables of live messages: ours, and the base of those that a project adds."""
+
+from typing import ClassVar, Self
 
 from django.apps import apps
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from ..core import conf, registry
-from ..db import RowRef, app_models
-from ..db.store import Store, database_of
+from ..db import RowRef
+from ..db.store import Location, Store, database_of
 from ..lifecycle.lease import sign_receipt
 from .columns import Claimable, Content, Linked
 from .fields import ExactCharField
@@ -19,7 +21,7 @@ class AbstractDelayedMessage(Claimable, Content, Linked):
 
     id = models.BigAutoField(primary_key=True)
     groupPosition = models.BigIntegerField(null=True, blank=True, db_default=0, editable=False)
-    """Its place in its group's line. `lifecycle.groups.positions` says what the numbers mean."""
+    """Its position in its group's line. `groups.line` says what the numbers mean."""
     waitsFor = ExactCharField(max_length=250, null=True, blank=True, editable=False)
     """The wait at which its handler last left off. It may be over by now."""
 
@@ -44,17 +46,6 @@ class AbstractDelayedMessage(Claimable, Content, Linked):
         return sign_receipt(store, RowRef(self.id, self.pKey, self.lockUuid), self.lockOwner)
 
 
-def message_tables() -> list[tuple[Any, str]]:
-    """Every model and database that may hold messages with keys."""
-    known = [model for model in apps.get_models() if issubclass(model, AbstractDelayedMessage)]
-    found: list[tuple[Any, str]] = [(m, database_of(None, m)) for m in known if not m._meta.proxy]
-    found += [(store.model, store.using) for store in map(Store.of, registry.kinds.values())]
-    if celery_database := conf.celery_database():
-        found.append((DelayedMessage, celery_database))
-    found += [(app_models.DelayedMessage, using) for _, using in found]
-    return [table for table in dict.fromkeys(found) if table[0] in known]
-
-
 class DelayedMessage(AbstractDelayedMessage):
     """A message that has not finished yet."""
 
@@ -62,3 +53,14 @@ class DelayedMessage(AbstractDelayedMessage):
         db_table = "delayed_queue"
         verbose_name = _("message")
         verbose_name_plural = _("messages")
+
+
+def message_tables() -> list[Location]:
+    """Every table and database that may hold messages with keys."""
+    known = [model for model in apps.get_models() if issubclass(model, AbstractDelayedMessage)]
+    found = [Location(model, database_of(None, model)) for model in known if not model._meta.proxy]
+    found += [Store.of(queue).location for queue in registry.kinds.values()]
+    if celery_database := conf.celery_database():
+        found.append(Location(DelayedMessage, celery_database))
+    found += [Location(DelayedMessage, using) for _, using in found]
+    return [location for location in dict.fromkeys(found) if location.model in known]

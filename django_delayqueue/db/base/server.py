@@ -11,13 +11,15 @@ from typing import Any, Protocol
 from django.core.checks import CheckMessage, Error, Warning
 from django.db import DatabaseError, InterfaceError, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
-
-# JOINED The server's side of an open connection, as a thread that does not own it can reach it.
+from django.db.backends.base.schema import BaseDatabaseSchemaEditor
+from django.db.models import Index, Model
 
 ASK_TIMEOUT = 3
 
 
 class Activity(Enum):
+    """What a session is doing, as far as another connection can tell."""
+
     BUSY = auto()
     """It is running a statement, or waiting for a lock."""
     IDLE = auto()
@@ -29,6 +31,8 @@ class Activity(Enum):
 
 
 class Session:
+    """The server's side of an open connection, as a thread that does not own it can reach it."""
+
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
         """Call this in the connection's own thread. A driver may answer no other while it waits."""
         self.connection = connection
@@ -77,7 +81,7 @@ class Session:
             line.shutdown(socket.SHUT_RDWR)
 
     def allow_pings(self) -> None:
-        """Call this in the connection's own thread, at the start of a transaction."""
+        """Make `ping` safe. Call it in the connection's own thread, as a transaction starts."""
 
     def ping(self) -> bool:
         """Restart the server's idle timer for the open transaction. False if it is in use."""
@@ -96,12 +100,17 @@ class Listener(Protocol):
 
 
 class Server:
+    """What differs between databases in schemas, errors, notifications and system checks."""
+
     session_class: type[Session] | None = None
     can_notify = False
     single_writer = False
     mistakes_indexes = False
+    """Whether its planner may look for ids in the poll index."""
     json_of_bytes = "{}"
+    """SQL that parses a payload as JSON."""
     null_in_index = "{} IS NULL"
+    """That test, in a form for which it reads an index in order."""
     now_ms_sql = ""
 
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
@@ -133,9 +142,9 @@ class Server:
         """The part of those settings that suits a table with any columns."""
         return []
 
-    def add_index(self, schema_editor: Any, model: Any, index: Any) -> None:
-        """Without holding up writes, where the database can."""
-        schema_editor.add_index(model, index)
+    def add_index(self, editor: BaseDatabaseSchemaEditor, model: type[Model], index: Index) -> None:
+        """Build an index, without holding up writes where the database can."""
+        editor.add_index(model, index)
 
     def has_index(self, table: str, name: str) -> bool:
         """Whether the index exists, and was built to its end."""
@@ -184,7 +193,7 @@ class Server:
         return False
 
     def session(self) -> Session | None:
-        """None if there is no server, or no open connection to it."""
+        """The connection's session, or None if there is no server or no open connection."""
         if self.session_class is None or self.connection.connection is None:
             return None
         try:
@@ -203,6 +212,7 @@ class Server:
         """Tell the listeners that this kind has new work."""
 
     def listen(self) -> Listener | None:
+        """Open a connection that hears `notify`, if the database and its driver can."""
         return None
 
     def abandon(self) -> None:
@@ -210,7 +220,7 @@ class Server:
 
     # Sharing the database with the site
 
-    def worker_options(self) -> dict[str, Any]:
+    def worker_options(self) -> dict[str, object]:
         """Defaults for the database's OPTIONS, in a process that a worker has to itself."""
         return {}
 
@@ -228,7 +238,7 @@ class Server:
         )
 
     def check_server(self) -> Iterator[CheckMessage]:
-        """What only a connection can tell."""
+        """Check what only a connection can tell."""
         if not self.connection.features.has_select_for_update_skip_locked:
             yield self._too_old("SELECT ... SKIP LOCKED")
 
@@ -250,7 +260,7 @@ class Server:
         )
 
     def _execute_unlogged(self, sql: str, params: Sequence[Any] | None = None) -> None:
-        """For statements that are no query of the application's, and stay out of its query log."""
+        """Run a statement that is none of the project's, and so stays out of its query log."""
         with self.connection.wrap_database_errors:
             cursor = self.connection.connection.cursor()
         with self.connection.make_cursor(cursor) as unlogged:
