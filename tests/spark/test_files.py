@@ -282,6 +282,11 @@ def test_a_key_is_the_one_that_people_see_or_gets_a_warning(read, cell, key, dou
     assert (row["key"], row["doubts"]) == (key, doubts)
 
 
+def test_a_spreadsheets_error_gets_a_warning_if_it_would_be_sent(read):
+    text = "key,amount,note\na,#DIV/0!,x\nb,5,#N/A\n"
+    assert [row["doubts"] for row in read(text, columns=("amount",))] == ["formula-error", ""]
+
+
 def test_a_date_and_a_time_of_day_may_be_in_two_columns(read):
     text = "key,Date,time\n1,2031-03-14,09:30\n2,14.03.2031 00:00:00,5 pm\n"
     assert messages(read(text, at="date, time")) == [

@@ -39,7 +39,7 @@ SKIPPED = {
 
 WARNINGS = [
     *KEY_WARNINGS,
-    *("other-campaign", "due-at-once", "unused-time", "unused-zone", "time-range"),
+    *("other-campaign", "due-at-once", "unused-time", "unused-zone", "time-range", "formula-error"),
 ]
 
 

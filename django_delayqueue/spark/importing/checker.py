@@ -26,6 +26,8 @@ from ..project import Project
 
 # What databases, spreadsheets and programs write where there is no value.
 _NULLS = {"null", "\\n", "#n/a", "n/a", "none", "nan", "<na>", "undefined", "#ref!", "#value!"}
+# What a spreadsheet shows, and saves, in place of a formula's value.
+_FORMULA_ERRORS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#SPILL!", "#VALUE!"}
 _is_total = re.compile(
     r"(grand |sub-? ?)?(totale?s?|sum|summe|gesamt(summe|ergebnis)?|totaal|итого|合計|合计)"
     r"( ?[:(].*| general| général)?",
@@ -154,7 +156,9 @@ class Row:
         if layout.payload:
             offer.payload = _whole_payload(self._take(layout.payload, "--payload"), spec)
         else:
-            offer.payload = self._fields()
+            offer.payload = fields = self._fields()
+            if any(type(value) is str and value in _FORMULA_ERRORS for value in fields.values()):
+                self.doubts.add("formula-error")
         return offer
 
     def _take(self, column: str, flag: str) -> Any:

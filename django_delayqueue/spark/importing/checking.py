@@ -19,6 +19,7 @@ _DOUBTS = {
     "total-row": "a key or a group, such as Total, that may be the label of a sum",
     "odd-key": "a key or a group that would not match the one that people see, because it has "
     "an invisible character, an apostrophe before its digits, or an ending such as .0",
+    "formula-error": "a field, such as #DIV/0! or #N/A, that is a spreadsheet's error",
     "time-range": "a time, such as 09:00-11:00, that may be a range and was read with an offset",
 }
 
