@@ -21,6 +21,8 @@ class Outcome(StrEnum):
 
 
 class OfferResult(NamedTuple):
+    """The message's key, given or made up, and what the offer did."""
+
     key: str
     outcome: Outcome
 

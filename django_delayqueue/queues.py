@@ -47,6 +47,8 @@ Hook = Callable[[Row, Any], object] | Callable[[Envelope[T], Any], object]
 # A handler takes envelopes, or the rows themselves on the queue of a `Queued` model. These are
 # overloads because mypy infers nothing through a union of the two for an unannotated function.
 class _HandlerDecorator(Protocol[T]):
+    """What `handler(where=...)` returns."""
+
     @overload
     def __call__(self, function: Callable[[Envelope[T]], R], /) -> Callable[..., R]: ...
     @overload
@@ -54,6 +56,8 @@ class _HandlerDecorator(Protocol[T]):
 
 
 class _BatchHandlerDecorator(Protocol[T]):
+    """What `handler(batch=...)` returns."""
+
     @overload
     def __call__(self, function: Callable[[list[Envelope[T]]], R], /) -> Callable[..., R]: ...
     @overload

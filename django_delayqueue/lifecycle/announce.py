@@ -87,6 +87,8 @@ INNER_CALLS = 10
 
 @dataclass
 class _Repeats:
+    """The failures with one error in the present period."""
+
     since: float
     count: int
     lease: Lease
