@@ -27,7 +27,7 @@ from .._compat import commit_callbacks
 from ..core import clock, conf, kinds, registry, validation
 from ..core.registry import Declaration
 from ..db import NewRow, transactions
-from ..db.store import Store, database_of, states_at
+from ..db.store import Location, Store, database_of, states_at
 from ..exceptions import ConfigurationError
 from ..lifecycle import bulk, holds
 from ..lifecycle.exits import Removal
@@ -153,7 +153,7 @@ class Broker:
         _query(self.using, mark)
 
     def _occupied_stores(self) -> Iterator[Store]:
-        for model, using in {*message_tables(), (DelayedMessage, self.using)}:
+        for model, using in {*message_tables(), Location(DelayedMessage, self.using)}:
             for kind in filter(kinds.is_celery, db.of(connections[using], model).due_index.kinds()):
                 yield Store.of_kind(kind, model, using)
 
