@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
 
 from django.db import connections
-from django.db.models import QuerySet
+from django.db.models import Model, QuerySet
 
 from .. import db
 from ..core import conf, registry
 from ..core.kinds import queue_name_of
 from ..db.store import Location, Store
 from ..models import (
+    AbstractDelayedMessage,
     ArchivedMessage,
     QueueState,
     WorkerRecord,
@@ -26,9 +26,9 @@ tables = message_tables
 class Whereabouts:
     """Everything that the code and the databases have under one queue name."""
 
-    stores: dict[tuple[str, Any, str], Store] = field(default_factory=dict)
+    stores: dict[tuple[str, type[Model], str], Store] = field(default_factory=dict)
     """By kind, model and database."""
-    dead: list[QuerySet[Any]] = field(default_factory=list)
+    dead: list[QuerySet[ArchivedMessage]] = field(default_factory=list)
     """The dead letters of each kind and database."""
     declared: bool = False
     paused: bool = False
@@ -64,7 +64,7 @@ class Whereabouts:
 
 
 def is_in_declared_table(store: Store) -> bool:
-    """A consumer reads only the table that its declaration names."""
+    """Whether a store is the table that its queue's declaration names. Consumers read no other."""
     declared = registry.kinds.get(store.kind)
     return declared is None or Store.of(declared).model is store.model
 
@@ -92,17 +92,18 @@ def homes(name: str) -> list[Store]:
     return found
 
 
-def table_named(label: str) -> Any:
+def table_named(label: str) -> type[AbstractDelayedMessage] | None:
     """The model that has this label, or None if it has been removed."""
     return next((model for model, _ in tables() if model._meta.label_lower == label.lower()), None)
 
 
 def databases() -> list[str]:
+    """The aliases of the databases that may hold messages."""
     return sorted({using for _, using in tables()})
 
 
 def find_queues() -> dict[str, Whereabouts]:
-    """By queue name, in order. It takes an index lookup for each kind, and scans no table."""
+    """All queues, by name and in order. It takes an index lookup for each kind, and no scan."""
     found: defaultdict[str, Whereabouts] = defaultdict(Whereabouts)
     for store in declared_stores():
         found[store.queue.name].add(store)
