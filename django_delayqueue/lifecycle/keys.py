@@ -188,7 +188,8 @@ def screen(store: Store, leases: Sequence[Lease], lapsed_before: int) -> dict[Le
     since it began, and would not see the `KeyLease` that came with the change.
     """
     since, keys = min(lapsed_before, clock.now_ms()), [lease.key for lease in leases]
-    running, archived = _earlier_versions(store, keys, since)
+    tables = store.related_sql(app_models.KeyLease), store.related_sql(app_models.ArchivedMessage)
+    running, archived = earlier_versions(*tables, store.kind, keys, since)
     if not (running or archived):
         return {}
     waits: dict[str, list[str]] = {key: [] for key in _mark_outdated(store, archived)}
@@ -217,17 +218,9 @@ def outdate(store: Store, keys: Sequence[str]) -> None:
     wait here would deadlock. That retry undoes nothing, since the message never ran.
     """
     if keys and store.shape.has_keys:
-        # As in a claim, for its cheap first look. PostgreSQL may answer a lookup by key from all
-        # the kind's rows while the archive has no statistics.
-        _, archived = _earlier_versions(store, keys, clock.LATEST)
-        _mark_outdated(store, archived)
-
-
-def _earlier_versions(
-    store: Store, keys: Sequence[str], since: int
-) -> tuple[dict[str, list[str]], dict[int, str]]:
-    tables = store.related_sql(app_models.KeyLease), store.related_sql(app_models.ArchivedMessage)
-    return earlier_versions(*tables, store.kind, keys, since)
+        archive = store.related_sql(app_models.ArchivedMessage)
+        found = archive.find(("id", "pKey"), "pKey", keys, pKind=store.kind, isOutdated=False)
+        _mark_outdated(store, dict(found))
 
 
 def _mark_outdated(store: Store, archived: dict[int, str]) -> Collection[str]:
