@@ -1,11 +1,9 @@
 """The object that a handler or `poll` gives the project's code for each message."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, Generic, Unpack
-
-from django.utils.asyncio import async_unsafe
 
 from .core import clock, validation
 from .core.clock import Duration
@@ -17,20 +15,17 @@ from .exceptions import InvalidArgument
 from .lifecycle import consume, handler_context
 from .lifecycle.lease import Lease
 from .lifecycle.offer import offer_one
-from .offers import Child, OfferOptions, OfferResult
-from .steps import calls, events
-from .steps.children import gather, listing
-from .steps.journal import journal_of
-from .steps.records import GATHER, RECEIVE, SLEEP
+from .offers import OfferOptions, OfferResult
+from .steps.api import WithSteps
 
 
-class Envelope(Generic[T]):
+class Envelope(WithSteps, Generic[T]):
     """A message in the hands of one consumer.
 
     The methods that change the message return whether this consumer's lease was still good.
     """
 
-    __slots__ = ("_lease", "payload")
+    __slots__ = ("payload",)
 
     def __init__(self, lease: Lease) -> None:
         self._lease = lease
@@ -145,59 +140,6 @@ class Envelope(Generic[T]):
     def raise_if_interrupted(self) -> None:
         """Raise `Interrupted` if this run should stop. It makes no query, so call it often."""
         handler_context.raise_if_interrupted(self._lease)
-
-    @alters_data
-    @async_unsafe("In an async handler, use `await message.astep(...)`.")
-    def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call the function and record its JSON result. A later run gets that, with no call."""
-        return calls.step(journal_of(self._lease), name, function, args, kwargs)
-
-    @alters_data
-    async def astep(
-        self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Like `step`, for a function that may be async or plain."""
-        return await calls.astep(journal_of(self._lease), name, function, args, kwargs)
-
-    @alters_data
-    def sleep(
-        self, name: str, duration: Duration | None = None, *, until: datetime | None = None
-    ) -> None:
-        """Leave the handler, to run it again from the top when the time has come."""
-        journal = journal_of(self._lease)
-        calls.sleep(journal, journal.next_call(SLEEP, name), duration, until)
-
-    @alters_data
-    async def asleep(
-        self, name: str, duration: Duration | None = None, *, until: datetime | None = None
-    ) -> None:
-        await calls.wait(journal_of(self._lease), SLEEP, name, calls.sleep, duration, until)
-
-    @alters_data
-    def receive_event(self, event: str, *, timeout: Duration | None = None) -> Any:
-        """Wait for the next event of this name and return its payload, or raise `EventTimeout`."""
-        journal = journal_of(self._lease)
-        return events.receive(journal, journal.next_call(RECEIVE, event), timeout)
-
-    @alters_data
-    async def areceive_event(self, event: str, *, timeout: Duration | None = None) -> Any:
-        journal = journal_of(self._lease)
-        return await calls.wait(journal, RECEIVE, event, events.receive, timeout)
-
-    @alters_data
-    def gather(
-        self, name: str, children: Iterable[Child], *, return_exceptions: bool = False
-    ) -> list[Any]:
-        """Offer these once, wait until all have ended, and return their results in order."""
-        journal, given = journal_of(self._lease), listing(children)
-        return gather(journal, journal.next_call(GATHER, name), given, return_exceptions)
-
-    @alters_data
-    async def agather(
-        self, name: str, children: Iterable[Child], *, return_exceptions: bool = False
-    ) -> list[Any]:
-        journal, given = journal_of(self._lease), listing(children)
-        return await calls.wait(journal, GATHER, name, gather, given, return_exceptions)
 
     aprogress = async_twin(progress)
     amove = async_twin(move)

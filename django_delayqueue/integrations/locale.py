@@ -14,19 +14,21 @@ from ..queues import Queue
 
 
 class LocaleMiddleware(Middleware):
+    """Runs a handler in the language and time zone that were active at the offer."""
+
     @contextmanager
     def around_offer(self, queue: Queue[Any], context: OfferContext) -> Iterator[None]:
         context["locale"] = {"language": translation.get_language(), "timezone": _current_zone()}
         yield
 
     def batch_key(self, queue: Queue[Any], context: Mapping[str, Any]) -> object:
-        """A debounce's burst stays one run, whoever took part in it."""
+        """Divide a batch by locale. A debounce's burst stays one run, whoever took part in it."""
         groups = queue.spec.groups
         return None if groups and groups.debounce is not None else context.get("locale")
 
     @contextmanager
     def around_run(self, messages: Sequence[Envelope[Any]]) -> Iterator[None]:
-        """A burst of mixed locales gets none of them, since any one would be wrong for some."""
+        """Activate the messages' locale. A mixed burst gets none: any would be wrong for some."""
         first, *others = [message.context.get("locale") for message in messages]
         with _activated(first) if all(each == first for each in others) else nullcontext():
             yield

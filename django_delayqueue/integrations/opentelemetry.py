@@ -39,7 +39,10 @@ FLUSH_MS = 2000
 
 
 class TracingMiddleware(Middleware):
-    """A run is a trace of its own, linked to its offer, since it may come days later."""
+    """Records spans and metrics for offers, runs and steps.
+
+    A run is a trace of its own, linked to its offer, since it may come days later.
+    """
 
     def __init__(self) -> None:
         self._tracer, meter = trace.get_tracer(SYSTEM), metrics.get_meter(SYSTEM)
@@ -149,7 +152,7 @@ class TracingMiddleware(Middleware):
 
 
 def _baggage_of(offer: Context) -> Context:
-    """Without the offer's span, which would become the run's parent."""
+    """A context with the offer's baggage but not its span, which would become the run's parent."""
     context = Context()
     for name, value in baggage.get_all(offer).items():
         context = baggage.set_baggage(name, value, context)

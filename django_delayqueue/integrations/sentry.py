@@ -36,9 +36,6 @@ from ._spans import (
     step_label,
 )
 
-# JOINED Check-ins for declared schedules, so that Sentry notices a run that fails or never
-# JOINED comes.
-
 MAX_SLUG_LENGTH = 50
 # The most that Sentry allows as a `max_runtime`.
 LONGEST_MINUTES = 7 * 24 * 60
@@ -46,8 +43,80 @@ LONGEST_MINUTES = 7 * 24 * 60
 SPARE_MINUTES = 30
 
 
+ORIGIN = f"auto.queue.{SYSTEM}"
+FLUSH_SECONDS = 2
+
+_sdk: Any = sentry_sdk
+IS_VERSION_2 = hasattr(sentry_sdk, "start_transaction")
+_REPORTED = "_delayqueue_reported"
+_is_in_run = ContextVar("delayqueue_sentry_run", default=False)
+
+
+class SentryMiddleware(Middleware):
+    """Sends an event for each failure, and spans for offers, runs and steps."""
+
+    @contextmanager
+    def around_offer(self, queue: Queue[Any], context: OfferContext) -> Iterator[None]:
+        attributes = _attributes("send", queue.name, context.message_keys)
+        with _child_span("queue.publish", attributes[DESTINATION], attributes):
+            # Outside a span, as for a schedule, the trace is one that the whole process shares.
+            if sentry_sdk.get_current_span() is not None:
+                scope = sentry_sdk.get_current_scope()
+                context["sentry"] = dict(scope.iter_trace_propagation_headers())
+            yield
+
+    def batch_key(self, queue: Queue[Any], context: Mapping[str, Any]) -> None:
+        """Any messages may share a batch, since it joins the trace of none of them."""
+
+    @contextmanager
+    def around_run(self, messages: Sequence[Envelope[Any]]) -> Iterator[None]:
+        first, keys = messages[0], [message.key for message in messages]
+        attributes = _attributes("process", first.queue, keys)
+        headers = {}
+        if len(messages) == 1:  # a batch's messages may come from different traces
+            headers = first.context.get("sentry", {})
+            attributes["messaging.message.retry.count"] = first.attempt - 1
+            attributes["messaging.message.receive.latency"] = first._lease.lateness_ms
+        with sentry_sdk.isolation_scope() as scope:
+            scope.clear_breadcrumbs()
+            scope.set_tags(
+                _tags(first) if len(messages) == 1 else {"delayqueue.queue": first.queue}
+            )
+            with _root_span("queue.process", _name(first), attributes, headers):
+                token = _is_in_run.set(True)
+                try:
+                    yield
+                finally:
+                    _is_in_run.reset(token)
+
+    def around_step(self, message: Envelope[Any], name: str) -> AbstractContextManager[Any]:
+        return _child_span("function", step_label(name), {STEP_NAME: name})
+
+    def attempt_failed(
+        self, message: Envelope[Any], exception: BaseException, will_retry: bool
+    ) -> None:
+        options: dict[str, Any] = {"mechanism": {"type": SYSTEM, "handled": False}}
+        if IS_VERSION_2:  # which would otherwise send locals, whatever its settings say
+            options["client_options"] = sentry_sdk.get_client().options
+        event, hint = event_from_exception(exception, **options)
+        event["transaction"] = _name(message)
+        with sentry_sdk.isolation_scope() as scope:
+            if not _is_in_run.get():
+                scope.clear_breadcrumbs()
+                _join_trace(message.context.get("sentry", {}))
+            scope.set_tags(_tags(message) | {"delayqueue.will_retry": str(will_retry).lower()})
+            sentry_sdk.capture_event(event, hint=hint)
+        vars(exception)[_REPORTED] = True
+
+    def worker_stopped(self) -> None:
+        sentry_sdk.flush(FLUSH_SECONDS)
+
+
 class CheckInMiddleware(Middleware):
-    """A tick has one check-in, which stays in progress through retries and waits."""
+    """Checks in for declared schedules, so that Sentry notices a run that fails or never comes.
+
+    A tick has one check-in, which stays in progress through retries and waits.
+    """
 
     @contextmanager
     def around_run(self, messages: Sequence[Envelope[Any]]) -> Iterator[None]:
@@ -95,8 +164,11 @@ class CheckInMiddleware(Middleware):
                 capture_checkin(_slug(schedule), _check_in_id(message), status, monitor_config=sent)
 
 
+# Check-ins
+
+
 def _check_in_id(message: Envelope[Any]) -> str:
-    """The same for all the attempts of a tick, and for no other deployment's tick of that time.
+    """An id that all the attempts of a tick share, and no other deployment's tick of that time.
 
     Sentry refuses an id that another project or environment has used, or that has finished, so a
     dead letter that is retried gets a new one too.
@@ -124,7 +196,7 @@ def _minutes_to_next_check_in(spec: QueueSpec) -> int:
 
 
 def _crontab(rule: Calendar) -> str | None:
-    """None if five fields cannot say it, as with seconds, or with 8:00 and 17:30."""
+    """The rule in five fields, or None if they cannot say it, as with seconds or 8:00 and 17:30."""
     if isinstance(rule, Cron) and len(rule.expression.split()) == 5:
         return rule.expression
     if isinstance(rule, Daily):
@@ -136,7 +208,7 @@ def _crontab(rule: Calendar) -> str | None:
 
 
 def _slug(schedule: Schedule) -> str:
-    """A name that had to be changed to fit ends in a hash, so that no two share a monitor."""
+    """A monitor's name. One that had to be changed to fit ends in a hash, so no two are alike."""
     name = f"{schedule.queue.name}-{schedule.name}"
     slug = re.sub(r"[^a-z0-9_-]+", "-", name.lower())
     if slug == name and len(slug) <= MAX_SLUG_LENGTH:
@@ -144,15 +216,10 @@ def _slug(schedule: Schedule) -> str:
     return f"{slug[9 - MAX_SLUG_LENGTH :]}-{uuid.uuid5(uuid.NAMESPACE_URL, name).hex[:8]}"
 
 
-# JOINED Starting spans. Version 2 of the SDK has transactions, and version 3 only spans.
-
-ORIGIN = f"auto.queue.{SYSTEM}"
-
-_sdk: Any = sentry_sdk
-IS_VERSION_2 = hasattr(sentry_sdk, "start_transaction")
+# Spans and events. Version 2 of the SDK has transactions, and version 3 only spans.
 
 
-def join_trace(headers: dict[str, str]) -> None:
+def _join_trace(headers: dict[str, str]) -> None:
     """Put the current scope in the trace that the headers name, or else in a new one."""
     if headers or IS_VERSION_2:
         _sdk.continue_trace(headers)
@@ -160,17 +227,19 @@ def join_trace(headers: dict[str, str]) -> None:
         _sdk.new_trace()
 
 
-def root(op: str, name: str, attributes: dict[str, Any], headers: dict[str, str]) -> Any:
+def _root_span(
+    op: str, name: str, attributes: dict[str, Any], headers: dict[str, str]
+) -> AbstractContextManager[None]:
     """The top span of a run."""
     if IS_VERSION_2:
         transaction = _sdk.continue_trace(headers, op=op, name=name, source="task", origin=ORIGIN)
         return _entered(_sdk.start_transaction(transaction), attributes)
-    join_trace(headers)
+    _join_trace(headers)
     attributes = {**attributes, "sentry.segment.name.source": "task"}
     return _entered(_start(op, name, attributes, parent_span=None), {})
 
 
-def child(op: str, name: str, attributes: dict[str, Any]) -> Any:
+def _child_span(op: str, name: str, attributes: dict[str, Any]) -> AbstractContextManager[None]:
     """A span within the current one, if there is one."""
     if sentry_sdk.get_current_span() is None:
         return nullcontext()
@@ -186,7 +255,7 @@ def _start(op: str, name: str, attributes: dict[str, Any], **options: Any) -> An
 
 @contextmanager
 def _entered(span: Any, data: dict[str, Any]) -> Iterator[None]:
-    """Leave the span before raising what is no failure, or Sentry would mark it as one."""
+    """Run a block in a span. What is no failure is raised after it, or Sentry would mark it so."""
     for name, value in data.items():
         span.set_data(name, value)
     passing = None
@@ -201,82 +270,15 @@ def _entered(span: Any, data: dict[str, Any]) -> Iterator[None]:
         raise passing
 
 
-# JOINED An event for each failure, and spans for offers, runs and steps.
-
-FLUSH_SECONDS = 2
-
-_REPORTED = "_delayqueue_reported"
-_is_in_run = ContextVar("delayqueue_sentry_run", default=False)
-
-
-class SentryMiddleware(Middleware):
-    @contextmanager
-    def around_offer(self, queue: Queue[Any], context: OfferContext) -> Iterator[None]:
-        attributes = _attributes("send", queue.name, context.message_keys)
-        with child("queue.publish", attributes[DESTINATION], attributes):
-            # Outside a span, as for a schedule, the trace is one that the whole process shares.
-            if sentry_sdk.get_current_span() is not None:
-                scope = sentry_sdk.get_current_scope()
-                context["sentry"] = dict(scope.iter_trace_propagation_headers())
-            yield
-
-    def batch_key(self, queue: Queue[Any], context: Mapping[str, Any]) -> None:
-        """Any messages may share a batch, since it joins the trace of none of them."""
-
-    @contextmanager
-    def around_run(self, messages: Sequence[Envelope[Any]]) -> Iterator[None]:
-        first, keys = messages[0], [message.key for message in messages]
-        attributes = _attributes("process", first.queue, keys)
-        headers = {}
-        if len(messages) == 1:  # a batch's messages may come from different traces
-            headers = first.context.get("sentry", {})
-            attributes["messaging.message.retry.count"] = first.attempt - 1
-            attributes["messaging.message.receive.latency"] = first._lease.lateness_ms
-        with sentry_sdk.isolation_scope() as scope:
-            scope.clear_breadcrumbs()
-            scope.set_tags(
-                _tags(first) if len(messages) == 1 else {"delayqueue.queue": first.queue}
-            )
-            with root("queue.process", _name(first), attributes, headers):
-                token = _is_in_run.set(True)
-                try:
-                    yield
-                finally:
-                    _is_in_run.reset(token)
-
-    def around_step(self, message: Envelope[Any], name: str) -> AbstractContextManager[Any]:
-        span: AbstractContextManager[Any] = child("function", step_label(name), {STEP_NAME: name})
-        return span
-
-    def attempt_failed(
-        self, message: Envelope[Any], exception: BaseException, will_retry: bool
-    ) -> None:
-        options: dict[str, Any] = {"mechanism": {"type": SYSTEM, "handled": False}}
-        if IS_VERSION_2:  # which would otherwise send locals, whatever its settings say
-            options["client_options"] = sentry_sdk.get_client().options
-        event, hint = event_from_exception(exception, **options)
-        event["transaction"] = _name(message)
-        with sentry_sdk.isolation_scope() as scope:
-            if not _is_in_run.get():
-                scope.clear_breadcrumbs()
-                join_trace(message.context.get("sentry", {}))
-            scope.set_tags(_tags(message) | {"delayqueue.will_retry": str(will_retry).lower()})
-            sentry_sdk.capture_event(event, hint=hint)
-        vars(exception)[_REPORTED] = True
-
-    def worker_stopped(self) -> None:
-        sentry_sdk.flush(FLUSH_SECONDS)
-
-
 @add_global_event_processor
 def _drop_repeats(event: Any, hint: Any) -> Any:
-    """A failure is also logged, by this package and by django.tasks, and that makes more events."""
+    """Drop the events that come from logging a failure, as this package and django.tasks do."""
     _, exception, _ = hint.get("exc_info") or (None, None, None)
     return None if "log_record" in hint and hasattr(exception, _REPORTED) else event
 
 
 def _attributes(operation: str, queue: str, keys: Sequence[str]) -> dict[str, Any]:
-    """Sentry makes a series of each destination's name, so that is the queue's label."""
+    """A span's attributes. Sentry makes a series of each destination, so that is a label."""
     return {
         **operation_attributes(operation),
         DESTINATION: queue_label(queue),

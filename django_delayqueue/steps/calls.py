@@ -1,11 +1,11 @@
-"""`step` and `sleep`."""
+"""Making a handler's steps and waits, from plain code and from async code."""
 
 import asyncio
 import inspect
 import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
 from typing import Any, TypeVar
@@ -22,9 +22,15 @@ from .records import CANCELLED, FAILURES, SLEEP, STEP, Record, checking
 from .side_by_side import PATIENCE, current_task
 
 Function = Callable[..., Any]
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
+R = TypeVar("R")
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.01, 0.5
 
 
-def step(journal: Journal, name: str, function: Function, args: Any, kwargs: Any) -> Any:
+def step(journal: Journal, name: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Replay a step's record, or else call its function and record the result."""
     call = journal.next_call(STEP, name)
     record = journal.begin(call)
     if record is not None and record.sort == STEP:
@@ -33,48 +39,27 @@ def step(journal: Journal, name: str, function: Function, args: Any, kwargs: Any
         journal.failures.replayed(record, rebuilt := failures.rebuild(record))
         raise rebuilt
     try:
-        with inside(journal, call, function):
+        with _inside(journal, call, function):
             value = function(*args, **kwargs)
         if inspect.iscoroutine(value):
             value.close()
             raise StepError(f"The step {call} is async. Use `await message.astep(...)`.")
-        record = finished(call, value)
+        record = _finished(call, value)
     except Exception as error:
         journal.failures.raised(call, error)
         raise
     return journal.write(record).value
 
 
-@contextmanager
-def inside(journal: Journal, call: Record, function: Function) -> Iterator[None]:
-    if not callable(function):
-        raise StepError(
-            f"The step {call} needs a function, not {type(function).__name__}. "
-            "Pass the function and its arguments, and do not call it."
-        )
-    token = running_step.set((journal.lease, call))
-    try:
-        with _middleware_around(journal, call):
-            yield
-    finally:
-        running_step.reset(token)
-
-
-def _middleware_around(journal: Journal, call: Record) -> AbstractContextManager[None]:
-    if not middleware.installed():
-        return nullcontext()
-    return middleware.around("around_step", journal.lease.envelope(), call.name)
-
-
-def finished(call: Record, value: Any) -> Record:
-    with checking():
-        result = as_json(value, f"result of the step {call}")
-    return call._replace(finishedAt=clock.now_ms(), result=result)
+def wait(journal: Journal, sort: str, name: str, do: Callable[..., R], *args: object) -> R:
+    """Make a wait of any sort. `do` returns its result, or raises the journal's suspension."""
+    return do(journal, journal.next_call(sort, name), *args)
 
 
 def sleep(
     journal: Journal, call: Record, duration: Duration | None, until: datetime | None
 ) -> None:
+    """Return if the sleep has ended, and otherwise suspend the handler until its end."""
     if (duration is None) == (until is None):
         raise StepError(f"The sleep {call} needs either a duration or until.")
     journal.require_no_transaction(call)
@@ -98,14 +83,35 @@ def _end_of_sleep(duration: Duration | None, until: datetime | None, now: int) -
     return validation.in_range(now + validation.duration_ms(duration, "duration"), "duration")
 
 
-# JOINED Steps and waits in an async handler, whose tasks may call them side by side.
+@contextmanager
+def _inside(journal: Journal, call: Record, function: Function) -> Iterator[None]:
+    """Wrap the call of a step's function: mark the step as running, and apply middleware."""
+    if not callable(function):
+        raise StepError(
+            f"The step {call} needs a function, not {type(function).__name__}. "
+            "Pass the function and its arguments, and do not call it."
+        )
+    token = running_step.set((journal.lease, call))
+    try:
+        if middleware.installed():
+            with middleware.around("around_step", journal.lease.envelope(), call.name):
+                yield
+        else:
+            yield
+    finally:
+        running_step.reset(token)
 
-R = TypeVar("R")
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.01, 0.5
+def _finished(call: Record, value: object) -> Record:
+    with checking():
+        result = as_json(value, f"result of the step {call}")
+    return call._replace(finishedAt=clock.now_ms(), result=result)
 
 
-async def astep(journal: Journal, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+# In an async handler, whose tasks may make these calls side by side
+
+
+async def astep(journal: Journal, name: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
     call, is_in_order = await _next_call(journal, STEP, name)
     with _running(journal):
         record = await _begin(journal, call, is_in_order)
@@ -118,15 +124,17 @@ async def astep(journal: Journal, name: str, function: Any, args: Any, kwargs: A
         return await _run(journal, call, function, args, kwargs)
 
 
-async def wait(journal: Journal, sort: str, name: str, do: Callable[..., R], *args: Any) -> R:
-    """A message has one due time and one `waitsFor`, so it cannot wait for two things."""
+async def async_wait(
+    journal: Journal, sort: str, name: str, do: Callable[..., R], *args: object
+) -> R:
+    """Like `wait`, but it refuses one beside another: a message has one due time and `waitsFor`."""
     call, is_in_order = await _next_call(journal, sort, name)
     if (other := journal.tasks.open_wait) is not None:
         journal.refusal = StepError(f"{call} waits beside {other}. Await one and then the other.")
         raise journal.refusal
     journal.tasks.open_wait = call
     try:
-        record = await _begin(journal, call, is_in_order) or journal.placed(call)
+        record = await _begin(journal, call, is_in_order) or journal.positioned(call)
         call = call._replace(position=record.position)
         async with journal.turns.take(call):
             return await when_unlocked(partial(do, journal, call, *args))
@@ -161,24 +169,26 @@ async def _begin(journal: Journal, call: Record, is_in_order: bool) -> Record | 
     return record
 
 
-async def _run(journal: Journal, call: Record, function: Any, args: Any, kwargs: Any) -> Any:
+async def _run(
+    journal: Journal, call: Record, function: Function, args: Args, kwargs: Kwargs
+) -> Any:
     try:
         try:
-            with inside(journal, call, function):
+            with _inside(journal, call, function):
                 start = function if iscoroutinefunction(function) else sync_to_async(function)
                 value = await start(*args, **kwargs)
                 if inspect.isawaitable(value):  # from a lambda, say
                     value = await value
-            record = journal.placed(finished(call, value))
+            record = journal.positioned(_finished(call, value))
         except Exception as error:
-            async with journal.turns.take(call := journal.placed(call)):
+            async with journal.turns.take(call := journal.positioned(call)):
                 journal.failures.raised(call, error, journal.tasks.witnesses(error))
                 raise
         async with journal.turns.take(record):
             return (await when_unlocked(partial(journal.write, record))).value
     except asyncio.CancelledError as error:
         seconds = json.dumps(round(time.monotonic() - journal.tasks.began, 3))
-        journal.failures.raised(journal.placed(call)._replace(result=seconds), error)
+        journal.failures.raised(journal.positioned(call)._replace(result=seconds), error)
         raise
 
 
@@ -220,7 +230,10 @@ async def _let_steps_end(journal: Journal) -> None:
 
 
 async def when_unlocked(write: Callable[[], R]) -> R:
-    """All async handlers share the ORM's one thread, so it must not wait for a view's lock."""
+    """Make a write on the ORM's thread, trying again for as long as the message is locked.
+
+    All async handlers share that thread, so it must not wait for a view's lock.
+    """
     pause = FIRST_PAUSE
     while True:
         try:

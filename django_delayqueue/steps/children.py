@@ -11,6 +11,7 @@ from typing import Any
 from django.db.models import Exists, OuterRef
 
 from ..core import clock
+from ..core.registry import Declaration
 from ..core.utils import grouped
 from ..db import NewRow, app_models
 from ..db.store import Store
@@ -33,11 +34,15 @@ Batches = list[tuple[Store, list[NewRow]]]
 
 
 def listing(children: Iterable[Child]) -> Listing:
-    """A replay need not read them, and a write that is repeated must not read them twice."""
+    """Return a function that reads and checks the children, at most once.
+
+    A replay need not read them, and a write that is repeated must not read them twice.
+    """
     return cache(partial(_checked, children))
 
 
 def gather(journal: Journal, call: Record, children: Listing, return_exceptions: bool) -> list[Any]:
+    """Offer the children unless that is on record. Return their results, or suspend the handler."""
     journal.require_no_transaction(call)
     earlier = journal.begin(call)
     record = earlier or _start(journal, call, children(call))
@@ -99,9 +104,9 @@ def _depth_of(journal: Journal) -> int:
 def _batches(
     journal: Journal, call: Record, children: Mapping[str, Child], *, are_new: bool
 ) -> Batches:
-    """Everything is checked here, before the transaction begins."""
+    """Build the children's rows. All is checked here, before the transaction begins."""
 
-    def queue_of(key: str) -> Any:
+    def queue_of(key: str) -> Declaration:
         return children[key].queue
 
     parts = list(grouped(children, queue_of).items())
@@ -125,7 +130,7 @@ def _batches(
 
 
 def _turns_kept(parent: Lease) -> Iterator[tuple[str, str]]:
-    """The queues and groups that it and its ancestors hold up while they wait."""
+    """The queues and groups that a parent and its ancestors hold up while they wait."""
     store, key, group = parent.store, parent.key, parent.group
     while True:
         if group is not None and store.spec.groups is not None and store.spec.groups.is_serial:
@@ -140,6 +145,7 @@ def _turns_kept(parent: Lease) -> Iterator[tuple[str, str]]:
 def _require_reachable(
     parent: Store, store: Store, rows: Sequence[NewRow], turns: set[tuple[str, str]]
 ) -> None:
+    """Refuse children that the parent could never see the end of."""
     if store.using != parent.using:
         raise InvalidArgument(f"{store.queue} is not in the same database as its parent.")
     if behind := turns and turns & {(store.queue.name, row.group) for row in rows}:
@@ -150,8 +156,9 @@ def _require_reachable(
 
 
 def _queues(batches: Batches, earlier: str = "[]") -> str:
-    places = {(store.model._meta.label_lower, store.kind) for store, _ in batches}
-    return json.dumps(sorted(places | set(map(tuple, json.loads(earlier)))))
+    """The JSON for `Gather.queues`: the model and kind of each queue that has children."""
+    queues = {(store.model._meta.label_lower, store.kind) for store, _ in batches}
+    return json.dumps(sorted(queues | set(map(tuple, json.loads(earlier)))))
 
 
 def _offer(batches: Batches, children: Mapping[str, Child]) -> None:
@@ -166,7 +173,7 @@ def _offer(batches: Batches, children: Mapping[str, Child]) -> None:
 def _offer_failed_again(
     journal: Journal, record: Record, found: Gather, children: Sequence[Child]
 ) -> None:
-    """After a requeue, for those that it could not bring back, having no archived row."""
+    """Offer the failed children that a requeue could not bring back, having no archived row."""
     store = journal.store
     # One that was brought back may have failed again already.
     kinds = [each.kind for each in found.child_stores(store)]
@@ -202,7 +209,9 @@ def _results(journal: Journal, record: Record, found: Gather, return_exceptions:
     return [row[2] if row[1] == SUCCEEDED else _failure(record, *row) for row in rows]
 
 
-def _failure(call: Record, key: str, outcome: str, error: Any, more: str = "") -> ChildFailed:
+def _failure(
+    call: Record, key: str, outcome: str, error: str | None, more: str = ""
+) -> ChildFailed:
     index = gathers.index_of(key)
     what = f"failed with {error}" if error else f"was {outcome}"
     failure = ChildFailed(f"Child {index} of the gather {call} {what.rstrip('.')}.{more}")

@@ -16,7 +16,7 @@ from .gathers import Gather
 
 
 def cancel_children(store: Store, of: Iterable[Gather], finish: Finish) -> None:
-    """Their own children follow, since they go through `finish` too."""
+    """Cancel the live children of these gathers. Theirs follow, since they go through `finish`."""
     for gather in of:
         for own in gather.child_stores(store) if gather.pending else ():
             live = own.table.refs(own.rows.filter(gathers.keys_of(gather.id)).order_by("pKey"))
@@ -27,7 +27,7 @@ def cancel_children(store: Store, of: Iterable[Gather], finish: Finish) -> None:
 
 
 def discard(store: Store, workflows: Iterable[str], finish: Finish) -> None:
-    """Call it in the transaction that removes their messages."""
+    """Delete these workflows' records, in the transaction that removes their messages."""
     delete_records(store, records.find(store, ("id", "gather"), workflows), finish)
 
 
@@ -41,7 +41,10 @@ def start_afresh(store: Store, replaced: Sequence[RowRef], finish: Finish) -> No
 
 
 def delete_records(store: Store, doomed: Sequence[tuple[str, str | None]], finish: Finish) -> None:
-    """`doomed` holds (record id, gather id) pairs. Rows that are locked are left to the sweep."""
+    """Delete records, given as (record id, gather id), along with their gathers and children.
+
+    Rows that are locked are left to the sweep.
+    """
     found = gathers.read(store, [gather for _, gather in doomed if gather is not None])
     cancel_children(store, found.values(), finish)
     deleted = gathers.table(store).delete(store.kind, text_refs(found), wait=False)

@@ -1,8 +1,12 @@
 """What an operator can do to a workflow. Each takes a row that has been loaded."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from itertools import dropwhile
+from operator import itemgetter
+from typing import TYPE_CHECKING
 
 from django.apps import apps
 from django.db import transaction
@@ -18,17 +22,22 @@ from ..lifecycle.finish import finish
 from ..lifecycle.requeue import requeue
 from . import cleanup, records
 
+if TYPE_CHECKING:
+    from ..models import AbstractDelayedMessage, ArchivedMessage
 
-def store_of(row: Any) -> Store:
-    """For an archived row, the table that it came from."""
-    model = row._meta.concrete_model
-    if model is app_models.ArchivedMessage:
+    MessageRow = AbstractDelayedMessage | ArchivedMessage
+
+
+def store_of(row: MessageRow) -> Store:
+    """The store of a live message, or the one that an archived message came from."""
+    model = row._meta.concrete_model or type(row)
+    if isinstance(row, app_models.ArchivedMessage):
         model = apps.get_model(row.source["model"]) if row.source else app_models.DelayedMessage
-    return Store.of_kind(row.pKind, model, row._state.db)
+    return Store.of_kind(row.pKind, model, str(row._state.db))
 
 
-def end_sleep(row: Any) -> bool:
-    """False unless the live message is asleep."""
+def end_sleep(row: MessageRow) -> bool:
+    """End a message's sleep now. False unless it is asleep."""
     store = store_of(row)
 
     def end() -> bool:
@@ -36,7 +45,7 @@ def end_sleep(row: Any) -> bool:
             # One that is running has read its records already, and would sleep all the same.
             locked, tokens = _lock(store, row), store.messages.values_list("lockUuid", flat=True)
             locked = [ref for ref in locked if tokens.get(pKey=ref.key) is None]
-            sleeps = records.read(store, row.workflow, sort=records.SLEEP) if locked else []
+            sleeps = records.read(store, str(row.workflow), sort=records.SLEEP) if locked else []
             sleeps = [each for each in sleeps if each.finishedAt is None]
             for each in sleeps:
                 records.update(store, each.id, finishedAt=clock.now_ms())
@@ -46,24 +55,25 @@ def end_sleep(row: Any) -> bool:
     return store.run(end)
 
 
-def retry_from(row: Any, step_id: str) -> bool:
+def retry_from(row: MessageRow, step_id: str) -> bool:
     """Forget this step and the later ones, and run the message now. Its events stay.
 
     False if the step or the row is gone, or if the key of an archived row is live again.
     """
     store = store_of(row)
-    is_live = not isinstance(row, app_models.ArchivedMessage)
 
     def retry() -> bool:
         with store.table.transaction():
-            return (_retry_live if is_live else _retry_archived)(store, row, step_id)
+            if isinstance(row, app_models.ArchivedMessage):
+                return _retry_archived(store, row, step_id)
+            return _retry_live(store, row, step_id)
 
     return store.run(retry)
 
 
 @contextmanager
-def discarding(archived: QuerySet[Any]) -> Iterator[None]:
-    """Wrap the deletion of these rows."""
+def discarding(archived: QuerySet[ArchivedMessage]) -> Iterator[None]:
+    """Wrap the deletion of archived rows, so that their step records go with them."""
     rows = archived.none() if archived.query.is_sliced else archived.filter(workflow__isnull=False)
     found = list(rows.order_by().values_list("pk", "pKind"))
     if not found:
@@ -81,7 +91,7 @@ def discarding(archived: QuerySet[Any]) -> Iterator[None]:
         yield
 
 
-def _retry_live(store: Store, row: Any, step_id: str) -> bool:
+def _retry_live(store: Store, row: AbstractDelayedMessage, step_id: str) -> bool:
     locked = _lock(store, row)
     if not (locked and (doomed := _from_step(store, row.workflow, step_id))):
         return False
@@ -90,7 +100,7 @@ def _retry_live(store: Store, row: Any, step_id: str) -> bool:
     return bool(finish(store, dict.fromkeys(locked, Changed(changes))))
 
 
-def _retry_archived(store: Store, row: Any, step_id: str) -> bool:
+def _retry_archived(store: Store, row: ArchivedMessage, step_id: str) -> bool:
     archived = store.related_table(app_models.ArchivedMessage).filter(pk=row.pk)
     if not archived.filter(workflow=row.workflow).select_for_update().values_list("pk"):
         return False
@@ -107,13 +117,15 @@ def _retry_archived(store: Store, row: Any, step_id: str) -> bool:
     return True
 
 
-def _lock(store: Store, row: Any) -> list[keys.LockedRow]:
+def _lock(store: Store, row: MessageRow) -> list[keys.LockedRow]:
+    """Lock the message, and return it unless it has gone or has become another workflow."""
     locked = keys.lock(store, [RowRef(row.pk, row.pKey, None)])
     return [ref for ref in locked if ref.workflow is not None and ref.workflow == row.workflow]
 
 
-def _from_step(store: Store, workflow: str, step_id: str) -> list[tuple[str, str | None]]:
-    found = records.find(store, ("id", "gather", "sort", "position"), [workflow])
-    calls = sorted([each for each in found if each[2] != records.EVENT], key=lambda each: each[3])
-    ids = [each[0] for each in calls]
-    return [(each[0], each[1]) for each in calls[ids.index(step_id) :]] if step_id in ids else []
+def _from_step(store: Store, workflow: str | None, step_id: str) -> list[tuple[str, str | None]]:
+    """The record and gather ids of this step and of the later ones."""
+    found = records.find(store, ("position", "id", "gather", "sort"), filter(None, [workflow]))
+    found.sort(key=itemgetter(0))
+    calls = [(id, gather) for _, id, gather, sort in found if sort != records.EVENT]
+    return list(dropwhile(lambda call: call[0] != step_id, calls))

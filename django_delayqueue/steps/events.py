@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 MAX_WAITING_EVENTS = 1000
 
 
-def send(store: Store, key: str, event: str, payload: Any) -> bool:
+def send(store: Store, key: str, event: str, payload: object) -> bool:
+    """Store an event for the live message with this key, and wake it. False if there is none."""
     store.require_keys()
     name = validation.text(event, "name of an event", validation.MAX_KEY_LENGTH)
     key, now = validation.key(key), clock.now_ms()
@@ -44,7 +45,10 @@ def send(store: Store, key: str, event: str, payload: Any) -> bool:
 
 
 def _send(store: Store, key: str, event: Record) -> bool | None:
-    """None if it has too many. An exception in here would spoil the caller's transaction."""
+    """Store the event, or return None if the message has too many.
+
+    An exception in here would spoil the caller's transaction.
+    """
     table = store.table
     with table.transaction():
         columns = ("id", "lockUuid", "workflow")
@@ -99,6 +103,7 @@ def hand_over(store: Store, key: str, workflow: str) -> None:
 
 
 def receive(journal: "Journal", call: Record, timeout: Duration | None) -> Any:
+    """Return the payload of the next event of the call's name, or suspend the handler."""
     journal.require_no_transaction(call)
     record = journal.begin(call)
     if record is None:
@@ -113,11 +118,15 @@ def receive(journal: "Journal", call: Record, timeout: Duration | None) -> Any:
 
 
 def timeout_of(record: Record) -> EventTimeout:
+    """The error for a wait whose event did not come in time."""
     return EventTimeout(f"No event {record} came by {clock.to_datetime(record.until or 0)}.")
 
 
 def _wait(journal: "Journal", record: Record) -> Record:
-    """Events are never deleted on their own. The nth to be received is the nth that was sent."""
+    """End a wait with its event or its timeout, or else suspend the handler.
+
+    Events are never deleted on their own. The nth to be received is the nth that was sent.
+    """
     name, now = record.name, clock.now_ms()
     taken = sum(each.name == name and _has_event(each) for each in journal.records.values())
     is_late = record.until is not None and record.until <= now

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from operator import attrgetter
-from typing import Any
 
 from ..core.utils import grouped
 from ..db import RowRef
@@ -24,7 +23,7 @@ from ..lifecycle.exits import (
 from . import cleanup, events, gathers, outcomes, records
 
 
-def applies_to(store: Store, rows: Iterable[Any]) -> bool:
+def applies_to(store: Store, rows: Iterable[RowRef]) -> bool:
     """Whether any of these rows is a workflow or a child."""
     return store.shape.has_keys and (
         any(map(attrgetter("workflow"), rows)) or gathers.has_child(rows)
@@ -49,19 +48,8 @@ def react(store: Store, exits: Exits, finish: Finish) -> None:
     _clean_up(store, exits, finish)
 
 
-def _end_waits_that_are_over(store: Store, exits: Exits) -> None:
-    """Whatever ended such a wait found its message still running, and could not wake it."""
-    waits = {row: exit for row, exit in exits.items() if isinstance(exit, Suspended)}
-    by_sort = grouped(waits.items(), lambda pair: pair[1].waits_for.partition("/")[0])
-    over = [
-        *events.arrived_meanwhile(store, dict(by_sort.get(records.RECEIVE, ()))),
-        *outcomes.ended_meanwhile(store, dict(by_sort.get(records.GATHER, ()))),
-    ]
-    rows = [RowRef(lease.id, lease.key, None) for lease in over]  # their leases have just ended
-    blocking.end_wait(store, rows, [waits[lease].waits_for for lease in over])
-
-
 def _note_fatal_gathers(store: Store, exits: Exits) -> None:
+    """Mark each gather whose `ChildFailed` has ended a run, so that a requeue reopens it."""
     errors = [exit.error for exit in exits.values() if isinstance(exit, Failed)]
     keys = [getattr(error, "key", "") for error in errors if isinstance(error, ChildFailed)]
     gathers.update(store, set(filter(None, map(gathers.gather_id_of, keys))), isFatal=True)
@@ -91,3 +79,18 @@ def _clean_up(store: Store, exits: Exits, finish: Finish) -> None:
             (archived if is_archived(exit, store.spec.keep_ms) else deleted).append(row.workflow)
     cleanup.cancel_children(store, gathers.of_workflows(store, archived), finish)
     cleanup.discard(store, deleted, finish)
+
+
+def _end_waits_that_are_over(store: Store, exits: Exits) -> None:
+    """Wake the messages whose wait ended while they were being suspended.
+
+    Whatever ended such a wait found its message still running, and could not wake it.
+    """
+    waits = {row: exit for row, exit in exits.items() if isinstance(exit, Suspended)}
+    by_sort = grouped(waits.items(), lambda pair: pair[1].waits_for.partition("/")[0])
+    over = [
+        *events.arrived_meanwhile(store, dict(by_sort.get(records.RECEIVE, ()))),
+        *outcomes.ended_meanwhile(store, dict(by_sort.get(records.GATHER, ()))),
+    ]
+    rows = [RowRef(lease.id, lease.key, None) for lease in over]  # their leases have just ended
+    blocking.end_wait(store, rows, [waits[lease].waits_for for lease in over])

@@ -1,24 +1,32 @@
 """The table of gathers, and the keys that tie children to them."""
 
+from __future__ import annotations
+
 import json
 import re
 from collections.abc import Collection, Iterable
 from itertools import repeat
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from django.db.models import Case, OuterRef, Q, QuerySet, Subquery, When
 from django.db.models.functions import Substr
 
-from ..db import Table, app_models
+from ..db import RowRef, Table, app_models
 from ..db.base.table import Lock
 from ..db.columns import chunks, text_refs
 from ..db.store import Store
 from ..lifecycle.exits import Exits, is_archived
 from . import records
 
+if TYPE_CHECKING:
+    from ..models import ChildResult
+
+
 KEY_START = "gather~"
 _child_key = re.compile(KEY_START + r"([0-9a-f]{32})/(\d{6})").fullmatch
+KEYS_PER_QUERY = 500
+_COPIED = {"parentKind": "pKind", "parentKey": "pKey", "parentWorkflow": "workflow"}
 
 
 class Gather(NamedTuple):
@@ -46,13 +54,13 @@ def child_key(gather_id: str, index: int) -> str:
     return f"{KEY_START}{gather_id}/{index:06d}"
 
 
-def has_child(rows: Iterable[Any]) -> bool:
+def has_child(rows: Iterable[RowRef]) -> bool:
     """Whether any of these messages is a child. Every ack asks, so it has no loop in Python."""
     return any(map(str.startswith, map(attrgetter("key"), rows), repeat(KEY_START)))
 
 
 def gather_id_of(key: str) -> str | None:
-    """None unless it is the key of a child."""
+    """The id of a child's gather, or None if this is not the key of a child."""
     found = _child_key(key)
     return found[1] if found else None
 
@@ -62,12 +70,15 @@ def index_of(key: str) -> int:
 
 
 def keys_of(gather_id: str, column: str = "pKey") -> Q:
-    """A range, because `startswith` ignores case on SQLite. "0" follows "/"."""
+    """Match the keys of a gather's children.
+
+    It is a range, because `startswith` ignores case on SQLite. "0" follows "/".
+    """
     start = KEY_START + gather_id
     return Q((f"{column}__gt", f"{start}/"), (f"{column}__lt", f"{start}0"))
 
 
-def results_of(store: Store, gather_id: str) -> QuerySet[Any]:
+def results_of(store: Store, gather_id: str) -> QuerySet[ChildResult]:
     return store.related_table(app_models.ChildResult).filter(keys_of(gather_id, "key"))
 
 
@@ -86,15 +97,8 @@ def of_workflows(store: Store, workflows: Collection[str]) -> list[Gather]:
     return list(read(store, [id for (id,) in ids if id is not None]).values())
 
 
-def update(store: Store, ids: Iterable[str], **changes: Any) -> None:
+def update(store: Store, ids: Iterable[str], **changes: object) -> None:
     table(store).update(store.kind, text_refs(ids), changes)
-
-
-# JOINED Which message gathered a child.  A live child's key leads to its `Gather`, which names
-# JOINED the parent. That row is deleted with the parent, so an archived child is given a copy.
-
-KEYS_PER_QUERY = 500
-_COPIED = {"parentKind": "pKind", "parentKey": "pKey", "parentWorkflow": "workflow"}
 
 
 def lookups() -> dict[str, Case]:
@@ -108,7 +112,11 @@ def lookups() -> dict[str, Case]:
 
 
 def copy_parents(store: Store, exits: Exits) -> None:
-    """Name the parent in the row of each child that these exits have archived."""
+    """Name the parent in the row of each child that these exits have archived.
+
+    A live child's key leads to its `Gather`, which names the parent. That row is deleted with the
+    parent, so an archived child is given a copy.
+    """
     children = [row for row in exits if row.key.startswith(KEY_START)]
     keys = [row.key for row in children if is_archived(exits[row], store.spec.keep_ms)]
     archive = store.related_table(app_models.ArchivedMessage)

@@ -10,7 +10,7 @@ from .journal import Suspension
 from .side_by_side import current_task, lineage, trace_lineage
 
 
-def call(lease: Lease, function: Callable[[Any], Any], argument: Any) -> Any:
+def call(lease: Lease, function: Callable[[Any], Any], argument: object) -> Any:
     """Return the handler's value, or None if it has come to a wait."""
     try:
         try:
@@ -28,7 +28,8 @@ def call(lease: Lease, function: Callable[[Any], Any], argument: Any) -> Any:
     return value
 
 
-async def acall(lease: Lease, function: Callable[[Any], Any], argument: Any) -> Any:
+async def acall(lease: Lease, function: Callable[[Any], Any], argument: object) -> Any:
+    """Await an async handler as `call` calls a plain one, and keep track of its tasks."""
     trace_lineage()
     token = lineage.set((current_task(),))
     try:

@@ -27,7 +27,7 @@ from ..lifecycle.exits import Suspended
 from ..lifecycle.lease import Lease
 from . import records
 from .failures import Failures, always
-from .records import UNPLACED, Record, checking
+from .records import NO_POSITION, Record, checking
 from .side_by_side import Tasks, Turns
 
 logger = logging.getLogger("django_delayqueue")
@@ -53,6 +53,7 @@ class _LeaseLost(Exception):
 
 
 def journal_of(lease: Lease) -> "Journal":
+    """The journal of this run, which its first step or wait makes."""
     if lease not in handler_context.current.get():
         raise ConfigurationError(
             f"Message {lease!r} can have steps only inside its handler, as a worker or drain() "
@@ -65,6 +66,7 @@ def journal_of(lease: Lease) -> "Journal":
 
 
 def _require_replay(lease: Lease) -> None:
+    """Refuse steps to a handler that could not be run again from the top."""
     store, handler = lease.store, lease.store.queue.handlers[0]
     store.require_keys()
     picks = handler.is_at_most_once
@@ -79,6 +81,8 @@ def _require_replay(lease: Lease) -> None:
 
 
 class Journal:
+    """A message's step records, read once for each run, and the writer of new ones."""
+
     def __init__(self, lease: Lease) -> None:
         self.lease, self.store = lease, lease.store
         self.suspended: Suspended | None = None
@@ -125,6 +129,7 @@ class Journal:
         return Record(id, sort, name, self._calls[name], startedAt=clock.now_ms())
 
     def load(self) -> None:
+        """Read the records, unless that has been done."""
         if not self.is_loaded:
             found = self.query(lambda: records.read(self.store, self.workflow))
             self.records = {each.id: each for each in found if each.sort != records.EVENT}
@@ -183,7 +188,7 @@ class Journal:
     # Waiting
 
     def require_no_transaction(self, call: Record) -> None:
-        """A wait unwinds the handler, which would roll back its own record."""
+        """Refuse a wait in atomic(): it unwinds the handler, which would roll back its record."""
         if any(map(self._is_in_handlers_atomic, connections.all(initialized_only=True))):
             raise WaitInTransaction(f"{call} may wait for days, so it cannot be inside atomic().")
 
@@ -200,14 +205,14 @@ class Journal:
 
     # Recording
 
-    def placed(self, record: Record) -> Record:
+    def positioned(self, record: Record) -> Record:
         """The record with a position, which is after all others if it had none."""
-        is_placed = record.position != UNPLACED
-        return record if is_placed else record._replace(position=next(self._positions))
+        has_one = record.position != NO_POSITION
+        return record if has_one else record._replace(position=next(self._positions))
 
     def write(self, record: Record, along_with: Callable[[], None] | None = None) -> Record:
         """Store a new record, or the end of a wait, if the lease is still good."""
-        is_new, tries, record = record.id not in self.records, count(), self.placed(record)
+        is_new, tries, record = record.id not in self.records, count(), self.positioned(record)
 
         def attempt() -> None:
             # On a retry, look first: the last try may have committed and then lost its connection.
@@ -285,7 +290,7 @@ class Journal:
         return Interrupted(cause)
 
     def query(self, operation: Callable[[], R]) -> R:
-        """If the database is down, that is no failure of the message."""
+        """Run a query. If the database is down, interrupt the run rather than fail the message."""
         was_in_transaction = in_transaction(self.store.connection)
         try:
             return self.store.run(operation)
@@ -297,7 +302,10 @@ class Journal:
 
 
 def _is_progress(record: Record) -> bool:
-    """A failure is none. If it were, a step that always fails could be retried for ever."""
+    """Whether a record resets its message's count of failures.
+
+    A step's failure does not, or a step that always fails could be retried for ever.
+    """
     return records.call_of(record.sort) == record.sort
 
 

@@ -5,8 +5,8 @@ children. So a view that has locked a parent holds up the ack of its last childr
 """
 
 import json
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import TypeVar
 
 from ..core.utils import grouped
 from ..db import PerRow, RowRef, app_models
@@ -36,11 +36,13 @@ _OF_REMOVAL = {
     Removal.REPLACED: "replaced",
 }
 
+C = TypeVar("C")
 Ending = tuple[str, str | None]
 """An outcome, and the result or the error as JSON."""
 
 
-def ending_children(exits: Exits) -> list[Any]:
+def ending_children(exits: Exits) -> list[RowRef]:
+    """The children among these rows whose exits are final."""
     return [
         row
         for row, exit in exits.items()
@@ -55,6 +57,7 @@ def _is_final(exit: Exit) -> bool:
 
 
 def ending_of(exit: Exit) -> Ending:
+    """What a child's final exit tells its parent."""
     if isinstance(exit, Succeeded):
         if exit.why_not_stored:
             return FAILED, json.dumps(f"ResultNotStored: {exit.why_not_stored}")
@@ -67,8 +70,11 @@ def ending_of(exit: Exit) -> Ending:
     return _OF_REMOVAL[exit] if isinstance(exit, Removal) else "expired", None
 
 
-def lock_parents(store: Store, children: Collection[Any], *, wait: bool) -> set[Any]:
-    """Return the children that have to be passed over, since something could not be locked."""
+def lock_parents(store: Store, children: Collection[RowRef], *, wait: bool) -> set[RowRef]:
+    """Lock these children's gathers, and the parents whose last children they are.
+
+    Returns the children that have to be passed over, since something could not be locked.
+    """
     by_id = _by_gather(children, lambda child: child.key)
     locked = gathers.read(store, by_id, lock="wait" if wait else "skip")
     busy = set(gathers.read(store, by_id.keys() - locked.keys()))
@@ -80,7 +86,7 @@ def lock_parents(store: Store, children: Collection[Any], *, wait: bool) -> set[
 
 
 def record(store: Store, endings: Mapping[str, Ending]) -> None:
-    """Store them by key, count them, and wake the parents that they were the last children of."""
+    """Store children's endings by key, count them, and wake the parents that have none left."""
     by_id, results = _by_gather(endings, str), store.related_sql(app_models.ChildResult)
     found = gathers.read(store, by_id, lock="wait")
     keys = [key for id in found for key in by_id[id]]
@@ -118,7 +124,7 @@ def live_parents(store: Store, of: Iterable[Gather]) -> list[tuple[Store, dict[s
     return found
 
 
-def _by_gather(children: Iterable[Any], key_of: Any) -> dict[str, list[Any]]:
+def _by_gather(children: Iterable[C], key_of: Callable[[C], str]) -> dict[str, list[C]]:
     by_id = grouped(children, lambda child: gathers.gather_id_of(key_of(child)))
     return {id: same for id, same in by_id.items() if id is not None}
 

@@ -25,7 +25,7 @@ CANCELLED = "cancelled"
 """Its asyncio task was cancelled, and the handler went on."""
 FAILURES = (FAILED, TENTATIVE, FATAL)
 
-UNPLACED = -1
+NO_POSITION = -1
 """The position of a call that has not been given one yet."""
 
 
@@ -36,7 +36,7 @@ class Record(NamedTuple):
     sort: str
     name: str
     occurrence: int
-    position: int = UNPLACED
+    position: int = NO_POSITION
     startedAt: int = 0
     finishedAt: int | None = None
     until: int | None = None
@@ -60,8 +60,11 @@ def digest(*parts: object) -> str:
     return hashlib.blake2b("\0".join(map(str, parts)).encode(), digest_size=16).hexdigest()
 
 
-def first_workflow_id(token: str, row_id: Any) -> str:
-    """Made from the lease, so that a handler and a sender of an event arrive at the same one."""
+def first_workflow_id(token: str, row_id: object) -> str:
+    """The id for a message's first record.
+
+    It is made from the lease, so that a handler and the sender of an event arrive at the same one.
+    """
     return digest(token, row_id)
 
 
@@ -81,11 +84,14 @@ def read(store: Store, workflow: str, **same: Any) -> list[Record]:
     )
 
 
-def find(store: Store, columns: Sequence[str], workflows: Iterable[str], **same: Any) -> list[Any]:
+def find(
+    store: Store, columns: Sequence[str], workflows: Iterable[str], **same: Any
+) -> list[Any]:
+    """Read some columns of these workflows' records, where other columns have the `same` values."""
     return table(store).find(columns, "workflow", list(workflows), **same)
 
 
-def update(store: Store, id: str, **changes: Any) -> None:
+def update(store: Store, id: str, **changes: object) -> None:
     table(store).update(store.kind, text_refs([id]), changes)
 
 

@@ -20,9 +20,10 @@ SAMPLE = 200
 
 
 def sweep_workflows(stores: Iterable[Store], *, whole: bool) -> Iterator[int]:
-    """Yield once for each chunk of records, with how many workflows it has repaired.
+    """Delete records that have no message, and wake parents whose children have vanished.
 
-    Unless `whole`, it looks at a random sample, so that a worker costs the same beside any number.
+    It yields how many workflows it has repaired, chunk by chunk. Unless `whole`, it looks at a
+    random sample, so that a worker costs the same beside any number.
     """
     for store in {store.using: store for store in stores}.values():
         for chunk in _chunks(store, store.related_table(app_models.Step).all(), whole):
@@ -63,7 +64,10 @@ def _delete_orphans(store: Store, chunk: Sequence[Any]) -> int:
 
 
 def count_missing_children(store: Store, id: str) -> int:
-    """If none is left and some were never counted, the parent would wait for ever."""
+    """End a gather that has no live child left, or its parent would wait for ever.
+
+    Returns 1 if it did, and otherwise 0.
+    """
     if not _is_stranded(store, gathers.read(store, [id]).get(id)):
         return 0
     with store.table.transaction():

@@ -34,6 +34,8 @@ def trace_lineage() -> None:
 
 
 class _TracingFactory:
+    """A task factory that adds the task that starts another to the new one's `lineage`."""
+
     def __init__(self, inner: Callable[..., Any] | None) -> None:
         self._inner = inner
 
@@ -128,15 +130,16 @@ class Turns:
 
     @asynccontextmanager
     async def take(self, record: Record) -> AsyncIterator[None]:
+        """Wait until it is this record's turn, and keep the others waiting for the block."""
         self._arrived.add(record.id)
-        place = record.position, asyncio.Event()
-        insort(self._line, place, key=lambda each: each[0])
+        entry = record.position, asyncio.Event()
+        insort(self._line, entry, key=lambda each: each[0])
         try:
             self._wake_first()
-            await self._wait(record, place[1])
+            await self._wait(record, entry[1])
             self._is_taken = True
         finally:
-            self._line.remove(place)
+            self._line.remove(entry)
             self._wake_first()
         try:
             yield

@@ -1,10 +1,12 @@
 """A workflow's records and children, read without loading their results."""
 
+from __future__ import annotations
+
 import heapq
 from collections import Counter
 from collections.abc import Collection, Mapping
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from django.db import models
 from django.db.models import Q, QuerySet
@@ -13,6 +15,9 @@ from django.db.models.functions import Left
 from ..models import Step
 from ..status.counting import Count
 from . import records
+
+if TYPE_CHECKING:
+    from .control import MessageRow
 
 
 class Entry(NamedTuple):
@@ -39,8 +44,8 @@ class Entry(NamedTuple):
         return f"{self.sort}/{self.gather or self.name}"
 
 
-def entries(row: Any) -> list[Entry]:
-    """Oldest first. The limits on steps and on events bound their number."""
+def entries(row: MessageRow) -> list[Entry]:
+    """A message's records, oldest first. The limits on steps and on events bound their number."""
     has_result = models.ExpressionWrapper(Q(result__isnull=False), models.BooleanField())
     stored = Step.objects.using(row._state.db).filter(workflow=row.workflow)
     stored = stored.annotate(has_result=has_result).order_by("position")
@@ -59,13 +64,13 @@ def entries(row: Any) -> list[Entry]:
     return list(heapq.merge(calls, events, key=lambda each: each.startedAt))
 
 
-def result_starts(row: Any, ids: Collection[str], length: int) -> dict[str, str]:
+def result_starts(row: MessageRow, ids: Collection[str], length: int) -> dict[str, str]:
     """The first characters of these records' JSON. The database does the cutting."""
     found = Step.objects.using(row._state.db).filter(pk__in=ids)
     return dict(found.values_list("pk", Left("result", length)))
 
 
-def error_summaries(row: Any, ids: Collection[str]) -> dict[str, str]:
+def error_summaries(row: MessageRow, ids: Collection[str]) -> dict[str, str]:
     """For these records of failures, the class and first line of each exception."""
     found = Step.objects.using(row._state.db).filter(pk__in=ids).values_list("pk", "result")
     return {id: described["summary"] for id, described in found}
@@ -74,7 +79,7 @@ def error_summaries(row: Any, ids: Collection[str]) -> dict[str, str]:
 def count_children(
     rows: QuerySet[Any], states: Mapping[str, Q], cap: int | None
 ) -> dict[str, Count]:
-    """No index tells their states apart, so with a `cap` only the first rows are read."""
+    """Count children by state. No index tells those apart, so a `cap` limits the rows read."""
     asked = {f"delayqueue_{name}": models.Count("pk", filter=q) for name, q in states.items()}
     found = (rows if cap is None else rows[: cap + 1]).aggregate(**asked)
     if cap is not None and sum(found.values()) > cap:

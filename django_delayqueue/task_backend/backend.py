@@ -1,6 +1,8 @@
+"""The backend that TASKS names, and the calls that go with it."""
+
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, tzinfo
-from typing import Any, ParamSpec, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, cast
 
 from django.apps import apps
 from django.db.models import Q
@@ -15,11 +17,15 @@ from ..lifecycle import bulk
 from ..offers import Child, Progress
 from ..queues import Queue
 from ..steps import events
-from . import enqueuing, frameworks, queues, results
+from . import enqueuing, frameworks, ids, queues, results
 from .calls import Call
 from .definitions import AnyOfOurs, DelayQueueTask, TaskGroup, TaskLike, invalid, with_options
 from .frameworks import AnyResult, AnyTask, BaseTaskBackend
 from .handling import TaskHandler
+
+if TYPE_CHECKING:
+    from .ids import TaskRow
+
 
 P = ParamSpec("P")
 
@@ -27,7 +33,10 @@ DEFAULT_QUEUE = "default"
 
 
 class DelayQueueBackend(BaseTaskBackend):
-    """The framework makes one for each thread, so the queues are kept in the registry."""
+    """Keeps tasks as messages in the project's database.
+
+    The framework makes a backend for each thread, so the queues are kept in the registry.
+    """
 
     task_class = DelayQueueTask
 
@@ -114,7 +123,7 @@ class DelayQueueBackend(BaseTaskBackend):
         return any(bulk.cancel(store.rows.filter(which)) for store, _ in self._live(which))
 
     def send_event(self, result_id: str, event: str, payload: Any = None) -> bool:
-        """For the task's `context.message.receive_event`. False if it has finished."""
+        """Send an event for `context.message.receive_event`. False if the task has finished."""
         live = self._live(self._matching(result_id))
         return any(events.send(*each, event, payload) for each in live)
 
@@ -131,7 +140,7 @@ class DelayQueueBackend(BaseTaskBackend):
         return [Store.of(queue) for queue in queues.of_backend(self.alias)]
 
     def _matching(self, result_id: str) -> Q:
-        return results.matching(self._stores(), result_id)
+        return ids.matching(self._stores(), result_id)
 
     def _live(self, which: Q) -> list[tuple[Store, str]]:
         """The store and the key of this task's message, unless it has finished."""
@@ -141,8 +150,8 @@ class DelayQueueBackend(BaseTaskBackend):
         found = dict(stores[0].run(lambda: list(kinds.all())))
         return [(store, found[store.kind]) for store in stores if store.kind in found]
 
-    def _row(self, result_id: str) -> Any:
-        row = results.find(self._stores(), self._matching(result_id))
+    def _row(self, result_id: str) -> "TaskRow":
+        row = ids.find(self._stores(), self._matching(result_id))
         if row is None:
             raise self._framework.TaskResultDoesNotExist(result_id)
         return row
@@ -165,9 +174,6 @@ def child(task: TaskLike[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Child
     return backend.child(task, *args, **kwargs)
 
 
-# JOINED A task on a schedule is a schedule of its queue, with the call as payload.
-
-
 def schedule(
     task: TaskLike[..., Any],
     *,
@@ -181,7 +187,11 @@ def schedule(
     missed: Missed = "latest",
     group: TaskGroup | None = None,
 ) -> None:
-    """Declare this in an app's tasks.py. Under another backend, as in tests, it does nothing."""
+    """Run a task on a schedule. Declare this in an app's tasks.py.
+
+    It is a schedule of the task's queue, with the call as payload. Under another backend, as in
+    tests, it does nothing.
+    """
     if not frameworks.is_task(task):
         raise invalid(task, f"schedule() takes a task, not {task!r}.")
     if (cron is None) == (every is None) or (cron is None and tz is not None):

@@ -40,7 +40,8 @@ class Call(dict[str, Any]):
     """False once another attempt could only fail in the same way, or repeat work that is done."""
 
     @classmethod
-    def of(cls, task: AnyOfOurs, args: Any, kwargs: Any) -> "Call":
+    def of(cls, task: AnyOfOurs, args: object, kwargs: object) -> "Call":
+        """The payload for a call of a task, with the options that differ from its declaration."""
         strict_json.refuse_huge([args, kwargs], "payload")
         call = cls(task=task.module_path, args=normalize_json(args), kwargs=normalize_json(kwargs))
         call.group = task._group_of(call.args, call.kwargs)
@@ -70,7 +71,8 @@ class Call(dict[str, Any]):
         return call
 
     @classmethod
-    def from_json(cls, stored: Any) -> "Call":
+    def from_json(cls, stored: object) -> "Call":
+        """Check a stored payload, and return it as a call."""
         call = cls(stored if isinstance(stored, dict) else {})
         args, kwargs = call.setdefault("args", []), call.setdefault("kwargs", {})
         if not (type(call.get("task")) is str and type(args) is list and type(kwargs) is dict):
@@ -100,6 +102,7 @@ class Call(dict[str, Any]):
         return self.get("delivery") == "at-most-once"
 
     def declared(self) -> AnyTask:
+        """Import the task that it names."""
         try:
             found: AnyTask = import_string(self.path)
         except (Exception, SystemExit) as error:
@@ -127,17 +130,20 @@ class Call(dict[str, Any]):
         return found
 
     def has_arguments_of(self, other: "Call") -> bool:
-        """Compared as JSON, in which 1, 1.0 and true differ."""
+        """Whether both have the same arguments as JSON, in which 1, 1.0 and true differ."""
         ours, theirs = (json.dumps([c.args, c.kwargs], sort_keys=True) for c in (self, other))
         return ours == theirs
 
     def option(self, name: str) -> Any:
+        """An option as `using()` gave it, or else as the task declares it."""
         if name in self:
             return _READERS[name](self[name])
         return getattr(self.declared_or_none(), name, None)
 
 
 class CallSerializer(JSON[Any]):
+    """JSON that is read back as a `Call`."""
+
     def dumps(self, payload: dict[str, Any], /) -> bytes:
         # A plain dict is quicker to check than a subclass.
         return strict_json.dumps(dict(payload) if isinstance(payload, Call) else payload)
@@ -166,11 +172,11 @@ def _why_unbound(function: Callable[..., Any], count: int, names: tuple[str, ...
     return None
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return value.total_seconds() if isinstance(value, timedelta) else value
 
 
-_READERS: dict[str, Any] = {
+_READERS: dict[str, Callable[[Any], object]] = {
     "run_after": datetime.fromisoformat,
     "queue_name": str,
     "key": str,

@@ -57,6 +57,8 @@ class TaskLike(Protocol[P, R_co]):
 
 
 class TaskOptions(TypedDict, total=False):
+    """The keywords of `@task_options` and `using()`. `OptionsMixin` says what they mean."""
+
     key: str | None
     retry: RetryPolicy | None
     timeout: Duration | None
@@ -162,7 +164,7 @@ AnyOfOurs = DelayQueueTask[..., Any]
 
 
 def with_options(task: TaskLike[P, R]) -> DelayQueueTask[P, R]:
-    """A task that was declared for another backend has the default options."""
+    """The task as a `DelayQueueTask`. One declared for another backend has the default options."""
     if isinstance(task, OptionsMixin):
         return cast("DelayQueueTask[P, R]", task)
     framework = frameworks.of(task)
@@ -193,7 +195,7 @@ def invalid(task: object, reason: str) -> Exception:
 def task_options(
     **options: Unpack[TaskOptions],
 ) -> Callable[[TaskLike[P, R]], DelayQueueTask[P, R]]:
-    """Goes above `@task`, on every Django version. Django's own backends ignore the options."""
+    """Give a task our options. It goes above `@task`, and Django's own backends ignore them."""
 
     def declare(task: TaskLike[P, R]) -> DelayQueueTask[P, R]:
         if not frameworks.is_task(task):

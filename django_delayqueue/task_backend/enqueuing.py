@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from django.db import Error, transaction
 
@@ -18,80 +18,21 @@ from ..lifecycle.deleting import drop
 from ..lifecycle.offer import offer_rows
 from ..lifecycle.rows import build_rows
 from ..offers import Child, Offer, Outcome
-from . import audience, frameworks, queues, replaced_calls, results
+from . import frameworks, ids, queues, replaced_calls, results
 from .calls import Call
 from .definitions import AnyOfOurs, invalid
 from .frameworks import AnyResult
 
-# JOINED What a call does to an unfinished call of the same task that has its key.  With the same
-# JOINED arguments it is absorbed. With others it takes the earlier call's place, and that one
-# JOINED goes to the archive under its own id, so that its caller reads what really became of it.
-
-KEYS_PER_QUERY = 500
-
-
-def make_way(entries: Sequence["Entry"]) -> list["Entry"]:
-    """Return the entries that have to be offered, and give the absorbed ones their results.
-
-    Call it in the transaction that offers them. No two of them may have the same key.
-    """
-    absorbed = set()
-    with_keys = [entry for entry in entries if entry.offer.key is not None]
-    for name, same in sorted(grouped(with_keys, lambda entry: entry.queue.name).items()):
-        # A deploy, or `using(delivery=...)`, may have put the earlier call in another kind.
-        ours = queues.of_backend(same[0].task.backend)
-        stores = {queue.kind: Store.of(queue) for queue in ours if queue.name == name}
-        for part in chunks(sorted(same, key=lambda entry: str(entry.offer.key)), KEYS_PER_QUERY):
-            absorbed |= _meet(stores, {str(entry.offer.key): entry for entry in part})
-    return [entry for entry in entries if entry not in absorbed]
-
-
-def _meet(stores: dict[str, Store], entries: dict[str, "Entry"]) -> set["Entry"]:
-    """Deal with the earlier calls that have these keys. Return the entries that they absorb."""
-    for entry in entries.values():
-        entry.is_new = entry.offer.can_update = False
-    # Locked until the caller commits. One that absorbs a call must not start before then, or it
-    # would miss what the caller has written.
-    rows = [
-        row
-        for kind, store in sorted(stores.items())
-        for row in store.by_id(store.table.lock_keys(kind, list(entries))).values()
-    ]
-    absorbed = set()
-    for row in rows:
-        if _is_identical(entry := entries[row.pKey], row):
-            entry.result = results.of_row(row, entry.task.backend)
-            absorbed.add(entry)
-    for row in rows:
-        if (entry := entries[row.pKey]) not in absorbed:
-            _replace(stores[row.pKind], row, entry)
-    return absorbed
-
-
-def _is_identical(entry: "Entry", row: Any) -> bool:
-    return entry.call.has_arguments_of(results.call_of(row))
-
-
-def _replace(store: Store, row: Any, entry: "Entry") -> None:
-    if store.kind != entry.queue.kind and row.is_running:
-        # Only within a kind does a message wait for its key. Any kind can call any function.
-        if EXACTLY_ONCE in (way_of(store.kind), way_of(entry.queue.kind)):
-            raise invalid(
-                entry.task,
-                f"A call with the key {entry.task.key!r} is running, and only one of the two is "
-                "exactly-once, so they could overlap. Give all calls of a key the same delivery.",
-            )
-        entry.queue = store.queue
-    replaced_calls.archive(store, row)
-    if store.kind == entry.queue.kind:
-        entry.offer.can_update = True
-    else:
-        drop(store, row.pKey)
+if TYPE_CHECKING:
+    from ..models import AbstractDelayedMessage
 
 
 logger = logging.getLogger("django_delayqueue")
 
 KEY_TRIES = 5
+
+
+KEYS_PER_QUERY = 500
 
 
 class Entry:
@@ -107,14 +48,15 @@ class Entry:
             call, at=task.run_after, priority=int(task.priority), can_update=False, group=call.group
         )
         if task.key is not None:
-            self.offer.key = results.key_of(call)
-            self.offer.headers = results.keyed_headers(self.offer.key)
+            self.offer.key = ids.key_of(call)
+            self.offer.headers = ids.keyed_headers(self.offer.key)
 
     def as_child(self, sender: type) -> Child:
+        """The call as a child, for a `gather` to offer."""
         if self.task.key is not None:
             raise InvalidArgument(f"{self.call.path} has a key, which a child cannot have.")
 
-        self.offer.headers = results.child_headers()
+        self.offer.headers = ids.child_headers()
 
         def on_offered(key: str, created_at: int) -> None:
             self.mark_stored(key, created_at)
@@ -127,14 +69,14 @@ class Entry:
         call, backend, priority = self.call, self.task.backend, self.offer.priority
         declared = call.declared_or_none() or self.task
         task = results.as_enqueued(declared, call, backend, self.queue.name, priority)
-        id, enqueued_at = results.id_of(key, self.offer.headers), clock.to_datetime(created_at)
+        id, enqueued_at = ids.id_of(key, self.offer.headers), clock.to_datetime(created_at)
         self.result = results.build(task, id, call, "READY", enqueued_at=enqueued_at)
         self.is_new = True
 
     def announce(self, sender: type) -> None:
         """Send `task_enqueued`. A receiver's failed query must not undo the call's transaction."""
         signal = results.signals_of(self.result).task_enqueued
-        if not audience.hears_enqueued(frameworks.of(self.result.task)):
+        if not frameworks.of(self.result.task).hears_enqueued():
             signal.send_robust(sender, task_result=self.result)
             return
         using = Store.of(self.queue).using
@@ -154,7 +96,7 @@ def enqueue(sender: type, entries: Sequence[Entry]) -> list[AnyResult]:
     if not entries:
         return []
     # Receivers run before the commit, or a worker could send `task_started` ahead of them.
-    is_heard = any(map(audience.hears_enqueued, {frameworks.of(each.task) for each in entries}))
+    is_heard = any(each.hears_enqueued() for each in {frameworks.of(e.task) for e in entries})
     has_keys = any(each.offer.key is not None for each in entries)
     if is_heard or has_keys or len({each.queue.kind for each in entries}) > 1:
         store = Store.of(entries[0].queue)
@@ -190,8 +132,9 @@ def _without_repeats(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
 
 
 def _store(entries: Sequence[Entry]) -> None:
+    """Offer entries with distinct keys, and try again with those that lose a race for theirs."""
     for _ in range(KEY_TRIES):
-        batches = _batches(make_way(entries))
+        batches = _batches(_make_way(entries))
         if not (entries := [entry for batch in batches for entry in _offer(batch)]):
             return
     raise DelayQueueError(
@@ -200,7 +143,7 @@ def _store(entries: Sequence[Entry]) -> None:
 
 
 def _batches(entries: Sequence[Entry]) -> list[list[Entry]]:
-    """One for each kind, in one order of locking.
+    """Divide entries into a batch for each kind, in one order of locking.
 
     An entry that would then overtake an earlier one of its ordered group goes in a later round.
     """
@@ -217,7 +160,7 @@ def _batches(entries: Sequence[Entry]) -> list[list[Entry]]:
 
 
 def _offer(entries: list[Entry]) -> list[Entry]:
-    """Return those whose keys another caller has only just taken."""
+    """Offer entries of one kind, and return those whose keys another caller has just taken."""
     store, beaten = Store.of(entries[0].queue), []
     rows = build_rows(store, [entry.offer for entry in entries])
     for entry, (key, outcome) in zip(entries, offer_rows(store, rows), strict=True):
@@ -226,3 +169,63 @@ def _offer(entries: list[Entry]) -> list[Entry]:
         else:
             entry.mark_stored(key, rows[0].createdAt)  # a batch has one time
     return beaten
+
+
+def _make_way(entries: Sequence[Entry]) -> list[Entry]:
+    """Deal with unfinished calls that have these keys, and return the entries to offer.
+
+    An entry with the same arguments as the earlier call is absorbed, and gets that call's result.
+    Otherwise it replaces that call, which goes to the archive under its own id, so that its caller
+    reads what really became of it.
+
+    Call it in the transaction that offers them. No two of them may have the same key.
+    """
+    absorbed = set()
+    with_keys = [entry for entry in entries if entry.offer.key is not None]
+    for name, same in sorted(grouped(with_keys, lambda entry: entry.queue.name).items()):
+        # A deploy, or `using(delivery=...)`, may have put the earlier call in another kind.
+        ours = queues.of_backend(same[0].task.backend)
+        stores = {queue.kind: Store.of(queue) for queue in ours if queue.name == name}
+        for part in chunks(sorted(same, key=lambda entry: str(entry.offer.key)), KEYS_PER_QUERY):
+            absorbed |= _meet(stores, {str(entry.offer.key): entry for entry in part})
+    return [entry for entry in entries if entry not in absorbed]
+
+
+def _meet(stores: dict[str, Store], entries: dict[str, Entry]) -> set[Entry]:
+    """Deal with the earlier calls that have these keys. Return the entries that they absorb."""
+    for entry in entries.values():
+        entry.is_new = entry.offer.can_update = False
+    # Locked until the caller commits. One that absorbs a call must not start before then, or it
+    # would miss what the caller has written.
+    rows = [
+        row
+        for kind, store in sorted(stores.items())
+        for row in store.by_id(store.table.lock_keys(kind, list(entries))).values()
+    ]
+    absorbed = set()
+    for row in rows:
+        entry = entries[row.pKey]
+        if entry.call.has_arguments_of(results.call_of(row)):
+            entry.result = results.of_row(row, entry.task.backend)
+            absorbed.add(entry)
+    for row in rows:
+        if (entry := entries[row.pKey]) not in absorbed:
+            _replace(stores[row.pKind], row, entry)
+    return absorbed
+
+
+def _replace(store: Store, row: "AbstractDelayedMessage", entry: Entry) -> None:
+    if store.kind != entry.queue.kind and row.is_running:
+        # Only within a kind does a message wait for its key. Any kind can call any function.
+        if EXACTLY_ONCE in (way_of(store.kind), way_of(entry.queue.kind)):
+            raise invalid(
+                entry.task,
+                f"A call with the key {entry.task.key!r} is running, and only one of the two is "
+                "exactly-once, so they could overlap. Give all calls of a key the same delivery.",
+            )
+        entry.queue = store.queue
+    replaced_calls.archive(store, row)
+    if store.kind == entry.queue.kind:
+        entry.offer.can_update = True
+    else:
+        drop(store, row.pKey)

@@ -4,6 +4,7 @@ They are alike but share no class, signal or exception, and a project on Django 
 of its apps imports the backport, as Wagtail does. Each task is answered in its own framework.
 """
 
+import logging
 import sys
 from dataclasses import dataclass
 from functools import cache
@@ -11,9 +12,11 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from django.conf import settings
+from django.utils.log import RequireDebugTrue
 from django.utils.version import get_version_tuple
 
-from .. import _compat
+from .._compat import has_other_receivers, nearest_calling_module
 from ..exceptions import ConfigurationError
 
 BUILT_IN, BACKPORT = "django.tasks", "django_tasks"
@@ -65,12 +68,33 @@ class Framework:
             errors.InvalidTask if package == BUILT_IN else errors.InvalidTaskError
         )
 
+    def is_listening(self) -> bool:
+        """Whether a receiver or a log would notice a task's start or its success.
+
+        The framework's own receivers make log records that Django's default logging throws away,
+        unless DEBUG is on. Those records, and the TaskResult behind them, cost more than all the
+        rest of a quick task.
+        """
+        signals = self.signals
+        return (
+            has_other_receivers(signals.task_started, {id(signals.log_task_started)})
+            or has_other_receivers(signals.task_finished, {id(signals.log_task_finished)})
+            or _shows_info(signals.logger)
+        )
+
+    def hears_enqueued(self) -> bool:
+        """Whether `task_enqueued` has a receiver besides the framework's own log."""
+        return has_other_receivers(self.signals.task_enqueued, {id(self.signals.log_task_enqueued)})
+
 
 DEFAULT = Framework(Task.__module__.removesuffix(".base"))
 
 
 def in_use() -> dict[str, Framework]:
-    """By package. Importing the backport patches Django, so that is left to the project."""
+    """The frameworks that the project has imported, by package.
+
+    Importing the backport patches Django, so that is left to the project.
+    """
     has_both = DEFAULT.package == BUILT_IN and BACKPORT in sys.modules
     return {DEFAULT.package: DEFAULT, **(_backport() if has_both else {})}
 
@@ -94,14 +118,17 @@ def of(task: object) -> Framework:
 
 
 def calling() -> Framework:
-    """The one that is making a backend. Both read TASKS, and neither tells it who is asking."""
+    """The framework that is making a backend. Both read TASKS, and neither says who is asking."""
     known = in_use()
-    return known.get(_compat.nearest_calling_module(known) or "", DEFAULT)
+    return known.get(nearest_calling_module(known) or "", DEFAULT)
 
 
 @cache
 def version_for(framework: Framework, ours: C) -> C:
-    """`ours` is a mixin on the default framework's Task or TaskContext. Put it on this one's."""
+    """This framework's version of one of our task or context classes.
+
+    `ours` is a mixin on the default framework's Task or TaskContext.
+    """
     if framework is DEFAULT:
         return ours
     mixin = ours.__bases__[0]
@@ -110,3 +137,19 @@ def version_for(framework: Framework, ours: C) -> C:
     made = dataclass(frozen=True, slots=True, kw_only=True)(made)
     cast(Any, ours).register(made)  # so that `isinstance` holds for the class that we export too
     return cast(C, made)
+
+
+def _shows_info(logger: logging.Logger) -> bool:
+    if not logger.isEnabledFor(logging.INFO):
+        return False
+    current: logging.Logger | None = logger
+    while current is not None:
+        for handler in current.handlers:
+            if handler.level <= logging.INFO and not _is_muted(handler):
+                return True
+        current = current.parent if current.propagate else None
+    return False
+
+
+def _is_muted(handler: logging.Handler) -> bool:
+    return RequireDebugTrue in map(type, handler.filters) and not settings.DEBUG

@@ -11,7 +11,7 @@ from ..core import clock, strict_json
 from ..envelope import Envelope
 from ..exceptions import InvalidArgument
 from ..lifecycle import exits, handler_context
-from . import audience, frameworks, results
+from . import frameworks, ids, results
 from .calls import Call
 from .frameworks import AnyContext, AnyResult, AnyTask, normalize_json
 
@@ -43,6 +43,8 @@ def get_message(context: object) -> Envelope[Any]:
 
 @dataclass(frozen=True)
 class TaskHandler:
+    """The handler and the hooks of all of one backend's queues."""
+
     sender: type
     """The backend's class."""
     alias: str
@@ -64,7 +66,7 @@ class TaskHandler:
             task = await sync_to_async(self._begin)(message)
         else:
             task = self._begin(message)
-        if call.result is not None and audience.is_listening(frameworks.of(task)):
+        if call.result is not None and frameworks.of(task).is_listening():
             # Not `asend`, which would keep from the task the context variables that receivers set.
             await sync_to_async(self._started)(call, call.result)
         try:
@@ -73,7 +75,7 @@ class TaskHandler:
             _keep_context(call)
         return _checked_value(call, value)
 
-    def succeeded(self, message: Message, value: Any) -> None:
+    def succeeded(self, message: Message, value: object) -> None:
         result = getattr(message.payload, "result", None)
         if result is not None:
             results.mark_successful(result, value)
@@ -102,9 +104,10 @@ class TaskHandler:
         context.run(signal.send_robust, self.sender, task_result=result)
 
     def _begin(self, message: Message) -> AnyTask:
+        """Find the message's task, and make its result if anything will look at that."""
         call = message.payload
         task = call.declared()
-        if task.takes_context or audience.is_listening(frameworks.of(task)):
+        if task.takes_context or frameworks.of(task).is_listening():
             call.result = self._running(message, task)
         return task
 
@@ -115,7 +118,7 @@ class TaskHandler:
         workers = earlier.worker_ids[: message.attempt - 1] if earlier else []
         return results.build(
             task,
-            results.id_of(message.key, message.headers),
+            ids.id_of(message.key, message.headers),
             call,
             "RUNNING",
             enqueued_at=message.created_at,
@@ -126,7 +129,7 @@ class TaskHandler:
         )
 
     def _stored(self, message: Message) -> AnyResult | None:
-        row = results.find([message._lease.store], results.of_run(message.key, message.headers))
+        row = ids.find([message._lease.store], ids.of_run(message.key, message.headers))
         return None if row is None else results.of_row(row, self.alias)
 
 
@@ -135,7 +138,7 @@ def _keep_context(call: Call) -> None:
         call.context = copy_context()
 
 
-def _arguments(message: Message, task: AnyTask) -> list[Any]:
+def _arguments(message: Message, task: AnyTask) -> list[object]:
     call = message.payload
     if task.takes_context and call.result is not None:
         context = frameworks.version_for(frameworks.of(task), DelayQueueContext)
@@ -143,8 +146,8 @@ def _arguments(message: Message, task: AnyTask) -> list[Any]:
     return call.args
 
 
-def _checked_value(call: Call, value: Any) -> Any:
-    """Raises for a value that cannot be stored, so that the task fails as on other backends."""
+def _checked_value(call: Call, value: object) -> object:
+    """Return a task's value as JSON, or raise, so that it fails as on other backends."""
     call.may_retry = False  # which would do the work again
     strict_json.refuse_huge(value, "result")
     return None if value is None else exits.returned(normalize_json(value)).result

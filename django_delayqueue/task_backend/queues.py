@@ -38,6 +38,8 @@ def _never(failures: int, exception: BaseException) -> None:
 
 @dataclass(frozen=True)
 class _EachTasksPolicy:
+    """A queue's retry policy, which gives way to that of each message's task."""
+
     default: RetryPolicy
 
     def __call__(self, failures: int, exception: BaseException) -> Duration | None:
@@ -60,6 +62,7 @@ def _groups(given: Any) -> Any:
 
 
 def _task_of(payload: bytes | memoryview | str) -> Hashable:
+    """The path in a payload, so that a debounce merges only calls of one task."""
     data = payload.encode(errors="replace") if isinstance(payload, str) else bytes(payload)
     try:
         return str(serializers.decode(CallSerializer(), data).path)
@@ -68,6 +71,8 @@ def _task_of(payload: bytes | memoryview | str) -> Hashable:
 
 
 class TaskQueue(Queue[Any]):
+    """The queue for one name, one backend, and one way of running a task."""
+
     _merge_key = staticmethod(_task_of)  # type: ignore[assignment]
 
     def __init__(
@@ -120,7 +125,10 @@ class TaskQueue(Queue[Any]):
 
 
 def declare(handler: TaskHandler, names: Iterable[str], options: Mapping[str, Any]) -> None:
-    """`options` are a backend's OPTIONS: those of every queue, and under "queues" each one's."""
+    """Declare these queues for a backend.
+
+    `options` are its OPTIONS: those of every queue, and under "queues" each one's own.
+    """
     shared = {name: value for name, value in options.items() if name != "queues"}
     for name in names:
         try:
@@ -134,11 +142,13 @@ def declare(handler: TaskHandler, names: Iterable[str], options: Mapping[str, An
 
 
 def of_backend(alias: str | None = None) -> list[TaskQueue]:
+    """The queues of one backend, or of all."""
     ours = [queue for queue in list(registry.kinds.values()) if isinstance(queue, TaskQueue)]
     return [queue for queue in ours if alias in (None, queue.alias)]
 
 
 def of_task(task: AnyOfOurs, name: str) -> Queue[Any] | None:
+    """The queue of this name that runs the task in its way, if the name is declared."""
     if task.delivery == "exactly-once":
         way = EXACTLY_ONCE
     else:

@@ -5,8 +5,10 @@ holds the id of one call. That call is archived as cancelled when it is replaced
 and then comes to its end, the real outcome is written over that.
 """
 
+from __future__ import annotations
+
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core import clock
 from ..db import app_models
@@ -15,11 +17,15 @@ from ..lifecycle import trail
 from ..lifecycle.exits import AttemptResult, Failed, Succeeded
 from ..lifecycle.lease import Lease
 
+if TYPE_CHECKING:
+    from ..models import AbstractDelayedMessage, ArchivedMessage
+
+
 CLOCK_MARGIN_MS = 3_600_000
 """How far the clock of a task's caller may be behind its worker's."""
 
 
-def archive(store: Store, row: Any) -> None:
+def archive(store: Store, row: AbstractDelayedMessage) -> None:
     """Copy a locked row to the archive. An offer replaces its step records, so they stay behind."""
     model = app_models.ArchivedMessage
     names = {field.name for field in model._meta.concrete_fields} & store.shape.column_names
@@ -29,14 +35,14 @@ def archive(store: Store, row: Any) -> None:
     copy.save(using=store.using)
 
 
-def entry_of(row: Any) -> dict[str, Any] | None:
+def entry_of(row: AbstractDelayedMessage | ArchivedMessage) -> dict[str, Any] | None:
     """The trail's entry about it, if this is the copy of a replaced call with no other outcome."""
     is_cancelled = getattr(row, "outcome", None) == "cancelled"
     last = row.trail[-1] if is_cancelled and row.trail and isinstance(row.trail, list) else None
     return last if isinstance(last, dict) and last.get("event") == trail.REPLACED else None
 
 
-def is_still_running(row: Any) -> bool:
+def is_still_running(row: AbstractDelayedMessage | ArchivedMessage) -> bool:
     """Whether this is the copy of a call that was still running when the row was read."""
     if not (token := (entry_of(row) or {}).get("lease")):
         return False
@@ -45,7 +51,7 @@ def is_still_running(row: Any) -> bool:
     if own.filter(expiresAt__gt=clock.now_ms()).exists():
         return True
     # Its worker writes the outcome before it gives up the key, and may have done both just now.
-    archived = type(row)._base_manager.using(row._state.db)
+    archived = app_models.ArchivedMessage._base_manager.using(row._state.db)
     return bool(archived.filter(pk=row.pk).exclude(outcome="cancelled").exists())
 
 

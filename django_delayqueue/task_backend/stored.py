@@ -1,4 +1,7 @@
-"""Tasks as what stored schedules run. Each function raises InvalidArgument, for a form to show."""
+"""The tasks that stored schedules can run. This module is `cron.timetables.TaskSource`.
+
+Each function raises InvalidArgument, for a form to show.
+"""
 
 import inspect
 import sys
@@ -28,7 +31,7 @@ def registered() -> list[str]:
 
 
 def require_registered(path: str) -> None:
-    """It imports nothing, so it is safe for a path that came from a form."""
+    """Refuse a path that is not a loaded task's. It imports nothing, so it is safe for a form."""
     if _loaded(path) is None:
         raise InvalidArgument(f"{path!r} is not a registered task.")
     task_at(path)
@@ -39,6 +42,7 @@ def is_schedulable(path: str) -> bool:
 
 
 def task_at(path: str) -> AnyOfOurs:
+    """Import a task, and check that a schedule can run it."""
     try:
         task = with_options(Call.from_json({"task": path}).declared())
     except TaskNotFound as error:
@@ -59,7 +63,8 @@ def queue_of(path: str, queue_name: str) -> Declaration:
     raise InvalidArgument(f"{name!r} is not a queue of the task's backend.")
 
 
-def offer_of(path: str, queue_name: str, arguments: Any) -> tuple[Declaration, Offer[Any]]:
+def offer_of(path: str, queue_name: str, arguments: object) -> tuple[Declaration, Offer[Any]]:
+    """The queue and the offer for a call, whose `arguments` are a stored schedule's payload."""
     task, queue = task_at(path), queue_of(path, queue_name)
     args, kwargs = _checked(task, {} if arguments is None else arguments)
     backend: Any = task.get_backend()

@@ -101,7 +101,7 @@ def enqueued(task: Any) -> list[Any]:
     if not isinstance(task.get_backend(), DelayQueueBackend):
         raise InvalidArgument(f"The backend of {task.module_path} is not a DelayQueueBackend.")
     stores = [Store.of(queue) for queue in queues.of_backend(task.backend)]
-    rows = sorted((row for store in stores for row in store.rows), key=lambda row: row.pk)
+    rows = sorted((row for store in stores for row in store.messages), key=lambda row: row.pk)
     waiting = [results.of_row(row, task.backend) for row in rows]
     return [each for each in waiting if each.task.module_path == task.module_path]
 

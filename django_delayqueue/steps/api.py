@@ -1,0 +1,102 @@
+"""The methods of an `Envelope` that make its handler a workflow.
+
+Every process loads this module, and few run steps. So each method imports the code behind it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from django.utils.asyncio import async_unsafe
+
+from ..core.clock import Duration
+from ..core.utils import alters_data
+from ..lifecycle.lease import Lease
+from ..offers import Child
+from . import events
+from .records import GATHER, RECEIVE, SLEEP
+
+if TYPE_CHECKING:
+    from .journal import Journal
+
+
+class WithSteps:
+    """The part of `Envelope` that records steps and waits."""
+
+    __slots__ = ("_lease",)
+    _lease: Lease
+
+    @alters_data
+    @async_unsafe("In an async handler, use `await message.astep(...)`.")
+    def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the function and record its JSON result. A later run gets that, with no call."""
+        from . import calls
+
+        return calls.step(self._journal(), name, function, args, kwargs)
+
+    @alters_data
+    async def astep(
+        self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Like `step`, for a function that may be async or plain."""
+        from . import calls
+
+        return await calls.astep(self._journal(), name, function, args, kwargs)
+
+    @alters_data
+    def sleep(
+        self, name: str, duration: Duration | None = None, *, until: datetime | None = None
+    ) -> None:
+        """Leave the handler, to run it again from the top when the time has come."""
+        from . import calls
+
+        calls.wait(self._journal(), SLEEP, name, calls.sleep, duration, until)
+
+    @alters_data
+    async def asleep(
+        self, name: str, duration: Duration | None = None, *, until: datetime | None = None
+    ) -> None:
+        from . import calls
+
+        await calls.async_wait(self._journal(), SLEEP, name, calls.sleep, duration, until)
+
+    @alters_data
+    def receive_event(self, event: str, *, timeout: Duration | None = None) -> Any:
+        """Wait for the next event of this name and return its payload, or raise `EventTimeout`."""
+        from . import calls
+
+        return calls.wait(self._journal(), RECEIVE, event, events.receive, timeout)
+
+    @alters_data
+    async def areceive_event(self, event: str, *, timeout: Duration | None = None) -> Any:
+        from . import calls
+
+        return await calls.async_wait(self._journal(), RECEIVE, event, events.receive, timeout)
+
+    @alters_data
+    def gather(
+        self, name: str, children: Iterable[Child], *, return_exceptions: bool = False
+    ) -> list[Any]:
+        """Offer these once, wait until all have ended, and return their results in order."""
+        from . import calls
+        from .children import gather, listing
+
+        journal, given = self._journal(), listing(children)
+        return calls.wait(journal, GATHER, name, gather, given, return_exceptions)
+
+    @alters_data
+    async def agather(
+        self, name: str, children: Iterable[Child], *, return_exceptions: bool = False
+    ) -> list[Any]:
+        from . import calls
+        from .children import gather, listing
+
+        journal, given = self._journal(), listing(children)
+        return await calls.async_wait(journal, GATHER, name, gather, given, return_exceptions)
+
+    def _journal(self) -> Journal:
+        from .journal import journal_of
+
+        return journal_of(self._lease)
