@@ -22,8 +22,7 @@ from ..exceptions import InvalidArgument
 from ..groups import exits as group_exits
 from ..groups import offers as group_offers
 from ..offers import Outcome
-from ..steps import cleanup, gathers, outcomes
-from ..steps.repair import count_missing_children
+from ..steps import outcomes, repair
 from . import bulk, trail
 from .offer import write_rows
 
@@ -97,28 +96,12 @@ def _restore(using: str, ids: Sequence[int], *, force: bool, resume: bool) -> in
             outcomes.reopen(store, [row.pKey for row in undone])
             for row in undone if resume else ():
                 if row.workflow is not None:
-                    _resume(store, row)
+                    repair.resume(store, row, row.workflow, partial(requeue, force=False))
             remember_requeued(store, created)
             restored += created
         # A success stays in the history. Anything else has been undone.
         archive.filter(pk__in=[row.pk for row in restored if row.outcome != "succeeded"]).delete()
     return len(restored)
-
-
-def _resume(store: Store, row: ArchivedMessage) -> None:
-    """Give it back its records, and undo the failure of a step or a wait if that ended it."""
-    store.with_key(row.pKey).update(workflow=row.workflow)
-    cleanup.forget_fatal(store, row.workflow, row.errorSummary or "")
-    for gather in gathers.of_workflows(store, [row.workflow]):
-        if gather.isFatal or gather.pending:
-            kinds = [each.kind for each in gather.child_stores(store)]
-            children = store.related_table(app_models.ArchivedMessage).exclude(outcome="succeeded")
-            children = children.filter(gathers.keys_of(gather.id), pKind__in=kinds)
-            if not gather.isFatal:  # only those that were cancelled along with it
-                counted = gathers.results_of(store, gather.id).values("key")
-                children = children.exclude(pKey__in=counted)
-            requeue(children, force=False)
-            count_missing_children(store, gather.id)
 
 
 def _offer_again(

@@ -84,9 +84,7 @@ def read(store: Store, workflow: str, **same: Any) -> list[Record]:
     )
 
 
-def find(
-    store: Store, columns: Sequence[str], workflows: Iterable[str], **same: Any
-) -> list[Any]:
+def find(store: Store, columns: Sequence[str], workflows: Iterable[str], **same: Any) -> list[Any]:
     """Read some columns of these workflows' records, where other columns have the `same` values."""
     return table(store).find(columns, "workflow", list(workflows), **same)
 

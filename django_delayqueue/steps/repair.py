@@ -1,10 +1,12 @@
-"""Repairing what raw SQL has done to workflows, as `sweep` does for groups."""
+"""Putting workflows right again: after a requeue, and after raw SQL has changed their rows."""
+
+from __future__ import annotations
 
 import json
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.apps import apps
 from django.db.models import Exists, OuterRef, QuerySet
@@ -16,7 +18,32 @@ from ..lifecycle import bulk
 from ..lifecycle.finish import finish
 from . import cleanup, gathers, outcomes
 
+if TYPE_CHECKING:
+    from ..models import ArchivedMessage
+
+
 SAMPLE = 200
+
+
+def resume(
+    store: Store,
+    row: ArchivedMessage,
+    workflow: str,
+    requeue: Callable[[QuerySet[ArchivedMessage]], int],
+) -> None:
+    """Give a requeued message back its records, and undo the failure that ended it, if any did."""
+    store.with_key(row.pKey).update(workflow=workflow)
+    cleanup.forget_fatal(store, workflow, row.errorSummary or "")
+    for gather in gathers.of_workflows(store, [workflow]):
+        if gather.isFatal or gather.pending:
+            kinds = [each.kind for each in gather.child_stores(store)]
+            children = store.related_table(app_models.ArchivedMessage).exclude(outcome="succeeded")
+            children = children.filter(gathers.keys_of(gather.id), pKind__in=kinds)
+            if not gather.isFatal:  # only those that were cancelled along with it
+                counted = gathers.results_of(store, gather.id).values("key")
+                children = children.exclude(pKey__in=counted)
+            requeue(children)
+            count_missing_children(store, gather.id)
 
 
 def sweep_workflows(stores: Iterable[Store], *, whole: bool) -> Iterator[int]:
