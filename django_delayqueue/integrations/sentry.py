@@ -7,13 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from datetime import UTC
-from importlib.util import find_spec
 from typing import Any
-
-import sentry_sdk
-from sentry_sdk.crons import capture_checkin
-from sentry_sdk.scope import add_global_event_processor
-from sentry_sdk.utils import event_from_exception
 
 from ..core import validation
 from ..core.spec import QueueSpec
@@ -36,12 +30,21 @@ from ._spans import (
     step_label,
 )
 
+try:
+    import sentry_sdk
+    from sentry_sdk.crons import capture_checkin
+    from sentry_sdk.scope import add_global_event_processor
+    from sentry_sdk.utils import event_from_exception
+except ImportError as error:
+    raise ConfigurationError(
+        "This middleware needs sentry-sdk: install django-delayqueue with its `sentry` extra."
+    ) from error
+
 MAX_SLUG_LENGTH = 50
 # The most that Sentry allows as a `max_runtime`.
 LONGEST_MINUTES = 7 * 24 * 60
 # For a lease to lapse, or for a retry to get a thread.
 SPARE_MINUTES = 30
-
 
 ORIGIN = f"auto.queue.{SYSTEM}"
 FLUSH_SECONDS = 2
@@ -299,9 +302,3 @@ def _tags(message: Envelope[Any]) -> dict[str, str]:
         "task": message.task_name,
     }
     return {f"delayqueue.{name}": str(value) for name, value in tags.items() if value is not None}
-
-
-if find_spec("sentry_sdk") is None:
-    raise ConfigurationError(
-        "This middleware needs sentry-sdk: install django-delayqueue with its `sentry` extra."
-    )

@@ -1,10 +1,21 @@
 """What middleware sees, and what happens when it raises."""
 
 import logging
+import sys
+from importlib import import_module
 
 import pytest
 
-from django_delayqueue import Backoff, Fail, LogFilter, Offer, Queue, Retry, cron
+from django_delayqueue import (
+    Backoff,
+    ConfigurationError,
+    Fail,
+    LogFilter,
+    Offer,
+    Queue,
+    Retry,
+    cron,
+)
 from django_delayqueue.checks import check_middleware
 from django_delayqueue.testing import drain
 from tests.integrations.samples import as_tenant, failures, tenant
@@ -295,3 +306,15 @@ def test_a_check_warns_of_tables_that_cannot_keep_the_context(use):
     assert warned() == set()
     use("Tenants")
     assert warned() == {Invoice}
+
+
+@pytest.mark.parametrize(
+    ("extra", "package"), [("sentry", "sentry_sdk"), ("opentelemetry", "opentelemetry")]
+)
+def test_an_integration_without_its_package_names_the_extra(extra, package, monkeypatch):
+    module = f"django_delayqueue.integrations.{extra}"
+    monkeypatch.delitem(sys.modules, module, raising=False)
+    monkeypatch.setitem(sys.modules, package, None)
+
+    with pytest.raises(ConfigurationError, match=f"`{extra}` extra"):
+        import_module(module)
