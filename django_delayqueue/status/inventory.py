@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import cast
 
 from django.db import connections
 from django.db.models import Model, QuerySet
@@ -94,7 +95,8 @@ def homes(name: str) -> list[Store]:
 
 def table_named(label: str) -> type[AbstractDelayedMessage] | None:
     """The model that has this label, or None if it has been removed."""
-    return next((model for model, _ in tables() if model._meta.label_lower == label.lower()), None)
+    models = {model._meta.label_lower: model for model, _ in tables()}
+    return cast("type[AbstractDelayedMessage] | None", models.get(label.lower()))
 
 
 def databases() -> list[str]:
