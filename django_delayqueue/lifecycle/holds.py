@@ -18,7 +18,7 @@ from ..db import PerRow, RowRef
 from ..db.store import Store, bigint
 from ..exceptions import InvalidArgument
 from ..groups import line
-from ..steps import records
+from ..steps import exits as step_exits
 from . import trail
 from .exits import Changed, Exits, Removal
 
@@ -56,8 +56,9 @@ def unhold(store: Store, refs: Sequence[RowRef]) -> Exits:
     trails, now = _trails(store, refs), clock.now_ms()
     entries = {id: entry for id, each in trails.items() if (entry := trail.due_time_entry(each))}
     due_times = {row.id: row.due_at(trails[row.id], now) for row in _rows(store, refs)}
-    for id in _whose_wait_has_ended(store, refs, entries):
-        due_times[id] = min(due_times[id], now)
+    held_at = {ref: entries[ref.id].get("at", 0) for ref in refs if ref.id in entries}
+    for ref in step_exits.woken_while_held(store, held_at):
+        due_times[ref.id] = min(due_times[ref.id], now)
     return _ending_holds(refs, trails, {"scheduledAt": PerRow(due_times)})
 
 
@@ -150,26 +151,3 @@ def _ending_holds(
     shortened = Changed({**changes, "trail": earlier})
     exits = {id: shortened if each else emptied for id, each in rest.items()}
     return {ref: exits.get(ref.id, unnoted) for ref in refs}
-
-
-def _whose_wait_has_ended(
-    store: Store, refs: Sequence[RowRef], entries: Mapping[Any, Mapping[str, Any]]
-) -> set[Any]:
-    """The ids of held workflows whose event came, or whose sleep was ended, during the hold.
-
-    Neither wakes a held message. To wake one needlessly is harmless: it goes back to waiting.
-    """
-    ids = {ref.workflow: ref.id for ref in refs if ref.workflow and ref.id in entries}
-    if not ids:
-        return set()
-    columns = ("workflow", "sort", "name", "finishedAt", "until")
-    ended, sent, awaited = set(), set(), set()
-    for workflow, sort, name, finished_at, until in records.find(store, columns, ids):
-        id = ids[workflow]
-        if sort == records.EVENT:
-            sent.add((id, name))
-        elif sort == records.RECEIVE and finished_at is None:
-            awaited.add((id, name))
-        elif sort == records.SLEEP and entries[id]["at"] <= (finished_at or 0) < until:
-            ended.add(id)
-    return ended | {id for id, _ in sent & awaited}

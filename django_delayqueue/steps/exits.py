@@ -1,6 +1,6 @@
 """What a message's exit does to its workflow, and to its parent's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from operator import attrgetter
 
 from ..core.utils import grouped
@@ -94,3 +94,25 @@ def _end_waits_that_are_over(store: Store, exits: Exits) -> None:
     ]
     rows = [RowRef(lease.id, lease.key, None) for lease in over]  # their leases have just ended
     blocking.end_wait(store, rows, [waits[lease].waits_for for lease in over])
+
+
+def woken_while_held(store: Store, held_at: Mapping[RowRef, int]) -> set[RowRef]:
+    """Of messages that were held at these times, those whose wait has ended since.
+
+    An event, or the end of a sleep, does not wake a held message, so it is caught up on here. To
+    wake one needlessly is harmless: its handler goes back to waiting.
+    """
+    rows = {row.workflow: row for row in held_at if row.workflow}
+    if not rows:
+        return set()
+    columns = ("workflow", "sort", "name", "finishedAt", "until")
+    ended, sent, awaited = set(), set(), set()
+    for workflow, sort, name, finished_at, until in records.find(store, columns, rows):
+        row = rows[workflow]
+        if sort == records.EVENT:
+            sent.add((row, name))
+        elif sort == records.RECEIVE and finished_at is None:
+            awaited.add((row, name))
+        elif sort == records.SLEEP and held_at[row] <= (finished_at or 0) < until:
+            ended.add(row)
+    return ended | {row for row, _ in sent & awaited}
