@@ -175,9 +175,9 @@ def test_a_claim_that_waits_for_a_lock_does_not_outlive_its_worker(project, decl
 def test_a_burst_ends_even_if_its_empty_claims_are_slow(project, declare):
     declare("""
         from django.db.models import Q
-        from django_delayqueue.worker import poller
+        from django_delayqueue.worker import takeover
 
-        poller.HELD_UP = 0
+        takeover.HELD_UP = 0
         Queue("jobs").handler(where=Q(priority=1))(note)
     """)
     messages.offer("jobs", 0)
