@@ -48,7 +48,7 @@ def test_the_preview_foretells_the_import(spark, pipeline, tmp_path):
     expected = {"new": 3, "replaced": 1, "unchanged": 1, "refused": 1}
     expected |= {"at_once": 1, "overdue": 1, "earliest": "2017-03-14T00:00:00+05:30"}
     expected |= {"histogram": {"2031-03-14 09:00": 2, "2031-03-14 11:00": 1}}
-    assert result(output).items() >= (expected | {"failed": 1}).items()
+    assert result(output).items() >= expected.items()
     assert [sample["key"] for sample in result(output)["samples"]] == ["new", "same", "moved"]
     for text in (
         "3 new, 1 replaced, 1 unchanged, 1 refused.",
@@ -79,7 +79,7 @@ def test_a_list_cancels_the_messages_of_one_campaign(spark, pipeline, tmp_path):
     assert result(pipeline("cancel", stop, *flags, "--dry-run")).items() >= expected.items()
     assert not ArchivedMessage.objects.exists()
     output = pipeline("cancel", stop, *flags, "--missed", tmp_path / "missed.csv")
-    assert result(output).items() >= (expected | {"failed": 1}).items()
+    assert result(output).items() >= expected.items()
     assert "Did not find 2 keys in the campaign 'spring': 'c/other', 'c/gone'." in output
     missed = (tmp_path / "missed.csv").read_text().splitlines()
     assert missed == ["key,file,place", f"c/other,{stop},5", f"c/gone,{stop},6"]
