@@ -153,3 +153,11 @@ def test_imports_and_links_lead_somewhere(page):
 def test_the_index_lists_every_page():
     listed = re.findall(r"\]\(([^)#]+)\.md\)", MANUAL["README"].read_text())
     assert {"README", *listed} == MANUAL.keys()
+
+
+def test_the_architecture_names_files_that_exist():
+    paths = re.findall(r"`([\w/]+/(?:\w+\.py)?)`", MANUAL["architecture"].read_text())
+    folders = [ROOT, ROOT / "django_delayqueue", *(ROOT / "django_delayqueue").iterdir()]
+
+    assert len(paths) > 50
+    assert [path for path in paths if not any((each / path).exists() for each in folders)] == []
