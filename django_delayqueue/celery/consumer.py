@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from celery.exceptions import WorkerLostError
 from celery.worker import WorkController, state
@@ -96,7 +96,7 @@ class Delivery:
             job.poller.pace.ran(time.monotonic() - job.began)
         if self.is_revoked:
             state.revoked.discard(self.task_id)  # so that Retry in the admin runs it
-        job.poller.pool.on_done(job, {self.lease: exit})
+        job.poller.pool.on_done(job, {self.lease: cast(AttemptResult, exit)})  # or a removal
         self.ack()
 
     def fail(self, error: BaseException, traceback: str | None = None) -> None:

@@ -237,7 +237,7 @@ class Channel(virtual.Channel):
         if (mail := self._exchanges.take(bindings)) is None:
             self._exchanges.fetch(bindings)
             mail = self._exchanges.take(bindings)
-        return mail and self._message(mail)
+        return self._message(mail) if mail else None
 
     def basic_ack(self, delivery_tag: str, multiple: bool = False) -> None:
         """`Message` does the work of this and the next."""

@@ -15,7 +15,6 @@ from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
 QUEUES = "import tests.faults.workload"
-PRODUCER = "from tests.faults.workload import run_producers; run_producers(workflows={})"
 PATIENCE = 180
 WORKER_BUGS = ("Unexpected error", "Could not store the end", "Exception in thread")
 # One statement, so one snapshot. It also finds a group that a later offer would have set going.
@@ -32,6 +31,8 @@ WHERE m."scheduledAt" = {BLOCKED} AND SUBSTR(m."waitsFor", 8) = g.id AND g.pendi
 
 class Storm:
     """The seed fixes the faults, their order and their victims. The scheduler does the rest."""
+
+    producer_source = "from tests.faults.workload import run_producers; run_producers(workflows={})"
 
     def __init__(self, project, seed, server=None, *, workflows=False):
         self.project = project
@@ -55,7 +56,7 @@ class Storm:
         self.handled.clear()
         self.project.add_file(JOURNAL_FILE, "")
         self._allow(0)
-        self.producer = self.project.start_script(PRODUCER.format(self.workflows))
+        self.producer = self.project.start_script(self.producer_source.format(self.workflows))
         self.workers = [self._start_worker(number) for number in range(WORKERS)]
         for worker in self.workers:
             worker.wait_until_started()
