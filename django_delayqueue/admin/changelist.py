@@ -88,9 +88,10 @@ class ListPages(DetailPages):
         return queryset, False  # BoundedChangeList searches, as it needs the parsed terms
 
     def for_list(self, rows: QuerySet[Model]) -> QuerySet[Model]:
-        if tasks := [kind for kind in registry.kinds if kinds.is_task(kind)]:
-            start = Substr("payload", 1, CALL_BYTES, output_field=BinaryField())
-            rows = rows.annotate(delayqueue_call=Case(When(pKind__in=tasks, then=start)))
+        tasks = Q(pKind__in=list(filter(kinds.is_task, registry.kinds)))
+        tasks |= Q(pKind__endswith=kinds.SEPARATOR + kinds.CELERY)
+        start = Substr("payload", 1, CALL_BYTES, output_field=BinaryField())
+        rows = rows.annotate(delayqueue_call=Case(When(tasks, then=start)))
         return rows.defer(*BULKY)
 
     def queue_names(self, request: HttpRequest) -> list[str]:

@@ -129,6 +129,8 @@ class MessageAdmin(ListPages):
 
     def _may_write(self, request: HttpRequest, kind: str, payload: bytes) -> bool:
         """Whether the user may write this payload. That of a task says what code is run."""
+        if kinds.is_celery(kind):  # its body may name any task, or be a pickle
+            return self.may_run_task(request, "")
         if not kinds.is_task(kind):
             return True
         try:

@@ -11,7 +11,7 @@ from django.utils.translation import gettext
 
 from .. import serializers
 from ..core import conf, strict_json
-from ..core.kinds import is_task, serializer_name_of
+from ..core.kinds import is_celery, is_task, serializer_name_of
 from ..exceptions import InvalidPayload
 from ..queues import Queue
 from . import display
@@ -20,6 +20,10 @@ MAX_SHOWN = 20_000
 MAX_SHOWN_BYTES = 1024
 MAX_EDITED_BYTES = 256 * 1024
 
+_STRING = rb'("(?:[^"\\]|\\.)*")'
+_CELERY_CALL = re.compile(
+    rb'{"headers":{"task":%b(?:,"argsrepr":%b,"kwargsrepr":%b)?' % (_STRING, _STRING, _STRING)
+)
 _TASK_PATH = re.compile(rb'{"task": ?"([\w.]+)"')
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[][{}:,]|[^][{}:,"\s]+')
 _EMPTY = re.compile(r"(?<=[{[])\n *\n *")
@@ -74,7 +78,9 @@ def of_value(value: object) -> Shown:
 
 
 def as_call(kind: str, data: bytes) -> str | None:
-    """A task of django.tasks as `shop.tasks.send(1, to='x')`. Nothing is imported for it."""
+    """A task as `shop.tasks.send(1, to='x')`. Nothing is imported for it."""
+    if is_celery(kind):
+        return _celery_call(data)
     if not is_task(kind):
         return None
     try:
@@ -84,6 +90,17 @@ def as_call(kind: str, data: bytes) -> str | None:
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
         path = _TASK_PATH.match(data)  # a list reads only the start of a payload
         return f"{path[1].decode()}(…)" if path else None
+
+
+def _celery_call(data: bytes) -> str | None:
+    """From the headers in which Celery describes the call, since the body may be a pickle."""
+    if not (found := _CELERY_CALL.match(data)):
+        return None
+    name, args, kwargs = (part and json.loads(part) for part in found.groups())
+    if args is None:  # a list reads only the start of a payload
+        return f"{name}(…)"
+    shown = [re.sub(r"^[([]|,?[])]$", "", args), "" if kwargs == "{}" else f"**{kwargs}"]
+    return _cut(f"{name}({', '.join(filter(None, shown))})", 500).text
 
 
 def _brief(value: object) -> str:

@@ -83,6 +83,9 @@ class Uncommitted:
 class Broker:
     """The queues at one URL."""
 
+    commanded_at = -math.inf
+    """When this process last sent workers a command, and did not wait for their answers."""
+
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._alias = url.partition("://")[2].strip("/") or None
         self._is_transactional = options.get("transactional", True)
@@ -119,8 +122,11 @@ class Broker:
         )
         rows = [row._replace(key_is_new=True) for row in build_rows(store, [offer])]
         connection = store.connection
-        is_bound = task_id and self._is_transactional and not is_continuing.get()
-        if _is_in_event_loop() or (not is_bound and db.in_transaction(connection)):
+        if db.in_transaction(connection):
+            is_apart = not (task_id and self._is_transactional) or is_continuing.get()
+        else:  # a task's own connection is opened anew for each task, and nothing watches it
+            is_apart = bool(current_task) and not current_task.request.is_eager
+        if is_apart or _is_in_event_loop():
             offer_rows(store, rows, _write_apart)
         else:
             offer_rows(store, rows, _write)
@@ -237,9 +243,7 @@ def _query(using: str, work: Callable[[], R]) -> R:
     return courier().call(run) if _is_in_event_loop() else run()
 
 
-def _write(store: Store, rows: Sequence[NewRow], patience: float | None = None) -> list[Outcome]:
-    if patience is None:
-        patience = TASKS_PATIENCE if current_task else 0
+def _write(store: Store, rows: Sequence[NewRow], patience: float = 0) -> list[Outcome]:
     gives_up_at = time.monotonic() + patience
     while True:
         try:

@@ -4,6 +4,7 @@ Each hook wraps a function of Celery's, and changes nothing for an app with anot
 """
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import TYPE_CHECKING, Any
@@ -38,7 +39,7 @@ LOOKS_BEFORE_WARNING = 10
 
 def install() -> None:
     _wrap(strategy, "create_request_cls", _with_reporting)
-    _wrap(Mailbox, "_publish", _store_revocation)
+    _wrap(Mailbox, "_publish", _note_command)
     for name in ("retry", "on_replace"):
         _wrap(Task, name, _outside_the_transaction)
     for name in ("get", "wait"):
@@ -153,14 +154,17 @@ def _with_reporting(create: Function, base: type, task: Task, *args: Any, **kwar
     return type("Request", (Reporting, theirs), {}) if _is_ours(task.app) else theirs
 
 
-def _store_revocation(
+def _note_command(
     publish: Function, mailbox: Mailbox, command: str, arguments: Any, *args: Any, **kwargs: Any
 ) -> None:
-    """Workers are told first, so that they know of a task by the time that it is made due."""
+    """Store a revocation, which workers would only keep in memory."""
     publish(mailbox, command, arguments, *args, **kwargs)
     broker = getattr(mailbox.connection and mailbox.connection.transport, "broker", None)
-    if command in ("revoke", "terminate") and isinstance(broker, Broker):
-        broker.revoke(maybe_list(arguments.get("task_id")) or [])
+    if isinstance(broker, Broker):
+        if not kwargs.get("reply_ticket"):
+            Broker.commanded_at = time.monotonic()
+        if command in ("revoke", "terminate"):
+            broker.revoke(maybe_list(arguments.get("task_id")) or [])
 
 
 # Transactions

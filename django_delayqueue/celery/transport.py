@@ -23,6 +23,7 @@ from kombu.common import maybe_declare
 from kombu.exceptions import OperationalError
 from kombu.transport import virtual
 
+from ..core import conf
 from ..exceptions import ConfigurationError
 from ..lifecycle import exits
 from . import hooks
@@ -34,6 +35,12 @@ from .exchanges import EVERYTHING, SHORTEST_LIFE, Binding, Exchanges, digest
 Callback = Callable[["Message"], None]
 
 TRANSIENT = 1
+"""The `delivery_mode` of events and replies."""
+
+CALL_HEADERS = "task", "argsrepr", "kwargsrepr"
+
+FOLLOWS_A_COMMAND = "follows_a_command"
+"""Set on a task that could overtake a command, such as the one that revokes it."""
 
 
 class Message(virtual.Message):
@@ -158,9 +165,14 @@ class Channel(virtual.Channel):
         properties["delivery_info"] = {"exchange": exchange, "routing_key": routing_key}
         properties["body_encoding"] = None if isinstance(body, str) else "base64"
         body, _ = self.encode_body(body, properties["body_encoding"])
-        message = {"headers": message["headers"], **message, "body": body}  # as the admin reads it
+        headers = message.pop("headers")
+        # The admin's lists read only the start of a payload, and show the call from these.
+        call = {name: headers[name] for name in CALL_HEADERS if name in headers}
+        message = {"headers": call | headers, **message, "body": body}
         is_task = task_id_of(message) is not None
         if is_task:
+            if time.monotonic() < Broker.commanded_at + 5 * conf.options().POLL_INTERVAL:
+                message[FOLLOWS_A_COMMAND] = True
             queues = self._route_task(message, exchange, routing_key) if exchange else {routing_key}
         elif properties["delivery_mode"] == TRANSIENT and self.typeof(exchange).type == "topic":
             return self._exchanges.add_event(message)
@@ -245,13 +257,16 @@ class Channel(virtual.Channel):
     def basic_reject(self, delivery_tag: str, requeue: bool = False) -> None:
         pass
 
-    def deliver(self) -> bool:
-        """Deliver one piece of mail, or else the tasks that there is room for."""
+    def deliver_mail(self) -> bool:
+        """One piece, since its reader may want no more. False if there is none."""
         for bindings, callback in list(self._readers.values()):
             if mail := self._exchanges.take(bindings):
-                self.connection.ring()  # there may be more
+                self.connection.ring()  # for the next
                 callback(self._message(mail))
                 return True
+        return False
+
+    def deliver_tasks(self) -> bool:
         return self._consumer is not None and self._consumer.deliver()
 
     def close(self) -> None:
@@ -270,6 +285,11 @@ class Channel(virtual.Channel):
         except (LookupError, TypeError, ValueError) as error:  # it has been edited
             return delivery.fail(error)
         message.delivery = delivery
+        if raw.get(FOLLOWS_A_COMMAND):
+            with suppress(OperationalError):
+                self._exchanges.fetch_all()
+            while any(channel.deliver_mail() for channel in self.connection.channels):
+                pass
         callback(message)
         if no_ack and not message.acknowledged:
             message.ack()
@@ -358,7 +378,8 @@ class Transport(virtual.Transport):
 
     def _deliver_all(self) -> bool:
         self._is_called = False
-        return sum(channel.deliver() for channel in list(self.channels)) > 0
+        channels = list(self.channels)
+        return sum(channel.deliver_mail() or channel.deliver_tasks() for channel in channels) > 0
 
 
 hooks.install()

@@ -16,7 +16,7 @@ from django.apps import apps
 from django.core import signing
 
 from ..core import clock
-from ..core.kinds import is_task
+from ..core.kinds import is_celery, is_task
 from ..db import RowRef
 from ..db.columns import ClaimedRow
 from ..db.store import Store
@@ -93,6 +93,9 @@ class Lease(RowRef):
     @property
     def task_name(self) -> str | None:
         """The path of the task that it calls, once its payload is decoded."""
+        if is_celery(self.store.kind) and isinstance(self.payload, dict):
+            name: str | None = self.payload.get("headers", {}).get("task")
+            return name
         return getattr(self.payload, "path", None) if is_task(self.store.kind) else None
 
     @property

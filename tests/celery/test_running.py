@@ -148,6 +148,14 @@ def test_slow_tasks_are_claimed_only_up_to_the_prefetch_and_can_be_stopped(proje
     assert [each["ran"] for each in project.records() if "ran" in each] == list(range(1, 8))
 
 
+def test_a_task_does_not_overtake_the_command_that_revokes_it(project):
+    signature = note.s("overtaking")
+    signature.freeze().revoke()
+
+    assert archived(signature.delay()).outcome == "cancelled"
+    assert not project.records()
+
+
 def test_commands_do_not_wait_for_a_transaction():
     with transaction.atomic():
         add.delay(1, 2)

@@ -6,8 +6,11 @@ from decimal import Decimal
 
 import pytest
 from celery import Celery, chord
+from django.contrib.auth.models import Permission
 from django.db import connection, transaction
+from django.urls import reverse
 from django.utils import timezone
+from django.utils.html import escape
 
 from django_delayqueue import ConfigurationError, InvalidPayload, WaitInTransaction
 from django_delayqueue.models import DelayedMessage
@@ -141,3 +144,28 @@ def test_polling_for_one_is_logged(caplog):
         assert not any(result.ready() for _ in range(30))
 
     assert caplog.text.count("is being polled in the transaction") == 1
+
+
+@pytest.mark.once
+def test_the_admin_shows_the_call_and_that_no_worker_consumes_it(admin_client):
+    add.delay(1, b="two")
+    add.delay("x" * 1000, "")
+
+    listed = admin_client.get(reverse("admin:django_delayqueue_delayedmessage_changelist")).text
+    overview = admin_client.get(reverse("admin:django_delayqueue_queuestate_changelist")).text
+
+    assert escape("tests.celery.app.add(1, **{'b': 'two'})") in listed
+    assert "tests.celery.app.add(…)" in listed
+    assert "No live Celery worker" in overview
+
+
+@pytest.mark.once
+def test_only_a_superuser_may_edit_a_task(client, django_user_model):
+    row = rows(add.delay(1, 2)).get()
+    staff = django_user_model.objects.create_user("staff", is_staff=True)
+    staff.user_permissions.set(Permission.objects.all())
+    client.force_login(staff)
+
+    page = client.get(reverse("admin:django_delayqueue_delayedmessage_edit", args=[row.pk]))
+
+    assert page.status_code == 403

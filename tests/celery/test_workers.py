@@ -1,13 +1,15 @@
 """Workers that are limited, stopped, killed or frozen, each started for one test."""
 
 import signal
+from contextlib import nullcontext
 
 import pytest
 from celery import Celery
 
 from django_delayqueue.models import ArchivedMessage, DelayedMessage, WorkerRecord
-from tests.celery.app import add, app, note, wait, wait_late
+from tests.celery.app import add, app, note, retry_in_atomic, wait, wait_late
 from tests.celery.conftest import archived, rows, start_worker, value
+from tests.support.servers import PgBouncer
 from tests.support.waiting import wait_until
 
 SHORT_LEASES = """
@@ -119,3 +121,18 @@ def test_results_can_come_back_through_the_broker(project, monkeypatch):
 
     wait_until(asked.ready)
     assert (asked.result, value(awaited)) == (2, 3)
+
+
+@pytest.mark.only_on("postgresql")
+@pytest.mark.parametrize("setup", ["pool", pytest.param("PgBouncer", marks=pytest.mark.pgbouncer)])
+def test_children_come_and_go_without_harm_to_the_workers_connections(project, setup):
+    with PgBouncer(project.url) if setup == "PgBouncer" else nullcontext(project) as database:
+        project.write("", database={"OPTIONS": {"pool": True}} if setup == "pool" else {})
+        worker = start_worker(
+            project, "--max-tasks-per-child", 1, env={"DATABASE_URL": database.url}
+        )
+
+        assert value(retry_in_atomic.delay()) == 6
+        assert app.control.ping(timeout=60, limit=1)
+        assert worker.stop() == 0
+    assert "Could not" not in worker.log

@@ -111,6 +111,8 @@ def _why_unserved(store: Store, condition: Condition) -> str:
     if not inventory.is_in_declared_table(store):
         text = gettext("Some messages were left in the table “%s”, which it no longer uses.")
         return text % str(capfirst(store.model._meta.verbose_name_plural))
+    if kinds.is_celery(store.kind):
+        return gettext("No live Celery worker consumes its tasks. Start one with celery worker.")
     if store.kind in registry.kinds or is_expected:
         return gettext("No live worker serves it. Start one with manage.py run_delayqueue_worker.")
     if kinds.is_task(store.kind):
