@@ -107,6 +107,15 @@ def test_the_refunds(start):
     assert demo.log.count("Credit note mailed") == 2
 
 
+@pytest.mark.once
+def test_celery(start):
+    demo = start("-m", "demos.celery")
+    assert demo.wait(600) == 0, demo.log
+    assert "rolled back: 0 wait." in demo.log
+    assert "['Bremen'] is cancelled." in demo.log
+    assert "is failed. ValueError: The parcel has no address." in demo.log
+
+
 def test_both_halves_of_a_double_click_can_arrive_at_once(start):
     script = start("-c", DOUBLE_CLICKS)
     assert script.wait(600) == 0, script.log

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Self
 
 from ..core import clock, registry, validation
-from ..core.kinds import template_of
+from ..core.kinds import is_celery, template_of
 from ..db import NextDue
 from ..db.store import Location, Store, by_table
 from ..groups import blocked, status
@@ -202,6 +202,7 @@ class Condition:
     def findings(self) -> list[Finding]:
         """What is so of the queue, worst first. There is always one finding."""
         activity, is_known = self.recent.activity, self.where.declared or self.where.once_served
+        is_known = is_known or any(is_celery(store.kind) for store in self.unserved)
         enough_failures = max(FAILING_ATTEMPTS, FAILING_SHARE * activity.went_out)
         holds = {
             Finding.NO_WORKER if is_known else Finding.UNDECLARED: bool(self.unserved),

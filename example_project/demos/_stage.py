@@ -58,7 +58,7 @@ class Stage(ExitStack):
         return self
 
     def start(self, *arguments, quiet=True):
-        """Start a command of manage.py. If `quiet`, its output is shown only if the demo fails."""
+        """Start Celery or a command of manage.py. If `quiet`, only a failure shows its output."""
         log = self.folder / f"{len(self.processes)}-{arguments[0]}.log"
         self.processes.append(self.enter_context(running(arguments, log if quiet else None)))
         return self.processes[-1]
@@ -79,7 +79,7 @@ class Stage(ExitStack):
         deadline = time.monotonic() + patience
         while not condition():
             if ended := [each for each in self.processes if each.poll() is not None]:
-                sys.exit(f"manage.py {ended[0].args[2]} ended while waiting for {what}.")
+                sys.exit(f"{ended[0].args[2]} ended while waiting for {what}.")
             if time.monotonic() > deadline:
                 sys.exit(f"Waited {patience} s in vain for {what}.")
             time.sleep(0.05)
@@ -95,7 +95,7 @@ def running(arguments, log):
         output = log and files.enter_context(log.open("w"))
         # A session of its own: Ctrl-C reaches only the demo, which then stops each process once.
         process = subprocess.Popen(
-            [sys.executable, MANAGE, *arguments],
+            [sys.executable, "-m" if arguments[0] == "celery" else MANAGE, *arguments],
             stdout=output,
             stderr=output,
             start_new_session=True,
@@ -104,7 +104,7 @@ def running(arguments, log):
         yield process
     except (Exception, SystemExit):
         if log:
-            print(f"--- manage.py {arguments[0]}\n{log.read_text()}", file=sys.stderr)
+            print(f"--- {arguments[0]}\n{log.read_text()}", file=sys.stderr)
         raise
     finally:
         process.terminate()
