@@ -148,8 +148,9 @@ def test_the_preview_counts_what_a_campaign_remembers(spark, pipeline, tmp_path)
     command = "import", path, "--queue", "mail", "--campaign", "spring", "--json"
     path.write_text("key,text\n" + "".join(f"{key},teh\n" for key in "afbcd"))
     pipeline(*command)
+    for priority, key in enumerate("bfa", 1):
+        mail.messages.filter(pKey=key).prioritize(priority)
     assert mail.poll().ack()
-    mail.messages.filter(pKey="f").prioritize(1)
     assert mail.poll().fail(Fail("The address is unknown."))
     assert mail.poll().key == "b"
     mail.cancel("c")
