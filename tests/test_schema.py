@@ -3,9 +3,10 @@
 import pytest
 from django.db import IntegrityError, connection
 
-from django_delayqueue import Offer, Queue
+from django_delayqueue import Groups, Offer, Queue
 from django_delayqueue.core import clock
 from django_delayqueue.db.store import Store
+from django_delayqueue.groups import line
 from django_delayqueue.models import DelayedMessage
 from django_delayqueue.status.counting import count_live
 from tests.testapp.models import OwnMessage
@@ -102,6 +103,23 @@ def test_a_claim_and_its_ack_read_a_handful_of_rows(database, statistics):
 
     assert acked == [10]
     assert 10 <= read < 1000
+
+
+@pytest.mark.usefixtures("_new_table")
+def test_the_ends_of_a_long_line_are_read_without_the_rest(database):
+    queue = Queue("lines", groups=Groups(ordered=True))
+    queue.offer_batch(Offer(n, group=name) for n in range(1500) for name in ("alike", "mixed"))
+    queue.offer_batch(Offer(n, group="mixed", key=str(n)) for n in range(1500))
+    store, groups, found = Store.of(queue), ["alike", "mixed", "empty"], []
+
+    def read():
+        ranges = line.in_line(clock.now_ms())
+        found.extend([line.read(store, groups, 1), line.read(store, groups, 10)])
+        found.append(line.read_ranges(store, groups, ranges, 1, from_back=True))
+
+    assert rows_read(database, read) < 1000
+    sizes = [[len(lines.get(group, ())) for group in groups] for lines in found]
+    assert sizes == [[1, 1, 0], [10, 10, 0], [1, 2, 0]]
 
 
 @pytest.mark.usefixtures("_new_table")

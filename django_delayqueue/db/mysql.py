@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, cached_property
+from itertools import chain, product
 from typing import Any
 
 from django.core.checks import CheckMessage, Warning
@@ -19,10 +20,21 @@ from ..core import conf
 from ..offers import Outcome
 from . import base
 from .base import Activity
-from .base.claimer import ABOVE_EVERY_PRIORITY, PAUSED
+from .base.claimer import ABOVE_EVERY_PRIORITY, PAUSED, InLine, Probe
 from .base.sql import marks
 from .base.upsert import Names, Outcomes
-from .columns import RESETS, STATEMENT_BYTES, AnyField, ClaimQuery, Id, NewRow, RawRow, RowRef, Sql
+from .columns import (
+    RESETS,
+    STATEMENT_BYTES,
+    AnyField,
+    ClaimQuery,
+    Id,
+    NewRow,
+    RawRow,
+    RowRef,
+    Sql,
+    chunks,
+)
 
 __all__ = ["Claimer", "DueIndex", "GroupIndex", "Server", "Table", "Upsert"]
 
@@ -57,16 +69,22 @@ class Table(base.Table):
     def _delete(self, part: Sequence[RowRef]) -> Sql:
         # Only this form of DELETE takes an index hint, and even so it would scan a short queue
         # and wait for other people's rows. A join from the keys leaves it no such choice.
-        name, exact = self.shape.lock_field, Server(self.connection).exact_collation()
-        column = self.fields[name].db_parameters(self.connection)
-        if column.get("collation") != exact:  # the pk of a `Queued` model
+        name = self.shape.lock_field
+        collation = self.fields[name].db_parameters(self.connection).get("collation")
+        if collation != self.server.exact_collation():  # the pk of a `Queued` model
             return f"DELETE {self.name} FROM {self.addressed()}", []
-        key = f"{column['type']} CHARACTER SET utf8mb4 COLLATE {exact}"
-        keys = f"JSON_TABLE(%s, '$[*]' COLUMNS (listed {key} PATH '$'))"
+        keys, params = self.as_table(name, [ref.key for ref in part])
         return (
             f"DELETE {self.name} FROM {keys} doomed "
             f"STRAIGHT_JOIN {self.addressed()} ON {self.column[name]} = doomed.listed"
-        ), [json.dumps([ref.key for ref in part], ensure_ascii=False)]
+        ), params
+
+    def as_table(self, name: str, values: Sequence[str]) -> Sql:
+        """Values of a text column, as a table whose one column is `listed`."""
+        column = self.fields[name].db_parameters(self.connection)
+        text = f"{column['type']} CHARACTER SET utf8mb4 COLLATE {self.server.exact_collation()}"
+        sql = f"JSON_TABLE(%s, '$[*]' COLUMNS (listed {text} PATH '$'))"
+        return sql, [json.dumps(values, ensure_ascii=False)]
 
     @cached_property
     def polled(self) -> str:
@@ -124,7 +142,65 @@ class DueIndex(base.DueIndex):
 
 
 class GroupIndex(base.GroupIndex):
+    """A correlated subquery cannot use a range here, and a lookup with constants is slow to plan.
+
+    So the two ends of each group are read first. That is enough if it lies within one range.
+    """
+
     table: Table
+    lookups_per_statement = 300
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(table)
+        if not is_mariadb(table.connection):
+            # In a correlated subquery, MySQL sorts the group without this, and MariaDB with it.
+            self._sorted_by = ("{group}", *self._sorted_by)
+
+    def _read(self, kinds: Sequence[str], groups: Sequence[str], probe: Probe) -> Sequence[RawRow]:
+        if probe.depth > 1:
+            return self._read_each_range(kinds, groups, probe)
+        rows, mixed = [], set()
+        for *columns, far_end in self._read_ends(kinds, groups, probe):
+            row = InLine._make(columns)
+            low, high = sorted((row.groupPosition, far_end))
+            met = [each for each in probe.ranges if each.low <= high and low <= each.high]
+            if len(met) == 1 and met[0].covers(row.groupPosition):
+                rows.append(row)
+            elif met:
+                mixed.add(row.group)
+        others = self._read_each_range(kinds, list(mixed), probe)
+        return [*[row for row in rows if row.group not in mixed], *others]
+
+    def _read_ends(
+        self, kinds: Sequence[str], groups: Sequence[str], probe: Probe
+    ) -> Sequence[RawRow]:
+        """Each group's row at the probe's end, and the position at its other end."""
+        table, (listed, params) = self.table, self.table.as_table("group", groups)
+        where = (
+            "{pKind} = %s AND {group} = wanted_groups.listed AND {groupPosition} + 0 IS NOT NULL"
+        )
+        far_end = f"SELECT {{groupPosition}} FROM {self._indexed} WHERE {where}"
+        sql = table.sql(
+            f"SELECT {self.columns}, ({far_end} {self._order(not probe.from_back)} LIMIT 1) "
+            f"FROM {listed} wanted_groups STRAIGHT_JOIN {table.addressed()} "
+            f"ON {{pKind}} = %s AND {{pKey}} = ({self._lookup('{pKey}', where, probe)} LIMIT 1)"
+        )
+        each = [param for kind in kinds for param in (kind, *params, kind, kind)]
+        return table.fetch(" UNION ALL ".join([sql] * len(kinds)), each)
+
+    def _read_each_range(
+        self, kinds: Sequence[str], groups: Sequence[str], probe: Probe
+    ) -> list[RawRow]:
+        # With BETWEEN, MariaDB sorts a range whose ends are the same.
+        where = "{pKind} = %s AND {group} = %s AND {groupPosition} >= %s AND {groupPosition} <= %s"
+        lookup = f"({self._lookup(self.columns, where, probe)} LIMIT {probe.depth})"
+        rows: list[RawRow] = []
+        most = max(self.lookups_per_statement // (len(kinds) * len(probe.ranges)), 1)
+        for part in chunks(groups, most):
+            each = [(kind, name, *ends) for kind, name, ends in product(kinds, part, probe.ranges)]
+            params = list(chain.from_iterable(each))
+            rows += self.table.fetch(" UNION ALL ".join([lookup] * len(each)), params)
+        return rows
 
     @cached_property
     def _indexed(self) -> str:

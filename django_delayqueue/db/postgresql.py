@@ -265,12 +265,13 @@ class DueIndex(base.DueIndex):
 
 class GroupIndex(base.GroupIndex):
     def _read(self, kinds: Sequence[str], groups: Sequence[str], probe: Probe) -> Sequence[RawRow]:
-        each = [(kind, *ends) for kind in kinds for ends in probe.ranges]
-        lookups = " UNION ALL ".join([f"({self._lookup('listed.name', probe)})"] * len(each))
+        ranges, params = self._ranges(kinds, probe)
+        # A planner that expected fewer rows than the limit might read them all, and sort them.
+        limit = "1" if probe.depth == 1 else f"(SELECT {probe.depth})"
         return self.table.fetch(
-            "SELECT found.* FROM unnest((SELECT %s::text[])) listed (name), "
-            f"LATERAL ({lookups}) found",
-            [array_literal(groups), *[param for some in each for param in some]],
+            f"SELECT found.* FROM unnest((SELECT %s::text[])) wanted_groups (name), {ranges}, "
+            f"LATERAL ({self._lookup(self.columns, self._is_wanted, probe)} LIMIT {limit}) found",
+            [array_literal(groups), *params],
         )
 
 

@@ -66,6 +66,15 @@ def usage(permits: Table, queue: str) -> Usage:
     return Usage(starts, total - starts, first_expiry)
 
 
+def first_expiry(group_permits: Table, queue: str, before: int) -> int | None:
+    """When the first of the permits of a queue's groups expires. Every look at the queue asks."""
+    sql = group_permits.sql(
+        "SELECT {expiresAt} FROM {table} WHERE {queue} = %s AND {expiresAt} < %s "
+        "ORDER BY {expiresAt} LIMIT 1"
+    )
+    return next((at for (at,) in group_permits.fetch(sql, [queue, before])), None)
+
+
 class ByKey(Func):
     """An expression with a number for each key. A `When` for each takes far longer to compile."""
 

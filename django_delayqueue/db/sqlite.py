@@ -11,8 +11,8 @@ from django.core.checks import CheckMessage, Error, Warning
 from django.db import DatabaseError
 
 from . import base
-from .base import Claimer, GroupIndex
-from .base.claimer import ABOVE_EVERY_PRIORITY, PAUSED
+from .base import Claimer
+from .base.claimer import ABOVE_EVERY_PRIORITY, PAUSED, Probe
 from .base.sql import marks
 from .columns import RawRow
 
@@ -65,6 +65,18 @@ class DueIndex(base.DueIndex):
                 AND m.{{scheduledAt}} IS NOT NULL ORDER BY m.{{scheduledAt}} LIMIT 1
             ) FROM levels WHERE levels.level < {ABOVE_EVERY_PRIORITY}
             UNION ALL SELECT name, NULL, NULL FROM {PAUSED}"""
+        )
+
+
+class GroupIndex(base.GroupIndex):
+    def _read(self, kinds: Sequence[str], groups: Sequence[str], probe: Probe) -> Sequence[RawRow]:
+        table, (ranges, params) = self.table, self._ranges(kinds, probe)
+        # CROSS JOIN fixes the order of the loops.
+        return table.fetch(
+            f"SELECT {self.columns} FROM (SELECT value AS name FROM json_each(%s)) wanted_groups "
+            f"CROSS JOIN {ranges} CROSS JOIN {table.name} WHERE {table.pk} IN "
+            f"({self._lookup(table.pk, self._is_wanted, probe)} LIMIT {probe.depth})",
+            [json.dumps(groups, ensure_ascii=False), *params],
         )
 
 

@@ -7,6 +7,7 @@ always safe: it only brings the group to a claim, which decides what may start.
 
 import heapq
 from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 from operator import attrgetter
 
 from django.db.models import BigIntegerField, Case, Expression, ExpressionWrapper, F, Q, When
@@ -17,6 +18,7 @@ from django.db.models.lookups import GreaterThan
 from ..core import clock, registry
 from ..core.utils import grouped
 from ..db import InLine, NewRow, Positions, Probe, RowRef, in_callers_transaction
+from ..db.base.sql import Reused
 from ..db.columns import ClaimedRow
 from ..db.store import Store, bigint
 from ..lifecycle import blocking
@@ -89,9 +91,10 @@ def waiting(row: Row | NewRow) -> int:
     return int(WAITING - row.priority * _PRIORITY_STEP + due_at)
 
 
-def waiting_in_sql() -> Expression:
+@cache
+def waiting_in_sql() -> Reused:
     due_at = Least(bigint("scheduledAtInitially"), bigint("scheduledAt"))
-    return bigint(WAITING) - bigint("priority") * bigint(_PRIORITY_STEP) + due_at
+    return Reused(bigint(WAITING) - bigint("priority") * bigint(_PRIORITY_STEP) + due_at)
 
 
 def delayed_in_sql(due_at: Combinable) -> Expression:

@@ -20,6 +20,7 @@ from ..core import clock
 from ..core.utils import grouped
 from ..db import PerRow, RowRef, app_models
 from ..db.columns import text_refs
+from ..db.queries import first_expiry
 from ..db.store import Store
 from ..db.transactions import wake_workers
 from .options import Groups
@@ -82,9 +83,7 @@ def unexpired(permits: Iterable[Permit], now: int) -> list[Permit]:
 
 def next_expiry(store: Store) -> int | None:
     """When the first of a queue's permits expires."""
-    expiring = of_queue(store).filter(expiresAt__lt=NEVER).order_by("expiresAt")
-    first = expiring.values_list("expiresAt", flat=True).first()
-    return None if first is None else clock.to_ms(first)
+    return first_expiry(_table(store), store.queue.name, NEVER)
 
 
 def place_of(token: str | None, id: int) -> str:

@@ -5,12 +5,14 @@ unseen in between, find nothing to unblock, and leave the row blocked.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
-from django.db.models import Case, F, Q, When
+from django.db.models import BigIntegerField, Case, F, Q, When
 
 from ..core import clock
 from ..db import RowRef
+from ..db.base.sql import Blank, Reused
 from ..db.store import Store, bigint
 from ..db.transactions import wake_workers
 
@@ -18,12 +20,13 @@ IS_BLOCKED = Q(scheduledAt=clock.BLOCKED)
 BY_ITS_GROUP = IS_BLOCKED & Q(waitsFor__isnull=True)
 """The others were blocked by their own handlers, to wait for children or an event."""
 
+_LAPSES = Reused(F("lapseCount") + Case(When(lockUuid__isnull=True, then=0), default=1))
+
 
 def block(store: Store, locked: Sequence[RowRef], **changes: object) -> None:
     """Block locked rows. They must be due, so that unblocking can never deliver one early."""
     # The columns that others are computed from come last, since MySQL assigns from left to right.
-    lapses = F("lapseCount") + Case(When(lockUuid__isnull=True, then=0), default=1)
-    changes |= {"lapseCount": lapses, "lockUuid": None, "lockOwner": None, "waitsFor": None}
+    changes |= {"lapseCount": _LAPSES, "lockUuid": None, "lockOwner": None, "waitsFor": None}
     store.table.update(store.kind, locked, {**changes, "scheduledAt": clock.BLOCKED}, wait=False)
 
 
@@ -35,9 +38,15 @@ def unblock(store: Store, rows: Sequence[RowRef], still: Q) -> set[Any]:
     if not rows:
         return set()
     now = clock.now_ms()
-    due_at = Case(When(still, then=bigint(now)), default=bigint("scheduledAt"))
+    due_at = Reused(_now_if(still), {"now": now})
     wake_workers(store.connection, store.kind, now)
     return store.table.update(store.kind, rows, {"scheduledAt": due_at}, wait=False)
+
+
+@lru_cache
+def _now_if(still: Q) -> Case:
+    now, as_it_is = Blank("now"), bigint("scheduledAt")
+    return Case(When(still, then=now), default=as_it_is, output_field=BigIntegerField())
 
 
 def end_wait(store: Store, locked: Sequence[RowRef], waits_for: Sequence[str]) -> None:

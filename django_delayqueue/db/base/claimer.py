@@ -2,32 +2,20 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import product
+from itertools import chain
 from typing import Any, NamedTuple
 
 from django.db import transaction
-from django.db.models import Expression, Model, Q, QuerySet
+from django.db.models import Model, Q, QuerySet
 
 from ..columns import CLAIMED, ClaimQuery, Id, NextDue, Peek, RawRow, RowRef, Sql, chunks
+from .sql import Blank, marks
 from .table import Changes, Table
 
 # A claim carries payloads up to this size, so that a full batch fits in memory whatever it holds.
 INLINE_BYTES = 8 * 1024
-# SQLite allows 500 SELECTs in one statement.
-LOOKUPS_PER_STATEMENT = 300
 ABOVE_EVERY_PRIORITY = 2**15
 PAUSED = "delayed_queue_state WHERE paused"
-
-
-class Blank(Expression):
-    """A parameter of a queryset that is compiled once and filled in for each run."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self.name = name
-
-    def as_sql(self, compiler: object, connection: object) -> Sql:  # type: ignore[override]
-        return "%s", [self]
 
 
 class Claimer:
@@ -223,6 +211,12 @@ class Probe(NamedTuple):
 class GroupIndex:
     """Reads the ends of groups' lines, without locking anything."""
 
+    _sorted_by: tuple[str, ...] = ("{groupPosition}", "{pk}")
+    _is_wanted = (
+        "{pKind} = wanted_ranges.column1 AND {group} = wanted_groups.name "
+        "AND {groupPosition} BETWEEN wanted_ranges.column2 AND wanted_ranges.column3"
+    )
+
     def __init__(self, table: Table) -> None:
         self.table = table
 
@@ -236,30 +230,28 @@ class GroupIndex:
         return ", ".join([self.table.column[name] for name in InLine._fields])
 
     def _read(self, kinds: Sequence[str], groups: Sequence[str], probe: Probe) -> Sequence[RawRow]:
-        lookup = f"SELECT * FROM ({self._lookup('%s', probe)}) found"
-        rows: list[RawRow] = []
-        # All of one group in one statement, so that it is seen at one moment.
-        most = max(LOOKUPS_PER_STATEMENT // (len(kinds) * len(probe.ranges)), 1)
-        for part in chunks(groups, most):
-            each = [
-                (kind, group, *ends) for kind, group, ends in product(kinds, part, probe.ranges)
-            ]
-            params = [param for some in each for param in some]
-            rows += self.table.fetch(" UNION ALL ".join([lookup] * len(each)), params)
-        return rows
+        """All of one group has to come from one statement, so that it is seen at one moment."""
+        raise NotImplementedError
 
-    def _lookup(self, group: str, probe: Probe) -> str:
-        """One lookup. Its parameters are the kind, any in `group`, and the ends of a range."""
-        direction = "DESC" if probe.from_back else "ASC"
+    def _lookup(self, columns: str, where: str, probe: Probe) -> str:
+        """Select from one end of the rows `where`. The caller adds the LIMIT."""
         # A delayed row from a plain INSERT has no position until it is due, and is left out.
         # Adding 0 keeps a planner from looking for an index for these conditions.
         return self.table.sql(
-            f"SELECT {self.columns} FROM {self._indexed} WHERE {{pKind}} = %s "
-            f"AND {{group}} = {group} AND {{groupPosition}} >= %s AND {{groupPosition}} <= %s "
+            f"SELECT {columns} FROM {self._indexed} WHERE {where} "
             "AND ({groupPosition} + 0 <> 0 OR {scheduledAtInitially} = {createdAt}) "
             + ("" if probe.with_held else "AND {scheduledAt} + 0 IS NOT NULL ")
-            + f"ORDER BY {{groupPosition}} {direction}, {{pk}} {direction} LIMIT {probe.depth}"
+            + self._order(probe.from_back)
         )
+
+    def _order(self, from_back: bool) -> str:
+        return "ORDER BY " + ", ".join([key + " DESC" * from_back for key in self._sorted_by])
+
+    def _ranges(self, kinds: Sequence[str], probe: Probe) -> Sql:
+        """Each kind with each range, as the rows of `wanted_ranges`."""
+        each = [(kind, *ends) for kind in kinds for ends in probe.ranges]
+        row = "(CAST(%s AS text), CAST(%s AS bigint), CAST(%s AS bigint))"
+        return f"(VALUES {marks(each, row)}) wanted_ranges", [*chain.from_iterable(each)]
 
     @property
     def _indexed(self) -> str:

@@ -1,16 +1,18 @@
 """The pieces that every statement on a queue's table is made of."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from django.core.exceptions import EmptyResultSet
 from django.db import transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import Model, QuerySet
+from django.db.models import Expression, Model, QuerySet
+from django.db.models.expressions import Combinable
 from django.db.models.sql import Query
 
 from ..._compat import blocks_from_testcase
@@ -41,6 +43,24 @@ def in_callers_transaction(connection: BaseDatabaseWrapper) -> bool:
     return in_transaction(connection) and not is_ours
 
 
+class Blank(Expression):
+    """A parameter of a queryset or expression that is compiled once and filled in for each run."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def as_sql(self, compiler: object, connection: object) -> Sql:  # type: ignore[override]
+        return "%s", [self]
+
+
+class Reused(NamedTuple):
+    """An expression that is compiled only once, since that costs more than to run its statement."""
+
+    expression: Combinable
+    blanks: Mapping[str, object] = {}
+
+
 class SqlWriter:
     """Builds and runs SQL on one model's table, over one connection."""
 
@@ -57,6 +77,7 @@ class SqlWriter:
         self.column = {name: self.quote(str(field.column)) for name, field in self.fields.items()}
         self.pk = self.column[model._meta.pk.name]
         self.shape = shape_of(model)
+        self._reused = lru_cache(self._expression)
 
     def sql(self, template: str) -> str:
         """Fill in `{table}`, `{pk}` and field names."""
@@ -136,8 +157,14 @@ class SqlWriter:
         """SQL for a constant, a `PerRow`, or one of Django's expressions."""
         if isinstance(value, PerRow):
             return self._each(field, value, refs)
+        if isinstance(value, Reused):
+            sql, params = self._reused(value.expression)
+            return sql, [value.blanks[p.name] if isinstance(p, Blank) else p for p in params]
         if not hasattr(value, "resolve_expression"):
             return self.constant(field, value)
+        return self._expression(value)
+
+    def _expression(self, value: Any) -> Sql:
         query = Query(self.model, alias_cols=False)
         resolved = value.resolve_expression(query, allow_joins=False)
         sql, params = query.get_compiler(connection=self.connection).compile(resolved)
