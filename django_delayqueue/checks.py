@@ -257,7 +257,7 @@ def _check_queue_of(schedule: Schedule) -> Iterator[CheckMessage]:
     queue = schedule.queue
     if registry.kinds.get(queue.kind) is not queue:
         yield Error(
-            f"The {schedule} is on a Queue that another of the same name has disusable.",
+            f"The {schedule} is on a Queue that another of the same name has displaced.",
             hint="Declare the queue once, and import it where the schedule is declared.",
             id="delayqueue.E021",
         )

@@ -75,7 +75,8 @@ def test_check_and_the_worker_refuse_bad_schedules(project):
         jobs.cron("nightly", "0 25 * * *")
     """)
     checked = project.manage("check", check=False)
-    assert "'lost' of 'jobs' is on a Queue that another" in checked.stderr
+    displaced = "'lost' of 'jobs' is on a Queue that another of the same name has displaced."
+    assert displaced in checked.stderr
     started = project.manage("run_delayqueue_worker", "--skip-checks", check=False)
     for done in (checked, started):
         assert done.returncode == 1
