@@ -84,6 +84,18 @@ def test_a_process_that_only_offers_loads_no_worker_spark_or_reports(apps, unwan
     assert [name for name in unwanted if f"django_delayqueue.{name}" in loaded] == []
 
 
+def test_a_worker_has_loaded_what_steps_import_late():
+    tree = ast.parse((ROOT / "django_delayqueue/steps/api.py").read_text())
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    late = {node.module or node.names[0].name for node in imports if node.col_offset}
+    script = ONLY_OFFERS.replace("print(", "import django_delayqueue.worker.executor; print(")
+
+    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
+
+    assert "calls" in late
+    assert [name for name in late if f"django_delayqueue.steps.{name}" not in loaded] == []
+
+
 def test_the_list_of_columns_is_the_models():
     assert {"id", *NAMES} == {field.name for field in DelayedMessage._meta.concrete_fields}
 
