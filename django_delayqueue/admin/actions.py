@@ -59,7 +59,7 @@ def _due_time(rows: QuerySet[Model]) -> dict[str, object]:
         "{} {} {}",
         _BUSY,
         _("A blocked one has to wait for its group, its children or an event."),
-        _("One that is due already keeps its place: raise its priority instead."),
+        _("One that is due already keeps its position: raise its priority instead."),
     ),
     surprises=lambda rows, values: surprises.of_ending_holds(rows),
     caveat=_waits_go_on,

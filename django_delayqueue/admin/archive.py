@@ -18,8 +18,6 @@ from .changelist import ListPages
 
 
 class ArchiveAdmin(ListPages):
-    """The pages of ArchivedMessage."""
-
     list_display = ["key", "queue", "ending", "finished", "attemptCount", "error"]
     list_filter = [
         filters.DatabaseFilter,

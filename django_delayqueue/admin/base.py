@@ -203,7 +203,7 @@ class Pages(ModelAdmin):
     # Hooks that actions call
 
     def to_act_on(self, request: HttpRequest, rows: QuerySet[Model]) -> QuerySet[Model]:
-        """The chosen rows as an action is to get them."""
+        """The queryset to pass to an action, given the rows that were chosen."""
         return rows
 
     def for_list(self, rows: QuerySet[Model]) -> QuerySet[Model]:
@@ -211,7 +211,7 @@ class Pages(ModelAdmin):
         return rows
 
     def identity(self, row: Model) -> object:
-        """What the rows have in common that share one entry in the log."""
+        """A value that is equal for rows which share one entry in the log."""
         return row.pk
 
     def object_id(self, row: Model) -> str:
@@ -253,7 +253,7 @@ class Pages(ModelAdmin):
 
 
 class ReportAdmin(Pages):
-    """A single page in place of a model's list, for rows that come from code or from workers."""
+    """A single page instead of a model's list, for rows that come from code or from workers."""
 
     def get_urls(self) -> list[URLPattern]:
         return [self.page_path("", self.changelist_view, "changelist")]

@@ -48,7 +48,7 @@ _is_id = re.compile("[0-9]{1,18}").fullmatch
 
 
 class ListPages(DetailPages):
-    """What the admins of live and of finished messages share: the list, above each row's pages."""
+    """The base of the admins of live and of finished messages. It adds the list."""
 
     change_list_template = f"{TEMPLATES}/list.html"
     search_fields = ["pKey"]  # only so that Django shows the search box

@@ -38,7 +38,7 @@ _DATABASE_MARK = "-in-"
 
 
 class DetailPages(Pages):
-    """The views of one row, in place of Django's change form."""
+    """The views of one row, which replace Django's change form."""
 
     def databases(self) -> list[str]:
         """The aliases of the databases in which this table is used, its default one first."""

@@ -130,7 +130,7 @@ def number(count: Count) -> str:
 
 
 def whole(value: float) -> str:
-    """A number, rounded and with its digits grouped."""
+    """Round a number, and group its digits."""
     return number(Count(round(value)))
 
 

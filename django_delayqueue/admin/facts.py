@@ -138,7 +138,6 @@ def _shared(row: Message) -> Iterator[Fact]:
 
 
 def _longer_texts(row: Message) -> Iterator[tuple[str, payloads.Shown]]:
-    """The longer texts, other than the payload."""
     if row.lastError:
         yield gettext("Last error"), payloads.Shown(row.lastError)
     if isinstance(row, ArchivedMessage) and row.result is not None:

@@ -59,7 +59,6 @@ class Filter(admin.SimpleListFilter):
         return ValidationError(problem % {"title": self.title, "value": Truncator(value).chars(50)})
 
     def narrow(self, rows: Rows, value: str) -> Rows:
-        """The rows that have the chosen value."""
         raise NotImplementedError
 
 

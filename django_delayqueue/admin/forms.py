@@ -144,8 +144,6 @@ class PriorityForm(forms.Form):
 
 
 class EventForm(forms.Form):
-    """An event to send to a workflow."""
-
     event = forms.CharField(
         label=_("Event"),
         strip=False,

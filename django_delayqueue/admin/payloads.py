@@ -93,10 +93,10 @@ def as_call(kind: str, data: bytes) -> str | None:
 
 
 def _celery_call(data: bytes) -> str | None:
-    """From the headers in which Celery describes the call, since the body may be a pickle."""
+    """Describe a Celery task's call from its headers, since its body may be a pickle."""
     if not (found := _CELERY_CALL.match(data)):
         return None
-    name, args, kwargs = (part and json.loads(part) for part in found.groups())
+    name, args, kwargs = (json.loads(part or b"null") for part in found.groups())
     if args is None:  # a list reads only the start of a payload
         return f"{name}(…)"
     shown = [re.sub(r"^[([]|,?[])]$", "", args), "" if kwargs == "{}" else f"**{kwargs}"]

@@ -82,7 +82,7 @@ BY_NAME = {"pause": pause, "resume": resume, "run_now": run_now}
 
 
 def _permitted(pages: Pages, request: HttpRequest, rows: Rows) -> Rows:
-    """Leave out those whose task the user may not run, and say so."""
+    """Leave out the schedules whose task the user may not run, and say so."""
     paths = rows.exclude(task="").order_by().values_list("task", flat=True).distinct()
     closed = sorted(path for path in paths if not pages.may_run_task(request, path))
     if closed:

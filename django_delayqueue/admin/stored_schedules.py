@@ -49,8 +49,6 @@ from .schedules import badges
 
 
 class StoredScheduleAdmin(Pages):
-    """The pages of StoredSchedule."""
-
     form = StoredScheduleForm
     change_list_template = f"{TEMPLATES}/stored_schedules.html"
     change_form_template = f"{TEMPLATES}/stored_schedule.html"
@@ -252,7 +250,7 @@ def _preview(row: StoredSchedule, errors: Sequence[str] = ()) -> SafeString:
 
 
 def _shown(row: StoredSchedule, moment: datetime) -> dict[str, str]:
-    """A run by the clocks of the schedule's own zone, in which its expression is written."""
+    """Show a run's time in the schedule's own zone, in which its expression is written."""
     zone = zone_of(row.tz or None)
     there = (clock.EPOCH + clock.to_ms(moment) * clock.MILLISECOND).astimezone(zone)
     weekday, time = dateformat.format(there, "D"), f"{there:%H:%M:%S %Z}"

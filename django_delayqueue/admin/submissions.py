@@ -77,7 +77,7 @@ class _Submission:
         self.row = Submission.objects.filter(pk=self.fingerprint)
 
     def claim(self) -> HttpResponse | None:
-        """None if this request is to carry it out, or else the response to a copy."""
+        """Record the form and return None. If it is a copy, return the response to give instead."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         while True:
             first = self.row.first()

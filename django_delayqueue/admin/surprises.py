@@ -35,7 +35,6 @@ def are_accepted(request: HttpRequest, surprises: Iterable[Surprise]) -> bool:
 
 
 def of_time(at: datetime | None) -> Iterator[Surprise]:
-    """Warn of a due time in the past."""
     if at is not None and clock.to_ms(at) <= clock.now_ms():
         text = gettext("%s is in the past. What is due then will go out at once.")
         yield Surprise(f"past {clock.to_ms(at)}", text % display.exact(at))

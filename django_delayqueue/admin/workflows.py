@@ -133,7 +133,7 @@ class Timeline:
         }
 
     def _status(self, entry: Entry) -> tuple[str, str]:
-        """The state whose colour it has, and its text."""
+        """The entry's colour, named by a state, and its text."""
         if entry.sort == EVENT:
             if entry.is_matched:
                 return "succeeded", gettext("received")
@@ -173,7 +173,7 @@ def parent_fact(pages: Pages, request: HttpRequest, row: Message) -> Iterator[Fa
 
 
 class Children:
-    """The counts of one gather's children. A linked one counts the rows that its list shows."""
+    """Counts one gather's children by state. A count with a link matches that list's rows."""
 
     def __init__(self, pages: Pages, request: HttpRequest, gather: Gather) -> None:
         self.pages, self.request, self.gather = pages, request, gather
@@ -257,7 +257,7 @@ class StepAction:
         self.data = request.POST if "confirmed" in request.POST else None
 
     def respond(self) -> HttpResponse | None:
-        """A form, or None once it has been done or refused."""
+        """Return a form to fill in, or else act and return None."""
         raise NotImplementedError
 
     def ask(self, form: forms.Form, warning: str | None = None) -> HttpResponse:

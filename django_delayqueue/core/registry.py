@@ -163,7 +163,7 @@ def _is_from_startup(queue: Declaration | None) -> bool:
 
 
 def _share_options(earlier: Declaration, new: Declaration) -> None:
-    """If only one of the two gives options, copy them, so that import order does not matter."""
+    """If only one of two declarations gives options, copy them, so import order cannot matter."""
     if not new._given and not earlier.handlers:
         new._spec = new._on_top_of(earlier)  # it may come into force, now or with a handler
     elif new._given and not earlier._given and not apps.ready:

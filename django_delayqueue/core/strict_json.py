@@ -32,7 +32,7 @@ def dumps(value: object, what: str = "payload") -> bytes:
 
 
 def dumps_each(values: Sequence[object], what: str = "payload") -> list[bytes]:
-    """What `dumps` gives for each. Setting json's encoder up costs more than a small value does.
+    """Write many values at once, since setting json's encoder up costs more than a small one.
 
     The values must have been read from data, so that none holds one part many times over.
     """

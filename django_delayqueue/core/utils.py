@@ -39,6 +39,6 @@ def alters_data(method: Callable[P, R]) -> Callable[P, R]:
 
 
 def queryset_action(method: Callable[P, R]) -> Callable[P, R]:
-    """Keep a method from templates and, as `delete()` is, off the manager: it takes `all()`."""
+    """Keep a queryset's method from templates and, like `delete()`, off its manager."""
     method.queryset_only = True  # type: ignore[attr-defined]
     return alters_data(method)

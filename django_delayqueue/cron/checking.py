@@ -55,7 +55,7 @@ class Problems(dict[str, str]):
 
     @property
     def stop_workers(self) -> bool:
-        """Whether it cannot run. A worker copes with any name, and with an unknown `missed`."""
+        """Whether these keep it from running. A worker copes with any name or `missed`."""
         return bool(self.keys() - {"name", "missed"})
 
 
@@ -106,7 +106,7 @@ def require_fit(payload: object, queues: Iterable[str]) -> None:
 
 
 def plain(name: str, value: Any) -> Any:
-    """The value for a column, from any that a declared schedule's argument of that name takes."""
+    """Convert a value for a column, which takes whatever a declared schedule's argument does."""
     match name, value:
         case "cron" | "tz" | "task" | "group", None:
             return ""
@@ -167,7 +167,7 @@ _VALUE_CHECKS: dict[str, Callable[[Any], object]] = {
 
 
 def _problems_of_values(values: Mapping[str, object]) -> Problems:
-    """What is wrong with each, whatever the other columns hold."""
+    """Check each value by itself, whatever the other columns hold."""
     found = Problems()
     for field, check in _VALUE_CHECKS.items():
         if field in values:

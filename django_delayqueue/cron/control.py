@@ -90,7 +90,6 @@ def run_now(queue: QueueRef, name: str) -> OfferResult:
 
 
 def run_stored_now(row: StoredSchedule) -> OfferResult:
-    """Offer one extra message of a stored schedule."""
     now, (store, offer) = clock.now_ms(), message_of(row)
     offer.key = _extra_key(row.name, now)
     (result,) = offer_batch(store, [offer])

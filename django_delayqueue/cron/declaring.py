@@ -98,7 +98,7 @@ class Schedule:
         self.config_hash  # noqa: B018, which tries the payload and the config
 
     def filled(self, tick: Tick) -> Tick:
-        """The tick with its group and its payload, which may take a call of the project's code."""
+        """Give the tick its group and its payload, which may take a call of the project's code."""
         tick = tick._replace(group=tick.group or self.group)
         if isinstance(self.rule, Generated):
             return tick

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def follow_edit(
     row: StoredSchedule, before: StoredSchedule | None, using: str, *, check: bool = True
 ) -> None:
-    """Set the row's progress, given what was stored before the edit. That has to be locked."""
+    """Update the row's next run after an edit. `before` is the stored row, and is locked."""
     if before is None:
         changed = set(DEFINITION)
         row.next_run_at = row.last_run_at = row.mark = None
@@ -110,7 +110,7 @@ def rows_in(using: str) -> QuerySet[StoredSchedule]:
 
 @contextmanager
 def edit_transaction(using: str) -> Iterator[None]:
-    """Begin an edit. Django does so first, so that a slow `post_save` meets no idle limit."""
+    """Open an edit's transaction. Django begins it, so a slow `post_save` meets no idle limit."""
     with transaction.atomic(using), table(using).transaction():
         yield
 
@@ -133,7 +133,7 @@ def _owed(row: StoredSchedule, now: int) -> int | None:
 
 
 def _start_afresh(row: StoredSchedule, owed: int | None, now: int) -> None:
-    """Go on with the tick that is owed, and then with those after `now` and after any offered."""
+    """Set the next run: the tick that is owed, or else the first to come that was not offered."""
     row.mark = max(row.mark or now, now)
     row.next_run_at = row.look_at = None
     if not row.enabled:

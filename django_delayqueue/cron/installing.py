@@ -213,7 +213,7 @@ def _forget(state: ScheduleState, deleted: Iterable[Installed]) -> None:
 
 
 def _adopt(install: Install, cut: int) -> None:
-    """Make the install's configuration the state's own, from `cut` on."""
+    """Record the install's configuration in the state, as in force from `cut` on."""
     state = install.state
     state.configHash, state.kind = install.config_hash, install.store.kind
     state.resetAt = cut if state.resetAt is None else min(state.resetAt, cut)

@@ -41,7 +41,7 @@ Zone = str | tzinfo | None
 
 @dataclass(frozen=True)
 class CronMessage(Generic[T]):
-    """One tick. `at` tells it from the others, and it is due then unless `deliver_at` is given."""
+    """One tick. Its `at` identifies it, and is when it is due unless `deliver_at` is given."""
 
     payload: T
     at: datetime
@@ -64,14 +64,14 @@ class Tick(NamedTuple):
 
 
 class Rule:
-    """What gives a schedule its ticks."""
+    """The base of the rules that say when a schedule's ticks are."""
 
     description: str
     """For people, and part of the configuration hash."""
     zone: tzinfo
 
     def local(self, moment: int) -> datetime:
-        """The moment by the clocks of the rule's zone, as the project's functions get it."""
+        """Convert a time to the rule's zone, which is how the project's functions get it."""
         there = self._aware(moment)
         # Django takes a naive time to be in TIME_ZONE, so a time in any other zone stays aware.
         is_naive = not settings.USE_TZ and str(self.zone) == settings.TIME_ZONE
@@ -90,7 +90,7 @@ class Rule:
 
 
 class Recurrence(Rule):
-    """A rule whose ticks are known for all time."""
+    """A rule that can list its times from any moment, without calling the project's code."""
 
     _known: tuple[int, list[int]] = (0, [])
     _known_first = (0, 0)

@@ -89,7 +89,6 @@ def schedules(queue: registry.QueueRef | None = None, *, stored: bool = True) ->
 
 
 def stored_info(row: StoredSchedule, staffing: Staffing) -> ScheduleInfo:
-    """How a stored schedule stands."""
     problems = problems_for_workers(row)
     status = _stored_status(row, is_valid=not problems.stop_workers)
     has_times = problems.none_in(*TIMING)

@@ -108,7 +108,7 @@ class StoredSchedules:
         return transactions.run(connections[self.using], attempt)
 
     def _note_look(self) -> int:
-        """Keep track of how long we have been at work without a break, and return the time."""
+        """Note how long this worker has been looking without a break, and return the time."""
         now = clock.now_ms()
         if now - self._looked_at > STORED_GRACE_MS:
             self._watching_since = now

@@ -34,7 +34,7 @@ RANGES_PER_QUERY = 100
 _IS_STARTED = (
     Q(attemptCount__gt=0) | Q(groupPosition__range=line.ALL_MERGED) | Q(workflow__isnull=False)
 )
-"""Any entry in a tick's trail means so too, except that of a hold."""
+"""Matches the ticks that have started. So has one with any entry in its trail but a hold."""
 
 
 @dataclass(slots=True, eq=False)
@@ -180,9 +180,8 @@ def change_state(
             # Created outside the transaction, where concurrent inserts would deadlock InnoDB.
             found = read_states([(store, name)], declared=declared)
             with store.table.transaction():
-                for state in lock_states(
-                    store, found
-                ).values():  # none, if it has just been deleted
+                # There is none if it has just been deleted.
+                for state in lock_states(store, found).values():
                     result = action(state)
                     save_states(store, [state])
                     return result

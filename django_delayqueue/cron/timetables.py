@@ -113,7 +113,7 @@ def timetable_of(row: StoredSchedule) -> Timetable:
 
 
 def message_of(row: StoredSchedule) -> tuple[Store, Offer[Any]]:
-    """Where a tick goes, and all of it but its key and time."""
+    """The store for a row's ticks, and their offer, which still lacks a key and a time."""
     if row.task:
         queue, offer = tasks().offer_of(row.task, row.queue, row.payload)
     else:

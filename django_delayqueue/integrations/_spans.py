@@ -40,7 +40,7 @@ _queues, _steps = Labels(most=50), Labels(most=500)
 
 
 def queue_label(name: str) -> str:
-    """A queue's name if it is declared for good, or else one that like queues share."""
+    """A queue's name if it is declared for good, or else one shared by queues named like it."""
     queue = registry.declared.get(name)
     return name if queue is not None and registry.is_settled(queue.kind) else _queues.of(name)
 

@@ -75,7 +75,7 @@ class TracingMiddleware(Middleware):
             yield
 
     def batch_key(self, queue: Queue[Any], context: Mapping[str, Any]) -> None:
-        """Any messages may share a batch, since it joins the trace of none of them."""
+        """Let any messages share a batch, since it joins the trace of none of them."""
 
     @contextmanager
     def around_run(self, messages: Sequence[Envelope[Any]]) -> Iterator[None]:

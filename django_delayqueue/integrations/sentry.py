@@ -69,7 +69,7 @@ class SentryMiddleware(Middleware):
             yield
 
     def batch_key(self, queue: Queue[Any], context: Mapping[str, Any]) -> None:
-        """Any messages may share a batch, since it joins the trace of none of them."""
+        """Let any messages share a batch, since it joins the trace of none of them."""
 
     @contextmanager
     def around_run(self, messages: Sequence[Envelope[Any]]) -> Iterator[None]:
@@ -233,7 +233,6 @@ def _join_trace(headers: dict[str, str]) -> None:
 def _root_span(
     op: str, name: str, attributes: dict[str, Any], headers: dict[str, str]
 ) -> AbstractContextManager[None]:
-    """The top span of a run."""
     if IS_VERSION_2:
         transaction = _sdk.continue_trace(headers, op=op, name=name, source="task", origin=ORIGIN)
         return _entered(_sdk.start_transaction(transaction), attributes)
@@ -258,7 +257,7 @@ def _start(op: str, name: str, attributes: dict[str, Any], **options: Any) -> An
 
 @contextmanager
 def _entered(span: Any, data: dict[str, Any]) -> Iterator[None]:
-    """Run a block in a span. What is no failure is raised after it, or Sentry would mark it so."""
+    """Run a block in a span. An exception that is no failure is raised after the span ends."""
     for name, value in data.items():
         span.set_data(name, value)
     passing = None
@@ -281,7 +280,7 @@ def _drop_repeats(event: Any, hint: Any) -> Any:
 
 
 def _attributes(operation: str, queue: str, keys: Sequence[str]) -> dict[str, Any]:
-    """A span's attributes. Sentry makes a series of each destination, so that is a label."""
+    """A span's attributes. The queue goes by its label, since Sentry makes a series of each."""
     return {
         **operation_attributes(operation),
         DESTINATION: queue_label(queue),

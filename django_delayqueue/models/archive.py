@@ -59,7 +59,7 @@ _QuerySetMethods = models.Manager.from_queryset(ArchiveQuerySet)
 
 
 class _DeclaredMethods(models.Manager["ArchivedMessage", ArchiveQuerySet]):
-    """For pyright, which cannot see what `from_queryset` copies."""
+    """Declares for pyright the methods that `from_queryset` copies."""
 
     if TYPE_CHECKING:
 
@@ -72,7 +72,7 @@ class _DeclaredMethods(models.Manager["ArchivedMessage", ArchiveQuerySet]):
 
 
 class ArchiveManager(_DeclaredMethods, _QuerySetMethods["ArchivedMessage"]):
-    """The queryset's methods, less its actions."""
+    """The manager of the archive. It has the queryset's filters, but not its actions."""
 
 
 class ArchivedMessage(Attempted, Content, Linked):

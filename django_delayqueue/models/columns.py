@@ -15,7 +15,7 @@ from .fields import EpochField, ExactCharField, PayloadField, UnicodeTextField
 
 
 class Attempted(models.Model):
-    """What has been tried so far."""
+    """The columns that record the attempts so far."""
 
     priority = models.SmallIntegerField(_("priority"), default=0, db_default=0, editable=False)
     lockOwner = ExactCharField(
@@ -64,7 +64,7 @@ def state_of(row: Claimable) -> str:
 
 
 class Linked(models.Model):
-    """What ties a message to others, and to the code that offered it."""
+    """The columns that tie a message to others, and to the code that offered it."""
 
     group = ExactCharField(_("group"), max_length=validation.MAX_KEY_LENGTH, null=True, blank=True)
     workflow = ExactCharField(max_length=32, null=True, blank=True, editable=False)
@@ -82,7 +82,7 @@ class Linked(models.Model):
 
 
 class Content(models.Model):
-    """What was offered, and the notes that travel with it."""
+    """The columns of what was offered, and of the notes that travel with it."""
 
     pKey = ExactCharField(_("key"), max_length=validation.MAX_KEY_LENGTH)
     pKind = ExactCharField(_("kind"), max_length=validation.MAX_KIND_LENGTH)

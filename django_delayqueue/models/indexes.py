@@ -52,7 +52,7 @@ class SparseIndex(models.Index):
 
 
 class PollIndex(SparseIndex):
-    """The index that claims follow. A condition that is always true bars any use without pKind."""
+    """The index for claims. Its always-true condition keeps queries without pKind from using it."""
 
     def _is_partial(self, connection: BaseDatabaseWrapper) -> bool:
         return db.server(connection).mistakes_indexes

@@ -8,7 +8,7 @@ from .indexes import SparseIndex
 
 
 class StagedChunk(models.Model):
-    """Some rows of one task of a write, which no consumer can see. See `maintenance.staging`."""
+    """Some rows of one task of a write, which no consumer can see. See `campaigns.staging`."""
 
     id = models.BigAutoField(primary_key=True)
     write = ExactCharField(max_length=64)
@@ -40,7 +40,7 @@ class BulkWrite(models.Model):
     model = models.CharField(max_length=255)
     campaign = ExactCharField(max_length=MAX_KEY_LENGTH, null=True)
     terms = models.JSONField()
-    """The fields of `maintenance.keys.Terms`."""
+    """The fields of `campaigns.memory.Terms`."""
     steering = models.CharField(max_length=6, default="")
     """Either "hold" or "cancel", if that was done to its campaign while it was being published."""
     revision = models.IntegerField(default=0)
@@ -106,7 +106,7 @@ class RememberedKey(models.Model):
 
 
 class PipelineMark(models.Model):
-    """When something last happened, such as an export. `maintenance.retention` names them."""
+    """When something last happened, such as an export. `lifecycle.prune` names them."""
 
     name = ExactCharField(max_length=MAX_KIND_LENGTH + 20, primary_key=True)
     at = EpochField()

@@ -39,7 +39,7 @@ class PrimaryQuerySet(models.QuerySet[M]):
 
 
 class KindQuerySet(PrimaryQuerySet[M]):
-    """For live and archived messages alike."""
+    """The filters that live and archived messages share."""
 
     def in_queue(self, queue: registry.QueueRef) -> Self:
         """The messages of this name, whichever serializer wrote them."""
@@ -123,7 +123,7 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
 
 
 class MessageQuerySet(ClaimableQuerySet[M], KindQuerySet[M]):  # type: ignore[override]
-    """Live messages in a table of messages."""
+    """Live messages with keys, as opposed to the rows of a `Queued` model."""
 
     def held(self) -> Self:
         return self.filter(in_state("held"))

@@ -49,7 +49,7 @@ ROWS_AT_A_TIME = 500
 
 
 class StoredScheduleQuerySet(PrimaryQuerySet[M]):
-    """Has the ORM's bulk writes move the next run, though they skip `save()`."""
+    """Stored schedules. Its bulk writes move the next run too, though they skip `save()`."""
 
     def in_queue(self, queue: registry.QueueRef) -> Self:
         """This queue's schedules, in the database that it is in."""

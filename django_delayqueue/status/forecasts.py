@@ -38,7 +38,7 @@ SHORT_RUN = 100
 
 @dataclass(frozen=True)
 class Question:
-    """What a forecast is asked for."""
+    """The parameters of a forecast."""
 
     now: int
     hours: int
@@ -59,7 +59,7 @@ class Burst(NamedTuple):
 
 
 class RunTime(NamedTuple):
-    """Means, of the milliseconds that an attempt takes and of the attempts that a message takes."""
+    """The mean milliseconds of an attempt, and the mean attempts of a message."""
 
     ms: float
     attempts: float

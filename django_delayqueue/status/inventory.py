@@ -85,7 +85,7 @@ def declared_stores() -> list[Store]:
 
 
 def homes(name: str) -> list[Store]:
-    """A store of this name for each database that its consumers read."""
+    """The stores of a queue's name, one for each database that its consumers read."""
     stores = {store.using: store for store in declared_stores() if store.queue.name == name}
     found = list(stores.values()) or [Store.of(name)]
     if (using := conf.celery_database()) and using not in [store.using for store in found]:

@@ -157,7 +157,7 @@ def _starts_with_a_reply(store: Store) -> bool:
 
 
 class Finding(IntEnum):
-    """Something that is so of a queue. The worst come first."""
+    """Something to report about a queue. The worst come first."""
 
     NO_WORKER = auto()
     STALLED = auto()
@@ -180,7 +180,7 @@ class Finding(IntEnum):
 
 @dataclass(frozen=True)
 class Condition:
-    """What can be told of a queue without counting its messages."""
+    """A queue's health, as far as it is known without counting its messages."""
 
     name: str
     where: Whereabouts
@@ -200,9 +200,9 @@ class Condition:
 
     @property
     def findings(self) -> list[Finding]:
-        """What is so of the queue, worst first. There is always one finding."""
-        activity, is_known = self.recent.activity, self.where.declared or self.where.once_served
-        is_known = is_known or any(is_celery(store.kind) for store in self.unserved)
+        """The queue's findings, worst first. There is always at least one."""
+        activity, has_celery = self.recent.activity, any(is_celery(s.kind) for s in self.unserved)
+        is_known = self.where.declared or self.where.once_served or has_celery
         enough_failures = max(FAILING_ATTEMPTS, FAILING_SHARE * activity.went_out)
         holds = {
             Finding.NO_WORKER if is_known else Finding.UNDECLARED: bool(self.unserved),

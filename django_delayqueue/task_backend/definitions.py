@@ -69,7 +69,7 @@ class TaskOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class OptionsMixin(_MixinBase[P, R]):
-    """All that we add to a task, apart from any one framework's Task class."""
+    """Adds our options to the Task class of either framework."""
 
     __slots__ = ()
 
@@ -157,7 +157,7 @@ class OptionsMixin(_MixinBase[P, R]):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DelayQueueTask(OptionsMixin[P, R], _TaskBase, ABC):
-    """What `@task` makes under our backend, and `@task_options` under any."""
+    """A task with our options. `@task` makes one under our backend, `@task_options` under any."""
 
 
 AnyOfOurs = DelayQueueTask[..., Any]

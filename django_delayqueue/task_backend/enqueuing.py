@@ -1,4 +1,4 @@
-"""From calls to messages, and to the results that their callers get."""
+"""Turning calls of tasks into messages, and into the results that their callers get."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -192,7 +192,7 @@ def _make_way(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def _meet(stores: dict[str, Store], entries: dict[str, Entry]) -> set[Entry]:
-    """Deal with the earlier calls that have these keys. Return the entries that they absorb."""
+    """Return the entries that repeat an earlier call of their key. The others replace theirs."""
     for entry in entries.values():
         entry.is_new = entry.offer.can_update = False
     # Locked until the caller commits. One that absorbs a call must not start before then, or it

@@ -50,7 +50,7 @@ C = TypeVar("C", bound=type)
 
 
 class Framework:
-    """What one of the two packages defines."""
+    """The classes, signals and backends of one of the two packages."""
 
     def __init__(self, package: str) -> None:
         base, errors = import_module(f"{package}.base"), import_module(f"{package}.exceptions")

@@ -120,7 +120,7 @@ def _search(stores: Sequence[Store], id: str, which: Q) -> Q:
 
 
 def _candidates(stores: Sequence[Store], which: Q) -> Iterator[QuerySet[TaskRow]]:
-    """Live rows and then archived ones, so that a task that finishes in between is not missed."""
+    """Yield the matches, live and then archived, so a task that ends in between is not missed."""
     kinds = [each.kind for each in stores]
     for table in (app_models.DelayedMessage, app_models.ArchivedMessage):
         yield table.objects.using(stores[0].using).filter(which, pKind__in=kinds)

@@ -53,7 +53,7 @@ class _EachTasksPolicy:
         return policy
 
 
-def _groups(given: Any) -> Any:
+def _groups(given: Groups | Mapping[str, Any] | None) -> Groups | None:
     if not isinstance(given, Mapping):
         return given
     if unknown := [name for name in given if name not in GROUP_OPTIONS]:

@@ -73,7 +73,7 @@ def record(lease: Lease, result: AttemptResult) -> Succeeded | Failed | None:
     if isinstance(result, Succeeded):
         changes |= {"outcome": "succeeded", "result": result.result, "isOutdated": None}
     else:
-        result = replace(result, delay_ms=None)  # the later call runs in place of a retry
+        result = replace(result, delay_ms=None)  # the later call runs instead of a retry
         changes |= {
             "outcome": "failed",
             "errorSummary": result.summary,

@@ -73,7 +73,7 @@ def signals_of(result: AnyResult) -> ModuleType:
 
 
 def mark_successful(result: AnyResult, value: object) -> None:
-    """Change a result to a success in place, as Django's own backends do, though it is frozen."""
+    """Change a frozen result to a success, as Django's own backends do."""
     object.__setattr__(result, "status", frameworks.of(result.task).Status.SUCCESSFUL)
     object.__setattr__(result, "finished_at", clock.now())
     _compat.set_return_value(result, value)

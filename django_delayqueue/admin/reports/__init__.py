@@ -53,8 +53,6 @@ class OverviewAdmin(ReportAdmin):
 
 
 class WorkerAdmin(ReportAdmin):
-    """The Workers page."""
-
     def has_change_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
         return False
 

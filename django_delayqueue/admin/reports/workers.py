@@ -37,8 +37,6 @@ class Worker:
 
 @dataclass
 class Running:
-    """The running messages of one table."""
-
     ids: dict[str, list[object]]
     """By their holder."""
     is_partial: bool
