@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby, islice
+from operator import attrgetter
 from typing import Any
 
 from django.db.models import Exists, OuterRef
@@ -28,6 +29,7 @@ from .records import GATHER, Record
 
 MAX_CHILDREN = 250_000
 MAX_DEPTH = 20
+RESULTS_AHEAD = 500
 
 Listing = Callable[[Record], list[Child]]
 Batches = list[tuple[Store, list[NewRow]]]
@@ -58,9 +60,16 @@ def gather(journal: Journal, call: Record, children: Listing, return_exceptions:
 
 
 def _read(journal: Journal, id: str) -> Gather:
-    if not (found := journal.query(lambda: gathers.read(journal.store, [id]))):
+    """Read a gather, and all the later ones too. Or each replay would make a query for each."""
+    if id not in journal.gathers:
+        recorded = sorted(journal.records.values(), key=attrgetter("position"))
+        ids = [each.gather for each in recorded if each.gather is not None]
+        ids = ids[ids.index(id) :]
+        found = journal.query(lambda: gathers.read(journal.store, ids))
+        journal.gathers = {each: found[each] for each in ids if each in found}
+    if id not in journal.gathers:
         raise journal.without_records()
-    return found[id]
+    return journal.gathers.pop(id)
 
 
 def _checked(children: Iterable[Child], call: Record) -> list[Child]:
@@ -197,16 +206,32 @@ def _offer_failed_again(
 
 
 def _results(journal: Journal, record: Record, found: Gather, return_exceptions: bool) -> list[Any]:
-    stored = gathers.results_of(journal.store, found.id).order_by("key")
-    rows = journal.query(lambda: list(stored.values_list("key", "outcome", "result")))
-    if len(rows) != found.total:
-        raise journal.without_records()
+    rows = _read_results(journal, found)
     failed = [row for row in rows if row[1] != SUCCEEDED]
     if failed and not return_exceptions:
         more = f" {len(failed):,} of its {len(rows):,} children did not succeed."
         key, outcome, error = failed[0]
         raise _failure(record, key, outcome, error, more if len(failed) > 1 else "")
     return [row[2] if row[1] == SUCCEEDED else _failure(record, *row) for row in rows]
+
+
+def _read_results(journal: Journal, found: Gather) -> list[tuple[str, str, Any]]:
+    """Read its children's keys, outcomes and results, and fill the query up with later gathers'."""
+    keys = found.child_keys()
+    if keys[0] not in journal.child_results:
+        wanted = list(keys)
+        for later in journal.gathers.values():
+            # Only once it has ended for good can its results not change.
+            if later.pending or later.isFatal or len(wanted) + later.total > RESULTS_AHEAD:
+                break
+            wanted += later.child_keys()
+        table = journal.store.related_sql(app_models.ChildResult)
+        read = journal.query(lambda: table.find(("key", "outcome", "result"), "key", wanted))
+        journal.child_results = {row[0]: row for row in read}
+    rows = [journal.child_results.pop(key) for key in keys if key in journal.child_results]
+    if len(rows) != found.total:
+        raise journal.without_records()
+    return [(key, outcome, result and json.loads(result)) for key, outcome, result in rows]
 
 
 def _failure(

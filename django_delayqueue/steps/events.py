@@ -64,7 +64,8 @@ def _send(store: Store, key: str, event: Record) -> bool | None:
         if event.id in sent:  # the answer to a commit was lost
             return True
         if len(sent) >= MAX_WAITING_EVENTS:
-            taken = sum(map(_has_event, records.read(store, workflow, sort=RECEIVE)))
+            waits = records.find(store, ("result",), [workflow], sort=RECEIVE)
+            taken = sum(result is not None for (result,) in waits)
             if len(sent) - taken >= MAX_WAITING_EVENTS:
                 return None
         occurrence = 1 + list(sent.values()).count(event.name)
@@ -128,7 +129,7 @@ def _wait(journal: "Journal", record: Record) -> Record:
     Events are never deleted on their own. The nth to be received is the nth that was sent.
     """
     name, now = record.name, clock.now_ms()
-    taken = sum(each.name == name and _has_event(each) for each in journal.records.values())
+    taken = journal.events_taken[name]
     is_late = record.until is not None and record.until <= now
     if is_late and (name, taken + 1) not in journal.events:
         journal.load_new_events()
@@ -136,7 +137,9 @@ def _wait(journal: "Journal", record: Record) -> Record:
     is_replaced = handler_context.own_change(journal.lease) is not None
     event = None if is_replaced else journal.events.get((name, taken + 1))
     if event is not None and (record.until is None or event.startedAt <= record.until):
-        return journal.write(record._replace(finishedAt=now, result=str(taken + 1)))
+        record = journal.write(record._replace(finishedAt=now, result=str(taken + 1)))
+        journal.events_taken[name] += 1
+        return record
     if is_late or event is not None:  # one that was sent after the deadline stays for a later wait
         return journal.write(record._replace(finishedAt=now))
     if record.id not in journal.records:
@@ -154,7 +157,3 @@ def arrived_meanwhile(store: Store, waits: Mapping[Lease, Suspended]) -> list[Le
         for lease, wait in waits.items()
         if sent[lease.workflow, wait.waits_for] > wait.events_taken
     ]
-
-
-def _has_event(record: Record) -> bool:
-    return record.sort == RECEIVE and record.result is not None

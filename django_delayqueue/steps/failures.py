@@ -67,6 +67,10 @@ class Failures:
         """Those that are not settled, or whose records may still have to be written."""
         self._is_closed = False
 
+    @property
+    def are_open(self) -> bool:
+        return bool(self._open)
+
     def raised(
         self, call: Record, error: BaseException, is_known_here: Callable[[], bool] = always
     ) -> None:

@@ -46,6 +46,9 @@ class Gather(NamedTuple):
     def parent_store(self, store: Store) -> Store:
         return store.beside(self.table, self.pKind)
 
+    def child_keys(self) -> list[str]:
+        return [child_key(self.id, index) for index in range(self.total)]
+
     def child_stores(self, store: Store) -> list[Store]:
         return [store.beside(label, kind) for label, kind in json.loads(self.queues)]
 

@@ -16,6 +16,7 @@ from ..core import clock, validation
 from ..db import in_transaction
 from ..db.base.sql import LONGEST_IDLE_MS
 from ..db.base.table import Save
+from ..db.columns import RawRow
 from ..exceptions import (
     ConfigurationError,
     Interrupted,
@@ -27,6 +28,7 @@ from ..lifecycle.exits import Suspended
 from ..lifecycle.lease import Lease
 from . import records
 from .failures import Failures, always
+from .gathers import Gather
 from .records import NO_POSITION, Record, checking
 from .side_by_side import Tasks, Turns
 
@@ -93,10 +95,14 @@ class Journal:
         self.records: dict[str, Record] = {}
         self.events: dict[tuple[str, int], Record] = {}
         """By name and occurrence."""
+        self.gathers: dict[str, Gather] = {}
+        """Those that have been read ahead of their replay, in the order of their records."""
+        self.child_results: dict[str, RawRow] = {}
+        """The same for the results of their children, by key."""
         self.failures = Failures()
         self.refusal: StepError | None = None
         """Raised in an asyncio task, where the handler might never see it."""
-        self._calls: Counter[str] = Counter()
+        self._calls: dict[str, int] = {}
         self._positions = count()
         self._is_exactly_once = self.store.spec.delivery == "exactly-once"
         self._owes_fence = False
@@ -110,12 +116,18 @@ class Journal:
         """Use it only once the records are loaded."""
         return Turns(self.records.values(), self.tasks)
 
+    @cached_property
+    def events_taken(self) -> Counter[str]:
+        """How many of each name have been received. Use it only once the records are loaded."""
+        return Counter(each.name for each in self.records.values() if each.has_event)
+
     # Replaying
 
     def next_call(self, sort: str, name: str) -> Record:
         """A blank record for this call. It makes no query, so calls are numbered as they come."""
-        with checking():
-            validation.text(name, "name of a step or an event", validation.MAX_KEY_LENGTH)
+        if type(name) is not str or name not in self._calls:
+            with checking():
+                validation.text(name, "name of a step or an event", validation.MAX_KEY_LENGTH)
         if (outer := running_step.get()) is not None and outer[0] is self.lease:
             raise StepError(
                 f"{name!r} is inside the step {outer[1]}, which a replay does not enter. "
@@ -124,9 +136,9 @@ class Journal:
         if self.suspended is not None:  # the handler has caught the first one
             raise Suspension
         handler_context.raise_if_interrupted(self.lease)
-        self._calls[name] += 1
-        id = records.digest(self.workflow, name, self._calls[name])
-        return Record(id, sort, name, self._calls[name], startedAt=clock.now_ms())
+        occurrence = self._calls[name] = self._calls.get(name, 0) + 1
+        id = records.digest(self.workflow, name, occurrence)
+        return Record(id, sort, name, occurrence, NO_POSITION, clock.now_ms())
 
     def load(self) -> None:
         """Read the records, unless that has been done."""
@@ -150,9 +162,10 @@ class Journal:
 
     def begin(self, call: Record) -> Record | None:
         """Catch up with what the handler did before this call, and return the call's record."""
-        if waits_for_locks.get():  # an async call has done this in its own task
-            self.failures.go_on()
-        self.catch_up()
+        if self.failures.are_open or not self.is_loaded:
+            if waits_for_locks.get():  # an async call has done this in its own task
+                self.failures.go_on()
+            self.catch_up()
         return self.recorded(call)
 
     def catch_up(self) -> None:
@@ -171,19 +184,21 @@ class Journal:
     def recorded(self, call: Record) -> Record | None:
         """Its record, with no query. None means that the call is new, and may go ahead."""
         record = self.records.get(call.id)
-        if record is not None and (sort := records.call_of(record.sort)) != call.sort:
-            raise StepError(
-                f"{call} was recorded as a {sort}, and is now a {call.sort}. "
-                "Give the new call another name."
-            )
-        if record is None and len(self.records) >= MAX_STEPS:
+        if record is not None:
+            if record.sort != call.sort and (sort := records.call_of(record.sort)) != call.sort:
+                raise StepError(
+                    f"{call} was recorded as a {sort}, and is now a {call.sort}. "
+                    "Give the new call another name."
+                )
+            return record
+        if len(self.records) >= MAX_STEPS:
             raise StepError(
                 f"{call} is one step too many: a message may have {MAX_STEPS:,}. "
                 "Split the work among children, or go on in a new message."
             )
-        if record is None and self.lease.is_wanted_back:
+        if self.lease.is_wanted_back:
             raise Interrupted("stopping")
-        return record
+        return None
 
     # Waiting
 

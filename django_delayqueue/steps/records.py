@@ -47,6 +47,11 @@ class Record(NamedTuple):
     def value(self) -> Any:
         return None if self.result is None else json.loads(self.result)
 
+    @property
+    def has_event(self) -> bool:
+        """Whether it is a wait that has received one."""
+        return self.sort == RECEIVE and self.result is not None
+
     def __str__(self) -> str:
         return repr(self.name) + (f" (call {self.occurrence})" if self.occurrence > 1 else "")
 

@@ -2,6 +2,8 @@ from itertools import repeat
 
 import pytest
 from django.core.management import call_command
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 
 from django_delayqueue import ChildFailed, Fail, Groups, InvalidArgument, Queue
 from django_delayqueue.db.store import Store
@@ -361,3 +363,20 @@ def test_depth_is_limited(flow, monkeypatch):
 def test_a_child_takes_no_key(flow):
     with pytest.raises(InvalidArgument, match="cannot be given a key"):
         flow(None).child(0, key="mine")
+
+
+def test_a_replay_reads_its_finished_gathers_together(flow):
+    parts, queries = flow(lambda message: message.payload, "parts"), []
+
+    def handle(message):
+        with CaptureQueriesContext(connection) as made:
+            sums = [sum(message.gather("g", [parts.child(n), parts.child(1)])) for n in range(6)]
+        queries.append(len(made))
+        return sums
+
+    flows = flow(handle, keep=60)
+    flows.offer(None, key="k")
+    run(flows, parts)
+
+    assert flows.history.get().result == [1, 2, 3, 4, 5, 6]
+    assert queries == [3]  # the records, the gathers and the results
