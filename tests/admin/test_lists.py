@@ -148,7 +148,10 @@ def test_a_list_makes_no_query_per_row_and_loads_no_payload(boss, queue, url):
 
     few, many = queries(1), queries(60)
     assert len(few) == len(many)
-    assert not any(connection.ops.quote_name("payload") in sql for sql in many)
+    # Only a task's call is read, from the start of its payload.
+    rest = [re.sub(r"CASE WHEN .*? END AS .delayqueue_call.", "", sql) for sql in many]
+    assert not any(connection.ops.quote_name("payload") in sql for sql in rest)
+    assert {row.delayqueue_call for row in boss.get(url).context["cl"].result_list} == {None}
 
 
 def test_text_outside_ascii_is_found_as_it_is_written(boss, queue):
