@@ -152,11 +152,12 @@ def test_the_admin_shows_the_call_and_that_no_worker_consumes_it(admin_client):
     add.delay("x" * 1000, "")
 
     listed = admin_client.get(reverse("admin:django_delayqueue_delayedmessage_changelist")).text
-    overview = admin_client.get(reverse("admin:django_delayqueue_queuestate_changelist")).text
+    overview = reverse("admin:django_delayqueue_queuestate_changelist")
+    of_queue = admin_client.get(overview, {"queue": "celery"}).text
 
     assert escape("tests.celery.app.add(1, **{'b': 'two'})") in listed
     assert "tests.celery.app.add(…)" in listed
-    assert "No live Celery worker" in overview
+    assert "No live Celery worker" in of_queue
 
 
 @pytest.mark.once
