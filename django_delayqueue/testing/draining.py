@@ -64,7 +64,9 @@ def _served(asked: Sequence[QueueRef]) -> list[Declaration]:
     chosen = []
     for each in asked:
         if isinstance(each, Declaration):
-            found = [each] if each.handlers or each.schedules else []
+            # A second `Queue("name")` stands for the one in force, as in every other call.
+            same = each, registry.kinds.get(each.kind, each)
+            found = [queue for queue in same if queue.handlers or queue.schedules][:1]
         else:
             found = [queue for queue in served if queue.name == validation.name(each)]
         if not found:

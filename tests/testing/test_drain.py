@@ -63,6 +63,16 @@ def test_only_the_named_queues_run_and_what_handlers_offer_runs_too():
     assert DelayedMessage.objects.get().queue_name == "other"
 
 
+def test_a_second_object_of_a_queue_is_drained_by_the_declared_handler(db):
+    sent = []
+    Queue("mail").handler(lambda message: sent.append(message.payload))
+    again = Queue("mail")
+    again.offer(7)
+
+    assert drain(again, "mail") == 1
+    assert sent == [7]
+
+
 @pytest.mark.parametrize(
     ("arguments", "options", "text"),
     [
