@@ -5,8 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -32,17 +31,22 @@ def installed() -> tuple[Middleware, ...]:
     return tuple(map(_load, conf.options().MIDDLEWARE))
 
 
-@contextmanager
-def around(hook: str, *arguments: object) -> Iterator[None]:
-    """Enter one hook of every middleware."""
-    with ExitStack() as stack:
+def around(hook: str, *arguments: object) -> ExitStack:
+    """Enter one hook of every middleware, for a `with` statement to leave."""
+    stack = ExitStack()
+    try:
         for each in installed():
             manager = getattr(each, hook)(*arguments)
+            if type(manager) is nullcontext:  # as from every hook that is not overridden
+                continue
             if not hasattr(manager, "__enter__"):
                 raise _not_a_context_manager(type(each), hook)
             manager.__enter__()
             stack.push(partial(_exit, manager))
-        yield
+    except BaseException:
+        with stack:  # so that the hooks which have been entered see the exception
+            raise
+    return stack
 
 
 def batch_key(queue: Any, stored_context: str | None) -> object:

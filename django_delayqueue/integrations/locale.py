@@ -1,7 +1,7 @@
 """The offer's language and time zone, in the handler."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -26,28 +26,32 @@ class LocaleMiddleware(Middleware):
         groups = queue.spec.groups
         return None if groups and groups.debounce is not None else context.get("locale")
 
-    @contextmanager
-    def around_run(self, messages: Sequence[Envelope[Any]]) -> Iterator[None]:
+    def around_run(self, messages: Sequence[Envelope[Any]]) -> AbstractContextManager[None]:
         """Activate the messages' locale. A mixed burst gets none: any would be wrong for some."""
         first, *others = [message.context.get("locale") for message in messages]
-        with _activated(first) if all(each == first for each in others) else nullcontext():
-            yield
+        # Nothing has to be put back, since each call of a handler has a context of its own.
+        if first is not None and others.count(first) == len(others):
+            _activate(first)
+        return nullcontext()
 
 
-def override(message: Envelope[Any]) -> ExitStack:
+@contextmanager
+def override(message: Envelope[Any]) -> Iterator[None]:
     """Activate the locale of one message of a batch: `with override(message): ...`."""
-    return _activated(message.context.get("locale"))
+    language, zone = translation.get_language(), timezone.get_current_timezone()
+    with translation.override(language), timezone.override(zone):
+        if (locale := message.context.get("locale")) is not None:
+            _activate(locale)
+        yield
 
 
-def _activated(locale: dict[str, Any] | None) -> ExitStack:
-    with ExitStack() as stack:
-        if locale is not None:
-            zone = locale["timezone"]
-            if not isinstance(zone, str):
-                zone = timezone.get_fixed_timezone(zone)
-            stack.enter_context(translation.override(locale["language"]))
-            stack.enter_context(timezone.override(zone))
-        return stack.pop_all()
+def _activate(locale: Mapping[str, Any]) -> None:
+    language, zone = locale["language"], locale["timezone"]
+    timezone.activate(zone if isinstance(zone, str) else timezone.get_fixed_timezone(zone))
+    if language is None:
+        translation.deactivate_all()
+    else:
+        translation.activate(language)
 
 
 def _current_zone() -> str | int:
