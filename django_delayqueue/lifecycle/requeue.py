@@ -50,9 +50,16 @@ def requeue(archived: QuerySet[ArchivedMessage], *, force: bool, resume: bool = 
     whole = archived.model._base_manager.using(using)
     # Rows are walked oldest first. Otherwise, once a key's newest row had left the archive, the
     # one before it would pass for the newest.
-    newest = archived.filter(~Exists(archived.filter(_IS_NEWER))).annotate(size=Length("payload"))
-    if not force:
-        newest = newest.filter(Q(outcome="succeeded") | ~is_outdated(whole))
+    is_last = ~Exists(whole.filter(_IS_NEWER))
+    is_last_chosen = ~Exists(archived.filter(_IS_NEWER))
+    # The second test is needed only for a key that has several rows. That matters, because the
+    # caller's filters may lead a planner to read all the chosen rows for each of them.
+    if force:
+        newest = archived.filter(is_last | is_last_chosen)
+    else:
+        succeeded = Q(outcome="succeeded") & (is_last | is_last_chosen)
+        newest = archived.filter(succeeded | (~Q(isOutdated=True) & is_last))
+    newest = newest.annotate(size=Length("payload"))
     # What fails again while this runs is not retried a second time.
     last = whole.order_by("-pk").values_list("pk").first()
     count = 0
