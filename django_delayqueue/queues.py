@@ -326,7 +326,7 @@ class Queue(Schedulable, Generic[T]):
     @alters_data
     def cancel(self, key: str) -> bool:
         """Archive a message and its descendants, and interrupt their handlers."""
-        return bulk.cancel(Store.of(self).with_key(key))
+        return bulk.cancel_key(Store.of(self), key)
 
     @alters_data
     def send_event(self, key: str, event: str, payload: Any = None) -> bool:

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 from django.db.models import QuerySet
 
 from ..core import clock
-from ..db import NewRow, RowRef
+from ..db import NewRow
 from ..db.queries import ByKey
 from ..db.store import Store, states_at
 from ..lifecycle import bulk, holds
 from ..lifecycle.exits import Exits
+from ..lifecycle.keys import LockedRow
 from ..lifecycle.offer import write_rows
 from ..offers import Outcome
 from . import memory
@@ -79,7 +80,7 @@ def cancel(store: Store, write: "BulkWrite", keys: Sequence[str]) -> int:
     if not write.terms["remember"]:
         return bulk.act_on_keys(store, keys, _in_reach(store, write), holds.cancel)
 
-    def decide(store: Store, refs: Sequence[RowRef]) -> Exits:
+    def decide(store: Store, refs: Sequence[LockedRow]) -> Exits:
         memory.forget_unsent(store, refs)
         return holds.cancel(store, refs)
 
@@ -90,7 +91,7 @@ def cancel(store: Store, write: "BulkWrite", keys: Sequence[str]) -> int:
 def reschedule(store: Store, write: "BulkWrite", due_times: Mapping[str, int]) -> int:
     """Give each key its own due time."""
 
-    def decide(store: Store, refs: Sequence[RowRef]) -> Exits:
+    def decide(store: Store, refs: Sequence[LockedRow]) -> Exits:
         return holds.reschedule(store, refs, ByKey({ref.key: due_times[ref.key] for ref in refs}))
 
     return bulk.act_on_keys(store, due_times, _in_reach(store, write), decide)

@@ -22,6 +22,7 @@ from . import base
 from .base import Activity
 from .base.claimer import ABOVE_EVERY_PRIORITY, PAUSED, InLine, Probe
 from .base.sql import marks
+from .base.table import Changes, Statement
 from .base.upsert import Names, Outcomes
 from .columns import (
     RESETS,
@@ -57,8 +58,13 @@ class Table(base.Table):
         keys = [ref.key for ref in refs]
         return self.sql(f"{{pKind}} = %s AND {{pKey}} IN ({marks(keys)})"), [kind, *keys]
 
-    def lock_keys(self, kind: str, keys: Sequence[str]) -> set[Id]:
-        return self.lock(kind, [RowRef(None, key, None) for key in keys])
+    def finding(
+        self, columns: str, by: str, values: Sequence[object], same: Changes, *, lock: bool = False
+    ) -> Sql:
+        sql, params = super().finding(columns, by, values, same, lock=lock)
+        if lock and by == "pKey" and self.shape.has_keys:
+            sql = sql.replace(f"FROM {self.name}", f"FROM {self.addressed()}", 1)
+        return sql, params
 
     def mark(self, field: AnyField) -> str:
         return "_binary %s" if field.get_internal_type() == "BinaryField" else "%s"
@@ -66,12 +72,24 @@ class Table(base.Table):
     def constant(self, field: AnyField, value: object) -> Sql:
         return ("NULL", []) if value is None else super().constant(field, value)
 
+    def _write(
+        self, kind: str, part: Sequence[RowRef], statement: Statement, wait: bool
+    ) -> set[Id]:
+        if len(part) > 1 or not wait:
+            return super()._write(kind, part, statement, wait)
+        # The count of rows tells all, which saves a transaction and six round trips.
+        (sql, params), (fenced, more), id = statement(part), self.fenced(kind, part), part[0].id
+        with self.connection.cursor() as cursor:
+            cursor.execute(f"{sql} WHERE {fenced} AND {self.pk} = %s", [*params, *more, id])
+            return {id} if cursor.rowcount else set()
+
     def _delete(self, part: Sequence[RowRef]) -> Sql:
         # Only this form of DELETE takes an index hint, and even so it would scan a short queue
         # and wait for other people's rows. A join from the keys leaves it no such choice.
         name = self.shape.lock_field
         collation = self.fields[name].db_parameters(self.connection).get("collation")
-        if collation != self.server.exact_collation():  # the pk of a `Queued` model
+        # One key is always looked up. Another collation is that of a `Queued` model's pk.
+        if len(part) == 1 or collation != self.server.exact_collation():
             return f"DELETE {self.name} FROM {self.addressed()}", []
         keys, params = self.as_table(name, [ref.key for ref in part])
         return (
@@ -112,16 +130,17 @@ class DueIndex(base.DueIndex):
 
     def _fronts(self, kinds: Sequence[str]) -> Sequence[RawRow]:
         # A correlated subquery cannot use a range here, so each step down takes a round trip.
-        fronts: list[RawRow] = []
-        levels = dict.fromkeys(kinds, ABOVE_EVERY_PRIORITY)
+        # The first also asks for priority 0, which is all that most queues have.
+        steps = {(kind, level) for kind in kinds for level in (ABOVE_EVERY_PRIORITY, 0)}
         also: list[Sql] = [(f"SELECT name, NULL, NULL, NULL FROM {PAUSED}", [])]
-        while levels:
-            steps = [self._step(kind, level) for kind, level in levels.items()] + also
-            params = [param for _, more in steps for param in more]
-            found = self.table.fetch(" UNION ALL ".join([sql for sql, _ in steps]), params)
-            fronts += [row[:3] for row in found if row[1] != ABOVE_EVERY_PRIORITY]
-            levels, also = {row[0]: row[3] for row in found if row[3] is not None}, []
-        return fronts
+        found: list[RawRow] = []
+        while steps:
+            asked = [self._step(kind, level) for kind, level in sorted(steps)] + also
+            params = [param for _, more in asked for param in more]
+            found += self.table.fetch(" UNION ALL ".join([sql for sql, _ in asked]), params)
+            existing = {(row[0], row[3]) for row in found if row[3] is not None}
+            steps, also = existing - {row[:2] for row in found}, []
+        return [row[:3] for row in found if row[1] is None or row[:2] in existing]
 
     def _step(self, kind: str, level: int) -> Sql:
         """One priority's first due time, and the next priority below it."""
@@ -216,11 +235,14 @@ _TAKEN = "Duplicate entry: another message has the same value in a unique column
 class Upsert(base.Upsert):
     """Offers by INSERT ... ON DUPLICATE KEY UPDATE, which has no WHERE and no RETURNING.
 
-    The columns are assigned from left to right, and each assignment sees those before it. Under
-    MariaDB's SIMULTANEOUS_ASSIGNMENT each sees the old row. Every statement here suits both.
+    The first assignment decides whether the offer is ignored, and the others go by that.
     """
 
     rows_per_statement = 1000
+
+    def __init__(self, table: base.Table) -> None:
+        super().__init__(table)
+        self._sets_of_one = cache(self._sets_of_one_sql)
 
     def offer(self, rows: Sequence[NewRow], *, spare_busy: bool = False) -> Outcomes:
         if len(rows) == 1:
@@ -232,44 +254,64 @@ class Upsert(base.Upsert):
 
     def _upsert_one(self, row: NewRow, spare_busy: bool) -> Outcomes:
         columns, compared = self._offered_columns([row])
-        same = self._ignored(compared, spare_busy) if row.can_update else "TRUE"
-        changes = self._changes(columns)
-        # Compared columns go last. Once they match what was offered, there is nothing left to do.
-        changes.sort(key=lambda change: change[0] in compared)
-        sets = [self._unless(same, name, value) for name, value in changes]
+        sets = self._sets_of_one(columns, compared, spare_busy, row.can_update)
         count, new_id = self._insert([row], columns, sets)
         if count == 1 and not new_id:
             return {}
         return {(row.pKind, row.pKey): Outcome.CREATED if count == 1 else Outcome.UPDATED}
 
+    def _sets_of_one_sql(
+        self, columns: Names, compared: Names, spare_busy: bool, can_update: bool
+    ) -> list[str]:
+        note = self._old("lapseCount")
+        if not can_update:
+            return [f"{note} = {note}"]
+        ignored = self._ignored(compared, spare_busy)
+        if is_mariadb(self.table.connection):
+            return self._sets(columns, ignored, note, "0")
+        return [*self._noting(columns, ignored), f"{note} = {self._unnoted}"]
+
     def _upsert(self, rows: Sequence[NewRow], spare_busy: bool) -> Outcomes:
         # There is no RETURNING, so each row that was there already notes its outcome in a negative
         # lapseCount. It is put right before the commit.
         columns, compared = self._offered_columns(rows)
-        changes = self._changes(columns)
-        note = self._old("lapseCount")
         may_update = any(row.can_update for row in rows)
         ignored = self._ignored(compared, spare_busy) if may_update else "TRUE"
         is_mixed = len({row.can_update for row in rows}) > 1
         if is_mixed:
             # Each row says whether it may update. A list of keys would be repeated for each column.
-            rows, columns = [_with_note(row) for row in rows], (*columns, "lapseCount")
+            rows = [_with_note(row) for row in rows]
             ignored = f"{self._new('lapseCount')} = {_INSERT_ONLY} OR {ignored}"
-        sets = [f"{note} = IF({ignored}, {_IGNORED} - {note}, {_UPDATED})"]
-        # An assignment that sees the note goes by it. One that does not still sees the old row.
-        ignored = f"IF({note} < 0, {note} <= {_IGNORED}, {ignored})"
-        sets += [self._unless(ignored, *each) for each in changes if each[0] != "lapseCount"]
-        count, _ = self._insert(rows, columns, sets)
+        given = (*columns, "lapseCount") if is_mixed else columns
+        count, _ = self._insert(rows, given, self._noting(columns, ignored))
         outcomes = {(row.pKind, row.pKey): Outcome.CREATED for row in rows}
         if count > len(rows) or is_mixed:
             self._collect_notes(outcomes)
         return outcomes
 
-    def _changes(self, columns: Names) -> list[tuple[str, str]]:
+    def _noting(self, columns: Names, ignored: str) -> list[str]:
+        return self._sets(
+            columns, ignored, f"{_IGNORED} - {self._old('lapseCount')}", str(_UPDATED)
+        )
+
+    @property
+    def _unnoted(self) -> str:
+        return f"GREATEST({_IGNORED} - {self._old('lapseCount')}, 0)"
+
+    def _sets(self, columns: Names, ignored: str, if_ignored: str, if_not: str) -> list[str]:
+        """The assignments. The first sets lapseCount to one of the last two arguments."""
+        note = self._old("lapseCount")
+        if is_mariadb(self.table.connection):
+            # Under SIMULTANEOUS_ASSIGNMENT, no assignment would see the note.
+            ignored, was_ignored = f"@delayqueue_ignored := ({ignored})", "@delayqueue_ignored"
+        else:
+            was_ignored = f"{note} <= {_IGNORED}"
         # Headers may be the same in another spelling. They go last, because MariaDB garbles
         # VALUES() of a text column once it has assigned other text to that column.
         names = sorted(columns[2:], key=lambda name: name == "headers")
-        return [*RESETS, *[(name, self._new(name)) for name in names]]
+        changes = [*RESETS, *[(name, self._new(name)) for name in names]]
+        others = [self._unless(was_ignored, *each) for each in changes if each[0] != "lapseCount"]
+        return [f"{note} = IF({ignored}, {if_ignored}, {if_not})", *others]
 
     def _collect_notes(self, outcomes: Outcomes) -> None:
         by_kind: dict[str, list[RowRef]] = {}
@@ -285,8 +327,7 @@ class Upsert(base.Upsert):
                 outcomes[kind, key] = Outcome.UPDATED
             elif value <= _IGNORED:
                 del outcomes[kind, key]
-        count = f"GREATEST({_IGNORED} - {note}, 0)"
-        self.table.execute(f"UPDATE {table} SET {note} = {count} {noted}", params)
+        self.table.execute(f"UPDATE {table} SET {note} = {self._unnoted} {noted}", params)
 
     def _insert(self, rows: Sequence[NewRow], columns: Names, sets: list[str]) -> tuple[int, int]:
         """Return the row count, in which a changed row counts twice, and the first new id."""

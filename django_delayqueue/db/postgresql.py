@@ -92,12 +92,14 @@ class Table(base.Table):
         rest = "ORDER BY {pKey} LIMIT 1" if is_message else "AND {pKey} = wanted_key OFFSET 0"
         matches.append(self.sql("{pKey} BETWEEN wanted_key AND wanted_key " + rest))
         one = f"SELECT {columns} FROM {self.name} WHERE {' AND '.join(matches)}"
+        one += " FOR UPDATE" if lock else ""
         keys = sorted(set(values)) if lock else list(dict.fromkeys(values))
+        if len(keys) == 1:  # which needs no join, and so is planned in half the time
+            repeated = keys * one.count("wanted_key")
+            return one.replace("wanted_key", "%s"), [*same.values(), *repeated]
         array, params = self.array(self.fields[by], keys)
-        return (
-            f"SELECT found.* FROM unnest({array}) wanted (wanted_key), "
-            f"LATERAL ({one}{' FOR UPDATE' if lock else ''}) found"
-        ), [*params, *same.values()]
+        sql = f"SELECT found.* FROM unnest({array}) wanted (wanted_key), LATERAL ({one}) found"
+        return sql, [*params, *same.values()]
 
     def values_of(self, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Sql:
         selected, params = [], []

@@ -13,8 +13,9 @@ from django.db import DatabaseError
 from . import base
 from .base import Claimer
 from .base.claimer import ABOVE_EVERY_PRIORITY, PAUSED, Probe
-from .base.sql import marks
-from .columns import RawRow
+from .base.sql import in_our_transaction, marks
+from .base.table import Statement
+from .columns import Id, RawRow, RowRef
 
 __all__ = ["Claimer", "DueIndex", "GroupIndex", "Server", "Table", "Upsert"]
 
@@ -26,10 +27,18 @@ SITE_TIMEOUT, WORKER_TIMEOUT = 20, 60
 class Table(base.Table):
     @contextmanager
     def transaction(self, *, savepoint: bool = False, idle_ms: int | None = None) -> Iterator[None]:
+        has_lock = in_our_transaction(self.connection)
         with super().transaction(savepoint=savepoint):
-            # A transaction that has read cannot wait for the write lock, so ask for it first.
-            self.write_nothing()
+            if not has_lock:  # a transaction that has read cannot wait for it, so ask for it first
+                self.write_nothing()
             yield
+
+    def _write(
+        self, kind: str, part: Sequence[RowRef], statement: Statement, wait: bool
+    ) -> set[Id]:
+        (sql, params), (fenced, more) = statement(part), self.fenced(kind, part)
+        written = self.fetch(f"{sql} WHERE {fenced} RETURNING {self.pk}", params + more)
+        return {id for (id,) in written}
 
 
 class Upsert(base.Upsert):

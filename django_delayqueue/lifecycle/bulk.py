@@ -10,19 +10,20 @@ from django.db.models import QuerySet
 from django.db.models.expressions import Combinable
 
 from .. import db
+from ..core import validation
 from ..db import RowRef, transactions
 from ..db.columns import chunks, shape_of
 from ..db.store import Store, locate
-from . import handler_context, holds
+from . import handler_context, holds, keys
 from .exits import Changed, Exit, Exits
 from .finish import finish
-from .keys import make_due
+from .keys import LockedRow
 
 CHUNK = 500
 # A planner that takes a large queue for a small one reads all of it for each chunk.
 CHUNKS_BEFORE_ANALYSIS = 10
 
-Decide = Callable[[Store, Sequence[RowRef]], Exits]
+Decide = Callable[[Store, Sequence[LockedRow]], Exits]
 """From locked rows to the exits that they are to take."""
 
 
@@ -34,9 +35,8 @@ def change(rows: QuerySet[Any], **changes: Any) -> int:
 def unassign(rows: QuerySet[Any], due_at: Combinable | datetime | int) -> int:
     """Take rows from their consumers, and free the places that those held under a limit."""
 
-    def decide(store: Store, refs: Sequence[RowRef]) -> Exits:
-        tokens = store.table.read(store.kind, refs, "lockUuid")
-        holders = [RowRef(ref.id, ref.key, tokens[ref.id], group=ref.group) for ref in refs]
+    def decide(store: Store, locked: Sequence[LockedRow]) -> Exits:
+        holders = [RowRef(row.id, row.key, row.lease_token, group=row.group) for row in locked]
         return dict.fromkeys(holders, Changed({"scheduledAt": due_at}))
 
     return act(rows, decide)
@@ -48,6 +48,11 @@ def cancel(rows: QuerySet[Any]) -> bool:
     return bool(act(rows, holds.cancel) or act(rows, holds.cancel))
 
 
+def cancel_key(store: Store, key: str) -> bool:
+    """The same for the message with this key."""
+    return bool(act_on_keys(store.require_keys(), [validation.key(key)], None, holds.cancel))
+
+
 def finish_all(rows: QuerySet[Any], exit: Exit, *, wait: bool = True) -> int:
     """Give every row the same exit. Returns how many were stored."""
     return act(rows, lambda _, refs: dict.fromkeys(refs, exit), wait=wait)
@@ -57,16 +62,18 @@ def act(rows: QuerySet[Any], decide: Decide, *, wait: bool = True) -> int:
     """Lock the matching rows and finish them as `decide` says. Each chunk is a transaction."""
     count = 0
     for store, refs in _chunks(rows):
-        lock = partial(store.table.lock, store.kind, refs, wait=wait)
+        lock = partial(keys.lock, store, refs, wait=wait)
         count += store.run(partial(_act_on, store, lock, rows, decide))
     return count
 
 
-def act_on_keys(store: Store, keys: Iterable[str], rows: QuerySet[Any], decide: Decide) -> int:
-    """Like `act`, for those of `rows` that have one of these keys in the store's queue."""
+def act_on_keys(
+    store: Store, wanted: Iterable[str], rows: QuerySet[Any] | None, decide: Decide
+) -> int:
+    """Like `act`, for the queue's messages that have these keys, if they are among any `rows`."""
     count = 0
-    for chunk in chunks(sorted(set(keys)), CHUNK):
-        lock = partial(store.table.lock_keys, store.kind, chunk)
+    for chunk in chunks(sorted(set(wanted)), CHUNK):
+        lock = partial(keys.lock_keys, store, chunk)
         count += store.run(partial(_act_on, store, lock, rows, decide))
     return count
 
@@ -97,10 +104,15 @@ def _chunks(rows: QuerySet[Any]) -> Iterator[tuple[Store, list[RowRef]]]:
         yield from locate(rows.model, rows.db, chunk)
 
 
-def _act_on(store: Store, lock: Callable[[], set[Any]], rows: QuerySet[Any], decide: Decide) -> int:
+def _act_on(
+    store: Store, lock: Callable[[], list[LockedRow]], rows: QuerySet[Any] | None, decide: Decide
+) -> int:
     with store.table.transaction():
-        # Matched only under the lock, since until then a row may be claimed or replaced.
-        refs = store.table.refs_among(rows, lock())
-        handler_context.before_change(store, ((store.kind, ref.key) for ref in refs))
-        make_due(store, refs)  # or the end of another's lease would pass for their due time
-        return len(finish(store, decide(store, refs))) if refs else 0
+        locked = {row.id: row for row in lock()}
+        if rows is not None:  # matched only now, since until then a row may be claimed or replaced
+            locked = {ref.id: locked[ref.id] for ref in store.table.refs_among(rows, locked)}
+        handler_context.before_change(store, ((store.kind, row.key) for row in locked.values()))
+        if put_off := [row for row in locked.values() if row.owner == keys.EARLIER_RUN]:
+            keys.make_due(store, put_off)  # or the end of another's lease would pass for their time
+            locked |= {row.id: row for row in keys.lock(store, put_off)}
+        return len(finish(store, decide(store, list(locked.values())))) if locked else 0

@@ -6,6 +6,7 @@ from django.db.models import Model
 from django.db.models.signals import post_delete, pre_delete
 
 from .._compat import has_other_receivers
+from ..core import validation
 from ..db.columns import shape_of
 from ..db.store import Store, locate_instance
 from . import handler_context, keys
@@ -16,14 +17,14 @@ from .keys import LockedRow
 
 def drop(store: Store, key: str) -> bool:
     """Delete a message, even a running one, and say whether there was one."""
-    rows = store.with_key(key)
+    store, key = store.require_keys(), validation.key(key)
 
     def delete() -> bool:
         if needs_django(store.model):
             # Django begins the transaction, so the project's receivers have no idle limit. On
             # SQLite ours then takes the write lock, which cannot be waited for after a read.
             with transaction.atomic(store.using, savepoint=False), store.table.transaction():
-                return bool(rows.all().delete()[0])
+                return bool(store.with_key(key).delete()[0])
         with store.table.transaction():
             handler_context.before_change(store, [(store.kind, key)])
             locked = keys.lock_keys(store, [key])

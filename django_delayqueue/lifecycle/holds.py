@@ -6,7 +6,7 @@ and returns their exits, for `bulk.act` to store.
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from django.db.models import BigIntegerField, ExpressionWrapper, QuerySet
 from django.db.models.expressions import Combinable
@@ -21,45 +21,26 @@ from ..groups import line
 from ..steps import exits as step_exits
 from . import trail
 from .exits import Changed, Exits, Removal
+from .keys import LockedRow
 
 
-class _Row(NamedTuple):
-    id: Any
-    scheduledAt: int | None
-    scheduledAtInitially: int
-    lockUuid: str | None
-    expiresAt: int | None
-
-    def due_at(self, trail_: object, now: int) -> int:
-        """The time to restore later. A leased or blocked row goes back among those that are due.
-
-        A blocked row must not be restored as blocked: what it waits for may end meanwhile.
-        """
-        if self.scheduledAt is None:  # a hold by a plain UPDATE has no entry
-            entry = trail.due_time_entry(trail_)
-            return entry["due"] if entry else self.scheduledAtInitially
-        if self.scheduledAt == clock.BLOCKED or self.lockUuid:
-            return min(self.scheduledAtInitially, now)
-        return self.scheduledAt
-
-
-def hold(store: Store, refs: Sequence[RowRef]) -> Exits:
+def hold(store: Store, rows: Sequence[LockedRow]) -> Exits:
     """Take away the due times, and note them in the trails."""
-    trails, now = _trails(store, refs), clock.now_ms()
-    due_times = {row.id: row.due_at(None, now) for row in _rows(store, refs)}
+    trails, now = _trails(store, rows), clock.now_ms()
+    due_times = {row.id: _due_at(row, None, now) for row in rows}
     noted = _noted(trails, trail.HELD, due_times)
-    return dict.fromkeys(refs, Changed({"scheduledAt": None, "trail": noted}))
+    return dict.fromkeys(rows, Changed({"scheduledAt": None, "trail": noted}))
 
 
-def unhold(store: Store, refs: Sequence[RowRef]) -> Exits:
+def unhold(store: Store, rows: Sequence[LockedRow]) -> Exits:
     """Give each row its time back, even one that has passed, since that orders it among the due."""
-    trails, now = _trails(store, refs), clock.now_ms()
+    trails, now = _trails(store, rows), clock.now_ms()
     entries = {id: entry for id, each in trails.items() if (entry := trail.due_time_entry(each))}
-    due_times = {row.id: row.due_at(trails[row.id], now) for row in _rows(store, refs)}
-    held_at = {ref: entries[ref.id].get("at", 0) for ref in refs if ref.id in entries}
-    for ref in step_exits.woken_while_held(store, held_at):
-        due_times[ref.id] = min(due_times[ref.id], now)
-    return _ending_holds(refs, trails, {"scheduledAt": PerRow(due_times)})
+    due_times = {row.id: _due_at(row, trails[row.id], now) for row in rows}
+    held_at: dict[RowRef, int] = {r: entries[r.id].get("at", 0) for r in rows if r.id in entries}
+    for row in step_exits.woken_while_held(store, held_at):
+        due_times[row.id] = min(due_times[row.id], now)
+    return _ending_holds(rows, trails, {"scheduledAt": PerRow(due_times)})
 
 
 def refuse_past_expiry(rows: QuerySet[Any], due_at: Combinable) -> None:
@@ -75,48 +56,43 @@ def refuse_past_expiry(rows: QuerySet[Any], due_at: Combinable) -> None:
         )
 
 
-def reschedule(store: Store, refs: Sequence[RowRef], due_at: Combinable) -> Exits:
+def reschedule(store: Store, rows: Sequence[LockedRow], due_at: Combinable) -> Exits:
     """Set the due times to an expression. That ends the hold of any row that is held."""
     # The position comes first because MySQL assigns from left to right.
     changes = {"groupPosition": line.rescheduled(due_at), "scheduledAt": due_at}
-    rows = _rows(store, refs)
-    if expiring := [row.id for row in rows if row.expiresAt is not None]:
+    if expiring := [row.id for row in rows if row.expires_at is not None]:
         refuse_past_expiry(store.rows.filter(pk__in=expiring), due_at)
-    held = {row.id for row in rows if row.scheduledAt is None}
-    return _ending_holds(refs, _trails(store, [ref for ref in refs if ref.id in held]), changes)
+    return _ending_holds(rows, _trails(store, _held(rows)), changes)
 
 
-def cancel(store: Store, refs: Sequence[RowRef]) -> Exits:
+def cancel(store: Store, rows: Sequence[LockedRow]) -> Exits:
     """Cancel the rows, and note in its trail any due time that a row's archived copy would lose.
 
     The archive keeps only the first due time. No note is needed if both times have passed.
     """
     if is_celery(store.kind):
-        return _revoke(store, refs)
-    rows, now = _rows(store, refs), clock.now_ms()
-    held = {row.id for row in rows if row.scheduledAt is None}
-    trails = _trails(store, [ref for ref in refs if ref.id in held])
+        return _revoke(store, rows)
+    trails, now = _trails(store, _held(rows)), clock.now_ms()
     moved = {
         row.id: due_at
         for row in rows
-        if (due_at := row.due_at(trails.get(row.id), now)) != row.scheduledAtInitially
-        and max(due_at, row.scheduledAtInitially) > now
+        if (due_at := _due_at(row, trails.get(row.id), now)) != row.first_due_at
+        and max(due_at, row.first_due_at) > now
     }
-    if some := [ref for ref in refs if ref.id in moved]:
+    if some := [row for row in rows if row.id in moved]:
         noted = _noted(_trails(store, some), trail.CANCELLED, moved)
         store.table.update(store.kind, some, {"trail": noted})
-    return dict.fromkeys(refs, Removal.CANCELLED)
+    return dict.fromkeys(rows, Removal.CANCELLED)
 
 
-def _revoke(store: Store, refs: Sequence[RowRef]) -> Exits:
+def _revoke(store: Store, rows: Sequence[LockedRow]) -> Exits:
     """Mark Celery's tasks and make them due. Only its worker can settle their results and chords.
 
     A task that a worker holds keeps its lease, or it could both run and be discarded.
     """
-    marks = PerRow({ref.id: json.dumps({"revoked": ref.id}) for ref in refs})
-    leased = {row.id for row in _rows(store, refs) if row.lockUuid}
-    store.table.update(store.kind, [ref for ref in refs if ref.id in leased], {"headers": marks})
-    waiting = [ref for ref in refs if ref.id not in leased]
+    marks = PerRow({row.id: json.dumps({"revoked": row.id}) for row in rows})
+    store.table.update(store.kind, [row for row in rows if row.lease_token], {"headers": marks})
+    waiting = [row for row in rows if not row.lease_token]
     return dict.fromkeys(waiting, Changed({"headers": marks, "scheduledAt": clock.now_ms()}))
 
 
@@ -125,13 +101,25 @@ def is_revoked(id: int, headers: str | None) -> bool:
     return headers is not None and json.loads(headers).get("revoked") == id
 
 
-def _rows(store: Store, refs: Sequence[RowRef]) -> list[_Row]:
-    found = store.table.select(store.kind, refs, store.table.listed(_Row._fields))
-    return list(map(_Row._make, found))
+def _held(rows: Sequence[LockedRow]) -> list[LockedRow]:
+    return [row for row in rows if row.scheduled_at is None]
 
 
-def _trails(store: Store, refs: Sequence[RowRef]) -> dict[Any, object]:
-    stored = store.table.read(store.kind, refs, "trail") if refs else {}
+def _due_at(row: LockedRow, trail_: object, now: int) -> int:
+    """The time to restore later. A leased or blocked row goes back among those that are due.
+
+    A blocked row must not be restored as blocked: what it waits for may end meanwhile.
+    """
+    if row.scheduled_at is None:  # a hold by a plain UPDATE has no entry
+        entry = trail.due_time_entry(trail_)
+        return entry["due"] if entry else row.first_due_at
+    if row.scheduled_at == clock.BLOCKED or row.lease_token:
+        return min(row.first_due_at, now)
+    return row.scheduled_at
+
+
+def _trails(store: Store, rows: Sequence[LockedRow]) -> dict[Any, object]:
+    stored = store.table.read(store.kind, rows, "trail") if rows else {}
     return {id: json.loads(text or "null") for id, text in stored.items()}
 
 
@@ -141,7 +129,7 @@ def _noted(trails: Mapping[Any, object], event: str, due_times: Mapping[Any, int
 
 
 def _ending_holds(
-    refs: Sequence[RowRef], trails: Mapping[Any, object], changes: Mapping[str, object]
+    rows: Sequence[LockedRow], trails: Mapping[Any, object], changes: Mapping[str, object]
 ) -> Exits:
     """Leave each trail as it was before the hold."""
     noted = {id: each for id, each in trails.items() if trail.due_time_entry(each)}
@@ -150,4 +138,4 @@ def _ending_holds(
     unnoted, emptied = Changed(changes), Changed({**changes, "trail": None})
     shortened = Changed({**changes, "trail": earlier})
     exits = {id: shortened if each else emptied for id, each in rest.items()}
-    return {ref: exits.get(ref.id, unnoted) for ref in refs}
+    return {row: exits.get(row.id, unnoted) for row in rows}

@@ -18,7 +18,7 @@ from django.db.models import Case, Q, When
 from ..core import clock
 from ..core.validation import MAX_KEY_LENGTH
 from ..db import RowRef, app_models
-from ..db.columns import WORKER_TOKEN, text_refs
+from ..db.columns import WORKER_TOKEN, RawRow, text_refs
 from ..db.queries import earlier_versions
 from ..db.store import Store, bigint
 from ..db.transactions import wake_workers
@@ -45,34 +45,43 @@ def is_workers(token: str | None) -> bool:
 # Taking a row away from its handler
 
 
+_TIMES = ("scheduledAt", "scheduledAtInitially", "expiresAt")
+_LOCKED = ("pKey", "group", "workflow", "lockUuid", "lockOwner", *_TIMES)
+
+
 @dataclass(eq=False)
 class LockedRow(RowRef):
-    """A row that this transaction has locked, with the lease that it had then."""
+    """A row that this transaction has locked, with the lease and the times that it had then."""
 
     lease_token: str | None
-    lease_ends: int | None
+    owner: str | None
+    scheduled_at: int | None
+    first_due_at: int
+    expires_at: int | None
 
 
 def lock(store: Store, refs: Sequence[RowRef], *, wait: bool = True) -> list[LockedRow]:
     """Lock the rows, and return those that were locked as they are now."""
     table = store.table
-    names = ("pKey", "group", "workflow", "lockUuid", "scheduledAt")
-    columns = ", ".join([f"{table.name}.{table.pk}", *map(table.qualified, names)])
-    found = table.select(store.kind, refs, columns, lock="wait" if wait else "skip")
-    return [
-        LockedRow(id, key or table.key_of(id), None, token, ends, group=group, workflow=workflow)
-        for id, key, group, workflow, token, ends in found
-    ]
+    columns = ", ".join([f"{table.name}.{table.pk}", *map(table.qualified, _LOCKED)])
+    return _locked(store, table.select(store.kind, refs, columns, lock="wait" if wait else "skip"))
 
 
-def lock_keys(store: Store, keys: Sequence[str]) -> list[LockedRow]:
+def lock_keys(store: Store, keys: Collection[str]) -> list[LockedRow]:
     """Lock the live rows that have these keys."""
-    found = find(store, keys)
-    locked = lock(store, [found.get(key) or RowRef(None, key, None) for key in keys])
+    found = store.table.find(("id", *_LOCKED), "pKey", sorted(keys), lock=True, pKind=store.kind)
+    locked = _locked(store, found)
     # A row that was deleted while we waited for it may have been inserted anew.
-    missed = find(store, found.keys() - {row.key for row in locked})
-    anew = [key for key, row in missed.items() if row.id != found[key].id]
+    anew = find(store, set(keys) - {row.key for row in locked})
     return locked + lock_keys(store, anew) if anew else locked
+
+
+def _locked(store: Store, found: Iterable[RawRow]) -> list[LockedRow]:
+    key_of = store.table.key_of
+    return [
+        LockedRow(id, key or key_of(id), None, *rest, group=group, workflow=workflow)
+        for id, key, group, workflow, *rest in found
+    ]
 
 
 def find(store: Store, keys: Iterable[str]) -> dict[str, RowRef]:
@@ -89,7 +98,7 @@ def find(store: Store, keys: Iterable[str]) -> dict[str, RowRef]:
 def copy_leases(store: Store, rows: Iterable[LockedRow]) -> None:
     """Keep the keys of those that a worker has claimed. Call it as they lose their leases."""
     running = [row for row in rows if is_workers(row.lease_token)]
-    _insert(store, [(row.key, row.lease_token, row.lease_ends) for row in running])
+    _insert(store, [(row.key, row.lease_token, row.scheduled_at) for row in running])
 
 
 # The worker's side

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import math
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Generic, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from asgiref.sync import sync_to_async
 from django.db import Error
@@ -20,6 +22,7 @@ from ..db.store import Store
 from ..db.transactions import logger
 from ..exceptions import ConfigurationError, WaitInTransaction
 from ..offers import Progress, Result
+from . import keys
 
 if TYPE_CHECKING:
     from ..models import AbstractDelayedMessage
@@ -35,7 +38,7 @@ def read(store: Store, key: str) -> AbstractDelayedMessage | None:
 
 
 def has(store: Store, key: str) -> bool:
-    return store.run(store.with_key(key).exists)
+    return bool(store.run(partial(keys.find, store.require_keys(), [validation.key(key)])))
 
 
 def progress(store: Store, key: str) -> Progress | None:
@@ -103,6 +106,17 @@ class Wait(Generic[R]):
             longest = min(longest * 2, conf.options().POLL_INTERVAL)
 
 
+class _Ending(NamedTuple):
+    """The columns of an archived message that make a `Result`."""
+
+    outcome: Any
+    result: str | None
+    lastError: str | None
+    errorSummary: str | None
+    attemptCount: int
+    finishedAt: int
+
+
 class ResultWait(Wait[Result | None]):
     """Waits until a key is no longer live, and gives its newest outcome."""
 
@@ -124,20 +138,27 @@ class ResultWait(Wait[Result | None]):
         self._is_live = has(store, self.key)
         unrecorded_until = 0 if self._is_live else self._at_most_once_lease()
         self._is_live |= unrecorded_until > clock.now_ms()
-        history = store.related_table(app_models.ArchivedMessage).filter(
-            pKind=store.kind, pKey=self.key
-        )
-        row = None if self._is_live else store.run(history.defer("payload").order_by("id").last)
+        row = None if self._is_live else store.run(self._newest)
         keep_ms = store.spec.keep_ms
         # A dead letter outlives `keep`, and would pass for the newest once a success is pruned.
-        if row is None or (keep_ms and clock.after(-keep_ms) > clock.to_ms(row.finishedAt)):
+        if row is None or (keep_ms and clock.after(-keep_ms) > row.finishedAt):
             return None
-        if unrecorded_until > clock.to_ms(row.finishedAt):  # a later run was lost in a crash
+        if unrecorded_until > row.finishedAt:  # a later run was lost in a crash
             return None
-        error = row.lastError if row.outcome == "failed" else None
-        why_not_stored = row.errorSummary if row.outcome == "succeeded" else None
-        facts = row.result, error, row.attemptCount, row.finishedAt, why_not_stored
-        return Result(self.key, row.outcome, *facts)
+        return Result(
+            self.key,
+            row.outcome,
+            json.loads(row.result or "null"),
+            row.lastError if row.outcome == "failed" else None,
+            row.attemptCount,
+            clock.to_datetime(row.finishedAt),
+            row.errorSummary if row.outcome == "succeeded" else None,
+        )
+
+    def _newest(self) -> _Ending | None:
+        archive = self.store.related_sql(app_models.ArchivedMessage)
+        found = archive.newest(_Ending._fields, pKind=self.store.kind, pKey=self.key)
+        return None if found is None else _Ending._make(found)
 
     def _at_most_once_lease(self) -> int:
         """When the lease of a run ends that has left the queue and has no outcome yet, or 0."""

@@ -12,7 +12,7 @@ from ..core.utils import alters_data, async_twin
 from ..db.store import Store
 from ..envelope import Envelope, Envelopes
 from ..lifecycle import consume, lookup
-from ..lifecycle.bulk import cancel
+from ..lifecycle.bulk import cancel_key
 from ..lifecycle.consume import Poll, PollOptions, claim_key, first, move
 from ..lifecycle.deleting import drop
 from ..lifecycle.limits import is_paused, set_paused
@@ -143,7 +143,7 @@ class MessageManager(_DeclaredMethods[M], _QuerySetMethods[M]):
     @alters_data
     def cancel(self, queue: QueueRef, key: str) -> bool:
         """Archive a message and its descendants, and interrupt their handlers."""
-        return cancel(self._store(queue).with_key(key))
+        return cancel_key(self._store(queue), key)
 
     @alters_data
     def send_event(self, queue: QueueRef, key: str, event: str, payload: Any = None) -> bool:

@@ -37,9 +37,14 @@ def in_transaction(connection: BaseDatabaseWrapper) -> bool:
     return not connection.autocommit
 
 
+def in_our_transaction(connection: BaseDatabaseWrapper) -> bool:
+    """Whether `SqlWriter.transaction` has begun the open transaction."""
+    return connection in _in_our_transaction
+
+
 def in_callers_transaction(connection: BaseDatabaseWrapper) -> bool:
     """Whether the open transaction is the project's, as in a view, and so may hold locks long."""
-    is_ours = connection in _in_our_transaction or any(blocks_from_testcase(connection))
+    is_ours = in_our_transaction(connection) or any(blocks_from_testcase(connection))
     return in_transaction(connection) and not is_ours
 
 

@@ -1,7 +1,7 @@
 """Reading and writing given rows. A row that no longer has its `RowRef`'s token is left out."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, cast
 
@@ -97,6 +97,16 @@ class Table(SqlWriter):
         sql = f"SELECT {columns} FROM {self.name} WHERE {matches}"
         return sql + self._locking("wait" if lock else None), [*params, *same.values()]
 
+    def newest(self, columns: Sequence[str], **same: object) -> RawRow | None:
+        """The row with the highest id among those that have these values."""
+        matches = " AND ".join([f"{self.column[name]} = %s" for name in same])
+        # Adding 0 keeps a planner from walking the primary key in search of a match.
+        sql = (
+            f"SELECT {self.listed(columns)} FROM {self.name} "
+            f"WHERE {matches} ORDER BY {self.pk} + 0 DESC LIMIT 1"
+        )
+        return next(iter(self.fetch(sql, list(same.values()))), None)
+
     def insert(self, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         for part in chunks(rows, self.rows_per_write, _text_bytes):
             source, params = self.values_of(columns, part)
@@ -165,18 +175,27 @@ class Table(SqlWriter):
         wait: bool = True,
     ) -> set[Id]:
         """Move rows to the `archive` table, with `changes`."""
-        names = [field.name for field in archive._meta.concrete_fields if not field.primary_key]
-        shared = [name for name in names if name in self.shape.column_names]
+        into = self._copying(archive, tuple(changes))
 
         def copy(part: Sequence[RowRef]) -> Sql:
-            changed, params = self._values(archive, changes, part)
-            values = {name: self.column[name] for name in shared if name not in changed} | changed
-            return (
-                f"INSERT INTO {self.quote(archive._meta.db_table)} "
-                f"({', '.join(map(self.quote, values))}) SELECT {', '.join(values.values())}"
-            ), params
+            values, params = self._values(archive, changes, part)
+            return ", ".join([into, *values.values()]), params
 
         return self._in_parts(refs, changes, wait, lambda p: self._move(kind, p, copy, wait))
+
+    @cached_property
+    def _copying(self) -> Callable[[type[Model], tuple[str, ...]], str]:
+        @cache
+        def sql(archive: type[Model], changed: tuple[str, ...]) -> str:
+            """An INSERT into the archive, up to the values of the `changed` columns."""
+            names = [each.name for each in archive._meta.concrete_fields if not each.primary_key]
+            kept = [name for name in names if name in self.shape.column_names - set(changed)]
+            return (
+                f"INSERT INTO {self.quote(archive._meta.db_table)} "
+                f"({', '.join(map(self.quote, [*kept, *changed]))}) SELECT {self.listed(kept)}"
+            )
+
+        return sql
 
     def analyse(self) -> None:
         """Bring the statistics up to date, on a database whose planner depends on them."""
