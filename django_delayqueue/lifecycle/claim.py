@@ -7,7 +7,7 @@ lock. Afterwards, the messages that must not be delivered are sorted out.
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.db.models import Q
 from django.db.models.functions import Greatest
@@ -17,6 +17,7 @@ from ..core.spec import QueueSpec
 from ..db import ClaimQuery, NextDue, app_models
 from ..db.store import Store, bigint
 from ..exceptions import Cause, TooManyLapses
+from ..groups import followers as group_followers
 from ..groups.claiming import GroupClaim, with_expiry
 from ..groups.turns import Demand
 from . import announce, keys, limits
@@ -25,12 +26,28 @@ from .finish import Emit, emit_on_commit, finish
 from .lease import Lease
 
 
+class LaneSize(NamedTuple):
+    """How many messages a worker can run one after another in each place, and how many in all."""
+
+    each: int = 1
+    total: int = 0
+
+    def followers(self, leaders: int) -> int:
+        """How many may come after each of so many leaders."""
+        return max(min(self.each, self.total // leaders) - 1, 0) if leaders else 0
+
+
+NO_LANES = LaneSize()
+
+
 @dataclass
 class Claimed:
     """What one claim came to."""
 
     leases: list[Lease]
     """To be delivered, in order."""
+    followers: dict[Lease, list[Lease]] = field(default_factory=dict)
+    """For some of those, the messages that are to run after it, in its place."""
     discarded: Exits = field(default_factory=dict)
     """Expired, made dead letters, or put off behind an earlier run of their keys."""
     unwanted: list[Lease] = field(default_factory=list)
@@ -65,6 +82,7 @@ def claim_due(
     where: Q | None = None,
     batch: int | None = None,
     ahead: int = 0,
+    lanes: LaneSize = NO_LANES,
     wait: bool = True,
     payloads: bool = True,
     alone: bool = True,
@@ -76,6 +94,7 @@ def claim_due(
     batch          The handler's batch size. It then gets runs of an ordered or debounced group's
                    messages, where any other consumer gets one message of the group.
     ahead          How many of the `limit` will have to wait for a thread.
+    lanes          Allows for followers, beyond the `limit`. Not for a batch, a debounce or a rate.
     wait           If False, wait neither for a locked row nor for another consumer's claim.
     payloads       If False, payloads are not read with the claim.
     alone          If False, the consumer has other work, which a suspect must not crash.
@@ -100,19 +119,24 @@ def claim_due(
         }
 
     if not spec.is_limited and spec.groups is None:
+        query = query._replace(limit=limit * (1 + lanes.followers(limit)))
         with store.table.atomic_if(len(due) > 1):
             rows = _take(store, due, query, stamp())
         leases = [Lease(store, token, owner, row) for row in rows]
-        return _sort_out(store, leases, alone, lapsed_before, wait, emit)
+        return _deal(_sort_out(store, leases, alone, lapsed_before, wait, emit), limit)
     with store.table.transaction(idle_ms=min(lease_ms, store.table.idle_ms)):
         if not limits.lock(store, wait=wait):
             return Claimed([], was_limited=True, was_locked_out=True)
         allowed = limits.available(store, limit, ahead=ahead, lapsed_before=lapsed_before)
+        # A group's place can only be passed on within the group.
+        has_group_lanes = spec.groups is not None and spec.groups.has_places
+        more = 0 if has_group_lanes else allowed * lanes.followers(allowed)
         by_group = None
         if spec.groups is None:
-            rows = _take(store, due, query._replace(limit=allowed), stamp())
+            rows = _take(store, due, query._replace(limit=allowed + more), stamp())
         else:
-            by_group = GroupClaim(store, spec.groups, Demand(batch, limit, allowed), stamp())
+            demand = Demand(batch, limit + more, allowed + more)
+            by_group = GroupClaim(store, spec.groups, demand, stamp())
             by_group.take(fronts, query)
             rows = by_group.rows
         leases = [Lease(store, token, owner, row) for row in rows]
@@ -120,12 +144,18 @@ def claim_due(
         if by_group is not None:
             by_group.count_only({lease.id for lease in claimed.leases})
             claimed.has_changed = by_group.has_changed
+        if not has_group_lanes:
+            _deal(claimed, allowed)
+        elif not claimed.met_suspect and (each := lanes.followers(len(claimed.leases))):
+            claimed.followers = group_followers.take(
+                store, claimed.leases, each, stamp(), lapsed_before
+            )
         if spec.rate_limit is not None and len(claimed.leases) > limit - ahead:
             claimed.start_by = clock.after(spec.rate_limit.ahead_ms)
         start_by = claimed.start_by or clock.now_ms()
         limits.take(store, claimed.leases, clock.after(lease_ms), start_by=start_by)
     emit_on_commit(store, claimed.discarded, emit)
-    claimed.was_limited = len(rows) == allowed < limit and (
+    claimed.was_limited = len(rows) >= allowed < limit and (
         where is None or store.rows.filter(where, scheduledAt__lte=now).exists()
     )
     return claimed
@@ -142,6 +172,14 @@ def _take(
             asked = query._replace(priority=priority, since=since, now=clock.now_ms(), limit=left)
             rows += store.dialect.claimer.claim(asked, stamp)
     return rows
+
+
+def _deal(claimed: Claimed, places: int) -> Claimed:
+    """Deal out the messages for which there is no place, as followers of those that have one."""
+    if rest := claimed.leases[places:]:
+        claimed.leases = claimed.leases[:places]
+        claimed.followers = {lease: rest[n::places] for n, lease in enumerate(claimed.leases)}
+    return claimed
 
 
 def _sort_out(

@@ -13,7 +13,7 @@ from ..db.transactions import after_commit
 from ..groups import exits as group_exits
 from ..steps import exits as step_exits
 from . import announce, handler_context, keys, limits, writes
-from .exits import Changed, Exits, Removal
+from .exits import Changed, Exits, Removal, is_dead_letter
 
 Emit = Callable[[Exits], None] | None
 """What is told of exits after their commit, to log them and send signals."""
@@ -42,8 +42,9 @@ def finish(
     runs_are_over  No handler is still at work on any of the rows, so none has to keep its key.
     """
     batches = {} if written else writes.batches(exits)
-    leaving = [] if written else _leaving(store, exits)
-    in_groups, in_steps = group_exits.applies_to(store, exits), step_exits.applies_to(store, exits)
+    leaving = [] if written else _leaving(store, exits, runs_are_over)
+    in_groups = group_exits.applies_to(store, exits) and not _are_within_lanes(exits)
+    in_steps = step_exits.applies_to(store, exits)
     is_reacting = (in_groups or in_steps) and bool(batches or written or leaving)
     may_run = not (written or runs_are_over) and any(map(_may_be_running, exits))
     with store.table.atomic_if(len(batches) + bool(leaving) > 1 or is_reacting or may_run):
@@ -62,8 +63,8 @@ def finish(
         if in_steps and stored:
             step_exits.react(store, stored, finish)
         limits.free(store, leaving)
-        if store.spec.groups is not None and len(leaving) < len(exits):
-            group_exits.keep_places(store, list(stored.keys() - leaving))
+        if in_groups and len(leaving) < len(exits):
+            limits.keep(store, stored.keys() - leaving)
     emit_on_commit(store, stored, emit)
     return stored
 
@@ -88,7 +89,7 @@ def _committed(store: Store, stored: Exits, emit: Callable[[Exits], None]) -> No
     emit(stored)
 
 
-def _leaving(store: Store, exits: Exits) -> list[RowRef]:
+def _leaving(store: Store, exits: Exits, runs_are_over: bool) -> list[RowRef]:
     """The rows whose places under a limit are free now. A running handler keeps its own."""
     if not store.spec.has_places:
         return []
@@ -97,7 +98,13 @@ def _leaving(store: Store, exits: Exits) -> list[RowRef]:
         row
         for row, exit in exits.items()
         if row.token is not None and row not in running and exit is not Removal.STARTED
+        if limits.has_place(row) and (runs_are_over or not keys.is_workers(row.token))
     ]
+
+
+def _are_within_lanes(exits: Exits) -> bool:
+    """Whether their groups need not hear of these exits, since other messages have their places."""
+    return not any(limits.has_place(row) or is_dead_letter(exit) for row, exit in exits.items())
 
 
 def _may_be_running(row: RowRef) -> bool:

@@ -48,6 +48,12 @@ class Lease(RowRef):
 
     # The rest default on the class, so that a plain message pays nothing for them.
 
+    # Set if it shares a place under a limit with the rest of a lane. See `worker/lanes.py`.
+    leader: Lease | None = None
+    """The first of its lane, after which the place is named."""
+    has_place = True
+    """Whether its exit frees the place: not before its turn, nor once it has passed it on."""
+
     # Set as the run starts.
     payload: Any = None
     """Decoded by `open`."""

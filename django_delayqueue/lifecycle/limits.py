@@ -4,7 +4,7 @@ Both limits are counted in `Permit` rows: one for each running message's place, 
 starts of each moment. A permit expires with its lease, so a dead consumer's places free themselves.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from django.db.models import F, Q, QuerySet
@@ -16,6 +16,7 @@ from ..db.store import Store
 from ..db.transactions import wake_workers
 from ..groups import exits as group_exits
 from ..groups import permits as group_permits
+from .lease import Lease
 
 
 def ensure_state(store: Store) -> None:
@@ -73,16 +74,29 @@ def take(store: Store, holders: Sequence[RowRef], until: int, *, start_by: int) 
 
 def extend(store: Store, holders: Sequence[RowRef], until: int, *, wait: bool = True) -> set[Any]:
     """Keep the places `until` a time. Returns the ids of those whose group places were missed."""
-    if store.spec.concurrency is not None and holders:
-        _held_by(store, holders).update(expiresAt=until)
-    return group_permits.extend_places(store, holders, until, wait=wait)
+    leaders = list(set(map(_leader, holders))) if store.spec.has_places else []
+    if store.spec.concurrency is not None and leaders:
+        _held_by(store, leaders).update(expiresAt=until)
+    missed = group_permits.extend_places(store, leaders, until, wait=wait)
+    return {holder.id for holder in holders if _leader(holder).id in missed} if missed else missed
 
 
 def free(store: Store, holders: Sequence[RowRef]) -> None:
     """End the places of these messages, and let their groups go on."""
-    if store.spec.concurrency is not None and holders:
-        _held_by(store, holders).delete()
-    group_exits.free_places(store, holders)
+    leaders = list(map(_leader, holders))
+    if store.spec.concurrency is not None and leaders:
+        _held_by(store, leaders).delete()
+    group_exits.free_places(store, leaders)
+
+
+def keep(store: Store, holders: Iterable[RowRef]) -> None:
+    """See to the places of messages that leave while their handlers still run."""
+    group_exits.keep_places(store, [_leader(each) for each in holders if has_place(each)])
+
+
+def has_place(row: RowRef) -> bool:
+    """False if another message of its lane has the place."""
+    return not isinstance(row, Lease) or row.has_place
 
 
 def next_expiry(store: Store) -> int | None:
@@ -137,6 +151,10 @@ def _permits(store: Store) -> QuerySet[Any]:
 
 def _held_by(store: Store, holders: Sequence[RowRef]) -> QuerySet[Any]:
     return _permits(store).filter(holder__in=[_holder(holder) for holder in holders])
+
+
+def _leader(row: RowRef) -> RowRef:
+    return (row.leader or row) if isinstance(row, Lease) else row
 
 
 def _holder(holder: RowRef) -> str:

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
@@ -16,9 +16,11 @@ from ..db.transactions import close_if_broken
 from ..lifecycle import announce
 from ..lifecycle.claim import let_lapse
 from ..lifecycle.exits import NO_RESULT, Exits, Results, Succeeded
+from ..lifecycle.lease import Lease
 from .connections import ThreadConnections
 from .deadlines import Deadlines
 from .jobs import WATCH_EVERY, Job, LeasedJobs, interrupt_lost_jobs, renew_jobs
+from .lanes import Lanes
 from .log import ErrorBackoff, logger
 from .poller import QueuePoller
 from .results import complete
@@ -47,6 +49,7 @@ class Completer:
         self, emit: Callable[[Exits], None], ring: Callable[[], None], deadlines: Deadlines
     ) -> None:
         self.jobs = LeasedJobs()
+        self.lanes = Lanes(self.give_back)
         self.thread = threading.Thread(target=self._run, name="delayqueue-completer", daemon=True)
         self.turned_at = time.monotonic()
         """When the last round of renewals began."""
@@ -61,6 +64,8 @@ class Completer:
         """Abandoned jobs whose results are stored. They keep their keys and their places."""
         self._has_stored_all = self._lets_go = False
         self._news = threading.Event()
+        self._hurry = threading.Event()
+        """Set when other messages wait for an ack, which should then not wait to fill a batch."""
         self._closing = False
         self._unreachable: set[str] = set()
         """The databases whose connection has been lost in this round."""
@@ -77,7 +82,12 @@ class Completer:
             job.has_returned = True
         else:
             job.to_store = results or dict.fromkeys(job.leases, NO_RESULT) | job.results
+            if job.lane:
+                self.lanes.pass_on(job, job.lane)
             self._done.append(job)
+            is_awaited = job.holds_up_since if job.successor else job.poller.is_urgent
+            if is_awaited and not self._hurry.is_set():
+                self._hurry.set()
         if not self._news.is_set():
             self._news.set()
 
@@ -145,9 +155,10 @@ class Completer:
         until_renewal = self.turned_at + self._tick - time.monotonic()
         self._news.wait(min(LOCKED_RETRY, until_renewal) if self._unstored else until_renewal)
         few = 0 < len(self._done) < conf.options().MAX_BATCH_SIZE // 2
-        if few and not self._closing and not self._done[0].poller.is_urgent:
-            time.sleep(LINGER)
+        if few and not self._closing:
+            self._hurry.wait(LINGER)
         self._news.clear()
+        self._hurry.clear()
         self._unstored |= dict.fromkeys([self._done.popleft() for _ in range(len(self._done))])
         for job in [job for job in self._stuck if job.has_returned]:
             self._stuck.remove(job)
@@ -177,7 +188,8 @@ class Completer:
         for poller, jobs in grouped(self._unstored, _poller_of).items():
             if time.monotonic() >= max(poller.ack_errors.retry_at, poller.database_errors.retry_at):
                 self._try(poller, poller.ack_errors, partial(self._store_or_drop, poller, jobs))
-                self._ring()
+                if not all(job.holds_up_since for job in jobs):
+                    self._ring()
 
     def _try(self, poller: QueuePoller, errors: ErrorBackoff, work: Callable[[], None]) -> bool:
         """Do some work for a queue, and return whether it worked.
@@ -214,7 +226,7 @@ class Completer:
                 return
             logger.exception("Could not store the end of %r. It will run again.", jobs[0].leases)
             poller.ack_errors.failed(error)
-            self._forget(jobs)
+            self._forget(jobs, acked=())
 
     def _store(self, poller: QueuePoller, jobs: list[Job]) -> None:
         """Store these jobs' results. One with a locked row stays, to be tried again."""
@@ -227,7 +239,8 @@ class Completer:
                 results |= job.to_store
         completed = complete(poller.store, results, wait=False, emit=self._emit)
         is_due_again = not set(map(type, completed.stored.values())) <= {Succeeded}
-        if is_due_again or poller.is_urgent or completed.lost:
+        has_made_room = poller.is_urgent and not all(job.successor for job in jobs)
+        if is_due_again or has_made_room or completed.lost:
             poller.wake()
         again = {lease: results[lease] for lease in completed.locked}
         if again := again | dict.fromkeys(completed.unreleased, NO_RESULT):
@@ -235,7 +248,7 @@ class Completer:
                 job.leases = [lease for lease in job.leases if lease in again]
                 job.to_store = {lease: again[lease] for lease in job.leases}
             jobs = [job for job in jobs if not job.leases]
-        self._forget(jobs)
+        self._forget(jobs, completed.stored)
 
     def _store_stuck(self, job: Job) -> None:
         """Store the result of a job whose handler has not returned, and go on renewing it."""
@@ -246,12 +259,13 @@ class Completer:
             self._stuck.add(job)
             self._unstored.pop(job, None)
 
-    def _forget(self, jobs: list[Job]) -> None:
+    def _forget(self, jobs: list[Job], acked: Container[Lease]) -> None:
         for job in jobs:
             self._unstored.pop(job, None)
             if job.error is not None and not job.is_abandoned:
                 job.drop_errors()
         self.jobs.remove(jobs)
+        self.lanes.go_on(jobs, acked)
 
 
 @dataclass(eq=False)

@@ -93,7 +93,7 @@ class Dispatcher:
 
     def sleep_time(self) -> float:
         """Return the seconds until the next round. A full pool is asked to ring sooner."""
-        wake_at = math.inf
+        wake_at = self._completer.lanes.stale_at
         for pool, turns in self._turns.items():
             pool.awaited = True  # before the test, or a thread that finishes now would not ring
             pool.awaited = is_full = not pool.is_hungry
@@ -113,6 +113,7 @@ class Dispatcher:
 
     def _give_back_stale_jobs(self) -> None:
         """Release the jobs that have waited too long for a thread, so another worker can try."""
+        self._completer.lanes.cut_stale()
         for pool in self._turns:
             if _stale_at(pool) <= time.monotonic():
                 self._completer.give_back(pool.take_back())
@@ -250,10 +251,12 @@ class Dispatcher:
         taken = self._completer.jobs.matching(
             lambda job: job.poller.pool is poller.pool and job.poller.store.queue.name == name
         )
-        return poller.most_threads - len(taken)
+        lanes = {id(job if job.lane is None else job.lane) for job in taken}  # each counts once
+        return poller.most_threads - len(lanes)
 
     def _claim(self, poller: QueuePoller, limit: int, idle: int) -> Claimed:
         store, handler = poller.store, poller.executor.handler
+        lanes = poller.lane_size()
         with poller.takeover.attempt():
             return claim_due(
                 store,
@@ -265,6 +268,7 @@ class Dispatcher:
                 where=handler.where,
                 batch=handler.batch,
                 ahead=max(limit - max(idle, 0) * poller.job_size, 0),
+                lanes=lanes._replace(total=min(lanes.total, self.allowance or lanes.total)),
                 wait=False,
                 alone=store.spec.isolated or not self._completer.jobs,
                 lapsed_before=poller.takeover.lapsed_before(poller.lease_ms),
@@ -284,10 +288,12 @@ class Dispatcher:
             self._completer.give_back(jobs)
 
     def _start(self, poller: QueuePoller, jobs: list[Job]) -> None:
-        self._completer.jobs.add(jobs)  # from here on, their leases are renewed
+        with_followers = jobs + [follower for job in jobs if job.lane for follower in job.lane]
+        self._completer.jobs.add(with_followers)  # from here on, their leases are renewed
+        self._completer.lanes.open(jobs)
         self.claimed_from.add(poller.store.queue.name)
         if self.allowance is not None:
-            self.allowance -= sum(len(job.leases) for job in jobs)
+            self.allowance -= sum(len(job.leases) for job in with_followers)
         self._watchdog.before_start(poller.store.spec)
         if self.is_stopping:
             self._completer.give_back(jobs)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -31,6 +32,12 @@ class Job(Run):
     renew_at: float
     to_store: Results = field(init=False)
     """Set when it is handed to the completer."""
+    lane: "deque[Job] | None" = field(default=None, repr=False)
+    """The jobs that have yet to follow in its place. They all share this one."""
+    successor: "Job | None" = field(default=None, repr=False)
+    """The one to which it has passed its place."""
+    holds_up_since: float | None = None
+    """Since when that has waited for this one's ack to commit, as it must in an ordered group."""
     is_hung = False
     has_returned = False
     """Whether its handler has gone after all, since it was abandoned."""
@@ -109,14 +116,20 @@ class LeasedJobs:
 
 
 def jobs_of(poller: QueuePoller, claimed: Claimed, asked_at: float) -> list[Job]:
-    """Divide what a claim took into jobs. `asked_at` is when the claim began."""
+    """Divide what a claim took into jobs, with their lanes. `asked_at` is when it began."""
     now, leases = time.monotonic(), claimed.leases
     stale_at = min(now + PATIENCE, latest_start(poller, asked_at))
     if claimed.start_by is not None:
         stale_at = min(stale_at, now + (claimed.start_by - clock.now_ms()) / 1000)
     renew_at = asked_at + poller.lease_ms / 3000
     parts = split(poller.store.spec, leases, 1 if claimed.met_suspect else poller.job_size)
-    return [Job(part, {}, poller, stale_at, renew_at) for part in parts]
+    jobs = [Job(part, {}, poller, stale_at, renew_at) for part in parts]
+    for job in jobs if claimed.followers else ():
+        job.lane = lane = deque[Job]()
+        for lease in claimed.followers.get(job.leases[0], ()):
+            lease.leader, lease.has_place = job.leases[0], False
+            lane.append(Job([lease], {}, poller, stale_at, renew_at, lane))
+    return jobs
 
 
 def unwanted_job(poller: QueuePoller, claimed: Claimed, asked_at: float) -> Job:

@@ -14,11 +14,12 @@ from heapq import heappop, heappush
 from typing import TYPE_CHECKING
 
 from ..core import clock, conf
+from ..core.registry import Handler
 from ..core.spec import QueueSpec
 from ..core.utils import grouped
 from ..db import NextDue
 from ..db.store import Store
-from ..lifecycle.claim import Claimed
+from ..lifecycle.claim import NO_LANES, Claimed, LaneSize
 from .exactly_once import KeepAlive, executor_for
 from .log import ErrorBackoff
 from .takeover import Takeover
@@ -31,6 +32,11 @@ if TYPE_CHECKING:
 TURN = 0.05
 # Claiming ahead grows by this factor, because a few quick messages say little about the next.
 GROWTH = 64
+# A lane holds this many seconds of work.
+LANE = 0.1
+# Lanes begin once this many jobs have run with none given back, and each further job allows for
+# this many followers. So a queue whose lanes keep ending early claims little in vain.
+LANE_TRIAL, LANE_GROWTH = 3, 8
 # About what the worker spends on a message outside its handler, in seconds.
 OVERHEAD = 0.00003
 # A queue that has run empty rests for this many seconds, and then twice as long each time.
@@ -62,6 +68,9 @@ class QueuePoller:
         self._starts_at_once = has_group_rate or self.most_threads is not None
         """Whether each message has to start as soon as it is claimed."""
         self.is_limited = spec.is_limited or self._starts_at_once
+        self._has_lanes = _gains_from_lanes(spec, self.executor.handler, self.most_threads)
+        self.is_urgent = True
+        """Whether the next claim waits for an ack."""
 
         # When to look at it
         self.look_at = 0.0
@@ -151,6 +160,10 @@ class QueuePoller:
         jobs = self.pace.jobs_ahead()
         return 0 if self._starts_at_once or self.expects_suspect else jobs
 
+    def lane_size(self) -> LaneSize:
+        """Return how many messages may share each place. Call it after `jobs_ahead`."""
+        return self.pace.lane_size() if self._has_lanes and not self.expects_suspect else NO_LANES
+
     def note_claim(self, claimed: Claimed, took: float, *, is_in_full_flow: bool) -> None:
         """Remember what a claim found, and move `next_due` past the messages that it took."""
         self.pace.note_claim(len(claimed.leases), took)
@@ -158,6 +171,7 @@ class QueuePoller:
             self.takeover.wrote()
         self.was_limited = claimed.was_limited and self.executor.handler.where is None
         self.expects_suspect, self._is_in_full_flow = claimed.met_suspect, is_in_full_flow
+        self.is_urgent = bool(claimed.followers) or self._waits_for_acks()
         now = time.monotonic()
         if now > self._locked_out_at + LOCK_MEMORY:
             self._locked_out_since = now
@@ -175,13 +189,18 @@ class QueuePoller:
         is_recent = time.monotonic() < self._locked_out_at + LOCK_MEMORY
         return self._locked_out_at - self._locked_out_since if is_recent else 0
 
-    @property
-    def is_urgent(self) -> bool:
-        """Whether the next claim waits for an ack, which should then not wait to fill a batch."""
+    def _waits_for_acks(self) -> bool:
         spec = self.store.spec
         lacks_places = spec.concurrency is not None and not self._is_in_full_flow
         has_group_places = spec.groups is not None and spec.groups.has_places
         return self._starts_at_once or self.expects_suspect or lacks_places or has_group_places
+
+
+def _gains_from_lanes(spec: QueueSpec, handler: Handler, most_threads: int | None) -> bool:
+    """Whether messages are taken one for each place, and may start whenever a place is free."""
+    is_paced = spec.rate is not None or (spec.groups is not None and spec.groups.is_paced)
+    takes_any_one = handler.batch is None and handler.where is None
+    return (spec.has_places or most_threads is not None) and takes_any_one and not is_paced
 
 
 def share_tables(pollers: Sequence[QueuePoller]) -> None:
@@ -208,12 +227,14 @@ class Pace:
         self.jobs_in_a_turn = 0
         """The most that `jobs_ahead` would grow to at the present pace."""
         self._claim_took = 0.0
+        self._between_jobs = OVERHEAD
+        """The seconds that a lane spends between two handlers."""
         self.forget()
 
     def forget(self) -> None:
         """Take the jobs to be slow again, until some more have run."""
         self._seconds_per_job, self._last_claimed = math.inf, 0
-        self._busy, self._runs = 0.0, 0
+        self._busy, self._runs, self._streak = 0.0, 0, 0
 
     def ran(self, seconds: float) -> None:
         """Note how long a job took. The handlers' threads call this."""
@@ -221,6 +242,10 @@ class Pace:
         self._runs += 1
         if self.run_times is not None:
             self.run_times.append(seconds)
+
+    def waited(self, seconds: float) -> None:
+        """Note how long a lane of an ordered group waited for an ack."""
+        self._between_jobs += (min(seconds, LANE / 4) - self._between_jobs) / 8
 
     def note_claim(self, messages: int, took: float) -> None:
         self._last_claimed = math.ceil(messages / self._job_size) or self._last_claimed
@@ -231,12 +256,19 @@ class Pace:
         busy, runs = self._busy, self._runs
         if runs:
             self._seconds_per_job, self._busy, self._runs = max(busy / runs, 1e-6), 0.0, 0
+            self._streak += runs
         width = self._pool.width
         jobs = min(int(width * TURN / self._seconds_per_job), self._most_within_limits())
         if jobs <= width:
             return 0
         self.jobs_in_a_turn = min(jobs, max(conf.options().MAX_BATCH_SIZE // self._job_size, 1))
         return min(self.jobs_in_a_turn, GROWTH * max(self._last_claimed, width))
+
+    def lane_size(self) -> LaneSize:
+        seconds, proven = self._seconds_per_job, LANE_GROWTH * (self._streak - LANE_TRIAL)
+        each = min(int(LANE / (seconds + self._between_jobs)), proven)
+        total = min(int(self._pool.width * LANE / seconds), conf.options().MAX_BATCH_SIZE)
+        return LaneSize(each, total)
 
     def _most_within_limits(self) -> int:
         most = sys.maxsize

@@ -366,6 +366,7 @@ class Worker:
         """Give back, wait, interrupt and abandon, in that order. Return whether all was stored."""
         if self._exit is not ExitStatus.DONE or not self._is_quiet():
             logger.info("Worker %s is stopping.", self._heartbeat.name)
+        self._completer.lanes.close()
         for pool in (*self._pools, self._isolated):
             self._completer.give_back(pool.take_back())
         self._isolated.run_down()

@@ -75,6 +75,10 @@ class Pool(Generic[W]):
     def submit(self, work: Sequence[W]) -> None:
         raise NotImplementedError
 
+    def submit_next(self, work: W) -> None:
+        """Submit the successor of a piece that has ended. Only `on_done` may call this."""
+        self.submit([work])
+
     def take_back(self) -> list[W]:
         """Remove and return what has not started."""
         self.low_water = 0
@@ -130,6 +134,9 @@ class ThreadPool(Pool[W]):
                     thread = _Thread(self._work)
                     self._threads.add(thread)
                     thread.start()
+
+    def submit_next(self, work: W) -> None:
+        self.waiting.appendleft(work)  # for the calling thread, so no other has to be woken
 
     def close(self) -> None:
         with self._lock:

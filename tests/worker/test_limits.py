@@ -126,13 +126,18 @@ def claims_by_size():
 
 def test_quick_messages_are_claimed_ahead_within_half_the_places(project, declare):
     # Told apart by their tokens, since two claims may fall in the same millisecond.
-    declare('Queue("jobs", concurrency=40, keep=None).handler(lambda each: each._lease.token)')
+    declare("""
+        @Queue("jobs", concurrency=40, keep=None).handler
+        def handle(message):
+            return None if message._lease.leader else message._lease.token  # which has no place
+    """)
     messages.offer_batch("jobs", map(Offer, range(300)))
 
     assert project.worker("--threads", 1, "--burst").wait() == 0
 
     claims = Counter(ArchivedMessage.objects.values_list("result", flat=True))
     assert claims.total() == 300
+    del claims[None]
     assert 1 < max(claims.values()) <= 20
     assert not Permit.objects.exists()
 
