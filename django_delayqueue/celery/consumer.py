@@ -3,7 +3,6 @@
 Only the pool differs: it hands each job to Celery, and later hears what became of it.
 """
 
-import json
 import math
 import os
 import threading
@@ -19,10 +18,9 @@ from django.db import Error
 from ..core import clock, conf
 from ..core.registry import Handler
 from ..core.utils import grouped
-from ..db import PerRow
 from ..db.store import Store
 from ..exceptions import InvalidPayload
-from ..lifecycle import exits, holds, trail
+from ..lifecycle import exits, holds
 from ..lifecycle.exits import AttemptResult, Exit
 from ..lifecycle.lease import Lease
 from ..worker.completer import LINGER
@@ -34,8 +32,8 @@ from ..worker.threads import Pool
 from .broker import Broker, Raw, task_id_of
 from .courier import Chore
 
-STARTED = "started"
-"""The event in a row's trail that stands for Celery's early ack."""
+STARTED = {"progress": '{"done": 0, "total": null}'}
+"""What Celery's early ack writes to a row."""
 
 RESTART_PAUSE = 2.0
 
@@ -149,7 +147,7 @@ class Consumer:
         """The worker whose tasks these are. Other programs may consume messages too."""
         self._callbacks: dict[str, Callable[[Raw, Delivery], None]] = {}
         self._workers: dict[Worker, threading.Thread] = {}
-        self._has_changed = self._is_limited = self._is_handing_over = False
+        self._has_changed = self._may_prefetch = self._is_handing_over = False
         self._unmarked: set[Delivery] = set()
         self._marking = Chore("mark Celery's tasks as started", self._mark_starts)
         self._watching = Chore("look for revoked tasks", self._find_revoked)
@@ -197,7 +195,14 @@ class Consumer:
             stores = [Store.of(self._broker.new_queue(name)) for name in names]
             for store in stores:
                 store.queue.handlers.append(Handler(_is_run_by_celery))
-            self._is_limited = any(store.spec.is_limited or store.spec.groups for store in stores)
+            # A prefetched task would use up a limit while it waits. And only in the prefork
+            # pool does it wait where it can still be revoked or given back.
+            self._may_prefetch = bool(
+                (celery := self._celery)
+                and celery.pool.uses_semaphore
+                and not celery.app.conf.get("worker_disable_prefetch")
+                and not any(store.spec.is_limited or store.spec.groups for store in stores)
+            )
             options = WorkerOptions(names, threads=self._width(), grace=math.inf, cron=False)
             worker = Worker(options, self._restart, stores=stores, make_pool=partial(Handoff, self))
             self._workers[worker] = threading.Thread(
@@ -218,13 +223,9 @@ class Consumer:
     def room(self) -> int:
         """How many more messages Celery can take now."""
         room = (self.prefetch_count or conf.options().MAX_BATCH_SIZE) - len(self.unacked)
-        if (celery := self._celery) is not None:
-            # A prefetched task would use up a limit while it waits. And only in the prefork
-            # pool does it wait where it can still be revoked or given back.
-            may_prefetch = celery.pool.uses_semaphore and not self._is_limited
-            if not may_prefetch or celery.app.conf.get("worker_disable_prefetch"):
-                most = celery.max_concurrency or self._width()
-                room = min(room, most - len(state.reserved_requests))
+        if self._celery is not None and not self._may_prefetch:
+            most = self._celery.max_concurrency or self._width()
+            room = min(room, most - len(state.reserved_requests))
         return room - self._is_handing_over
 
     def _width(self) -> int:
@@ -257,8 +258,8 @@ class Consumer:
         return bool(count)
 
     def _is_shutting_down(self) -> bool:
-        statuses = state.should_stop, state.should_terminate
-        return bool(self._celery) and any(type(status) is int for status in statuses)
+        """Celery notes an exit status. In the solo pool it may be long before it acts on that."""
+        return bool(self._celery) and int in (type(state.should_stop), type(state.should_terminate))
 
     def _hand_over(self, pool: Handoff) -> bool:
         try:
@@ -287,7 +288,7 @@ class Consumer:
         self._unmarked.difference_update(self._unmarked.copy() - self.held.copy().keys())
         due = [each for each in self._unmarked.copy() if (each.lease.started_at or 0) <= latest]
         for store, some in _by_store(due):
-            marked = _mark_started(store, [each.lease for each in some])
+            marked = store.table.update(store.kind, [e.lease for e in some], STARTED, wait=False)
             self._unmarked.difference_update(
                 [each for each in some if each.lease.id in marked or each.lease.interruption]
             )
@@ -313,8 +314,9 @@ def _by_store(deliveries: list[Delivery]) -> Collection[tuple[Store, list[Delive
 
 def _open(lease: Lease) -> AttemptResult | None:
     """Decode a message. Return its result instead, if it must not be delivered."""
+    store = lease.store
     try:
-        if lease.row.lapseCount and STARTED in _events(lease):
+        if lease.row.lapseCount and any(store.table.read(store.kind, [lease], "progress").values()):
             return _cut_short()
         if not lease.open():
             return exits.NO_RESULT
@@ -330,24 +332,3 @@ def _open(lease: Lease) -> AttemptResult | None:
 def _cut_short() -> exits.Failed:
     reason = "Its worker stopped while it ran. Without acks_late, a task is not run again."
     return exits.fatal(WorkerLostError(reason))
-
-
-def _trails(store: Store, leases: list[Lease]) -> dict[int, trail.Trail]:
-    texts = store.table.read(store.kind, leases, "trail")
-    return {id: json.loads(text or "[]") for id, text in texts.items()}
-
-
-def _events(lease: Lease) -> list[str]:
-    return [entry["event"] for entry in _trails(lease.store, [lease]).get(lease.id, [])]
-
-
-def _mark_started(store: Store, leases: list[Lease]) -> set[int]:
-    """Return the ids of those that were marked. A locked row is passed over."""
-    trails = _trails(store, leases)
-    marks = {
-        each.id: json.dumps(
-            trail.extended(trails.get(each.id), STARTED, attempt=each.attempt, owner=each.owner)
-        )
-        for each in leases
-    }
-    return store.table.update(store.kind, leases, {"trail": PerRow(marks)}, wait=False)

@@ -31,7 +31,7 @@ def occupy(project, gate):
     wait_until(
         lambda: len(project.records()) == 2 and DelayedMessage.objects.running().count() == 3
     )
-    wait_until(lambda: rows(tasks[0]).get().trail, what="the mark of its start")
+    wait_until(lambda: rows(tasks[0]).get().progress, what="the mark of its start")
     return worker, *tasks
 
 
