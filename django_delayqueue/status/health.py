@@ -3,8 +3,10 @@
 import socket
 from collections.abc import Collection, Iterator
 
-from ..core import clock, registry
-from ..core.kinds import queue_name_of
+from django.conf import settings
+
+from ..core import clock, conf, registry
+from ..core.kinds import is_celery, queue_name_of
 from ..core.utils import grouped
 from ..groups import status
 from ..lifecycle.prune import UNEXPORTED_DAYS, Retention
@@ -15,14 +17,25 @@ from .overview import Overview, QueueStatus
 NAMED_GROUPS = 10
 
 
-def handled_queues() -> list[str]:
-    """The names of the queues that have a handler, which are those to check by default."""
-    return sorted({queue.name for queue in registry.served() if queue.handlers})
+def handled_queues(*, local: bool) -> list[str]:
+    """The names of the queues to check by default: those that have a handler, and Celery's."""
+    names = {queue.name for queue in registry.served() if queue.handlers}
+    return sorted(names | _celerys_queues(local))
+
+
+def _celerys_queues(local: bool) -> set[str]:
+    """Those that its live workers consume. If there are none, its default queue needs one."""
+    if (using := conf.celery_database()) is None:
+        return set()
+    workers = WorkerRecord.objects.db_manager(using or None).alive()
+    workers = workers.filter(host=socket.gethostname()) if local else workers
+    names = {queue_name_of(kind) for worker in workers for kind in worker.kinds if is_celery(kind)}
+    return names or {getattr(settings, "CELERY_TASK_DEFAULT_QUEUE", "celery")}
 
 
 def problems(asked: Collection[str], *, max_age: float, local: bool) -> dict[str, list[str]]:
     """By queue, the problems of those asked for, or else of all. With `local`, of this host."""
-    names = asked or handled_queues()
+    names = asked or handled_queues(local=local)
     # Check the workers first: if a table lock stalls them, reading messages would hang too.
     found = {name: list(_worker_problems(name, local)) for name in names}
     if any(found.values()):
@@ -35,7 +48,11 @@ def problems(asked: Collection[str], *, max_age: float, local: bool) -> dict[str
     if local:
         return found
     for name in () if asked else overview.names:
-        if not overview.whereabouts(name).declared:
+        where = overview.whereabouts(name)
+        waiting = {(kind, location.using) for kind, location in where.occupied if is_celery(kind)}
+        if waiting - where.workers.keys():
+            found[name] = ["no live worker serves it."]
+        elif not where.declared:
             found[name] = list(_left_behind(overview, name, max_age))
     for name, problem in _unexported(asked):
         found.setdefault(name, []).append(problem)
@@ -57,6 +74,8 @@ def _worker_problems(name: str, local: bool) -> Iterator[str]:
 
 
 def _is_polled(name: str) -> bool:
+    if name in _celerys_queues(local=False):
+        return False
     stores = [store for store in inventory.declared_stores() if store.queue.name == name]
     return bool(stores) and all(inventory.is_polled(store.kind, store.using) for store in stores)
 

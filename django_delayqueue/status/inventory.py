@@ -9,7 +9,7 @@ from django.db.models import Model, QuerySet
 
 from .. import db
 from ..core import conf, registry
-from ..core.kinds import queue_name_of
+from ..core.kinds import is_celery, queue_name_of
 from ..db.store import Location, Store
 from ..models import (
     AbstractDelayedMessage,
@@ -43,10 +43,15 @@ class Whereabouts:
     """The kinds and tables that have live messages. `Queued` models are not looked into."""
 
     @property
+    def is_celerys(self) -> bool:
+        """Whether it has Celery's tasks or workers. Celery's settings declare such a queue."""
+        return any(is_celery(kind) for kind, *_ in (*self.stores, *self.once_served))
+
+    @property
     def is_polled(self) -> bool:
         """Whether people or the project's own code take its messages, so it needs no worker."""
         has_handler = any(store.queue.handlers for store in self.stores.values())
-        return self.declared and not has_handler and not self.once_served
+        return self.declared and not (has_handler or self.once_served or self.is_celerys)
 
     def lacks_a_worker(self, store: Store) -> bool:
         """Whether messages in this store would wait for a worker that is not there."""
@@ -121,6 +126,8 @@ def find_queues() -> dict[str, Whereabouts]:
         for state in QueueState.objects.using(using).filter(paused=True):
             found[state.name].paused = True
         _add_workers(found, using)
+    for where in found.values():
+        where.declared |= where.is_celerys
     return dict(sorted(found.items()))
 
 

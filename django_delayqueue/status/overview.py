@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Self
 
 from ..core import clock, registry, validation
-from ..core.kinds import is_celery, template_of
+from ..core.kinds import template_of
 from ..db import NextDue
 from ..db.store import Location, Store, by_table
 from ..groups import blocked, status
@@ -201,8 +201,7 @@ class Condition:
     @property
     def findings(self) -> list[Finding]:
         """The queue's findings, worst first. There is always at least one."""
-        activity, has_celery = self.recent.activity, any(is_celery(s.kind) for s in self.unserved)
-        is_known = self.where.declared or self.where.once_served or has_celery
+        activity, is_known = self.recent.activity, self.where.declared or self.where.once_served
         enough_failures = max(FAILING_ATTEMPTS, FAILING_SHARE * activity.went_out)
         holds = {
             Finding.NO_WORKER if is_known else Finding.UNDECLARED: bool(self.unserved),

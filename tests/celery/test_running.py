@@ -5,7 +5,7 @@ import time
 import pytest
 from celery import chord
 from celery.exceptions import ChordError, TaskRevokedError, TimeLimitExceeded, WorkerLostError
-from django.core.management import call_command
+from django.core.management import CommandError, call_command
 from django.db import connection, transaction
 
 from django_delayqueue import Queue
@@ -197,6 +197,17 @@ def test_queues_can_be_paused_added_and_cancelled(project):
     control("cancel_consumer")
     wait_until(lambda: all("extra" not in each.queues for each in WorkerRecord.objects.all()))
     assert value(add.delay(1, 2)) == 3
+
+
+@pytest.mark.once
+def test_health_finds_a_queue_that_no_worker_consumes(settings):
+    settings.CELERY_BROKER_URL = "delayqueue://"
+    call_command("delayqueue", "health")
+    forgotten = note.apply_async(["forgotten"], queue="forgotten")
+
+    with pytest.raises(CommandError, match="forgotten: no live worker"):
+        call_command("delayqueue", "health")
+    rows(forgotten).delete()
 
 
 @pytest.mark.once

@@ -7,6 +7,7 @@ import pytest
 from celery import Celery
 
 from django_delayqueue.models import ArchivedMessage, DelayedMessage, WorkerRecord
+from django_delayqueue.models.celery import CeleryBinding, CeleryMail
 from tests.celery.app import add, app, note, retry_in_atomic, wait, wait_late
 from tests.celery.conftest import archived, rows, start_worker, value
 from tests.support.servers import PgBouncer
@@ -109,6 +110,26 @@ def test_a_queues_limits_and_groups_apply(project, gate):
     assert DelayedMessage.objects.running().count() == 2
     gate.touch()
     wait_until(lambda: runs(project) == ["a1", "a2", "b1", "c1"])
+
+
+@pytest.mark.once
+@pytest.mark.only_on("postgresql", "mariadb", "mysql")
+def test_what_a_dead_worker_leaves_behind_expires(project):
+    dead = start_worker(project).wait_for_log("ready.")
+    (own_queue,) = CeleryBinding.objects.filter(exchange="everyone").values_list("queue", flat=True)
+    dead.kill_all()
+    note.apply_async(["broadcast"], queue="everyone")
+    app.control.enable_events()
+    assert DelayedMessage.objects.in_queue(own_queue).count() == CeleryMail.objects.count() == 1
+
+    for model in (CeleryBinding, CeleryMail):
+        model.objects.exclude(expiresAt=None).update(expiresAt=0)
+    start_worker(project)
+
+    wait_until(lambda: not CeleryMail.objects.exists())
+    assert not CeleryBinding.objects.filter(expiresAt=0).exists()
+    assert not DelayedMessage.objects.exists()
+    assert not project.records()
 
 
 @pytest.mark.once

@@ -70,11 +70,11 @@ class Health(Subcommand):
         add("--local", action="store_true", help="Count only the workers on this host.")
 
     def handle(self, **options: Any) -> None:
-        names = dict.fromkeys(options["queues"] or health.handled_queues())
+        names = dict.fromkeys(options["queues"] or health.handled_queues(local=options["local"]))
         if not names:
             raise CommandError("No queue has a handler, so name the queues to check.")
         # Only if need be, since it reads the messages' table, which a lock may hold.
-        if not names.keys() <= {store.queue.name for store in inventory.declared_stores()}:
+        if set(options["queues"]) - {store.queue.name for store in inventory.declared_stores()}:
             require_known(names)
         found = health.problems(
             options["queues"], max_age=options["max_age"], local=options["local"]
