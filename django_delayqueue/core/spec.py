@@ -103,6 +103,12 @@ class QueueSpec:
         return self.concurrency is not None or self.rate is not None
 
     @property
+    def ahead_ms(self) -> int | None:
+        """How long a message may wait for a thread, if the queue or its groups have a `rate`."""
+        rates = self.rate_limit, self.groups and self.groups.rate_limit
+        return min((rate.ahead_ms for rate in rates if rate), default=None)
+
+    @property
     def has_places(self) -> bool:
         """Whether running messages are counted, for the queue or for its groups."""
         return self.concurrency is not None or (self.groups is not None and self.groups.has_places)

@@ -73,7 +73,7 @@ def _rate_until(options: Groups | None, starts: Sequence[Permit]) -> int | None:
     if options is None or options.rate_limit is None:
         return min((start.expiresAt for start in starts), default=None)
     counted = 0
-    for start in sorted(starts, key=lambda start: -start.expiresAt):
+    for start in sorted(starts, key=lambda start: (-start.expiresAt, start.amount)):
         counted += start.amount
         if counted >= options.rate_limit.starts:
             return start.expiresAt

@@ -2,15 +2,17 @@
 
 import time
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain, zip_longest
 
 from ..core import clock
+from ..core.utils import grouped
 from ..db import ClaimQuery, NextDue, PerRow
 from ..db.base.table import Changes
 from ..db.columns import ClaimedRow
 from ..db.store import Store
 from ..lifecycle import blocking
+from ..lifecycle.lease import Lease
 from . import line, permits
 from .options import Groups
 from .permits import Permit
@@ -59,8 +61,7 @@ class GroupClaim:
         self.rows: list[ClaimedRow] = []
         self.has_changed = False
         """Whether rows were blocked or unblocked, so that another claim may find more."""
-        self._starts: list[tuple[int, list[ClaimedRow]]] = []
-        """The rows that count against their groups' `rate`, with the time until which they do."""
+        self._permits: permits.Permits = {}
         self._ends = time.monotonic() + PATIENCE
         self._round: type[Round] = Round
         if options.is_serial:
@@ -83,21 +84,22 @@ class GroupClaim:
                 where, limit = query.where & blocking.BY_ITS_GROUP, self._wanted() + LOOK_AHEAD
                 self._play(blocked._replace(where=where, limit=limit), query.payloads)
 
-    def count_only(self, delivered: Container[int]) -> None:
-        """Give the groups back the starts of the rows whose ids are not among these."""
-        for until, rows in self._starts:
-            used = self._starts_of([row for row in rows if row.id in delivered])
-            if unused := self._starts_of(rows) - used:
-                refunds = {group: -count for group, count in unused.items()}
-                known = permits.of_groups(self.store, refunds)
-                permits.count_starts(self.store, refunds, known, until)
-
-    def _starts_of(self, rows: list[ClaimedRow]) -> Counter[str]:
-        groups = [row.group for row in rows]
-        return Counter(groups if self.options.debounce is None else set(groups))
+    def count_starts(self, delivered: Sequence[Lease], start_by: int) -> None:
+        """Count the messages that are delivered against their groups' `rate`."""
+        if (rate := self.options.rate_limit) is None:
+            return
+        counted = [lease for lease in delivered if lease.group is not None]
+        if self.options.debounce is not None:  # a whole run is one start
+            counted = [run[0] for run in grouped(counted, line.group_of).values()]
+        until, starts = rate.counts_until(start_by), Counter(map(line.group_of, counted))
+        for lease in counted:
+            lease.counts_until = until
+        permits.count_starts(self.store, starts, self._permits, until)
+        # Rows may have been blocked behind a start that has not come about.
+        permits.look_again(self.store, dict.fromkeys(self.demand.starts - starts, 0))
 
     def _wanted(self) -> int:
-        return max(min(self.demand.slots, self.demand.messages), 0)
+        return max(min(self.demand.slots, self.demand.messages, self.demand.most), 0)
 
     def _take_priority(self, query: ClaimQuery) -> None:
         """Play rounds at one priority. A wide one blocks a backlog that hides other groups."""
@@ -142,21 +144,16 @@ class GroupClaim:
             row.id: row._replace(scheduledAt=min(row.scheduledAt, now))
             for row in map(ClaimedRow._make, store.table.select(store.kind, missing, columns))
         }
-        claimed = [read.get(row.id) or loaded[row.id] for row in rows]
-        self.rows += claimed
+        self.rows += [read.get(row.id) or loaded[row.id] for row in rows]
         started = PerRow()
         for run in runs:
             for index, row in enumerate(run):
                 started[row.id] = played.position_when_started(row, index) if row.group else 0
         claimer.stamp(store.kind, line.refs(rows), {**self.stamp, "groupPosition": started})
-        self._take_permits([row for row in claimed if row.group is not None], played.permits)
-
-    def _take_permits(self, rows: list[ClaimedRow], known: permits.Permits) -> None:
-        token, until, now = self.stamp["lockUuid"], self.stamp["scheduledAt"], clock.now_ms()
+        self._permits |= played.permits
+        groups = [row.group for row in rows if row.group is not None]
+        self.demand.starts.update(groups if self.options.debounce is None else set(groups))
         if self.options.has_places:
-            places = [Permit(permits.place_of(token, row.id), row.group, 1, until) for row in rows]
-            permits.add(self.store, places)
-        if (rate := self.options.rate_limit) is not None:
-            live = [row for row in rows if row.expiresAt is None or row.expiresAt > now]
-            self._starts.append((counted_until := rate.counts_until(now), live))
-            permits.count_starts(self.store, self._starts_of(live), known, counted_until)
+            token, until = self.stamp["lockUuid"], self.stamp["scheduledAt"]
+            places = {permits.place_of(token, row.id): row.group for row in rows if row.group}
+            permits.add(store, [Permit(place, group, 1, until) for place, group in places.items()])

@@ -19,7 +19,7 @@ from ..db import NewRow, RowRef, app_models, in_callers_transaction
 from ..db.columns import chunks
 from ..db.store import Store
 from ..exceptions import InvalidArgument
-from ..lifecycle.exits import Exits, Finish, Removal, is_dead_letter
+from ..lifecycle.exits import Exits, Finish, Released, Removal, is_dead_letter
 from ..lifecycle.lease import Lease
 from . import debounce, line, permits
 
@@ -46,8 +46,18 @@ def react(store: Store, exits: Exits, finish: Finish) -> None:
         _stop(store, [row for row, exit in exits.items() if is_dead_letter(exit)])
     if options is not None and options.debounce is not None:
         debounce.finish_merged(store, exits, finish)
+    if options is not None and options.rate is not None:
+        given_back = [row for row, exit in exits.items() if isinstance(exit, Released)]
+        _return_starts(store, cast(list[Lease], given_back))
     if unleased := {row: exit for row, exit in exits.items() if row.token is None}:
         _after_change(store, unleased)
+
+
+def _return_starts(store: Store, given_back: Sequence[Lease]) -> None:
+    """A message that never started uses none of its group's `rate`."""
+    unstarted = [lease for lease in given_back if lease.started_at is None]
+    unused = [(line.group_of(each), each.counts_until) for each in unstarted if each.counts_until]
+    permits.return_starts(store, unused)
 
 
 def _after_change(store: Store, exits: Exits) -> None:

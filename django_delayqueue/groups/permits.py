@@ -3,13 +3,14 @@
 The start of `holder` tells the sort:
 
 place   A running message, under `concurrency`, `ordered` or `debounce`. It expires with the lease.
-start   So many starts, until they no longer count against `rate`.
+start   So many starts, until they no longer count against `rate`. Below zero, it returns some.
 stop    A dead letter that has stopped an ordered group. It never expires.
 timer   The group has to be looked at again, as at the end of a debounce.
 ended   Names a permit that is over, for the next claim to delete.
 """
 
 import secrets
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -61,8 +62,8 @@ def of_sort(sort: str, permits: Iterable[Permit]) -> list[Permit]:
     return [permit for permit in permits if permit.holder.startswith(sort)]
 
 
-def room(options: Groups, permits: Sequence[Permit]) -> int:
-    """How many more of a group's messages may start."""
+def room(options: Groups, permits: Sequence[Permit], starting: int = 0) -> int:
+    """How many more of a group's messages may start, beside some that are `starting`."""
     most = UNLIMITED
     if options.is_serial:
         if permits and (
@@ -72,8 +73,8 @@ def room(options: Groups, permits: Sequence[Permit]) -> int:
     elif options.concurrency is not None:
         most = options.concurrency - len(of_sort(PLACE, permits))
     if options.rate_limit is not None:
-        starts = sum(permit.amount for permit in of_sort(START, permits))
-        most = min(most, options.rate_limit.starts - starts)
+        starts = sum([each.amount for each in of_sort(START, unexpired(permits, clock.now_ms()))])
+        most = min(most, options.rate_limit.starts - starts - starting)
     return max(most, 0)
 
 
@@ -138,6 +139,12 @@ def count_starts(store: Store, starts: Mapping[str, int], known: Permits, until:
             new.append(Permit(_unique(START), group, count, until))
     add(store, new)
     _table(store).update(store.kind, text_refs(amounts), {"amount": amounts})
+
+
+def return_starts(store: Store, unused: Iterable[tuple[str, int]]) -> None:
+    """Cancel starts, each given by its group and its end. It is an INSERT, and locks nothing."""
+    counts = Counter(unused).items()
+    add(store, [Permit(_unique(START), group, -count, until) for (group, until), count in counts])
 
 
 def look_again(store: Store, times: Mapping[str, int]) -> None:

@@ -5,8 +5,9 @@ may be a blocked row. Afterwards each of these groups has one due row, or waits 
 this transaction has locked or made.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import cast
 
@@ -33,10 +34,14 @@ class Demand:
     """In messages, where a run of an ordered or debounced group counts as a whole batch."""
     messages: int
     """What the queue's own limits allow."""
+    most: int
+    """In messages too, but no run is cut short to fit: it is left to the next claim."""
     is_untouched: bool = True
+    starts: Counter[str] = field(default_factory=Counter)
+    """Those of earlier rounds, by group. They are stored when the claim ends."""
 
     def __bool__(self) -> bool:
-        return self.slots > 0 and self.messages > 0
+        return self.slots > 0 and self.messages > 0 and self.most > 0
 
     def reserve(self, slots: int) -> bool:
         """Take room for a turn of `slots` and its first message, and say whether there was any.
@@ -46,6 +51,7 @@ class Demand:
         if not self or (slots > self.slots and not self.is_untouched):
             return False
         self.slots, self.messages, self.is_untouched = self.slots - slots, self.messages - 1, False
+        self.most -= 1
         return True
 
 
@@ -86,7 +92,8 @@ class Round:
         if self.options.has_places or self.options.rate is not None:
             self.permits = permits.of_groups(self.store, self.by_group)
         for group in self.by_group:
-            self._rooms[group] = permits.room(self.options, self.permits.get(group, ()))
+            held, starting = self.permits.get(group, ()), self.demand.starts.get(group, 0)
+            self._rooms[group] = permits.room(self.options, held, starting)
 
     def _choose(self) -> list[str]:
         """Reserve one message for each group with room, in the order that their rows fell due."""
@@ -236,8 +243,8 @@ class OrderedRound(Round):
         return self.demand.batch or 1
 
     def _take(self, groups: Sequence[str]) -> None:
-        lines = self._read_lines(groups)
-        wanted = {group: self._wanted(group, rows) for group, rows in lines.items()}
+        wanted = self._next_runs(groups)
+        self._not_to_block |= {self.by_group[group][0].id for group in groups - wanted.keys()}
         locked = self._lock([row for rows in wanted.values() for row in rows])
         fronts = []
         for group, rows in wanted.items():
@@ -247,8 +254,29 @@ class OrderedRound(Round):
             else:
                 self.demand.slots += self._slots_of_a_turn()
                 self.demand.messages += 1
-                fronts.append(lines[group][0])
+                fronts.append(self._fronts[group])
         self._wait_behind(fronts)
+
+    def _next_runs(self, groups: Sequence[str]) -> line.Lines:
+        """The rows that each group would run, for as many groups as the claim can carry."""
+        demand, runs = self.demand, line.Lines()
+        demand.most += len(groups)  # one of each was reserved
+        for group, rows in self._lines_of(groups):
+            run = self._wanted(group, rows)
+            demand.most -= len(run) if demand.batch else 1
+            if demand.most >= 0 or not runs:
+                runs[group] = run
+            if demand.most <= 0:
+                break
+        return runs
+
+    def _lines_of(self, groups: Sequence[str]) -> Iterator[tuple[str, list[InLine]]]:
+        """Read lines as they are asked for. At first, it expects each to fill a batch."""
+        count = max(self.demand.most // self._slots_of_a_turn(), 1)
+        while groups:
+            lines = self._read_lines(groups[:count])
+            yield from ((group, lines[group]) for group in groups[:count] if group in lines)
+            groups, count = groups[count:], 4 * count
 
     def _read_lines(self, groups: Sequence[str]) -> line.Lines:
         if self._slots_of_a_turn() == 1:
@@ -303,7 +331,6 @@ class DebouncedRound(OrderedRound):
                 budget -= len(lines[group])
             else:  # for the next claim
                 del lines[group]
-                self._not_to_block.add(self.by_group[group][0].id)
         return lines
 
     def _wanted(self, group: str, rows: list[InLine]) -> list[InLine]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from django.db.models import Q
 from django.db.models.functions import Greatest
 
-from ..core import clock
+from ..core import clock, conf
 from ..core.spec import QueueSpec
 from ..db import ClaimQuery, NextDue, app_models
 from ..db.store import Store, bigint
@@ -135,24 +135,26 @@ def claim_due(
         if spec.groups is None:
             rows = _take(store, due, query._replace(limit=allowed + more), stamp())
         else:
-            demand = Demand(batch, limit + more, allowed + more)
+            most = max(limit - ahead, conf.options().MAX_BATCH_SIZE)
+            demand = Demand(batch, limit + more, allowed + more, most + more)
             by_group = GroupClaim(store, spec.groups, demand, stamp())
             by_group.take(fronts, query)
             rows = by_group.rows
         leases = [Lease(store, token, owner, row) for row in rows]
         claimed = _sort_out(store, leases, alone, lapsed_before, wait, None)
-        if by_group is not None:
-            by_group.count_only({lease.id for lease in claimed.leases})
-            claimed.has_changed = by_group.has_changed
         if not has_group_lanes:
             _deal(claimed, allowed)
         elif not claimed.met_suspect and (each := lanes.followers(len(claimed.leases))):
             claimed.followers = group_followers.take(
                 store, claimed.leases, each, stamp(), lapsed_before
             )
-        if spec.rate_limit is not None and len(claimed.leases) > limit - ahead:
-            claimed.start_by = clock.after(spec.rate_limit.ahead_ms)
+        untaken = limit - len(claimed.leases) if by_group is None else by_group.demand.slots
+        if (ahead_ms := spec.ahead_ms) is not None and max(untaken, 0) < ahead:
+            claimed.start_by = clock.after(ahead_ms)
         start_by = claimed.start_by or clock.now_ms()
+        if by_group is not None:
+            by_group.count_starts(claimed.leases, start_by)
+            claimed.has_changed = by_group.has_changed
         limits.take(store, claimed.leases, clock.after(lease_ms), start_by=start_by)
     emit_on_commit(store, claimed.discarded, emit)
     claimed.was_limited = len(rows) >= allowed < limit and (

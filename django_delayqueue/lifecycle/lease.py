@@ -54,6 +54,9 @@ class Lease(RowRef):
     has_place = True
     """Whether its exit frees the place: not before its turn, nor once it has passed it on."""
 
+    counts_until: int | None = None
+    """Set by the claim, if its start counts against its group's `rate`."""
+
     # Set as the run starts.
     payload: Any = None
     """Decoded by `open`."""

@@ -204,7 +204,7 @@ class Dispatcher:
         took = time.monotonic() - asked_at
         self._set_aside(poller, claimed, asked_at)
         is_full = len(claimed.leases) == limit
-        poller.note_claim(claimed, took, is_in_full_flow=is_full and ahead > 0)
+        poller.note_claim(claimed, is_in_full_flow=is_full and ahead > 0)
         if claimed.leases or not claimed.met_suspect:  # one that waits to be alone keeps its turn
             poller.claimed_at = asked_at
 

@@ -64,10 +64,9 @@ class QueuePoller:
 
         # What limits it
         self.most_threads = None if pool.shares_a_thread else spec.threads
-        has_group_rate = spec.groups is not None and spec.groups.rate is not None
-        self._starts_at_once = has_group_rate or self.most_threads is not None
+        self._starts_at_once = self.most_threads is not None
         """Whether each message has to start as soon as it is claimed."""
-        self.is_limited = spec.is_limited or self._starts_at_once
+        self.is_limited = spec.is_limited or self._starts_at_once or spec.ahead_ms is not None
         self._has_lanes = _gains_from_lanes(spec, self.executor.handler, self.most_threads)
         self.is_urgent = True
         """Whether the next claim waits for an ack."""
@@ -164,9 +163,9 @@ class QueuePoller:
         """Return how many messages may share each place. Call it after `jobs_ahead`."""
         return self.pace.lane_size() if self._has_lanes and not self.expects_suspect else NO_LANES
 
-    def note_claim(self, claimed: Claimed, took: float, *, is_in_full_flow: bool) -> None:
+    def note_claim(self, claimed: Claimed, *, is_in_full_flow: bool) -> None:
         """Remember what a claim found, and move `next_due` past the messages that it took."""
-        self.pace.note_claim(len(claimed.leases), took)
+        self.pace.note_claim(claimed)
         if claimed.leases or claimed.discarded:
             self.takeover.wrote()
         self.was_limited = claimed.was_limited and self.executor.handler.where is None
@@ -226,7 +225,8 @@ class Pace:
         """Those that the worker's `Meter` has yet to count, if it has one."""
         self.jobs_in_a_turn = 0
         """The most that `jobs_ahead` would grow to at the present pace."""
-        self._claim_took = 0.0
+        self._lag = 0.0
+        """The seconds for each job from when a claim sets `start_by` until it has committed."""
         self._between_jobs = OVERHEAD
         """The seconds that a lane spends between two handlers."""
         self.forget()
@@ -247,9 +247,13 @@ class Pace:
         """Note how long a lane of an ordered group waited for an ack."""
         self._between_jobs += (min(seconds, LANE / 4) - self._between_jobs) / 8
 
-    def note_claim(self, messages: int, took: float) -> None:
-        self._last_claimed = math.ceil(messages / self._job_size) or self._last_claimed
-        self._claim_took = took
+    def note_claim(self, claimed: Claimed) -> None:
+        jobs = math.ceil(len(claimed.leases) / self._job_size)
+        self._last_claimed = jobs or self._last_claimed
+        if jobs and claimed.start_by is not None:
+            self._lag = (clock.after(self._spec.ahead_ms or 0) - claimed.start_by) / 1000 / jobs
+        else:
+            self._lag /= 2  # or one slow commit would end claiming ahead for good
 
     def jobs_ahead(self) -> int:
         """Return how many jobs fill a `TURN`, or 0 if that is no more than one for each thread."""
@@ -261,7 +265,9 @@ class Pace:
         jobs = min(int(width * TURN / self._seconds_per_job), self._most_within_limits())
         if jobs <= width:
             return 0
-        self.jobs_in_a_turn = min(jobs, max(conf.options().MAX_BATCH_SIZE // self._job_size, 1))
+        # An ordered or debounced group's run may be short, so its claim keeps to the maximum.
+        size = 1 if self._spec.groups and self._spec.groups.is_serial else self._job_size
+        self.jobs_in_a_turn = min(jobs, max(conf.options().MAX_BATCH_SIZE // size, 1))
         return min(self.jobs_in_a_turn, GROWTH * max(self._last_claimed, width))
 
     def lane_size(self) -> LaneSize:
@@ -275,13 +281,13 @@ class Pace:
         if (concurrency := self._spec.concurrency) is not None:
             # A message holds a place while it waits for a thread. Half are left for other workers.
             most = concurrency // 2 // self._job_size
-        if (rate := self._spec.rate_limit) is not None:
+        if (ahead_ms := self._spec.ahead_ms) is not None:
             # A start that is not used in time is lost, so take only what is sure to be.
             threads = 1 if self._seconds_per_job < QUICK else self._pool.width
             by_pace = self._seconds_per_job / threads + OVERHEAD * self._job_size
-            by_rate = rate.period_ms / 1000 / rate.starts * self._job_size
-            time_to_start = rate.ahead_ms / 1000 - self._claim_took
-            most = min(most, int(time_to_start / 3 / max(by_pace, by_rate)))
+            rate = self._spec.rate_limit
+            by_rate = rate.period_ms / 1000 / rate.starts * self._job_size if rate else 0
+            most = min(most, int(ahead_ms / 1000 / (3 * max(by_pace, by_rate) + 2 * self._lag)))
         return most
 
 

@@ -7,6 +7,10 @@ from django.db.models import Q
 
 from django_delayqueue import Offer
 from django_delayqueue.core import clock as queue_clock
+from django_delayqueue.db.store import Store
+from django_delayqueue.lifecycle.claim import claim_due, next_due
+from django_delayqueue.lifecycle.exits import RELEASED
+from django_delayqueue.lifecycle.finish import finish
 from django_delayqueue.models import GroupPermit
 from django_delayqueue.testing import drain
 from tests.groups.helpers import batch, blocked, offer, on_both_tables, payloads, run_all
@@ -73,6 +77,61 @@ def test_rate_holds_for_each_group_and_is_then_forgotten(make_queue, clock):
 
     assert dict(starts) == {"a1": 0, "a2": 0, "b1": 0, "a3": 1, "a4": 1, "a5": 2}
     assert GroupPermit.objects.count() == 0
+
+
+def claim_ahead(queue, limit, **options):
+    """As a worker does that has no free thread."""
+    store = Store.of(queue)
+    return claim_due(store, next_due(store), limit, lease_ms=60_000, ahead=limit, **options)
+
+
+def test_a_start_that_is_claimed_ahead_counts_from_its_latest_time(make_queue, clock):
+    queue = make_queue(rate="1/10s")
+    batch(queue, "a1", "a2")
+
+    assert claim_ahead(queue, 10).start_by == queue_clock.after(500)
+
+    clock.shift(10.49)
+    assert queue.poll() is None
+    clock.shift(0.2)
+    assert queue.poll().payload == "a2"
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_only_an_unstarted_message_returns_its_start(make_queue, clock, ordered):
+    queue = make_queue(rate="2/m", ordered=ordered)
+    batch(queue, "a1", "a2", "a3", "a4")
+    started, unstarted = claim_ahead(queue, 10, batch=5).leases
+    started.started_at = queue_clock.now_ms()
+
+    finish(Store.of(queue), {started: RELEASED, unstarted: RELEASED})
+
+    assert run_all(queue) == ["a1"]
+    clock.shift(62)
+    assert run_all(queue) == ["a2", "a3"]
+
+
+def test_an_expired_message_holds_up_no_other_under_a_rate(make_queue, clock):
+    queue = make_queue(rate="1/h")
+    offer(queue, "a1", expires=1)
+    offer(queue, "a2")
+    clock.shift(2)
+
+    assert run_all(queue) == ["a2"]
+
+
+@pytest.mark.parametrize("options", [{"ordered": True}, {"debounce": 1}], ids=str)
+def test_a_claim_of_short_batches_takes_many_whole_runs(make_queue, clock, settings, options):
+    settings.DELAYQUEUE = {**settings.DELAYQUEUE, "MAX_BATCH_SIZE": 14}
+    queue = make_queue(**options)
+    batch(queue, *[f"{group}{number}" for group in "abcdef" for number in range(3)])
+    clock.shift(1)
+
+    def groups_claimed():
+        return Counter(lease.group for lease in claim_ahead(queue, 140, batch=10).leases)
+
+    assert groups_claimed() == dict.fromkeys("abcd", 3)
+    assert groups_claimed() == dict.fromkeys("ef", 3)
 
 
 def test_a_rate_needs_few_rows(make_queue):
