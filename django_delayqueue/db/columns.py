@@ -101,10 +101,11 @@ class NewRow(_tuple_of([*OFFERED, "can_update", "key_is_new", "own_columns", "ow
     workflow = None
 
 
-class ClaimedRow(_tuple_of(["id", *[column.name for column in CLAIMED]])):  # type: ignore[misc]
+class ClaimedRow(_tuple_of(["id", *[column.name for column in CLAIMED], "isScreened"])):  # type: ignore[misc]
     """The claimed columns, as the driver gives them.
 
     `scheduledAt` is when the message fell due. `payload` is None if it is too large to come along.
+    `isScreened` is true if the claim saw no key lease or current dead letter of its key.
     """
 
     __slots__ = ()

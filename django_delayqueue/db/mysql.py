@@ -120,8 +120,8 @@ class Table(base.Table):
 class Claimer(base.Claimer):
     table: Table
 
-    def _compile(self, query: ClaimQuery) -> Sql:
-        sql, params = super()._compile(query)
+    def _compile(self, query: ClaimQuery, more_columns: str) -> Sql:
+        sql, params = super()._compile(query, more_columns)
         return sql.replace(f"FROM {self.table.name}", f"FROM {self.table.polled}", 1), params
 
 

@@ -22,12 +22,25 @@ from .base import Activity
 from .base.claimer import PAUSED, Probe
 from .base.sql import in_transaction
 from .base.table import Changes, Lock, Save, Statement
-from .columns import OFFERED, AnyField, ClaimQuery, Id, NewRow, PerRow, RawRow, RowRef, Sql
+from .columns import (
+    OFFERED,
+    AnyField,
+    ClaimedRow,
+    ClaimQuery,
+    Id,
+    NewRow,
+    PerRow,
+    RawRow,
+    RowRef,
+    Sql,
+)
 
 __all__ = ["Claimer", "DueIndex", "GroupIndex", "Server", "Table", "Upsert"]
 
 _FEW_ROWS, _MANY_ROWS = 1000, 10_000
 _FEW_VALUES = 4
+_SMALL_CLAIM = 20
+_READ = ", ".join([f'"{name}"' for name in ClaimedRow._fields[:-1]])
 _JSON_TYPES = {int, str, type(None)}
 _BELOW_EVERY_PRIORITY = -(2**15) - 1
 
@@ -221,18 +234,36 @@ class Claimer(base.Claimer):
     byte_length = "octet_length"
 
     def claim(self, query: ClaimQuery, stamp: Changes) -> Sequence[RawRow]:
-        due, params = self._due(query)
-        changes, more = self._stamp(stamp)
         table, pk = self.table.name, self.table.pk
+        due, params = self._due(query, f", {table}.ctid" if self.table.shape.has_keys else "")
+        changes, more = self._stamp(stamp)
+        returned, last = self._returned(query)
         # Without MATERIALIZED the subquery may run again for each row, and pass its limit.
         rows = self.table.fetch(
-            f"WITH due AS MATERIALIZED ({due}), stamped AS (UPDATE {table} SET {changes} "
-            f"WHERE {pk} = ANY(ARRAY(SELECT {pk} FROM due))) "
-            f"SELECT * FROM due {self._while_client_reads()}",
-            params + more,
+            f"WITH due ({_READ}) AS MATERIALIZED ({due}), stamped AS (UPDATE {table} SET {changes} "
+            f"WHERE {pk} = ANY(ARRAY(SELECT id FROM due))) "
+            f"SELECT {returned} FROM due {self._while_client_reads()}",
+            params + more + last,
         )
         # A filter that joins can give a row more than once.
         return rows if query.where is None else list({row[0]: row for row in rows}.values())
+
+    def _returned(self, query: ClaimQuery) -> Sql:
+        """The columns of a `ClaimedRow`. A small claim fills in `isScreened`, to save a query.
+
+        A claim may lock a version of a row that is newer than its snapshot, and then would not see
+        a key lease that came with the change. So it also looks for the version, by its `ctid`.
+        """
+        if not self.table.shape.has_keys:
+            return "*", []
+        pk, of_key = self.table.pk, 'other."pKind" = %s AND other."pKey" = due."pKey"'
+        return (
+            f"""{_READ}, CASE WHEN (SELECT count(*) FROM due) <= {_SMALL_CLAIM} THEN
+            (SELECT TRUE FROM {self.table.name} WHERE ctid = due.ctid AND {pk} + 0 = due.id)
+            AND (SELECT TRUE FROM delayed_queue_key_lease other WHERE {of_key} LIMIT 1) IS NULL
+            AND (SELECT "isOutdated" FROM delayed_queue_archive other WHERE {of_key}
+                ORDER BY 1 LIMIT 1) IS NOT FALSE END"""
+        ), [query.kind, query.kind]
 
     def _while_client_reads(self) -> str:
         """A clause that drops a frozen client, since the rows stay locked until all are sent."""

@@ -16,13 +16,11 @@ STARTS = ""
 def earlier_versions(
     key_leases: Table, archive: Table, kind: str, keys: Sequence[str], since: int
 ) -> tuple[dict[str, list[str]], dict[int, str]]:
-    """Find what the earlier messages of these keys have left behind. Every claim does.
+    """Find what the earlier messages of these keys have left behind. Most claims do.
 
     Returns, by key, the ids of the kind's key leases that end after `since`; and by id, the keys
     of the archived messages among `keys` that are not marked as outdated.
     """
-    if not keys:
-        return {}, {}
     # Most claims need only this. Made-up keys rise with time, so no archived key is between them.
     sql = _leases_and_first_archived(key_leases, archive)
     found = archive.fetch(sql, [kind, since, kind, min(keys), max(keys)])

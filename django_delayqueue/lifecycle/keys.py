@@ -193,10 +193,12 @@ def screen(store: Store, leases: Sequence[Lease], lapsed_before: int) -> dict[Le
     Each comes with the ids of the key leases that it waits for. It has none if it only waits for a
     dead letter that was locked.
 
-    This has to be a statement after the claim's own. That one may lock a row which has changed
-    since it began, and would not see the `KeyLease` that came with the change.
+    Only PostgreSQL's claim can tell by itself that there is nothing to find.
     """
-    since, keys = min(lapsed_before, clock.now_ms()), [lease.key for lease in leases]
+    keys = [lease.key for lease in leases if not lease.row.isScreened]
+    if not keys:
+        return {}
+    since = min(lapsed_before, clock.now_ms())
     tables = store.related_sql(app_models.KeyLease), store.related_sql(app_models.ArchivedMessage)
     running, archived = earlier_versions(*tables, store.kind, keys, since)
     if not (running or archived):

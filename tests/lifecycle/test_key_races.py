@@ -4,9 +4,14 @@ from concurrent.futures import wait
 
 import pytest
 from django.db import connection, transaction
+from django.db.models import BooleanField, Q
+from django.db.models.expressions import RawSQL
+from django.utils import timezone
 
 from django_delayqueue import Groups, Offer, Queue
 from django_delayqueue.db.store import Store
+from django_delayqueue.lifecycle.claim import claim_due, next_due
+from django_delayqueue.lifecycle.keys import EARLIER_RUN
 from django_delayqueue.models import ArchivedMessage
 from tests.lifecycle.test_keys import end, payloads, start
 from tests.support.interleaving import with_row_locks
@@ -31,6 +36,23 @@ def test_an_action_does_not_take_the_old_lease_for_a_due_time(queue, act):
     end(old)
 
     assert payloads(start(queue)) == [20]
+
+
+@pytest.mark.only_on("postgresql")
+def test_a_claim_sees_the_key_lease_of_a_row_that_changed_after_it_began(queue, sessions):
+    (gate, slow, _), store, due = sessions, Store.of(queue), timezone.now()
+    queue.offer(10, key="price", at=due)
+    at_the_gate = Q(RawSQL("pg_advisory_xact_lock_shared(1)::text = ''", [], BooleanField()))
+    gate.begin()
+    gate(lambda: connection.cursor().execute("SELECT pg_advisory_xact_lock(1)"))
+    claim = slow.start(lambda: claim_due(store, next_due(store), 1, lease_ms=1, where=at_the_gate))
+
+    assert payloads(start(queue)) == [10]
+    queue.offer(20, key="price", at=due)
+    gate.end(commits=True)
+
+    assert claim.result().leases == []
+    assert queue.messages.get().lockOwner == EARLIER_RUN
 
 
 def test_a_later_version_that_runs_during_a_retry_is_never_undone(make_queue, at_every_step):

@@ -26,7 +26,7 @@ class Claimer:
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self._compiled: dict[bool, Sql] = {}
+        self._compiled: dict[tuple[bool, str], Sql] = {}
 
     def claim(self, query: ClaimQuery, stamp: Changes) -> Sequence[RawRow]:
         """Stamp the wanted rows, and return their `claimed_columns`."""
@@ -82,7 +82,7 @@ class Claimer:
         if not stamped:
             read["attemptCount"] += " + 1"
             read["lapseCount"] = self._lapses
-        return ", ".join([f"{table.name}.{table.pk}", *read.values()])
+        return ", ".join([f"{table.name}.{table.pk}", *read.values(), "NULL"])
 
     def _due_rows(self, query: ClaimQuery) -> QuerySet[Model]:
         rows = QuerySet[Model](self.table.model, using=self.table.connection.alias).filter(
@@ -94,17 +94,18 @@ class Claimer:
         )
         return rows.order_by(*self.table.shape.due_order)
 
-    def _due(self, query: ClaimQuery) -> Sql:
+    def _due(self, query: ClaimQuery, more_columns: str = "") -> Sql:
         """Select and lock the next due rows."""
-        if query.where is None and query.payloads not in self._compiled:
-            self._compiled[query.payloads] = self._compile(query)
+        variant = query.payloads, more_columns
+        if query.where is None and variant not in self._compiled:
+            self._compiled[variant] = self._compile(query, more_columns)
         sql, params = (
-            self._compiled[query.payloads] if query.where is None else self._compile(query)
+            self._compiled[variant] if query.where is None else self._compile(query, more_columns)
         )
         filled = [getattr(query, p.name) if isinstance(p, Blank) else p for p in params]
         return sql, [*filled, query.limit]
 
-    def _compile(self, query: ClaimQuery) -> Sql:
+    def _compile(self, query: ClaimQuery, more_columns: str) -> Sql:
         blanks: dict[str, Any] = {
             name: Blank(name) for name in ("kind", "priority", "since", "now", "lapsed_before")
         }
@@ -113,7 +114,7 @@ class Claimer:
         columns = self.claimed_columns(stamped=False, payloads=query.payloads)
         # Django compiles FOR UPDATE only inside a transaction.
         with transaction.atomic(self.table.connection.alias, savepoint=False):
-            sql, params = self.table.compile(rows[:1], columns)
+            sql, params = self.table.compile(rows[:1], columns + more_columns)
         before, _, after = sql.rpartition("LIMIT 1")
         return before + self.limit_sql + after, params
 
