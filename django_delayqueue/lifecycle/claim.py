@@ -61,6 +61,8 @@ class Claimed:
     """Whether another consumer had the lock on the queue's limits."""
     has_changed: bool = False
     """Whether messages of groups were blocked or unblocked, so that another claim may find more."""
+    counted_at: int | None = None
+    """When their starts were counted against the limits."""
     start_by: int | None = None
     """A message that starts later would break the `rate`, and has to be given back."""
 
@@ -148,10 +150,11 @@ def claim_due(
             claimed.followers = group_followers.take(
                 store, claimed.leases, each, stamp(), lapsed_before
             )
+        claimed.counted_at = clock.now_ms()
         untaken = limit - len(claimed.leases) if by_group is None else by_group.demand.slots
         if (ahead_ms := spec.ahead_ms) is not None and max(untaken, 0) < ahead:
-            claimed.start_by = clock.after(ahead_ms)
-        start_by = claimed.start_by or clock.now_ms()
+            claimed.start_by = claimed.counted_at + ahead_ms
+        start_by = claimed.start_by or claimed.counted_at
         if by_group is not None:
             by_group.count_starts(claimed.leases, start_by)
             claimed.has_changed = by_group.has_changed

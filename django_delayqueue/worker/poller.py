@@ -226,7 +226,7 @@ class Pace:
         self.jobs_in_a_turn = 0
         """The most that `jobs_ahead` would grow to at the present pace."""
         self._lag = 0.0
-        """The seconds for each job from when a claim sets `start_by` until it has committed."""
+        """The seconds for each job from when a claim counts its starts until it has committed."""
         self._between_jobs = OVERHEAD
         """The seconds that a lane spends between two handlers."""
         self.forget()
@@ -250,10 +250,8 @@ class Pace:
     def note_claim(self, claimed: Claimed) -> None:
         jobs = math.ceil(len(claimed.leases) / self._job_size)
         self._last_claimed = jobs or self._last_claimed
-        if jobs and claimed.start_by is not None:
-            self._lag = (clock.after(self._spec.ahead_ms or 0) - claimed.start_by) / 1000 / jobs
-        else:
-            self._lag /= 2  # or one slow commit would end claiming ahead for good
+        if jobs and claimed.counted_at is not None:
+            self._lag = max(clock.now_ms() - claimed.counted_at, 0) / 1000 / jobs
 
     def jobs_ahead(self) -> int:
         """Return how many jobs fill a `TURN`, or 0 if that is no more than one for each thread."""
