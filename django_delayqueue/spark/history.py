@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 
 import pyarrow as pa
 from django.db import connections
+from django.db.models import Q
 from pyspark.errors import AnalysisException
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -23,7 +24,7 @@ from ..db.store import Store
 from ..lifecycle import prune
 from .options import PipelineError
 from .project import Project, closing_connections, queue_databases
-from .reader import MOST_PARTITIONS, TABLES, choose_columns, schema_of
+from .reader import TABLES, choose_columns, schema_of
 from .sessions import install, kept
 
 DAY_MS = 86_400_000
@@ -45,7 +46,9 @@ def export(spark: SparkSession, folder: str, report: Callable[[str], None]) -> E
     """Copy the archive of every database to the folder, and prune what is past `keep`."""
     history = History(spark, folder)
     install(spark, MarkSource)
-    with alone() as require_lock:
+    # To compress the rows that are kept for a moment would cost more than to write the files.
+    uncompressed = _setting(spark, "spark.sql.inMemoryColumnarStorage.compressed", "false")
+    with alone() as require_lock, uncompressed:
         exported = sum(_export(history, alias, report, require_lock) for alias in queue_databases())
     stores = [Store.of(queue) for queue in registry.kinds.values()]
     pruned = sum(prune.prune_history(stores, only_exported=True))
@@ -71,15 +74,14 @@ def _export(
         history.append(history.missing(rows, days))
         report("Checking the files, and marking what is in them")
         found = rows.select(IDENTITY).join(history.identities(days), IDENTITY, "left_semi")
-        with kept(found.select("id")) as ids:
-            if (count := ids.count()) < total:
-                raise PipelineError(
-                    f"Only {count:,} of {total:,} messages can be read back from {history.folder}, "
-                    "so none was marked. Does every Spark node see the same folder there?"
-                )
-            require_lock()
-            marking = ids.coalesce(MOST_PARTITIONS).write.format(MarkSource.name())
-            marking.save(mode="append", database=database)
+        if (count := found.count()) < total:
+            raise PipelineError(
+                f"Only {count:,} of {total:,} messages can be read back from {history.folder}, "
+                "so none was marked. Does every Spark node see the same folder there?"
+            )
+        require_lock()
+        # In the order of the table, so that each of its pages is written once.
+        rows.select("id").write.format(MarkSource.name()).save(mode="append", database=database)
     return total
 
 
@@ -133,15 +135,21 @@ class History:
         return rows.join(self.identities(days), IDENTITY, "left_anti").select(rows.columns)
 
     def append(self, rows: DataFrame) -> None:
-        setting = "spark.sql.parquet.outputTimestampType"
-        before = self.spark.conf.get(setting)
-        self.spark.conf.set(setting, "TIMESTAMP_MICROS")  # other tools misread the default
-        try:
+        # Other tools misread the default.
+        with _setting(self.spark, "spark.sql.parquet.outputTimestampType", "TIMESTAMP_MICROS"):
             # Version 1 would publish, along with these files, those that a killed job left.
             writer = rows.write.option("mapreduce.fileoutputcommitter.algorithm.version", 2)
             writer.parquet(self.folder, mode="append", partitionBy="day")
-        finally:
-            self.spark.conf.set(setting, str(before))
+
+
+@contextmanager
+def _setting(spark: SparkSession, name: str, value: str) -> Iterator[None]:
+    before = spark.conf.get(name)
+    spark.conf.set(name, value)
+    try:
+        yield
+    finally:
+        spark.conf.set(name, str(before))
 
 
 def utc_day(epoch_ms: Column) -> Column:
@@ -195,6 +203,8 @@ class Marker(DataSourceArrowWriter):
         with closing_connections():
             for batch in iterator:
                 for ids in chunks(sorted(batch["id"].to_pylist()), IDS_PER_UPDATE):
-                    mark = partial(archive.filter(pk__in=ids).update, exportedAt=clock.now_ms())
+                    has_gaps = ids[-1] - ids[0] >= len(ids)
+                    among = Q(pk__in=ids) if has_gaps else Q(pk__range=(ids[0], ids[-1]))
+                    mark = partial(archive.filter(among).update, exportedAt=clock.now_ms())
                     transactions.run(connections[using], mark)
         return WriterCommitMessage()
