@@ -1,15 +1,17 @@
-"""Every use of a private name of Django or asgiref. tests/test_compat.py checks each.
+"""Every use of a private name of Django, asgiref or psycopg. tests/test_compat.py checks each.
 
 Arguments are `Any` where the stubs leave the private name out.
 """
 
 import inspect
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from asgiref.sync import SyncToAsync
 from django.db import models, transaction
+from django.db.models.sql import Query
 
 
 def blocks_from_testcase(connection: Any) -> list[bool]:
@@ -80,6 +82,33 @@ def raw_rows(queryset: Any, chunk_size: int) -> list[Any]:
     """The rows of a `values_list()` as the driver returns them, without Django's converters."""
     chunks = queryset.query.get_compiler(queryset.db).execute_sql(chunk_size=chunk_size)
     return [row for chunk in chunks for row in chunk]
+
+
+def row_loader(model: Any, connection: Any) -> Callable[[Sequence[Any]], models.Model]:
+    """A function that makes an instance from all its columns, as the driver returns them."""
+    fields, compiler = model._meta.concrete_fields, Query(model).get_compiler(connection=connection)
+    converters = compiler.get_converters([field.cached_col for field in fields])
+    names = [field.attname for field in fields]
+
+    def load(row: Sequence[Any]) -> Any:
+        [values] = compiler.apply_converters([row], converters)
+        return model.from_db(connection.alias, names, values)
+
+    return load
+
+
+@contextmanager
+def begin_left_to_us(driver: Any) -> Iterator[bool]:
+    """If psycopg 3 is about to send a plain BEGIN, keep it from that, and yield True."""
+    command = getattr(driver, "_get_tx_start_command", bytes)()
+    if command != b"BEGIN" or driver.autocommit or driver.pgconn.transaction_status:
+        yield False
+        return
+    driver._autocommit = True
+    try:
+        yield True
+    finally:
+        driver._autocommit = False
 
 
 def is_json_value(value: Any) -> bool:

@@ -12,7 +12,7 @@ from django.db.migrations.state import ModelState
 from django.db.models import JSONField, Value
 from django.dispatch import Signal
 
-from django_delayqueue import Queue, _compat
+from django_delayqueue import Queue, _compat, db
 from django_delayqueue.models import DelayedMessage
 from django_delayqueue.task_backend import results
 from django_delayqueue.task_backend.calls import Call
@@ -157,3 +157,32 @@ def test_a_timeout_shows_whether_it_interrupted_a_sync_call():
 
     assert _compat.was_awaiting_sync_call(in_sync_call)
     assert not _compat.was_awaiting_sync_call(in_coroutine)
+
+
+@pytest.mark.django_db
+def test_a_raw_row_is_loaded_as_the_orm_would():
+    Queue("jobs").offer({"n": 1}, headers={"a": "b"})
+    [row] = _compat.raw_rows(DelayedMessage.objects.values_list(), 1)
+
+    loaded = _compat.row_loader(DelayedMessage, connection)(row)
+
+    assert {**vars(loaded), "_state": None} == {
+        **vars(DelayedMessage.objects.get()),
+        "_state": None,
+    }
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_transaction_that_sends_its_own_begin_can_be_rolled_back():
+    sent = []
+
+    def note(execute, sql, *args):
+        sent.append(sql)
+        return execute(sql, *args)
+
+    with connection.execute_wrapper(note), db.server(connection).transaction(1000):
+        Queue("jobs").offer(1)
+        transaction.set_rollback(True)
+
+    assert sent[0].startswith("BEGIN /*") == (connection.Database.__name__ == "psycopg")
+    assert not DelayedMessage.objects.exists()

@@ -17,6 +17,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import BooleanField, Index, Model, QuerySet
 from django.db.models.expressions import RawSQL
 
+from .._compat import begin_left_to_us
 from . import base
 from .base import Activity
 from .base.claimer import PAUSED, Probe
@@ -201,14 +202,22 @@ class Table(base.Table):
         written = self.fetch(f"{sql} WHERE {locked} RETURNING {self.pk}", params + more)
         return {id for (id,) in written}
 
-    def _move(self, kind: str, part: Sequence[RowRef], copy: Statement, wait: bool) -> set[Id]:
+    def _move(
+        self, kind: str, part: Sequence[RowRef], copy: Statement, wait: bool, columns: str
+    ) -> Sequence[RawRow]:
         (locked, params), (sql, more) = self._locked(kind, part, wait), copy(part)
-        moved = self.fetch(
+        guard = "" if columns == self.pk else self.while_client_reads()
+        return self.fetch(
             f"WITH gone AS (DELETE FROM {self.name} WHERE {locked} RETURNING *), "
-            f"copied AS ({sql} FROM gone) SELECT {self.pk} FROM gone",
+            f"copied AS ({sql} FROM gone) SELECT {columns} FROM gone {guard}",
             params + more,
         )
-        return {id for (id,) in moved}
+
+    def while_client_reads(self) -> str:
+        """A clause that drops a frozen client, since the rows stay locked until all are sent."""
+        if in_transaction(self.connection):  # it is the caller's, or has this setting
+            return ""
+        return f"WHERE (SELECT set_config('tcp_user_timeout', '{self.idle_ms}', true)) <> ''"
 
 
 class Upsert(base.Upsert):
@@ -230,6 +239,7 @@ class Upsert(base.Upsert):
 
 
 class Claimer(base.Claimer):
+    table: Table
     limit_sql = "LIMIT (SELECT %s::bigint)"
     byte_length = "octet_length"
 
@@ -242,7 +252,7 @@ class Claimer(base.Claimer):
         rows = self.table.fetch(
             f"WITH due ({_READ}) AS MATERIALIZED ({due}), stamped AS (UPDATE {table} SET {changes} "
             f"WHERE {pk} = ANY(ARRAY(SELECT id FROM due))) "
-            f"SELECT {returned} FROM due {self._while_client_reads()}",
+            f"SELECT {returned} FROM due {self.table.while_client_reads()}",
             params + more + last,
         )
         # A filter that joins can give a row more than once.
@@ -264,12 +274,6 @@ class Claimer(base.Claimer):
             AND (SELECT "isOutdated" FROM delayed_queue_archive other WHERE {of_key}
                 ORDER BY 1 LIMIT 1) IS NOT FALSE END"""
         ), [query.kind, query.kind]
-
-    def _while_client_reads(self) -> str:
-        """A clause that drops a frozen client, since the rows stay locked until all are sent."""
-        if in_transaction(self.table.connection):  # it is the caller's, or has this setting
-            return ""
-        return f"WHERE (SELECT set_config('tcp_user_timeout', '{self.table.idle_ms}', true)) <> ''"
 
 
 class DueIndex(base.DueIndex):
@@ -482,9 +486,13 @@ class Server(base.Server):
             # second setting is for a client that stops reading while the server sends it rows.
             names = ("idle_in_transaction_session_timeout", "tcp_user_timeout")
             statements = [f"SET LOCAL {name} = {idle_ms}" for name in names]
-            may_be_prepared = self.connection.settings_dict["OPTIONS"].get("server_side_binding")
-            for sql in statements if may_be_prepared else ["; ".join(statements)]:
-                self._execute_unlogged(sql)
+            if self.connection.settings_dict["OPTIONS"].get("server_side_binding"):
+                for sql in statements:  # which may be prepared, and so cannot be joined
+                    self._execute_unlogged(sql)
+            else:
+                with begin_left_to_us(self.connection.connection) as is_ours:  # saves a round trip
+                    begin = ["BEGIN /* delayqueue */"] if is_ours else []
+                    self._execute_unlogged("; ".join(begin + statements))
             yield
 
     def _is_transient(self, error: DatabaseError) -> bool:

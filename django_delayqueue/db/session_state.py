@@ -71,6 +71,7 @@ class Rules:
 class _PostgreSQL(Rules):
     harmless = _starting_with(
         rf"{_HARMLESS}|NOTIFY|LOCK|TRUNCATE|SET\s+(?:LOCAL|CONSTRAINTS|TRANSACTION)"
+        r"|BEGIN /\* delayqueue"  # `Server.transaction`, which is inside an atomic()
     )
     # With `true` as its last argument, set_config() lasts only until the transaction ends.
     harmful = re.compile(

@@ -106,6 +106,8 @@ class Journal:
         self._positions = count()
         self._is_exactly_once = self.store.spec.delivery == "exactly-once"
         self._owes_fence = False
+        self._has_progressed = False
+        """Whether this run has committed `_progress`, so that its row needs no more changes."""
 
     @cached_property
     def tasks(self) -> Tasks:
@@ -243,13 +245,13 @@ class Journal:
             if handler_context.own_change(self.lease) is None:
                 raise self._lost() from None
         self.records[record.id] = record
-        if not _is_progress(record):
+        if self._has_progressed or not _is_progress(record):
             return record
         # A failure that rolls this record back has to go on counting from the earlier ones.
         if self._is_exactly_once or self._is_in_handlers_atomic(self.store.connection):
-            self.store.connection.on_commit(self._forget_failures)
+            self.store.connection.on_commit(self._note_progress)
         else:
-            self._forget_failures()
+            self._note_progress()
         return record
 
     def _store(self, record: Record, is_new: bool, along_with: Callable[[], None] | None) -> None:
@@ -258,7 +260,11 @@ class Journal:
         changes = self._progress if _is_progress(record) else {"workflow": self.workflow}
         if along_with is None and not self._is_exactly_once:
             save = Save(steps, row, is_new)
-            if not table.update_and_save(store.kind, self.lease, changes, save, wait=wait):
+            if is_new and self._has_progressed:
+                is_saved = table.insert_if_found(store.kind, self.lease, save, wait=wait)
+            else:
+                is_saved = table.update_and_save(store.kind, self.lease, changes, save, wait=wait)
+            if not is_saved:
                 raise _LeaseLost
             return
         if handler_context.own_change(self.lease) is not None:
@@ -285,7 +291,8 @@ class Journal:
         """What a new record changes in its message."""
         return {"workflow": self.workflow, "waitsFor": None, "failureCount": 0, "lapseCount": 0}
 
-    def _forget_failures(self) -> None:
+    def _note_progress(self) -> None:
+        self._has_progressed = True
         self.lease.row = self.lease.row._replace(failureCount=0)
 
     # Losing the lease

@@ -1,16 +1,22 @@
 """At most once: that a message has started is stored before its handler is called."""
 
 import json
+import secrets
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from django.db import Error
+from django.db.models import F
 
 from ..core.registry import Handler
+from ..db import PerRow, app_models
+from ..db.base.sql import Reused
+from ..db.columns import Id
 from ..db.store import Store
-from ..lifecycle import exits, handler_context, trail
-from ..lifecycle.exits import Removal, Results
-from ..lifecycle.finish import finish
+from ..lifecycle import announce, exits, handler_context, trail
+from ..lifecycle.exits import Exits, Removal, Results
+from ..lifecycle.finish import emit_on_commit, finish, has_reactions
 from ..lifecycle.lease import Lease
 from ..retry import Fail, Retry
 from ..steps.gathers import gather_id_of
@@ -18,6 +24,7 @@ from .log import logger
 from .run import Run
 
 _HAS_STARTED = "This at-most-once task was interrupted or raised Retry, and may not run again."
+_LEASE_END = Reused(F("scheduledAt"))
 
 
 class AtMostOnce:
@@ -58,15 +65,33 @@ class AtMostOnce:
 
     def _delete(self, leases: list[Lease]) -> Results:
         """Delete the rows, and return results for any that could not be."""
-        store = self._store
-        rows = store.run(lambda: store.by_id([lease.id for lease in leases]))
-        deleted = store.run(lambda: finish(store, dict.fromkeys(leases, Removal.STARTED)))
-        for lease in deleted:
-            handler_context.OwnChange(lease, row=rows[lease.id])  # its history is written from this
-        return {lease: exits.RELEASED for lease in leases if lease not in deleted}
+        if not leases:
+            return {}
+        store, table = self._store, self._store.table
+        # Each row becomes a `KeyLease`, which keeps the key's next message back until the run ends.
+        changes = {
+            "id": PerRow({lease.id: secrets.token_hex(16) for lease in leases}),
+            "token": PerRow({lease.id: lease.token for lease in leases}),
+            "expiresAt": _LEASE_END,
+        }
+
+        def take() -> tuple[dict[Id, Any], Exits]:
+            with table.atomic_if(has_reactions(store, leases)):
+                rows = table.take(store.kind, leases, app_models.KeyLease, changes)
+                started: Exits = {lease: Removal.STARTED for lease in leases if lease.id in rows}
+                return rows, finish(store, started, written=True, emit=None)
+
+        rows, started = store.run(take)
+        emit_on_commit(store, started, announce.emit)
+        for lease in leases:
+            if lease.id in rows:  # its history is written from this copy
+                handler_context.OwnChange(lease, row=rows[lease.id])
+        return {lease: exits.RELEASED for lease in leases if lease.id not in rows}
 
     def _note(self, leases: list[Lease]) -> Results:
         """Add the start to the trails, and return results for any that must not run."""
+        if not leases:
+            return {}
         store, refused = self._store, Results()
         trails = store.run(lambda: store.table.read(store.kind, leases, "trail"))
         for lease in leases:

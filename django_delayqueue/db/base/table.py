@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 from django.db.models import Model, QuerySet
 
+from ..._compat import row_loader
 from ..columns import AnyField, Id, PerRow, RawRow, RowRef, Sql, chunks
 from .sql import SqlWriter, marks
 
@@ -154,6 +155,19 @@ class Table(SqlWriter):
                 save.table.save(save.row, save.is_new)
         return is_found
 
+    def insert_if_found(self, kind: str, ref: RowRef, save: Save, *, wait: bool) -> bool:
+        """Like `update_and_save` with no changes and a new row, in a statement that costs less."""
+        other, (fenced, params) = save.table, self.fenced(kind, [ref])
+        given = {name: value for name, value in save.row.items() if value is not None}
+        locking = Table._locking(self, "wait" if wait else "skip")  # one row needs no lock order
+        with self.connection.cursor() as cursor:
+            cursor.execute(
+                f"INSERT INTO {other.name} ({other.listed(given)}) SELECT {marks(list(given))} "
+                f"FROM {self.addressed()} WHERE {fenced}{locking}",
+                [*given.values(), *params],
+            )
+            return bool(cursor.rowcount)
+
     def save(self, row: Changes, is_new: bool) -> None:
         """Insert or update one row of a table that is addressed by its `id` alone."""
         if is_new:
@@ -175,13 +189,34 @@ class Table(SqlWriter):
         wait: bool = True,
     ) -> set[Id]:
         """Move rows to the `archive` table, with `changes`."""
-        into = self._copying(archive, tuple(changes))
+        copy = partial(self._copy, archive, changes)
 
-        def copy(part: Sequence[RowRef]) -> Sql:
-            values, params = self._values(archive, changes, part)
-            return ", ".join([into, *values.values()]), params
+        def move(part: Sequence[RowRef]) -> set[Id]:
+            return {id for (id,) in self._move(kind, part, copy, wait, self.pk)}
 
-        return self._in_parts(refs, changes, wait, lambda p: self._move(kind, p, copy, wait))
+        return self._in_parts(refs, changes, wait, move)
+
+    def take(
+        self, kind: str, refs: Sequence[RowRef], into: type[Model], changes: Changes
+    ) -> dict[Id, Any]:
+        """Move rows as `archive` does, and return them as instances of the model, by id."""
+        copy, rows = partial(self._copy, into, changes), {}
+
+        def move(part: Sequence[RowRef]) -> set[Id]:
+            moved = self._move(kind, part, copy, True, f"{self.pk}, {self.listed(self.fields)}")
+            rows.update({row[0]: self._load(row[1:]) for row in moved})
+            return set(rows)
+
+        self._in_parts(refs, changes, True, move)
+        return rows
+
+    @cached_property
+    def _load(self) -> Callable[[RawRow], Model]:
+        return row_loader(self.model, self.connection)
+
+    def _copy(self, archive: type[Model], changes: Changes, part: Sequence[RowRef]) -> Sql:
+        values, params = self._values(archive, changes, part)
+        return ", ".join([self._copying(archive, tuple(changes)), *values.values()]), params
 
     @cached_property
     def _copying(self) -> Callable[[type[Model], tuple[str, ...]], str]:
@@ -245,23 +280,23 @@ class Table(SqlWriter):
         self, kind: str, part: Sequence[RowRef], statement: Statement, wait: bool
     ) -> set[Id]:
         with self.transaction():
-            locked = self._lock_part(kind, part, wait)
-            if locked:
+            ids = self.lock(kind, part, wait=wait)
+            if locked := [ref for ref in part if ref.id in ids]:
                 self._on(kind, locked, *statement(locked))
         return {ref.id for ref in locked}
 
-    def _move(self, kind: str, part: Sequence[RowRef], copy: Statement, wait: bool) -> set[Id]:
+    def _move(
+        self, kind: str, part: Sequence[RowRef], copy: Statement, wait: bool, columns: str
+    ) -> Sequence[RawRow]:
+        """Copy and delete the rows, and return their `columns`, of which the pk is the first."""
         with self.transaction():
-            locked = self._lock_part(kind, part, wait)
-            if locked:
+            rows = self.select(kind, part, columns, lock="wait" if wait else "skip")
+            ids = {row[0] for row in rows} & {ref.id for ref in part}  # a key may have a new row
+            if locked := [ref for ref in part if ref.id in ids]:
                 sql, params = copy(locked)
                 self._on(kind, locked, f"{sql} FROM {self.addressed()}", params)
                 self._on(kind, locked, *self._delete(locked))
-        return {ref.id for ref in locked}
-
-    def _lock_part(self, kind: str, part: Sequence[RowRef], wait: bool) -> list[RowRef]:
-        ids = self.lock(kind, part, wait=wait)
-        return [ref for ref in part if ref.id in ids]
+        return [row for row in rows if row[0] in ids]
 
     def _on(self, kind: str, locked: Sequence[RowRef], sql: str, params: list[Any]) -> None:
         address, address_params = self.address(kind, locked)
