@@ -7,7 +7,7 @@ from django.db.models import BigIntegerField, Func
 from django.db.models.sql.compiler import SQLCompiler
 
 from .base import Table
-from .columns import RawRow
+from .columns import Id, RawRow, RowRef
 
 STARTS = ""
 """The holder of a permit that counts starts under a `rate`."""
@@ -43,6 +43,11 @@ def _leases_and_first_archived(key_leases: Table, archive: Table) -> str:
         "SELECT {pKey}, NULL FROM (SELECT {pKey} FROM {table} WHERE {pKind} = %s "
         "AND {pKey} BETWEEN %s AND %s ORDER BY {pKey} LIMIT 1) first_archived"
     )
+
+
+def payload_sizes(messages: Table, kind: str, refs: Sequence[RowRef]) -> dict[Id, int]:
+    """The bytes in each row's payload, by id."""
+    return dict(messages.select(kind, refs, messages.sql("{pk}, LENGTH({payload})")))
 
 
 class Usage(NamedTuple):

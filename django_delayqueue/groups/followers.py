@@ -10,7 +10,7 @@ from ..db.base.table import Changes
 from ..db.columns import ClaimedRow
 from ..db.store import Store
 from ..lifecycle import keys
-from ..lifecycle.lease import Lease
+from ..lifecycle.lease import Lease, read_together
 from . import line
 
 
@@ -30,6 +30,7 @@ def take(
         for group, rows in line.read(store, by_group, depth + 1).items()
     ]
     leases = _lock(store, list(chain.from_iterable(wanted)), leaders[0])
+    read_together(list(leases.values()))
     for lease in keys.screen(store, list(leases.values()), lapsed_before):
         del leases[lease.id]
 

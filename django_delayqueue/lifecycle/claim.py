@@ -23,7 +23,7 @@ from ..groups.turns import Demand
 from . import announce, keys, limits
 from .exits import EXPIRED, RELEASED, Deferred, Exit, Exits, fatal
 from .finish import Emit, emit_on_commit, finish
-from .lease import Lease
+from .lease import Lease, read_together
 
 
 class LaneSize(NamedTuple):
@@ -191,6 +191,7 @@ def _sort_out(
     store: Store, leases: list[Lease], alone: bool, lapsed_before: int, wait: bool, emit: Emit
 ) -> Claimed:
     """Finish what must not be delivered, and separate a suspect from the other messages."""
+    read_together(leases)
     waiting = keys.screen(store, leases, lapsed_before)
     unusual = [each for each in leases if each.row.lapseCount or each.row.expiresAt is not None]
     if not (unusual or waiting) and store.spec.max_lapses > 1:

@@ -23,6 +23,7 @@ from ..db.store import Store
 from ..exceptions import Cause, InvalidPayload
 from ..groups import permits
 from ..serializers import decode
+from .payloads import LargePayloads
 
 if TYPE_CHECKING:
     from ..envelope import Envelope
@@ -47,6 +48,9 @@ class Lease(RowRef):
     """The number of this attempt, from 1."""
 
     # The rest default on the class, so that a plain message pays nothing for them.
+
+    large_payloads: LargePayloads | None = None
+    """Where its payload comes from, if that was too large for the claim."""
 
     # Set if it shares a place under a limit with the rest of a lane. See `worker/lanes.py`.
     leader: Lease | None = None
@@ -122,6 +126,12 @@ class Lease(RowRef):
         """Whether the message's `expires` has passed. That is not the end of the lease."""
         return (expires_at := self.row.expiresAt) is not None and expires_at <= clock.now_ms()
 
+    @property
+    def has_payload(self) -> bool:
+        """Whether `open` needs no query."""
+        large = self.large_payloads
+        return self.row.payload is not None or (large is not None and self.id in large.ready)
+
     def open(self) -> bool:
         """Fill in `payload`, or raise InvalidPayload. Returns False if the lease has been lost."""
         store, data = self.store, self.row.payload
@@ -129,7 +139,7 @@ class Lease(RowRef):
             self.payload = store.run(store.rows.filter(pk=self.id, lockUuid=self.token).first)
             return self.payload is not None
         if data is None:  # it was too large to come with the claim
-            data = store.run(lambda: store.table.read(store.kind, [self], "payload")).get(self.id)
+            data = (self.large_payloads or LargePayloads(store, [self])).take(self)
             if data is None:
                 return False
         if type(data) is not bytes:  # a driver may give a memoryview, or text that SQL has stored
@@ -168,6 +178,14 @@ class Lease(RowRef):
         with suppress(InvalidPayload):  # only the signals would have used it
             lease.open()
         return lease
+
+
+def read_together(leases: Sequence[Lease]) -> None:
+    """Have the large payloads of one claim share their queries."""
+    if large := [lease for lease in leases if lease.row.payload is None]:
+        payloads = LargePayloads(large[0].store, large)
+        for lease in large:
+            lease.large_payloads = payloads
 
 
 def sign_receipt(store: Store, row: RowRef, owner: str | None) -> str:

@@ -143,7 +143,7 @@ class Executor:
                 copy_context().run(self.call, run, [lease])
 
     async def _arun(self, run: Run, leases: list[Lease]) -> None:
-        if all(lease.row.payload is not None for lease in leases):
+        if all(lease.has_payload for lease in leases):
             leases = self._open(run, leases)
         else:
             leases = await sync_to_async(self._open)(run, leases)

@@ -4,7 +4,10 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from django_delayqueue import Queue
+from django_delayqueue import Offer, Queue
+from django_delayqueue.db.store import Store
+from django_delayqueue.lifecycle.claim import claim_due, next_due
+from django_delayqueue.serializers import Bytes
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -27,3 +30,18 @@ def test_statements(call, most):
 
     statements = [query["sql"] for query in queries if query["sql"] not in ("BEGIN", "COMMIT")]
     assert len(statements) <= most[connection.vendor]
+
+
+def test_large_payloads_are_read_a_few_megabytes_at_a_time(django_assert_num_queries):
+    queue = Queue("jobs", serializer=Bytes())
+    payloads = [bytes([number]) * 2**20 for number in range(6)]
+    queue.offer_batch(Offer(payload, key=str(payload[0])) for payload in payloads)
+    store = Store.of(queue)
+    leases = claim_due(store, next_due(store), 6, lease_ms=60_000).leases
+    queue.drop("5")
+
+    with django_assert_num_queries(2):  # their sizes, and the first four
+        assert all(lease.open() for lease in leases[:4])
+    assert not leases[4].has_payload
+    assert [lease.open() for lease in leases[4:]] == [True, False]
+    assert [lease.payload for lease in leases[:5]] == payloads[:5]
