@@ -18,8 +18,15 @@ from tests.support.tools import ROOT
 pytestmark = pytest.mark.once
 
 
+def run_time_nodes(node):
+    if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from run_time_nodes(child)
+
+
 def import_graph():
-    """What each module imports as it loads. Imports that are only for types do not count."""
+    """What each module imports, inside functions too. Imports for types alone do not count."""
     files = {
         ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
         for path in (ROOT / "django_delayqueue").rglob("*.py")
@@ -27,7 +34,7 @@ def import_graph():
     graph = {module: set() for module in files}
     for module, path in files.items():
         package = ".".join(path.parent.relative_to(ROOT).parts)
-        for node in ast.parse(path.read_text()).body:
+        for node in run_time_nodes(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
                 source = resolve_name("." * node.level + (node.module or ""), package)
                 named = [f"{source}.{alias.name}" for alias in node.names]

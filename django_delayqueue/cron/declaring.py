@@ -111,10 +111,15 @@ from_startup: list[Schedule] = []
 """Every schedule declared while Django started, so that a check can find displaced ones."""
 
 
-class ScheduleOptions(TypedDict, total=False):
-    """The keywords that all four ways of declaring take. Each is a field of `Schedule`."""
+class TimingOptions(TypedDict, total=False):
+    """The keywords about when ticks run, which a task's schedule takes too."""
 
     missed: Missed
+
+
+class ScheduleOptions(TimingOptions, total=False):
+    """The keywords that all four ways of declaring take. Each is a field of `Schedule`."""
+
     priority: int
     config: object
     group: str | None

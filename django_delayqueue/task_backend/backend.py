@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, tzinfo
-from typing import TYPE_CHECKING, Any, ParamSpec, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, Unpack, cast
 
 from django.apps import apps
 from django.db.models import Q
 
 from ..core.clock import Duration
 from ..core.utils import async_twin
-from ..cron.downtime import Missed
+from ..cron.declaring import ScheduleOptions, TimingOptions
 from ..db import app_models
 from ..db.store import Store
 from ..exceptions import ConfigurationError, InvalidArgument
@@ -184,8 +184,8 @@ def schedule(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     name: str | None = None,
-    missed: Missed = "latest",
     group: TaskGroup | None = None,
+    **timing: Unpack[TimingOptions],
 ) -> None:
     """Run a task on a schedule. Declare this in an app's tasks.py.
 
@@ -198,6 +198,8 @@ def schedule(
         raise InvalidArgument("Give either cron, with or without tz, or every.")
     if cron is not None and starts_at is not None:
         raise InvalidArgument("starts_at goes with every, not with cron.")
+    if unknown := timing.keys() - TimingOptions.__annotations__:
+        raise TypeError(f"schedule() got an unexpected keyword argument {unknown.pop()!r}")
     ours = with_options(task)
     if ours.run_after is not None or ours.key is not None:
         raise invalid(task, "A schedule sets the time and the key: leave out run_after and key.")
@@ -206,8 +208,8 @@ def schedule(
         return
     _, queue, call = backend.prepare(ours.using(group=group), args, kwargs or {})
     name = task.module_path if name is None else name
-    options: dict[str, Any] = {"payload": call, "priority": int(ours.priority), "missed": missed}
+    options: ScheduleOptions = {**timing, "priority": int(ours.priority), "group": call.group}
     if cron is not None:
-        queue.cron(name, cron, tz=tz, group=call.group, **options)
+        queue.cron(name, cron, tz=tz, payload=call, **options)
     elif every is not None:
-        queue.every(name, every, starts_at=starts_at, group=call.group, **options)
+        queue.every(name, every, starts_at=starts_at, payload=call, **options)
