@@ -45,7 +45,7 @@ class Whereabouts:
     @property
     def is_celerys(self) -> bool:
         """Whether it has Celery's tasks or workers. Celery's settings declare such a queue."""
-        return any(is_celery(kind) for kind, *_ in (*self.stores, *self.once_served))
+        return any(is_celery(kind) for kind, _ in (*self.stores, *self.once_served))
 
     @property
     def is_polled(self) -> bool:

@@ -208,7 +208,7 @@ def schedule(
         return
     _, queue, call = backend.prepare(ours.using(group=group), args, kwargs or {})
     name = task.module_path if name is None else name
-    options: ScheduleOptions = {**timing, "priority": int(ours.priority), "group": call.group}
+    options = ScheduleOptions(**timing, priority=int(ours.priority), group=call.group, config=None)
     if cron is not None:
         queue.cron(name, cron, tz=tz, payload=call, **options)
     elif every is not None:
