@@ -13,6 +13,9 @@ from ..lifecycle import keys
 from ..lifecycle.lease import Lease, read_together
 from . import line
 
+# So many groups share the cost of a claim as it is, and reading further into each would add to it.
+MANY_GROUPS = 100
+
 
 def take(
     store: Store, leaders: Sequence[Lease], each: int, stamp: Changes, lapsed_before: int
@@ -24,6 +27,8 @@ def take(
     """
     by_group = grouped(leaders, line.group_of)
     by_group.pop(None, None)
+    if len(by_group) >= MANY_GROUPS:
+        return {}
     depth = each * max(map(len, by_group.values()), default=0)
     wanted = [
         _next_in_line(store, rows, by_group[group])[: each * len(by_group[group])]

@@ -15,6 +15,8 @@ from .options import Groups
 
 # Another machine, whose clock may be this far ahead, sets the due time of a row that it unblocks.
 CLOCK_MARGIN_MS = 60_000
+# A sweep looks at a group once, and not for each chunk of its rows.
+GROUPS_TO_REMEMBER = 10_000
 
 
 def sweep(stores: Iterable[Store]) -> Iterator[int]:
@@ -22,10 +24,13 @@ def sweep(stores: Iterable[Store]) -> Iterator[int]:
     for sharing in by_table(store for store in stores if store.shape.has_keys):
         for store in _with_groups(sharing):
             store.run(partial(_forget_unused_permits, store))
+            seen: set[str] = set()
             for priority in store.run(partial(store.dialect.due_index.levels, store.kind)):
                 blocked = store.rows.filter(blocking.BY_ITS_GROUP, priority=priority)
                 for chunk in bulk.walk(blocked, "pKey", "group", "groupPosition"):
-                    yield store.run(partial(_repair, store, chunk))
+                    groups = {row[2] for row in chunk if row[2] is not None}
+                    yield store.run(partial(_repair, store, chunk, groups - seen))
+                    seen = groups | seen if len(seen) < GROUPS_TO_REMEMBER else groups
 
 
 def _with_groups(stores: Sequence[Store]) -> list[Store]:
@@ -51,7 +56,9 @@ def _forget_unused_permits(store: Store) -> None:
         permits.end(store, holders)
 
 
-def _repair(store: Store, rows: Sequence[tuple[int, str, str | None, int | None]]) -> int:
+def _repair(
+    store: Store, rows: Sequence[tuple[int, str, str | None, int | None]], groups: set[str]
+) -> int:
     """Unblock the rows whose positions do not fit the options, and advance the free groups."""
     options = store.spec.groups
     astray = [
@@ -66,7 +73,7 @@ def _repair(store: Store, rows: Sequence[tuple[int, str, str | None, int | None]
         count = len(blocking.unblock(store, astray, blocking.BY_ITS_GROUP))
         if options is None:
             return count
-        return count + _advance(store, options, {row[2] for row in rows if row[2] is not None})
+        return count + _advance(store, options, groups)
 
 
 def _advance(store: Store, options: Groups, groups: set[str]) -> int:
