@@ -119,6 +119,19 @@ class Table(base.Table):
 
 class Claimer(base.Claimer):
     table: Table
+    few_rows = 50
+
+    def lock_due(self, query: ClaimQuery) -> Sequence[RawRow]:
+        # If the due rows run out, MariaDB locks the next one too. That is often a running message,
+        # whose ack would wait while a large claim chooses. So the limit has to end the scan.
+        if query.limit > self.few_rows and is_mariadb(self.table.connection):
+            sql = self.table.sql(
+                f"SELECT COUNT(*) FROM (SELECT 1 FROM {self.table.polled} WHERE {{pKind}} = %s "
+                "AND {priority} = %s AND {scheduledAt} BETWEEN %s AND %s LIMIT %s) due"
+            )
+            params = query.kind, query.priority, query.since, query.now, query.limit
+            query = query._replace(limit=self.table.fetch(sql, params)[0][0])
+        return super().lock_due(query)
 
     def _compile(self, query: ClaimQuery, more_columns: str) -> Sql:
         sql, params = super()._compile(query, more_columns)

@@ -119,6 +119,17 @@ OPEN = {
 
 @with_row_locks
 class TestAnOpenTransaction:
+    def test_of_a_large_claim_holds_up_no_ack(self, new_queue, sessions):
+        claimer, other, _ = sessions
+        batch(queue := new_queue(ORDERED), "a1", "b1")
+        running = queue.poll()
+        claimer.begin()
+        assert len(claimer(queue.poll_many, 100)) == 1
+
+        assert other(running.ack)
+
+        claimer.end(commits=True)
+
     @pytest.mark.parametrize("what", OPEN)
     def test_holds_up_nothing_else_and_keeps_the_order(self, new_queue, sessions, what):
         (view, other, _), (action, is_running, removed, adds) = sessions, OPEN[what]

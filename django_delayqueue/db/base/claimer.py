@@ -31,12 +31,15 @@ class Claimer:
     def claim(self, query: ClaimQuery, stamp: Changes) -> Sequence[RawRow]:
         """Stamp the wanted rows, and return their `claimed_columns`."""
         with self.table.transaction():
-            rows = self.lock_due(query)
+            rows = self._lock_due(query)
             self.stamp(query.kind, [RowRef(row[0], row[1], None) for row in rows], stamp)
         return rows
 
     def lock_due(self, query: ClaimQuery) -> Sequence[RawRow]:
         """Lock the wanted rows: the first half of `claim`, for a caller that chooses among them."""
+        return self._lock_due(query)
+
+    def _lock_due(self, query: ClaimQuery) -> Sequence[RawRow]:
         if query.where is None:
             return self.table.fetch(*self._due(query))
         return self._lock_matching(query)
