@@ -29,6 +29,10 @@ if TYPE_CHECKING:
 _COUNTED = {Outcome.CREATED: "new", Outcome.UPDATED: "replaced", Outcome.IGNORED: "unchanged"}
 
 
+class TryAgain(Exception):
+    """Somebody else has locked or offered one of the keys, or has steered the write meanwhile."""
+
+
 def offer(store: Store, write: "BulkWrite", rows: Sequence[NewRow]) -> Counter[str]:
     """Offer rows with distinct keys, and count what became of them.
 
@@ -58,6 +62,8 @@ def offer(store: Store, write: "BulkWrite", rows: Sequence[NewRow]) -> Counter[s
     elif all(row.group is None for row in rows):  # a group's order is that of its ids
         rows.sort(key=attrgetter("pKey"))  # the order in which every offer takes its locks
     outcomes = write_rows(store, rows)
+    if len(outcomes) - outcomes.count(Outcome.CREATED) > len(found.campaigns.keys() - skipped):
+        raise TryAgain  # the upsert has met a message that the survey did not see
     counts = Counter(skipped.values())
     counts.update({name: outcomes.count(outcome) for outcome, name in _COUNTED.items()})
 

@@ -7,9 +7,10 @@ no longer in the queue has finished, and a worker never has to write here.
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
-from django.db.models import Q, QuerySet
+from django.db.models import Exists, Q, QuerySet
 
 from ..core import clock
+from ..core.kinds import bounds_of
 from ..core.utils import grouped
 from ..db import PerRow, RowRef, app_models
 from ..db.columns import chunks, text_refs
@@ -75,9 +76,12 @@ class Memory(NamedTuple):
         return cls.matching(store, campaign=campaign or "", isCancelList=False)
 
     @classmethod
-    def create(cls, store: Store, campaign: str | None, *, is_cancel_list: bool = False) -> Self:
+    def create(
+        cls, store: Store, campaign: str | None, *, is_cancel_list: bool = False, lock: bool = False
+    ) -> Self:
         """Return a memory, which is made if need be."""
-        row, _ = store.related_table(app_models.KeyMemory).get_or_create(
+        rows = store.related_table(app_models.KeyMemory)
+        row, _ = (rows.select_for_update() if lock else rows).get_or_create(
             queue=store.queue.name, campaign=campaign or "", isCancelList=is_cancel_list
         )
         return cls(store, row.id, campaign, is_cancel_list, row.isHeld)
@@ -109,9 +113,13 @@ class Memory(NamedTuple):
         """Remember offered keys. If another write has added one meanwhile, the insert fails."""
         table, now = self.store.related_sql(app_models.RememberedKey), clock.now_ms()
         start, new, later = f"{self.id}/", [], PerRow()
+        # An expired key is inserted anew, since it may have been pruned or renewed meanwhile.
+        expired = {key for key, until in known.items() if (until or clock.LATEST) <= now}
+        for part in chunks(self._ids(sorted(expired & due_times.keys())), bulk.CHUNK):
+            self.rows.filter(pk__in=part, expiresAt__lte=now).delete()
         for key in sorted(due_times):
             expires_at = None if self.campaign else _shared_expiry(max(due_times[key], now))
-            if key not in known:
+            if key not in known or key in expired:
                 new.append((start + key, expires_at))
             elif expires_at is not None and expires_at > (known[key] or 0):
                 later[start + key] = expires_at
@@ -125,7 +133,11 @@ class Memory(NamedTuple):
     def forget(self) -> int:
         """Remove all its keys, and return how many it had. A campaign's hold stays."""
         count = sum(map(self.remove, self.walk()))
-        self.store.related_table(app_models.KeyMemory).filter(pk=self.id, isHeld=False).delete()
+        # The memory itself stays while a write may still add keys under its id.
+        writes = self.store.related_table(app_models.BulkWrite).filter(isFinished=False)
+        is_in_use = Exists(writes.filter(pKind__range=bounds_of(self.store.queue.name)))
+        memories = self.store.related_table(app_models.KeyMemory)
+        memories.filter(~is_in_use, pk=self.id, isHeld=False).delete()
         return count
 
     def _ids(self, keys: Iterable[str]) -> list[str]:
@@ -163,6 +175,8 @@ class Survey(NamedTuple):
         # Bounded, or no write could replace the message of a producer whose clock is far ahead.
         now = clock.now_ms()
         newer = [key for key, at in self.offered_at.items() if committed_at < at <= now]
+        if terms.campaign:  # its writes go in order, so only a wrong clock makes one look newer
+            newer = [key for key in newer if self.campaigns[key] != terms.campaign]
         theirs = [] if terms.takes_from_others else list(self.taken_from_others(terms))
         return newer + theirs if terms.can_update else []
 
@@ -224,8 +238,11 @@ def forget_unsent(store: Store, refs: Sequence[RowRef]) -> None:
 
 
 def remember_requeued(store: Store, rows: Sequence["ArchivedMessage"]) -> None:
-    """Undo `forget_unsent` for messages that are live again, or an import would send them twice."""
-    unsent = [row for row in rows if row.outcome == "cancelled" and not row.attemptCount]
+    """Remember messages that are live again, or an import would send them twice.
+
+    Only those never attempted can be missing: a cancel list removed them, or a table refused them.
+    """
+    unsent = [row for row in rows if not row.attemptCount]
     for campaign, same in grouped(unsent, lambda row: row.campaign).items():
         for memory in Memory.of_offers(store, campaign):
             expires_at = None if campaign else _shared_expiry(clock.now_ms())

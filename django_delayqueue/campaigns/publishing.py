@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from itertools import repeat
 from typing import TYPE_CHECKING, NamedTuple
@@ -28,6 +28,7 @@ from ..groups import line
 from ..lifecycle.exits import MAX_SUMMARY_LENGTH, storable
 from ..lifecycle.prune import DAY_MS
 from . import actions, staging
+from .actions import TryAgain
 from .memory import Memory, Terms
 from .staging import Rows, chunks_in, writes_in
 
@@ -60,8 +61,11 @@ class WriteCounts(NamedTuple):
     rescheduled: int = 0
 
 
-class _TryAgain(Exception):
-    """Somebody else has locked one of the keys, or has steered the write meanwhile."""
+class _Refusal(NamedTuple):
+    """A row that its table will not take, by its index in its chunk."""
+
+    row: int | None
+    error: Exception
 
 
 def publish(store: Store, name: str) -> WriteCounts:
@@ -135,25 +139,28 @@ def _publish_task(store: Store, name: str, task: str) -> Iterator[int]:
     """Publish a task's rows in their order."""
     ids = _committed(store, name).filter(task=task).order_by("pk")
     for id in store.run(lambda: list(ids.values_list("pk", flat=True))):
-        most, failures, left = staging.CHUNK_ROWS, 0, 1
-        refusal: Exception | None = None
+        most, left, suspect, refusal = staging.CHUNK_ROWS, 1, None, None
+        next_row = ids.filter(pk=id).values_list("done", flat=True).first
         while left:
             try:
                 left = store.run(partial(_publish_part, store, id, most, refusal))
-            except _TryAgain:
+            except TryAgain:
                 most = max(most // 2, 1)
+                yield 0
                 continue
             except (IntegrityError, DataError, InvalidArgument) as error:
                 # Either another writer got to a key first, which the next try will see, or a
-                # table of the project's own refuses a row. Halving finds that row.
-                if refusal is not None:
+                # table of the project's own refuses a row. Halving finds that row, which is
+                # known by its index, since another publisher may go past it meanwhile.
+                row = store.run(next_row)
+                if refusal and refusal.row == row:
                     raise
                 store.run(partial(_search_from_now_on, store, name))
-                failures, most = failures + (most == 1), max(most // 2, 1)
-                refusal = error if failures > 1 else None
+                refusal = _Refusal(row, error) if row == suspect else None
+                most, suspect = max(most // 2, 1), row if most == 1 else None
                 continue
             yield most
-            most, failures, refusal = min(2 * most, staging.CHUNK_ROWS), 0, None
+            most, suspect, refusal = min(2 * most, staging.CHUNK_ROWS), None, None
             if store.table.server.single_writer:
                 time.sleep(SINGLE_WRITER_PAUSE)
         # A planner that takes the table for empty would read all of it for each key.
@@ -165,24 +172,23 @@ def _search_from_now_on(store: Store, name: str) -> None:
     writes.update(terms=writes.get().terms | {"queue_was_empty": False, "memory_was_empty": False})
 
 
-def _publish_part(store: Store, chunk_id: int, most: int, refusal: Exception | None) -> int:
+def _publish_part(store: Store, chunk_id: int, most: int, refusal: _Refusal | None) -> int:
     """Publish a chunk's next rows in one transaction, and return how many it has left."""
     stored = chunks_in(store.using).filter(pk=chunk_id)
-    with store.table.transaction(idle_ms=LONGEST_IDLE_MS):
+    with store.table.transaction(idle_ms=LONGEST_IDLE_MS), _without_waiting(store):
         if (chunk := stored.select_for_update().first()) is None:
             return 0
         writes = writes_in(store.using).filter(pk=chunk.write)
         write, rows, done = writes.get(), Rows.of(chunk), chunk.done + most
-        # It waits long only for a single row, or whoever needs one of the others would wait too.
-        with _without_waiting(store) if most > 1 else nullcontext():
-            counts = Counter(_apply(store, write, rows.between(chunk.done, done), refusal))
-            if left := max(len(rows.keys) - done, 0):
-                stored.update(done=done)
-            else:
-                stored.delete()
-            latest = writes.select_for_update().get()  # last, since other publishers wait for it
+        error = refusal.error if refusal and refusal.row == chunk.done else None
+        counts = Counter(_apply(store, write, rows.between(chunk.done, done), error))
+        if left := max(len(rows.keys) - done, 0):
+            stored.update(done=done)
+        else:
+            stored.delete()
+        latest = writes.select_for_update().get()  # last, since other publishers wait for it
         if latest.revision != write.revision:
-            raise _TryAgain
+            raise TryAgain
         counts.update(latest.counts)
         writes.update(counts=counts, lookAt=clock.after(staging.TAKE_OVER_AFTER_MS))
     return left
@@ -190,14 +196,14 @@ def _publish_part(store: Store, chunk_id: int, most: int, refusal: Exception | N
 
 @contextmanager
 def _without_waiting(store: Store) -> Iterator[None]:
-    """Raise `_TryAgain` rather than wait long for a lock."""
+    """Raise `TryAgain` rather than wait long for a lock, and hold up others meanwhile."""
     server = store.table.server
     try:
         with server.short_lock_wait(sql=""):
             yield
     except DatabaseError as error:
         if server.is_lock_timeout(error):
-            raise _TryAgain from error
+            raise TryAgain from error
         raise
 
 
@@ -220,7 +226,8 @@ def _apply(
 
 def _new_rows(store: Store, write: "BulkWrite", rows: Rows) -> list[NewRow]:
     """Build messages that date from the commit, so that of two offers the newer can be told."""
-    now = clock.to_ms(write.createdAt)
+    committed_at = clock.to_ms(write.createdAt)
+    now = min(committed_at, clock.now_ms())  # another machine's clock must delay nothing
     due_times = [now if at is None else at for at in rows.due_times]
     columns: dict[str, Iterable[object]] = {
         "pKind": repeat(store.kind),
@@ -229,7 +236,7 @@ def _new_rows(store: Store, write: "BulkWrite", rows: Rows) -> list[NewRow]:
         "payloadIsJson": rows.are_json,
         "scheduledAt": due_times,
         "scheduledAtInitially": due_times,
-        "createdAt": repeat(now),
+        "createdAt": repeat(committed_at),
         "priority": rows.priorities,
         "headers": rows.headers,
         "group": rows.groups,

@@ -123,11 +123,16 @@ def commit(store: Store, write: str, terms: Terms, tasks: Mapping[str, int]) -> 
         raise _gone()
     ids = _without_repeats(store, ids)
     stream, is_batch, _ = write.partition("/")
-    if not store.run(writes.filter(pKind=store.kind, isFinished=False).exists):
+    unfinished = writes.filter(pKind=store.kind, isFinished=False).order_by("createdAt")
+    if (previous := store.run(unfinished.last)) is None:
         memories = store.run(partial(Memory.of_offers, store, terms.campaign))
         terms = terms._replace(
             queue_was_empty=not store.run(store.rows.exists), memory_was_empty=not memories
         )
+
+    # Whatever this machine's clock says, the write is newer than all that came before it.
+    earliest = clock.to_ms(previous.createdAt) + 1 if previous else 0
+    committed_at = max(earliest, store.run(store.table.server.now_ms), clock.now_ms())
 
     def decide() -> None:
         with store.table.transaction(idle_ms=LONGEST_IDLE_MS):
@@ -138,7 +143,7 @@ def commit(store: Store, write: str, terms: Terms, tasks: Mapping[str, int]) -> 
                     "model": store.model._meta.label,
                     "campaign": terms.campaign,
                     "terms": terms._asdict(),
-                    "createdAt": clock.now_ms(),
+                    "createdAt": committed_at,
                     "lookAt": clock.after(TAKE_OVER_AFTER_MS),
                 },
             )
@@ -146,7 +151,7 @@ def commit(store: Store, write: str, terms: Terms, tasks: Mapping[str, int]) -> 
                 if staged.filter(pk__in=part).update(isCommitted=True) < len(part):
                     raise _gone()
             if terms.action == "offer" and terms.remember:
-                Memory.create(store, terms.campaign)
+                Memory.create(store, terms.campaign, lock=True)  # waits for a hold that is open
             if is_batch:
                 writes.filter(pk__gt=stream, pk__lt=write, isFinished=True).delete()
 

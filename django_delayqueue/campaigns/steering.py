@@ -10,9 +10,11 @@ from django.db.models import F, Model, QuerySet
 from django.db.models.expressions import Col
 from django.db.models.lookups import Lookup
 
-from ..core.kinds import queue_name_of
+from ..core import registry
+from ..core.kinds import bounds_of, queue_name_of
 from ..db import app_models
 from ..db.store import Store
+from ..lifecycle import bulk
 from .memory import Memory
 
 ACTIONS = ("hold", "unhold", "cancel")
@@ -32,51 +34,68 @@ def steer(rows: QuerySet[Any], action: str) -> None:
     def is_their_table(other: type[Model]) -> bool:
         return other._meta.db_table == model._meta.db_table
 
+    def writes() -> list[Any]:
+        return [
+            write
+            for write in unfinished.all()
+            if write.terms["action"] == "offer"
+            and queue in (None, queue_name_of(write.pKind))
+            and campaign in (None, write.campaign)
+            and is_their_table(apps.get_model(write.model))
+        ]
+
+    bulk.lock_before_reading(rows)
     unfinished = app_models.BulkWrite.objects.using(using).filter(isFinished=False)
     unfinished = unfinished.exclude(steering="cancel")  # that cannot be taken back
-    writes = [
-        write
-        for write in unfinished
-        if write.terms["action"] == "offer"
-        and queue in (None, queue_name_of(write.pKind))
-        and campaign in (None, write.campaign)
-        and is_their_table(apps.get_model(write.model))
-    ]
     memories = app_models.KeyMemory.objects.using(using).filter(isCancelList=False)
     ids = []
     if action == "hold":
-        found = {*rows.order_by().values_list("pKind", "campaign").distinct()}
-        found |= {(write.pKind, write.campaign) for write in writes}
+        found = {(write.pKind, write.campaign) for write in writes()}
+        found.update(rows.order_by().values_list("pKind", "campaign").distinct())
+        if queue and is_their_table((store := Store.of(queue, model)).model):
+            found.add((store.kind, campaign))  # even before its first write
         for kind, name in found:
             ids += [Memory.create(Store.of_kind(kind, model, using), name).id] if name else []
     if action == "unhold" or (action == "hold" and campaign):  # even with no message left
         named = memories.filter(**scope, isHeld=action == "unhold")
         ids += [each.id for each in named if is_their_table(Store.of(each.queue, model).model)]
     memories.filter(pk__in=ids).update(isHeld=action == "hold")
-    unfinished.filter(pk__in=[write.pk for write in writes]).update(
+    # Listed only now: a write that is committed any later finds the memories as they are to be.
+    unfinished.filter(pk__in=[write.pk for write in writes()]).update(
         steering="" if action == "unhold" else action, revision=F("revision") + 1
     )
 
 
 def _scope(rows: QuerySet[Any], action: str) -> dict[str, str] | None:
     """Return the `queue` and `campaign` that the rows are narrowed to, or None if there is more."""
-    where, scope = rows.query.where, dict[str, str]()
-    if where.negated or where.connector != "AND" or rows.query.is_sliced or rows.query.combinator:
+    query, where, scope, bounds = rows.query, rows.query.where, dict[str, str](), set()
+    is_partial = query.is_sliced or query.combinator or query.distinct_fields
+    if where.negated or where.connector != "AND" or is_partial:
         return None
     for condition in where.children:
         if not (isinstance(condition, Lookup) and isinstance(condition.lhs, Col)):
             return None
+        if condition.lhs.alias != rows.model._meta.db_table:  # a related table's column
+            return None
         match condition.lhs.target.name, condition.lookup_name, condition.rhs:
             case "campaign", "exact", str(value):
                 name = "campaign"
-            case "pKind", "exact" | "gt", str(kind):  # `in_queue` filters by a range of kinds
+            case "pKind", "exact", str(kind) if _is_declared(kind):
                 name, value = "queue", queue_name_of(kind)
-            case "pKind", "lt", _:
-                continue
+            case "pKind", "gt" | "lt" as side, str(kind):  # `in_queue` filters by a range of kinds
+                bounds.add((side, kind))
+                name, value = "queue", kind[:-1]
             case "scheduledAt", "held", True if action == "unhold":
                 continue
             case _:
                 return None
         if scope.setdefault(name, value) != value:
             return None
-    return scope
+    whole_queue = set(zip(("gt", "lt"), bounds_of(scope.get("queue", "")), strict=True))
+    return scope if bounds in (set(), whole_queue) else None
+
+
+def _is_declared(kind: str) -> bool:
+    """Whether it is the kind that writes to its queue's name have."""
+    queue = registry.declared.get(queue_name_of(kind))
+    return queue is not None and queue.spec.kind == kind

@@ -89,18 +89,23 @@ def walk(rows: QuerySet[Any], *columns: str, newest_first: bool = False) -> Iter
         rest = ordered.filter(**{beyond: chunk[-1][0]})
 
 
+def lock_before_reading(rows: QuerySet[Any]) -> None:
+    """On SQLite, take the write lock, for which a transaction that has read cannot wait."""
+    table = db.of(connections[rows.db], rows.model).table
+    if table.server.single_writer and db.in_transaction(table.connection):
+        table.write_nothing()
+
+
 def _first_chunk(rows: QuerySet[Any, Any]) -> list[Any]:
     return list(rows[:CHUNK])
 
 
 def _chunks(rows: QuerySet[Any]) -> Iterator[tuple[Store, list[RowRef]]]:
     """Yield the rows a chunk at a time, divided by queue."""
-    table = db.of(connections[rows.db], rows.model).table
-    if table.server.single_writer and db.in_transaction(table.connection):
-        table.write_nothing()  # a transaction that has read cannot wait for the write lock
+    lock_before_reading(rows)
     for number, chunk in enumerate(walk(rows, *shape_of(rows.model).key_fields)):
         if number == CHUNKS_BEFORE_ANALYSIS:
-            table.analyse()
+            db.of(connections[rows.db], rows.model).table.analyse()
         yield from locate(rows.model, rows.db, chunk)
 
 

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from itertools import count
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,12 +14,13 @@ from django.db import connections
 from pyspark.sql import SparkSession
 from pyspark.sql.pandas.types import from_arrow_schema
 
-from django_delayqueue.campaigns import publishing
+from django_delayqueue.campaigns import publishing, staging
 from django_delayqueue.core import clock
 from django_delayqueue.spark import write_counts
 from django_delayqueue.spark.files.layout import Layout
 from django_delayqueue.spark.importing.checker import Checker
 from django_delayqueue.spark.importing.inputs import FileReader, Files
+from django_delayqueue.spark.options import PipelineError
 from django_delayqueue.spark.project import Project, closing_connections
 from django_delayqueue.spark.writer import BatchWriter
 from tests.spark.support import QUICK_START, ZONE
@@ -116,3 +118,22 @@ def write(make_writer):
             return {name: count for name, count in write_counts(queue)._asdict().items() if count}
 
     return write
+
+
+@pytest.fixture
+def interrupted(make_writer, monkeypatch):
+    """Commits a write, whose publishing fails after its first two rows."""
+
+    def interrupted(columns, **options):
+        writer, calls, publish = make_writer(columns, **options), count(), publishing._publish_part
+        with monkeypatch.context() as patch:
+            patch.setattr(staging, "CHUNK_ROWS", 2)
+            patch.setattr(
+                publishing, "_publish_part", lambda *a: 1 / 0 if next(calls) else publish(*a)
+            )
+            done = [writer.write([pa.record_batch(columns)])]
+            with pytest.raises(PipelineError, match=r"committed.*A worker .* will finish it"):
+                writer.commit(done)
+        writer.abort(done)  # as Spark does after a commit that has failed
+
+    return interrupted

@@ -16,9 +16,9 @@ from pyspark import TaskContext
 from django_delayqueue import Bytes, DelayQueueError, Groups, InvalidArgument, Queue
 from django_delayqueue.campaigns import actions, publishing, staging
 from django_delayqueue.core import clock
+from django_delayqueue.models import DelayedMessage
 from django_delayqueue.models.pipeline import BulkWrite, StagedChunk
 from django_delayqueue.spark import write_counts
-from django_delayqueue.spark.options import PipelineError
 from django_delayqueue.spark.writer import StreamWriter
 from tests.groups.helpers import run_all
 from tests.spark.support import act_on_campaign, handle_all, prune_after, queued, rows
@@ -35,25 +35,6 @@ def task(writer, *parts):
 @pytest.fixture
 def jobs():
     return Queue("jobs")
-
-
-@pytest.fixture
-def interrupted(make_writer, monkeypatch):
-    """Commits a write, whose publishing fails after its first two rows."""
-
-    def interrupted(columns, **options):
-        writer, calls, publish = make_writer(columns, **options), count(), publishing._publish_part
-        with monkeypatch.context() as patch:
-            patch.setattr(staging, "CHUNK_ROWS", 2)
-            patch.setattr(
-                publishing, "_publish_part", lambda *a: 1 / 0 if next(calls) else publish(*a)
-            )
-            done = [task(writer, columns)]
-            with pytest.raises(PipelineError, match=r"committed.*A worker .* will finish it"):
-                writer.commit(done)
-        writer.abort(done)  # as Spark does after a commit that has failed
-
-    return interrupted
 
 
 def test_only_the_attempts_that_spark_commits_are_published(make_writer, jobs):
@@ -154,6 +135,8 @@ def test_cancelling_other_messages_leaves_unpublished_rows_alone(interrupted, jo
     jobs.messages.exclude(campaign="spring").cancel()
     Queue("other").messages.in_campaign("spring").cancel()
     OwnMessage.objects.in_campaign("spring").cancel()
+    for kinds in [{"pKind__lt": "a"}, {"pKind__gt": "jobs|z"}, {"pKind": "jobs|bytes"}]:
+        DelayedMessage.objects.filter(**kinds).cancel()
     prune_after(minutes=1)
     assert queued(jobs) == "bcde"
 
