@@ -45,7 +45,10 @@ class Whereabouts:
     @property
     def is_celerys(self) -> bool:
         """Whether it has Celery's tasks or workers. Celery's settings declare such a queue."""
-        return any(is_celery(kind) for kind, _ in (*self.stores, *self.once_served))
+        kinds = [kind for kind, _ in self.once_served] + [
+            each.kind for each in self.stores.values()
+        ]
+        return any(map(is_celery, kinds))
 
     @property
     def is_polled(self) -> bool:
