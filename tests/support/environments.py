@@ -17,6 +17,7 @@ PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 DEPENDENCIES = PYPROJECT["project"]["dependencies"]
 EXTRAS = PYPROJECT["project"]["optional-dependencies"]
 GROUPS = PYPROJECT["dependency-groups"]
+IS_OPTIMISED = "import sysconfig; assert 'optimizations' in sysconfig.get_config_var('CONFIG_ARGS')"
 
 
 def succeeds(*command):
@@ -51,8 +52,11 @@ def find_python(version):
     folders = [*pyenv.glob(f"versions/{version}.*/bin"), tools.CACHE / name / "bin"]
     # A pyenv shim exists for every version, but runs only for the selected one.
     copies = tools.candidates(name, "PYTHON_BIN", *folders)
-    working = tools.first(path for path in copies if succeeds(path, "-c", "import ensurepip"))
-    return working or from_conda_forge(name, f"python={version}") / name
+    working = [path for path in copies if succeeds(path, "-c", "import ensurepip")]
+    # pyenv builds Python without its optimisations, and the tests then take a third longer.
+    if working and shutil.which("micromamba"):
+        working = [path for path in working if succeeds(path, "-c", IS_OPTIMISED)]
+    return tools.first(working) or from_conda_forge(name, f"python={version}") / name
 
 
 def lowest(requirement):
