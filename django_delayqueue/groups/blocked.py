@@ -1,6 +1,6 @@
 """What blocked messages wait for, and since when."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..core import clock
@@ -15,6 +15,8 @@ from .permits import Permit
 EXPIRED_TO_READ = 200
 LINE_TO_READ = 20
 GROUPS_TO_READ = 200
+
+_STARTED = Positions(line.REQUEUED, line.MERGED - 1)
 
 
 @dataclass
@@ -61,11 +63,25 @@ def causes(store: Store, row: AbstractDelayedMessage) -> Causes:
 
 def _holders(store: Store, places: Sequence[Permit]) -> tuple[list[int], int | None]:
     """The ids of the messages in these places, and when the first place with none ends."""
-    by_id = {permits.message_in(place.holder): place for place in places}
-    rows = store.by_id(by_id, "lockUuid").values()
-    running = [r.pk for r in rows if by_id[r.pk].holder == permits.place_of(r.lockUuid, r.pk)]
-    ends = [place.expiresAt for id, place in by_id.items() if id not in running]
-    return sorted(running), min(ends, default=None)
+    running = _occupants(store, {place.holder: place.group for place in places})
+    ends = [place.expiresAt for place in places if place.holder not in running]
+    return sorted(running.values()), min(ends, default=None)
+
+
+def _occupants(store: Store, groups: Mapping[str, str]) -> dict[str, int]:
+    """Given places with their groups, find the id of the message that runs in each."""
+    rows = store.by_id([permits.message_in(place) for place in groups], "lockUuid").values()
+    leased = {permits.place_of(row.lockUuid, row.pk): row.pk for row in rows}
+    found = {place: leased[place] for place in groups if place in leased}
+    # The message after which a place is named may have passed it on to a follower in its lane.
+    others = [place for place in groups if place not in found]
+    lines = line.read_ranges(store, {groups[place] for place in others}, [_STARTED], LINE_TO_READ)
+    for place in others:
+        for row in lines.get(groups[place], ()):
+            is_same_claim = place == permits.place_of(row.lockUuid, permits.message_in(place))
+            if is_same_claim and row.id not in found.values():
+                found.setdefault(place, row.id)
+    return found
 
 
 def _rate_until(options: Groups | None, starts: Sequence[Permit]) -> int | None:
@@ -106,12 +122,12 @@ def _behind_others_since(store: Store, now: int) -> Iterator[int]:
     is_paced = options is None or options.is_paced
     groups = last_starts.keys() | _groups_of_oldest(store)
     # A batch that has started may be long, so it is read apart from the rows behind it.
-    started = Positions(line.REQUEUED, line.MERGED - 1)
     positioned = Positions(line.ALL_WAITING.low, line.DELAYED + now)
-    ranges = [started, positioned, line.ALL_BY_ID, line.ALL_RANKED]
+    ranges = [_STARTED, positioned, line.ALL_BY_ID, line.ALL_RANKED]
     lines = line.read_ranges(store, groups, ranges, 2)
     rows = [row for each in lines.values() for row in each]
-    behind_a_wait = {r.group for r in rows if r.waitsFor and r.groupPosition <= started.high}
+    in_front = [row for row in rows if _STARTED.covers(row.groupPosition)]
+    behind_a_wait = {row.group for row in in_front if row.waitsFor and line.may_be_serial(store)}
     blocked = [row for row in rows if line.is_blocked(row)]
     # A row that has run before does not say when it fell due again.
     attempts = store.by_id([row.id for row in blocked], "lastAttemptAt")
@@ -127,7 +143,8 @@ def _last_starts(store: Store, now: int) -> dict[str, int]:
     """By group, when the latest of its running messages started."""
     held = permits.of_queue(store).filter(expiresAt__gt=now, holder__startswith=permits.PLACE)
     places = held.order_by("expiresAt").values_list("holder", "group")[:GROUPS_TO_READ]
-    groups = {permits.message_in(holder): group for holder, group in places}
+    by_place = dict(places)
+    groups = {id: by_place[place] for place, id in _occupants(store, by_place).items()}
     rows = store.by_id(groups, "lastAttemptAt").values()
     starts = [(clock.to_ms(row.lastAttemptAt), groups[row.pk]) for row in rows if row.lastAttemptAt]
     return {group: at for at, group in sorted(starts)}

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -32,6 +32,8 @@ REST_FACTOR = 200
 FREE_SECONDS = 0.05
 # A stopping worker tries for this many seconds, with these pauses, to store its last counts.
 LAST_WAIT, LOCKED_PAUSE = 2.0, 0.02
+# Durations wait until there are this many, since a histogram of one costs about as much.
+MOST_UNSORTED = 1000
 
 _OUTCOMES: dict[type, str] = {
     Succeeded: "succeeded",
@@ -82,6 +84,9 @@ class Meter:
     def __init__(self, pollers: Sequence[QueuePoller]) -> None:
         self._lock = threading.Lock()
         self._unstored: dict[str, ByQueue] = {}
+        self._lateness: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+        self._outcomes: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        """Both by database and queue, for the exits that `_unstored` does not yet include."""
         self._stores = [poller.store for poller in pollers]
         self._run_times: dict[str, list[float]] = {}
         for poller in pollers:
@@ -104,12 +109,13 @@ class Meter:
             for row in counted
             if type(row) is Lease and row.started_at is not None
         ]
-        activity = Activity(
-            **outcomes,
-            lateness=Histogram.of(lateness, per_second=1000),
-            run_time=Histogram.of(self._take_run_times(store.kind)),
-        )
-        self.add(store.using, {store.queue.name: activity})
+        key = store.using, store.queue.name
+        with self._lock:
+            self._outcomes[key].update(outcomes)
+            self._lateness[key] += lateness
+            is_full = len(self._lateness[key]) >= MOST_UNSORTED
+        if is_full:
+            self._sum_up()
 
     def add(self, using: str, more: ByQueue) -> None:
         with self._lock:
@@ -119,12 +125,21 @@ class Meter:
 
     def take(self, using: str) -> ByQueue:
         """Return the counts for one database, and start them again from nothing."""
-        # A run whose handler stored its own result has ended since that result was counted.
-        for store in self._stores:
-            if times := self._take_run_times(store.kind):
-                self.add(store.using, {store.queue.name: Activity(run_time=Histogram.of(times))})
+        self._sum_up()
         with self._lock:
             return self._unstored.pop(using, {})
+
+    def _sum_up(self) -> None:
+        """Move what has been counted to `_unstored`, with its durations sorted into histograms."""
+        with self._lock:
+            outcomes, self._outcomes = self._outcomes, defaultdict(Counter)
+            lateness, self._lateness = self._lateness, defaultdict(list)
+        for (using, name), counts in outcomes.items():
+            late = Histogram.of(lateness[using, name], per_second=1000)
+            self.add(using, {name: Activity(**counts, lateness=late, run_time=Histogram())})
+        for store in self._stores:
+            if self._run_times[store.kind] and (times := self._take_run_times(store.kind)):
+                self.add(store.using, {store.queue.name: Activity(run_time=Histogram.of(times))})
 
     def _take_run_times(self, kind: str) -> list[float]:
         with self._lock:
