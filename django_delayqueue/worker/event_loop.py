@@ -35,7 +35,7 @@ from .threads import IDLE_SECONDS, Pool
 class EventLoop(Pool[Job]):
     """Runs async handlers, and sends their `sync_to_async` calls to `OrmThreads`."""
 
-    shares_a_thread = True
+    shares_a_thread = takes_lanes = True
 
     most_sessions: int = 4
     """How many connections to each database the handlers may have."""

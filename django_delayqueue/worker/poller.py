@@ -67,7 +67,8 @@ class QueuePoller:
         self._starts_at_once = self.most_threads is not None
         """Whether each message has to start as soon as it is claimed."""
         self.is_limited = spec.is_limited or self._starts_at_once or spec.ahead_ms is not None
-        self._has_lanes = _gains_from_lanes(spec, self.executor.handler, self.most_threads)
+        gains = _gains_from_lanes(spec, self.executor.handler, self.most_threads)
+        self._has_lanes = gains and pool.takes_lanes
         self.is_urgent = True
         """Whether the next claim waits for an ack."""
 

@@ -39,6 +39,8 @@ class Pool(Generic[W]):
 
     shares_a_thread = False
     """Whether one piece that hangs can make the others hang too."""
+    takes_lanes = False
+    """Whether any thread may submit. In Celery's pool that can fetch a payload, so only one may."""
     is_stuck = False
     """Whether `close` has left a thread that would keep the process from exiting."""
 
@@ -114,6 +116,8 @@ class _Thread(threading.Thread):
 
 class ThreadPool(Pool[W]):
     """Starts threads for a backlog, and ends them and their connections when they are idle."""
+
+    takes_lanes = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

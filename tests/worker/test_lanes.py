@@ -60,7 +60,7 @@ def test_quick_messages_share_claims_and_keep_to_their_limits(project, declare):
         assert len(claims) == 60
         assert len(set(claims)) < 60 / limit, name
         assert max(accumulate(each["change"] for each in project.records(queue=name))) <= limit
-    assert not (messages.exists() or Permit.objects.exists() or GroupPermit.objects.exists())
+    assert [each.count() for each in (messages, Permit.objects, GroupPermit.objects)] == [0, 0, 0]
 
 
 @pytest.mark.parametrize("sort", ["plain", "async", "exactly-once", "isolated"])

@@ -43,6 +43,8 @@ class ProcessPool(Pool[Job]):
     Its `width` is the number of processes that are ready, so no job waits for one to start.
     """
 
+    takes_lanes = True
+
     options: WorkerOptions
     count: Callable[[str, ByQueue], None]
     """Adds to the live metrics of a database."""
