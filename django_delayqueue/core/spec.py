@@ -14,6 +14,7 @@ from ..retry import Backoff, RetryPolicy
 from ..serializers import JSON, Serializer
 from . import validation
 from .clock import Duration
+from .kinds import is_celery
 from .validation import Rate
 
 Delivery = Literal["at-least-once", "exactly-once", "at-most-once"]
@@ -118,8 +119,10 @@ class QueueSpec:
         """After this many lapses, a message may be what kills its consumers, and is set apart.
 
         A crash lapses a whole batch. Running alone before the last lapse shows whose fault it is.
+        Celery's tasks get only that last step. They lapse whenever a worker that has prefetched
+        them is killed, and setting one apart holds up all of the next worker's queues.
         """
-        return min(2, self.max_lapses - 1)
+        return self.lone_lapses if is_celery(self.kind) else min(2, self.max_lapses - 1)
 
     @property
     def lone_lapses(self) -> int:
