@@ -104,7 +104,7 @@ class Delivery:
         self.end(exits.Failed(error, text, failure.summary, None))
 
     def interrupt(self) -> None:
-        """End it without an outcome from Celery, as the worker stops."""
+        """End it without an outcome from Celery, as when the worker stops."""
         self.end(_cut_short() if self.runs_only_once else exits.RELEASED)
 
 
@@ -294,14 +294,17 @@ class Consumer:
             )
         return LINGER if self._unmarked else None
 
+    def revoke(self, task_id: str) -> None:
+        Chore("revoke a task's retry", partial(self._broker.revoke, [task_id])).run_within(0)
+
     def _find_revoked(self) -> float | None:
-        """Cancel in the admin tells no worker, so the rows of prefetched tasks are read."""
-        waiting = [each for each in self.held.copy() if not each.is_executing]
-        for store, some in _by_store(waiting):
+        """Cancel in the admin tells no worker, so the rows of the tasks held here are read."""
+        held = list(self.held.copy())
+        for store, some in _by_store(held):
             headers = store.table.read(store.kind, [each.lease for each in some], "headers")
             for each in some:
                 each.heed_revocation(headers.get(each.lease.id))
-        return WATCH_EVERY if waiting else None
+        return WATCH_EVERY if held else None
 
 
 def _is_run_by_celery(message: object) -> None:

@@ -27,7 +27,8 @@ from ..worker.log import ErrorBackoff
 
 R = TypeVar("R")
 
-IDLE_SECONDS = 5.0
+IDLE_SECONDS = 2.0
+"""When its connections close. PostgreSQL waits five seconds for that to drop a test database."""
 LEASE_MS = 30_000
 FORK_PATIENCE = 60.0
 

@@ -111,9 +111,16 @@ class Reporting(Request):
 
     def on_failure(self, exc_info: ExceptionInfo, *args: Any, **kwargs: Any) -> None:
         close_old_connections()  # Celery may store a result next, and never does this here
-        super().on_failure(exc_info, *args, **kwargs)
+        try:
+            super().on_failure(exc_info, *args, **kwargs)
+        finally:  # if the result backend is down, the lease must not be renewed for ever
+            self._report_failure(exc_info)
+
+    def _report_failure(self, exc_info: ExceptionInfo) -> None:
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
+        if self._outcome is Removal.DELETED and self.id in state.revoked:
+            self._delivery.consumer.revoke(self.id)  # its retry may outlast the workers' memory
         if self._outcome is not None:
             self._delivery.end(self._outcome)
         elif self._already_cancelled:  # by a cold shutdown
@@ -125,9 +132,11 @@ class Reporting(Request):
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         close_old_connections()
-        super().on_timeout(soft, timeout)
-        if not soft:
-            self._delivery.fail(TimeLimitExceeded(timeout))
+        try:
+            super().on_timeout(soft, timeout)
+        finally:
+            if not soft:
+                self._delivery.fail(TimeLimitExceeded(timeout))
 
     def send_event(self, type: str, **fields: Any) -> None:
         """Only its events show that Celery has retried a lost task, or found its result."""
@@ -139,7 +148,11 @@ class Reporting(Request):
 
     def _announce_revoked(self, reason: str, terminated: bool, signum: int, expired: bool) -> None:
         close_old_connections()
-        super()._announce_revoked(reason, terminated, signum, expired)
+        try:
+            super()._announce_revoked(reason, terminated, signum, expired)
+        except Exception:  # the result backend is down, and a later delivery has to settle it
+            self._delivery.interrupt()
+            raise
         self._delivery.end(exits.EXPIRED if expired else Removal.CANCELLED)
 
     def _on_rejected(self, logger: object, errors: object, requeue: bool) -> None:

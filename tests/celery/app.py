@@ -63,6 +63,12 @@ wait = app.task(name="wait")(wait_for_file)
 wait_late = app.task(name="wait_late", acks_late=True)(wait_for_file)
 
 
+@app.task(bind=True)
+def wait_and_retry(self, name, path):
+    wait_for_file(name, path)
+    raise self.retry(countdown=3600)
+
+
 @app.task
 def fail_until(path):
     if not Path(path).exists():

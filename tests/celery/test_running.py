@@ -11,7 +11,7 @@ from django.db import connection, transaction
 from django_delayqueue import Queue
 from django_delayqueue.models import ArchivedMessage, DelayedMessage, WorkerRecord
 from tests.celery import app as tasks
-from tests.celery.app import add, app, note, total, wait
+from tests.celery.app import add, app, note, total, wait, wait_and_retry
 from tests.celery.conftest import archived, celery, rows, start_worker, value
 from tests.support import selection
 from tests.support.databases import with_name
@@ -126,6 +126,17 @@ def test_revoking_a_stored_task_settles_its_result_and_its_chord(project, how):
         ArchivedMessage.objects.filter(pKey__startswith=waiting.id).requeue()
     wait_until(lambda: not rows(waiting).exists())
     assert len(project.records(ran=how)) == (how == "cancel")
+
+
+def test_revoking_a_running_task_revokes_its_retry(project, gate):
+    result = wait_and_retry.delay("running", str(gate))
+    project.wait_for_records(started="running")
+
+    app.control.revoke(result.id, reply=True, timeout=60, limit=1)
+    gate.touch()
+
+    assert archived(result).outcome == "cancelled"
+    assert len(project.records(started="running")) == 1
 
 
 def test_slow_tasks_are_claimed_only_up_to_the_prefetch_and_can_be_stopped(project, gate):

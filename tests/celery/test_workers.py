@@ -1,14 +1,16 @@
 """Workers that are limited, stopped, killed or frozen, each started for one test."""
 
+import shutil
 import signal
 from contextlib import nullcontext
 
 import pytest
 from celery import Celery
+from django.db import transaction
 
 from django_delayqueue.models import ArchivedMessage, DelayedMessage, WorkerRecord
 from django_delayqueue.models.celery import CeleryBinding, CeleryMail
-from tests.celery.app import add, app, note, retry_in_atomic, wait, wait_late
+from tests.celery.app import add, app, die, note, retry_in_atomic, wait, wait_late
 from tests.celery.conftest import archived, rows, start_worker, value
 from tests.support.servers import PgBouncer
 from tests.support.waiting import wait_until
@@ -92,6 +94,27 @@ def test_a_cold_shutdown_leaves_no_lease_behind(project, gate):
 
     assert archived(early).outcome == "failed"
     assert DelayedMessage.objects.filter(lockUuid=None).count() == 2
+
+
+@pytest.mark.once
+def test_a_task_that_has_lapsed_twice_does_not_wait_for_the_others_to_end(project, gate):
+    wait.delay("long", str(gate))
+    start_worker(project, "--concurrency", 2)
+    project.wait_for_records(started="long")
+
+    with transaction.atomic():
+        rows(result := add.delay(1, 2)).update(lapseCount=2)
+
+    assert value(result) == 3
+
+
+@pytest.mark.once
+def test_a_lost_task_is_a_dead_letter_even_if_its_result_cannot_be_stored(project, tmp_path):
+    (results := tmp_path / "results").mkdir()
+    start_worker(project, env={"CELERY_RESULT_BACKEND": f"file://{results}"})
+    shutil.rmtree(results)
+
+    assert "WorkerLostError" in archived(die.delay()).errorSummary
 
 
 @pytest.mark.once
