@@ -18,13 +18,13 @@ from django.db.models import Q
 from .. import serializers
 from ..core import clock, strict_json, validation
 from ..core.clock import Duration
-from ..db import NewRow
+from ..db import NewRow, PerRow
 from ..db.base.sql import LONGEST_IDLE_MS
 from ..db.store import Store
 from ..exceptions import InvalidArgument, InvalidPayload, KeyTaken, ReportedFailure
 from ..offers import Offer, Outcome
 from ..steps import events
-from . import claim, exits, handler_context, trail
+from . import claim, exits, handler_context, keys, trail
 from .claim import Claimed, claim_due, next_due
 from .exits import AttemptResult, Removal
 from .finish import finish
@@ -255,14 +255,17 @@ def _move(
     # First, or a row would clash with itself in the unique columns of a table of the project's.
     moved = list(finish(source, dict.fromkeys(leases, Removal.MOVED)))
     new_rows = [_new_row(source, rows[lease.id], target, changes) for lease in moved]
-    for lease, new, outcome in zip(moved, new_rows, write_rows(target, new_rows), strict=True):
+    for new, outcome in zip(new_rows, write_rows(target, new_rows), strict=True):
         if outcome is not Outcome.CREATED:
             raise KeyTaken(f"{target.queue} already has a message with the key {new.pKey!r}.")
-        names = {"source": source.queue.name, "to": target.queue.name}
+    arrived, trails = keys.find(target, [new.pKey for new in new_rows]), PerRow()
+    names = {"source": source.queue.name, "to": target.queue.name}
+    for lease, new in zip(moved, new_rows, strict=True):
         extended = trail.extended(rows[lease.id].trail, "moved", owner=lease.owner, **names)
-        target.messages.filter(pKey=new.pKey).update(trail=extended)
+        trails[arrived[new.pKey].id] = json.dumps(extended)
         if lease.id in kept:
             events.hand_over(target, new.pKey, kept[lease.id])
+    target.table.update(target.kind, list(arrived.values()), {"trail": trails})
     return moved
 
 
