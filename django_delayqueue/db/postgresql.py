@@ -14,7 +14,7 @@ from typing import Any
 from django.core.checks import CheckMessage
 from django.db import DatabaseError, OperationalError, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import BooleanField, Index, Model, QuerySet
+from django.db.models import BooleanField, Index, Model, Q, QuerySet
 from django.db.models.expressions import RawSQL
 
 from .._compat import begin_left_to_us
@@ -87,6 +87,9 @@ class Table(base.Table):
         sql, params = self.one_of(self.model._meta.pk, list(ids))
         is_among = RawSQL(f"{self.name}.{sql}", params, BooleanField())
         return self.refs(rows.filter(is_among).order_by())
+
+    def has_key(self, kind: str, key: str) -> Q:
+        return Q(pk=RawSQL(*self.finding(self.pk, "pKey", [key], {"pKind": kind})))
 
     def finding(
         self, columns: str, by: str, values: Sequence[Any], same: Changes, *, lock: bool = False

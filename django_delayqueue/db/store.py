@@ -119,7 +119,8 @@ class Store(NamedTuple):
         return cast("QuerySet[AbstractDelayedMessage]", self.model._base_manager.using(self.using))
 
     def with_key(self, key: str) -> "QuerySet[AbstractDelayedMessage]":
-        return self.require_keys().messages.filter(pKey=validation.key(key))
+        has_key = self.require_keys().table.has_key(self.kind, validation.key(key))
+        return self.all_messages.filter(has_key)
 
     def by_id(self, ids: Iterable[Id], *columns: str) -> "dict[Id, AbstractDelayedMessage]":
         """Load messages by id. It names no kind, which would lure a planner to the poll index."""

@@ -171,6 +171,8 @@ def test_a_key_is_found_in_a_queue_that_the_statistics_do_not_know(make_queue):
         [old] = start(queue)
         queue.offer(20, key="price")
         end(old)
+        assert queue.has("price")
+        assert queue.read("price").decoded_payload == 20
         assert queue.drop("price")
 
     assert rows_read(replace_and_drop) < 100

@@ -5,7 +5,7 @@ from functools import cache, cached_property, partial
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, cast
 
-from django.db.models import Model, QuerySet
+from django.db.models import Model, Q, QuerySet
 
 from ..._compat import row_loader
 from ..columns import AnyField, Id, PerRow, RawRow, RowRef, Sql, chunks
@@ -43,6 +43,10 @@ class Table(SqlWriter):
     def refs_among(self, rows: QuerySet[Model], ids: Collection[Id]) -> list[RowRef]:
         """Those rows of a queryset that have one of these ids."""
         return self.refs(rows.filter(pk__in=ids).order_by())
+
+    def has_key(self, kind: str, key: str) -> Q:
+        """The filter for one message, which every planner answers from the index on keys."""
+        return Q(pKind=kind, pKey=key)
 
     @cached_property
     def _ref_columns(self) -> str:
