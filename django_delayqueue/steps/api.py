@@ -32,18 +32,18 @@ class WithSteps:
     @async_unsafe("In an async handler, use `await message.astep(...)`.")
     def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call the function and record its JSON result. A later run gets that, with no call."""
-        from . import calls
+        from .calls import step
 
-        return calls.step(self._journal(), name, function, args, kwargs)
+        return step(self._lease, name, function, args, kwargs)
 
     @alters_data
     async def astep(
         self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """Like `step`, for a function that may be async or plain."""
-        from . import calls
+        from .calls import astep
 
-        return await calls.astep(self._journal(), name, function, args, kwargs)
+        return await astep(self._lease, name, function, args, kwargs)
 
     @alters_data
     def sleep(

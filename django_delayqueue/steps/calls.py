@@ -16,8 +16,9 @@ from ..core import clock, middleware, validation
 from ..core.clock import Duration
 from ..exceptions import StepError
 from ..lifecycle.exits import as_json
+from ..lifecycle.lease import Lease
 from . import failures
-from .journal import Journal, MessageLocked, Suspension, running_step, waits_for_locks
+from .journal import Journal, MessageLocked, Suspension, journal_of, running_step, waits_for_locks
 from .records import CANCELLED, FAILURES, SLEEP, STEP, Record, checking
 from .side_by_side import PATIENCE, current_task
 
@@ -29,8 +30,9 @@ R = TypeVar("R")
 FIRST_PAUSE, LONGEST_PAUSE = 0.01, 0.5
 
 
-def step(journal: Journal, name: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
+def step(lease: Lease, name: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
     """Replay a step's record, or else call its function and record the result."""
+    journal = journal_of(lease)
     call = journal.next_call(STEP, name)
     record = journal.begin(call)
     if record is not None and record.sort == STEP:
@@ -111,7 +113,8 @@ def _finished(call: Record, value: object) -> Record:
 # In an async handler, whose tasks may make these calls side by side
 
 
-async def astep(journal: Journal, name: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
+async def astep(lease: Lease, name: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    journal = journal_of(lease)
     call, is_in_order = await _next_call(journal, STEP, name)
     with _running(journal):
         record = await _begin(journal, call, is_in_order)

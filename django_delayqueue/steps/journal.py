@@ -13,7 +13,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from .._compat import blocks_from_testcase, commit_callbacks
 from ..core import clock, validation
-from ..db import in_transaction
+from ..db import in_transaction, transactions
 from ..db.base.sql import LONGEST_IDLE_MS
 from ..db.base.table import Save
 from ..db.columns import RawRow
@@ -313,9 +313,10 @@ class Journal:
 
     def query(self, operation: Callable[[], R]) -> R:
         """Run a query. If the database is down, interrupt the run rather than fail the message."""
-        was_in_transaction = in_transaction(self.store.connection)
+        connection = self.store.connection
+        was_in_transaction = in_transaction(connection)
         try:
-            return self.store.run(operation)
+            return transactions.run(connection, operation)
         except Error as error:
             if was_in_transaction or not self.store.table.server.is_transient(error):
                 raise

@@ -160,14 +160,10 @@ class KeepAlive:
     @contextmanager
     def transaction(self, store: Store) -> Iterator[None]:
         """Open a transaction with an idle limit, and keep it alive until the block ends."""
-        lease_ms = store.spec.worker_lease_ms
-        can_ping = store.table.server.session_class and store.kind not in self._unlimited
-        with (
-            store.table.transaction(idle_ms=lease_ms)
-            if can_ping
-            else transaction.atomic(store.using)
-        ):
-            session = store.table.server.session() if can_ping else None
+        table, lease_ms = store.table, store.spec.worker_lease_ms
+        can_ping = table.server.session_class and store.kind not in self._unlimited
+        with table.transaction(idle_ms=lease_ms) if can_ping else transaction.atomic(store.using):
+            session = table.server.session() if can_ping else None
             if session is None:
                 yield
                 return

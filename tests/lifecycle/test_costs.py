@@ -1,5 +1,7 @@
 """A call for one message takes few statements."""
 
+from contextvars import copy_context
+
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
@@ -7,7 +9,11 @@ from django.test.utils import CaptureQueriesContext
 from django_delayqueue import Offer, Queue
 from django_delayqueue.db.store import Store
 from django_delayqueue.lifecycle.claim import claim_due, next_due
+from django_delayqueue.models import KeyLease
 from django_delayqueue.serializers import Bytes
+from django_delayqueue.testing import drain
+from django_delayqueue.worker.executor import Executor
+from django_delayqueue.worker.run import Run
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -45,3 +51,33 @@ def test_large_payloads_are_read_a_few_megabytes_at_a_time(django_assert_num_que
     assert not leases[4].has_payload
     assert [lease.open() for lease in leases[4:]] == [True, False]
     assert [lease.payload for lease in leases[:5]] == payloads[:5]
+
+
+def test_each_step_after_the_first_is_one_statement(django_assert_num_queries):
+    queue = Queue("jobs")
+
+    @queue.handler
+    def handle(message):
+        message.step("first", int)
+        with django_assert_num_queries(3):
+            for number in range(3):
+                message.step("next", int, number)
+
+    queue.offer(0)
+    assert drain() == 1
+
+
+def test_an_at_most_once_start_takes_few_statements():
+    queue, before_handler = Queue("jobs", delivery="at-most-once"), []
+    queue.handler(lambda message: before_handler.extend(query["sql"] for query in queries))
+    queue.offer(0)
+    store = Store.of(queue)
+    claimed = claim_due(store, next_due(store), 1, lease_ms=60_000, by_worker=True)
+
+    with CaptureQueriesContext(connection) as queries:
+        copy_context().run(Executor(store).run, Run(claimed.leases))
+
+    statements = [sql for sql in before_handler if sql not in ("BEGIN", "COMMIT")]
+    assert len(statements) == {"postgresql": 1, "mysql": 3, "sqlite": 4}[connection.vendor]
+    assert not queue.messages.exists()
+    assert KeyLease.objects.get().token == claimed.leases[0].token

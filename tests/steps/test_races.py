@@ -159,3 +159,16 @@ def test_a_run_whose_records_are_deleted_under_it_repeats_and_invents_nothing(fl
         interruption.run(lambda: drain(parents), lambda: parents.drop("k"))
         assert seen in (["first"], ["first", [1, 2]])
         seen.clear()
+
+
+def test_a_drop_at_any_point_of_a_run_stops_its_steps_and_leaves_no_record(flow, at_every_step):
+    seen = []
+    queue = flow(lambda message: [message.step(name, seen.append, name) for name in "abc"])
+    stopped_after = set()
+    for interruption in at_every_step:
+        queue.offer(None, key="k")
+        interruption.run(drain, lambda: queue.drop("k"))
+        assert stored() == 0
+        stopped_after.add("".join(seen))
+        seen.clear()
+    assert stopped_after >= {"a", "ab", "abc"}
