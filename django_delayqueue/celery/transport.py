@@ -357,7 +357,7 @@ class Transport(virtual.Transport):
             self.ring()
         elif not self._is_called:
             self._is_called = True
-            self._hub.call_soon(self._deliver_all)
+            self._hub.call_soon(self._deliver_tasks)
 
     def register_with_event_loop(self, connection: "Transport", loop: Hub) -> None:
         self._hub, self._hub_thread = loop, threading.get_ident()
@@ -374,12 +374,13 @@ class Transport(virtual.Transport):
     def _on_ring(self) -> bool:
         with suppress(BlockingIOError):
             self.open_bell().recv(4096)
-        return self._deliver_all()
-
-    def _deliver_all(self) -> bool:
-        self._is_called = False
         channels = list(self.channels)
         return sum(channel.deliver_mail() or channel.deliver_tasks() for channel in channels) > 0
+
+    def _deliver_tasks(self) -> None:
+        self._is_called = False
+        for channel in list(self.channels):
+            channel.deliver_tasks()
 
 
 hooks.install()
