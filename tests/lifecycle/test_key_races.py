@@ -179,6 +179,15 @@ def test_a_key_is_found_in_a_queue_that_the_statistics_do_not_know(make_queue):
 
 
 @pytest.mark.only_on("postgresql")
+def test_a_retry_does_not_read_all_dead_letters_for_each(queue):
+    queue.offer_batch([Offer(n) for n in range(400)])
+    queue.messages.cancel()
+
+    assert rows_read(queue.history.filter(outcome="cancelled").requeue) < 20 * 400
+    assert queue.messages.count() == 400
+
+
+@pytest.mark.only_on("postgresql")
 def test_looking_up_many_keys_is_not_so_dear_a_plan_that_it_is_compiled(make_queue):
     queue, keys = make_queue(), [str(n) for n in range(1000)]
     for start_at in (0, 5000):
