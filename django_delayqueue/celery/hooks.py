@@ -17,14 +17,14 @@ from celery.utils.functional import maybe_list
 from celery.worker import WorkController, state, strategy
 from celery.worker.consumer import Mingle
 from celery.worker.request import Request
-from django.db import close_old_connections
+from django.db import close_old_connections, connections
 from kombu.pidbox import Mailbox
 
 from ..exceptions import WaitInTransaction
 from ..lifecycle import exits
 from ..lifecycle.exits import Exit, Removal
 from ..worker.log import logger
-from ..worker.supervision.surroundings import apply_worker_options
+from ..worker.supervision.surroundings import apply_worker_options, report_missing_settings
 from .broker import Broker, is_continuing, uncommitted_tasks
 from .consumer import Delivery, workers_by_pid
 from .courier import finish_calls
@@ -69,6 +69,8 @@ def _is_ours(app: Celery) -> bool:
 def _on_worker_init(sender: WorkController, **details: object) -> None:
     if _is_ours(sender.app):
         workers_by_pid[os.getpid()] = sender
+        report_missing_settings([Broker(sender.app.conf.broker_read_url, {}).using])
+        connections.close_all()  # before the pool forks
         if sender.use_eventloop:  # under gevent, a wait for SQLite's lock would stop its holder
             apply_worker_options()
 

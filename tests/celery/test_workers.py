@@ -167,6 +167,13 @@ def test_results_can_come_back_through_the_broker(project, monkeypatch):
     assert (asked.result, value(awaited)) == (2, 3)
 
 
+@pytest.mark.only_on("sqlite")
+def test_the_worker_advises_the_options_that_sqlite_lacks(project):
+    project.write("", database={"OPTIONS": {}})
+
+    assert '"transaction_mode": "IMMEDIATE"' in start_worker(project).log
+
+
 @pytest.mark.only_on("postgresql")
 @pytest.mark.parametrize("setup", ["pool", pytest.param("PgBouncer", marks=pytest.mark.pgbouncer)])
 def test_children_come_and_go_without_harm_to_the_workers_connections(project, setup):
