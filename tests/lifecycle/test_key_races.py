@@ -139,7 +139,8 @@ def rows_read(work):
     most = 0
 
     def count(plan):
-        removed = plan.get("Rows Removed by Filter", 0) * plan["Actual Loops"]
+        filters = ("Rows Removed by Filter", "Rows Removed by Join Filter")
+        removed = sum(plan.get(name, 0) for name in filters) * plan["Actual Loops"]
         return removed + plan["Actual Rows"] + sum(map(count, plan.get("Plans", ())))
 
     def explain(execute, sql, params, *rest):
@@ -179,7 +180,9 @@ def test_a_key_is_found_in_a_queue_that_the_statistics_do_not_know(make_queue):
 
 
 @pytest.mark.only_on("postgresql")
-def test_a_retry_does_not_read_all_dead_letters_for_each(queue):
+def test_a_retry_does_not_read_all_dead_letters_for_each():
+    queue, table = Queue("jobs"), ArchivedMessage._meta.db_table
+    connection.cursor().execute(f"TRUNCATE {table}")  # which also discards its size
     queue.offer_batch([Offer(n) for n in range(400)])
     queue.messages.cancel()
 
