@@ -8,7 +8,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -128,6 +128,9 @@ class Broker:
             is_apart = bool(current_task) and not current_task.request.is_eager
         if is_apart or _is_in_event_loop():
             offer_rows(store, rows, _write_apart)
+        elif connection.connection is None and db.server(connection).is_pooled:
+            with closing(connection):  # a thread that only sends tasks would never give it back
+                offer_rows(store, rows, _write)
         else:
             offer_rows(store, rows, _write)
             if task_id and connection.in_atomic_block:

@@ -1,6 +1,7 @@
 """What `delay()`, `revoke()` and the like store. No worker runs here."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from decimal import Decimal
 
@@ -53,6 +54,19 @@ def test_a_coroutine_can_send_and_revoke():
         return result
 
     assert rows(asyncio.run(view())).due().exists()
+
+
+@pytest.mark.only_on("postgresql")
+def test_a_thread_that_only_sends_gives_its_pooled_connection_back(monkeypatch):
+    connection.ensure_connection()
+    monkeypatch.setitem(connection.settings_dict["OPTIONS"], "pool", {"max_size": 1, "min_size": 1})
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(add.delay, 1, 2).result()
+            assert connection.pool.get_stats()["pool_available"] == 1
+    finally:
+        connection.close_pool()
+        monkeypatch.undo()  # before the tables are emptied
 
 
 def test_two_tasks_with_one_id_are_both_kept_whatever_the_id():
