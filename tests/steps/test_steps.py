@@ -255,8 +255,7 @@ def test_records_are_read_in_one_query_and_a_plain_handler_makes_none(flow):
     assert reads_of_steps() == 0
     queue.offer(20)
     assert reads_of_steps() == 0
-    # On the databases with no UPDATE ... RETURNING, ending the first sleep locks its record.
-    assert reads_of_steps(until=1) == 1 + (connection.vendor != "postgresql")
+    assert reads_of_steps(until=1) == 1
 
 
 LEAVING = {
