@@ -211,13 +211,16 @@ class GroupIndex(base.GroupIndex):
         where = (
             "{pKind} = %s AND {group} = wanted_groups.listed AND {groupPosition} + 0 IS NOT NULL"
         )
-        far_end = f"SELECT {{groupPosition}} FROM {self._indexed} WHERE {where}"
+        near = self._lookup("{pKey}", where, probe)
+        far = f"SELECT {{groupPosition}} FROM {self._indexed} WHERE {where}"
+        # The outer LIMIT keeps the subqueries from being merged into the join, and run twice.
         sql = table.sql(
-            f"SELECT {self.columns}, ({far_end} {self._order(not probe.from_back)} LIMIT 1) "
-            f"FROM {listed} wanted_groups STRAIGHT_JOIN {table.addressed()} "
-            f"ON {{pKind}} = %s AND {{pKey}} = ({self._lookup('{pKey}', where, probe)} LIMIT 1)"
+            f"SELECT {self.columns}, line_ends.far FROM (SELECT ({near} LIMIT 1) near, "
+            f"({far} {self._order(not probe.from_back)} LIMIT 1) far "
+            f"FROM {listed} wanted_groups LIMIT {len(groups)}) line_ends "
+            f"STRAIGHT_JOIN {table.addressed()} ON {{pKind}} = %s AND {{pKey}} = line_ends.near"
         )
-        each = [param for kind in kinds for param in (kind, *params, kind, kind)]
+        each = [param for kind in kinds for param in (kind, kind, *params, kind)]
         return table.fetch(" UNION ALL ".join([sql] * len(kinds)), each)
 
     def _read_each_range(
