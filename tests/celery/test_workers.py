@@ -165,6 +165,7 @@ def test_results_can_come_back_through_the_broker(project, monkeypatch):
 
     wait_until(asked.ready)
     assert (asked.result, value(awaited)) == (2, 3)
+    client.backend.result_consumer.stop()
 
 
 @pytest.mark.only_on("sqlite")

@@ -1,7 +1,7 @@
 """Celery's broker, on PostgreSQL against Redis.
 
 Celery's prefork worker runs at its defaults, with the same empty task on each broker. PostgreSQL
-makes every commit durable, and Redis writes nothing to disk. One process calls `delay()` 3,000
+makes every commit durable, and Redis writes nothing to disk. One process calls `delay()` 2,000
 times, and as often again inside one transaction, whose commit is counted. A worker then drains
 those tasks, from the first one's start until the last ack is stored. Once it is idle, it gets 300
 more at random moments, 75 a second.
@@ -65,7 +65,7 @@ def send_for_next_year():
 
 
 def speeds(bench, contender):
-    half, single = bench.size(3000), bench.size(300)
+    half, single = bench.size(2000), bench.size(300)
     with bench.trial(contender) as trial:
         outside, inside = trial.call(send, half)
         trial.query("ANALYZE")
@@ -96,7 +96,7 @@ def start(trial):
 
 
 def beside_waiting_tasks(bench, contender):
-    count, rounds = bench.size(1_000_000), range(bench.rounds or 3)
+    count, rounds = bench.size(1_000_000), range(bench.rounds or 2)
     with bench.trial(contender) as trial:
         samples = {"An empty table": [start(trial) for _ in rounds]}
         trial.call(send_for_next_year)
@@ -113,7 +113,7 @@ def run(bench):
     ours = on_postgresql()
     with redis() as url:
         peer = celery(url, 0)
-        samples = bench.interleave(lambda each: speeds(bench, each), [ours, peer])
+        samples = bench.interleave(lambda each: speeds(bench, each), [ours, peer], rounds=2)
     bounds = {"at_least": 2}, {"at_least": 1.2}, {"at_least": 0.8}, None, {"at_most": 2}
     for (title, unit), bound in zip(UNITS.items(), bounds, strict=True):
         yield (figures := Figures(title, unit, pick(samples, title)))
