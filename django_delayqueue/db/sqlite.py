@@ -33,6 +33,23 @@ class Table(base.Table):
                 self.write_nothing()
             yield
 
+    def rows_per_lookup(self, wanted: int) -> int:
+        """Fewer than usual, if SQLite would otherwise read the whole table for each statement.
+
+        It does so when its statistics date from a time when the table was nearly empty.
+        """
+        size = min(wanted, self.rows_per_write)
+        while size > 1 and self._would_scan_for(size):
+            size //= 8
+        return max(size, 1)
+
+    def _would_scan_for(self, ids: int) -> bool:
+        self.connection.ensure_connection()
+        ask = f"EXPLAIN QUERY PLAN SELECT * FROM {self.name} WHERE {self.pk} IN ({'?,' * ids}?)"
+        with self.connection.wrap_database_errors:  # it reads no row, and so takes no lock
+            plan = self.connection.connection.execute(ask, [None] * (ids + 1)).fetchall()
+        return any(step.startswith("SCAN") for *_, step in plan)
+
     def _write(
         self, kind: str, part: Sequence[RowRef], statement: Statement, wait: bool
     ) -> set[Id]:

@@ -46,7 +46,7 @@ class Claimer:
 
     def stamp(self, kind: str, locked: Sequence[RowRef], stamp: Changes) -> None:
         """Count an attempt of each locked row, and write its lease: the second half."""
-        for part in chunks(locked, self.table.rows_per_write):
+        for part in chunks(locked, self.table.rows_per_lookup(len(locked))):
             changes, params = self._stamp(stamp, part)
             address, address_params = self.table.address(kind, part)
             sql = f"UPDATE {self.table.addressed()} SET {changes} WHERE {address}"

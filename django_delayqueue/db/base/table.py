@@ -65,7 +65,7 @@ class Table(SqlWriter):
     ) -> list[Any]:
         """Read some columns, given as SQL, of these rows."""
         rows: list[RawRow] = []
-        for part in chunks(self._in_lock_order(refs), self.rows_per_write):
+        for part in chunks(self._in_lock_order(refs), self.rows_per_lookup(len(refs))):
             fenced, params = self.fenced(kind, part)
             sql = f"SELECT {columns} FROM {self.addressed()} WHERE {fenced}{self._locking(lock)}"
             rows += self.fetch(sql, params)
@@ -236,6 +236,10 @@ class Table(SqlWriter):
 
         return sql
 
+    def rows_per_lookup(self, wanted: int) -> int:
+        """How many of the `wanted` rows one statement should pick by their ids."""
+        return self.rows_per_write
+
     def analyse(self) -> None:
         """Bring the statistics up to date, on a database whose planner depends on them."""
 
@@ -276,7 +280,7 @@ class Table(SqlWriter):
             return sum([4 * len(v) for each in columns if isinstance(v := each[ref.id], str)])
 
         ordered = self._in_lock_order(refs) if wait else refs
-        parts = chunks(ordered, self.rows_per_write, weight if columns else None)
+        parts = chunks(ordered, self.rows_per_lookup(len(ordered)), weight if columns else None)
         with self.atomic_if(len(parts) > 1):
             return {id for part in parts for id in write(part)}
 
