@@ -41,6 +41,9 @@ __all__ = ["Claimer", "DueIndex", "GroupIndex", "Server", "Table", "Upsert"]
 _FEW_ROWS, _MANY_ROWS = 1000, 10_000
 _FEW_VALUES = 4
 _SMALL_CLAIM = 20
+# The planner prices a claim's subqueries by its limit. Far above this, it would JIT-compile each
+# claim, which takes longer than the claim itself.
+_LARGE_LIMIT = 100
 _READ = ", ".join([f'"{name}"' for name in ClaimedRow._fields[:-1]])
 _JSON_TYPES = {int, str, type(None)}
 _BELOW_EVERY_PRIORITY = -(2**15) - 1
@@ -269,6 +272,8 @@ class Claimer(base.Claimer):
         """
         if not self.table.shape.has_keys:
             return "*", []
+        if query.limit > _LARGE_LIMIT:
+            return f"{_READ}, NULL", []
         pk, of_key = self.table.pk, 'other."pKind" = %s AND other."pKey" = due."pKey"'
         return (
             f"""{_READ}, CASE WHEN (SELECT count(*) FROM due) <= {_SMALL_CLAIM} THEN
