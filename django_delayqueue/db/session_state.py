@@ -104,7 +104,8 @@ class _MySQL(Rules):
     harmless = _starting_with(
         rf"{_HARMLESS}|SET (?:@delayqueue_wait|SESSION wait_timeout = @delayqueue_wait)"
     )
-    harmful = re.compile(r":=|into\s*@|\bget_lock\s*\(")
+    # Our upsert on MariaDB sets that variable each time before it reads it.
+    harmful = re.compile(r"(?<!@delayqueue_ignored ):=|into\s*@|\bget_lock\s*\(")
     stored_functions_sql = """
         SELECT LOWER(routine_name) FROM information_schema.routines
         WHERE routine_type = 'FUNCTION' AND LOWER(routine_name) IN ({})"""

@@ -41,7 +41,7 @@ from django_delayqueue.groups import line
 line.advance = line.advance_on_commit = lambda store, groups: None
 """
 WITH_CARELESS_STEPS = """
-from django_delayqueue.steps import calls, children, cleanup, events
+from django_delayqueue.steps import calls, children, cleanup, records
 
 def step_that_always_runs(journal, name, function, args, kwargs):
     value = function(*args, **kwargs)
@@ -49,7 +49,7 @@ def step_that_always_runs(journal, name, function, args, kwargs):
 
 step, calls.step = calls.step, step_that_always_runs
 results, children._results = children._results, lambda *given: results(*given)[::-1]
-events._has_event = lambda record: False
+records.Record.has_event = False
 cleanup.discard = lambda store, workflows, finish: None
 calls.FAILURES = ()
 """
