@@ -182,11 +182,10 @@ class GroupIndex(base.GroupIndex):
     table: Table
     lookups_per_statement = 300
 
-    def __init__(self, table: Table) -> None:
-        super().__init__(table)
-        if not is_mariadb(table.connection):
-            # In a correlated subquery, MySQL sorts the group without this, and MariaDB with it.
-            self._sorted_by = ("{group}", *self._sorted_by)
+    def _sorted_by(self) -> tuple[str, ...]:
+        # In a correlated subquery, MySQL sorts the group without its name, and MariaDB with it.
+        keys = super()._sorted_by()
+        return keys if is_mariadb(self.table.connection) else ("{group}", *keys)
 
     def _read(self, kinds: Sequence[str], groups: Sequence[str], probe: Probe) -> Sequence[RawRow]:
         if probe.depth > 1:

@@ -215,7 +215,6 @@ class Probe(NamedTuple):
 class GroupIndex:
     """Reads the ends of groups' lines, without locking anything."""
 
-    _sorted_by: tuple[str, ...] = ("{groupPosition}", "{pk}")
     _is_wanted = (
         "{pKind} = wanted_ranges.column1 AND {group} = wanted_groups.name "
         "AND {groupPosition} BETWEEN wanted_ranges.column2 AND wanted_ranges.column3"
@@ -248,8 +247,11 @@ class GroupIndex:
             + self._order(probe.from_back)
         )
 
+    def _sorted_by(self) -> tuple[str, ...]:
+        return "{groupPosition}", "{pk}"
+
     def _order(self, from_back: bool) -> str:
-        return "ORDER BY " + ", ".join([key + " DESC" * from_back for key in self._sorted_by])
+        return "ORDER BY " + ", ".join([key + " DESC" * from_back for key in self._sorted_by()])
 
     def _ranges(self, kinds: Sequence[str], probe: Probe) -> Sql:
         """Each kind with each range, as the rows of `wanted_ranges`."""
