@@ -126,6 +126,7 @@ class Health:
         if is_stopping or all(
             loop.turned_at > now - ALIVE_WITHIN or self._deadlines.is_waiting(loop.thread)
             for loop in self._loops.values()
+            if loop.thread.ident is not None  # the others wait for the worker's first heartbeat
         ):
             try:
                 Path(self._liveness_file).touch()

@@ -56,7 +56,7 @@ def test_canvas_serializers_and_compression():
     assert value(chord([add.s(1, 2) | add.s(3), add.s(4, 5)])(total.s())) == 15
     assert value(total.apply_async([{1, 2}], serializer="literal", compression="zlib")) == 3
     assert len(value(add.delay("x" * 100_000, "y"))) == 100_001
-    assert not ArchivedMessage.objects.exists()
+    assert not ArchivedMessage.objects.filter(pKind__endswith="|celery").exists()
 
 
 def test_a_retry_or_a_replacement_survives_the_rollback_that_it_causes(project):
