@@ -161,9 +161,10 @@ def test_results_can_come_back_through_the_broker(project, monkeypatch):
     start_worker(project)
     client = Celery(broker="delayqueue://")
 
-    asked, awaited = (client.send_task(add.name, (number, 1)) for number in (1, 2))
-
+    asked = client.send_task(add.name, (1, 1))
     wait_until(asked.ready)
+    awaited = client.send_task(add.name, (2, 1))
+
     assert (asked.result, value(awaited)) == (2, 3)
     client.backend.result_consumer.stop()
 
