@@ -24,11 +24,12 @@ from tests.support.environments import (
 
 # Python, Django and the arguments of tests/run. Every test on every database and every Django
 # would take hours, so each database gets the whole suite on one Django: MySQL on the lowest, and
-# the others on the newest. The contract runs on every database with both, since Django and the
+# the others on the newest. The core runs on each driver with both, since Django and the
 # drivers write much of its SQL. The newest Django has Debian's PostgreSQL, and the rest this one.
 NEW_POSTGRESQL = "18"
 SLIM = "--without spark,browser"
 CORE = "tests/core tests/lifecycle tests/test_schema.py tests/worker/test_delivery.py"
+BULK_WRITES = " ".join(f"tests/spark/test_{name}.py" for name in ("staging", "races", "memory"))
 COSTLY = ("faults", "benchmarks", "test_packaging.py", "test_example.py", "recipes/test_wagtail.py")
 CHEAP = " ".join(f"--ignore tests/{path}" for path in COSTLY)
 NEWEST = ("3.13", "6.1", "--databases sqlite,postgresql,mariadb --durations 10")
@@ -36,10 +37,10 @@ OTHERS = [
     ("3.11", "lowest", f"{SLIM},once --databases mysql"),
     ("3.11", "lowest", "--without browser,readstream,connect --databases sqlite tests/spark"),
     ("3.11", "lowest", f"{SLIM} --databases postgresql -m 'once or only_on' {CHEAP}"),
-    ("3.11", "lowest", f"{SLIM} --databases sqlite,postgresql,mariadb {CORE}"),
+    ("3.11", "lowest", f"{SLIM} --databases sqlite,postgresql {CORE}"),
     ("3.12", "6.0", f"{SLIM} --databases sqlite tests/core tests/lifecycle tests/task_backend"),
     ("3.13", "6.1", f"{SLIM} --databases mysql {CORE} tests/test_checks.py"),
-    ("3.13", "6.1", "--without browser,once --databases mysql tests/spark"),
+    ("3.13", "6.1", f"--without browser,once --databases mysql {BULK_WRITES}"),
 ]
 
 # These have no suffix, so ruff must be told about them.
