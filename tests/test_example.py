@@ -131,7 +131,8 @@ def test_the_pipeline(start):
     assert "The customer has no address." in demo.log
     assert "Cancelled 3 messages in 'vouchers'." in demo.log
     assert "1 new, 1 replaced, 20 unchanged, 0 refused.\nSkipped: 3 on a cancel list." in demo.log
-    assert "1 new, 0 replaced, 0 unchanged, 0 refused.\nSkipped: 24 finished." in demo.log
+    skipped = "Skipped: 22 finished, 2 among the dead letters."
+    assert f"1 new, 0 replaced, 0 unchanged, 0 refused.\n{skipped}" in demo.log
     assert "23 welcome vouchers have gone to 23 customers." in demo.log
     assert "Exported 28 messages" in demo.log
     assert "threads needed" in demo.log
