@@ -1,6 +1,6 @@
 """The only raw SQL and the only vendor checks.
 
-`base` holds what the databases share, and each vendor's module overrides just what differs.
+`base` holds what the databases share, and each vendor overrides just what differs.
 The rest of the package reaches a queue's table through a `store.Store`.
 """
 
