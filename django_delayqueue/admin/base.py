@@ -52,6 +52,16 @@ def require(permission: bool) -> None:
         raise PermissionDenied
 
 
+def may_see_payloads(request: HttpRequest) -> bool:
+    """Whether the user may see what messages hold, in any table.
+
+    That is payloads, and whatever may quote them: results, errors' texts, progress, headers, step
+    records and events. Without it a page shows states, keys, times and errors' classes.
+    """
+    user: Any = request.user
+    return bool(user.has_perm("django_delayqueue.view_payloads"))
+
+
 def without_request_transaction(urls: list[URLPattern], only: str = "") -> Iterator[URLPattern]:
     """Exempt from ATOMIC_REQUESTS the views whose names end with `only`.
 

@@ -58,6 +58,9 @@ _TYPES = {
 _WRONG_TYPE = re.compile(r"must be ({0}), not ({0})\b".format("|".join(_TYPES)))
 _MISSING = re.compile(r"is not a valid \w+: [\w.<>]+\(\) missing \d+ required [\w -]+: ")
 _EXCEPTION_NAME = re.compile(r"\b\w*(?:Error|Exception): ")
+_CLASS = r"(?:[\w<>]+\.)*(_*[A-Z]\w*)(?=: |$)"
+_CLASS_AT_START = re.compile(_CLASS, re.MULTILINE)
+_CLASS_AFTER_FRAMES = re.compile(rf'^  File ".*\n(?: .*\n)*+{_CLASS}', re.MULTILINE)
 
 
 def span(seconds: float) -> str:
@@ -153,6 +156,16 @@ def headline(traceback: str | None) -> str | None:
     after = lines[frames[-1] :] if frames else lines
     line = next((line for line in after if line[:1].strip()), lines[-1] if lines else None)
     return line and Truncator(line).chars(120)
+
+
+def error_class(error: str | None) -> str | None:
+    """Only the exception's class, from a traceback or a summary, since its text may quote data."""
+    if not error:
+        return None
+    if names := _CLASS_AFTER_FRAMES.findall(error):
+        return str(names[-1])
+    found = _CLASS_AT_START.match(error)
+    return found[1] if found else gettext("Error")
 
 
 # Errors in people's words. The API's own are for programmers, and name Python's types.

@@ -53,6 +53,7 @@ class DelayedMessage(AbstractDelayedMessage):
         db_table = "delayed_queue"
         verbose_name = _("message")
         verbose_name_plural = _("messages")
+        permissions = [("view_payloads", "Can view payloads")]
 
 
 def message_tables() -> list[Location]:
