@@ -2,11 +2,17 @@
 
 from contextlib import contextmanager
 
+import pytest
+
 from tests.admin.pages import OVERVIEW
 from tests.support import tools
 from tests.support.waiting import TIMEOUT
 
 POLICY = "default-src 'self'"
+PHONE = {"width": 375, "height": 700}
+
+on_each_database = pytest.mark.only_on("sqlite", "postgresql", "mysql")
+"""For an errand that reads and writes. A test of layout or of a script is marked `once`."""
 
 
 def strict_policy(get_response):
@@ -55,6 +61,18 @@ def press(scope, name, role="button"):
     page = getattr(scope, "page", scope)
     with page.expect_navigation():
         scope.get_by_role(role, name=name, exact=True).click()
+
+
+def cut_off(page):
+    """The texts in the page's content that reach past the window's edge, or past their own box."""
+    return page.locator("main").evaluate("""main => {
+        const edge = document.documentElement.clientWidth + 1;
+        const isCut = each => each.getBoundingClientRect().right > edge
+            || (each.clientWidth > 1 && each.scrollWidth > each.clientWidth + 1);
+        return [...main.querySelectorAll("h1, h2, p, li, th, td, a, button, select, .results")]
+            .filter(each => each.checkVisibility() && each.innerText && isCut(each))
+            .map(each => each.innerText.slice(0, 60));
+    }""")
 
 
 def content(page):

@@ -1,4 +1,5 @@
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 import time_machine
@@ -6,6 +7,7 @@ from django.contrib.auth.models import Permission, User
 from django.test import Client
 
 from django_delayqueue import Backoff, Queue
+from tests.admin.browser import logged_in
 
 
 @pytest.fixture(autouse=True)
@@ -43,3 +45,10 @@ def staff(db):
 def boss(clock, admin_client):
     """The client of a superuser, logged in once time stands."""
     return admin_client
+
+
+@pytest.fixture
+def visit(live_server, settings):
+    """`visit(username)` logs a user in, in Chromium, under a strict Content-Security-Policy."""
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, "tests.admin.browser.strict_policy"]
+    return partial(logged_in, live_server.url)

@@ -1,7 +1,6 @@
 """An operator's errands, in Chromium, against a real server."""
 
 from datetime import UTC, datetime, timedelta
-from functools import partial
 
 import pytest
 from django.contrib.auth.models import Permission, User
@@ -9,19 +8,13 @@ from django.contrib.auth.models import Permission, User
 from django_delayqueue import Offer
 from django_delayqueue.core import clock
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
-from tests.admin.browser import content, logged_in, press
+from tests.admin.browser import PHONE, content, on_each_database, press
 from tests.admin.pages import MESSAGES, OVERVIEW, kill
 
-pytestmark = [pytest.mark.browser, pytest.mark.only_on("sqlite", "postgresql")]
+pytestmark = pytest.mark.browser
 
 
-@pytest.fixture
-def visit(live_server, settings):
-    """`visit(username)` logs a user in, under a strict Content-Security-Policy."""
-    settings.MIDDLEWARE = [*settings.MIDDLEWARE, "tests.admin.browser.strict_policy"]
-    return partial(logged_in, live_server.url)
-
-
+@on_each_database
 def test_find_inspect_reschedule_retry_and_pause(visit, admin_user, queue):
     kill(queue, "order/1", "no stock")
     week = timedelta(days=7)
@@ -63,11 +56,12 @@ def test_find_inspect_reschedule_retry_and_pause(visit, admin_user, queue):
     assert queue.is_paused()
 
 
+@pytest.mark.once
 def test_a_view_only_user_on_a_phone_is_refused(visit, queue):
     user = User.objects.create_user("viewer", password="password", is_staff=True)
     user.user_permissions.set(Permission.objects.filter(codename__startswith="view_"))
     queue.offer({"text": "x" * 300}, key="k" * 200, delay=3600)
-    with visit("viewer", viewport={"width": 375, "height": 700}) as page:
+    with visit("viewer", viewport=PHONE) as page:
         for link in ("1", "k" * 200, None):
             assert page.locator("main [name=action]").count() == 0
             width = page.locator("html").evaluate("html => html.scrollWidth")
@@ -81,6 +75,7 @@ def test_a_view_only_user_on_a_phone_is_refused(visit, queue):
     assert DelayedMessage.objects.scheduled().count() == 1
 
 
+@pytest.mark.once
 def test_forms_send_only_what_was_meant(visit, admin_user, queue):
     exact = '{"amount":12345678901234567.89}'
     with visit("admin", locale="en-US") as page:
@@ -123,6 +118,7 @@ def send_twice(page):
         }""")
 
 
+@pytest.mark.once
 def test_errors_can_be_read_and_filters_reached(visit, admin_user, queue):
     queue.offer_batch(Offer(n, key=f"order/{n}") for n in range(30))
     queue.poll().fail(ConnectionError("The mail server at smtp.example.com refused the connection"))

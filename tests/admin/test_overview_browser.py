@@ -6,8 +6,8 @@ import pytest
 
 from django_delayqueue import Groups, Queue
 from django_delayqueue.admin import reports
+from tests.admin.browser import content, press
 from tests.admin.pages import CAMPAIGNS, ERRORS, GROUPS, MESSAGES, OVERVIEW, WORKERS, kill
-from tests.admin.test_browser import content, press, visit  # noqa: F401
 from tests.admin.test_overview import declare
 from tests.admin.test_reports import start_worker
 
@@ -44,7 +44,7 @@ def test_no_page_has_an_inline_style_or_script(admin_client, trouble):
         assert not re.search(r"<style|<script(?! src=)| style=| on[a-z]+=", body), url
 
 
-def test_names_counts_and_buttons_stay_together_at_any_width(visit, admin_user, trouble):  # noqa: F811
+def test_names_counts_and_buttons_stay_together_at_any_width(visit, admin_user, trouble):
     with visit("admin", color_scheme="dark") as page:
         for url in PAGES:
             page.goto(url)
@@ -65,7 +65,7 @@ def test_names_counts_and_buttons_stay_together_at_any_width(visit, admin_user, 
         assert "1 message" in content(page)
 
 
-def test_a_range_replaces_the_preset(visit, admin_user, queue):  # noqa: F811
+def test_a_range_replaces_the_preset(visit, admin_user, queue):
     queue.offer(1, key="soon", delay=60)
     with visit("admin") as page:
         page.goto(f"{MESSAGES}?due=later")
@@ -74,7 +74,7 @@ def test_a_range_replaces_the_preset(visit, admin_user, queue):  # noqa: F811
         assert ("due=" in page.url, "soon" in content(page)) == (False, True)
 
 
-def test_refreshing(visit, admin_user):  # noqa: F811
+def test_refreshing(visit, admin_user):
     from playwright.sync_api import expect
 
     Queue("jobs")

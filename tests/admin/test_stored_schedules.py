@@ -11,7 +11,6 @@ from django_delayqueue.core import clock as queue_clock
 from django_delayqueue.models import DelayedMessage, StoredSchedule, WorkerRecord
 from tests.admin.browser import content, press
 from tests.admin.pages import APP, SCHEDULES, log, notices, submit, text
-from tests.admin.test_browser import visit  # noqa: F401
 from tests.task_backend import samples
 from tests.task_backend.framework import backend
 
@@ -231,7 +230,7 @@ def test_a_queue_in_another_database_has_a_list_of_its_own(boss):
 
 @pytest.mark.browser
 @pytest.mark.once
-def test_the_next_runs_are_shown_before_saving(visit, admin_user, queue):  # noqa: F811
+def test_the_next_runs_are_shown_before_saving(visit, admin_user, queue):
     with visit("admin", viewport={"width": 390, "height": 800}) as page:
         page.goto(ADD)
         runs = page.locator(".dq-next-runs")
