@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from django.db.models import QuerySet
 
 from ..core import clock
-from ..db import NewRow
+from ..db import NewRow, app_models
 from ..db.queries import ByKey
 from ..db.store import Store, states_at
 from ..lifecycle import bulk, holds
@@ -90,6 +90,9 @@ def cancel(store: Store, write: "BulkWrite", keys: Sequence[str]) -> int:
         memory.forget_unsent(store, refs)
         return holds.cancel(store, refs)
 
+    # A requeue that is still open may have looked before the keys were listed. This waits for it.
+    archive = store.related_sql(app_models.ArchivedMessage)
+    archive.find(("id",), "pKey", keys, lock=True, pKind=store.kind)
     # Even a running one, which might otherwise be retried.
     return bulk.act_on_keys(store, keys, _all(store, write.campaign), decide)
 

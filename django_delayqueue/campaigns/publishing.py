@@ -40,6 +40,8 @@ MOST_PUBLISHERS = 4
 KEEP_WRITE_MS, KEEP_BATCH_MS = 30 * DAY_MS, 366 * DAY_MS
 # SQLite has no line of waiting writers, so one that never pauses would keep all others out.
 SINGLE_WRITER_PAUSE = 0.05
+# A write that cannot go on says so this often, in seconds.
+WARN_EVERY = 30
 
 logger = logging.getLogger("django_delayqueue")
 
@@ -141,10 +143,15 @@ def _publish_task(store: Store, name: str, task: str) -> Iterator[int]:
     for id in store.run(lambda: list(ids.values_list("pk", flat=True))):
         most, left, suspect, refusal = staging.CHUNK_ROWS, 1, None, None
         next_row = ids.filter(pk=id).values_list("done", flat=True).first
+        quiet_until = time.monotonic() + WARN_EVERY
         while left:
             try:
                 left = store.run(partial(_publish_part, store, id, most, refusal))
             except TryAgain:
+                if time.monotonic() >= quiet_until:
+                    text = "A write to %r is waiting for a key that another transaction has locked."
+                    logger.warning(text, store.queue.name)
+                    quiet_until = time.monotonic() + WARN_EVERY
                 most = max(most // 2, 1)
                 yield 0
                 continue
@@ -160,6 +167,7 @@ def _publish_task(store: Store, name: str, task: str) -> Iterator[int]:
                 most, suspect = max(most // 2, 1), row if most == 1 else None
                 continue
             yield most
+            quiet_until = time.monotonic() + WARN_EVERY
             most, suspect, refusal = min(2 * most, staging.CHUNK_ROWS), None, None
             if store.table.server.single_writer:
                 time.sleep(SINGLE_WRITER_PAUSE)

@@ -12,6 +12,7 @@ from django_delayqueue.campaigns.memory import Memory
 from django_delayqueue.db.store import Store
 from django_delayqueue.spark.project import closing_connections
 from tests.spark.support import after, handle_all, prune_after, queued, rows
+from tests.support.waiting import wait_until
 from tests.testapp.models import Delivery, Effect
 
 pytestmark = pytest.mark.spark
@@ -67,6 +68,28 @@ def test_a_write_that_is_committed_during_a_hold_is_held(write, jobs):
         jobs.messages.in_campaign("spring").hold()
         wait([pool.submit(write, rows("b"), campaign="spring")], timeout=0.5)  # it has to wait
     assert (handle_all(jobs), queued(jobs)) == ("", "ab")
+
+
+@with_row_locks
+def test_a_message_that_is_requeued_as_a_cancel_list_comes_is_cancelled(write, jobs):
+    write(rows("a"))
+    jobs.messages.cancel()
+    with ThreadPoolExecutor() as pool, transaction.atomic():
+        assert jobs.history.requeue() == 1
+        cancelling = pool.submit(write, {"key": ["a"]}, action="cancel", remember=True)
+        wait([cancelling], timeout=0.5)  # it has to wait
+    assert (cancelling.result(), queued(jobs)) == ({"cancelled": 1}, "")
+
+
+@with_row_locks
+def test_a_write_says_that_it_waits_for_a_locked_key(write, jobs, monkeypatch, caplog):
+    monkeypatch.setattr(publishing, "WARN_EVERY", 0)
+    write(rows("a"))
+    with ThreadPoolExecutor() as pool, transaction.atomic():
+        jobs.messages.select_for_update().get()
+        writing = pool.submit(write, rows("a", "2"))
+        wait_until(lambda: "A write to 'jobs' is waiting" in caplog.text)
+    assert writing.result() == {"replaced": 1}
 
 
 @with_row_locks
