@@ -41,11 +41,14 @@ def with_expiry(store: Store, fronts: list[NextDue]) -> list[NextDue]:
 
 
 def awaits_limits(store: Store) -> bool:
-    """Whether some blocked messages will run once a group's `rate` or `concurrency` allows it."""
+    """Whether some blocked messages only wait for a group's `rate` or `concurrency`, or a lock."""
     if store.spec.groups is None:
         return False
     limits = permits.of_queue(store).filter(expiresAt__lt=permits.NEVER)
-    counted = limits.exclude(holder__startswith=permits.TIMER).values_list("group", flat=True)
+    # A far timer is a debounce. A near one stands in for an unblocking that met a locked row.
+    soon = clock.after(permits.LOCKED_RETRY_MS)
+    limits = limits.exclude(holder__startswith=permits.TIMER, expiresAt__gt=soon)
+    counted = limits.values_list("group", flat=True)
     lines = line.read(store, set(counted[: permits.MOST_EXPIRED]), 2)
     return any(map(line.is_blocked, chain.from_iterable(lines.values())))
 

@@ -8,6 +8,8 @@ from threading import Lock
 import pytest
 
 from django_delayqueue import Groups, Offer, Queue
+from django_delayqueue.db.store import Store
+from django_delayqueue.groups.claiming import awaits_limits
 from django_delayqueue.models import GroupPermit
 from tests.groups.helpers import batch, blocked, offer, run_all
 from tests.support.interleaving import PATIENCE, with_row_locks
@@ -253,3 +255,18 @@ def test_three_consumers_that_block_and_finish_at_once_strand_nothing(new_queue,
     if groups.ordered:
         assert [numbers for numbers in started.values() if numbers != sorted(numbers)] == []
     wait_until(lambda: queue.poll() is None and not GroupPermit.objects.exists())
+
+
+@with_row_locks
+def test_a_burst_waits_for_a_front_that_was_locked_as_its_turn_came(sessions):
+    queue, other = Queue("jobs", groups=ORDERED), sessions[0]
+    queue.offer_batch(Offer(n, group="g") for n in range(2))
+    first = queue.poll()
+    other.begin()
+    other(list, queue.messages.blocked().select_for_update())
+
+    assert first.ack()
+    other.end(commits=True)
+
+    assert queue.messages.blocked().count() == 1
+    assert awaits_limits(Store.of(queue))
