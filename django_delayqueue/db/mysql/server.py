@@ -169,12 +169,14 @@ class Server(base.Server):
     @contextmanager
     def transaction(self, idle_ms: int) -> Iterator[None]:
         # These can be set only for a session, so they are put back afterwards. The second is for
-        # a client that stops reading while the server sends it rows.
+        # a client that stops reading while the server sends it rows. The driver sees that
+        # autocommit is off already, and so saves the round trip that atomic() would ask of it.
         seconds, is_set = math.ceil(idle_ms / 1000), True
         self.connection.ensure_connection()
         self._execute_unlogged(
             "SET @delayqueue_wait = @@wait_timeout, @delayqueue_write = @@net_write_timeout, "
-            f"SESSION wait_timeout = {seconds}, SESSION net_write_timeout = {seconds}"
+            f"SESSION wait_timeout = {seconds}, SESSION net_write_timeout = {seconds}, "
+            "SESSION autocommit = 0"
         )
         driver = self.connection.connection
 
@@ -185,7 +187,8 @@ class Server(base.Server):
                 with suppress(Error):  # the session is gone, and its settings with it
                     self._execute_unlogged(
                         "SET SESSION wait_timeout = @delayqueue_wait, "
-                        "SESSION net_write_timeout = @delayqueue_write"
+                        "SESSION net_write_timeout = @delayqueue_write, "
+                        f"SESSION autocommit = {self.connection.autocommit:d}"
                     )
 
         try:

@@ -55,11 +55,32 @@ class Table(base.Table):
     ) -> set[Id]:
         if len(part) > 1 or not wait:
             return super()._write(kind, part, statement, wait)
-        # The count of rows tells all, which saves a transaction and six round trips.
-        (sql, params), (fenced, more), id = statement(part), self.fenced(kind, part), part[0].id
+        (sql, params), (fenced, more) = statement(part), self._just(kind, part[0])
+        return self._write_one(part[0], f"{sql} WHERE {fenced}", params + more)
+
+    def delete(self, kind: str, refs: Sequence[RowRef], *, wait: bool = True) -> set[Id]:
+        if wait or len(refs) != 1:
+            return super().delete(kind, refs, wait=wait)
+        # Only a SELECT can skip a locked row. The LIMIT keeps it from being merged into the join.
+        primary = ["pKind", "pKey"] if self.shape.has_keys else [self.shape.lock_field]
+        (fenced, params), table = self._just(kind, refs[0]), self.addressed()
+        free = f"SELECT {self.listed(primary)} FROM {table} WHERE {fenced} LIMIT 1"
+        sql = (
+            f"DELETE {self.name} FROM ({free}{self._locking('skip')}) doomed "
+            f"STRAIGHT_JOIN {table} USING ({self.listed(primary)})"
+        )
+        return self._write_one(refs[0], sql, params)
+
+    def _just(self, kind: str, ref: RowRef) -> Sql:
+        """Match this row, and no newer one that has its key."""
+        fenced, params = self.fenced(kind, [ref])
+        return f"{fenced} AND {self.pk} = %s", [*params, ref.id]
+
+    def _write_one(self, ref: RowRef, sql: str, params: Sequence[object]) -> set[Id]:
+        """The count of rows tells all, which saves a transaction and its round trips."""
         with self.connection.cursor() as cursor:
-            cursor.execute(f"{sql} WHERE {fenced} AND {self.pk} = %s", [*params, *more, id])
-            return {id} if cursor.rowcount else set()
+            cursor.execute(sql, params)
+            return {ref.id} if cursor.rowcount else set()
 
     def _delete(self, part: Sequence[RowRef]) -> Sql:
         # Only this form of DELETE takes an index hint, and even so it would scan a short queue
