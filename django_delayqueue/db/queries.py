@@ -18,12 +18,13 @@ def earlier_versions(
 ) -> tuple[dict[str, list[str]], dict[int, str]]:
     """Find what the earlier messages of these keys have left behind. Most claims do.
 
-    Returns, by key, the ids of the kind's key leases that end after `since`; and by id, the keys
-    of the archived messages among `keys` that are not marked as outdated.
+    Returns, by key, the ids of their key leases that end after `since`, perhaps among others; and
+    by id, the keys of their archived messages that are not marked as outdated.
     """
-    # Most claims need only this. Made-up keys rise with time, so no archived key is between them.
-    sql = _leases_and_first_archived(key_leases, archive)
-    found = archive.fetch(sql, [kind, since, kind, min(keys), max(keys)])
+    # Most claims need only this. Made-up keys rise with time, so no earlier key is between them.
+    # That also spares PostgreSQL the dead key leases, of which at-most-once leaves one a message.
+    sql, span = _leases_and_first_archived(key_leases, archive), [kind, min(keys), max(keys)]
+    found = archive.fetch(sql, [*span, since, *span])
     running: dict[str, list[str]] = {}
     archived: dict[int, str] = {}
     for key, lease_id in found:
@@ -37,12 +38,10 @@ def earlier_versions(
 
 
 def _leases_and_first_archived(key_leases: Table, archive: Table) -> str:
-    return key_leases.sql(
-        "SELECT {pKey}, {id} FROM {table} WHERE {pKind} = %s AND {expiresAt} > %s UNION ALL "
-    ) + archive.sql(
-        "SELECT {pKey}, NULL FROM (SELECT {pKey} FROM {table} WHERE {pKind} = %s "
-        "AND {pKey} BETWEEN %s AND %s ORDER BY {pKey} LIMIT 1) first_archived"
-    )
+    span = "FROM {table} WHERE {pKind} = %s AND {pKey} BETWEEN %s AND %s"
+    leases = key_leases.sql("SELECT {pKey}, {id} " + span + " AND {expiresAt} > %s")
+    first = archive.sql("SELECT {pKey} " + span + " ORDER BY {pKey} LIMIT 1")
+    return f"{leases} UNION ALL SELECT first_archived.*, NULL FROM ({first}) first_archived"
 
 
 def payload_sizes(messages: Table, kind: str, refs: Sequence[RowRef]) -> dict[Id, int]:

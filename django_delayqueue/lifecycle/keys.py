@@ -195,7 +195,7 @@ def screen(store: Store, leases: Sequence[Lease], lapsed_before: int) -> dict[Le
 
     Only PostgreSQL's claim can tell by itself that there is nothing to find.
     """
-    keys = [lease.key for lease in leases if not lease.row.isScreened]
+    keys = [_stored(lease.key) for lease in leases if not lease.row.isScreened]
     if not keys:
         return {}
     since = min(lapsed_before, clock.now_ms())

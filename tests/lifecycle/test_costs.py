@@ -1,4 +1,4 @@
-"""A call for one message takes few statements."""
+"""A call for one message takes few statements, and reads few rows."""
 
 from contextvars import copy_context
 
@@ -9,11 +9,15 @@ from django.test.utils import CaptureQueriesContext
 from django_delayqueue import Offer, Queue
 from django_delayqueue.db.store import Store
 from django_delayqueue.lifecycle.claim import claim_due, next_due
+from django_delayqueue.lifecycle.exits import SUCCEEDED
+from django_delayqueue.lifecycle.finish import finish
 from django_delayqueue.models import KeyLease
 from django_delayqueue.serializers import Bytes
 from django_delayqueue.testing import drain
 from django_delayqueue.worker.executor import Executor
 from django_delayqueue.worker.run import Run
+from tests.support.interleaving import with_row_locks
+from tests.support.reading import analyse, reading
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -81,3 +85,37 @@ def test_an_at_most_once_start_takes_few_statements():
     assert len(statements) == {"postgresql": 1, "mysql": 3, "sqlite": 4}[connection.vendor]
     assert not queue.messages.exists()
     assert KeyLease.objects.get().token == claimed.leases[0].token
+
+
+@with_row_locks
+def test_a_workers_one_ack_is_one_statement_that_waits_for_no_lock(sessions):
+    queue, other = Queue("jobs"), sessions[0]
+    queue.offer_batch([Offer(0, key="a"), Offer(0, key="b")])
+    locked, free = (message._lease for message in queue.poll_many(2))
+    other.begin()
+    other(list, queue.messages.filter(pKey="a").select_for_update())
+
+    def ack(lease):
+        return finish(lease.store, {lease: SUCCEEDED}, wait=False, runs_are_over=True)
+
+    with CaptureQueriesContext(connection) as queries:
+        assert not ack(locked)
+        assert ack(free)
+        assert not ack(free)
+    other.end(commits=True)
+
+    assert len(queries) == 3
+    assert [message.pKey for message in queue.messages] == ["a"]
+
+
+def test_a_claim_reads_no_key_leases_of_earlier_messages():
+    queue = Queue("jobs")
+    KeyLease.objects.bulk_create(
+        KeyLease(id=n, pKind=queue.kind, pKey=f"a{n}", expiresAt=0) for n in range(1000)
+    )
+    queue.offer_batch(Offer(n, key=f"b{n}") for n in range(30))
+    analyse(KeyLease)
+
+    read = reading(lambda: queue.poll_many(30))
+
+    assert max(rows for rows, sql in read.statements if "key_lease" in sql) < 500, repr(read)
