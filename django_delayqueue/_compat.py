@@ -4,12 +4,14 @@ Arguments are `Any` where the stubs leave the private name out.
 """
 
 import inspect
+import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from typing import Any
 
-from asgiref.sync import SyncToAsync
+from asgiref.sync import AsyncToSync, SyncToAsync
 from django.db import models, transaction
 from django.db.models.sql import Query
 
@@ -143,6 +145,17 @@ def nearest_calling_module(names: Collection[str]) -> str | None:
         frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(inspect.currentframe())
     )
     return next((module for module in modules if module in names), None)
+
+
+def orm_thread() -> tuple[Executor, threading.Thread | None]:
+    """The executor of this coroutine's `sync_to_async` calls, and its thread, once started."""
+    if waiting := getattr(AsyncToSync.executors, "current", None):
+        return waiting, waiting._work_thread
+    shared = SyncToAsync.single_thread_executor
+    if request := SyncToAsync.thread_sensitive_context.get(None):
+        own = SyncToAsync.context_to_thread_executor.get(request)
+        return own or shared, next(iter(getattr(own, "_threads", ())), None)
+    return shared, next(iter(shared._threads), None)
 
 
 def is_awaiting_sync_call(task: Any) -> bool:

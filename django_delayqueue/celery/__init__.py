@@ -7,6 +7,8 @@ import django
 from django.apps import apps
 from kombu.transport import TRANSPORT_ALIASES
 
+from . import coroutines as coroutines  # which has to see connections open
+
 
 def _transport() -> str:
     if not (apps.ready or apps.loading):  # as in `celery inspect`, which does not set Django up

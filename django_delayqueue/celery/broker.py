@@ -1,13 +1,12 @@
 """Celery's tasks as rows: sending, revoking, counting and purging them."""
 
-import asyncio
 import hashlib
 import math
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -38,6 +37,8 @@ from ..models.messages import message_tables
 from ..offers import Offer, Outcome
 from ..serializers import JSON
 from ..worker.log import logger
+from . import revocations
+from .coroutines import callers_connections, in_callers_transaction, is_in_event_loop
 from .courier import courier
 
 R = TypeVar("R")
@@ -48,6 +49,11 @@ Raw = dict[str, Any]
 GROUP_HEADER = "delayqueue_group"
 # A task keeps trying to send for this many seconds, or a database's restart would break its chain.
 TASKS_PATIENCE = 60.0
+# After this many, a task on SQLite without WAL may be what its own send is waiting for.
+READERS_PATIENCE = 1.0
+
+_postponed: set[Future[list[Outcome]]] = set()
+"""The writes to SQLite that wait for their senders to let go of its lock."""
 
 is_continuing: ContextVar[bool] = ContextVar("delayqueue_celery_continuing", default=False)
 """Whether a task is sending its own retry or replacement. It raises next, which would roll back
@@ -83,8 +89,8 @@ class Uncommitted:
 class Broker:
     """The queues at one URL."""
 
-    commanded_at = -math.inf
-    """When this process last sent workers a command, and did not wait for their answers."""
+    has_revoked = False
+    """Whether this process has."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._alias = url.partition("://")[2].strip("/") or None
@@ -112,7 +118,13 @@ class Broker:
 
     def send(self, queue: str, message: Raw) -> None:
         """Store a message. A task joins the caller's transaction, if it can and should."""
-        store, task_id = Store.of(self._queue(queue)), task_id_of(message)
+        store = Store.of(self._queue(queue))
+        if Broker.has_revoked:
+            message = {**message, revocations.AFTER_A_REVOKE: True}
+        in_callers_transaction(store.using, partial(self._send, store, message))
+
+    def _send(self, store: Store, message: Raw) -> None:
+        task_id = task_id_of(message)
         offer = Offer(
             message,
             key=_key_prefix(task_id or "message") + secrets.token_hex(6),
@@ -126,7 +138,7 @@ class Broker:
             is_apart = not (task_id and self._is_transactional) or is_continuing.get()
         else:  # a task's own connection is opened anew for each task, and nothing watches it
             is_apart = bool(current_task) and not current_task.request.is_eager
-        if is_apart or _is_in_event_loop():
+        if is_apart or is_in_event_loop():
             offer_rows(store, rows, _write_apart)
         elif connection.connection is None and db.server(connection).is_pooled:
             with closing(connection):  # a thread that only sends tasks would never give it back
@@ -148,11 +160,13 @@ class Broker:
         level = max(int(priority), 0)
         return -min(level, 9) if self._priorities == "redis" else min(level, 100)
 
-    def revoke(self, task_ids: Iterable[str]) -> None:
+    def revoke(self, task_ids: Sequence[str] = (), stamps: Mapping[str, Any] | None = None) -> None:
         """Mark the stored tasks. In a transaction, that includes those which it has sent."""
         prefixes = [_key_prefix(str(task_id)) for task_id in task_ids]
+        Broker.has_revoked = True
 
         def mark() -> None:
+            revocations.store(self.using, task_ids, stamps or {})
             for store in self._occupied_stores():
                 for prefix in prefixes:
                     bulk.act(
@@ -178,10 +192,13 @@ class Broker:
 
         return _query(store.using, count)
 
-    def purge(self, queue: str) -> int:
-        store = Store.of(self._queue(queue))
-        waiting = store.rows.exclude(states_at(clock.now_ms())["running"])
-        return _query(store.using, lambda: bulk.finish_all(waiting, Removal.DELETED))
+    def purge(self, queue: str, *, later_ones: bool = False) -> int:
+        """Delete what waits to run. Tasks with an `eta` stay, as they would in Redis's workers."""
+        store, states = Store.of(self._queue(queue)), states_at(clock.now_ms())
+        waiting = ~states["running"] if later_ones else states["due"] | states["blocked"]
+        return _query(
+            store.using, lambda: bulk.finish_all(store.rows.filter(waiting), Removal.DELETED)
+        )
 
 
 def task_id_of(message: Raw) -> str | None:
@@ -193,10 +210,10 @@ def task_id_of(message: Raw) -> str | None:
 
 
 def uncommitted_tasks() -> dict[str, Uncommitted]:
-    """Those that this thread's open transactions have sent."""
+    """Those that the caller's open transactions have sent."""
     return {
         callback.task_id: callback
-        for connection in connections.all(initialized_only=True)
+        for connection in callers_connections()
         for callback in commit_callbacks(connection)
         if isinstance(callback, Uncommitted)
     }
@@ -234,16 +251,14 @@ def _eta(message: Raw) -> datetime | None:
     return eta + timedelta(microseconds=999) if eta.timestamp() > time.time() else None
 
 
-def _is_in_event_loop() -> bool:
-    return asyncio._get_running_loop() is not None
-
-
 def _query(using: str, work: Callable[[], R]) -> R:
     def run() -> R:
         with clear_errors(connections[using]):
             return transactions.run(connections[using], work)
 
-    return courier().call(run) if _is_in_event_loop() else run()
+    return in_callers_transaction(
+        using, lambda: courier().call(run) if is_in_event_loop() else run()
+    )
 
 
 def _write(store: Store, rows: Sequence[NewRow], patience: float = 0) -> list[Outcome]:
@@ -260,13 +275,27 @@ def _write(store: Store, rows: Sequence[NewRow], patience: float = 0) -> list[Ou
 
 
 def _write_apart(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:
-    """Write outside the caller's transaction. On SQLite, that can only be once it has ended."""
-    if db.server(store.connection).single_writer and db.in_transaction(store.connection):
-        courier().submit(partial(_write, store, rows, math.inf)).add_done_callback(_log_failure)
-        return [Outcome.CREATED]
-    return courier().call(partial(_write, store, rows, TASKS_PATIENCE if current_task else 0))
+    """Write outside the caller's transaction. On SQLite, that may have to wait for the caller."""
+    server = db.server(store.connection)
+    has_lock = server.single_writer and db.in_transaction(store.connection)
+    may_have_lock = bool(current_task) and not is_in_event_loop() and server.readers_block_writers()
+    if not (has_lock or may_have_lock):
+        return courier().call(partial(_write, store, rows, TASKS_PATIENCE if current_task else 0))
+    write = courier().submit(partial(_write, store, rows, math.inf))
+    if not (has_lock or _postponed) and wait([write], READERS_PATIENCE).done:
+        return write.result()
+    _postponed.add(write)
+    write.add_done_callback(_on_written)
+    return [Outcome.CREATED]
 
 
-def _log_failure(write: Future[list[Outcome]]) -> None:
+def _on_written(write: Future[list[Outcome]]) -> None:
+    _postponed.discard(write)
     if error := write.exception():
         logger.error("A task could not be sent: %s", error)
+
+
+def finish_sending(**signal: object) -> None:
+    """Wait for the postponed writes, so that no task ends before what it has sent is stored."""
+    if _postponed and not any(map(db.in_transaction, callers_connections())):
+        wait(_postponed.copy(), TASKS_PATIENCE)

@@ -7,12 +7,14 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, cast
 
 from celery.exceptions import WorkerLostError
 from celery.worker import WorkController, state
+from celery.worker.request import Request
 from django.db import Error
 
 from ..core import clock, conf
@@ -21,19 +23,17 @@ from ..core.utils import grouped
 from ..db.store import Store
 from ..exceptions import InvalidPayload
 from ..lifecycle import exits, holds
-from ..lifecycle.exits import AttemptResult, Exit
+from ..lifecycle.exits import AttemptResult, Exit, Results
 from ..lifecycle.lease import Lease
-from ..worker.completer import LINGER
 from ..worker.jobs import WATCH_EVERY, Job
 from ..worker.log import logger
 from ..worker.options import WorkerOptions
 from ..worker.process import LAST_ACKS, Worker
 from ..worker.threads import Pool
+from . import revocations
 from .broker import Broker, Raw, task_id_of
 from .courier import Chore
-
-STARTED = {"progress": '{"done": 0, "total": null}'}
-"""What Celery's early ack writes to a row."""
+from .starts import Starts
 
 RESTART_PAUSE = 2.0
 
@@ -68,18 +68,25 @@ class Delivery:
     def task_id(self) -> str | None:
         return task_id_of(self.lease.payload)
 
-    def may_execute(self) -> bool:
+    def is_still_ours(self) -> bool:
         """False if it has been given back, or another worker may have taken it over."""
-        job, now = self.job, time.monotonic()
-        if self.lease.interruption or now > job.renew_at + job.poller.lease_ms / 1500:
+        job = self.job
+        if self.lease.interruption or time.monotonic() > job.renew_at + job.poller.lease_ms / 1500:
             self.end(exits.RELEASED)
-        self.is_executing, job.began = self in self.consumer.held, now
-        return self.is_executing
+        return self in self.consumer.held
 
-    def start(self, *, only_once: bool) -> None:
-        self.lease.started_at, self.runs_only_once = clock.now_ms(), only_once
-        if only_once:
-            self.consumer.note_start(self)
+    def may_execute(self, request: Request) -> bool:
+        """False if its start has to be stored first. The request is then executed again."""
+        self.runs_only_once = not request.task.acks_late
+        if self.runs_only_once:
+            try_again = partial(cast(WorkController, self.consumer.celery)._process_task, request)
+            if not self.consumer.starts.use(self.lease, try_again):
+                return False
+        self.is_executing, self.job.began = True, time.monotonic()
+        return True
+
+    def start(self) -> None:
+        self.lease.started_at = clock.now_ms()
 
     def ack(self) -> None:
         self.consumer.unacked.discard(self)
@@ -92,6 +99,9 @@ class Delivery:
         job, self.job.attempting = self.job, ()
         if self.lease.started_at is not None:
             job.poller.pace.ran(time.monotonic() - job.began)
+            self.consumer.starts.note_run(job.began)
+        else:
+            self.consumer.starts.stop_waiting(self.lease)
         if self.is_revoked:
             state.revoked.discard(self.task_id)  # so that Retry in the admin runs it
         job.poller.pool.on_done(job, {self.lease: cast(AttemptResult, exit)})  # or a removal
@@ -105,7 +115,8 @@ class Delivery:
 
     def interrupt(self) -> None:
         """End it without an outcome from Celery, as when the worker stops."""
-        self.end(_cut_short() if self.runs_only_once else exits.RELEASED)
+        has_had_its_run = self.runs_only_once and self.lease.started_at is not None
+        self.end(_cut_short() if has_had_its_run else exits.RELEASED)
 
 
 class Handoff(Pool[Job]):
@@ -120,11 +131,16 @@ class Handoff(Pool[Job]):
         return self._consumer.room() - len(self.waiting)
 
     def submit(self, work: Sequence[Job]) -> None:
+        try:
+            results = _open([job.leases[0] for job in work], self._consumer.broker)
+        except Error as error:
+            logger.warning("Could not read the tasks that were claimed: %s", error)
+            results = {job.leases[0]: exits.RELEASED for job in work}
         for job in work:
-            if (result := _open(job.leases[0])) is None:
-                self.waiting.append(job)
+            if result := results.get(lease := job.leases[0]):
+                self.on_done(job, {lease: result})
             else:
-                self.on_done(job, {job.leases[0]: result})
+                self.waiting.append(job)
         self._consumer.ring()
 
     def close(self) -> None:
@@ -138,26 +154,25 @@ class Consumer:
         self, broker: Broker, ring: Callable[[], None], call_soon: Callable[[], None]
     ) -> None:
         """Both ask for a call of `deliver`. `call_soon` may be cheaper on Celery's own thread."""
-        self.ring, self._call_soon, self._broker = ring, call_soon, broker
+        self.ring, self._call_soon, self.broker = ring, call_soon, broker
         self.prefetch_count = 0
         self.pool: Handoff | None = None
         self.held: dict[Delivery, bool] = {}
         self.unacked: set[Delivery] = set()
-        self._celery: WorkController | None = None
+        self.celery: WorkController | None = None
         """The worker whose tasks these are. Other programs may consume messages too."""
         self._callbacks: dict[str, Callable[[Raw, Delivery], None]] = {}
         self._workers: dict[Worker, threading.Thread] = {}
         self._has_changed = self._may_prefetch = self._is_handing_over = False
-        self._unmarked: set[Delivery] = set()
-        self._marking = Chore("mark Celery's tasks as started", self._mark_starts)
+        self.starts = Starts(self._next_to_start, ring)
         self._watching = Chore("look for revoked tasks", self._find_revoked)
 
     # Which queues
 
     def add(self, queue: str, callback: Callable[[Raw, Delivery], None]) -> None:
-        self._broker.new_queue(queue)  # which checks its name
+        self.broker.new_queue(queue)  # which checks its name
         if (celery := celery_worker()) is not None and queue in celery.app.amqp.queues:
-            self._celery = celery
+            self.celery = celery
         self._callbacks[queue], self._has_changed = callback, True
         self.ring()
 
@@ -192,13 +207,13 @@ class Consumer:
         for old in self._workers:
             old.stop()
         if names := list(self._callbacks):
-            stores = [Store.of(self._broker.new_queue(name)) for name in names]
+            stores = [Store.of(self.broker.new_queue(name)) for name in names]
             for store in stores:
                 store.queue.handlers.append(Handler(_is_run_by_celery))
             # A prefetched task would use up a limit while it waits. And only in the prefork
             # pool does it wait where it can still be revoked or given back.
             self._may_prefetch = bool(
-                (celery := self._celery)
+                (celery := self.celery)
                 and celery.pool.uses_semaphore
                 and not celery.app.conf.get("worker_disable_prefetch")
                 and not any(store.spec.is_limited or store.spec.groups for store in stores)
@@ -223,13 +238,13 @@ class Consumer:
     def room(self) -> int:
         """How many more messages Celery can take now."""
         room = (self.prefetch_count or conf.options().MAX_BATCH_SIZE) - len(self.unacked)
-        if self._celery is not None and not self._may_prefetch:
-            most = self._celery.max_concurrency or self._width()
+        if self.celery is not None and not self._may_prefetch:
+            most = self.celery.max_concurrency or self._width()
             room = min(room, most - len(state.reserved_requests))
         return room - self._is_handing_over
 
     def _width(self) -> int:
-        return int(self._celery.pool.num_processes or 1) if self._celery else 1
+        return int(self.celery.pool.num_processes or 1) if self.celery else 1
 
     def on_room(self) -> None:
         if (pool := self.pool) is not None:
@@ -244,6 +259,9 @@ class Consumer:
         if self._has_changed:
             self._start_worker()
         count = 0
+        while self.starts.ready and not self._is_shutting_down():
+            self.starts.ready.popleft()()
+            count += 1
         for _ in range(self.room()):
             if (pool := self.pool) is None or not pool.waiting or self._is_shutting_down():
                 break
@@ -259,7 +277,7 @@ class Consumer:
 
     def _is_shutting_down(self) -> bool:
         """Celery notes an exit status. In the solo pool it may be long before it acts on that."""
-        return bool(self._celery) and int in (type(state.should_stop), type(state.should_terminate))
+        return bool(self.celery) and int in (type(state.should_stop), type(state.should_terminate))
 
     def _hand_over(self, pool: Handoff) -> bool:
         try:
@@ -278,29 +296,22 @@ class Consumer:
 
     # On the courier's thread
 
-    def note_start(self, delivery: Delivery) -> None:
-        """In a stream of quick tasks, most will have ended before their marks are due."""
-        self._unmarked.add(delivery)
-        self._marking.run_within(LINGER if self.pool and self.pool.waiting else 0)
-
-    def _mark_starts(self) -> float | None:
-        latest = clock.now_ms() - (LINGER * 1000 if self.pool and self.pool.waiting else 0)
-        self._unmarked.difference_update(self._unmarked.copy() - self.held.copy().keys())
-        due = [each for each in self._unmarked.copy() if (each.lease.started_at or 0) <= latest]
-        for store, some in _by_store(due):
-            marked = store.table.update(store.kind, [e.lease for e in some], STARTED, wait=False)
-            self._unmarked.difference_update(
-                [each for each in some if each.lease.id in marked or each.lease.interruption]
-            )
-        return LINGER if self._unmarked else None
+    def _next_to_start(self) -> Iterator[Lease]:
+        """The claimed tasks that have no `acks_late`, in order."""
+        tasks = cast(WorkController, self.celery).app.tasks
+        prefetched = [each.lease for each in self.held.copy() if not each.is_executing]
+        waiting = pool.waiting.copy() if (pool := self.pool) else ()
+        for lease in chain(prefetched, (lease for job in waiting for lease in job.leases)):
+            if (task := tasks.get(lease.task_name)) is not None and not task.acks_late:
+                yield lease
 
     def revoke(self, task_id: str) -> None:
-        Chore("revoke a task's retry", partial(self._broker.revoke, [task_id])).run_within(0)
+        Chore("revoke a task's retry", partial(self.broker.revoke, [task_id])).run_within(0)
 
     def _find_revoked(self) -> float | None:
         """Cancel in the admin tells no worker, so the rows of the tasks held here are read."""
         held = list(self.held.copy())
-        for store, some in _by_store(held):
+        for store, some in grouped(held, lambda each: each.lease.store).items():
             headers = store.table.read(store.kind, [each.lease for each in some], "headers")
             for each in some:
                 each.heed_revocation(headers.get(each.lease.id))
@@ -311,27 +322,26 @@ def _is_run_by_celery(message: object) -> None:
     raise AssertionError("A worker serves only queues with a handler, but never calls this one.")
 
 
-def _by_store(deliveries: list[Delivery]) -> Collection[tuple[Store, list[Delivery]]]:
-    return grouped(deliveries, lambda delivery: delivery.lease.store).items()
-
-
-def _open(lease: Lease) -> AttemptResult | None:
-    """Decode a message. Return its result instead, if it must not be delivered."""
-    store = lease.store
-    try:
-        if lease.row.lapseCount and any(store.table.read(store.kind, [lease], "progress").values()):
-            return _cut_short()
-        if not lease.open():
-            return exits.NO_RESULT
-        task_id_of(lease.payload)
-    except (InvalidPayload, LookupError, TypeError) as error:
-        return exits.fatal(error)
-    except Error as error:
-        logger.warning("Could not fetch the payload of %r: %s", lease, error)
-        return exits.RELEASED
-    return None
+def _open(leases: list[Lease], broker: Broker) -> Results:
+    """Decode one claim's messages. Return results for those that must not be delivered."""
+    store, results, subjects = leases[0].store, Results(), {}
+    lapsed = [lease for lease in leases if lease.row.lapseCount]
+    marks = store.table.read(store.kind, lapsed, "progress") if lapsed else {}
+    for lease in leases:
+        try:
+            if marks.get(lease.id):
+                results[lease] = _cut_short()
+            elif not lease.open():
+                results[lease] = exits.NO_RESULT
+            elif some := revocations.subjects_of(lease, task_id_of(lease.payload)):
+                subjects[lease] = some
+        except (InvalidPayload, AttributeError, LookupError, TypeError) as error:
+            results[lease] = exits.fatal(error)
+    if subjects:
+        revocations.apply(broker.using, subjects)
+    return results
 
 
 def _cut_short() -> exits.Failed:
-    reason = "Its worker stopped while it ran. Without acks_late, a task is not run again."
+    reason = "Its worker stopped, and it may have run. Without acks_late, it is not run again."
     return exits.fatal(WorkerLostError(reason))

@@ -117,7 +117,7 @@ def courier() -> Courier:
 
 
 @atexit.register
-def finish_calls(**signal: object) -> None:
+def _finish_calls() -> None:
     """Wait for whatever has been submitted."""
     if _courier is not None:
         _courier.call(lambda: None)

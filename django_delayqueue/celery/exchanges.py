@@ -6,7 +6,6 @@ Apart from what takes no query, all of this runs on the courier's thread.
 """
 
 import atexit
-import hashlib
 import os
 import re
 import time
@@ -23,8 +22,10 @@ from ..core import clock, conf
 from ..db import transactions
 from ..models.celery import CeleryBinding, CeleryMail
 from ..serializers import encode
+from . import revocations
 from .broker import SERIALIZER, Broker, Raw, clear_errors, task_id_of
 from .courier import Chore, courier
+from .revocations import digest
 
 R = TypeVar("R")
 
@@ -51,10 +52,6 @@ class Binding(NamedTuple):
     @property
     def id(self) -> str:
         return digest(*self[:4])
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 class Exchanges:
@@ -103,9 +100,6 @@ class Exchanges:
     def fetch(self, bindings: list[Binding]) -> bool:
         """Move their mail to this process. False if there was none."""
         return self._call(partial(self._fetch, bindings))
-
-    def fetch_all(self) -> None:
-        self.fetch([each for bindings, _ in list(self._listeners.values()) for each in bindings])
 
     def take(self, bindings: list[Binding]) -> Raw | None:
         """The next piece of their mail that has been fetched."""
@@ -225,6 +219,7 @@ class Exchanges:
         # A broadcast's queue was one worker's own, so no other will run the tasks left in it.
         for each in expired.filter(pattern=EVERYTHING).exclude(queue__in=live.values("queue")):
             with suppress(ValueError):  # its name is too long to have had any
-                self._broker.purge(each.queue)
+                self._broker.purge(each.queue, later_ones=True)
         expired.delete()
+        revocations.prune(self._broker.using)
         CeleryMail.objects.using(self._using).filter(expiresAt__lt=now).delete()

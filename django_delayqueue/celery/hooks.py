@@ -4,7 +4,6 @@ Each hook wraps a function of Celery's, and changes nothing for an app with anot
 """
 
 import os
-import time
 from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,7 @@ from celery.exceptions import Ignore, Reject, TaskRevokedError, TimeLimitExceede
 from celery.result import AsyncResult, ResultBase, ResultSet
 from celery.utils.functional import maybe_list
 from celery.worker import WorkController, state, strategy
-from celery.worker.consumer import Mingle
+from celery.worker.consumer import Consumer, Mingle
 from celery.worker.request import Request
 from django.db import close_old_connections, connections
 from kombu.pidbox import Mailbox
@@ -25,9 +24,8 @@ from ..lifecycle import exits
 from ..lifecycle.exits import Exit, Removal
 from ..worker.log import logger
 from ..worker.supervision.surroundings import apply_worker_options, report_missing_settings
-from .broker import Broker, is_continuing, uncommitted_tasks
+from .broker import Broker, finish_sending, is_continuing, uncommitted_tasks
 from .consumer import Delivery, workers_by_pid
-from .courier import finish_calls
 
 if TYPE_CHECKING:
     from .transport import Message
@@ -39,7 +37,8 @@ LOOKS_BEFORE_WARNING = 10
 
 def install() -> None:
     _wrap(strategy, "create_request_cls", _with_reporting)
-    _wrap(Mailbox, "_publish", _note_command)
+    _wrap(Mailbox, "_publish", _store_revocation)
+    _wrap(Consumer, "on_close", _keep_what_children_have)
     for name in ("retry", "on_replace"):
         _wrap(Task, name, _outside_the_transaction)
     for name in ("get", "wait"):
@@ -49,7 +48,7 @@ def install() -> None:
     _wrap(AsyncResult, "_get_task_meta", _warn_of_polling)
     Mingle.compatible_transports.add("delayqueue")
     signals.worker_init.connect(_on_worker_init)
-    signals.task_postrun.connect(_finish_sending)
+    signals.task_postrun.connect(finish_sending)
 
 
 def _wrap(owner: object, name: str, hook: Function) -> None:
@@ -93,14 +92,23 @@ class Reporting(Request):
             self._eta = None  # it has waited in the table, where it may have been moved
 
     def execute_using_pool(self, pool: object, **kwargs: Any) -> Any:
-        if not self._delivery.may_execute():
+        if not self._delivery.is_still_ours():
             state.task_ready(self)
             raise TaskRevokedError(self.id)  # which makes Celery pass over it
-        return super().execute_using_pool(pool, **kwargs)
+        if self._delivery.may_execute(self):
+            return super().execute_using_pool(pool, **kwargs)
+        return None  # it keeps its slot in the pool until it is tried again
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
-        self._delivery.start(only_once=not self.task.acks_late)
+        self._delivery.start()
         super().on_accepted(pid, time_accepted)
+
+    def expect_outcome(self) -> None:
+        """If a child has been sent this task, have the pool treat it as running."""
+        job = self._apply_result and self._apply_result()
+        if getattr(job, "_write_to", None) and not job._accepted:
+            job._accepted = True
+            self._delivery.start()
 
     def on_success(self, outcome: tuple[int, object, float], **kwargs: Any) -> None:
         try:
@@ -121,8 +129,8 @@ class Reporting(Request):
     def _report_failure(self, exc_info: ExceptionInfo) -> None:
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
-        if self._outcome is Removal.DELETED and self.id in state.revoked:
-            self._delivery.consumer.revoke(self.id)  # its retry may outlast the workers' memory
+        if self._outcome is Removal.RETRIED and self.id in state.revoked:
+            self._delivery.consumer.revoke(self.id)  # which makes its retry due, to be discarded
         if self._outcome is not None:
             self._delivery.end(self._outcome)
         elif self._already_cancelled:  # by a cold shutdown
@@ -143,7 +151,7 @@ class Reporting(Request):
     def send_event(self, type: str, **fields: Any) -> None:
         """Only its events show that Celery has retried a lost task, or found its result."""
         if type == "task-retried":
-            self._outcome = Removal.DELETED  # the retry is a message of its own
+            self._outcome = Removal.RETRIED
         elif type == "task-succeeded":
             self._outcome = exits.SUCCEEDED
         super().send_event(type, **fields)
@@ -169,17 +177,26 @@ def _with_reporting(create: Function, base: type, task: Task, *args: Any, **kwar
     return type("Request", (Reporting, theirs), {}) if _is_ours(task.app) else theirs
 
 
-def _note_command(
+def _keep_what_children_have(close: Function, consumer: Consumer) -> None:
+    """As it stops, Celery forgets the tasks that no child has yet confirmed, though they run."""
+    for request in list(state.reserved_requests):
+        if isinstance(request, Reporting):
+            request.expect_outcome()
+    close(consumer)
+
+
+def _store_revocation(
     publish: Function, mailbox: Mailbox, command: str, arguments: Any, *args: Any, **kwargs: Any
 ) -> None:
-    """Store a revocation, which workers would only keep in memory."""
+    """Workers would only keep it in memory."""
     publish(mailbox, command, arguments, *args, **kwargs)
     broker = getattr(mailbox.connection and mailbox.connection.transport, "broker", None)
-    if isinstance(broker, Broker):
-        if not kwargs.get("reply_ticket"):
-            Broker.commanded_at = time.monotonic()
-        if command in ("revoke", "terminate"):
-            broker.revoke(maybe_list(arguments.get("task_id")) or [])
+    if isinstance(broker, Broker) and command in ("revoke", "terminate"):
+        broker.revoke(list(maybe_list(arguments.get("task_id")) or ()))
+    elif isinstance(broker, Broker) and command == "revoke_by_stamped_headers":
+        stamps = arguments["headers"]  # a list, from the command line
+        is_list = isinstance(stamps, list)
+        broker.revoke(stamps=dict(each.split("=")[:2] for each in stamps) if is_list else stamps)
 
 
 # Transactions
@@ -191,12 +208,6 @@ def _outside_the_transaction(send: Function, *args: Any, **kwargs: Any) -> Any:
         return send(*args, **kwargs)
     finally:
         is_continuing.reset(token)
-
-
-def _finish_sending(state: str | None = None, **details: object) -> None:
-    """On SQLite, a retry that was sent in a transaction is only being written now."""
-    if state in ("RETRY", "IGNORED"):
-        finish_calls()
 
 
 def _refuse_to_wait(wait: Function, result: ResultBase, *args: Any, **kwargs: Any) -> Any:

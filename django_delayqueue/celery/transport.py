@@ -23,14 +23,14 @@ from kombu.common import maybe_declare
 from kombu.exceptions import OperationalError
 from kombu.transport import virtual
 
-from ..core import conf
 from ..exceptions import ConfigurationError
 from ..lifecycle import exits
 from . import hooks
 from .broker import Broker, Raw, task_id_of
 from .consumer import Consumer, Delivery, celery_worker
 from .courier import courier
-from .exchanges import EVERYTHING, SHORTEST_LIFE, Binding, Exchanges, digest
+from .exchanges import EVERYTHING, SHORTEST_LIFE, Binding, Exchanges
+from .revocations import digest
 
 Callback = Callable[["Message"], None]
 
@@ -38,9 +38,6 @@ TRANSIENT = 1
 """The `delivery_mode` of events and replies."""
 
 CALL_HEADERS = "task", "argsrepr", "kwargsrepr"
-
-FOLLOWS_A_COMMAND = "follows_a_command"
-"""Set on a task that could overtake a command, such as the one that revokes it."""
 
 
 class Message(virtual.Message):
@@ -117,7 +114,7 @@ class Channel(virtual.Channel):
         if self.connection.lives.pop(queue, None) is None:
             if if_empty and self.client.llen(queue):
                 return
-            self.client.purge(queue)
+            self.client.purge(queue, later_ones=True)
         self._remove(self._bindings_of(queue))
 
     def queue_purge(self, queue: str, **options: Any) -> int:
@@ -169,10 +166,7 @@ class Channel(virtual.Channel):
         # The admin's lists read only the start of a payload, and show the call from these.
         call = {name: headers[name] for name in CALL_HEADERS if name in headers}
         message = {"headers": call | headers, **message, "body": body}
-        is_task = task_id_of(message) is not None
-        if is_task:
-            if time.monotonic() < Broker.commanded_at + 5 * conf.options().POLL_INTERVAL:
-                message[FOLLOWS_A_COMMAND] = True
+        if task_id_of(message) is not None:
             queues = self._route_task(message, exchange, routing_key) if exchange else {routing_key}
         elif properties["delivery_mode"] == TRANSIENT and self.typeof(exchange).type == "topic":
             return self._exchanges.add_event(message)
@@ -285,11 +279,6 @@ class Channel(virtual.Channel):
         except (LookupError, TypeError, ValueError) as error:  # it has been edited
             return delivery.fail(error)
         message.delivery = delivery
-        if raw.get(FOLLOWS_A_COMMAND):
-            with suppress(OperationalError):
-                self._exchanges.fetch_all()
-            while any(channel.deliver_mail() for channel in self.connection.channels):
-                pass
         callback(message)
         if no_ack and not message.acknowledged:
             message.ack()

@@ -126,6 +126,9 @@ class Server(base.Server):
                 self.connection.needs_rollback = True
                 self.connection.connection.rollback()
 
+    def readers_block_writers(self) -> bool:
+        return bool(self._scalar("PRAGMA journal_mode") != "wal")
+
     def worker_options(self) -> dict[str, object]:
         if self._sets_pragma("query_only"):  # it would refuse to begin an immediate transaction
             return {"timeout": WORKER_TIMEOUT}
@@ -153,7 +156,7 @@ class Server(base.Server):
         if "timeout" not in self._options and not self._sets_pragma("busy_timeout"):
             missing["timeout"] = SITE_TIMEOUT
         # WAL mode is kept in the file, so another program may have turned it on.
-        if not self._sets_pragma("journal_mode") and self._scalar("PRAGMA journal_mode") != "wal":
+        if not self._sets_pragma("journal_mode") and self.readers_block_writers():
             missing["init_command"] = "PRAGMA journal_mode = WAL"
         return missing
 

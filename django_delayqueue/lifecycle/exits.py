@@ -102,6 +102,8 @@ class Removal(Enum):
     """To another queue, later in the same transaction."""
     REPLACED = auto()
     """By an offer of the same key."""
+    RETRIED = auto()
+    """By Celery, whose retry is a message of its own."""
     STARTED = auto()
     """At most once: deleted ahead of its handler, whose result follows as a second exit."""
 

@@ -85,6 +85,8 @@ class Lease(RowRef):
     """Why the handler should stop, for `raise_if_interrupted` to find."""
     is_wanted_back = False
     """Whether the worker is stopping, so that no further step should begin."""
+    is_marked = False
+    """Whether `progress` may say that it has started, which Celery's worker stores beforehand."""
     may_have_copy = False
     """Whether a renewal may have stored a `KeyLease`, which has to go when the run ends."""
 

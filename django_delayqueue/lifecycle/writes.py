@@ -168,7 +168,7 @@ class _Writer:
         return self.reschedule(leases, due_times, changes)
 
     def release(self, leases: Leases) -> Ids:
-        changes = {"attemptCount": _each(leases, _runs)}
+        changes: dict[str, object] = {"attemptCount": _each(leases, _runs)}
         if suspects := {lease for lease in leases if self.exits[lease].suspected}:
             spec = self.store.spec
 
@@ -178,7 +178,12 @@ class _Writer:
                 return closer if lease in suspects else count
 
             changes["lapseCount"] = _each(leases, lapses)
-        return self.reschedule(leases, _each(leases, lambda lease: lease.row.scheduledAt), changes)
+        due_times, ids = _each(leases, lambda lease: lease.row.scheduledAt), set()
+        for is_marked, some in grouped(leases, lambda lease: lease.is_marked).items():
+            ids |= self.reschedule(
+                some, due_times, changes | ({"progress": None} if is_marked else {})
+            )
+        return ids
 
     def defer(self, leases: Leases) -> Ids:
         changes = {"attemptCount": _each(leases, _runs), "lockOwner": EARLIER_RUN}

@@ -51,4 +51,20 @@ class Migration(migrations.Migration):
                 ],
             },
         ),
+        migrations.CreateModel(
+            name="CeleryRevocation",
+            fields=[
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                ("subject", django_delayqueue.models.fields.ExactCharField(max_length=32)),
+                ("revokedAt", django_delayqueue.models.fields.EpochField()),
+            ],
+            options={
+                "db_table": "delayed_queue_celery_revocation",
+                "default_permissions": (),
+                "indexes": [
+                    models.Index(fields=["subject"], name="delayed_queue_celery_revoked"),
+                    models.Index(fields=["revokedAt"], name="delayed_queue_celery_age"),
+                ],
+            },
+        ),
     ]

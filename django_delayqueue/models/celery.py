@@ -39,3 +39,22 @@ class CeleryMail(models.Model):
 
     def __str__(self) -> str:
         return f"mail for {self.mailbox}"
+
+
+class CeleryRevocation(models.Model):
+    """Says that the tasks with some id or stamp are revoked. See `celery.revocations`."""
+
+    id = models.BigAutoField(primary_key=True)
+    subject = ExactCharField(max_length=32)
+    revokedAt = EpochField()
+
+    class Meta:
+        db_table = "delayed_queue_celery_revocation"
+        default_permissions = ()
+        indexes = [
+            models.Index(fields=["subject"], name="delayed_queue_celery_revoked"),
+            models.Index(fields=["revokedAt"], name="delayed_queue_celery_age"),
+        ]
+
+    def __str__(self) -> str:
+        return f"revocation of {self.subject}"

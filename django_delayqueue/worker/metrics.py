@@ -35,11 +35,13 @@ LAST_WAIT, LOCKED_PAUSE = 2.0, 0.02
 # Durations wait until there are this many, since a histogram of one costs about as much.
 MOST_UNSORTED = 1000
 
-_OUTCOMES: dict[type, str] = {
+_OUTCOMES: dict[type | Removal, str] = {
     Succeeded: "succeeded",
     Snoozed: "postponed",
     Suspended: "postponed",
     Expired: "expired",
+    Removal.MOVED: "succeeded",
+    Removal.RETRIED: "retried",
 }
 _KEY = ("period", "startsAt", "queue")
 _VALUES = [f.name for f in QueueMetric._meta.concrete_fields if f.name not in ("id", *_KEY)]
@@ -152,7 +154,7 @@ class Meter:
 def _outcome(exit: Exit) -> str | None:
     if isinstance(exit, Failed):
         return "failed" if exit.delay_ms is None else "retried"
-    return "succeeded" if exit is Removal.MOVED else _OUTCOMES.get(type(exit))
+    return _OUTCOMES.get(exit if isinstance(exit, Removal) else type(exit))
 
 
 class MetricsWriter:

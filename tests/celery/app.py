@@ -85,6 +85,14 @@ def retry_in_atomic(self):
         raise self.replace(add.s(1, 2) | add.s(3))
 
 
+@app.task
+def send_while_reading():
+    from django.contrib.auth.models import Permission
+
+    for _ in Permission.objects.iterator(chunk_size=1):
+        note.delay("read")
+
+
 @app.task(bind=True, acks_late=True)
 def reject(self, requeue):
     if self.request.delivery_info["redelivered"]:

@@ -7,6 +7,7 @@ from celery import chord
 from celery.exceptions import ChordError, TaskRevokedError, TimeLimitExceeded, WorkerLostError
 from django.core.management import CommandError, call_command
 from django.db import connection, transaction
+from django.utils import timezone
 
 from django_delayqueue import Queue
 from django_delayqueue.models import ArchivedMessage, DelayedMessage, WorkerRecord
@@ -53,10 +54,12 @@ def gate(tmp_path):
 
 
 def test_canvas_serializers_and_compression():
+    began = timezone.now()
+
     assert value(chord([add.s(1, 2) | add.s(3), add.s(4, 5)])(total.s())) == 15
     assert value(total.apply_async([{1, 2}], serializer="literal", compression="zlib")) == 3
     assert len(value(add.delay("x" * 100_000, "y"))) == 100_001
-    assert not ArchivedMessage.objects.filter(pKind__endswith="|celery").exists()
+    assert not ArchivedMessage.objects.filter(pKind="celery|celery", createdAt__gte=began).exists()
 
 
 def test_a_retry_or_a_replacement_survives_the_rollback_that_it_causes(project):

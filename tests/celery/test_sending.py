@@ -1,14 +1,17 @@
 """What `delay()`, `revoke()` and the like store. No worker runs here."""
 
 import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from decimal import Decimal
 
 import pytest
+from asgiref.sync import ThreadSensitiveContext, async_to_sync, sync_to_async
 from celery import Celery, chord
 from django.contrib.auth.models import Permission
-from django.db import connection, transaction
+from django.core.exceptions import SynchronousOnlyOperation
+from django.db import connection, connections, transaction
 from django.urls import reverse
 from django.utils import timezone
 from django.utils.html import escape
@@ -56,6 +59,47 @@ def test_a_coroutine_can_send_and_revoke():
     assert rows(asyncio.run(view())).due().exists()
 
 
+def test_a_coroutines_task_joins_the_transaction_of_its_orm_calls():
+    async def view():
+        result = add.delay(1, 2)
+        assert await rows(result).aexists()
+        with pytest.raises(WaitInTransaction):
+            result.get(timeout=1)
+
+    async def with_a_block_of_its_own():
+        async with ThreadSensitiveContext():
+            block = transaction.atomic()
+            await sync_to_async(block.__enter__)()
+            await view()
+            await sync_to_async(block.__exit__)(ValueError, ValueError(), None)
+            await sync_to_async(connections.close_all)()
+
+    with transaction.atomic():
+        async_to_sync(view)()
+        transaction.set_rollback(True)
+    asyncio.run(with_a_block_of_its_own())
+
+    assert not DelayedMessage.objects.exists()
+
+
+@pytest.mark.once
+def test_it_is_refused_if_that_transactions_thread_waits_for_the_event_loop(monkeypatch):
+    monkeypatch.setattr("django_delayqueue.celery.coroutines.PATIENCE", 0.01)
+    is_busy, may_end = threading.Event(), threading.Event()
+
+    async def view():
+        busy = asyncio.ensure_future(sync_to_async(lambda: (is_busy.set(), may_end.wait(60)))())
+        await asyncio.to_thread(is_busy.wait)
+        with pytest.raises(SynchronousOnlyOperation, match="sync_to_async"):
+            add.delay(1, 2)
+        may_end.set()
+        await busy
+
+    with transaction.atomic():
+        async_to_sync(view)()
+    assert not DelayedMessage.objects.exists()
+
+
 @pytest.mark.only_on("postgresql")
 def test_a_thread_that_only_sends_gives_its_pooled_connection_back(monkeypatch):
     connection.ensure_connection()
@@ -79,7 +123,7 @@ def test_two_tasks_with_one_id_are_both_kept_whatever_the_id():
     assert (DelayedMessage.objects.due().count(), DelayedMessage.objects.count()) == (2, 3)
 
 
-def test_an_eta_is_the_due_time_and_only_due_tasks_count_as_the_length():
+def test_an_eta_is_the_due_time_and_only_due_tasks_are_counted_or_purged():
     eta = (timezone.now() + timedelta(days=30)).replace(microsecond=0)
     later, _ = add.apply_async((1, 2), eta=eta), add.delay(1, 2)
 
@@ -87,7 +131,8 @@ def test_an_eta_is_the_due_time_and_only_due_tasks_count_as_the_length():
     with app.connection() as broker:
         assert broker.channel().client.llen("celery") == 1
         assert broker.channel().queue_declare("celery", passive=True).message_count == 1
-    assert app.control.purge() == 2
+    assert app.control.purge() == 1
+    assert DelayedMessage.objects.get() == rows(later).get()
 
 
 @pytest.mark.once

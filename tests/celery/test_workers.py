@@ -3,13 +3,16 @@
 import shutil
 import signal
 from contextlib import nullcontext
+from datetime import timedelta
 
 import pytest
 from celery import Celery
 from django.db import transaction
+from django.utils import timezone
 
 from django_delayqueue.models import ArchivedMessage, DelayedMessage, WorkerRecord
-from django_delayqueue.models.celery import CeleryBinding, CeleryMail
+from django_delayqueue.models.celery import CeleryBinding, CeleryMail, CeleryRevocation
+from django_delayqueue.models.metrics import ALL_TIME, QueueMetric
 from tests.celery.app import add, app, die, note, retry_in_atomic, wait, wait_late
 from tests.celery.conftest import archived, rows, start_worker, value
 from tests.support.servers import PgBouncer
@@ -34,7 +37,7 @@ def occupy(project, gate):
     wait_until(
         lambda: len(project.records()) == 2 and DelayedMessage.objects.running().count() == 3
     )
-    wait_until(lambda: rows(tasks[0]).get().progress, what="the mark of its start")
+    assert [bool(rows(each).get().progress) for each in tasks] == [True, False, False]
     return worker, *tasks
 
 
@@ -52,6 +55,44 @@ def test_after_a_kill_only_the_task_that_was_acked_does_not_run_again(project, g
     assert "Without acks_late" in archived(early).errorSummary
     wait_until(lambda: not DelayedMessage.objects.exists())
     assert runs(project) == ["late", "next"]
+
+
+def test_revocations_outlast_the_workers(project):
+    chained = (note.si("first") | note.si("second")).delay()
+    stamped, other = note.s("stamped"), note.s("other")
+    stamped.stamp(customer=7), other.stamp(customer=8)
+    stamped, _ = stamped.delay(), other.delay()
+    app.control.revoke("chosen")
+    CeleryRevocation.objects.update(revokedAt=timezone.now() - timedelta(days=1))
+    note.apply_async(["long after"], task_id="chosen")
+    app.control.revoke(chained.id)
+    app.control.revoke_by_stamped_headers({"customer": [7, 9]})
+
+    start_worker(project, "--pool", "solo")
+
+    assert [archived(each).outcome for each in (chained, stamped)] == ["cancelled"] * 2
+    assert chained.state == stamped.state == "REVOKED"
+    ArchivedMessage.objects.filter(pKey__startswith=chained.id).requeue()
+    wait_until(lambda: not DelayedMessage.objects.exists())
+    assert runs(project) == ["first", "long after", "other", "second"]
+
+
+@pytest.mark.once
+def test_quick_tasks_that_were_marked_ahead_but_did_not_start_lose_their_marks(project, gate):
+    with transaction.atomic():
+        for number in range(300):
+            (wait.s("slow", str(gate)) if number == 100 else note.s(str(number))).delay()
+    worker = start_worker(project)
+    project.wait_for_records(started="slow")
+    wait_until(lambda: DelayedMessage.objects.filter(progress__isnull=False).count() == 1)
+
+    gate.touch()
+    wait_until(lambda: len(runs(project)) > 110, longest_pause=0.002)
+    assert worker.stop() == 0
+
+    assert len(set(runs(project))) == len(runs(project)) == 300 - DelayedMessage.objects.count()
+    assert not DelayedMessage.objects.filter(progress__isnull=False).exists()
+    assert not ArchivedMessage.objects.exists()
 
 
 @pytest.mark.once
@@ -170,10 +211,14 @@ def test_results_can_come_back_through_the_broker(project, monkeypatch):
 
 
 @pytest.mark.only_on("sqlite")
-def test_the_worker_advises_the_options_that_sqlite_lacks(project):
-    project.write("", database={"OPTIONS": {}})
+def test_without_wal_a_task_can_send_while_it_reads(make_project, tmp_path):
+    project = make_project(f"sqlite:///{tmp_path / 'plain.sqlite3'}")
+    project.write("", database={"OPTIONS": {}}).migrate()
+    project.script("from tests.celery.app import send_while_reading; send_while_reading.delay()")
+    [(count,)] = project.query("SELECT count(*) FROM auth_permission")
 
-    assert '"transaction_mode": "IMMEDIATE"' in start_worker(project).log
+    assert '"PRAGMA journal_mode = WAL"' in start_worker(project).log
+    project.wait_for_records(count, ran="read")
 
 
 @pytest.mark.only_on("postgresql")
@@ -189,3 +234,4 @@ def test_children_come_and_go_without_harm_to_the_workers_connections(project, s
         assert app.control.ping(timeout=60, limit=1)
         assert worker.stop() == 0
     assert "Could not" not in worker.log
+    assert QueueMetric.objects.get(period=ALL_TIME, queue="celery").retried == 1

@@ -50,6 +50,7 @@ def test_no_task_is_lost(database, server, make_project):
     dead = set(map(int, dead.stdout.split()))
     repeated = [number for number in runs if is_early(number) and runs[number] > 1]
     print(f"{database}, seed {SEED}: {dict(storm.inflicted)}")
-    print(f"{count} tasks, {len(dead)} dead letters, {len(repeated)} repeated without acks_late")
+    print(f"{count} tasks, {len(dead)} dead letters, of which {len(dead - runs.keys())} never ran")
+    assert not repeated
     assert runs.keys() | dead == set(range(count))
     assert all(map(is_early, dead))

@@ -220,6 +220,9 @@ class Server:
 
     # Sharing the database with the site
 
+    def readers_block_writers(self) -> bool:
+        return False
+
     def worker_options(self) -> dict[str, object]:
         """Defaults for the database's OPTIONS, in a process that a worker has to itself."""
         return {}
