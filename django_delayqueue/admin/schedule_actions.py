@@ -1,25 +1,28 @@
 """The actions and filters of the list of stored schedules."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from django import forms
 from django.contrib import admin, messages
+from django.contrib.admin import actions as django_actions
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
+from django.template.response import TemplateResponse
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from ..core import clock, registry, validation
 from ..cron.checking import problems_for_workers
-from ..cron.control import run_stored_now
+from ..cron.control import cancel_waiting, run_stored_now, waiting
 from ..cron.downtime import MOST_GRACE_MS
-from ..exceptions import DelayQueueError
+from ..db.store import Store
+from ..exceptions import DelayQueueError, InvalidPayload
 from ..lifecycle.exits import summary_of
 from ..models import StoredSchedule
-from .base import ModelAdmin, Pages
+from .base import COUNT_LIMIT, Context, ModelAdmin, Pages, may_see_payloads
 from .filters import MAX_CHOICES, Choices, Filter
 from .forms import as_validation_error
 
@@ -61,6 +64,9 @@ def run_now(pages: Pages, request: HttpRequest, rows: Rows) -> HttpResponse | No
             run_stored_now(row)
         except Exception as error:  # a serializer or a middleware may raise anything
             reason = error if isinstance(error, DelayQueueError) else summary_of(error)
+            is_private = isinstance(error, InvalidPayload) or not isinstance(error, DelayQueueError)
+            if is_private and not may_see_payloads(request):
+                reason = type(error).__name__
             failures.append(
                 gettext("“%(name)s” could not run: %(why)s") % {"name": row, "why": reason}
             )
@@ -79,6 +85,90 @@ def run_now(pages: Pages, request: HttpRequest, rows: Rows) -> HttpResponse | No
 
 
 BY_NAME = {"pause": pause, "resume": resume, "run_now": run_now}
+
+
+# Deleting a schedule leaves its messages, unless the user chooses to cancel them
+
+
+@admin.action(description=django_actions.delete_selected.short_description, permissions=["delete"])
+def delete_selected(pages: Pages, request: HttpRequest, rows: Rows) -> HttpResponse | None:
+    response = django_actions.delete_selected(pages, request, rows)
+    if not isinstance(response, TemplateResponse):
+        return response
+    chosen = list(rows)
+    hidden = [("action", "delete_selected"), *[(ACTION_CHECKBOX_NAME, row.pk) for row in chosen]]
+    return (
+        ask_about_waiting(pages, request, chosen, response.context_data or {}, hidden) or response
+    )
+
+
+def ask_about_waiting(
+    pages: Pages,
+    request: HttpRequest,
+    rows: Sequence[StoredSchedule],
+    django_context: Context,
+    hidden: Iterable[tuple[str, object]] = (),
+) -> HttpResponse | None:
+    """The confirmation to show instead of Django's, if these schedules have messages waiting."""
+    is_refused = django_context["protected"] or django_context["perms_lacking"]
+    if is_refused or not (count := _count_waiting(rows)):
+        return None
+    form = forms.Form()
+    if _may_cancel(pages, request, rows):
+        label = gettext("Cancel every message that is still waiting")
+        form.fields["cancel_waiting"] = forms.BooleanField(label=label, required=False)
+    others = [
+        f"{what}: {how_many}"
+        for what, how_many in django_context["model_count"]
+        if what != pages.opts.verbose_name_plural
+    ]
+    more = [gettext("%d more schedules") % (len(rows) - MOST_NAMED)] if rows[MOST_NAMED:] else []
+    return pages.render_form(
+        request,
+        form,
+        title=gettext("Delete"),
+        lead=gettext("This will be deleted:"),
+        named=[*rows[:MOST_NAMED], *more, *others],
+        warning=_will_still_run(count),
+        hidden=[*hidden, ("post", "yes")],
+        submit=gettext("Delete"),
+        is_dangerous=True,
+        back=pages.page_url("changelist"),
+    )
+
+
+def after_deleting(pages: Pages, request: HttpRequest, rows: Sequence[StoredSchedule]) -> None:
+    """Cancel the waiting messages if that was chosen, and say what has become of them."""
+    if "cancel_waiting" in request.POST and _may_cancel(pages, request, rows):
+        count = cancel_waiting(rows)
+        text = ngettext("%d message was cancelled.", "%d messages were cancelled.", count)
+        pages.message_user(request, text % count, messages.SUCCESS)
+    elif count := _count_waiting(rows):
+        pages.message_user(request, _will_still_run(count), messages.WARNING)
+
+
+def _count_waiting(rows: Sequence[StoredSchedule]) -> int:
+    count = 0
+    for part in waiting(rows):
+        count += part[: COUNT_LIMIT + 1 - count].count()
+    return count
+
+
+def _will_still_run(count: int) -> str:
+    text = ngettext(
+        "%s message is waiting, and will still run unless it is cancelled.",
+        "%s messages are waiting, and will still run unless they are cancelled.",
+        count,
+    )
+    return text % (count if count <= COUNT_LIMIT else f"{COUNT_LIMIT:,}+")
+
+
+def _may_cancel(pages: Pages, request: HttpRequest, rows: Sequence[StoredSchedule]) -> bool:
+    site = pages.admin_site
+    return all(
+        site.is_registered(model) and site.get_model_admin(model).has_change_permission(request)
+        for model in {Store.of(queue).model for queue in {row.queue for row in rows}}
+    )
 
 
 def _permitted(pages: Pages, request: HttpRequest, rows: Rows) -> Rows:

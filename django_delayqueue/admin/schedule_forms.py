@@ -11,30 +11,29 @@ from zoneinfo import available_timezones
 from django import forms
 from django.conf import settings
 from django.core.exceptions import ValidationError
+from django.utils.crypto import salted_hmac
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..core import registry
-from ..cron.checking import CRON_OR_PERIOD
+from ..cron import editing, options
+from ..cron.checking import CRON_OR_PERIOD, DEFINITION
+from ..cron.rules import period_text
 from ..cron.timetables import has_tasks, is_schedulable, tasks
 from ..db.store import Store, database_of
 from ..models import StoredSchedule
 from .forms import OffsetField, PriorityField, zone_note
 
 TIMES = ["cron", "every", "tz", "starts_at", "ends_at"]
+OPTIONS = list(options.DEFAULTS)
 
 _zones = cache(available_timezones)
-_UNITS = {"d": timedelta(days=1), "h": timedelta(hours=1), "m": timedelta(minutes=1)}
 
 
-def period_text(period: timedelta) -> str:
-    """A period as `PeriodField` reads it: "1h 30m"."""
-    parts = []
-    for unit, size in _UNITS.items():
-        count, period = divmod(period, size)
-        parts += [f"{count}{unit}"] if count else []
-    parts += [f"{period.total_seconds():.6f}".rstrip("0").rstrip(".") + "s"] if period else []
-    return " ".join(parts)
+def version_of(row: StoredSchedule) -> str:
+    """A token that changes with every edit but a pause, which a stale form leaves as it is."""
+    values = [getattr(row, name) for name in sorted(DEFINITION - {"enabled"})]
+    return salted_hmac(__name__, ascii(values), algorithm="sha256").hexdigest()
 
 
 class PeriodField(OffsetField):
@@ -111,17 +110,8 @@ class StoredScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
 
     class Meta:
         model = StoredSchedule
-        fields = [
-            "name",
-            "queue",
-            "task",
-            "payload",
-            *TIMES,
-            "missed",
-            "priority",
-            "group",
-            "enabled",
-        ]
+        fields = ["name", "queue", "task", "payload", *TIMES, *OPTIONS, "enabled"]
+        field_classes = {"expires": PeriodField}
         widgets = {"queue": forms.Select, "task": forms.Select, "tz": forms.Select}
         help_texts = {
             "name": _("Unique within its queue."),
@@ -193,6 +183,23 @@ class StoredScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
 
     def clean_priority(self) -> int:
         return self.cleaned_data["priority"] or 0
+
+    def clean(self) -> None:
+        """Refuse to undo an edit that was saved since the page was drawn.
+
+        The row stays locked until the view has saved it.
+        """
+        super().clean()
+        row, shown = self.instance, self.data.get("version")
+        if shown is not None and not row._state.adding:
+            saved = editing.locked(editing.rows_in(row._state.db).filter(pk=row.pk)).first()
+            if saved is None or version_of(saved) != shown:
+                raise ValidationError(
+                    gettext(
+                        "Nothing was saved: the schedule has changed since this form was opened. "
+                        "Open it again to see it as it is now."
+                    )
+                )
 
     def full_clean(self) -> None:
         """Drop the model's demand for a cron or a period if one was given, but was refused."""

@@ -1,18 +1,20 @@
 """Django's own list and form for stored schedules, with their status and their next runs."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from copy import copy
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from django.contrib import admin, messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.utils import unquote
-from django.contrib.admin.views.main import ChangeList
+from django.contrib.admin.views.main import PAGE_VAR, ChangeList
 from django.core.exceptions import ValidationError
+from django.core.paginator import Page, Paginator
 from django.db.models import QuerySet
 from django.forms import BaseForm
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
@@ -26,8 +28,10 @@ from django.utils.translation import gettext_lazy as _
 from django.views.decorators.http import require_POST
 
 from ..core import clock, registry
-from ..cron.rules import zone_of
-from ..cron.status import Staffing, stored_info
+from ..cron import editing
+from ..cron.checking import problems_for_workers
+from ..cron.rules import period_text, zone_of
+from ..cron.status import stored_infos
 from ..cron.timetables import has_tasks
 from ..db.store import Store, database_of
 from ..exceptions import DelayQueueError
@@ -35,29 +39,49 @@ from ..models import DelayedMessage, StoredSchedule
 from ..status import inventory
 from . import display, schedule_actions, search
 from .base import (
+    COUNT_LIMIT,
     TEMPLATES,
     Context,
     Pages,
     db_parameter,
+    may_see_payloads,
     require,
     without_request_transaction,
 )
 from .filters import DatabaseFilter
 from .schedule_actions import QueueFilter, StatusFilter
-from .schedule_forms import TIMES, PayloadField, StoredScheduleForm, period_text
-from .schedules import badges
+from .schedule_forms import OPTIONS, TIMES, PayloadField, StoredScheduleForm, version_of
+from .schedules import badges, last_run
+
+
+class _AtLeast(int):
+    """A count that was stopped early, and says so wherever Django's list shows it."""
+
+    def __str__(self) -> str:
+        return f"{self - 1}+"
+
+
+class _Paginator(Paginator):  # type: ignore[type-arg]
+    """Finds a page's ids in an index first. Asked for whole rows, MySQL sorts the table."""
+
+    def page(self, number: int | str) -> "Page[StoredSchedule]":
+        page: Any = super().page(number)
+        rows: Any = self.object_list
+        page.object_list = rows.filter(pk__in=list(page.object_list.values_list("pk", flat=True)))
+        return cast("Page[StoredSchedule]", page)
 
 
 class StoredScheduleAdmin(Pages):
     form = StoredScheduleForm
     change_list_template = f"{TEMPLATES}/stored_schedules.html"
     change_form_template = f"{TEMPLATES}/stored_schedule.html"
-    actions = list(schedule_actions.BY_NAME.values())
+    actions = [schedule_actions.delete_selected, *schedule_actions.BY_NAME.values()]
     list_display = ["name", "status", "target", "times", "next_run", "last_run"]
     list_filter = [DatabaseFilter, QueueFilter, StatusFilter]
     search_fields = ["name", "task", "group"]
-    readonly_fields = ["saved_status", "last_run", "next_runs", "shown_payload"]
+    readonly_fields = ["status", "last_run", "next_runs", "shown_payload"]
     ordering = ["name", "queue"]
+    paginator = _Paginator
     show_facets = admin.ShowFacets.NEVER
     show_full_result_count = False
 
@@ -110,15 +134,38 @@ class StoredScheduleAdmin(Pages):
         require(not change or self.has_change_permission(request, obj))
         super().save_model(request, obj, form, change)
 
+    def delete_model(self, request: HttpRequest, obj: StoredSchedule) -> None:
+        super().delete_model(request, obj)
+        schedule_actions.after_deleting(self, request, [obj])
+
+    def delete_queryset(self, request: HttpRequest, queryset: QuerySet[StoredSchedule]) -> None:
+        rows = list(queryset)
+        super().delete_queryset(request, queryset)
+        schedule_actions.after_deleting(self, request, rows)
+
+    def render_delete_form(self, request: HttpRequest, context: Context) -> HttpResponse:
+        question = schedule_actions.ask_about_waiting(self, request, [context["object"]], context)
+        return question or super().render_delete_form(request, context)
+
     # The list
+
+    def get_paginator(
+        self, request: HttpRequest, queryset: Any, per_page: int, *args: Any, **kwargs: Any
+    ) -> "Paginator[StoredSchedule]":
+        """Count only so far beyond the page, since a project may have a schedule for each user."""
+        paginator = super().get_paginator(request, queryset, per_page, *args, **kwargs)
+        page = request.GET.get(PAGE_VAR, "")
+        most = COUNT_LIMIT + per_page * (max(int(page[:9]), 1) - 1 if page.isdecimal() else 0)
+        count = queryset.order_by()[: most + 1].count()
+        paginator.count = _AtLeast(count) if count > most else count
+        return paginator
 
     def get_changelist_instance(self, request: HttpRequest) -> ChangeList:
         try:
-            changelist, staffing = super().get_changelist_instance(request), Staffing()
+            changelist = super().get_changelist_instance(request)
         except ValidationError as error:  # from a filter
             raise IncorrectLookupParameters(error) from error
-        for row in changelist.result_list:
-            row._staffing = staffing  # so that the workers are read once for the whole page
+        _attach_infos(request, list(changelist.result_list))
         return changelist
 
     def response_action(
@@ -134,7 +181,7 @@ class StoredScheduleAdmin(Pages):
 
     @admin.display(description=_("status"))
     def status(self, row: Any) -> str:
-        info = stored_info(row, row._staffing)
+        info = row._info
         return format_html(
             '{} <span class="dq-trouble">{}</span>', badges(info), info.problem or ""
         )
@@ -157,22 +204,45 @@ class StoredScheduleAdmin(Pages):
                 at = next(iter(row.next_runs(1)), None)  # even if no worker has replanned it yet
         return display.when(at) or self.get_empty_value_display()
 
-    @admin.display(description=_("last run"), ordering="last_run_at")
-    def last_run(self, row: StoredSchedule) -> str:
-        return display.when(row.last_run_at) or self.get_empty_value_display()
+    @admin.display(description=_("last run"))
+    def last_run(self, row: Any) -> str:
+        return last_run(row._info)
 
     # One schedule
 
+    def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        """Save in a transaction on the schedule's own database, where the form locks its row."""
+        is_saving = request.method == "POST"
+        with editing.edit_transaction(self._database(request)) if is_saving else nullcontext():
+            return super().changeform_view(request, *args, **kwargs)
+
+    def get_object(self, request: HttpRequest, *args: Any, **kwargs: Any) -> StoredSchedule | None:
+        """Note how it stands as stored, before a form with errors leaves its values in the row."""
+        row = super().get_object(request, *args, **kwargs)
+        if row is not None:
+            _attach_infos(request, [row])
+            row._version = request.POST.get("version") or version_of(row)
+        return row
+
+    def get_readonly_fields(self, request: HttpRequest, obj: StoredSchedule | None = None) -> Any:
+        """Whoever may not see its payload cannot send that elsewhere either."""
+        fixed = ["queue", "task"] if obj and not may_see_payloads(request) else []
+        return [*super().get_readonly_fields(request, obj), *fixed]
+
     def get_fieldsets(self, request: HttpRequest, obj: StoredSchedule | None = None) -> Any:
+        hidden = ["payload", "shown_payload"] if obj and not may_see_payloads(request) else []
         if self.fieldsets or self.fields:
-            return super().get_fieldsets(request, obj)
+            return [
+                (title, {**part, "fields": _without(hidden, part["fields"])})
+                for title, part in super().get_fieldsets(request, obj)
+            ]
         task = ["task"] if has_tasks() or (obj and obj.task) else []
         is_editable = obj is None or self.has_change_permission(request, obj)
         what = ["name", "queue", *task, "payload" if is_editable else "shown_payload", "enabled"]
         return [
-            (None, {"fields": [*(["saved_status", "last_run"] if obj else []), *what]}),
-            (_("When"), {"fields": [*TIMES[:3], "next_runs", *TIMES[3:], "missed"]}),
-            (_("Its messages"), {"fields": ["priority", "group"]}),
+            (None, {"fields": _without(hidden, [*(["status", "last_run"] if obj else []), *what])}),
+            (_("When"), {"fields": [*TIMES[:3], "next_runs", *TIMES[3:]]}),
+            (_("Its messages"), {"fields": OPTIONS}),
         ]
 
     def get_form(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
@@ -180,13 +250,6 @@ class StoredScheduleAdmin(Pages):
         form.using = self._database(request)  # Django makes the class anew for each request
         form.may_run_task = staticmethod(partial(self.may_run_task, request))
         return form
-
-    @admin.display(description=_("status"))
-    def saved_status(self, row: StoredSchedule) -> str:
-        """The status as stored, since a form with errors has left its values in `row`."""
-        saved: Any = self.model._base_manager.using(row._state.db).get(pk=row.pk)
-        saved._staffing = Staffing()
-        return self.status(saved)
 
     @admin.display(description=_("payload"))
     def shown_payload(self, row: StoredSchedule) -> str:
@@ -209,6 +272,7 @@ class StoredScheduleAdmin(Pages):
     ) -> HttpResponse:
         if row := kwargs.get("obj"):
             context["messages_url"] = self._messages_url(request, row)
+            context["version"] = getattr(row, "_version", None)
         return super().render_change_form(request, context, *args, **kwargs)
 
     def _messages_url(self, request: HttpRequest, row: StoredSchedule) -> str | None:
@@ -233,6 +297,24 @@ class StoredScheduleAdmin(Pages):
         return HttpResponseRedirect(
             f"{self.page_url('change', object_id)}?{request.GET.urlencode()}"
         )
+
+
+def _attach_infos(request: HttpRequest, rows: Sequence[Any]) -> None:
+    """Give each row its `_info`, with a few queries for all. An error may quote the payload."""
+    for row, info in zip(rows, stored_infos(rows), strict=True):
+        row._info = info
+        is_shown = may_see_payloads(request) or not info.problem
+        if not is_shown and (row.error or "payload" in problems_for_workers(row)):
+            row._info = replace(info, problem=gettext("Its message cannot be offered."))
+
+
+def _without(hidden: Sequence[str], fields: Sequence[Any]) -> list[Any]:
+    """Take names out of a fieldset's fields, of which several may share a line."""
+    return [
+        _without(hidden, each) if isinstance(each, list | tuple) else each
+        for each in fields
+        if each not in hidden
+    ]
 
 
 def _preview(row: StoredSchedule, errors: Sequence[str] = ()) -> SafeString:

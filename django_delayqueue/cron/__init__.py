@@ -3,7 +3,7 @@
 Workers install the ticks of a declared schedule ahead of time, under a hash of its configuration
 (`declaring`, `refreshing`, `installing`, `ticks`). A stored schedule is a row, and workers offer
 its ticks as they fall due (`timetables`, `checking`, `editing`, `stored`). Both go by `rules` and
-`downtime`.
+`downtime`, have the same `options`, and make their messages with a `series`.
 """
 
 from importlib import import_module

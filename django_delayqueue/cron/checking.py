@@ -16,10 +16,10 @@ from .. import serializers
 from ..core import registry, schemas, strict_json, validation
 from ..db.store import Store
 from ..exceptions import DelayQueueError, InvalidArgument, InvalidPayload
+from . import options
 from .declaring import checked_name, declared_on
-from .downtime import check_missed
 from .rules import period_ms, zone_of
-from .timetables import cron_of, message_of, tasks
+from .timetables import cron_of, series_of, tasks
 
 if TYPE_CHECKING:
     from ..models import StoredSchedule
@@ -28,9 +28,11 @@ if TYPE_CHECKING:
 MAX_TASK_LENGTH = 255
 
 TIMING = frozenset({"cron", "every", "tz", "starts_at", "ends_at", "enabled"})
-DEFINITION = TIMING | {"queue", "name", "task", "payload", "priority", "group", "missed"}
+DEFINITION = TIMING | {"queue", "name", "task", "payload", *options.DEFAULTS}
 """What people write."""
-PROGRESS = frozenset({"next_run_at", "last_run_at", "error", "mark", "look_at"})
+PROGRESS = frozenset(
+    {"next_run_at", "last_run_at", "error", "mark", "look_at", "skipped", "last_skipped_at"}
+)
 """What workers write. An edit never takes these from its instance, which may be stale."""
 
 NOT_SCHEDULABLE = gettext_lazy(
@@ -55,8 +57,8 @@ class Problems(dict[str, str]):
 
     @property
     def stop_workers(self) -> bool:
-        """Whether these keep it from running. A worker copes with any name or `missed`."""
-        return bool(self.keys() - {"name", "missed"})
+        """Whether these keep it from running. A worker copes with any name or policy."""
+        return bool(self.keys() - {"name", "missed", "overlap"})
 
 
 def problems_of(row: StoredSchedule, using: str, *, declared_only: bool) -> Problems:
@@ -114,7 +116,7 @@ def plain(name: str, value: Any) -> Any:
             return value.name
         case "tz", tzinfo():
             return str(value)
-        case "every", int() | float() if abs(value) < timedelta.max.total_seconds():
+        case "every" | "expires", int() | float() if abs(value) < timedelta.max.total_seconds():
             return timedelta(seconds=value)
         case "task", _:
             return getattr(value, "module_path", value)
@@ -159,10 +161,9 @@ _VALUE_CHECKS: dict[str, Callable[[Any], object]] = {
     "name": checked_name,
     "queue": lambda queue: queue == "" or validation.name(queue),
     "task": lambda task: task == "" or validation.text(task, "task's path", MAX_TASK_LENGTH),
-    "priority": validation.priority,
-    "group": lambda group: group and validation.group(group),
     "payload": _check_payload,
-    "missed": check_missed,
+    **options.CHECKS,
+    "group": lambda group: group and validation.group(group),  # its column is blank for none
 }
 
 
@@ -211,7 +212,7 @@ def _check_message(row: StoredSchedule, using: str, found: Problems) -> None:
             found.setdefault("name", gettext("The code declares a schedule of this name."))
         if found.none_in("payload"):
             with found.at("payload"):
-                message_of(row)
+                series_of(row)
 
 
 def _store_of(row: StoredSchedule, using: str) -> Store:

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import logging
-import secrets
-from functools import partial
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterable, Iterator
+from functools import partial, reduce
+from operator import or_
+from typing import TYPE_CHECKING, NoReturn
 
-from django.db.models import ProtectedError, RestrictedError
+from django.db.models import ProtectedError, Q, QuerySet, RestrictedError
 
-from ..core import clock
+from ..core import clock, registry
 from ..core.registry import QueueRef
-from ..db import app_models
-from ..db.store import Store
+from ..core.utils import grouped
+from ..db import NewRow, app_models
+from ..db.columns import chunks
+from ..db.store import Store, states_at
 from ..exceptions import ConfigurationError, InvalidArgument
-from ..lifecycle.offer import offer_batch
-from ..offers import Offer, OfferResult
+from ..lifecycle import bulk, holds
+from ..lifecycle.offer import offer_rows
+from ..offers import OfferResult
 from . import editing, installing, refreshing, ticks
 from .declaring import Schedule, checked_name, declared_on
 from .rules import Generated, Tick, tick_key
-from .timetables import message_of
+from .series import EXTRA, STORED, Series, unfinished
+from .timetables import series_of
 
 if TYPE_CHECKING:
-    from ..models import ScheduleState, StoredSchedule
+    from ..models import AbstractDelayedMessage, ScheduleState, StoredSchedule
 
 
 logger = logging.getLogger("django_delayqueue")
@@ -67,7 +72,7 @@ def resume(queue: QueueRef, name: str) -> None:
 
 
 def run_now(queue: QueueRef, name: str) -> OfferResult:
-    """Offer one extra message, due now, even if the schedule is paused."""
+    """Offer one extra message, due now, even if the schedule is paused, unless it would overlap."""
     if row := find_stored(queue, name):
         return run_stored_now(row)
     store, schedule = _find(queue, name)
@@ -80,21 +85,23 @@ def run_now(queue: QueueRef, name: str) -> OfferResult:
         if not known:
             raise InvalidArgument(f"The {schedule} generates no message to run.")
         tick = next((each for each in known if each.due > now), known[-1])
-    tick = schedule.filled(tick)
-    offer = Offer(
-        tick.payload, key=_extra_key(name, now), priority=schedule.priority, group=tick.group
-    )
-    (result,) = offer_batch(store, [offer])
-    ticks.change_state(store, name, lambda state: setattr(state, "lastRunAt", now))
-    return result
+    series = refreshing.series_of(store, schedule)
+    extra = series.extra_row(schedule.filled(tick))
+
+    def offer(state: ScheduleState) -> OfferResult | None:
+        if result := _offer_extra(series, extra, state.history):
+            state.lastRunAt = now
+        return result
+
+    return ticks.change_state(store, name, offer) or _refuse_overlap(name)
 
 
 def run_stored_now(row: StoredSchedule) -> OfferResult:
-    now, (store, offer) = clock.now_ms(), message_of(row)
-    offer.key = _extra_key(row.name, now)
-    (result,) = offer_batch(store, [offer])
-    editing.rows_in(str(row._state.db)).filter(pk=row.pk).update(last_run_at=now)
-    return result
+    now, (series, payload), using = clock.now_ms(), series_of(row), str(row._state.db)
+    extra = series.extra_row(Tick(now, now, payload))
+    with editing.edit_transaction(using):
+        editing.rows_in(using).filter(pk=row.pk).update(last_run_at=now)  # which locks it
+        return _offer_extra(series, extra) or _refuse_overlap(row.name)
 
 
 def remove(queue: QueueRef, name: str) -> int:
@@ -104,11 +111,29 @@ def remove(queue: QueueRef, name: str) -> int:
             row.delete()
         except (ProtectedError, RestrictedError) as error:
             raise InvalidArgument(error.args[0]) from error
-        return 0
+        return cancel_waiting([row])
     store, schedule = _find(queue, name)
     if schedule is not None:
         raise InvalidArgument(f"The {schedule} is declared: pause it, or take it out of the code.")
     return ticks.change_state(store, name, partial(installing.uninstall_ticks, store))
+
+
+def waiting(rows: Iterable[StoredSchedule]) -> Iterator[QuerySet[AbstractDelayedMessage]]:
+    """The messages of stored schedules that are neither running nor finished, part by part."""
+    for queue, same in grouped(rows, lambda row: row.queue).items():
+        for store in map(Store.of, registry.kinds_named(queue) or [queue]):
+            for part in chunks(same, ticks.RANGES_PER_QUERY) if store.shape.has_keys else ():
+                ranges = [
+                    Q(pKey__range=(tick_key(row.name, each, 0), tick_key(row.name, each, ":")))
+                    for row in part
+                    for each in (STORED, EXTRA)
+                ]
+                running = states_at(clock.now_ms())["running"]
+                yield store.messages.filter(reduce(or_, ranges)).exclude(running)
+
+
+def cancel_waiting(rows: Iterable[StoredSchedule]) -> int:
+    return sum(bulk.act(messages, holds.cancel) for messages in waiting(rows))
 
 
 def find_stored(queue: QueueRef, name: str) -> StoredSchedule | None:
@@ -134,5 +159,12 @@ def _find(queue: QueueRef, name: str) -> tuple[Store, Schedule | None]:
     return store, None
 
 
-def _extra_key(name: str, now: int) -> str:
-    return tick_key(name, "now", f"{now}-{secrets.token_hex(4)}")
+def _offer_extra(series: Series, extra: NewRow, hashes: Collection[str] = ()) -> OfferResult | None:
+    """Offer a run unless it would overlap. Call it with the schedule's row locked."""
+    if series.skips and unfinished({series: hashes}):
+        return None
+    return offer_rows(series.store, [extra])[0]
+
+
+def _refuse_overlap(name: str) -> NoReturn:
+    raise InvalidArgument(f"The schedule {name!r} allows no overlap, and has an unfinished run.")

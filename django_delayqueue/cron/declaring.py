@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime, time
 from functools import cached_property, partial
 from types import FunctionType
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
 from asgiref.sync import iscoroutinefunction
 from django.apps import apps
@@ -16,9 +16,10 @@ from ..core import clock, registry, validation
 from ..core.clock import Duration
 from ..core.registry import Declaration
 from ..exceptions import InvalidArgument
-from .downtime import Missed, check_missed
 from .fingerprints import fingerprint
+from .options import Options, ScheduleOptions, set_on
 from .rules import (
+    MAX_NAME_LENGTH,
     Cron,
     Daily,
     Every,
@@ -30,7 +31,8 @@ from .rules import (
     Zone,
 )
 
-MAX_NAME_LENGTH = 100
+# These three are hashed in their own way, or not at all, as they were before there were others.
+_FIRST_OPTIONS = ("missed", "priority", "group")
 
 
 @dataclass(eq=False, repr=False)
@@ -42,10 +44,8 @@ class Schedule:
     make_rule: Callable[[], Rule]
     source: Any
     """The payload, or the function that gives it: of a tick's time, or `generate`."""
-    missed: Missed = "latest"
-    priority: int = 0
+    options: Options
     config: object = None
-    group: str | None = None
 
     def __repr__(self) -> str:
         return f"schedule {self.name!r} of {self.queue.name!r}"
@@ -57,16 +57,17 @@ class Schedule:
     @cached_property
     def config_hash(self) -> str:
         """A hash of all that decides its ticks. It is in their keys, so it must stay stable."""
-        spec, source = self.queue.spec, self.source
+        spec, source, options = self.queue.spec, self.source, self.options
         if not callable(source):
             source = serializers.encode(spec.serializer, source)[0]
         table = spec.own_model._meta.db_table if spec.own_model else None
-        parts = [spec.kind, table, self.rule.description, source, self.priority, self.config]
+        parts = [spec.kind, table, self.rule.identity, source, options.priority, self.config]
         # A new hash replaces the installed ticks, so only what makes a difference to them goes in.
-        if self.group is not None:
-            parts.append(self.group)
+        if options.group is not None:
+            parts.append(options.group)
         if callable(source) and str(self.rule.zone) != "UTC":
             parts.append({"zone": str(self.rule.zone)})
+        parts += [each for each in set_on(options).items() if each[0] not in _FIRST_OPTIONS]
         return fingerprint(*parts)
 
     @cached_property
@@ -80,10 +81,12 @@ class Schedule:
 
     def _validate(self) -> None:
         checked_name(self.name)
-        validation.priority(self.priority)
-        if self.group is not None:
-            validation.group(self.group)
-        check_missed(self.missed)
+        self.options.check()
+        if isinstance(self.rule, Generated) and self.options.overlap == "skip":
+            raise InvalidArgument(
+                'overlap="skip" goes with cron, every and daily. To run generated ticks one at a '
+                "time, put them in an ordered group."
+            )
         if isinstance(self.rule, Recurrence) and not self.rule.coming(clock.now_ms()):
             raise InvalidArgument(f"{self.rule.description!r} never fires.")
         if isinstance(self.rule, Generated) and not callable(self.source):
@@ -98,8 +101,7 @@ class Schedule:
         self.config_hash  # noqa: B018, which tries the payload and the config
 
     def filled(self, tick: Tick) -> Tick:
-        """Give the tick its group and its payload, which may take a call of the project's code."""
-        tick = tick._replace(group=tick.group or self.group)
+        """Give the tick its payload, which may take a call of the project's code."""
         if isinstance(self.rule, Generated):
             return tick
         source = self.source
@@ -111,18 +113,10 @@ from_startup: list[Schedule] = []
 """Every schedule declared while Django started, so that a check can find displaced ones."""
 
 
-class TimingOptions(TypedDict, total=False):
-    """The keywords about when ticks run, which a task's schedule takes too."""
+class DeclaredOptions(ScheduleOptions, total=False):
+    """The keywords that all four ways of declaring take."""
 
-    missed: Missed
-
-
-class ScheduleOptions(TimingOptions, total=False):
-    """The keywords that all four ways of declaring take. Each is a field of `Schedule`."""
-
-    priority: int
     config: object
-    group: str | None
 
 
 class Schedulable(Declaration):
@@ -139,7 +133,7 @@ class Schedulable(Declaration):
         *,
         tz: Zone = None,
         payload: object = None,
-        **options: Unpack[ScheduleOptions],
+        **options: Unpack[DeclaredOptions],
     ) -> Schedule:
         """A message whenever the clocks of `tz` match a cron expression."""
         return self._add(name, partial(Cron, expression, tz), payload, options)
@@ -151,7 +145,7 @@ class Schedulable(Declaration):
         *,
         starts_at: datetime | None = None,
         payload: object = None,
-        **options: Unpack[ScheduleOptions],
+        **options: Unpack[DeclaredOptions],
     ) -> Schedule:
         """A message at each multiple of the period, counted from `starts_at` or the Unix epoch."""
         return self._add(name, partial(Every, period, starts_at), payload, options)
@@ -163,7 +157,7 @@ class Schedulable(Declaration):
         *,
         tz: Zone = None,
         payload: object = None,
-        **options: Unpack[ScheduleOptions],
+        **options: Unpack[DeclaredOptions],
     ) -> Schedule:
         """A message at each of these times of every day."""
         return self._add(name, partial(Daily, at, tz), payload, options)
@@ -175,15 +169,17 @@ class Schedulable(Declaration):
         *,
         interval: Duration = 60,
         tz: Zone = None,
-        **options: Unpack[ScheduleOptions],
+        **options: Unpack[DeclaredOptions],
     ) -> Schedule:
         """The messages that `generate(now)` returns. It should look at least `interval` ahead."""
         return self._add(name, partial(Generated, generate, interval, tz), generate, options)
 
     def _add(
-        self, name: str, make_rule: Callable[[], Rule], source: object, options: ScheduleOptions
+        self, name: str, make_rule: Callable[[], Rule], source: object, given: DeclaredOptions
     ) -> Schedule:
-        schedule = Schedule(self, name, make_rule, source, **options)
+        options: dict[str, Any] = {**given}
+        config = options.pop("config", None)
+        schedule = Schedule(self, name, make_rule, source, Options(**options), config)
         self.schedules.append(schedule)
         if not apps.ready:
             from_startup.append(schedule)

@@ -2,11 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, get_args
 
-from ..exceptions import InvalidArgument
-
-Missed = Literal["latest", "all", "skip"]
+from .options import Missed
 
 MAX_CATCH_UP = 1000
 LEAST_GRACE_MS = 2000
@@ -40,8 +37,3 @@ def grace_ms(period_ms: int) -> int:
 def worth_knowing(missed: Missed) -> int:
     """How many of the newest overdue ticks `first_kept` needs. Three fit in the least grace."""
     return MAX_CATCH_UP + 1 if missed == "all" else 4
-
-
-def check_missed(missed: object) -> None:
-    if missed not in get_args(Missed):
-        raise InvalidArgument(f"missed must be one of {get_args(Missed)}: {missed!r}.")

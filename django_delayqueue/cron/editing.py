@@ -26,7 +26,8 @@ def follow_edit(
     """Update the row's next run after an edit. `before` is the stored row, and is locked."""
     if before is None:
         changed = set(DEFINITION)
-        row.next_run_at = row.last_run_at = row.mark = None
+        row.next_run_at = row.last_run_at = row.last_skipped_at = row.mark = None
+        row.skipped = 0
     else:
         changed = {name for name in DEFINITION if getattr(row, name) != getattr(before, name)}
         copy_fields(before, row, PROGRESS)

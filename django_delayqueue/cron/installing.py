@@ -23,7 +23,9 @@ from ..lifecycle.rows import write_in_middleware
 from . import ticks
 from .declaring import checked_name
 from .downtime import Downtime
+from .options import Options
 from .rules import CronMessage, ticks_of
+from .series import SKEW_MS, Series, count_skipped, may_run, unfinished
 from .ticks import Installed
 
 if TYPE_CHECKING:
@@ -33,8 +35,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger("django_delayqueue")
 
 HISTORY_LENGTH = 20
-# Another machine, whose clock is ahead of ours by up to this, may have run a tick already.
-SKEW_MS = 1000
 MAX_HASH_LENGTH = 80
 
 
@@ -42,9 +42,8 @@ MAX_HASH_LENGTH = 80
 class Install:
     """The ticks to add for one schedule, and what to note in its state."""
 
-    store: Store
+    series: Series
     state: ScheduleState
-    config_hash: str
     rows: list[NewRow]
     """In order of nominal time."""
     now: int
@@ -66,10 +65,8 @@ def install_tick(
     `group` is for the messages that have none of their own.
     """
     store, name, config_hash = _checked(queue, name, config_hash)
-    rows = [
-        ticks.build_row(store, name, config_hash, tick._replace(group=tick.group or group))
-        for tick in ticks_of(messages)
-    ]
+    series = Series(store, name, config_hash, Options(group=group))
+    rows = list(map(series.row, ticks_of(messages)))
 
     def install(rows: list[NewRow], state: ScheduleState) -> int:
         if state.paused:
@@ -81,7 +78,7 @@ def install_tick(
             state.mark, state.resetAt = max(state.mark or now, now), None
         state.declared, state.description = False, ""
         next_run = min((row.scheduledAt for row in rows if row.scheduledAt > now), default=None)
-        return install_ticks(store, [Install(store, state, config_hash, rows, now, next_run)])
+        return install_ticks(store, [Install(series, state, rows, now, next_run)])
 
     def write(rows: Sequence[NewRow]) -> int:
         return ticks.change_state(store, name, partial(install, list(rows)), declared=False)
@@ -110,23 +107,31 @@ def install_ticks(store: Store, installs: Sequence[Install]) -> int:
     # Read the clock after locking, so that any tick that has run was due before `cut`.
     cut = clock.now_ms()
     removed: list[Installed] = []
-    rows: list[NewRow] = []
+    new: list[tuple[Install, list[NewRow], list[int]]] = []
     for each in installs:
         there = locked.get(each.state.pk, [])
         going = set(missed_among(there, each.state, each.downtime) if each.downtime else ())
         if _is_change(each):
             planned = dict(each.state.offered)
-            going.update(tick for tick in there if _is_replaced(tick, each.store, planned, cut))
+            going.update(tick for tick in there if _is_replaced(tick, each.series, planned, cut))
             _adopt(each, cut)
         awaited = [due for _, due in each.state.offered if due == each.state.nextRunAt]
         _forget(each.state, going)
         staying = [tick for tick in there if tick not in going]
         added = _advance(each, {tick.at for tick in staying})
         waiting = [tick.due for tick in staying if not tick.is_started]
-        _note_runs(each, waiting if each.downtime else waiting + awaited, added)
+        new.append((each, added, waiting if each.downtime else waiting + awaited))
         removed += going
-        rows += added
     ticks.delete(store, removed)
+    busy = unfinished(
+        {each.series: each.state.history for each, added, _ in new if added and each.series.skips}
+    )
+    rows: list[NewRow] = []
+    for each, added, installed in new:
+        _note_times(each, installed, added)
+        offered = may_run(each.series, added, busy)
+        count_skipped(each.state, added[len(offered) :])
+        rows += offered
     write_rows(store, rows)
     return len(rows)
 
@@ -190,17 +195,17 @@ def missed_among(
 def _is_change(install: Install) -> bool:
     """Whether it replaces the configuration that is installed."""
     installed = install.state.configHash, install.state.kind
-    return installed != (install.config_hash, install.store.kind)
+    return installed != (install.series.config_hash, install.series.store.kind)
 
 
-def _is_replaced(tick: Installed, store: Store, planned: dict[int, int], cut: int) -> bool:
+def _is_replaced(tick: Installed, series: Series, planned: dict[int, int], cut: int) -> bool:
     """Whether a new configuration deletes the tick.
 
     It applies only from now, so a tick that is due stays. So does one that somebody held or moved.
     """
     if tick.is_started:
         return False
-    if tick.kind != store.kind and all(q.kind != tick.kind for q in registry.served()):
+    if tick.kind != series.store.kind and all(q.kind != tick.kind for q in registry.served()):
         return True  # nobody could read it
     is_moved = planned.get(tick.at, tick.due) != tick.due
     return min(tick.at, tick.due) > cut and not (tick.is_held or is_moved)
@@ -215,10 +220,10 @@ def _forget(state: ScheduleState, deleted: Iterable[Installed]) -> None:
 def _adopt(install: Install, cut: int) -> None:
     """Record the install's configuration in the state, as in force from `cut` on."""
     state = install.state
-    state.configHash, state.kind = install.config_hash, install.store.kind
+    state.configHash, state.kind = install.series.config_hash, install.series.store.kind
     state.resetAt = cut if state.resetAt is None else min(state.resetAt, cut)
-    if install.config_hash not in state.history:
-        state.history = [*state.history, install.config_hash][-HISTORY_LENGTH:]
+    if state.configHash not in state.history:
+        state.history = [*state.history, state.configHash][-HISTORY_LENGTH:]
 
 
 def _advance(install: Install, taken: set[int]) -> list[NewRow]:
@@ -239,8 +244,8 @@ def _advance(install: Install, taken: set[int]) -> list[NewRow]:
     return added
 
 
-def _note_runs(install: Install, installed: list[int], added: list[NewRow]) -> None:
-    """Set the state's last run and its next."""
+def _note_times(install: Install, installed: list[int], added: list[NewRow]) -> None:
+    """Note in the state when a tick last fell due, and when the next one will."""
     state = install.state
     runs = [*installed, *[row.scheduledAt for row in added]]
     if past := [at for at in runs if at <= install.now]:

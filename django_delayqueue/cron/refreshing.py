@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from django.db.models import Q
 
 from ..core import clock, registry
-from ..db import NewRow, app_models
+from ..db import app_models
 from ..db.columns import chunks
 from ..db.store import Store, by_table
 from ..exceptions import ConfigurationError
@@ -24,7 +24,8 @@ from . import declaring, installing, ticks
 from .declaring import Schedule
 from .downtime import LEAST_GRACE_MS, Downtime, grace_ms, worth_knowing
 from .installing import Install, is_new
-from .rules import Generated, Tick
+from .rules import Generated
+from .series import Series
 
 if TYPE_CHECKING:
     from ..models import ScheduleState
@@ -110,6 +111,10 @@ def visit(visits: Sequence[Visit]) -> None:
             part = part[0].store.run(partial(_commit, part[0].store, installs))
 
 
+def series_of(store: Store, schedule: Schedule) -> Series:
+    return Series(store, schedule.name, schedule.config_hash, schedule.options)
+
+
 def _plan(visits: Sequence[Visit]) -> dict[Visit, Install]:
     """Plan each visit, note its outcome in it, and return what has to be installed."""
     store = visits[0].store
@@ -163,7 +168,8 @@ class Plan:
     """
 
     def __init__(self, store: Store, schedule: Schedule, state: ScheduleState, now: int) -> None:
-        self.store, self.schedule, self.state, self.now = store, schedule, state, now
+        self.schedule, self.state, self.now = schedule, state, now
+        self.series = series_of(store, schedule)
         self.is_change = state.configHash != schedule.config_hash
         self.reset_at = state.resetAt
         if self.is_change and self.reset_at is None:
@@ -176,13 +182,15 @@ class Plan:
             now,
             since=min(at for at in (state.mark, self.reset_at, now) if at is not None),
             visited_at=visited_at,
-            most=worth_knowing(schedule.missed),
+            most=worth_knowing(schedule.options.missed),
         )
         self.new = [t for t in known if is_new(t.at, t.due, state.mark, self.reset_at)]
         if self.reset_at is not None and isinstance(schedule.rule, Generated):
             # Its mark can be old without any downtime, so ticks since then were not missed.
             seen_until = min(state.visitedAt or now, self.reset_at)
             self.new = [tick for tick in self.new if tick.due > seen_until]
+        if self.series.skips:  # whether a tick is to run is not known until it is due
+            self.new = [tick for tick in self.new if tick.due <= now]
         self.next_run = min((tick.due for tick in known if tick.due > now), default=None)
         self.downtime = self._downtime()
         self.error: Exception | None = None
@@ -192,7 +200,7 @@ class Plan:
         overdue = [tick.due for tick in self.new if tick.due <= self.now]
         if min([self.state.nextRunAt or self.now, *overdue]) >= late_before:
             return None
-        return Downtime(self.schedule.missed, self.now, late_before, overdue)
+        return Downtime(self.schedule.options.missed, self.now, late_before, overdue)
 
     def install(self) -> Install | None:
         """Build the ticks' rows, or return None if nothing has to change.
@@ -204,26 +212,17 @@ class Plan:
         try:
             for tick in self.new:
                 if tick.due >= first_kept:
-                    rows.append(self._row(tick))
+                    rows.append(self.series.row(self.schedule.filled(tick)))
         except Exception as error:
             self.error = error
         try:
             # Here and not around the write, which many schedules share, so that it fails only this.
-            rows = write_in_middleware([self.store], rows, list)
+            rows = write_in_middleware([self.series.store], rows, list)
         except Exception as error:
             rows, self.error = [], error
         if not (rows or self.is_change or self._has_moved_on()):
             return None
-        config_hash = self.schedule.config_hash
-        return Install(
-            self.store, self.state, config_hash, rows, self.now, self.next_run, self.downtime
-        )
-
-    def _row(self, tick: Tick) -> NewRow:
-        ours = self.schedule
-        return ticks.build_row(
-            self.store, ours.name, ours.config_hash, ours.filled(tick), ours.priority
-        )
+        return Install(self.series, self.state, rows, self.now, self.next_run, self.downtime)
 
     def _has_moved_on(self) -> bool:
         # A generated schedule records every call, to replay those missed during downtime.

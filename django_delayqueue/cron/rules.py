@@ -3,6 +3,7 @@
 All times are epoch milliseconds, except for "wall" times, which are what a zone's clocks show.
 """
 
+import re
 import reprlib
 from bisect import bisect_left
 from collections import deque
@@ -24,6 +25,7 @@ LOOK_AHEAD = 5
 MAX_MESSAGES = 10_000
 MAX_REPLAYS = 1000
 MAX_EXPRESSION_LENGTH = 500
+MAX_NAME_LENGTH = 100
 NICKNAMES = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
@@ -34,6 +36,8 @@ NICKNAMES = {
     "@annually": "0 0 1 1 *",
 }
 _DAY_MS = 86_400_000
+_UNITS = {"d": timedelta(days=1), "h": timedelta(hours=1), "m": timedelta(minutes=1)}
+_TICK_KEY = re.compile(rf"(?s)(.{{1,{MAX_NAME_LENGTH}}})/([^/]+)/([0-9]+)(?:-[0-9a-f]{{8}})?")
 
 T = TypeVar("T")
 Zone = str | tzinfo | None
@@ -67,8 +71,13 @@ class Rule:
     """The base of the rules that say when a schedule's ticks are."""
 
     description: str
-    """For people, and part of the configuration hash."""
+    """For people."""
     zone: tzinfo
+
+    @property
+    def identity(self) -> str:
+        """Its part of the configuration hash, whose spelling must not change."""
+        return self.description
 
     def local(self, moment: int) -> datetime:
         """Convert a time to the rule's zone, which is how the project's functions get it."""
@@ -142,9 +151,12 @@ class Every(Recurrence):
         self._period = period_ms(period, "The period")
         self._start = 0 if starts_at is None else validation.moment_ms(starts_at, "The start")
         self.zone = zone_of(None)
-        self.description = f"every {timedelta(milliseconds=self._period)}"
-        if self._start:
-            self.description += f" from {self._aware(self._start).astimezone(UTC)}"
+        self._since = f" from {self._aware(self._start).astimezone(UTC)}" if self._start else ""
+        self.description = f"every {period_text(self._period * clock.MILLISECOND)}{self._since}"
+
+    @property
+    def identity(self) -> str:
+        return f"every {self._period * clock.MILLISECOND}{self._since}"
 
     def after(self, moment: int) -> Iterator[int]:
         passed = max((moment - self._start) // self._period + 1, 0)
@@ -256,11 +268,15 @@ class Generated(Rule):
     def __init__(self, generate: Generate, interval: clock.Duration, tz: Zone) -> None:
         self._generate = generate
         self.interval = period_ms(interval, "The interval")
-        self.description = f"generated every {timedelta(milliseconds=self.interval)}"
         # UTC unless asked for: in a zone whose clocks change, `now` plus an hour may not exist.
         self.zone = zone_of("UTC" if tz is None and settings.USE_TZ else tz)
-        if tz is not None:
-            self.description += f" ({self.zone})"
+        self._where = "" if tz is None else f" ({self.zone})"
+        period = period_text(self.interval * clock.MILLISECOND)
+        self.description = f"generated every {period}{self._where}"
+
+    @property
+    def identity(self) -> str:
+        return f"generated every {self.interval * clock.MILLISECOND}{self._where}"
 
     def ticks(self, now: int, *, since: int, visited_at: int, most: int) -> list[Tick]:
         # The calls that downtime left out are made now, each with the time it would have had.
@@ -315,6 +331,29 @@ def period_ms(period: clock.Duration, what: str) -> int:
     return ms
 
 
+def period_text(period: timedelta) -> str:
+    """A period as the admin shows and reads it: "1h 30m"."""
+    parts = []
+    for unit, size in _UNITS.items():
+        count, period = divmod(period, size)
+        parts += [f"{count}{unit}"] if count else []
+    parts += [f"{period.total_seconds():.6f}".rstrip("0").rstrip(".") + "s"] if period else []
+    return " ".join(parts)
+
+
 def tick_key(name: str, config_hash: str, at: int | str) -> str:
     """The key of a tick's message. Keys are stored, so their spelling must not change."""
     return f"{name}/{config_hash}/{at}"
+
+
+class TickKey(NamedTuple):
+    """The parts of a tick's key."""
+
+    name: str
+    config_hash: str
+    at: int
+
+
+def parse_tick_key(key: str) -> TickKey | None:
+    found = _TICK_KEY.fullmatch(key)
+    return None if found is None else TickKey(found[1], found[2], int(found[3]))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Literal, TypeVar
+from itertools import chain
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from django.db.models import Model
+from django.db.models import Model, QuerySet
 
 from ..core import clock, registry
+from ..core.utils import grouped
 from ..db import app_models
 from ..db.store import Store, by_table, database_of
 from . import ticks
@@ -17,16 +19,20 @@ from .checking import TIMING, problems_for_workers
 from .declaring import Schedule, declared_on
 from .downtime import MOST_GRACE_MS
 from .rules import LOOK_AHEAD, Recurrence
+from .runs import last_runs
 from .ticks import Installed
-from .timetables import message_of, timetable_of
+from .timetables import series_of, timetable_of
 
 if TYPE_CHECKING:
     from ..models import ScheduleState, StoredSchedule, WorkerRecord
+    from ..models.schedules import CountsSkips, ScheduleRun
 
 
 M = TypeVar("M", bound=Model)
 
 Status = Literal["active", "paused", "pending", "failing", "undeclared", "invalid", "ended"]
+Key = tuple[str, str]
+"""A schedule's queue and name."""
 MEANT_TO_RUN = ("active", "pending")
 
 
@@ -44,7 +50,14 @@ class ScheduleInfo:
     missed: str | None
     next_runs: list[datetime]
     last_run: datetime | None
+    """The start of the last attempt that has ended."""
+    last_outcome: str | None
+    """How that ended: "succeeded" or "failed"."""
+    last_tick: datetime | None
     """When a tick last fell due, or it was run by hand. Not tracked for `install_tick`."""
+    skipped: int
+    """How many ticks were skipped because an earlier one was unfinished."""
+    last_skipped: datetime | None
     stored: bool = False
     """Whether it is a `StoredSchedule`."""
     lacks_worker: bool = False
@@ -68,27 +81,65 @@ def schedules(queue: registry.QueueRef | None = None, *, stored: bool = True) ->
     """
     queues = list(registry.kinds.values()) if queue is None else [registry.named(queue)]
     declared = [s for q in queues for s in q.schedules] if queue is None else declared_on(queues[0])
-    in_code = {(each.queue.name, str(each.name)): each for each in declared}
-    # A queue that has moved to another database may have left its states behind.
-    states = {
-        (state.queue, state.name): state
-        for state in _rows(app_models.ScheduleState, queues, queue is None)
-        if Store.of(state.queue).using == state._state.db
-    }
-    listed = sorted({*in_code, *[key for key, state in states.items() if state.configHash]})
-    installed = _installed([states[key] for key in listed if key in states])
-    staffing = Staffing()
-    found = [
-        _info(key, in_code.get(key), states.get(key), installed.get(key, []), staffing)
-        for key in listed
-    ]
-    if stored:
-        rows = _rows(app_models.StoredSchedule, queues, queue is None)
-        found += [stored_info(row, staffing) for row in rows]
+    states = chain.from_iterable(_rows(app_models.ScheduleState, queues, queue is None))
+    found = _declared_infos(_by_key(declared), states)
+    for rows in _rows(app_models.StoredSchedule, queues, queue is None) if stored else ():
+        found += stored_infos(list(rows))
     return sorted(found, key=lambda info: (info.queue, info.name))
 
 
-def stored_info(row: StoredSchedule, staffing: Staffing) -> ScheduleInfo:
+def page(after: Key, most: int) -> tuple[list[ScheduleInfo], Key | None]:
+    """The next schedules that are not stored, and where to go on. It reads only so many rows."""
+    queues, (queue, name) = list(registry.kinds.values()), after
+    in_code = _by_key(each for declaration in queues for each in declaration.schedules)
+    states: list[ScheduleState] = []
+    for rows in _rows(app_models.ScheduleState, queues, True):
+        # Ids first, from the index, or MySQL might sort the whole table.
+        ids = rows.order_by("queue", "name").values_list("pk", flat=True)
+        later = [
+            *ids.filter(queue=queue, name__gt=name)[:most],
+            *ids.filter(queue__gt=queue)[:most],
+        ]
+        states += rows.filter(pk__in=later)
+    keys = sorted({*[key for key in in_code if key > after], *map(_key, states)})
+    shown = set(keys[:most])
+    in_code = {key: each for key, each in in_code.items() if key in shown}
+    found = _declared_infos(in_code, [state for state in states if _key(state) in shown])
+    return found, max(shown) if len(keys) >= most else None
+
+
+def stored_infos(rows: Sequence[StoredSchedule]) -> list[ScheduleInfo]:
+    """How each of these rows of one database stands."""
+    keys, staffing = list(map(_key, rows)), Staffing()
+    runs = last_runs(str(rows[0]._state.db), keys) if rows else {}
+    return [_stored_info(row, runs.get(_key(row)), staffing) for row in rows]
+
+
+def _key(row: ScheduleState | StoredSchedule) -> Key:
+    return row.queue, row.name
+
+
+def _by_key(declared: Iterable[Schedule]) -> dict[Key, Schedule]:
+    return {(each.queue.name, str(each.name)): each for each in declared}
+
+
+def _declared_infos(
+    in_code: dict[Key, Schedule], found: Iterable[ScheduleState]
+) -> list[ScheduleInfo]:
+    # A queue that has moved to another database may have left its states behind.
+    states = {_key(s): s for s in found if Store.of(s.queue).using == s._state.db}
+    listed = sorted({*in_code, *[key for key, state in states.items() if state.configHash]})
+    coming = _coming([states[key] for key in listed if key in states])
+    runs, staffing = {}, Staffing()
+    for using, keys in grouped(listed, lambda key: Store.of(key[0]).using).items():
+        runs |= last_runs(using, keys)
+    return [
+        _info(key, in_code.get(key), states.get(key), coming.get(key, []), runs.get(key), staffing)
+        for key in listed
+    ]
+
+
+def _stored_info(row: StoredSchedule, run: ScheduleRun | None, staffing: Staffing) -> ScheduleInfo:
     problems = problems_for_workers(row)
     status = _stored_status(row, is_valid=not problems.stop_workers)
     has_times = problems.none_in(*TIMING)
@@ -104,11 +155,22 @@ def stored_info(row: StoredSchedule, staffing: Staffing) -> ScheduleInfo:
         declared=False,
         missed=row.missed,
         next_runs=row.next_runs() if status in MEANT_TO_RUN else [],
-        last_run=row.last_run_at,
+        last_tick=row.last_run_at,
+        **_history(run, row),
         stored=True,
         problem=problem,
-        lacks_worker=status in MEANT_TO_RUN and not staffing.runs(message_of(row)[0], awaited),
+        lacks_worker=status in MEANT_TO_RUN and not staffing.runs(series_of(row)[0].store, awaited),
     )
+
+
+def _history(run: ScheduleRun | None, counter: CountsSkips | None) -> dict[str, Any]:
+    """The fields of a `ScheduleInfo` that say what became of its ticks."""
+    return {
+        "last_run": run and run.startedAt,
+        "last_outcome": run and run.outcome,
+        "skipped": counter.skipped if counter else 0,
+        "last_skipped": counter and counter.last_skipped_at,
+    }
 
 
 class Staffing:
@@ -141,33 +203,35 @@ class Staffing:
         return self._workers[store.using]
 
 
-def _rows(model: type[M], queues: Sequence[registry.Declaration], everything: bool) -> Iterator[M]:
-    """The rows of these queues, from whichever databases they are in."""
+def _rows(
+    model: type[M], queues: Sequence[registry.Declaration], everything: bool
+) -> Iterator[QuerySet[M]]:
+    """The rows of these queues, in each of the databases that they are in."""
     aliases = {Store.of(queue).using for queue in queues}
     rows = model._default_manager.all()
     if everything:
         aliases.add(database_of(None, model))
     else:
         rows = rows.filter(queue=queues[0].name)
-    for alias in aliases:
-        yield from rows.using(alias)
+    return map(rows.using, aliases)
 
 
-def _installed(states: Sequence[ScheduleState]) -> dict[tuple[str, str], list[Installed]]:
-    found: dict[tuple[str, str], list[Installed]] = {}
+def _coming(states: Sequence[ScheduleState]) -> dict[Key, list[Installed]]:
+    found: dict[Key, list[Installed]] = {}
     for group in by_table(Store.of(name) for name in {state.queue for state in states}):
         names = {store.queue.name for store in group}
         here = [state for state in states if state.queue in names]
-        by_id = ticks.find(group[0], here)
-        found |= {(state.queue, state.name): by_id[state.pk] for state in here}
+        by_id = ticks.find(group[0], here, backlog=False)
+        found |= {_key(state): by_id[state.pk] for state in here}
     return found
 
 
 def _info(
-    key: tuple[str, str],
+    key: Key,
     schedule: Schedule | None,
     state: ScheduleState | None,
     there: list[Installed],
+    run: ScheduleRun | None,
     staffing: Staffing,
 ) -> ScheduleInfo:
     now, status = clock.now_ms(), _status(schedule, state)
@@ -181,7 +245,7 @@ def _info(
     if state and status == "failing":
         description += f". {state.error}"
     problem = (schedule and schedule.problem) or (state and state.error) or None
-    last_run = state.lastRunAt if state and state.declared else None
+    last_tick = state.lastRunAt if state and state.declared else None
     store = Store.of(schedule.queue if schedule else key[0])
     awaited = state.nextRunAt if state and state.declared and status == "active" else None
     return ScheduleInfo(
@@ -189,9 +253,10 @@ def _info(
         description=description,
         status=status,
         declared=schedule is not None,
-        missed=schedule.missed if schedule else None,
+        missed=schedule.options.missed if schedule else None,
         next_runs=[clock.to_datetime(at) for at in coming[:LOOK_AHEAD]],
-        last_run=clock.to_datetime(last_run) if last_run else None,
+        last_tick=clock.to_datetime(last_tick) if last_tick else None,
+        **_history(run, state),
         problem=problem,
         lacks_worker=status in MEANT_TO_RUN and not staffing.runs(store, awaited, schedule),
     )

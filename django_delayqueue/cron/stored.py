@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 from django.db import connections
 from django.db.models import Min, Q, QuerySet
@@ -16,27 +16,23 @@ from django.db.models import Min, Q, QuerySet
 from .. import db
 from ..core import clock, registry
 from ..core.utils import grouped
-from ..db import transactions
+from ..db import NewRow, transactions
 from ..db.store import Store
 from ..exceptions import DelayQueueError
 from ..lifecycle.exits import MAX_SUMMARY_LENGTH, storable, summary_of
-from ..lifecycle.offer import offer_batch
-from ..offers import Offer
+from ..lifecycle.offer import offer_rows
 from . import editing
 from .checking import PROGRESS, TIMING
-from .downtime import Missed
 from .refreshing import stores_of
-from .rules import tick_key
-from .timetables import STORED_GRACE_MS, message_of, timetable_of
+from .rules import Tick
+from .series import Series, count_skipped, may_run, unfinished
+from .timetables import STORED_GRACE_MS, series_of, timetable_of
 
 if TYPE_CHECKING:
     from ..models import StoredSchedule
 
 
 logger = logging.getLogger("django_delayqueue")
-
-CONFIG_HASH = "stored"
-"""For the keys of ticks. None is offered ahead of time, so none ever has to be replaced."""
 
 ROWS_PER_TRANSACTION = 500
 # After downtime, one row may have a thousand ticks to make up for.
@@ -178,16 +174,12 @@ class Firing:
     """The ticks that one row is about to offer."""
 
     row: StoredSchedule
-    store: Store
-    message: Offer[Any]
-    ticks: list[int]
+    series: Series
+    ticks: list[NewRow]
     leaves_out: bool
     next_run: int | None
-
-    def offers(self) -> Iterator[Offer[Any]]:
-        for at in self.ticks:
-            key = tick_key(self.row.name, CONFIG_HASH, at)
-            yield replace(self.message, key=key, at=clock.to_datetime(at))
+    offered: Sequence[NewRow] = ()
+    """The first of those, or all. The others are skipped."""
 
 
 def _replan(row: StoredSchedule) -> bool:
@@ -216,7 +208,10 @@ def _fire(rows: Sequence[StoredSchedule], now: int, watching_since: int) -> list
                 ticks += len(firing.ticks)
         except Exception as error:
             errors[row] = error
-    for _, same in sorted(grouped(firings, lambda firing: firing.store.kind).items()):
+    busy = unfinished({each.series: () for each in firings if each.ticks and each.series.skips})
+    for firing in firings:
+        firing.offered = may_run(firing.series, firing.ticks, busy)
+    for _, same in sorted(grouped(firings, lambda firing: firing.series.store.kind).items()):
         errors |= _offer(same)
     _move_on([firing for firing in firings if firing.row not in errors])
     _put_off(errors, now)
@@ -231,17 +226,18 @@ def _plan(row: StoredSchedule, now: int, watching_since: int) -> Firing | None:
     if not row.enabled:
         editing.move_on(row, None)
         return None
-    timetable, (store, message) = timetable_of(row), message_of(row)
+    timetable, (series, payload) = timetable_of(row), series_of(row)
     mark = row.mark or 0
     if row.next_run_at is None:
-        return Firing(row, store, message, [], False, timetable.first_after(max(mark, now)))
+        return Firing(row, series, [], False, timetable.first_after(max(mark, now)))
     first = clock.to_ms(row.next_run_at)
     # Ticks that are late only because we were busy with other rows have not been missed.
     is_backlog = first >= watching_since and not editing.is_put_off(row)
-    missed = "all" if is_backlog else cast(Missed, row.missed)
-    ticks, leaves_out = timetable.overdue(first, mark, missed, now)
+    missed = "all" if is_backlog else series.options.missed
+    times, leaves_out = timetable.overdue(first, mark, missed, now)
+    ticks = [series.row(Tick(at, at, payload)) for at in times]
     next_run = timetable.first_after(max(first, mark, now))
-    return Firing(row, store, message, ticks, leaves_out, next_run)
+    return Firing(row, series, ticks, leaves_out, next_run)
 
 
 def _offer(firings: Sequence[Firing]) -> dict[StoredSchedule, Exception]:
@@ -249,11 +245,10 @@ def _offer(firings: Sequence[Firing]) -> dict[StoredSchedule, Exception]:
 
     They go in one batch. If that is refused, they go by halves, until the rows at fault are found.
     """
-    store = firings[0].store
-    offers = [offer for firing in firings for offer in firing.offers()]
+    store = firings[0].series.store
     try:
         with store.table.transaction(savepoint=True):
-            offer_batch(store, offers)
+            offer_rows(store, [tick for firing in firings for tick in firing.offered])
     except Exception as error:
         if db.server(store.connection).is_transient(error) or store.connection.needs_rollback:
             raise
@@ -268,8 +263,10 @@ def _move_on(firings: Sequence[Firing]) -> None:
     for firing in firings:
         row = firing.row
         if firing.ticks:
-            last = firing.ticks[-1]
-            row.last_run_at, row.mark = clock.to_datetime(last), max(last, row.mark or 0)
+            row.mark = max(firing.ticks[-1].scheduledAt, row.mark or 0)
+        if firing.offered:
+            row.last_run_at = clock.to_datetime(firing.offered[-1].scheduledAt)
+        count_skipped(row, firing.ticks[len(firing.offered) :])
         row.error = ""
         editing.move_on(row, firing.next_run)
     if behind := [firing.row for firing in firings if firing.leaves_out]:

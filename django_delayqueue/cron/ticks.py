@@ -13,16 +13,14 @@ from django.db.models import Q, QuerySet
 
 from ..core import clock
 from ..core.utils import grouped
-from ..db import NewRow, RowRef, app_models
+from ..db import RowRef, app_models
 from ..db.columns import chunks
 from ..db.store import Store
 from ..groups import line
 from ..lifecycle import trail
 from ..lifecycle.exits import Removal
 from ..lifecycle.finish import finish
-from ..lifecycle.rows import build_rows
-from ..offers import Offer
-from .rules import Tick, tick_key
+from .rules import tick_key
 
 if TYPE_CHECKING:
     from ..models import ScheduleState
@@ -51,18 +49,10 @@ class Installed(RowRef):
     """Running, retrying, waiting, lapsed, requeued or merged. It is never deleted or replaced."""
 
 
-def build_row(store: Store, name: str, config_hash: str, tick: Tick, priority: int = 0) -> NewRow:
-    """The new message for a tick."""
-    key = tick_key(name, config_hash, tick.at)
-    offer = Offer(tick.payload, key=key, priority=priority, can_update=False, group=tick.group)
-    (built,) = build_rows(store, [offer])
-    if tick.group is not None:  # it joins its group's line when it falls due
-        built = built._replace(groupPosition=line.DELAYED + tick.due)
-    return built._replace(scheduledAt=tick.due, scheduledAtInitially=tick.at)
-
-
-def find(store: Store, states: Sequence[ScheduleState]) -> dict[int, list[Installed]]:
-    """The ticks of each state, by its id, in order of time.
+def find(
+    store: Store, states: Sequence[ScheduleState], *, backlog: bool = True
+) -> dict[int, list[Installed]]:
+    """The ticks of each state, by its id, in order of time. Without `backlog`, the coming ones.
 
     A key counts only if it has the name, a hash that the schedule has had, and the row's own time.
     """
@@ -77,14 +67,15 @@ def find(store: Store, states: Sequence[ScheduleState]) -> dict[int, list[Instal
         _IS_STARTED,  # type: ignore[arg-type]
         "trail",
     )
+    since = {state.pk: "" if backlog else _first_coming(state) - 1 for state in states}
     # Ranges, because `startswith` ignores case on SQLite. ":" follows the digits.
     ranges = [
         Q(
             pKind=kind,
-            pKey__gt=tick_key(name, config_hash, ""),
+            pKey__gt=tick_key(name, config_hash, since[owner]),
             pKey__lt=tick_key(name, config_hash, ":"),
         )
-        for kind, name, config_hash in owners
+        for (kind, name, config_hash), owner in owners.items()
     ]
     for part in chunks(ranges, RANGES_PER_QUERY):
         for id, kind, key, nominal, due, group, position, is_started, events in rows.filter(
@@ -187,6 +178,12 @@ def change_state(
                     return result
 
     return store.run(attempt)
+
+
+def _first_coming(state: ScheduleState) -> int:
+    """No tick with an earlier nominal time is still to fall due."""
+    now = clock.now_ms()
+    return min([now, *[at for at, due in state.offered if due > now]])
 
 
 def _due(at: int, scheduled_at: int, position: int | None) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from django.conf import settings
 
@@ -19,10 +19,10 @@ from ..core.kinds import is_task
 from ..core.registry import Declaration
 from ..db.store import Store
 from ..exceptions import InvalidArgument
-from ..offers import Offer
 from . import downtime
-from .downtime import Missed
+from .options import Missed, Options, ScheduleOptions, set_on
 from .rules import Cron, Every, Recurrence
+from .series import STORED, Series
 
 if TYPE_CHECKING:
     from ..models import StoredSchedule
@@ -42,9 +42,9 @@ class TaskSource(Protocol):
     def is_schedulable(self, path: str) -> bool: ...
     def task_at(self, path: str) -> object: ...
     def queue_of(self, path: str, queue_name: str) -> Declaration: ...
-    def offer_of(
+    def call_of(
         self, path: str, queue_name: str, arguments: object
-    ) -> tuple[Declaration, Offer[Any]]: ...
+    ) -> tuple[Declaration, object, ScheduleOptions]: ...
 
 
 task_source: TaskSource | None = None
@@ -112,18 +112,15 @@ def timetable_of(row: StoredSchedule) -> Timetable:
     )
 
 
-def message_of(row: StoredSchedule) -> tuple[Store, Offer[Any]]:
-    """The store for a row's ticks, and their offer, which still lacks a key and a time."""
+def series_of(row: StoredSchedule) -> tuple[Series, object]:
+    """What a row's ticks have in common, and their payload. A task gives the options' defaults."""
     if row.task:
-        queue, offer = tasks().offer_of(row.task, row.queue, row.payload)
+        queue, payload, defaults = tasks().call_of(row.task, row.queue, row.payload)
     else:
-        queue, offer = registry.named(row.queue), Offer(row.payload)
-    offer.priority = row.priority or offer.priority
-    offer.group = row.group or offer.group
-    offer.can_update = False
+        queue, payload, defaults = registry.named(row.queue), row.payload, {}
     store = Store.of(queue).require_keys()
-    serializers.encode(store.spec.serializer, offer.payload)
-    return store, offer
+    serializers.encode(store.spec.serializer, payload)
+    return Series(store, row.name, STORED, Options(**{**defaults, **set_on(row)})), payload
 
 
 def is_schedulable(path: str) -> bool:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         WorkerRecord,
     )
     from ..models.pipeline import BulkWrite, KeyMemory, PipelineMark, RememberedKey, StagedChunk
+    from ..models.schedules import ScheduleRun
 else:
 
     def __getattr__(name):

@@ -7,6 +7,7 @@ transaction. A plain ack needs only the write, and then no transaction is opened
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from ..cron import runs
 from ..db import NewRow, RowRef
 from ..db.store import Store
 from ..db.transactions import after_commit
@@ -84,6 +85,7 @@ def has_reactions(store: Store, rows: Iterable[RowRef | NewRow]) -> bool:
 
 
 def _committed(store: Store, stored: Exits, emit: Callable[[Exits], None]) -> None:
+    runs.record(store, stored)
     for observe in observers:
         observe(store, stored)
     emit(stored)

@@ -28,10 +28,12 @@ from ..models import (
     QueueMetric,
     QueueState,
     ScheduleState,
+    StoredSchedule,
     WorkerRecord,
 )
 from ..models.messages import message_tables
 from ..models.metrics import ALL_TIME, HOUR, MINUTE
+from ..models.schedules import ScheduleRun
 from . import bulk
 
 DAY, MONTH = timedelta(days=1), timedelta(days=31)
@@ -63,6 +65,9 @@ def _too_old(using: str) -> Iterator[QuerySet[Any]]:
     same_key = ArchivedMessage.objects.filter(pKind=OuterRef("pKind"), pKey=OuterRef("pKey"))
     earlier_run = same_key.filter(finishedAt__lte=OuterRef("expiresAt"))
     yield KeyLease.objects.filter(~Exists(earlier_run), expiresAt__lt=_ago(DAY))
+    same = Q(queue=OuterRef("queue"), name=OuterRef("name"))
+    has_none = [~Exists(model.objects.filter(same)) for model in (ScheduleState, StoredSchedule)]
+    yield ScheduleRun.objects.filter(*has_none)
     yield QueueForecast.objects.filter(endsAt__lt=_ago(MONTH))
     if (first_hour := HourlyStatistic.first_hour_kept(using)) is not None:
         old = Q(dimension__in=HourlyBreakdown.Dimension.values, hour__lt=first_hour)

@@ -29,8 +29,7 @@ from ..cron.checking import (
     require_fit,
     require_valid_values,
 )
-from ..cron.declaring import MAX_NAME_LENGTH
-from ..cron.rules import LOOK_AHEAD, MAX_EXPRESSION_LENGTH
+from ..cron.rules import LOOK_AHEAD, MAX_EXPRESSION_LENGTH, MAX_NAME_LENGTH
 from ..cron.timetables import is_schedulable, timetable_of
 from ..db.columns import chunks
 from ..db.store import Store, database_of
@@ -133,7 +132,17 @@ class PeriodField(_DurationBase):
 _WORKERS_OWN: dict[str, Any] = {"editable": False, "serialize": False}
 
 
-class StoredSchedule(models.Model):
+class CountsSkips(models.Model):
+    """The columns for the ticks that `overlap="skip"` has left out."""
+
+    skipped = models.BigIntegerField(_("skipped"), default=0, db_default=0, **_WORKERS_OWN)
+    last_skipped_at = EpochField(_("last skipped"), null=True, **_WORKERS_OWN)
+
+    class Meta:
+        abstract = True
+
+
+class StoredSchedule(CountsSkips):
     """A recurring message. When it is due, a worker offers its tick and moves it on."""
 
     id = models.BigAutoField(primary_key=True)
@@ -163,10 +172,24 @@ class StoredSchedule(models.Model):
             ("skip", _("Skip the missed runs")),
         ],
     )
+    overlap = models.CharField(
+        _("while a run is unfinished"),
+        max_length=10,
+        default="allow",
+        db_default="allow",
+        choices=[("allow", _("Start the next one all the same")), ("skip", _("Skip the next one"))],
+    )
+    expires = PeriodField(
+        _("expires after"),
+        null=True,
+        blank=True,
+        help_text=_("Such as 10m. A run that is later than this is left out."),
+    )
     enabled = models.BooleanField(_("enabled"), default=True)
 
     next_run_at = EpochField(_("next run"), null=True, **_WORKERS_OWN)
     last_run_at = EpochField(_("last run"), null=True, **_WORKERS_OWN)
+    """The time of the last tick that was offered, which may not have run yet."""
     error = UnicodeTextField(_("error"), default="", **_WORKERS_OWN)
     """Why a worker could not offer the next run."""
     mark = models.BigIntegerField(null=True, **_WORKERS_OWN)
@@ -274,7 +297,7 @@ def _follow_fixture(instance: StoredSchedule, raw: bool, using: str, **kwargs: o
             editing.follow_edit(instance, instance._locked(using), using, check=False)
 
 
-class ScheduleState(models.Model):
+class ScheduleState(CountsSkips):
     """What all the workers must agree on about one schedule. Its installs lock this row.
 
     Times are epoch milliseconds. `cron.schedules()` is the way to read it.
@@ -318,6 +341,31 @@ class ScheduleState(models.Model):
         verbose_name_plural = _("schedules")
         constraints = [
             models.UniqueConstraint(fields=["queue", "name"], name="delayed_queue_schedule_name")
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.queue}: {self.name}"
+
+
+class ScheduleRun(models.Model):
+    """A schedule's last attempt that has ended.
+
+    It has a table of its own, since an ack must not wait for a lock on the schedule's row.
+    """
+
+    id = models.BigAutoField(primary_key=True)
+    queue = ExactCharField(max_length=validation.MAX_KIND_LENGTH)
+    name = ExactCharField(max_length=MAX_NAME_LENGTH)
+    startedAt = EpochField()
+    outcome = models.CharField(max_length=16)
+
+    objects = PrimaryQuerySet.as_manager()
+
+    class Meta:
+        db_table = "delayed_queue_schedule_run"
+        default_permissions = ()
+        constraints = [
+            models.UniqueConstraint(fields=["name", "queue"], name="delayed_queue_run_name")
         ]
 
     def __str__(self) -> str:

@@ -9,7 +9,7 @@ from django.db.models import Q
 
 from ..core.clock import Duration
 from ..core.utils import async_twin
-from ..cron.declaring import ScheduleOptions, TimingOptions
+from ..cron.options import RunOptions, ScheduleOptions
 from ..db import app_models
 from ..db.store import Store
 from ..exceptions import ConfigurationError, InvalidArgument
@@ -185,7 +185,7 @@ def schedule(
     kwargs: Mapping[str, Any] | None = None,
     name: str | None = None,
     group: TaskGroup | None = None,
-    **timing: Unpack[TimingOptions],
+    **given: Unpack[RunOptions],
 ) -> None:
     """Run a task on a schedule. Declare this in an app's tasks.py.
 
@@ -198,7 +198,7 @@ def schedule(
         raise InvalidArgument("Give either cron, with or without tz, or every.")
     if cron is not None and starts_at is not None:
         raise InvalidArgument("starts_at goes with every, not with cron.")
-    if unknown := timing.keys() - TimingOptions.__annotations__:
+    if unknown := given.keys() - RunOptions.__annotations__:
         raise TypeError(f"schedule() got an unexpected keyword argument {unknown.pop()!r}")
     ours = with_options(task)
     if ours.run_after is not None or ours.key is not None:
@@ -208,8 +208,13 @@ def schedule(
         return
     _, queue, call = backend.prepare(ours.using(group=group), args, kwargs or {})
     name = task.module_path if name is None else name
-    options = ScheduleOptions(**timing, priority=int(ours.priority), group=call.group, config=None)
+    options: dict[str, Any] = {**schedule_options(ours, call), **given}
     if cron is not None:
         queue.cron(name, cron, tz=tz, payload=call, **options)
     elif every is not None:
         queue.every(name, every, starts_at=starts_at, payload=call, **options)
+
+
+def schedule_options(task: AnyOfOurs, call: Call) -> ScheduleOptions:
+    """The options that a schedule takes from its task."""
+    return ScheduleOptions(priority=int(task.priority), group=call.group)

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..core.registry import Declaration
+from ..cron.options import ScheduleOptions
 from ..exceptions import InvalidArgument, InvalidPayload
-from ..offers import Offer
 from . import frameworks, queues
-from .backend import DEFAULT_QUEUE, DelayQueueBackend
+from .backend import DEFAULT_QUEUE, DelayQueueBackend, schedule_options
 from .calls import Call, TaskNotFound
 from .definitions import AnyOfOurs, with_options
 
@@ -63,15 +63,17 @@ def queue_of(path: str, queue_name: str) -> Declaration:
     raise InvalidArgument(f"{name!r} is not a queue of the task's backend.")
 
 
-def offer_of(path: str, queue_name: str, arguments: object) -> tuple[Declaration, Offer[Any]]:
-    """The queue and the offer for a call, whose `arguments` are a stored schedule's payload."""
+def call_of(
+    path: str, queue_name: str, arguments: object
+) -> tuple[Declaration, Call, ScheduleOptions]:
+    """The queue, the payload and the task's own options, given a stored schedule's payload."""
     task, queue = task_at(path), queue_of(path, queue_name)
     args, kwargs = _checked(task, {} if arguments is None else arguments)
     backend: Any = task.get_backend()
     with _refusing(frameworks.of(task).InvalidTask):
         moved = task if task.queue_name == queue.name else task.using(queue_name=queue.name)
         _, _, call = backend.prepare(moved, args, kwargs)
-    return queue, Offer(call, priority=int(task.priority), group=call.group)
+    return queue, call, schedule_options(task, call)
 
 
 def _checked(task: AnyOfOurs, arguments: Any) -> tuple[list[Any], dict[str, Any]]:

@@ -70,7 +70,8 @@ def cut_off(page):
         const isCut = each => each.getBoundingClientRect().right > edge
             || (each.clientWidth > 1 && each.scrollWidth > each.clientWidth + 1);
         return [...main.querySelectorAll("h1, h2, p, li, th, td, a, button, select, .results")]
-            .filter(each => each.checkVisibility() && each.innerText && isCut(each))
+            .filter(each => each.checkVisibility() && !each.matches(".visually-hidden"))
+            .filter(each => each.innerText && isCut(each))
             .map(each => each.innerText.slice(0, 60));
     }""")
 

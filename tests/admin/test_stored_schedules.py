@@ -5,18 +5,26 @@ from datetime import timedelta
 import pytest
 from django.utils.timezone import localtime
 
-from django_delayqueue import Queue, Text, cron
+from django_delayqueue import Fail, Queue, Text, cron
 from django_delayqueue.admin import display
 from django_delayqueue.core import clock as queue_clock
-from django_delayqueue.models import DelayedMessage, StoredSchedule, WorkerRecord
-from tests.admin.browser import content, press
+from django_delayqueue.models import (
+    ArchivedMessage,
+    DelayedMessage,
+    ScheduleState,
+    StoredSchedule,
+    WorkerRecord,
+)
+from tests.admin.browser import PHONE, content, cut_off, on_each_database, press
 from tests.admin.pages import APP, SCHEDULES, log, notices, submit, text
+from tests.support.reading import analyse, multiply, reading, start_afresh
 from tests.task_backend import samples
 from tests.task_backend.framework import backend
 
 STORED = f"{APP}/storedschedule/"
 ADD = f"{STORED}add/"
-FORM = {"name": "weekly", "queue": "jobs", "cron": "0 8 * * 1", "missed": "latest", "enabled": "on"}
+FORM = {"name": "weekly", "queue": "jobs", "cron": "0 8 * * 1", "enabled": "on"}
+FORM |= {"missed": "latest", "overlap": "allow"}
 
 schedules = StoredSchedule.objects
 
@@ -204,7 +212,7 @@ def test_a_schedule_is_healthy_only_while_a_worker_keeps_up_with_it(boss, clock,
 @pytest.mark.once
 def test_each_page_and_button_needs_its_permission(staff, queue):
     schedule = create(payload="<i>")
-    viewer, stranger = staff("view_storedschedule"), staff("change_schedulestate")
+    viewer, stranger = staff("view_storedschedule", "view_payloads"), staff("change_schedulestate")
     shown = text(viewer.get(page_of(schedule)))
     assert '"<i>"' in shown
     assert "Run now" not in shown
@@ -226,6 +234,148 @@ def test_a_queue_in_another_database_has_a_list_of_its_own(boss):
     schedule = schedules.using("other").get()
     paused = boss.post(page_of(schedule, "act") + behind_the_list, {"action": "pause"}, follow=True)
     assert "Status: paused" in text(paused)
+
+
+def test_an_older_tab_cannot_undo_an_edit(boss, queue):
+    schedule = create()
+    older = boss.get(page_of(schedule))
+    submit(boss.get(page_of(schedule)), **FORM | {"cron": "0 9 * * 1"})
+
+    for _ in range(2):
+        older = submit(older, **FORM, payload='"typed"')
+        assert "has changed since this form was opened" in errors(older)["__all__"][0]
+        assert older.context["adminform"].form["payload"].value() == '"typed"'
+    assert schedules.values_list("cron", "payload").get() == ("0 9 * * 1", None)
+
+
+@pytest.mark.parametrize("from_list", [False, True])
+@pytest.mark.parametrize("cancels", [False, True])
+def test_deleting_counts_the_waiting_ticks_and_can_cancel_them(
+    boss, clock, queue, from_list, cancels
+):
+    schedule, _ = create(cron="@hourly", missed="all"), create("weekly/7", cron="@hourly")
+    clock.shift(3 * 3600)
+    cron.offer_stored()
+    cron.run_now(queue, "weekly")
+    running = queue.poll()
+
+    if from_list:
+        chosen = {"action": "delete_selected", "index": 0, "_selected_action": schedule.pk}
+        question = submit(boss.get(STORED), **chosen)
+    else:
+        question = boss.get(page_of(schedule, "delete"))
+    assert "3 messages are waiting, and will still run" in text(question)
+    said = notices(submit(question, **{"cancel_waiting": "on"} if cancels else {}))
+
+    assert schedules.get().name == "weekly/7"
+    assert ("3 messages were cancelled" if cancels else "3 messages are waiting") in " ".join(said)
+    assert (queue.messages.count(), queue.history.count()) == ((2, 3) if cancels else (5, 0))
+    assert running.ack()
+
+
+@pytest.mark.once
+def test_cancelling_its_ticks_needs_leave_to_change_messages(staff, queue):
+    schedule, client = create(), staff("delete_storedschedule", "view_storedschedule")
+    cron.run_now(queue, "weekly")
+    question = client.get(page_of(schedule, "delete"))
+    assert "1 message is waiting" in text(question)
+    assert "cancel_waiting" not in question.text
+    submit(question, cancel_waiting="on")
+    assert (schedules.count(), queue.messages.count()) == (0, 1)
+
+
+@pytest.mark.parametrize("url", [STORED, SCHEDULES])
+def test_the_last_run_is_one_that_happened(boss, clock, queue, url):
+    if url == STORED:
+        create(cron="", every=15, overlap="skip")
+    else:
+        queue.every("weekly", 15, overlap="skip")
+
+    def after(seconds):
+        clock.shift(seconds)
+        cron.refresh(), cron.offer_stored()
+        return text(boss.get(url))
+
+    assert "every 15s in 15 seconds \N{EN DASH}" in after(0)
+    assert "every 15s in 15 seconds \N{EN DASH}" in after(15)
+    assert "1 tick skipped, now" in after(15)
+    queue.poll().fail(Fail("no"))
+    assert "15 seconds ago failed 1 tick skipped" in after(15)
+    queue.poll().ack()
+    assert "now succeeded" in after(0)
+
+
+@pytest.mark.once
+def test_a_payload_and_its_errors_need_their_own_permission(staff, queue):
+    schedule = create(payload="SECRET")
+    schedules.model._base_manager.update(error="ValueError: SECRET")
+    queue.every("declared", 60, payload=lambda at: int("SECRET"))
+    with pytest.raises(ValueError, match="SECRET"):
+        cron.refresh()
+    client = staff("change_storedschedule", "change_schedulestate")
+
+    pages = [client.get(url) for url in (STORED, page_of(schedule), SCHEDULES)]
+    pages.append(submit(pages[-1], action="run_now"))
+    assert ["SECRET" in page.text for page in pages] == [False] * 4
+    assert "every 1m. ValueError" in text(pages[2])
+    submit(pages[1], **FORM | {"cron": "@daily", "queue": "elsewhere"})
+    assert schedules.values_list("cron", "queue", "payload").get() == ("@daily", "jobs", "SECRET")
+
+
+def test_the_pages_read_neither_every_schedule_nor_a_backlog(boss, clock, queue):
+    start_afresh(DelayedMessage, ArchivedMessage, ScheduleState)
+    queue.every("declared", 60)
+    cron.refresh()
+    schedule = create("a")
+    cron.run_now(queue, "a")
+    clock.shift(90)
+    multiply(queue.messages.due(), 12)
+    names = [f"s{number:04}" for number in range(6000)]
+    plain = StoredSchedule._base_manager
+    plain.bulk_create(StoredSchedule(queue="jobs", name=name, cron="@daily") for name in names)
+    ScheduleState.objects.bulk_create(
+        ScheduleState(queue="jobs", name=name, configHash="v1", declared=False) for name in names
+    )
+    analyse(DelayedMessage, StoredSchedule, ScheduleState)
+
+    for url in (STORED, SCHEDULES, page_of(schedule), page_of(schedule, "delete")):
+        read = reading(lambda url=url: boss.get(url))
+        assert (read.rows < 4000, len(read.statements) < 25) == (True, True), repr(read)
+    assert "1000+ stored schedules" in text(boss.get(STORED))
+    assert "1,000+ messages are waiting" in text(boss.get(page_of(schedule, "delete")))
+    assert "?queue=jobs&amp;after=s0098" in boss.get(SCHEDULES).text
+    second = boss.get(SCHEDULES, {"queue": "jobs", "after": "s0098"}).context["rows"]
+    assert [row["schedule"].name for row in second] == names[99:199]
+
+
+@pytest.mark.browser
+@on_each_database
+def test_run_edit_and_delete_on_a_phone(visit, admin_user, queue):
+    name = "n" * 100
+    schedule = create(name, overlap="skip")
+    queue.every("d" * 100, 3600, overlap="skip")
+    cron.run_now(queue, "d" * 100)
+    queue.poll().fail(Fail("no"))
+    with visit("admin", viewport=PHONE) as page:
+        page.goto(SCHEDULES)
+        assert ("failed" in content(page), cut_off(page)) == (True, [])
+        page.goto(STORED)
+        assert cut_off(page) == []
+        press(page, name, "link")
+        for _ in range(2):
+            press(page, "Run now")
+        assert "has an unfinished run" in page.inner_text("body")
+        page.get_by_label("Expires after").fill("90m")
+        press(page, "Save and continue editing")
+        assert page.get_by_label("Expires after").input_value() == "1h 30m"
+        assert cut_off(page) == []
+
+        page.goto(page_of(schedule, "delete"))
+        assert ("1 message is waiting" in content(page), cut_off(page)) == (True, [])
+        page.get_by_label("Cancel every message").check()
+        press(page, "Delete")
+        assert "1 message was cancelled." in page.inner_text("body")
+    assert (schedules.count(), queue.messages.count()) == (0, 0)
 
 
 @pytest.mark.browser

@@ -32,7 +32,9 @@ def refund(customer): ...
 def editor(staff, settings):
     settings.TASKS = {"default": backend()}
     models = ("storedschedule", "delayedmessage")
-    return staff(*[f"{verb}_{model}" for verb in ("add", "change") for model in models])
+    return staff(
+        "view_payloads", *[f"{verb}_{model}" for verb in ("add", "change") for model in models]
+    )
 
 
 def form_for(chosen, customer=1):

@@ -54,7 +54,7 @@ def test_run_now_is_an_extra_message_that_a_pause_leaves_alone(queue, timeline):
     key = cron.run_now(queue, "poll").key
     cron.pause(queue, "poll")
     assert [(message.key, message.payload) for message in queue.poll_many(5)] == [(key, 12)]
-    assert cron.schedules(queue)[0].last_run == timeline.at(12)
+    assert cron.schedules(queue)[0].last_tick == timeline.at(12)
 
 
 def test_run_now_takes_the_next_generated_payload(queue, timeline):
@@ -97,7 +97,7 @@ def test_the_command_lists_and_acts(queue, timeline, settings):
     heading, row = command().splitlines()
     assert heading.endswith("next runs (Europe/Berlin)")
     assert " ".join(row.split()) == (
-        "jobs nightly 0 2 * * * (Europe/Berlin) active - "
+        "jobs nightly 0 2 * * * (Europe/Berlin) active - 0 "
         "2031-03-02 02:00:00, 2031-03-03 02:00:00, 2031-03-04 02:00:00"
     )
     assert command("jobs", "--pause", "nightly") == "Paused 'nightly' of 'jobs'.\n"

@@ -89,7 +89,7 @@ def test_blocked_ticks_are_a_backlog_and_not_next_runs(timeline, options):
     queue.every("tick", 60, group="g", missed="skip")
     running = block_ticks(queue, timeline, 3)
     [info] = cron.schedules(queue)
-    assert list(map(timeline.minutes, [info.last_run, *info.next_runs])) == [3, 4, 5, 6, 7, 8]
+    assert list(map(timeline.minutes, [info.last_tick, *info.next_runs])) == [3, 4, 5, 6, 7, 8]
     running.ack()
     assert run_all(queue, timeline) == [1, 2, 3]
 

@@ -141,7 +141,7 @@ def test_a_payload_that_raises_harms_no_other_schedule_and_is_tried_again(queue,
     assert [len(each.next_runs) for each in cron.schedules(queue)] == [2, 5]
     fragile, sound = cron.schedules(queue)
     assert (fragile.status, sound.status) == ("failing", "active")
-    assert fragile.description == "every 0:10:00. RuntimeError: no data"
+    assert fragile.description == "every 10m. RuntimeError: no data"
     broken.clear()
     cron.refresh([queue])
     assert cron.schedules(queue)[0].status == "active"

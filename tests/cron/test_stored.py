@@ -372,7 +372,7 @@ def test_one_whose_name_the_code_has_taken_is_active_with_a_note(queue, timeline
 def test_the_command_lists_and_acts(queue, timeline):
     create(payload="extra")
     assert " ".join(command().splitlines()[1].split()) == (
-        "jobs poll every 0:10:00 active - "
+        "jobs poll every 10m active - 0 "
         "2031-03-01 12:10:00, 2031-03-01 12:20:00, 2031-03-01 12:30:00"
     )
     command("jobs", "--pause", "poll")

@@ -49,7 +49,7 @@ class Schedules(Subcommand):
             self.stdout.write(json.dumps(listed, indent=2, default=datetime.isoformat))
         elif found:
             runs = f"next runs ({timezone.get_current_timezone_name()})"
-            heading = ["queue", "name", "when", "status", "last run", runs]
+            heading = ["queue", "name", "when", "status", "last run", "skipped", runs]
             self.stdout.write(table([heading, *map(_as_row, found)]))
             for name in sorted({each.queue for each in found if each.lacks_worker}):
                 self.stderr.write(f"No worker is running the schedules of {name!r}.")
@@ -68,8 +68,8 @@ def _act(action: str, queue: str, name: str) -> str:
 
 def _as_row(info: cron.ScheduleInfo) -> list[object]:
     coming = ", ".join(map(_shown, info.next_runs[:NEXT_SHOWN])) or "-"
-    last = _shown(info.last_run) if info.last_run else "-"
-    return [info.queue, info.name, info.description or "-", info.status, last, coming]
+    last = f"{_shown(info.last_run)} {info.last_outcome}" if info.last_run else "-"
+    return [info.queue, info.name, info.description or "-", info.status, last, info.skipped, coming]
 
 
 def _shown(moment: datetime) -> str:
