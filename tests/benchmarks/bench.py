@@ -19,7 +19,7 @@ TITLES = {"postgresql": "PostgreSQL", "mariadb": "MariaDB", "mysql": "MySQL", "s
 class Bench(ExitStack):
     def __init__(self, scale=1, rounds=None, only="", databases=tuple(TITLES), alone=False):
         super().__init__()
-        self.wants = re.compile(only).search
+        self.only, self.wants = only, re.compile(only).search
         self.databases = databases
         self.alone = alone
         self.scale = scale

@@ -11,7 +11,7 @@ from tests.support import tools
 from tests.support.environments import EXTRAS, Environment
 from tests.support.processes import unwind_on_signals
 
-PAGE = tools.ROOT / "docs" / "benchmarks.md"
+PAGE, README = tools.ROOT / "docs" / "benchmarks.md", tools.ROOT / "README.md"
 
 
 def parse_arguments(known):
@@ -26,15 +26,17 @@ def parse_arguments(known):
     add("names", nargs="*", metavar="scenario", help="default: all")
     add("--scale", type=float, default=1, help="multiply every size and duration by this")
     add("--rounds", type=int, help="turns that each contender takes; default: 3 for most")
-    add("--only", default="", metavar="PATTERN", help="cliffs: just the rows that match")
+    add("--only", default="", metavar="PATTERN", help="cliffs: these rows, on every database")
     add("--databases", nargs="+", choices=TITLES, default=list(TITLES), help="cliffs: just these")
     add("--alone", action="store_true", help="cliffs: leave out the last release")
-    add("--docs", action="store_true", help="also update the marked tables of docs/benchmarks.md")
+    add("--docs", action="store_true", help="also update the marked tables of the docs")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in known]:
         parser.error(f"no scenario {', '.join(unknown)}: choose from {', '.join(known)}")
     if not options.scale > 0 or (options.rounds is not None and options.rounds < 1):
         parser.error("--scale and --rounds must be above zero")
+    if options.docs and (options.only or options.alone or options.databases != list(TITLES)):
+        parser.error("--docs would replace a whole table with a part of it")
     return options
 
 
@@ -65,7 +67,7 @@ def main():
             continue
         print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
         print(f"\n{section.markdown()}\n", flush=True)
-        if options.docs and not section.write_into(PAGE):
+        if options.docs and not (section.write_into(PAGE) or section.write_into(README)):
             print(f"{PAGE.name} has no table of {name}: copy what it cites.", file=sys.stderr)
     return f"Could not measure {', '.join(broken)}." if broken else 0
 

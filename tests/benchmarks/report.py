@@ -83,9 +83,9 @@ class Section:
         if start not in text:
             return False
         before, after = text[: text.index(start)], text[text.index(end) :]
-        page.write_text(
-            f"{before}{start}\n{figures_table(figures)}\n\n{self.conditions()}\n{after}"
-        )
+        laid_out = [table(each.header, each.rows) for each in self.only(Table)]
+        body = "\n\n".join([*(laid_out or [figures_table(figures)]), self.conditions()])
+        page.write_text(f"{before}{start}\n{body}\n{after}")
         image = f"{page.stem}/{self.name}.svg"
         if f"]({image})" in text:
             (page.parent / image).write_text(chart(figures))

@@ -8,9 +8,9 @@ import pytest
 from tests.benchmarks import scenarios
 from tests.benchmarks.bench import Bench
 from tests.benchmarks.contenders import ORDERED, OURS
-from tests.benchmarks.main import PAGE
+from tests.benchmarks.main import PAGE, README
 from tests.benchmarks.report import Section, our_version
-from tests.benchmarks.results import Figures, Target
+from tests.benchmarks.results import Figures, Table, Target
 
 pytestmark = [pytest.mark.once, pytest.mark.slow]
 
@@ -68,7 +68,7 @@ def test_a_new_run_replaces_only_its_own_table_of_the_page(tmp_path):
     assert section("drain", [11.11]).write_into(page)
     assert section("drain", [1234, 900, 56789]).write_into(page)
     assert section("lateness", [1, 2, 3], [4, 5, 6]).write_into(page)
-    assert not section("release", [7]).write_into(page)
+    assert not section("metrics", [7]).write_into(page)
 
     text, rewritten = page.read_text(), re.compile(r"<!-- (drain|lateness) -->.*?<!-- end", re.S)
     assert rewritten.sub("", text) == rewritten.sub("", PAGE.read_text())
@@ -76,3 +76,14 @@ def test_a_new_run_replaces_only_its_own_table_of_the_page(tmp_path):
     assert f"django-delayqueue {our_version()}, Python" in text
     [chart] = charts.iterdir()
     assert "a <b>" in ElementTree.parse(chart).getroot().itertext()
+
+
+@pytest.mark.parametrize(("name", "original"), [("cliffs", PAGE), ("headline", README)])
+def test_a_table_that_a_scenario_lays_out_replaces_the_marked_one(tmp_path, name, original):
+    page, laid_out = tmp_path / original.name, Table(["Work", "SQLite"], [["Plain", "1 → 2"]])
+    page.write_text(original.read_text())
+
+    assert Section(name, "Title.\n\nMethod.", [laid_out], "command", {}).write_into(page)
+
+    rows = "| Work | SQLite |\n| --- | ---: |\n| Plain | 1 → 2 |"
+    assert f"<!-- {name} -->\n{rows}\n\n`command` on " in page.read_text()

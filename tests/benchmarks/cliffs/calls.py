@@ -4,6 +4,7 @@ A case prepares for `count` operations, yields, performs them, and yields again 
 """
 
 import asyncio
+import logging
 import time
 from io import StringIO
 from uuid import uuid4
@@ -29,7 +30,7 @@ def call(name, count=150):
 
 
 def measure(names, scale):
-    """The milliseconds that each operation of each case takes."""
+    """Each name, with the milliseconds that one operation of its case takes."""
     from django.db import connection
     from django.test.utils import setup_test_environment
 
@@ -37,7 +38,8 @@ def measure(names, scale):
     from tests.benchmarks.trial import empty_tables
 
     setup_test_environment()  # for the client that uses the admin
-    results = {}
+    logging.disable()  # each dead letter would be logged
+    results = []
     for name in names:
         function, count = CALLS[name]
         count = max(round(count * scale), 10)
@@ -47,8 +49,9 @@ def measure(names, scale):
             next(case)
             start = time.perf_counter()
             next(case, None)
-            results[name] = 1000 * (time.perf_counter() - start) / size
+            took = time.perf_counter() - start
             next(case, None)
+        results.append((name, 1000 * took / count))
     return results
 
 

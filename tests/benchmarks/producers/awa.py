@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import awa
 
-from tests.benchmarks.handled import note
+from tests.benchmarks.work import ahandle
 
 
 @dataclass
@@ -26,7 +26,7 @@ def with_client(function):
 async def work(client, at_once, poll_ms):
     @client.task(Numbered, queue="jobs")
     async def handle(job):
-        note(job.args.number)
+        await ahandle(job.args.number)
 
     await client.start([("jobs", at_once)], poll_interval_ms=poll_ms)
     await asyncio.Event().wait()

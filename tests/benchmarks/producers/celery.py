@@ -3,14 +3,16 @@
 from celery import Celery
 from django.conf import settings
 
-from tests.benchmarks.handled import note, spin
+from tests.benchmarks import work
+from tests.benchmarks.handled import spin
 
 app = Celery("benchmark", broker=settings.BROKER)
+app.conf.update(getattr(settings, "MORE_FOR_CELERY", {}))
 
 
 @app.task(name="handle")
 def handle(number):
-    note(number)
+    work.handle(number)
     spin(settings.LOOPS)
 
 

@@ -2,12 +2,12 @@
 
 from django.tasks import task
 
-from tests.benchmarks.handled import note
+from tests.benchmarks import work
 
 
 @task
 def handle(number):
-    note(number)
+    work.handle(number)
 
 
 def offer_each(messages):

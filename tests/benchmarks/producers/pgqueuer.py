@@ -1,4 +1,4 @@
-"""PgQueuer on asyncpg and uvloop. Run it with `install`, or a batch size to work."""
+"""PgQueuer on asyncpg and uvloop. Run it with `install`, or a batch size and a limit to work."""
 
 import json
 import os
@@ -11,21 +11,21 @@ from pgqueuer import PgQueuer
 from pgqueuer.db import AsyncpgDriver
 from pgqueuer.queries import Queries
 
-from tests.benchmarks.handled import note
+from tests.benchmarks.work import ahandle
 
 
 async def connect():
     return AsyncpgDriver(await asyncpg.connect(os.environ["DATABASE_URL"]))
 
 
-async def work(batch_size):
+async def work(batch_size, at_once=None):
     queuer = PgQueuer(await connect())
 
     @queuer.entrypoint("jobs")
     async def handle(job):
-        note(json.loads(job.payload)["number"])
+        await ahandle(json.loads(job.payload)["number"])
 
-    await queuer.run(batch_size=batch_size)
+    await queuer.run(batch_size=batch_size, max_concurrent_tasks=at_once)
 
 
 def with_queries(function):
@@ -56,4 +56,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "install":
         with_queries(Queries.install)()
     else:
-        uvloop.run(work(int(sys.argv[1])))
+        uvloop.run(work(*map(int, sys.argv[1:])))

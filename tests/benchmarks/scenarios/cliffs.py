@@ -1,24 +1,25 @@
-"""Every feature through every interface, on every database, beside version 0.2.0.
+"""Every feature through every interface, beside version 0.2.0.
 
 A cell gives 0.2.0's figure, this code's, and how that compares with its yardstick. The drains are
-those of one worker at its defaults, with an empty handler, from the first handler's start to the
-last one's, or for 1.5 s if they take longer. Their yardstick is the plain drain, unless a row names
-another. The calls are made one after another on queues with `keep`, and their yardstick is a bare
-INSERT through Django. `--scale 10` makes every backlog ten times as large.
+those of one worker at its defaults, with an empty handler, from the first handler's start until the
+last ack is stored, or for 1.5 s if they take longer. Their yardstick is the plain drain, unless a
+row names another. The calls are made one after another on queues with `keep`, and their yardstick
+is a bare INSERT through Django. Those two yardsticks are measured three times, and the rest once.
+
+All rows run on PostgreSQL, and a few on the other databases. `--only .` runs all on all, and
+`--scale 10` makes every backlog ten times as large.
 """
 
 import sys
 from collections import defaultdict
 from contextlib import ExitStack
-from functools import partial
 from statistics import median
 
 from tests import settings
 from tests.benchmarks.bench import TITLES
-from tests.benchmarks.cliffs import calls, drains
+from tests.benchmarks.cliffs import calls, drains, idle, yardsticks
 from tests.benchmarks.contenders import OURS
-from tests.benchmarks.results import Table, rounded
-from tests.benchmarks.scenarios import exactly_once, steps_jobs
+from tests.benchmarks.results import Table, Target, rounded
 
 SITE = OURS.but(
     "now",
@@ -27,91 +28,140 @@ SITE = OURS.but(
 )
 RELEASED = SITE.but("0.2.0", is_release=True)
 EXTRAS = ["mysql"]
-BARE_LARGE, BARE_EXACTLY_ONCE = "A bare loop, 20 KB", "A bare loop, exactly once"
-ABSURD = "Absurd, five steps"
-TRICKLES = {"An idle worker": 0, "A trickle of 100 a second": 100}
-YARDSTICKS = {
-    "Exactly once": BARE_EXACTLY_ONCE,
-    "Payloads of 20 KB": BARE_LARGE,
-    "Jobs of five steps": ABSURD,
+
+PLAIN = "Plain"
+UNITS = {
+    **dict.fromkeys([*drains.DRAINS, *yardsticks.ALL], "a second"),
+    **idle.UNITS,
+    **dict.fromkeys(calls.CALLS, "ms"),
 }
-NEW = {"Isolated"}
+YARDSTICKS = {
+    **dict.fromkeys(drains.DRAINS, PLAIN),
+    **dict.fromkeys(calls.CALLS, calls.BARE),
+    "Exactly once": yardsticks.BARE_EXACTLY_ONCE,
+    "Payloads of 20 KB": yardsticks.BARE_LARGE,
+    "Jobs of five steps": yardsticks.ABSURD,
+}
+# As multiples of their yardsticks: at least for a drain, and at most for a call.
+TARGETS_ON_POSTGRESQL = {
+    "One ordered group": 0.03,
+    "concurrency=1": 0.1,
+    "concurrency=4": 0.1,
+    "500 groups with a far rate": 0.1,
+    "threads=2": 0.3,
+    "At most once": 0.06,
+    "Exactly once": 0.9,
+    "LocaleMiddleware": 0.5,
+    "Payloads of 20 KB": 0.7,
+    "Jobs of five steps": 4,
+}
+TARGETS_EVERYWHERE = {
+    "500 ordered groups": 0.2,
+    "offer, with a key": 3,
+    "poll and ack": 5,
+    "poll and ack, in an ordered group": 10,
+    "cancel": 6,
+    "drop": 3,
+    "result": 3,
+}
+ON_EVERY_DATABASE = {*TARGETS_EVERYWHERE, "One ordered group", yardsticks.TASKS_DB}
 
 
-def measure_worker(bench, trial, database):
-    """What runs beside a worker, by name. Each is a function that measures it."""
-    found = {
-        name: partial(drains.drain, trial, name, bench.size(case.count))
-        for name, case in drains.DRAINS.items()
-        if not (name in NEW and trial.contender.is_release)
-    }
-    found |= {name: partial(drains.trickle, trial, rate) for name, rate in TRICKLES.items()}
-    if not trial.contender.is_release:
-        found[BARE_EXACTLY_ONCE] = partial(bare, trial, exactly_once.bare_loop, 1500, True)
-    if not trial.contender.is_release and database == "postgresql":
-        found[BARE_LARGE] = partial(bare, trial, drains.bare_drain_of_large_payloads, 4000)
-        found[ABSURD] = partial(absurd, bench)
-    return found
-
-
-def bare(trial, function, *arguments):
-    drains.DRAINS["Plain"].declare(trial)
-    return trial.call(function, *arguments)
-
-
-def absurd(bench):
-    with bench.trial(steps_jobs.ABSURD) as trial:
-        return trial.drain(500)
-
-
-def measure(bench, database, samples):
-    """Add one round's figures to `samples[name][database, is_release]`."""
-
-    def add(trial, name, value):
-        samples[name][database, trial.contender.is_release].append(value)
-        print(f"  {database}, {trial.contender}, {name}: {rounded(value)}", file=sys.stderr)
-
-    chosen = {name for name in [*drains.DRAINS, *TRICKLES, *calls.CALLS] if bench.wants(name)}
-    chosen |= {yardstick_of(name, database) for name in chosen}
-    with ExitStack() as stack:
-        contenders = [SITE] if bench.alone else [SITE, RELEASED]
-        trials = [stack.enter_context(bench.trial(each, database)) for each in contenders]
-        work = [measure_worker(bench, trial, database) for trial in trials]
-        for name in work[0]:
-            for trial, functions in zip(trials, work, strict=True):
-                if name in chosen and name in functions:
-                    add(trial, name, functions[name]())
-        for trial in trials if (names := [name for name in calls.CALLS if name in chosen]) else ():
-            trial.redeclare(calls.QUEUES, drains.TASKS)
-            for name, value in trial.call(calls.measure, names, bench.scale).items():
-                add(trial, name, value)
+def chosen_rows(bench, database):
+    chosen = set(filter(bench.wants, UNITS))
+    if database != "postgresql":
+        chosen -= yardsticks.ONLY_ON_POSTGRESQL
+        chosen &= set(UNITS) if bench.only else ON_EVERY_DATABASE
+    return chosen | {yardstick_of(name, database) for name in chosen} - {None}
 
 
 def yardstick_of(name, database):
-    if name in calls.CALLS:
-        return calls.BARE
-    if name in YARDSTICKS and (database == "postgresql" or name == "Exactly once"):
-        return YARDSTICKS[name]
-    return "Plain" if name in drains.DRAINS else None
+    found = YARDSTICKS.get(name)
+    return PLAIN if found in yardsticks.ONLY_ON_POSTGRESQL and database != "postgresql" else found
 
 
-def cell(samples, name, database):
-    before, now = (samples[name][database, is_release] for is_release in (True, False))
-    text = " → ".join(rounded(median(values)) for values in (before, now) if values)
-    if (yardstick := yardstick_of(name, database)) in (None, name):
-        return text
-    ratio = median(now) / median(samples[yardstick][database, False])
-    return f"{text} ({ratio:.1%})" if yardstick == "Plain" else f"{text} ({ratio:.2f} times)"
+def thrice(yardstick, names):
+    """Put a yardstick before, among and after the others, since the machine's speed drifts."""
+    if yardstick not in names:
+        return names
+    others = [name for name in names if name != yardstick]
+    half = len(others) // 2
+    return [yardstick, *others[:half], yardstick, *others[half:], yardstick]
+
+
+def measure(bench, database):
+    """Yield one round's figures, each after its row's name and whether it is the release's."""
+    chosen = chosen_rows(bench, database)
+
+    def among(names):
+        return [name for name in names if name in chosen]
+
+    with ExitStack() as stack:
+        contenders = [SITE] if bench.alone else [SITE, RELEASED]
+        trials = [stack.enter_context(bench.trial(each, database)) for each in contenders]
+        for name in thrice(PLAIN, among(drains.DRAINS)):
+            case = drains.DRAINS[name]
+            for trial in trials[: 1 if case.is_new else None]:
+                rate = drains.drain(trial, name, bench.size(case.count))
+                yield name, trial.contender.is_release, rate
+            if (yardstick := yardstick_of(name, database)) in yardsticks.ALL:
+                chosen.remove(yardstick)
+                yield yardstick, False, yardsticks.ALL[yardstick](bench, trials[0], database)
+        for name in among(yardsticks.ALL):
+            yield name, False, yardsticks.ALL[name](bench, trials[0], database)
+        for trial in trials:
+            found = list(idle.measure(trial).items()) if among(idle.UNITS) else []
+            if names := thrice(calls.BARE, among(calls.CALLS)):
+                trial.redeclare(calls.QUEUES, drains.TASKS)
+                found += trial.call(calls.measure, names, bench.scale)
+            yield from ((name, trial.contender.is_release, value) for name, value in found)
+
+
+class Samples:
+    def __init__(self):
+        self.values = defaultdict(list)
+        """By row, database, and whether they are the release's."""
+
+    def add(self, database, name, is_release, value):
+        self.values[name, database, is_release].append(value)
+        code = RELEASED if is_release else SITE
+        print(f"  {database}, {code}, {name}: {rounded(value)}", file=sys.stderr)
+
+    def figure(self, name, database, is_release=False):
+        values = self.values.get((name, database, is_release))
+        return values and median(values)
+
+    def ratio(self, name, database):
+        return self.figure(name, database) / self.figure(yardstick_of(name, database), database)
+
+    def cell(self, name, database):
+        both = self.figure(name, database, is_release=True), self.figure(name, database)
+        text = " → ".join(rounded(each) for each in both if each is not None)
+        if not text or (yardstick := yardstick_of(name, database)) in (None, name):
+            return text
+        ratio = self.ratio(name, database)
+        return f"{text} ({ratio:.1%})" if yardstick == PLAIN else f"{text} ({rounded(ratio)} times)"
+
+    def targets(self, database):
+        wanted = TARGETS_EVERYWHERE | (TARGETS_ON_POSTGRESQL if database == "postgresql" else {})
+        for name, bound in wanted.items():
+            if self.figure(name, database):
+                what = f"{name}, on {TITLES[database]}, beside: {yardstick_of(name, database)}"
+                limit = {"at_most" if name in calls.CALLS else "at_least": bound}
+                yield Target(what, self.ratio(name, database), **limit)
 
 
 def run(bench):
-    samples = defaultdict(lambda: defaultdict(list))
+    samples = Samples()
     for database in bench.databases:
         for _ in range(bench.rounds or 1):
-            measure(bench, database, samples)
-    units = dict.fromkeys(calls.CALLS, "ms") | dict.fromkeys(TRICKLES, "processor's ms a second")
+            for found in measure(bench, database):
+                samples.add(database, *found)
     rows = [
-        [name, units.get(name, "a second"), *(cell(samples, name, db) for db in bench.databases)]
-        for name in list(samples)
+        [name, unit, *(samples.cell(name, database) for database in bench.databases)]
+        for name, unit in UNITS.items()
     ]
-    yield Table(["Work", "Unit", *(TITLES[database] for database in bench.databases)], rows)
+    header = ["Work", "Unit", *(TITLES[database] for database in bench.databases)]
+    yield Table(header, [row for row in rows if any(row[2:])])
+    for database in bench.databases:
+        yield from samples.targets(database)

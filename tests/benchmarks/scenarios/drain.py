@@ -24,16 +24,13 @@ KEEPING = OURS.but("with keep", queues=jobs_queue("keep=3600"))
 PEERS = [FAST_PGQUEUER, FAST_AWA, FAST_DJANGO_Q, FAST_PROCRASTINATE, FAST_DJ_QUEUE, FAST_OX]
 
 
-def drain_rates(bench, contenders, database="postgresql", title="Drain"):
+def run(bench):
     def measure(contender):
-        with bench.trial(contender, database) as trial:
+        with bench.trial(contender) as trial:
             return trial.drain(bench.size(contender.backlog))
 
-    return Figures(title, "messages/s", bench.interleave(measure, contenders))
-
-
-def run(bench):
-    yield (rates := drain_rates(bench, [KEEPING, OURS, *PEERS, TASKS_DB]))
+    samples = bench.interleave(measure, [KEEPING, OURS, *PEERS, TASKS_DB])
+    yield (rates := Figures("Drain", "messages/s", samples))
     yield Target("Times PgQueuer", rates.ratio(OURS, FAST_PGQUEUER), at_least=5)
     yield Target("Times PgQueuer, with keep", rates.ratio(KEEPING, FAST_PGQUEUER), at_least=2)
     yield Target("Times django-tasks-db", rates.ratio(OURS, TASKS_DB), at_least=10)
