@@ -9,6 +9,7 @@ from django_delayqueue.db.store import Store
 from django_delayqueue.groups import line
 from django_delayqueue.models import DelayedMessage
 from django_delayqueue.status.counting import count_live
+from tests.support.reading import analyse, reading, start_afresh
 from tests.testapp.models import OwnMessage
 
 
@@ -51,62 +52,31 @@ def test_a_date_from_another_program_is_refused_and_not_stored_as_text():
         )
 
 
-def rows_read(database, action):
-    """How many rows the database reads for `action`, by its own count."""
-    if database == "sqlite":
-        steps = []
-        connection.connection.set_progress_handler(lambda: steps.append(1), 10)
-        action()
-        connection.connection.set_progress_handler(None, 0)
-        return len(steps)
-    counters = {
-        "postgresql": "SELECT 0, pg_stat_get_xact_tuples_returned(oid) FROM pg_class "
-        "WHERE relname LIKE 'delayed%' OR relname LIKE 'django_delayqueue%'"
-    }.get(database, "SHOW SESSION STATUS LIKE 'Handler_read%'")
-
-    def total():
-        with connection.cursor() as cursor:
-            cursor.execute(counters)
-            return sum(int(value) for _, value in cursor.fetchall())
-
-    before = total()
-    action()
-    return total() - before
-
-
 @pytest.fixture
-def _new_table(db, database):
-    """Or the plans would depend on what earlier tests and autovacuum have left in it."""
-    if database == "postgresql":
-        with connection.cursor() as cursor:
-            cursor.execute("TRUNCATE delayed_queue")
+def _new_table(db):
+    start_afresh(DelayedMessage)
 
 
 @pytest.mark.usefixtures("_new_table")
 @pytest.mark.parametrize("statistics", ["of an empty table", "fresh"])
-def test_a_claim_and_its_ack_read_a_handful_of_rows(database, statistics):
-    def analyze():
-        if database in ("postgresql", "sqlite"):  # InnoDB would commit, and is told which index
-            with connection.cursor() as cursor:
-                cursor.execute("ANALYZE delayed_queue")
-
+def test_a_claim_and_its_ack_read_a_handful_of_rows(statistics):
     # A name of its own, or the claim would step over the dead rows of earlier tests.
     queue = Queue(f"jobs, with statistics {statistics}", keep=None)
     queue.offer(0, key="only")
-    analyze()
+    analyse(DelayedMessage)
     queue.offer_batch(Offer(n, priority=n % 3, delay=3600 * (n % 3 > 0)) for n in range(15_000))
     if statistics == "fresh":
-        analyze()
+        analyse(DelayedMessage)
     acked = []
 
-    read = rows_read(database, lambda: acked.append(queue.ack(queue.poll_many(10))))
+    read = reading(lambda: acked.append(queue.ack(queue.poll_many(10))))
 
     assert acked == [10]
-    assert 10 <= read < 1000
+    assert 10 <= read.rows < 1000, repr(read)
 
 
 @pytest.mark.usefixtures("_new_table")
-def test_the_ends_of_a_long_line_are_read_without_the_rest(database):
+def test_the_ends_of_a_long_line_are_read_without_the_rest():
     queue = Queue("lines", groups=Groups(ordered=True))
     queue.offer_batch(Offer(n, group=name) for n in range(1500) for name in ("alike", "mixed"))
     queue.offer_batch(Offer(n, group="mixed", key=str(n)) for n in range(1500))
@@ -117,27 +87,23 @@ def test_the_ends_of_a_long_line_are_read_without_the_rest(database):
         found.extend([line.read(store, groups, 1), line.read(store, groups, 10)])
         found.append(line.read_ranges(store, groups, ranges, 1, from_back=True))
 
-    assert rows_read(database, read) < 1000
+    assert reading(read).rows < 1000
     sizes = [[len(lines.get(group, ())) for group in groups] for lines in found]
     assert sizes == [[1, 1, 0], [10, 10, 0], [1, 2, 0]]
 
 
 @pytest.mark.usefixtures("_new_table")
-def test_a_capped_count_reads_no_more_than_its_cap_needs(database):
+def test_a_capped_count_reads_no_more_than_its_cap_needs():
     queue = Queue("counted")
     queue.offer_batch(Offer(n, priority=n % 2, delay=3600 * (n % 3)) for n in range(15_000))
     queue.messages.filter(scheduledAt__gt=clock.after(3_600_000)).update(scheduledAt=None)
-    if database in ("postgresql", "sqlite"):
-        with connection.cursor() as cursor:
-            cursor.execute("ANALYZE delayed_queue")
+    analyse(DelayedMessage)
     tallies = []
 
-    read = rows_read(
-        database, lambda: tallies.append(count_live(Store.of(queue), clock.now_ms(), 10))
-    )
+    read = reading(lambda: tallies.append(count_live(Store.of(queue), clock.now_ms(), 10)))
 
     assert [str(tallies[0].counts[state]) for state in ("due", "scheduled", "held")] == ["10+"] * 3
-    assert read < 1000
+    assert read.rows < 1000, repr(read)
 
 
 @pytest.mark.only_on("postgresql")

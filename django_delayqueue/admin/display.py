@@ -34,7 +34,7 @@ STATES = {
     "blocked": _("blocked"),
     "held": _("held"),
 }
-_SHORT_UNITS = ((86400, _("%d d")), (3600, _("%d h")), (60, _("%d min")), (1, _("%d s")))
+_SHORT_UNITS = ((86400, _("%s d")), (3600, _("%s h")), (60, _("%s min")), (1, _("%s s")))
 _UNITS = (
     (365 * 86400, ngettext_lazy("%d year", "%d years")),
     (86400, ngettext_lazy("%d day", "%d days")),
@@ -76,8 +76,11 @@ def short_span(seconds: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    """A length of time that may be only milliseconds."""
-    return gettext("%d ms") % round(seconds * 1000) if seconds < 2 else span(seconds)
+    """A length of time that may be only milliseconds, to within a twentieth: "2.5 h"."""
+    if seconds < 1:
+        return gettext("%d ms") % round(seconds * 1000)
+    size, unit = next(each for each in _SHORT_UNITS if seconds >= each[0])
+    return str(unit % rate(seconds / size))
 
 
 def relative(moment: datetime) -> str:

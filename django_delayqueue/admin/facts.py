@@ -202,7 +202,7 @@ def _obstacles(row: AbstractDelayedMessage) -> Iterator[str]:
         yield gettext("It expires before it can run.")
     if QueueState.objects.using(using).filter(name=row.queue_name, paused=True).exists():
         yield gettext("Its queue is paused.")
-    served = WorkerRecord.objects.using(using).alive().values_list("kinds", flat=True)
+    served = WorkerRecord.objects.using(using).serving().values_list("kinds", flat=True)
     is_taken_care_of = state == "running" or any(row.pKind in kinds for kinds in served)
     if not (is_taken_care_of or inventory.is_polled(row.pKind, using)):
         yield gettext("No live worker serves its queue.")

@@ -91,7 +91,7 @@ def _of_queues() -> Iterator[tuple[QuerySet[Any], str]]:
 def _in_use(using: str) -> set[str]:
     """The queues that are declared, or have messages or a worker on record."""
     kinds = set(registry.kinds)
-    for served in WorkerRecord.objects.using(using).values_list("kinds", flat=True):
+    for served in WorkerRecord.objects.using(using).on_record().values_list("kinds", flat=True):
         kinds.update(served)
     for model, database in message_tables():
         if database == using:

@@ -1,5 +1,7 @@
 from django.db import migrations, models
 
+import django_delayqueue.models.fields
+
 
 class Migration(migrations.Migration):
     dependencies = [("django_delayqueue", "0019_remember_campaigns")]
@@ -12,7 +14,25 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="workerrecord",
-            name="isOld",
-            field=models.BooleanField(blank=True, null=True, verbose_name="handing over"),
+            name="phase",
+            field=models.CharField(
+                blank=True,
+                choices=[
+                    ("handing over", "handing over"),
+                    ("stopping", "stopping"),
+                    ("stopped", "stopped"),
+                ],
+                max_length=16,
+                null=True,
+                verbose_name="phase",
+            ),
+        ),
+        migrations.AddField(
+            model_name="workerrecord",
+            name="samplingSince",
+            field=django_delayqueue.models.fields.EpochField(blank=True, null=True),
+        ),
+        migrations.AddField(
+            model_name="queuemetric", name="peak", field=models.BigIntegerField(null=True)
         ),
     ]

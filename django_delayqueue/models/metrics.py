@@ -1,5 +1,6 @@
 """What workers have counted, and what the pipeline's statistics and forecasts have found."""
 
+from collections import Counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from django.db import models
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from django_stubs_ext import StrOrPromise
 
 MINUTE, HOUR, ALL_TIME = 60, 3600, 0
+MOST_COUNTED = 1_000_000
+"""Where a sample of the backlog stops counting, for each priority of each kind."""
 
 
 class QueueMetric(models.Model):
@@ -38,6 +41,8 @@ class QueueMetric(models.Model):
     backlog = models.BigIntegerField(null=True)
     """The period's last sample of how many messages were waiting to run."""
     sampledAt = EpochField(null=True)
+    peak = models.BigIntegerField(null=True)
+    """The highest of its samples. 0.2.0 did not store it."""
 
     objects = PrimaryQuerySet.as_manager()
 
@@ -64,13 +69,22 @@ class QueueMetric(models.Model):
             setattr(self, name, getattr(total, name))
         self.lateness, self.runTime = _dump(total.lateness), _dump(total.run_time)
 
+    def note_backlog(self, backlog: int, now: int) -> None:
+        self.peak = max(backlog, self.peak or self.backlog or 0)
+        self.backlog, self.sampledAt = backlog, now
+
 
 def _load(stored: dict[str, Any] | None) -> Histogram:
-    return Histogram(tuple(stored["counts"]), stored["seconds"]) if stored else Histogram()
+    if not stored:
+        return Histogram()
+    fine = Counter(dict(stored.get("fine", ())))
+    return Histogram(tuple(stored["counts"]), stored["seconds"], fine)
 
 
 def _dump(histogram: Histogram) -> dict[str, object] | None:
-    return {"counts": histogram.counts, "seconds": histogram.seconds} if histogram else None
+    fine = sorted(histogram.fine.items())
+    stored = {"counts": histogram.counts, "seconds": histogram.seconds, "fine": fine}
+    return stored if histogram else None
 
 
 def _count(label: "StrOrPromise") -> "models.BigIntegerField[int, int]":

@@ -102,12 +102,25 @@ SILENCE_MS = 3 * HEARTBEAT_SECONDS * 1000
 
 
 class WorkerQuerySet(PrimaryQuerySet["WorkerRecord"]):
+    def on_record(self) -> Self:
+        """Those that have not signed off: they are alive, or have gone silent."""
+        return self.exclude(phase=WorkerRecord.Phase.STOPPED)
+
     def alive(self) -> Self:
-        return self.filter(heartbeatAt__gte=clock.now_ms() - SILENCE_MS)
+        return self.on_record().filter(heartbeatAt__gte=clock.now_ms() - SILENCE_MS)
+
+    def serving(self) -> Self:
+        """The live ones that have not been told to stop. One that hands over has a successor."""
+        return self.alive().exclude(phase=WorkerRecord.Phase.STOPPING)
 
 
 class WorkerRecord(models.Model):
     """A worker's heartbeat. It is for people, probes and schedules: no lease depends on it."""
+
+    class Phase(models.TextChoices):
+        HANDING_OVER = "handing over", _("handing over")
+        STOPPING = "stopping", _("stopping")
+        STOPPED = "stopped", _("stopped")
 
     name = ExactCharField(_("name"), max_length=validation.MAX_OWNER_LENGTH, primary_key=True)
     """What the worker writes to `lockOwner`."""
@@ -120,8 +133,10 @@ class WorkerRecord(models.Model):
     """Why work does not move, for each kind whose claims, acks or renewals keep failing."""
     isolated = models.IntegerField(_("isolated processes"), null=True, blank=True)
     """How many it has, if it serves an isolated queue. They have no records of their own."""
-    isOld = models.BooleanField(_("handing over"), null=True, blank=True)
-    """Whether it has stopped claiming, and is only finishing its handlers."""
+    phase = models.CharField(_("phase"), max_length=16, choices=Phase, null=True, blank=True)
+    """How far it is in leaving. Null while it claims messages."""
+    samplingSince = EpochField(null=True, blank=True)
+    """Since when it has sampled its queues' backlogs without a break. Null if METRICS is off."""
     startedAt = EpochField(_("started"))
     heartbeatAt = EpochField(_("last heartbeat"))
 

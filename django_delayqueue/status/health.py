@@ -27,7 +27,7 @@ def _celerys_queues(local: bool) -> set[str]:
     """Those that its live workers consume. If there are none, its default queue needs one."""
     if (using := conf.celery_database()) is None:
         return set()
-    workers = WorkerRecord.objects.db_manager(using or None).alive()
+    workers = WorkerRecord.objects.db_manager(using or None).serving()
     workers = workers.filter(host=socket.gethostname()) if local else workers
     names = {queue_name_of(kind) for worker in workers for kind in worker.kinds if is_celery(kind)}
     return names or {getattr(settings, "CELERY_TASK_DEFAULT_QUEUE", "celery")}
@@ -61,8 +61,8 @@ def problems(asked: Collection[str], *, max_age: float, local: bool) -> dict[str
 
 def _worker_problems(name: str, local: bool) -> Iterator[str]:
     databases = [home.using for home in inventory.homes(name)]
-    alive = [worker for using in databases for worker in WorkerRecord.objects.using(using).alive()]
-    serving = [worker for worker in alive if name in worker.queues]
+    records = [WorkerRecord.objects.using(using).serving() for using in databases]
+    serving = [worker for each in records for worker in each if name in worker.queues]
     counting = [worker for worker in serving if not local or worker.host == socket.gethostname()]
     # With `local` the question is about this host's worker, whoever else takes the messages.
     if not counting and (local or not _is_polled(name)):

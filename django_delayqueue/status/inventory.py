@@ -56,6 +56,10 @@ class Whereabouts:
         has_handler = any(store.queue.handlers for store in self.stores.values())
         return self.declared and not (has_handler or self.once_served or self.is_celerys)
 
+    @property
+    def needs_a_worker(self) -> bool:
+        return bool(self.declared or self.once_served) and not self.is_polled
+
     def lacks_a_worker(self, store: Store) -> bool:
         """Whether messages in this store would wait for a worker that is not there."""
         if not is_in_declared_table(store):
@@ -80,7 +84,7 @@ def is_in_declared_table(store: Store) -> bool:
 
 def is_polled(kind: str, using: str) -> bool:
     """Whether a kind is declared without a handler, and no worker with other code has had one."""
-    served = WorkerRecord.objects.using(using).values_list("kinds", flat=True)
+    served = WorkerRecord.objects.using(using).on_record().values_list("kinds", flat=True)
     return _has_no_handler(kind) and not any(kind in kinds for kinds in served)
 
 
@@ -136,13 +140,13 @@ def find_queues() -> dict[str, Whereabouts]:
 
 def _add_workers(found: defaultdict[str, Whereabouts], using: str) -> None:
     records = WorkerRecord.objects.using(using)
-    for worker in records.alive():
+    for worker in records.serving():
         for kind in worker.kinds:
             where = found[queue_name_of(kind)]
             where.workers.setdefault((kind, using), set()).add(worker.name)
             if why := (worker.stalls or {}).get(kind):
                 where.stalls[worker.name] = why
-    for kinds in records.values_list("kinds", flat=True):
+    for kinds in records.on_record().values_list("kinds", flat=True):
         for kind in kinds:
             if queue_name_of(kind) in found:
                 found[queue_name_of(kind)].once_served.add((kind, using))

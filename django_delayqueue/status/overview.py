@@ -168,6 +168,7 @@ class Finding(IntEnum):
     STOPPED_GROUPS = auto()
     UNDECLARED = auto()
     """It has messages, and neither this code nor any worker's knows it. They may be leftovers."""
+    DEAD_LETTERS = auto()
     PAUSED = auto()
     CATCHING_UP = auto()
     POLLED = auto()
@@ -212,15 +213,15 @@ class Condition:
             Finding.POLLED: self._is_polled,
         }
         found = [finding for finding, applies in holds.items() if applies]
-        return sorted([*found, *self._pace]) or [Finding.KEEPING_UP]
+        found = [*found, *self._pace] or [Finding.KEEPING_UP]
+        return sorted([*found, Finding.DEAD_LETTERS] if self.has_dead else found)
 
     @property
-    def rank(self) -> tuple[Finding, bool | timedelta, str]:
-        """Sorts the worst first. Healthy queues go by name, so a refresh does not shuffle them."""
+    def rank(self) -> tuple[Finding, timedelta, str]:
+        """Sorts the worst first. The mild cases go by name, so a refresh does not shuffle them."""
         worst = self.findings[0]
-        if worst >= Finding.POLLED:
-            return Finding.POLLED, not self.has_dead, self.name
-        return worst, -self.waited, self.name
+        is_mild = worst is Finding.DEAD_LETTERS or worst >= Finding.POLLED
+        return min(worst, Finding.POLLED), timedelta() if is_mild else -self.waited, self.name
 
     @property
     def _is_polled(self) -> bool:

@@ -12,13 +12,10 @@ from typing import Protocol
 
 from django.db import Error
 
-from ..core import clock
+from ..core import clock, conf
 from ..db.store import Store
 from ..lifecycle import exits
-from ..models import (
-    WorkerRecord,
-)
-from ..models.state import HEARTBEAT_SECONDS
+from ..models.state import HEARTBEAT_SECONDS, SILENCE_MS, WorkerQuerySet, WorkerRecord
 from .deadlines import Deadlines
 from .isolation.pool import ProcessPool
 from .log import ErrorBackoff
@@ -31,7 +28,9 @@ FORGET_AFTER = 30.0
 # A thread that has not come round for this many seconds is stuck.
 ALIVE_WITHIN = 10.0
 # The record of a worker that has been silent this long is deleted.
-FORGET_WORKERS_MS = 3_600_000
+FORGET_SILENT_MS = 3_600_000
+# This many records of stopped workers stay for a day. They tell when backlogs were being sampled.
+STOPPED_KEPT, FORGET_STOPPED_MS = 100, 25 * 3_600_000
 
 
 class Heartbeat:
@@ -42,6 +41,8 @@ class Heartbeat:
         self.name = f"{self._host}:{os.getpid()}:{secrets.token_hex(3)}"
         self._started_at: int | None = None
         self._stores = stores
+        self._unbroken: dict[str, tuple[int, int]] = {}
+        """By database, the first and the last of its heartbeats since the last silence."""
         self._kinds: dict[str, list[str]] = {}
         for store in stores:
             kinds = self._kinds.setdefault(store.using, [])
@@ -54,8 +55,11 @@ class Heartbeat:
         for alias, kinds in self._kinds.items():
             records = WorkerRecord.objects.using(alias)
             stalled = {kind: why for kind, why in (stalls or {}).items() if kind in kinds} or None
+            since, last = self._unbroken.get(alias, (now, now))
+            since = since if now - last <= SILENCE_MS else now
+            facts["samplingSince"] = since if conf.options().METRICS else None
             if not records.filter(name=self.name).update(heartbeatAt=now, stalls=stalled, **facts):
-                records.filter(heartbeatAt__lt=now - FORGET_WORKERS_MS).delete()
+                _forget_others(records, now)
                 records.create(
                     name=self.name,
                     host=self._host,
@@ -67,6 +71,7 @@ class Heartbeat:
                     stalls=stalled,
                     **facts,
                 )
+            self._unbroken[alias] = since, now
         return HEARTBEAT_SECONDS
 
     def _schedules(self, alias: str) -> dict[str, dict[str, str]]:
@@ -79,7 +84,17 @@ class Heartbeat:
     def close(self) -> None:
         for alias in self._kinds:
             with suppress(Error):  # it will be seen to have gone silent
-                WorkerRecord.objects.using(alias).filter(name=self.name).delete()
+                WorkerRecord.objects.using(alias).filter(name=self.name).update(
+                    phase=WorkerRecord.Phase.STOPPED, heartbeatAt=clock.now_ms(), stalls=None
+                )
+
+
+def _forget_others(records: WorkerQuerySet, now: int) -> None:
+    stopped = records.filter(phase=WorkerRecord.Phase.STOPPED).order_by("-heartbeatAt")
+    too_many = stopped.values_list("heartbeatAt", flat=True)[STOPPED_KEPT : STOPPED_KEPT + 1]
+    until = max([now - FORGET_STOPPED_MS, *map(clock.to_ms, too_many)])
+    silent = records.on_record().filter(heartbeatAt__lt=now - FORGET_SILENT_MS)
+    (silent | records.filter(heartbeatAt__lte=until)).delete()
 
 
 class Loop(Protocol):

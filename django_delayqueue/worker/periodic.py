@@ -3,6 +3,8 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from .connections import ThreadConnections
 from .deadlines import Deadlines
@@ -47,7 +49,9 @@ class PeriodicRunner:
         self._deadlines = deadlines
         self._due = dict.fromkeys(tasks, 0.0)
         self._backoffs = {name: ErrorBackoff(name) for name in tasks}
-        self._closing = threading.Event()
+        self._is_closing = False
+        self._asked = SimpleQueue[str | None]()
+        """The tasks to run ahead of their time. None only wakes the thread."""
         self._finishes = False
         self._thread = threading.Thread(target=self._run, name="delayqueue-periodic", daemon=True)
 
@@ -57,10 +61,15 @@ class PeriodicRunner:
             self._do(name)
         self._thread.start()
 
+    def hurry(self, name: str) -> None:
+        """Have a task run next, whenever it is due."""
+        self._asked.put(name)
+
     def close(self, *, finish: Callable[[], bool]) -> None:
         """End the thread. For as long as `finish` says so, it first does the tasks that are due."""
         self._finishes = finish()
-        self._closing.set()
+        self._is_closing = True
+        self._asked.put(None)
         while self._thread.is_alive() and finish():
             self._thread.join(0.1)
         if self._thread.is_alive():
@@ -70,10 +79,11 @@ class PeriodicRunner:
         connections = ThreadConnections(self._deadlines)
         while True:
             name = min(self._due, key=self._due.__getitem__)
-            is_closing = self._closing.wait(self._due[name] - time.monotonic())
+            with suppress(Empty):
+                name = self._asked.get(timeout=max(self._due[name] - time.monotonic(), 0)) or name
             with connections.in_use:
                 connections.after_queries()  # a connection may have gone stale during the wait
-                if is_closing:
+                if self._is_closing:
                     break
                 self._do(name)
                 connections.after_queries()

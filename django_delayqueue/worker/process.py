@@ -12,6 +12,7 @@ from ..core import conf
 from ..db.store import Store
 from ..db.timekeeper import Timekeeper
 from ..lifecycle import announce
+from ..models import WorkerRecord
 from . import housekeeping, schedules
 from .completer import Announcer, Completer
 from .connections import ThreadConnections
@@ -41,6 +42,7 @@ LAST_CLAIM = 0.5
 TICK = 0.1
 # A burst gives up once each isolated process has failed to start this many times.
 BURST_FAILED_STARTS = 3
+HEARTBEAT = "send a heartbeat"
 
 
 class Worker:
@@ -134,6 +136,7 @@ class Worker:
         if self._exit is None and self._is_old.acquire(blocking=False):
             logger.log(level, "Worker %s will be replaced: %s.", self._heartbeat.name, reason)
             self._replace()
+            self._periodic.hurry(HEARTBEAT)
             self._isolated.run_down()
 
     def wait_for_room(self, older_processes: int) -> None:
@@ -313,7 +316,7 @@ class Worker:
     def _periodic_tasks(self, stores: list[Store]) -> dict[str, PeriodicTask]:
         cron = schedules.tasks(stores, burst=self.options.burst) if self.options.cron else {}
         return {
-            "send a heartbeat": self._beat,
+            HEARTBEAT: self._beat,
             "log repeated failures": announce.log_counts,
             **self._metrics.tasks(),
             **housekeeping.tasks(stores, self._pollers),
@@ -331,8 +334,13 @@ class Worker:
         return self._heartbeat.beat(
             self._stalls(),
             isolated=isolated if self._has_isolated else None,
-            isOld=self._is_old.locked(),
+            phase=self._phase(),
         )
+
+    def _phase(self) -> WorkerRecord.Phase | None:
+        if self._exit in (ExitStatus.DONE, ExitStatus.UNFINISHED):
+            return WorkerRecord.Phase.STOPPING
+        return WorkerRecord.Phase.HANDING_OVER if self._is_old.locked() else None
 
     def _stalls(self) -> dict[str, str]:
         if not self._older_processes:
@@ -366,6 +374,7 @@ class Worker:
         """Give back, wait, interrupt and abandon, in that order. Return whether all was stored."""
         if self._exit is not ExitStatus.DONE or not self._is_quiet():
             logger.info("Worker %s is stopping.", self._heartbeat.name)
+            self._periodic.hurry(HEARTBEAT)
         self._completer.lanes.close()
         for pool in (*self._pools, self._isolated):
             self._completer.give_back(pool.take_back())

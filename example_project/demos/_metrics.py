@@ -7,7 +7,9 @@ from collections import Counter, defaultdict
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
+from django_delayqueue.core import registry
 from django_delayqueue.core.activity import Activity, Histogram
+from django_delayqueue.models import WorkerRecord
 from django_delayqueue.models.metrics import HOUR, MINUTE, QueueMetric
 
 
@@ -24,13 +26,26 @@ def are_stored_since(time):
 
 
 def store(attempts):
+    sign_off(datetime.now(UTC) - timedelta(days=1))
     by_queue = defaultdict(list)
     for attempt in attempts:
         by_queue[attempt.queue].append(attempt)
     for queue, of_queue in by_queue.items():
-        QueueMetric.objects.bulk_create(
-            [*rows(queue, of_queue, MINUTE), *rows(queue, of_queue, HOUR)]
-        )
+        minutes, hours = list(rows(queue, of_queue, MINUTE)), list(rows(queue, of_queue, HOUR))
+        for hour in hours:
+            ends_at = hour.startsAt + timedelta(hours=1)
+            within = [each.peak for each in minutes if hour.startsAt <= each.startsAt < ends_at]
+            hour.peak = max(within)
+        QueueMetric.objects.bulk_create([*minutes, *hours])
+
+
+def sign_off(since):
+    """Leave the record of the day's worker, or the charts would show its idle times as gaps."""
+    kinds = [queue.kind for queue in registry.served() if queue.handlers]
+    times = {"startedAt": since, "samplingSince": since, "heartbeatAt": datetime.now(UTC)}
+    WorkerRecord.objects.update_or_create(
+        name="made-up", defaults={"pid": 1, "kinds": kinds, "phase": "stopped", **times}
+    )
 
 
 def rows(queue, attempts, period):
@@ -46,7 +61,8 @@ def rows(queue, attempts, period):
         backlog += growth
         if backlog or ran[step]:
             starts_at = datetime.fromtimestamp(step * period, UTC)
-            row = QueueMetric(queue=queue, period=period, startsAt=starts_at, backlog=backlog)
+            row = QueueMetric(queue=queue, period=period, startsAt=starts_at)
+            row.backlog = row.peak = backlog
             row.add(activity(ran[step], growth))
             yield row
 

@@ -35,7 +35,7 @@ def test_the_forecast_is_shown_with_its_age(boss, staff, queue, clock):
 
     page = text(staff("view_queuestate").get(OVERVIEW))
     assert "jobs 3,604 60 on Sat " in page
-    assert ":00, to start within 1 minute 15 minutes with 4 threads By its history" in page
+    assert ":00, to start within 1 min 15 min with 4 threads By its history" in page
     assert "4 messages were waiting or running already" in page
     assert "<b>mail 7 unknown unknown It has no run times, because it keeps no successes" in page
     assert "out of date" not in page
@@ -80,8 +80,8 @@ def test_it_respects_a_queues_options_and_says_so(boss):
     store(make("async", {1: 1000}), make("limited", {1: 1000}))
 
     page = text(boss.get(OVERVIEW))
-    assert "4 seconds with 200 coroutines" in page
-    assert "9 minutes with 4 threads" in page
+    assert "4 s with 200 coroutines" in page
+    assert "9 min with 4 threads" in page
     for remark in ("It was paused", "rate limit makes it late", "than 2.", "of its groups"):
         assert page.count(remark) == 1
 

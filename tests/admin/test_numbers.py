@@ -56,6 +56,10 @@ def listed(client, url):
         return len(page.context["workers"])
     if "/groups/" in url:
         return len(page.context["stopped"]["rows"])
+    if "/errors/" in url:
+        in_archive = [group.count for group, _ in page.context["groups"]]
+        others = [part.count for _, each in page.context["in_queued_models"] for part in each.parts]
+        return sum(count.value for count in in_archive + others)
     return page.context["cl"].result_count
 
 

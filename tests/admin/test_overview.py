@@ -23,8 +23,8 @@ from tests.testapp.models import OwnMessage
 def count(name, ago, backlog, period=MINUTE, **activity):
     """Store what workers counted so many periods ago."""
     start = (queue_clock.now_ms() // (period * 1000) - ago) * period * 1000
-    row = QueueMetric(period=period, startsAt=start, queue=name, backlog=backlog)
-    row.sampledAt = start + period * 1000
+    row = QueueMetric(period=period, startsAt=start, queue=name)
+    row.note_backlog(backlog, start + period * 1000)
     row.add(Activity(**activity))
     row.save()
 
@@ -45,7 +45,7 @@ def conditions(page):
     return [
         (row["queue"].name, re.sub("<.*?>", "", "; ".join(remarks)).strip())
         for row in page.context["rows"]
-        for remarks in [[f"{each.badge} {each.brief}".strip() for each in row["remarks"]]]
+        for remarks in [[f"{each.badge} {each.brief}".strip() for each, _ in row["remarks"]]]
     ]
 
 
@@ -90,11 +90,11 @@ WORST_FIRST = [
     ("failing", "failing 8 of 20 attempts"),
     ("stuck", "behind nothing goes out"),
     ("unmeasured", "behind"),
-    ("stopped", "stopped groups"),
+    ("stopped", "1 stopped group; 1 dead letter"),
     ("leftovers", "no worker not declared"),
+    ("with a dead letter", "1 dead letter; keeping up"),
     ("paused", "paused"),
-    ("catching up", "catching up drains in 10 min"),
-    ("with a dead letter", "keeping up"),
+    ("catching up", "catching up drains in about 10 min"),
     ("a blip", "keeping up"),
     ("a few failures", "keeping up"),
     ("by people", "polled"),
@@ -108,12 +108,12 @@ WORST_FIRST = [
 def test_the_worst_queues_come_first_across_pages(boss, monkeypatch):
     page = boss.get(OVERVIEW)
     assert conditions(page) == WORST_FIRST
-    assert "11 queues need attention." in text(page)
-    assert "growing falling behind +30 a minute Backlog, at most 300 80 50 0 60 s 1 0" in text(page)
+    assert "12 queues need attention." in text(page)
+    assert "growing falling behind +30 a minute Backlog, peak 300 80 50 0 60 s 1 0" in text(page)
     monkeypatch.setattr(overview, "QUEUES_PER_PAGE", 7)
     pages = [boss.get(OVERVIEW, {"p": number}) for number in (1, 2, 3)]
     assert [row for page in pages for row in conditions(page)] == WORST_FIRST
-    assert "11 queues need attention." in text(pages[2])
+    assert "12 queues need attention." in text(pages[2])
 
 
 @pytest.mark.usefixtures("one_of_each")
@@ -122,9 +122,9 @@ def test_a_queues_page_explains_its_condition(boss):
         "unserved": "No live worker serves it. Start one with manage.py run_delayqueue_worker.",
         "leftovers": "This project does not declare it.",
         "stalled": "The worker w2 cannot claim.",
-        "growing": "The backlog grows by 30 a minute, so it will not drain.",
+        "growing": "The backlog has been growing by 30 a minute.",
         "catching up": "In / min 20 Out / min 50 Failures / min 0 Oldest due 60 s "
-        "Time to drain 10 min Workers 1 Due 1",
+        "Time to drain about 10 min Workers 1 Due 1",
         "failing": "8 of the last 20 attempts failed.",
         "by people": "It has no handler: people or your own code take its messages.",
     }.items():
@@ -151,15 +151,47 @@ def test_the_last_hour_and_day(boss):
 
     def heights(live, index):
         flow, *others = live.charts()
-        return [flow.line[index], *(chart.bars[index].value for chart in [flow, *others])]
+        return [flow.line[index], *(round(chart.bars[index].value) for chart in [flow, *others])]
 
-    assert heights(boss.get(OVERVIEW).context["live"], 29) == [25, 16, 9, 4, 29]
+    assert heights(boss.get(OVERVIEW).context["live"], 29) == [25, 16, 9, 4, 21]
     assert heights(boss.get(OVERVIEW, {"span": "day"}).context["live"], 18) == [11, 10, 60, 60, 0]
     page = boss.get(OVERVIEW, {"queue": "a"})
     hour, day = page.context["periods"]
-    assert (heights(hour, 29), heights(day, 18)) == ([19, 12, 7, 4, 29], [11, 10, 60, 60, 0])
-    for words in ["11:30: 19 in, 12 out a minute", "11:31: not measured", "Run time 95% within 29"]:
+    assert (heights(hour, 29), heights(day, 18)) == ([19, 12, 7, 4, 21], [11, 10, 60, 60, 0])
+    for words in ["11:30: 19 in, 12 out a minute", "11:31: not measured", "95% within about 21 s"]:
         assert words in text(page)
+
+
+def test_the_backlog_is_a_gap_and_not_zero_once_the_only_worker_has_stopped(boss, clock):
+    queue = declare("jobs")
+    Queue("by people")  # which no worker samples, and which is no gap in the sum
+    count("jobs", 1, 0, succeeded=1)
+    start_worker("w1", queue.kind)
+    WorkerRecord.objects.update(phase="stopped")
+    queue.offer(1)
+    clock.shift(150)
+
+    page = boss.get(OVERVIEW)
+
+    backlog = page.context["live"].charts()[1]
+    assert [bar.text for bar in backlog.bars[-5:]] == ["0", "0", *["not measured"] * 3]
+    assert "12:02: 0 out a minute, in not measured" in text(page)
+    assert "by people polled" + " \N{EN DASH}" * 4 + " 0" in text(page)
+
+
+def test_lateness_is_near_the_truth_and_what_0_2_stored_is_a_range(boss):
+    declare("jobs")
+    count("jobs", 1, 0, HOUR, succeeded=1, lateness=Histogram.of([2.5 * 3600]))
+    assert "Lateness 95% within about 2.4 h about 2.4 h" in text(
+        boss.get(OVERVIEW, {"span": "day"})
+    )
+
+    as_released = {"counts": [0] * 17 + [1, 0, 0], "seconds": 9000}
+    QueueMetric.objects.update(lateness=as_released, backlog=7, peak=None)
+    start_worker("w1", "jobs|json")
+    page = text(boss.get(OVERVIEW, {"span": "day"}))
+    assert "Lateness 95% within 1 h to 6 h very roughly" in page
+    assert "Backlog peak 7+" in page
 
 
 def test_it_says_why_there_are_no_charts(boss, queue, settings):
@@ -173,6 +205,7 @@ def test_charts_are_drawn_in_a_language_with_a_decimal_comma(boss, settings):
     settings.LANGUAGE_CODE, settings.USE_THOUSAND_SEPARATOR = "de", True
     declare("jobs", waited=60, backlog=3000, succeeded=1, growth=1500)
     count("jobs", 0, 3000, failed=1)
+    start_worker("w1", "jobs|json")
     page = boss.get(OVERVIEW)
     assert " 1.502 1,5 0,5 " in text(page)
     assert not re.search(r' (x|y|width|height|viewBox)="[^"]*,', page.text)

@@ -27,7 +27,13 @@ HOUR = timedelta(hours=1)
 def start_worker(name, *kinds):
     now = queue_clock.now()
     WorkerRecord.objects.create(
-        name=name, host="box", pid=1234, kinds=kinds, startedAt=now, heartbeatAt=now
+        name=name,
+        host="box",
+        pid=1234,
+        kinds=kinds,
+        startedAt=now,
+        heartbeatAt=now,
+        samplingSince=0,
     )
 
 
@@ -91,7 +97,8 @@ def test_workers_and_what_they_hold(boss, staff, queue, clock):
     queue.poll(owner="w1")
     page = text(boss.get(WORKERS))
     assert "w1 alive box (process 1234) jobs, mail now now 1 jobs: order/7" in page
-    assert "gone silent box (process 1234) jobs 2 minutes ago 2 minutes ago 0" in page
+    assert "gone silent It was killed, or cannot reach the database. box" in page
+    assert "jobs 2 minutes ago 2 minutes ago 0" in page
     assert "order/7" not in text(staff("view_workerrecord").get(WORKERS))
 
 
@@ -134,10 +141,24 @@ def test_a_stalled_worker_says_why(boss):
 
 def test_a_worker_shows_its_isolated_processes_and_that_it_is_handing_over(boss):
     start_worker("w1", "jobs|json")
-    WorkerRecord.objects.update(isolated=2, isOld=True)
+    WorkerRecord.objects.update(isolated=2, phase="handing over")
     page = text(boss.get(WORKERS))
     assert "w1 handing over It claims nothing" in page
     assert "and 2 isolated processes" in page
+
+
+def test_a_worker_is_stopping_and_then_stopped_for_an_hour(boss, clock):
+    Queue("jobs").handler(print)
+    start_worker("w1", "jobs|json", "celery|celery")
+    WorkerRecord.objects.update(phase="stopping")
+    assert "w1 stopping Celery It claims nothing" in text(boss.get(WORKERS))
+    assert "jobs no worker" in text(boss.get(OVERVIEW))
+    WorkerRecord.objects.update(phase="stopped")
+    clock.shift(3500)
+    assert "w1 stopped" in (page := text(boss.get(WORKERS)))
+    assert "No worker is running." in page
+    clock.shift(200)
+    assert "w1" not in text(boss.get(WORKERS))
 
 
 def test_schedules(boss, queue):

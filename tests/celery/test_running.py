@@ -209,7 +209,7 @@ def test_queues_can_be_paused_added_and_cancelled(project):
     Queue.named("extra").resume()
     project.wait_for_records(ran="extra")
     control("cancel_consumer")
-    wait_until(lambda: all("extra" not in each.queues for each in WorkerRecord.objects.all()))
+    wait_until(lambda: all("extra" not in each.queues for each in WorkerRecord.objects.alive()))
     assert value(add.delay(1, 2)) == 3
 
 

@@ -123,7 +123,7 @@ def test_a_warm_shutdown_gives_prefetched_tasks_back_and_renews_the_rest(project
     assert worker.wait() == 0
     assert runs(project) == ["early", "late"]
     assert list(DelayedMessage.objects.all()) == list(rows(prefetched))
-    assert (ArchivedMessage.objects.count(), WorkerRecord.objects.count()) == (0, 0)
+    assert (ArchivedMessage.objects.count(), WorkerRecord.objects.on_record().count()) == (0, 0)
 
 
 @pytest.mark.once

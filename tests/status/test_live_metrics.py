@@ -1,3 +1,5 @@
+import json
+import math
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,14 +12,16 @@ import time_machine
 from django.core.management import call_command
 from django.db import connection, transaction
 from django.utils import timezone
+from hypothesis import given
+from hypothesis import strategies as st
 
 from django_delayqueue import Groups, Offer, Queue
 from django_delayqueue.core.activity import Activity, Histogram
 from django_delayqueue.db.store import Store
 from django_delayqueue.lifecycle.leftovers import prune_leftovers
-from django_delayqueue.models import DelayedMessage, QueueMetric
+from django_delayqueue.models import DelayedMessage, QueueMetric, WorkerRecord
 from django_delayqueue.status import trends
-from django_delayqueue.worker import metrics
+from django_delayqueue.worker import health, metrics
 from django_delayqueue.worker.metrics import Meter, MetricsWriter
 from tests.support.waiting import wait_until
 
@@ -75,7 +79,7 @@ def test_workers_count_every_way_that_an_attempt_ends(project):
     for name in ("plain", "once"):
         assert outcomes(totals[name]) == {"succeeded": 3, "postponed": 1, "retried": 1, "failed": 1}
         assert sum(totals[name].lateness.counts) == sum(totals[name].run_time.counts) == 6
-        assert totals[name].run_time.percentile(100) > 0.25
+        assert totals[name].run_time.percentile(100).high > 0.3
     assert outcomes(totals["most"]) == {"succeeded": 1, "failed": 1}
     assert totals["async"].lateness.seconds > 240
     assert (totals["batch"].succeeded, sum(totals["batch"].run_time.counts)) == (4, 2)
@@ -115,6 +119,16 @@ class Worker:
     def __init__(self, queue):
         self.queue, self.store, self.meter = queue, Store.of(queue), Meter([])
         self.writer = MetricsWriter(self.meter, [self.store])
+        if not queue.handlers:
+            queue.handler(print)
+        self.heartbeat = health.Heartbeat([self.store])
+        self.heartbeat.beat()
+
+    def wait(self, clock, seconds):
+        """Let time pass with heartbeats, and no samples."""
+        for _ in range(seconds // 15):
+            clock.shift(15)
+            self.heartbeat.beat()
 
     def handle(self, count):
         self.queue.ack(self.queue.poll_many(count))
@@ -136,7 +150,7 @@ def test_a_shrinking_backlog_gives_rates_and_a_time_to_drain(clock):
     assert trends.rates(["jobs"])["jobs"].time_to_drain is None
 
     for _ in range(4):
-        clock.shift(MINUTE)
+        worker.wait(clock, 60)
         offer(jobs, *range(10))
         worker.handle(30)
     clock.shift(timedelta(seconds=29.999))
@@ -145,20 +159,38 @@ def test_a_shrinking_backlog_gives_rates_and_a_time_to_drain(clock):
     assert (round(now.in_per_minute), round(now.out_per_minute), now.backlog) == (10, 30, 120)
     assert round(now.time_to_drain / MINUTE) == 6
     call_command("delayqueue", "status", "jobs", stdout=(output := StringIO()))
-    assert re.search(r" 10 +30 +0  .*caught up in 0:06:00", output.getvalue())
+    assert re.search(r" 10 +30 +0  .*caught up in about 0:0(6:00|5:59)", output.getvalue())
     minutes = trends.series(["jobs"], 6 * MINUTE, MINUTE)["jobs"]
-    assert [point.backlog for point in minutes] == [0, 200, 180, 160, 140, 120]
+    assert [point.backlog for point in minutes] == [None, 200, 180, 160, 140, 120]
     [hour] = trends.series(["jobs"], HOUR, HOUR)["jobs"]
     assert (hour.activity.came_in, hour.activity.went_out, hour.backlog) == (240, 120, 120)
 
 
-def test_a_burst_that_is_being_drained_has_a_time_to_drain_a_minute_later(clock):
-    offer(jobs := Queue("jobs"), *range(100))
-    (worker := Worker(jobs)).writer.store()
-    clock.shift(MINUTE)
+@pytest.mark.parametrize("worked_before", [0, 180], ids=["a new worker", "an old one"])
+def test_a_burst_that_is_being_drained_has_rates_that_fit_its_trend(clock, worked_before):
+    (worker := Worker(jobs := Queue("jobs"))).wait(clock, worked_before)
+    offer(jobs, *range(100))
+    worker.writer.store()
+    early = trends.rates(["jobs"])["jobs"]
+    assert early.measured_rates[0] == (200 if worked_before else None)
+    worker.wait(clock, 60)
     worker.handle(20)
 
-    assert trends.rates(["jobs"])["jobs"].time_to_drain == 4 * MINUTE
+    now = trends.rates(["jobs"])["jobs"]
+    assert (now.measured_rates, now.growth_per_minute) == ([0, 20, 0], -20)
+    assert now.time_to_drain == 4 * MINUTE
+
+
+def test_only_the_latest_stopped_workers_stay_on_record(clock, monkeypatch):
+    monkeypatch.setattr(health, "STOPPED_KEPT", 2)
+    jobs = Queue("jobs")
+    for _ in range(5):
+        Worker(jobs).heartbeat.close()
+        clock.shift(1)
+    assert WorkerRecord.objects.count() == 3
+    clock.shift(26 * HOUR)
+    Worker(jobs)
+    assert WorkerRecord.objects.get().phase is None
 
 
 @pytest.mark.only_on("postgresql", "mariadb", "mysql")
@@ -190,17 +222,20 @@ def test_counts_that_meet_a_lock_are_kept_and_the_last_store_waits(monkeypatch):
     assert trends.totals(["jobs"])["jobs"].succeeded == 3
 
 
-def test_a_backlog_is_unknown_while_no_worker_looks_and_ends_when_one_does(clock):
-    offer(jobs := Queue("jobs"), 1, 2)
-    Worker(jobs).writer.store()
+@pytest.mark.parametrize("outage", ["stopped", "killed", "cut off"])
+def test_a_backlog_is_unknown_while_no_worker_looks(clock, outage):
+    (worker := Worker(jobs := Queue("jobs"))).wait(clock, 90)
+    if outage == "stopped":
+        worker.heartbeat.close()
+    offer(jobs, 1, 2)
     clock.shift(2 * MINUTE)
     jobs.messages.delete()
-    Worker(jobs).writer.store()
-    clock.shift(MINUTE)
+    (worker if outage == "cut off" else Worker(jobs)).heartbeat.beat()
 
     points = trends.series(["jobs"], 4 * MINUTE, MINUTE)["jobs"]
 
-    assert [point.backlog for point in points] == [2, None, 0, 0]
+    before = "0+" if outage == "cut off" else "0"
+    assert [str(point.peak) for point in points] == [before, "0+", "0+", "0"]
 
 
 def test_the_backlog_has_paused_messages_and_those_that_wait_for_their_group(clock):
@@ -249,5 +284,18 @@ def test_a_histogram_counts_a_bound_in_its_own_bucket_and_adds_up():
 
     assert (first.counts[:3], first.counts[-1]) == ((2, 1, 1), 1)
     assert both.counts[:3] == (2, 1, 6)
-    assert both.percentile(60) == pytest.approx(0.0075)
+    assert both.percentile(60).estimate == pytest.approx(0.006, rel=0.1)
     assert Histogram().percentile(50) is None
+
+
+@pytest.mark.once
+@given(st.lists(st.floats(0.001, 10**8), min_size=1), st.integers(1, 100))
+def test_a_stored_percentile_is_within_a_tenth_of_the_truth(durations, percent):
+    row = QueueMetric()
+    for half in (durations[::2], durations[1::2]):
+        row.add(Activity(lateness=Histogram.of(half)))
+        row.lateness = json.loads(json.dumps(row.lateness))
+
+    truth = sorted(durations)[math.ceil(len(durations) * percent / 100) - 1]
+    estimate = row.activity.lateness.percentile(percent).estimate
+    assert estimate == pytest.approx(truth, rel=0.101, abs=0.001)

@@ -33,7 +33,7 @@ def test_a_delayed_message_is_handled_when_due(project):
     assert WorkerRecord.objects.alive().get().queues == ["jobs", "other"]
     assert worker.stop(signal.SIGINT) == 0
     assert not messages.exists()
-    assert not WorkerRecord.objects.exists()
+    assert WorkerRecord.objects.get().phase == "stopped"
 
 
 def test_a_burst_takes_what_is_due_on_its_own_queues_in_order(project):

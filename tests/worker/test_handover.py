@@ -194,7 +194,7 @@ def test_max_messages_does_not_wait_for_a_long_job_up_to_a_bound(project, declar
 
     wait_until(lambda: "1 older processes are still finishing their handlers" in health())
     assert [each["key"] for each in project.records()] == ["a", "b"]
-    assert WorkerRecord.objects.filter(isOld=True).count() == 2
+    assert WorkerRecord.objects.filter(phase="handing over").count() == 2
 
     open_gate("a")
     assert len({each["pid"] for each in project.wait_for_records(3)}) == 3

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from django_delayqueue import Offer
-from django_delayqueue.models import ArchivedMessage, DelayedMessage
+from django_delayqueue.models import ArchivedMessage, DelayedMessage, WorkerRecord
 from tests.support.processes import is_alive
 from tests.support.project import MANAGE
 from tests.support.waiting import wait_until
@@ -32,10 +32,12 @@ def test_a_signal_finishes_what_has_started_and_gives_back_the_rest(
     project.wait_for_records(2)
 
     os.killpg(worker.pid, signal.SIGTERM)  # as systemd and Ctrl-C do
-    worker.wait_for_log("stopping")
+    wait_until(WorkerRecord.objects.filter(phase="stopping").exists)
+    assert not WorkerRecord.objects.serving().exists()
     open_gate()
 
     assert worker.wait() == 0
+    assert WorkerRecord.objects.get().phase == "stopped"
     assert (archive.succeeded().count(), messages.due().count()) == (102, 48)
     assert set(messages.values_list("attemptCount", "lockUuid")) == {(0, None)}
 

@@ -1,6 +1,7 @@
 """Bar charts over time, which chart.html draws as SVG: the recent past, and the coming day."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
@@ -11,11 +12,11 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ...core import clock
-from ...core.activity import Activity, Histogram
+from ...core.activity import SHORTEST, Activity, Histogram, Percentile
 from ...db.store import Store, by_table
 from ...status import trends
 from ...status.counting import Count, count_up_to, falling_due
-from ...status.overview import Overview
+from ...status.overview import Condition, Overview
 from .. import display
 from ..base import Context
 from ..display import Text, duration, rate, whole
@@ -28,6 +29,7 @@ TICKS = 4
 PERCENTILE = 95
 HOURS = 24
 MOST_PARTS = 10
+UNKNOWN = Count(0, capped=True)
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Bar:
     start: int
     text: str
     blocks: Sequence[Block]
+    is_gap: bool = False
+    """Whether it was not measured, which must not look like a zero."""
 
     @property
     def value(self) -> float:
@@ -65,15 +69,19 @@ class Chart:
     bars: Sequence[Bar]
     show: Callable[[float], str]
     """Words for a height."""
-    line: Sequence[float] = ()
-    """A second series, drawn over the bars."""
+    line: Sequence[float | None] = ()
+    """A second series, drawn over the bars. It breaks at each None."""
     legend: Sequence[tuple[str, str]] = ()
     """Colours and their meanings."""
     note: str = ""
 
     @cached_property
     def top(self) -> float:
-        return max([*(bar.value for bar in self.bars), *self.line])
+        return max([*(bar.value for bar in self.bars), *filter(None, self.line)])
+
+    @property
+    def has_gaps(self) -> bool:
+        return any(bar.is_gap for bar in self.bars)
 
     @property
     def scale(self) -> str:
@@ -84,8 +92,8 @@ class Chart:
         return [_time(bar.start) for bar in self.bars[:: len(self.bars) // TICKS]]
 
     @property
-    def points(self) -> str:
-        return polyline(self.line, self.top)
+    def path(self) -> str:
+        return path_of(self.line, self.top)
 
     def columns(self) -> Iterator[Context]:
         """The bars with their coordinates, formatted here since a template might localize them."""
@@ -97,13 +105,18 @@ class Chart:
                     height = max(HEIGHT * block.value / top, LEAST_HEIGHT)
                     y -= height
                     blocks.append({"y": f"{y:.1f}", "height": f"{height:.1f}", "of": block})
-            yield {"x": str(index), "time": time, "text": bar.text, "blocks": blocks}
+            yield {"x": str(index), "time": time, "bar": bar, "blocks": blocks}
 
 
-def polyline(values: Sequence[float], top: float) -> str:
-    """The points of a line through the middle of each column."""
-    heights = [HEIGHT * value / (top or 1) for value in values]
-    return " ".join(f"{index + 0.5},{HEIGHT - height:.0f}" for index, height in enumerate(heights))
+def path_of(values: Sequence[float | None], top: float) -> str:
+    """An SVG path through the middle of each column that has a value."""
+    path, last = [], None
+    for index, value in enumerate(values):
+        if value is not None:
+            point = f"{index + 0.5},{HEIGHT - HEIGHT * value / (top or 1):.0f}"
+            path.append(f"M{point}h0" if last is None else f"L{point}")
+        last = value
+    return "".join(path)
 
 
 def simple_bars(
@@ -134,28 +147,35 @@ SPANS = {
 class LiveCharts:
     """The charts of the metrics that workers store, for one queue or several added up."""
 
-    def __init__(self, names: Collection[str], span: Span) -> None:
+    def __init__(self, queues: Sequence[Condition], span: Span) -> None:
         self.title = span.title
-        self._by_queue = trends.series(names, span.length, span.step)
-        self._points = [_combined(same) for same in zip(*self._by_queue.values(), strict=True)]
+        self._by_queue = trends.series([queue.name for queue in queues], span.length, span.step)
+        # No worker samples a polled queue, and that is no gap in the figures of the others.
+        sampled = [
+            points
+            for queue, points in zip(queues, self._by_queue.values(), strict=True)
+            if queue.where.needs_a_worker or any(point.activity != Activity() for point in points)
+        ]
+        self._is_a_sum = len(sampled) > 1
+        self._points = [_combined(same) for same in zip(*sampled, strict=True)]
         self._starts = [clock.to_ms(point.starts_at) for point in self._points]
         self._total = sum([point.activity for point in self._points], Activity())
 
     @property
     def has_figures(self) -> bool:
-        return any(point.backlog or point.activity.went_out for point in self._points)
+        return any(point.peak.value or point.activity.went_out for point in self._points)
 
     def sparkline(self, name: str) -> dict[str, str] | None:
-        """One queue's backlog, or None if it has had none. A gap repeats the sample before it."""
-        backlogs = [0]
-        for point in self._by_queue[name]:
-            backlogs.append(backlogs[-1] if point.backlog is None else point.backlog)
-        if not (top := max(backlogs)):
+        """One queue's backlog, or None if none was seen."""
+        peaks = [point.peak for point in self._by_queue[name]]
+        if not (highest := _highest(peaks)).value:
             return None
         return {
-            "points": polyline(backlogs[1:], top),
-            "width": str(len(backlogs) - 1),
-            "text": gettext("Backlog, at most %s") % whole(top),
+            "path": path_of(
+                [None if peak == UNKNOWN else peak.value for peak in peaks], highest.value
+            ),
+            "width": str(len(peaks)),
+            "text": gettext("Backlog, peak %s") % display.number(highest),
         }
 
     def charts(self) -> list[Chart]:
@@ -163,11 +183,16 @@ class LiveCharts:
 
     def _flow(self) -> Chart:
         both = gettext("%(in)s in, %(out)s out")
-        bars = []
+        bars, line = [], []
         for start, point in zip(self._starts, self._points, strict=True):
-            rates = {"in": point.in_per_minute, "out": point.out_per_minute}
-            text = both % {name: rate(value) for name, value in rates.items()}
-            bars.append(Bar(start, gettext("%s a minute") % text, [Block(rates["out"])]))
+            rates = {"in": rate(point.in_per_minute), "out": rate(point.out_per_minute)}
+            if is_gap := not point.is_watched and point.backlog is None:
+                text = gettext("%(out)s out a minute, in not measured") % rates
+            else:
+                text = gettext("%s a minute") % (both % rates)
+            bars.append(Bar(start, text, [Block(point.out_per_minute)], is_gap))
+            # A step that has just begun has no counts yet, which would look like a sudden drop.
+            line.append(None if is_gap or point.minutes < 0.5 else point.in_per_minute)
         totals = {"in": self._total.came_in, "out": self._total.went_out}
         return Chart(
             "succeeded",
@@ -175,19 +200,24 @@ class LiveCharts:
             both % {name: whole(value) for name, value in totals.items()},
             bars,
             lambda value: gettext("%s a minute") % rate(value),
-            # A step that has just begun has no counts yet, which would look like a sudden drop.
-            line=[point.in_per_minute for point in self._points if point.minutes >= 0.5],
+            line=line,
             legend=[("due", gettext("in")), ("succeeded", gettext("out"))],
         )
 
     def _backlog(self) -> Chart:
         bars = [
-            Bar(start, gettext("not measured"), [])
-            if point.backlog is None
-            else Bar(start, whole(point.backlog), [Block(point.backlog)])
+            Bar(start, gettext("not measured"), [], is_gap=True)
+            if point.peak == UNKNOWN
+            else Bar(start, display.number(point.peak), [Block(point.peak.value)])
             for start, point in zip(self._starts, self._points, strict=True)
         ]
-        return Chart("due", gettext("Backlog"), gettext("waiting to run"), bars, whole)
+        highest = _highest([point.peak for point in self._points])
+        if self._is_a_sum:
+            summary = gettext("the peaks of the queues, added up")
+        else:
+            summary = gettext("peak %s") % display.number(highest)
+        summary = gettext("not measured") if highest == UNKNOWN else summary
+        return Chart("due", gettext("Backlog"), summary, bars, whole)
 
     def _failures(self) -> Chart:
         def describe(activity: Activity) -> str:
@@ -211,13 +241,30 @@ class LiveCharts:
         return self._durations("blocked", gettext("Run time"), lambda each: each.run_time)
 
     def _durations(self, colour: str, title: str, of: Callable[[Activity], Histogram]) -> Chart:
-        values = [of(point.activity).percentile(PERCENTILE) or 0 for point in self._points]
-        overall = of(self._total).percentile(PERCENTILE)
-        summary = gettext("not measured")
-        if overall is not None:
-            summary = gettext("95%% within %s") % duration(overall)
-        bars = simple_bars(self._starts, values, duration)
-        return Chart(colour, title, summary, bars, duration)
+        found = [of(point.activity).percentile(PERCENTILE) for point in self._points]
+        bars = [
+            Bar(start, _in_words(each), [Block(each.estimate)] if each else [])
+            for start, each in zip(self._starts, found, strict=True)
+        ]
+        summary = _in_words(of(self._total).percentile(PERCENTILE))
+        is_close = all(each.is_close for each in found if each)
+        scale = gettext("about %s") if is_close else gettext("very roughly %s")
+        return Chart(colour, title, summary, bars, lambda top: scale % duration(top))
+
+
+def _in_words(percentile: Percentile | None) -> str:
+    if percentile is None:
+        return gettext("nothing ran")
+    if percentile.is_close:
+        return gettext("95%% within about %s") % duration(max(percentile.estimate, SHORTEST))
+    if percentile.high == math.inf:
+        return gettext("5%% over %s") % duration(percentile.low)
+    bounds = {"low": duration(percentile.low), "high": duration(percentile.high)}
+    return gettext("95%% within %(low)s to %(high)s") % bounds
+
+
+def _highest(peaks: Sequence[Count]) -> Count:
+    return Count(max(peak.value for peak in peaks), any(peak.capped for peak in peaks))
 
 
 def _combined(points: Sequence[trends.Point]) -> trends.Point:
@@ -227,6 +274,8 @@ def _combined(points: Sequence[trends.Point]) -> trends.Point:
         points[0],
         activity=sum([point.activity for point in points], Activity()),
         backlog=sum(backlogs) if backlogs else None,
+        peak=sum([point.peak for point in points], Count()),
+        is_watched=all(point.is_watched for point in points),
     )
 
 

@@ -11,7 +11,7 @@ from ...core import kinds, registry
 from ...core.kinds import serializer_name_of
 from ...db.store import Store
 from ...status import inventory
-from ...status.overview import Condition, Finding
+from ...status.overview import Condition, Finding, QueueStatus
 from .. import display
 from ..display import rate, short_span, whole
 
@@ -22,7 +22,6 @@ LABELS = {
     Finding.FALLING_BEHIND: (_("falling behind"), "failed"),
     Finding.FAILING: (_("failing"), "failed"),
     Finding.BEHIND: (_("behind"), "retrying"),
-    Finding.STOPPED_GROUPS: (_("stopped groups"), "failed"),
     Finding.UNDECLARED: (_("no worker"), "retrying"),
     Finding.PAUSED: (_("paused"), "paused"),
     Finding.CATCHING_UP: (_("catching up"), "scheduled"),
@@ -36,24 +35,32 @@ class Remark:
     """One finding about a queue, as the pages show it."""
 
     finding: Finding
+    badge: str
     brief: str = ""
     """A few words, for the queue's row in the overview."""
     advice: str = ""
     """Whole sentences, for its own page."""
 
-    @property
-    def is_of_groups(self) -> bool:
-        return self.finding is Finding.STOPPED_GROUPS
 
-    @property
-    def badge(self) -> str:
-        label, colour = LABELS[self.finding]
-        return display.badge(colour, label)
-
-
-def remarks(condition: Condition) -> list[Remark]:
+def remarks(condition: Condition, queue: QueueStatus) -> list[Remark]:
     """What to say about a queue, worst first."""
-    return [Remark(finding, *_explain(finding, condition)) for finding in condition.findings]
+    return [
+        Remark(finding, _badge(finding, queue), *_explain(finding, condition))
+        for finding in condition.findings
+    ]
+
+
+def _badge(finding: Finding, queue: QueueStatus) -> str:
+    if finding is Finding.STOPPED_GROUPS:
+        count = queue.stopped_groups
+        text = ngettext("%s stopped group", "%s stopped groups", count.value)
+    elif finding is Finding.DEAD_LETTERS:
+        count = queue.dead
+        text = ngettext("%s dead letter", "%s dead letters", count.value)
+    else:
+        label, colour = LABELS[finding]
+        return display.badge(colour, label)
+    return display.badge("failed", text % display.number(count))
 
 
 def _explain(finding: Finding, condition: Condition) -> tuple[str, str]:
@@ -75,13 +82,16 @@ def _explain(finding: Finding, condition: Condition) -> tuple[str, str]:
             return "", " ".join(_stalls(condition))
         case Finding.FALLING_BEHIND:
             brief = gettext("+%(change)s a minute")
-            advice = gettext("The backlog grows by %(change)s a minute, so it will not drain.")
+            advice = gettext("The backlog has been growing by %(change)s a minute.")
         case Finding.CATCHING_UP:
-            brief = gettext("drains in %(drain)s")
-            advice = gettext("The backlog shrinks by %(change)s a minute, and drains in %(drain)s.")
-        case Finding.BEHIND if recent.backlog is not None and not activity.went_out:
+            brief = gettext("drains in about %(drain)s")
+            advice = gettext(
+                "The backlog has been shrinking by %(change)s a minute. At that pace it drains in "
+                "about %(drain)s."
+            )
+        case Finding.BEHIND if recent.is_watched and recent.backlog and not activity.went_out:
             brief = gettext("nothing goes out")
-            advice = gettext("Messages are waiting, and none has finished in the last few minutes.")
+            advice = gettext("Messages are waiting, and none has finished lately.")
         case Finding.BEHIND:
             brief = ""
             advice = gettext("Messages are waiting, and the backlog has not been seen to shrink.")
@@ -90,6 +100,8 @@ def _explain(finding: Finding, condition: Condition) -> tuple[str, str]:
             advice = gettext("%(failures)s of the last %(attempts)s attempts failed.")
         case Finding.STOPPED_GROUPS:
             return "", gettext("A dead letter stops its group until it is retried or skipped.")
+        case Finding.DEAD_LETTERS:
+            return "", gettext("A dead letter stays until it is retried or discarded.")
         case Finding.PAUSED:
             return "", gettext("No message starts until the queue is resumed.")
         case Finding.POLLED if condition.where.is_polled:

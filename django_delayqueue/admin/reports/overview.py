@@ -10,7 +10,7 @@ from ...core import conf
 from ...db.store import Location, Store, database_of
 from ...lifecycle.limits import set_paused
 from ...models import ArchivedMessage, DelayedMessage, WorkerRecord
-from ...status.overview import Condition, Overview, QueueStatus, worst_first
+from ...status.overview import Condition, Finding, Overview, QueueStatus, worst_first
 from .. import display
 from ..base import COUNT_LIMIT, Context, Pages
 from . import charts, conditions, pipeline
@@ -19,6 +19,7 @@ from .links import Lists
 
 QUEUES_PER_PAGE = 50
 COLUMNS = {**display.STATES, "dead": _("dead")}
+NOT_MEASURED = "\N{EN DASH}"
 RATES = {"in": _("in / min"), "out": _("out / min"), "failed": _("failures / min")}
 
 
@@ -61,7 +62,7 @@ class _QueuePages:
         rows = sorted(map(self._row, page), key=lambda row: row["condition"].rank)
         ranked[page.start_index() - 1 : page.end_index()] = [row["condition"] for row in rows]
         span = SPANS.get(self.request.GET.get("span", ""), SPANS["hour"])
-        live = LiveCharts([row["queue"].name for row in rows], span)
+        live = LiveCharts([row["condition"] for row in rows], span)
         return self._render(
             "overview",
             None,
@@ -83,7 +84,7 @@ class _QueuePages:
             name,
             [row],
             row=row,
-            periods=[LiveCharts([name], span) for span in SPANS.values()],
+            periods=[LiveCharts([row["condition"]], span) for span in SPANS.values()],
             messages_url=locations and self.lists.url(locations[0], name),
             finished_url=locations
             and self.lists.url(Location(ArchivedMessage, locations[0].using), name),
@@ -103,35 +104,42 @@ class _QueuePages:
             forecast=pipeline.outlook({row["queue"].name: row["url"] for row in rows}, queue),
             history=pipeline.history(queue),
             has_metrics=conf.options().METRICS,
-            errors_url=self.pages.may_view(self.request, ArchivedMessage)
-            and self.pages.page_url("errors", model=ArchivedMessage, queue=queue),
+            errors_url=self._errors_url(queue),
             groups_url=self.pages.page_url("groups", queue=queue),
             campaigns_url=self.pages.page_url("campaigns"),
             **context,
         )
 
+    def _errors_url(self, queue: str | None) -> str | None:
+        if not self.pages.may_view(self.request, ArchivedMessage):
+            return None
+        return self.pages.page_url("errors", model=ArchivedMessage, queue=queue)
+
     def _row(self, condition: Condition) -> Context:
         queue = self.overview.of(condition.name, cap=self.cap)
         condition, recent = condition.knowing(queue), condition.recent
         age, drain = queue.oldest_due_age, recent.time_to_drain
-        rates = [recent.in_per_minute, recent.out_per_minute, recent.failures_per_minute]
+        links = {
+            Finding.STOPPED_GROUPS: self.pages.page_url("groups", queue=queue.name),
+            Finding.DEAD_LETTERS: self._errors_url(queue.name),
+        }
+        remarks = conditions.remarks(condition, queue)
         return {
             "queue": queue,
             "condition": condition,
             "url": self.pages.page_url("changelist", queue=queue.name),
-            "remarks": conditions.remarks(condition),
+            "remarks": [(remark, links.get(remark.finding)) for remark in remarks],
             "rates": [
                 {
                     "label": label,
                     "state": state,
-                    "is_some": value > 0,
-                    "number": display.rate(value),
+                    "is_some": bool(value),
+                    "number": NOT_MEASURED if value is None else display.rate(value),
                 }
-                for (state, label), value in zip(RATES.items(), rates, strict=True)
+                for (state, label), value in zip(RATES.items(), recent.measured_rates, strict=True)
             ],
             "cells": [self._cell(queue, state) for state in COLUMNS],
-            "stopped": display.number(queue.stopped_groups),
-            "groups_url": self.pages.page_url("groups", queue=queue.name),
+            "window": recent.is_watched and display.duration(recent.minutes * 60),
             "workers_url": queue.workers
             and self.pages.list_url(self.request, WorkerRecord, queue=queue.name),
             "oldest": None if age is None else display.short_span(age.total_seconds()),
@@ -144,7 +152,7 @@ class _QueuePages:
         return {
             "label": COLUMNS[state],
             "state": state,
-            "is_some": bool(queue.counts[state]),
+            "is_some": queue.counts[state].value > 0,
             "number": number,
             "url": number.url,
         }

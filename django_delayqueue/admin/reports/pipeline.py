@@ -58,6 +58,12 @@ def history(queue: str | None) -> History | None:
         return simple_bars(starts, [int(hours.get(at, {}).get(column) or 0) for at in starts], show)
 
     done, dead = bars("done", whole), bars("dead", whole)
+    late = [
+        Bar(bar.start, gettext("not measured"), [])
+        if hours.get(bar.start, {}).get("late") is None
+        else bar
+        for bar in bars("late", _duration)
+    ]
     uncounted = gettext("Queues that keep no successes (keep=0) are not counted.")
     charts = [
         Chart(
@@ -79,7 +85,7 @@ def history(queue: str | None) -> History | None:
             "retrying",
             gettext("Lateness"),
             gettext("95th percentile") if queue else gettext("95th percentile, worst queue"),
-            bars("late", _duration),
+            late,
             _duration,
         ),
     ]
@@ -171,7 +177,9 @@ def _charts(forecast: QueueForecast, starts: range) -> list[Chart]:
     def bars(field: str, show: Callable[[float], str]) -> list[Bar]:
         values = [getattr(hours[start], field) if start in hours else 0 for start in starts]
         return [
-            Bar(start, show(value) if start < end else gettext("not forecast"), [Block(value)])
+            Bar(start, show(value), [Block(value)])
+            if start < end
+            else Bar(start, gettext("not forecast"), [], is_gap=True)
             for start, value in zip(starts, values, strict=True)
         ]
 

@@ -8,8 +8,11 @@ from typing import Any
 from django.contrib.admin.utils import quote
 from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
+from django.utils.text import capfirst
+from django.utils.translation import gettext
 
 from ...core import clock
+from ...core.kinds import is_celery
 from ...db.store import Location, Store, by_table
 from ...models import QueueState, WorkerRecord
 from ...models.columns import Claimable
@@ -23,6 +26,7 @@ from .links import Lists
 
 NAMED = 5
 QUEUES_SHOWN = 12
+STOPPED_SHOWN, STOPPED_SHOWN_MS = 10, 3_600_000
 
 
 @dataclass
@@ -33,6 +37,29 @@ class Worker:
     is_alive: bool = False
     queues: set[str] = field(default_factory=set)
     stalls: set[str] = field(default_factory=set)
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.record.phase == WorkerRecord.Phase.STOPPED
+
+    @property
+    def is_celerys(self) -> bool:
+        return any(map(is_celery, self.record.kinds))
+
+    def condition(self) -> tuple[str, list[str]]:
+        """Its badge, and the sentences beneath that."""
+        if self.has_stopped:
+            return display.badge("paused", self.record.get_phase_display()), []
+        if not self.is_alive:
+            note = gettext("It was killed, or cannot reach the database.")
+            return display.badge("failed", gettext("silent")), [note]
+        if self.stalls:
+            notes = [str(capfirst(why)) for why in sorted(self.stalls)]
+            return display.badge("failed", gettext("stalled")), notes
+        if self.record.phase:
+            note = gettext("It claims nothing, and exits when its handlers have finished.")
+            return display.badge("retrying", self.record.get_phase_display()), [note]
+        return display.badge("succeeded", gettext("alive")), []
 
 
 @dataclass
@@ -51,13 +78,17 @@ def render(pages: Pages, request: HttpRequest, context: Context) -> HttpResponse
     rows = []
     for worker in workers:
         name = worker.record.name
-        counts = {p: Count(len(r.ids[name]), r.is_partial) for p, r in running.items()}
-        queues = sorted(worker.queues)
+        counts = {
+            location: Count(len(table.ids[name]), table.is_partial and not worker.has_stopped)
+            for location, table in running.items()
+        }
+        queues, (badge, notes) = sorted(worker.queues), worker.condition()
         rows.append(
             {
                 "record": worker.record,
-                "is_alive": worker.is_alive,
-                "stalls": sorted(worker.stalls),
+                "badge": badge,
+                "notes": notes,
+                "is_celerys": worker.is_celerys,
                 "queues": [
                     (each, pages.list_url(request, QueueState, queue=each))
                     for each in queues[:QUEUES_SHOWN]
@@ -69,7 +100,8 @@ def render(pages: Pages, request: HttpRequest, context: Context) -> HttpResponse
                 "named": names[name][:NAMED],
             }
         )
-    context |= {"workers": rows, "subtitle": queue}
+    is_any_alive = any(worker.is_alive for worker in workers)
+    context |= {"workers": rows, "subtitle": queue, "is_any_alive": is_any_alive}
     return pages.render_page(request, "workers", **context)
 
 
@@ -103,21 +135,23 @@ def _visible(
 
 
 def _workers(queue: str | None) -> list[Worker]:
-    """All workers, the live ones first; or just the live ones that serve a queue."""
+    """The live workers, the silent and the lately stopped; or just those that serve a queue."""
     found: dict[str, Worker] = {}
     serving = set()
     for using in inventory.databases():
-        records = WorkerRecord.objects.using(using)
+        records = WorkerRecord.objects.using(using).order_by("-heartbeatAt")
         alive = set(records.alive().values_list("pk", flat=True))
-        for record in records.order_by("-heartbeatAt")[:COUNT_LIMIT]:
+        lately = records.filter(heartbeatAt__gte=clock.now_ms() - STOPPED_SHOWN_MS)
+        stopped = lately.filter(phase=WorkerRecord.Phase.STOPPED)[:STOPPED_SHOWN]
+        for record in [*records.on_record()[:COUNT_LIMIT], *stopped]:
             worker = found.setdefault(record.name, Worker(record))
             worker.is_alive |= record.name in alive
             worker.queues.update(record.queues)
             worker.stalls.update((record.stalls or {}).values())
-            if record.name in alive and queue in record.queues:
-                serving.add(record.name)
+        if queue is not None:
+            serving |= {record.name for record in records.serving() if queue in record.queues}
     chosen = [worker for name, worker in found.items() if queue is None or name in serving]
-    return sorted(chosen, key=lambda worker: (not worker.is_alive, worker.record.name))
+    return sorted(chosen, key=lambda each: (not each.is_alive, each.has_stopped, each.record.name))
 
 
 def _running(overview: Overview, stores: list[Store]) -> Running:

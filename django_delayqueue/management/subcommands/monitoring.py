@@ -100,6 +100,7 @@ def _as_json(queue: QueueStatus, rates: trends.Point) -> dict[str, object]:
         "in_per_minute": round(rates.in_per_minute, 2),
         "out_per_minute": round(rates.out_per_minute, 2),
         "failures_per_minute": round(rates.failures_per_minute, 2),
+        "rates_measured": rates.is_watched,
         "seconds_to_drain": None if drain is None else round(drain.total_seconds()),
     }
 
@@ -112,9 +113,9 @@ def _as_row(queue: QueueStatus, rates: trends.Point) -> list[object]:
     if stopped := queue.stopped_groups:
         notes.append(f"{stopped} stopped group{'' if stopped == Count(1) else 's'}")
     if rates.time_to_drain:
-        notes.append(f"caught up in {_whole_seconds(rates.time_to_drain)}")
+        notes.append(f"caught up in about {_whole_seconds(rates.time_to_drain)}")
     age = "-" if queue.oldest_due_age is None else _whole_seconds(queue.oldest_due_age)
-    flow = map(_rate, (rates.in_per_minute, rates.out_per_minute, rates.failures_per_minute))
+    flow = map(_rate, rates.measured_rates)
     return [queue.name, *queue.counts.values(), age, queue.workers, *flow, "; ".join(notes)]
 
 
@@ -122,5 +123,7 @@ def _whole_seconds(duration: timedelta) -> timedelta:
     return timedelta(seconds=int(duration.total_seconds()))
 
 
-def _rate(per_minute: float) -> str:
+def _rate(per_minute: float | None) -> str:
+    if per_minute is None:
+        return "-"
     return f"{per_minute:.1f}" if 0 < per_minute < 10 else f"{per_minute:,.0f}"
