@@ -14,6 +14,7 @@ from typing import Any
 from asgiref.sync import AsyncToSync, SyncToAsync
 from django.db import models, transaction
 from django.db.models.sql import Query
+from django.db.models.sql.datastructures import BaseTable
 
 
 def blocks_from_testcase(connection: Any) -> list[bool]:
@@ -177,3 +178,20 @@ def was_awaiting_sync_call(error: BaseException | None) -> bool:
             return True
         error = error.__context__
     return False
+
+
+class _HintedTable(BaseTable):
+    hint = ""
+
+    def as_sql(self, compiler: Any, connection: Any) -> Any:
+        sql, params = super().as_sql(compiler, connection)
+        return f"{sql} {self.hint}", params
+
+
+def with_table_hint(rows: Any, hint: str) -> Any:
+    """A copy of a queryset that has this SQL after the name of its table. A subquery loses it."""
+    rows = rows.all()
+    alias = rows.query.get_initial_alias()
+    table = rows.query.alias_map[alias] = _HintedTable(rows.model._meta.db_table, alias)
+    table.hint = hint
+    return rows

@@ -19,13 +19,11 @@ from ..db.store import Store, by_table
 from ..lifecycle import finish
 from ..lifecycle.exits import Exit, Exits, Expired, Failed, Removal, Snoozed, Succeeded, Suspended
 from ..lifecycle.lease import Lease
-from ..models.metrics import ALL_TIME, HOUR, MINUTE, QueueMetric
+from ..models.metrics import ALL_TIME, HOUR, MINUTE, MOST_COUNTED, QueueMetric
 from ..models.state import HEARTBEAT_SECONDS
 from .periodic import PeriodicTask
 from .poller import QueuePoller
 
-# Counting stops here, for each priority of each kind.
-MOST_COUNTED = 1_000_000
 # After a sample, this many times as long as it took has to pass before the next.
 REST_FACTOR = 200
 # But counting a short queue is no reason to skip a sample.
@@ -222,7 +220,7 @@ class MetricsWriter:
                 more, backlog = activity.get(row.queue, Activity()), samples.get(row.queue)
                 if backlog is not None:
                     more = replace(more, growth=backlog - (locked[row.queue].backlog or 0))
-                    row.backlog, row.sampledAt = backlog, now
+                    row.note_backlog(backlog, now)
                 row.add(more)
             self._save(rows)
         self._with_total = (self._with_total - names) | locked.keys()
@@ -260,22 +258,25 @@ class BacklogSampler:
     def __init__(self, stores: Sequence[Store]) -> None:
         self._tables = by_table(stores)
         self._rest_until = 0.0
+        self._behind: set[str] = set()
+        """The queues whose last sample was not zero."""
 
     def sample(self, *, is_last: bool = False) -> dict[str, int]:
-        """Return the backlog by queue name, or nothing while the sampler rests."""
-        if time.monotonic() < self._rest_until and not is_last:
-            return {}
-        backlogs = Counter[str]()
+        """Return the backlog by queue name. While it rests, it leaves out those that had one."""
+        is_resting = time.monotonic() < self._rest_until and not is_last
+        skipped, backlogs = self._behind if is_resting else set(), dict[str, int]()
         for stores in self._tables:
             stores[0].connection.ensure_connection()
             peek = stores[0].dialect.due_index.peek([store.kind for store in stores])
             began = time.monotonic()
             for store in stores:
-                for front in peek.next_due[store.kind]:
-                    backlogs[store.queue.name] += _count(store, front)
+                if (name := store.queue.name) not in skipped:
+                    counts = [_count(store, front) for front in peek.next_due[store.kind]]
+                    backlogs[name] = backlogs.get(name, 0) + sum(counts)
             took = time.monotonic() - began - FREE_SECONDS
             self._rest_until = max(self._rest_until, began + REST_FACTOR * took)
-        return {each.queue.name: backlogs[each.queue.name] for t in self._tables for each in t}
+        self._behind = skipped | {name for name, backlog in backlogs.items() if backlog}
+        return backlogs
 
 
 def _count(store: Store, front: NextDue) -> int:

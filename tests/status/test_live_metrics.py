@@ -181,6 +181,24 @@ def test_a_burst_that_is_being_drained_has_rates_that_fit_its_trend(clock, worke
     assert now.time_to_drain == 4 * MINUTE
 
 
+def test_an_hour_keeps_the_peak_of_a_backlog_that_has_cleared(clock):
+    offer(jobs := Queue("jobs"), *range(9))
+    (worker := Worker(jobs)).writer.store()
+    worker.handle(9)
+
+    [hour] = trends.series(["jobs"], HOUR, HOUR)["jobs"]
+    assert (hour.peak.value, hour.backlog) == (9, 0)
+
+
+def test_a_resting_sampler_still_sees_a_new_backlog(clock, monkeypatch):
+    monkeypatch.setattr(metrics, "FREE_SECONDS", -10)
+    offer(long := Queue("long"), 1)
+    sampler = metrics.BacklogSampler([Store.of(long), Store.of(new := Queue("new"))])
+    assert sampler.sample() == {"long": 1, "new": 0}
+    offer(new, 1)
+    assert [sampler.sample(), sampler.sample()] == [{"new": 1}, {}]
+
+
 def test_only_the_latest_stopped_workers_stay_on_record(clock, monkeypatch):
     monkeypatch.setattr(health, "STOPPED_KEPT", 2)
     jobs = Queue("jobs")
