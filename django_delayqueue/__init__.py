@@ -3,6 +3,7 @@
 from .cron.rules import CronMessage
 from .envelope import Envelope
 from .exceptions import (
+    CannotDecrypt,
     ChildFailed,
     ConfigurationError,
     DelayQueueError,
@@ -32,6 +33,7 @@ __all__ = [
     "JSON",
     "Backoff",
     "Bytes",
+    "CannotDecrypt",
     "Child",
     "ChildFailed",
     "ConfigurationError",

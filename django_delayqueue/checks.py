@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import Any
 
 from django.apps import apps
@@ -10,7 +11,7 @@ from django.core.checks import CheckMessage, Error, Tags, Warning, register
 from django.db import DEFAULT_DB_ALIAS, connections, models, router
 
 from . import db
-from .core import conf, middleware, registry
+from .core import conf, encryption, middleware, registry
 from .cron import declaring
 from .cron.declaring import Schedule
 from .db.base import Server
@@ -155,9 +156,11 @@ def _check_queue(queue: registry.Declaration) -> Iterator[CheckMessage]:
             raise LookupError(f"{store.model.__name__} is not a table of messages.")
         if not store.shape.has_keys:
             registry.queue_on(store.model)
-            if queue.spec.delivery == "at-most-once" or queue.schedules or queue.spec.groups:
+            spec = queue.spec
+            if spec.delivery == "at-most-once" or queue.schedules or spec.groups or spec.encrypted:
                 raise LookupError(
-                    "A Queued model takes no groups, schedules or at-most-once delivery."
+                    "A Queued model takes no groups, schedules, encryption or at-most-once "
+                    "delivery."
                 )
         for handler in queue.handlers:
             if handler.where is not None:
@@ -185,6 +188,15 @@ def _check_queue(queue: registry.Declaration) -> Iterator[CheckMessage]:
             obj=queue,
             id="delayqueue.W004",
         )
+
+
+@register()
+def check_encryption(**kwargs: object) -> list[CheckMessage]:
+    names = sorted(registry.encrypted_names())
+    if not names or find_spec("cryptography"):
+        return []
+    problem = f"The queue {names[0]!r} is encrypted, but cryptography is not installed."
+    return [Error(problem, encryption.NEEDS_EXTRA, id="delayqueue.E012")]
 
 
 @register(Tags.models)

@@ -17,6 +17,10 @@ class InvalidPayload(InvalidArgument):
     """A payload could not be written or read by its queue's serializer."""
 
 
+class CannotDecrypt(InvalidPayload):
+    """Something was stored encrypted, and none of this process's keys opens it."""
+
+
 class KeyTaken(DelayQueueError):
     """A move would have replaced a message, so nothing was moved."""
 

@@ -99,6 +99,7 @@ class Queue(Schedulable, Generic[T]):
     groups       The order, limits or debounce that apply to each group.
     threads      The most threads that this queue may occupy in each worker.
     isolated     Whether each handler runs alone in a process, which can be killed.
+    encrypted    Whether payloads, results, step records, events and errors are stored encrypted.
 
     A duration is a timedelta or a number of seconds. Options cannot be changed afterwards.
     """
@@ -129,6 +130,7 @@ class Queue(Schedulable, Generic[T]):
         groups: Groups | None = None,
         threads: int | None = None,
         isolated: bool = False,
+        encrypted: bool = False,
     ) -> None:
         options = {option: value for option, value in locals().items() if option in OPTIONS}
         changed = {option for option, value in options.items() if value != OPTIONS[option]}
@@ -159,6 +161,7 @@ class Queue(Schedulable, Generic[T]):
     groups: Groups | None = _option("groups")
     threads: int | None = _option("threads")
     isolated: bool = _option("isolated")
+    encrypted: bool = _option("encrypted")
 
     @staticmethod
     def named(queue: QueueRef) -> Queue[Any]:

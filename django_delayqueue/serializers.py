@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, Generic, Protocol, TypeVar, overload
 
-from .core import conf, schemas, strict_json
+from .core import conf, encryption, schemas, strict_json
 from .exceptions import InvalidArgument, InvalidPayload
 
 T = TypeVar("T")
@@ -102,6 +102,10 @@ def encode(serializer: Serializer[T], payload: T) -> tuple[bytes, bool]:
             f"The serializer {serializer.name!r} returned {type(data).__name__}, not bytes."
         )
     _require_fit(len(data))
+    if data.startswith(encryption.MARK_BYTES):
+        raise InvalidPayload(
+            f"The payload starts with {encryption.MARK!r}, which marks an encrypted one."
+        )
     return data, isinstance(serializer, JSON) and strict_json.is_searchable(data)
 
 
@@ -123,7 +127,9 @@ def _require_fit(size: int) -> None:
 
 
 def decode(serializer: Serializer[T], data: bytes) -> T:
-    """Read a stored payload, or raise InvalidPayload."""
+    """Read a stored payload, encrypted or not, or raise InvalidPayload."""
+    if data.startswith(encryption.MARK_BYTES):
+        data = encryption.decrypt(data)
     try:
         return serializer.loads(data)
     except Exception as error:

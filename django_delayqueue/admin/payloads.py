@@ -10,9 +10,9 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext
 
 from .. import serializers
-from ..core import conf, strict_json
+from ..core import conf, encryption, strict_json
 from ..core.kinds import is_celery, is_task, serializer_name_of
-from ..exceptions import InvalidPayload
+from ..exceptions import CannotDecrypt, InvalidPayload
 from ..queues import Queue
 from . import display
 
@@ -55,6 +55,7 @@ def format_name(kind: str) -> str:
 
 def of_message(queue: Queue[Any], data: bytes) -> Shown:
     """A stored payload, decoded if possible, or else as its text or its bytes."""
+    data = encryption.readable(data)
     if problem := why_unreadable(queue):
         return _of_bytes(data)._replace(problem=problem)
     try:
@@ -79,6 +80,7 @@ def of_value(value: object) -> Shown:
 
 def as_call(kind: str, data: bytes) -> str | None:
     """A task as `shop.tasks.send(1, to='x')`. Nothing is imported for it."""
+    data = encryption.readable(bytes(data))
     if is_celery(kind):
         return _celery_call(data)
     if not is_task(kind):
@@ -109,7 +111,7 @@ def _brief(value: object) -> str:
 
 def for_editing(queue: Queue[Any], data: bytes) -> tuple[str, bool]:
     """The text for a form, and whether it is Base64 because a text area would change it."""
-    text = _as_text(data)
+    text = _as_text(data := encryption.readable(data))
     if text is not None and isinstance(queue.serializer, serializers.JSON):
         return _encodable(_indented(data)).decode(), False
     if text is None or "\r" in text:
@@ -137,6 +139,8 @@ def from_text(queue: Queue[Any], text: str, is_base64: bool) -> tuple[bytes, boo
             data = base64.b64decode(b"".join(data.split()), validate=True)
         except ValueError:
             raise InvalidPayload(gettext("The payload is not valid Base64.")) from None
+    if encryption.is_encrypted(data):  # or whoever has a ciphertext could have it decrypted here
+        raise InvalidPayload(gettext("The payload must not be encrypted already."))
     value, is_json = _decode(queue, data), isinstance(queue.serializer, serializers.JSON)
     if is_json:  # not its typed value, which need not be writable: a secret is only ever read
         serializers.encode(serializers.JSON(), serializers.decode(serializers.JSON(), data))
@@ -152,6 +156,8 @@ def from_text(queue: Queue[Any], text: str, is_base64: bool) -> tuple[bytes, boo
 def _decode(queue: Queue[Any], data: bytes) -> object:
     try:
         return serializers.decode(queue.serializer, data)
+    except CannotDecrypt:
+        raise
     except InvalidPayload as error:
         if isinstance(queue.serializer, serializers.JSON) and (why := display.json_problem(data)):
             raise InvalidPayload(f"{gettext('The payload cannot be decoded.')} {why}") from error

@@ -19,13 +19,13 @@ from django.apps import apps
 from django.db import DatabaseError, DataError, IntegrityError
 from django.db.models import F, Min, QuerySet
 
-from ..core import clock
+from ..core import clock, encryption
 from ..db import NewRow, app_models, own_columns
 from ..db.base.sql import LONGEST_IDLE_MS
 from ..db.store import Store
 from ..exceptions import InvalidArgument
 from ..groups import line
-from ..lifecycle.exits import MAX_SUMMARY_LENGTH, storable
+from ..lifecycle.exits import MAX_SUMMARY_LENGTH, class_in, storable
 from ..lifecycle.prune import DAY_MS
 from . import actions, staging
 from .actions import TryAgain
@@ -268,7 +268,8 @@ def _keep_as_dead_letter(store: Store, write: "BulkWrite", rows: Rows, error: Ex
     """Archive one row as failed: its write is past undoing, and must not stop or lose the row."""
     now, text = clock.now_ms(), f"{type(error).__name__}: {error}"
     key, due_at, payload, is_json, priority, headers, group = next(zip(*rows[:-1], strict=True))
-    model = store.model._meta.label_lower
+    model, summary = store.model._meta.label_lower, text.splitlines()[0]
+    summary = class_in(summary) if encryption.is_encrypted(payload) else summary
     store.related_table(app_models.ArchivedMessage).create(
         pKind=store.kind,
         pKey=key,
@@ -284,7 +285,7 @@ def _keep_as_dead_letter(store: Store, write: "BulkWrite", rows: Rows, error: Ex
         createdAt=now,
         finishedAt=now,
         lastError=storable(text, 2000),
-        errorSummary=storable(text.splitlines()[0], MAX_SUMMARY_LENGTH),
+        errorSummary=storable(summary, MAX_SUMMARY_LENGTH),
     )
 
 

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from django.db import connections
 from django.db.models import QuerySet
 
-from ..core import clock
+from ..core import clock, encryption
 from ..db import app_models, transactions
 from ..db.base.sql import LONGEST_IDLE_MS
 from ..db.columns import chunks
@@ -57,6 +57,10 @@ class Rows(NamedTuple):
     def between(self, start: int, stop: int) -> "Rows":
         return Rows._make(column[start:stop] for column in self)
 
+    def encrypted(self, payloads: Sequence[bytes]) -> "Rows":
+        """The same rows, with these encrypted payloads in place of theirs."""
+        return self._replace(payloads=payloads, are_json=[False] * len(payloads))
+
     def packed(self) -> dict[str, str | bytes]:
         """Return the `keys` and the `rest` of a `StagedChunk`."""
         _, *others = self._replace(payloads=list(map(len, self.payloads)))  # type: ignore[arg-type]
@@ -86,6 +90,8 @@ def batch_name(stream: str, batch: int) -> str:
 
 def stage(store: Store, write: str, task: str, rows: Rows) -> int:
     """Store rows of a task, and return how many chunks they took."""
+    if store.spec.encrypted:
+        rows = rows.encrypted(list(map(encryption.encrypt, rows.payloads)))
     sizes = [len(data) for data in rows.payloads] or [0] * len(rows.keys)
     for column in filter(any, (rows.headers, rows.fields)):
         sizes = [size + len(str(value)) for size, value in zip(sizes, column, strict=True)]
@@ -207,7 +213,8 @@ def _without_repeats(store: Store, ids: Sequence[int]) -> list[int]:
         affected = "SELECT DISTINCT chunk FROM staged WHERE key IN (SELECT key FROM repeated)"
         for (id,) in sorted(run(affected)):
             rows = Rows.of(store.run(partial(staged.get, pk=id)))
-            firsts = list(map(is_first, zip_longest(*rows)))
+            plain = rows._replace(payloads=list(map(encryption.decrypt, rows.payloads)))
+            firsts = list(map(is_first, zip_longest(*plain)))
             rows = Rows._make(list(compress(column, firsts)) for column in rows)
             if rows.keys:
                 store.run(partial(staged.filter(pk=id).update, **rows.packed()))

@@ -47,7 +47,13 @@ def _is_paths(value: object) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(path, str) for path in value)
 
 
-@dataclass(frozen=True)
+def _is_secrets(value: object) -> bool:
+    if not (isinstance(value, list | tuple) and value):
+        return value is None
+    return all(isinstance(each, str | bytes) and len(each) >= 32 for each in value)
+
+
+@dataclass(frozen=True, repr=False)  # it may hold secrets
 class Options:
     """Each option with its default, and what it accepts."""
 
@@ -66,6 +72,9 @@ class Options:
     METRICS: bool = _flag(True)
     KEEP_STATISTICS: float | None = _seconds_or_none(400 * 86_400.0)
     MIDDLEWARE: Sequence[str] = _option((), "a list of the dotted paths of classes", _is_paths)
+    ENCRYPTION_KEYS: Sequence[str | bytes] | None = _option(
+        None, "a list of random secrets of 32 characters or more, the newest first", _is_secrets
+    )
 
 
 def _given() -> Any:
@@ -91,7 +100,8 @@ def problems() -> Iterator[tuple[str, str]]:
             hint = f"Did you mean {close[0]!r}?" if close else f"Use one of {', '.join(known)}."
             yield f"DELAYQUEUE has no option {name!r}.", hint
         elif not known[name]["accepts"](value):
-            yield f"DELAYQUEUE[{name!r}] cannot be {value!r}.", f"Use {known[name]['expected']}."
+            shown = "what it is now" if name == "ENCRYPTION_KEYS" else repr(value)
+            yield f"DELAYQUEUE[{name!r}] cannot be {shown}.", f"Use {known[name]['expected']}."
 
 
 @cache

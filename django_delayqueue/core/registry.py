@@ -137,6 +137,8 @@ def add(queue: Declaration) -> None:
         _from_startup.add(queue)
     if queue.kind in kinds:
         _share_options(kinds[queue.kind], queue)
+    if queue.name in declared:
+        _share_encryption(declared[queue.name], queue)
     if not is_settled(queue.kind):
         kinds[queue.kind] = queue
     if not _is_from_startup(declared.get(queue.name)):
@@ -170,6 +172,13 @@ def _share_options(earlier: Declaration, new: Declaration) -> None:
         earlier._spec = replace(earlier._spec, **new._given_options())
 
 
+def _share_encryption(earlier: Declaration, new: Declaration) -> None:
+    """Have a declaration that is silent about it follow the other, whatever else each gives."""
+    for one, other in ((earlier, new), (new, earlier)):
+        if one._spec.encrypted and "encrypted" not in other._given:
+            other._spec = replace(other._spec, encrypted=True)
+
+
 # Looking up
 
 
@@ -193,6 +202,16 @@ def of_kind(kind: str) -> Declaration:
 def kinds_named(name: str) -> list[Declaration]:
     """The declarations in force under this name, one for each serializer."""
     return [queue for queue in list(kinds.values()) if queue.name == name]
+
+
+def is_encrypted(kind: str) -> bool:
+    """Whether the queue of a stored `pKind` is declared as encrypted."""
+    queue = kinds.get(kind) or declared.get(queue_name_of(kind))
+    return queue is not None and queue.spec.encrypted
+
+
+def encrypted_names() -> set[str]:
+    return {queue.name for queue in list(kinds.values()) if queue.spec.encrypted}
 
 
 def served() -> list[Declaration]:

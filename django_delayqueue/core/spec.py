@@ -45,6 +45,7 @@ class QueueSpec:
     groups: Groups | None = None
     threads: int | None = None
     isolated: bool = False
+    encrypted: bool = False
 
     # Some of the same, in the form that the code uses.
     lease_ms: int | None = field(init=False)
@@ -66,6 +67,10 @@ class QueueSpec:
             raise InvalidArgument(
                 f"isolated is True or False, not {self.isolated!r}. "
                 "The worker's --isolated sets the number of processes."
+            )
+        if not isinstance(self.encrypted, bool):
+            raise InvalidArgument(
+                'encrypted is True or False. The keys go in DELAYQUEUE["ENCRYPTION_KEYS"].'
             )
         if not isinstance(self.groups, Groups | None):
             raise InvalidArgument(

@@ -140,6 +140,8 @@ class Store(NamedTuple):
         """Return `where` if it is a Q that fits the queue's model, or else raise."""
         if not isinstance(where, Q):
             raise InvalidArgument(f"where must be a Q object, not {type(where).__name__}.")
+        if self.spec.encrypted and "payload" in where.referenced_base_fields:
+            raise unsearchable(self.queue.name)
         try:
             self.rows.filter(where)
         except (FieldError, TypeError, ValueError, ValidationError) as error:
@@ -165,6 +167,13 @@ class Store(NamedTuple):
     def run(self, operation: Callable[[], R]) -> R:
         """Run an atomic operation, and again after a deadlock or a lost connection."""
         return transactions.run(self.connection, operation)
+
+
+def unsearchable(name: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"The queue {name!r} is encrypted, so its payloads cannot be searched. "
+        "Search its keys, groups or headers instead."
+    )
 
 
 def database_of(queue: Declaration | None, model: type[Model]) -> str:

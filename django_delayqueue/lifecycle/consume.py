@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 from django.db.models import Q
 
 from .. import serializers
-from ..core import clock, strict_json, validation
+from ..core import clock, encryption, strict_json, validation
 from ..core.clock import Duration
 from ..db import NewRow, PerRow
 from ..db.base.sql import LONGEST_IDLE_MS
@@ -109,13 +109,13 @@ def first(envelopes: list[T]) -> T | None:
 
 
 def _open(lease: Lease) -> Envelope[Any] | None:
-    """Make an envelope. A payload that cannot be decoded makes a dead letter instead."""
+    """Make an envelope. A message that cannot be decoded gets its result instead."""
     try:
         lease.started_at = clock.now_ms()
         return lease.envelope() if lease.open() else None
     except InvalidPayload as error:
-        dead = exits.fatal(error)
-    end([lease], lambda _: dead)
+        result = exits.unreadable(lease, error)
+    end([lease], lambda _: result)
     return None
 
 
@@ -262,6 +262,8 @@ def _move(
     names = {"source": source.queue.name, "to": target.queue.name}
     for lease, new in zip(moved, new_rows, strict=True):
         extended = trail.extended(rows[lease.id].trail, "moved", owner=lease.owner, **names)
+        if encryption.is_encrypted(new.payload):
+            extended = trail.with_texts(extended, encryption.encrypt)
         trails[arrived[new.pKey].id] = json.dumps(extended)
         if lease.id in kept:
             events.hand_over(target, new.pKey, kept[lease.id])
@@ -294,6 +296,8 @@ def _new_row(
         payload, **{**carried, **changes, "fields": {**kept, **given}, "can_update": False}
     )
     (new,) = build_rows(target, [offer], encoded=same_format)
+    if encryption.is_encrypted(row.payload):  # it stays so, even in a plain queue
+        new = new._replace(payload=encryption.encrypt(new.payload), payloadIsJson=False)
     if row.expiresAt is not None and "expires" not in changes:
         new = new._replace(
             expiresAt=require_time_to_run(new.scheduledAt, clock.to_ms(row.expiresAt))

@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import Any
 
 from ..core import clock, conf, strict_json, validation
-from ..exceptions import InvalidPayload, WorkflowError
+from ..exceptions import CannotDecrypt, InvalidPayload, WorkflowError
 from ..retry import Backoff, Fail, Retry
 from .lease import Lease
 from .tracebacks import text_of
@@ -20,6 +20,8 @@ logger = logging.getLogger("django_delayqueue")
 
 MAX_ERROR_LENGTH = 16_000
 MAX_SUMMARY_LENGTH = 200
+KEY_WAIT_MS = 60_000
+RESULT_NOT_STORED = "The result could not be stored. The worker's log says why."
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +40,11 @@ class Snoozed:
 
     due_at: int
     error: Retry | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class AwaitsKey(Snoozed):
+    """This consumer cannot decrypt it. It is left for another, with no attempt counted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,6 +165,15 @@ def fatal(error: BaseException) -> Failed:
     return _failed(error, None)
 
 
+def unreadable(lease: Lease, error: Exception) -> AwaitsKey | Failed:
+    """The result for a message that cannot be decoded. A missing key may yet be deployed."""
+    if not isinstance(error, CannotDecrypt):
+        return fatal(error)
+    logger.error("Message %r cannot be read, and waits. %s", lease, error)
+    lease.started_at = None
+    return AwaitsKey(clock.after(KEY_WAIT_MS))
+
+
 def is_dead_letter(exit: Exit) -> bool:
     return isinstance(exit, Failed) and exit.delay_ms is None
 
@@ -190,6 +206,17 @@ def summary_of(error: BaseException) -> str:
     name = type(error).__name__
     summary = name + ": " + reason.strip().partition("\n")[0] if reason.strip() else name
     return storable(summary, MAX_SUMMARY_LENGTH)
+
+
+def stored_summary(lease: Lease, result: Succeeded | Failed) -> str | None:
+    """What goes in `errorSummary`. Dead letters are grouped by that, so it is never encrypted."""
+    if isinstance(result, Failed):
+        return class_in(result.summary) if lease.is_secret else result.summary
+    return RESULT_NOT_STORED if result.why_not_stored and lease.is_secret else result.why_not_stored
+
+
+def class_in(summary: str) -> str:
+    return summary.partition(":")[0]
 
 
 def storable(text: str, most: int) -> str:

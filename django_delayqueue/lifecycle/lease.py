@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from django.apps import apps
 from django.core import signing
 
-from ..core import clock
+from ..core import clock, encryption
 from ..core.kinds import is_celery, is_task
 from ..db import RowRef
 from ..db.columns import ClaimedRow
@@ -64,6 +64,8 @@ class Lease(RowRef):
     # Set as the run starts.
     payload: Any = None
     """Decoded by `open`."""
+    has_read_secrets = False
+    """Whether its payload was encrypted, or something else that its handler has been given."""
     started_at: int | None = None
     time_limit: float | None = None
     """When the handler's timeout passes, by `time.monotonic`."""
@@ -124,6 +126,16 @@ class Lease(RowRef):
         is_suspended = self.journal is not None and self.journal.suspended is not None
         return is_suspended or (self.own_change is not None and self.own_change.is_put_off)
 
+    @property
+    def is_secret(self) -> bool:
+        """Whether its results, records and errors are encrypted, whichever process stores them."""
+        is_known = self.store.spec.encrypted or self.has_read_secrets
+        return is_known or encryption.is_encrypted(self.row.payload)
+
+    def stored(self, text: str | None) -> str | None:
+        """What to store for a result, a record or an error of this run."""
+        return encryption.encrypt(text) if text is not None and self.is_secret else text
+
     def has_expired(self) -> bool:
         """Whether the message's `expires` has passed. That is not the end of the lease."""
         return (expires_at := self.row.expiresAt) is not None and expires_at <= clock.now_ms()
@@ -146,6 +158,8 @@ class Lease(RowRef):
                 return False
         if type(data) is not bytes:  # a driver may give a memoryview, or text that SQL has stored
             data = data.encode() if isinstance(data, str) else bytes(data)
+        if data.startswith(encryption.MARK_BYTES):
+            self.has_read_secrets = True
         self.payload = decode(store.spec.serializer, data)
         return True
 

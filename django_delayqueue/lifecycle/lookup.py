@@ -15,7 +15,7 @@ from django.db import Error
 
 from .. import db
 from .._compat import blocks_from_testcase
-from ..core import clock, conf, validation
+from ..core import clock, conf, encryption, validation
 from ..core.clock import Duration
 from ..db import app_models, in_transaction
 from ..db.store import Store
@@ -148,8 +148,8 @@ class ResultWait(Wait[Result | None]):
         return Result(
             self.key,
             row.outcome,
-            json.loads(row.result or "null"),
-            row.lastError if row.outcome == "failed" else None,
+            json.loads(encryption.decrypt(row.result) or "null"),
+            encryption.decrypt(row.lastError) if row.outcome == "failed" else None,
             row.attemptCount,
             clock.to_datetime(row.finishedAt),
             row.errorSummary if row.outcome == "succeeded" else None,

@@ -15,8 +15,9 @@ from operator import attrgetter
 from typing import Any
 
 from .. import signals
+from ..core import encryption
 from ..core.utils import grouped
-from ..db import NewRow, transactions
+from ..db import NewRow, RowRef, transactions
 from ..db.base.upsert import Outcomes
 from ..db.columns import COMPARED
 from ..db.store import Store
@@ -190,8 +191,10 @@ def _upsert_round(store: Store, rows: Sequence[NewRow]) -> Outcomes:
 
     Replacing a workflow or a running message takes several statements, and other offers must not
     pay for those. So the first statement leaves both alone, and only the ignored offers go on.
+    The same goes for an encrypted offer, which SQL cannot compare with what is stored.
     """
-    written = store.dialect.upsert.offer(rows, spare_busy=True)
+    first = [row._replace(can_update=False) if _is_encrypted(row) else row for row in rows]
+    written = store.dialect.upsert.offer(first, spare_busy=True)
     if len(written) < len(rows):
         ignored = [row for row in rows if row.can_update and row[:2] not in written]
         for kind, same in grouped(ignored, attrgetter("pKind")).items():
@@ -203,13 +206,39 @@ def _upsert_round(store: Store, rows: Sequence[NewRow]) -> Outcomes:
 def _replace_busy(store: Store, rows: Sequence[NewRow]) -> Outcomes:
     """Replace messages that may be running or have steps, and deal with what they leave behind."""
     locked = {row.key: row for row in keys.lock_keys(store, [row.pKey for row in rows])}
-    written = store.dialect.upsert.offer([row for row in rows if row.pKey in locked])
+    written = store.dialect.upsert.offer(_comparable(store, [r for r in rows if r.pKey in locked]))
     replaced = [row for row in locked.values() if (store.kind, row.key) in written]
     keys.copy_leases(store, replaced)
     cleanup.start_afresh(store, replaced, finish)
     if finished_meanwhile := [row for row in rows if row.pKey not in locked]:
         written |= _upsert_round(store, finished_meanwhile)
     return written
+
+
+def _is_encrypted(row: NewRow) -> bool:
+    return bool(row.payload.startswith(encryption.MARK_BYTES))
+
+
+def _comparable(store: Store, rows: list[NewRow]) -> list[NewRow]:
+    """Give each encrypted offer the bytes of its locked message, if their payloads are the same.
+
+    No two encryptions are alike. A stored digest would show which messages are, and would not
+    outlast its key.
+    """
+    by_key = {row.pKey: row for row in rows}
+    wanted = [row.pKey for row in rows if _is_encrypted(row)]
+    found = store.table.find(("id", "pKey", "payload"), "pKey", wanted, lock=True, pKind=store.kind)
+    for id, key, stored in found:
+        offered = by_key[key].payload
+        stored = stored.encode() if isinstance(stored, str) else bytes(stored)
+        if encryption.readable(stored) != encryption.readable(offered):
+            continue
+        if encryption.is_encrypted(stored):
+            by_key[key] = by_key[key]._replace(payload=stored)
+        else:  # it dates from before its queue was encrypted
+            changes = {"payload": offered, "payloadIsJson": False}
+            store.table.update(store.kind, [RowRef(id, key, None)], changes)
+    return list(by_key.values())
 
 
 # Batches that repeat a key
@@ -261,4 +290,5 @@ def _content(row: NewRow) -> list[object]:
     """The values that make one offer of a key differ from another."""
     # psycopg's wrappers of JSON and bytes keep their value in `obj`, and compare by identity.
     own = [repr(getattr(value, "obj", value)) for value in (row.own_columns or {}).values()]
+    row = row._replace(payload=encryption.readable(row.payload))
     return [*[getattr(row, name) for name in COMPARED], list(row.own_columns or ()), own]

@@ -14,7 +14,7 @@ from django.db.models.functions import Length
 
 from .. import db
 from ..campaigns.memory import not_listed, remember_requeued
-from ..core import clock, strict_json
+from ..core import clock, encryption, strict_json
 from ..db import NewRow, app_models, own_columns, transactions
 from ..db.columns import OFFERED, chunks
 from ..db.store import Store
@@ -154,6 +154,8 @@ def _new_row(store: Store, row: ArchivedMessage, goes_first: bool) -> NewRow:
         expiresAt=None,
         groupPosition=group_offers.requeued_position(row.pk, had_stopped_its_group=goes_first),
     )
+    if store.spec.encrypted:
+        new = new._replace(payload=encryption.encrypt(new.payload), payloadIsJson=False)
     if row.source is None:
         return new
     return own_columns.add(store, new, own_columns.load(store.model, row.source["fields"]))

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from ..core import clock, middleware, registry, strict_json, validation
+from ..core import clock, encryption, middleware, registry, strict_json, validation
 from ..core.utils import grouped
 from ..db import NewRow, own_columns
 from ..db.store import Store
@@ -41,7 +41,7 @@ def build_rows(
         raise InvalidArgument(f"A batch is an iterable of Offer, not {type(offers).__name__}.")
     store.require_keys()
     kind, serializer, now = store.kind, store.spec.serializer, clock.now_ms()
-    has_own_columns = bool(store.shape.own_fields)
+    has_own_columns, is_encrypted = bool(store.shape.own_fields), store.spec.encrypted
     new_keys = _new_keys()
     rows: list[NewRow] = []
     for index, offer in enumerate(offers):
@@ -51,6 +51,8 @@ def build_rows(
             key = next(new_keys) if offer.key is None else validation.key(offer.key)
             due_at = validation.due_ms(offer.at, offer.delay, now)
             data, is_json = offer.payload if encoded else encode(serializer, offer.payload)
+            if is_encrypted:
+                data, is_json = encryption.encrypt(data), False
             row = NewRow(
                 pKind=kind,
                 pKey=key,

@@ -1,5 +1,6 @@
 """The `trail` column: the latest notable events in a message's life, oldest first."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ..core import clock
@@ -37,8 +38,20 @@ def failed(trail: object, lease: Lease, result: Failed) -> Trail:
         started=lease.started_at,
         owner=lease.owner,
         error=storable(f"{error_type.__module__}.{error_type.__qualname__}", 200),
-        traceback=storable(result.text, MAX_TRACEBACK_LENGTH),
+        traceback=lease.stored(storable(result.text, MAX_TRACEBACK_LENGTH)),
     )
+
+
+def with_texts(trail: Any, convert: Callable[[str], str]) -> Any:
+    """Encrypt or decrypt the texts of errors. The rest of a trail is never encrypted."""
+
+    def converted(entry: dict[str, Any]) -> dict[str, Any]:
+        texts = [name for name in ("traceback", "reason") if isinstance(entry.get(name), str)]
+        return entry | {name: convert(entry[name]) for name in texts}
+
+    if not isinstance(trail, list):
+        return trail
+    return [converted(entry) if isinstance(entry, dict) else entry for entry in trail]
 
 
 def with_due_time(trail: object, event: str, due_at: int) -> Trail:

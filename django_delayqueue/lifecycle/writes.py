@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from django.db.models import F
 
-from ..core import clock
+from ..core import clock, encryption
 from ..core.utils import grouped
 from ..db import PerRow, RowRef, app_models, own_columns
 from ..db.store import Store
 from ..db.transactions import wake_workers
-from . import trail
+from . import encrypting, trail
 from .exits import (
+    AwaitsKey,
     Changed,
     Deferred,
     Exit,
@@ -27,6 +29,7 @@ from .exits import (
     Snoozed,
     Succeeded,
     Suspended,
+    stored_summary,
 )
 from .keys import EARLIER_RUN
 from .lease import Lease
@@ -42,6 +45,9 @@ Changes = Mapping[str, object]
 Batch = Exit | type[Exit]
 """What rows share if one statement can write them: their exit, or the type of their result."""
 Batches = dict[Batch, list[Any]]
+
+MISSING_KEY = "a missing encryption key"
+"""The `lockOwner` of a message that its last consumer could not decrypt."""
 
 _UNLOCKED = {"lockUuid": None, "lockOwner": None}
 
@@ -77,12 +83,13 @@ def archive_copy(lease: Lease, result: Succeeded | Failed, row: AbstractDelayedM
         startedAt=lease.started_at,
         finishedAt=clock.now_ms(),
         source=own_columns.dump(row),
+        errorSummary=stored_summary(lease, result),
     )
     if isinstance(result, Succeeded):
-        archived.outcome, archived.errorSummary = "succeeded", result.why_not_stored
+        archived.outcome = "succeeded"
         archived.result, archived.isOutdated = json.loads(result.result_json or "null"), None
     else:
-        archived.outcome, archived.errorSummary = "failed", result.summary
+        archived.outcome = "failed"
         archived.lastError, archived.trail = result.text, trail.failed(row.trail, lease, result)
         archived.failureCount += 1
     archived.save(using=lease.store.using)
@@ -105,6 +112,7 @@ class _Writer:
             Succeeded: self.succeed,
             Failed: self.fail,
             Snoozed: self.snooze,
+            AwaitsKey: partial(self.defer, owner=MISSING_KEY),
             Suspended: self.suspend,
             Released: self.release,
             Expired: self.expire,
@@ -118,18 +126,18 @@ class _Writer:
         changes = {
             "startedAt": _each(leases, lambda lease: lease.started_at),
             "attemptCount": _each(leases, lambda lease: lease.attempt),
-            "result": _each(leases, lambda lease: self.exits[lease].result_json),
+            "result": _each(leases, lambda lease: lease.stored(self.exits[lease].result_json)),
             "isOutdated": None,
         }
         if any(self.exits[lease].why_not_stored for lease in leases):
-            changes["errorSummary"] = _each(leases, lambda lease: self.exits[lease].why_not_stored)
+            changes["errorSummary"] = self.summaries(leases)
         return self.archive(leases, "succeeded", changes)
 
     def fail(self, leases: Leases) -> Ids:
         changes = {
             "attemptCount": _each(leases, lambda lease: lease.attempt),
             "failureCount": F("failureCount") + 1,
-            "lastError": _each(leases, lambda lease: self.exits[lease].text),
+            "lastError": _each(leases, lambda lease: lease.stored(self.exits[lease].text)),
             **self.failure_notes(leases),
         }
         by_fate = grouped(leases, lambda lease: self.exits[lease].delay_ms is None)
@@ -154,9 +162,12 @@ class _Writer:
     def dead_letter(self, leases: Leases, changes: Changes) -> Ids:
         more = {
             "startedAt": _each(leases, lambda lease: lease.started_at),
-            "errorSummary": _each(leases, lambda lease: self.exits[lease].summary),
+            "errorSummary": self.summaries(leases),
         }
         return self.archive(leases, "failed", {**changes, **more})
+
+    def summaries(self, leases: Leases) -> PerRow:
+        return _each(leases, lambda lease: stored_summary(lease, self.exits[lease]))
 
     def snooze(self, leases: Leases) -> Ids:
         return self.reschedule(leases, _each(leases, lambda lease: self.exits[lease].due_at), {})
@@ -185,8 +196,8 @@ class _Writer:
             )
         return ids
 
-    def defer(self, leases: Leases) -> Ids:
-        changes = {"attemptCount": _each(leases, _runs), "lockOwner": EARLIER_RUN}
+    def defer(self, leases: Leases, owner: str = EARLIER_RUN) -> Ids:
+        changes = {"attemptCount": _each(leases, _runs), "lockOwner": owner}
         return self.reschedule(leases, _each(leases, lambda each: self.exits[each].due_at), changes)
 
     def expire(self, rows: Rows) -> Ids:
@@ -216,6 +227,9 @@ class _Writer:
             rows = [row for row in rows if row.id in found]
             sources = {id: json.dumps(own_columns.dump(row)) for id, row in found.items()}
             changes["source"] = PerRow(sources)
+        if store.spec.encrypted:  # a program that has not declared the queue offers in clear
+            unsure = [row for row in rows if not _came_encrypted(row)]
+            encrypting.encrypt_in_clear(store, unsure, wait=self.wait)
         archive = app_models.ArchivedMessage
         return store.table.archive(store.kind, rows, archive, changes, wait=self.wait)
 
@@ -235,6 +249,10 @@ class _QueuedWriter(_Writer):
 
 def _each(leases: Leases, value_of: Callable[[Lease], object]) -> PerRow:
     return PerRow({lease.id: value_of(lease) for lease in leases})
+
+
+def _came_encrypted(row: RowRef) -> bool:
+    return isinstance(row, Lease) and encryption.is_encrypted(row.row.payload)
 
 
 def _runs(lease: Lease) -> int:

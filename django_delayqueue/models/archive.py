@@ -11,7 +11,7 @@ from ..core.validation import MAX_KEY_LENGTH, MAX_KIND_LENGTH
 from ..groups import exits
 from ..lifecycle.exits import MAX_SUMMARY_LENGTH
 from .columns import Attempted, Content, Linked
-from .fields import EpochField, ExactCharField, ResultField
+from .fields import EpochField, ExactCharField, ResultField, SecretResultField
 from .querysets import KindQuerySet
 
 
@@ -88,7 +88,7 @@ class ArchivedMessage(Attempted, Content, Linked):
     outcome = models.CharField(_("outcome"), max_length=16, choices=Outcome)
     startedAt = EpochField(_("started"), null=True, blank=True)
     finishedAt = EpochField(_("finished"))
-    result = ResultField(_("result"), null=True, blank=True)
+    result = SecretResultField(_("result"), null=True, blank=True)
     errorSummary = ExactCharField(_("error"), max_length=MAX_SUMMARY_LENGTH, null=True, blank=True)
     """The type and first line of the error that made a dead letter, to group them by."""
     exportedAt = EpochField(_("exported"), null=True, blank=True)

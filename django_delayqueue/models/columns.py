@@ -8,10 +8,10 @@ from django.dispatch import receiver
 from django.utils.translation import gettext_lazy as _
 
 from .. import serializers
-from ..core import clock, registry, validation
+from ..core import clock, encryption, registry, validation
 from ..core.kinds import queue_name_of
 from ..exceptions import ConfigurationError
-from .fields import EpochField, ExactCharField, PayloadField, UnicodeTextField
+from .fields import EpochField, ExactCharField, PayloadField, SecretTextField, TrailField
 
 
 class Attempted(models.Model):
@@ -25,7 +25,7 @@ class Attempted(models.Model):
     lapseCount = models.IntegerField(_("lapsed leases"), default=0, db_default=0, editable=False)
     failureCount = models.IntegerField(_("failures"), default=0, db_default=0, editable=False)
     lastAttemptAt = EpochField(_("last attempt"), null=True, blank=True, editable=False)
-    lastError = UnicodeTextField(_("last error"), null=True, blank=True, editable=False)
+    lastError = SecretTextField(_("last error"), null=True, blank=True, editable=False)
 
     class Meta:
         abstract = True
@@ -96,7 +96,7 @@ class Content(models.Model):
         _("reply queue"), max_length=validation.MAX_KIND_LENGTH, null=True, blank=True
     )
     progress = models.JSONField(_("progress"), null=True, blank=True)
-    trail = models.JSONField(_("trail"), null=True, blank=True)
+    trail = TrailField(_("trail"), null=True, blank=True)
 
     class Meta:
         abstract = True
@@ -107,6 +107,10 @@ class Content(models.Model):
     @property
     def queue_name(self) -> str:
         return queue_name_of(self.pKind)
+
+    @property
+    def _is_secret(self) -> bool:
+        return registry.is_encrypted(self.pKind) or encryption.is_encrypted(self.payload)
 
     @property
     def decoded_payload(self) -> Any:

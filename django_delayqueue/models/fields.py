@@ -12,19 +12,22 @@ from django.db.models import lookups
 from django.db.models.sql.compiler import SQLCompiler
 
 from .. import db
-from ..core import clock, registry, strict_json
+from ..core import clock, encryption, registry, strict_json
 from ..cron.checking import plain
 from ..db.columns import RawRow
-from ..exceptions import InvalidArgument
+from ..exceptions import CannotDecrypt, InvalidArgument
+from ..lifecycle import trail
 from . import payload_lookups
 
 if TYPE_CHECKING:
     _EpochBase = models.Field[Any, Any]
+    _FieldBase = models.Field[Any, Any]
     _CharBase = models.CharField[Any, Any]
     _TextBase = models.TextField[Any, Any]
     _BinaryBase = models.BinaryField[bytes, bytes]
 else:
     _EpochBase, _CharBase = models.Field, models.CharField
+    _FieldBase = object
     _TextBase, _BinaryBase = models.TextField, models.BinaryField
 
 
@@ -145,21 +148,32 @@ class UnicodeTextField(_TextBase):
         return {**super().db_parameters(connection), "collation": collation}
 
 
+class Ciphertext(str):
+    """Stands in for a value that is still encrypted, so that saving its row loses nothing."""
+
+
 class ResultField(UnicodeTextField):
     """A JSON value kept as text, because native JSON columns change numbers and refuse NUL."""
 
     def from_db_value(self, value: str | None, *args: object) -> Any:
-        return None if value is None else json.loads(value)
+        return self.to_python(value)
 
     def to_python(self, value: object) -> Any:
         """Parse the text that a fixture holds, as `value_to_string` gave it."""
-        return json.loads(value) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        return Ciphertext(value) if encryption.is_encrypted(value) else json.loads(value)
 
     def get_prep_value(self, value: object) -> str | None:
-        return None if value is None else json.dumps(value)
+        if isinstance(value, Ciphertext):
+            return str(value)
+        return None if value is None else self.dumps(value)
+
+    def dumps(self, value: object) -> str:
+        return json.dumps(value)
 
     def value_to_string(self, obj: models.Model) -> str:
-        return json.dumps(self.value_from_object(obj))
+        return self.get_prep_value(self.value_from_object(obj)) or "null"
 
 
 class JSONValueField(ResultField):
@@ -171,11 +185,8 @@ class JSONValueField(ResultField):
         except ValueError:  # one row that SQL has spoilt must not keep the others from being read
             return value
 
-    def get_prep_value(self, value: object) -> str | None:
-        return None if value is None else strict_json.dumps(plain("payload", value)).decode()
-
-    def value_to_string(self, obj: models.Model) -> str:
-        return self.get_prep_value(self.value_from_object(obj)) or "null"
+    def dumps(self, value: object) -> str:
+        return strict_json.dumps(plain("payload", value)).decode()
 
     def clean(self, value: Any, model_instance: models.Model | None) -> Any:
         """Validate without `to_python`, which would take a string for JSON to be parsed."""
@@ -195,3 +206,66 @@ class PayloadField(_BinaryBase):
         if isinstance(value, str):  # SQLite keeps text that another program has inserted as text
             return value.encode()
         return None if value is None else bytes(value)
+
+
+# Fields that an encrypted queue encrypts. Payloads are not among them, but stay as they are stored.
+
+
+def _readable(text: str) -> str:
+    try:
+        return encryption.decrypt(text)
+    except CannotDecrypt:  # one such row must not keep the others from being read
+        return Ciphertext(text)
+
+
+class _Secret(_FieldBase):
+    """Decrypts as it is read. It is encrypted by `save()` and `dumpdata`, if `row._is_secret`.
+
+    `update()` has no row to ask, so its callers pass it through `encrypted`.
+    """
+
+    def encrypted(self, value: Any) -> Any:
+        return Ciphertext(encryption.encrypt(self.get_prep_value(value))) if value else value
+
+    def pre_save(self, model_instance: Any, add: bool) -> Any:
+        value = super().pre_save(model_instance, add)
+        is_secret = value is not None and getattr(model_instance, "_is_secret", False)
+        return self.encrypted(value) if is_secret else value
+
+    def value_to_string(self, obj: models.Model) -> Any:
+        return self.get_prep_value(self.pre_save(obj, False)) or super().value_to_string(obj)
+
+    def deconstruct(self) -> Any:
+        """Have migrations name the base class, whose column this is."""
+        name, _, args, kwargs = super().deconstruct()
+        return name, type(self).__bases__[-1]().deconstruct()[1], args, kwargs
+
+
+class SecretTextField(_Secret, UnicodeTextField):
+    def from_db_value(self, value: str | None, *args: object) -> str | None:
+        return value and _readable(value)
+
+    def get_prep_value(self, value: object) -> str | None:
+        return None if value is None else str(value)  # some drivers take no subclass
+
+
+class _SecretJSON(_Secret):
+    def from_db_value(self, value: str | None, *args: object) -> Any:
+        return super().from_db_value(value and _readable(value))  # type: ignore[misc]
+
+    def encrypted(self, value: object) -> Ciphertext | None:
+        return None if value is None else Ciphertext(encryption.encrypt(self.get_prep_value(value)))
+
+
+class SecretResultField(_SecretJSON, ResultField): ...
+
+
+class SecretValueField(_SecretJSON, JSONValueField): ...
+
+
+class TrailField(_Secret, models.JSONField):
+    def from_db_value(self, *args: Any) -> Any:
+        return trail.with_texts(super().from_db_value(*args), _readable)
+
+    def encrypted(self, value: object) -> Any:
+        return trail.with_texts(value, encryption.encrypt)

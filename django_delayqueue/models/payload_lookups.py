@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,15 @@ from django.db.backends.base.base import BaseDatabaseWrapper as Connection
 from django.db.models import lookups
 from django.db.models.fields import json as standard
 from django.db.models.sql.compiler import SQLCompiler
+from django.db.models.sql.where import WhereNode
 
 from .. import _compat, db
+from ..core import registry
+from ..core.kinds import queue_name_of
 from ..db import json_values
 from ..db.columns import Sql
 from ..db.json_values import Path
+from ..db.store import unsearchable
 
 Compiled = tuple[str, tuple[Any, ...]]
 
@@ -196,6 +201,17 @@ class _ParsedPayload(models.JSONField):
         return partial(Key, name) if isinstance(found, standard.KeyTransformFactory) else found
 
 
+def _queues_chosen(where: object) -> Iterator[str]:
+    """The names of the queues that a query is narrowed to, as by `in_queue`."""
+    if isinstance(where, WhereNode):
+        for child in () if where.negated else where.children:
+            yield from _queues_chosen(child)
+    elif isinstance(where, lookups.Exact | lookups.In | lookups.GreaterThan | lookups.StartsWith):
+        is_kind = getattr(getattr(where.lhs, "target", None), "name", None) == "pKind"
+        kinds = where.rhs if isinstance(where.rhs, list | tuple | set) else [where.rhs]
+        yield from (queue_name_of(kind) for kind in kinds if is_kind and isinstance(kind, str))
+
+
 class PayloadAsJSON(models.Transform):
     """`payload__json`: null for rows that do not say that they hold JSON."""
 
@@ -205,6 +221,8 @@ class PayloadAsJSON(models.Transform):
     def as_sql(
         self, compiler: SQLCompiler, connection: Connection, *args: Any, **kwargs: Any
     ) -> Any:
+        for name in registry.encrypted_names().intersection(_queues_chosen(compiler.query.where)):
+            raise unsearchable(name)
         column: Any = self.lhs
         flag_field = column.target.model._meta.get_field("payloadIsJson")
         flag, flag_params = compiler.compile(flag_field.get_col(column.alias))

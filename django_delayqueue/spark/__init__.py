@@ -15,7 +15,8 @@ if not (find_spec("pyspark") and find_spec("pyarrow")):
     )
 
 from . import versions  # noqa: F401 (first, because it refuses a PySpark that is too old)
-from .sessions import register, session
+from .erasure import erase
+from .sessions import decrypt, register, session
 from .writer import write_counts
 
-__all__ = ["register", "session", "write_counts"]
+__all__ = ["decrypt", "erase", "register", "session", "write_counts"]

@@ -21,7 +21,7 @@ from ..db import app_models, transactions
 from ..db.columns import chunks
 from ..db.mutex import mutex
 from ..db.store import Store
-from ..lifecycle import prune
+from ..lifecycle import prune, rotation
 from .options import PipelineError
 from .project import Project, closing_connections, queue_databases
 from .reader import TABLES, choose_columns, schema_of
@@ -63,6 +63,7 @@ def _export(
 ) -> int:
     """Copy what the files lack, read it back, and only then mark it as exported."""
     prune.mark(database, prune.EXPORTED)  # from now on, pruning waits for exports
+    rotation.encrypt_unexported(database)
     report(f"Reading the archive of {database!r}")
     with kept(history.unexported(database)) as rows:
         counts = {row["day"]: row["count"] for row in rows.groupBy("day").count().collect()}

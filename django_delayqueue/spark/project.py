@@ -14,10 +14,11 @@ from typing import Any, NamedTuple, Self
 import django
 from django.apps import apps
 from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 from pyspark import cloudpickle
 
-from ..core import conf, registry
+from ..core import conf, encryption, registry
 from ..core.spec import OPTIONS, QueueSpec
 from ..db import app_models
 from ..db.store import Store, database_of
@@ -48,6 +49,8 @@ class Project:
     queues: dict[str, ShippedQueue] = field(repr=False)
     task_queues: set[str]
     """The names that only django.tasks has declared."""
+    keys: list[encryption.Key] = field(repr=False)
+    """What is derived from the secrets, so that SECRET_KEY itself stays on the driver."""
 
     @classmethod
     def capture(cls) -> Self:
@@ -62,6 +65,7 @@ class Project:
             queue_databases()[0],
             {store.queue.name: _shipped(store) for store in stores},
             {queue.name for queue in registry.kinds.values()} - registry.declared.keys(),
+            _keys(),
         )
 
     def store(self, name: str) -> Store:
@@ -114,6 +118,7 @@ class Project:
         for name, value in {**self.settings, "DEBUG": False}.items():
             setattr(settings, name, value)
         conf.options.cache_clear()
+        encryption.use(self.keys)
 
 
 @contextmanager
@@ -129,6 +134,13 @@ def queue_databases() -> list[str]:
     """The aliases that hold queues, the usual one first."""
     others = [Store.of(queue).using for queue in registry.kinds.values()]
     return list(dict.fromkeys([database_of(None, app_models.DelayedMessage), *others]))
+
+
+def _keys() -> list[encryption.Key]:
+    try:
+        return list(encryption.keyring())
+    except ImproperlyConfigured:  # a project needs no SECRET_KEY until something is encrypted
+        return []
 
 
 def _database(alias: str) -> dict[str, Any]:

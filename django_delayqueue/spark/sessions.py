@@ -21,6 +21,7 @@ from pyspark.sql.types import StructType
 from ..db.store import Store
 from ..exceptions import ConfigurationError, InvalidArgument
 from . import versions
+from .decryption import decrypt_batch
 from .options import PipelineError
 from .project import Project, closing_connections
 from .reader import Column, Reader, choose_columns, schema_of
@@ -139,7 +140,20 @@ def kept(rows: DataFrame) -> Iterator[DataFrame]:
         rows.unpersist()
 
 
-def map_batches(rows: DataFrame, function: Callable[[Batches], Batches], schema: str) -> DataFrame:
+def decrypt(rows: DataFrame) -> DataFrame:
+    """Decrypt the columns `payload`, `result`, `last_error` and `trail` of a read or an export."""
+    project = Project.capture()
+
+    def each(batches: Batches) -> Batches:
+        project.set_up()
+        return map(decrypt_batch, batches)
+
+    return map_batches(rows, each, rows.schema)
+
+
+def map_batches(
+    rows: DataFrame, function: Callable[[Batches], Batches], schema: StructType | str
+) -> DataFrame:
     """Run a function on the Arrow batches of each partition."""
     with warnings.catch_warnings():
         # PySpark checks the version of pandas, but does not use it here.

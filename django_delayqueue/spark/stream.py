@@ -17,18 +17,18 @@ from typing import Any
 
 import pyarrow as pa
 from django.db import Error
-from django.db.models import F, Q, QuerySet, Value
-from django.db.models.functions import Replace
+from django.db.models import BinaryField, F, Q, QuerySet, Value
+from django.db.models.functions import Replace, Substr
 from pyspark.sql.datasource import DataSourceStreamReader, InputPartition
 
 from .. import db
-from ..core import clock, conf
+from ..core import clock, conf, encryption
 from ..core.utils import grouped
 from ..db import RowRef
 from ..db.columns import chunks
 from ..db.store import Store
 from ..db.timekeeper import Timekeeper
-from ..exceptions import ConfigurationError
+from ..exceptions import CannotDecrypt, ConfigurationError
 from ..groups.claiming import awaits_limits
 from ..lifecycle import bulk, claim, consume, exits, prune
 from ..lifecycle.blocking import IS_BLOCKED
@@ -36,6 +36,7 @@ from ..lifecycle.claim import Claimed, claim_due, next_due
 from ..lifecycle.consume import DEFAULT_LEASE_MS
 from ..lifecycle.lease import Lease
 from ..lifecycle.prune import prune_history
+from .decryption import decrypt_batch
 from .options import Options, PipelineError
 from .project import Project, closing_connections
 from .reader import Column, read_batches
@@ -158,7 +159,8 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         with closing_connections():
             parts = _leased(store, token, ids)
             for rows in parts:
-                yield from read_batches(rows.annotate(plain_owner=PLAIN_OWNER), columns)
+                batches = read_batches(rows.annotate(plain_owner=PLAIN_OWNER), columns)
+                yield from map(decrypt_batch, batches)
             # Last, so that a task which stops part of the way leaves its partition unread.
             for rows in parts:
                 _mark_read(store, token, rows)
@@ -213,7 +215,9 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
             set_aside = self.set_aside
             claimed = self.store.run(self._claim)
             self.set_aside = []
-            may_find_more = claimed.discarded or claimed.has_changed or set_aside
+            unreadable = self._put_off_unreadable(claimed.leases)
+            claimed.leases = [lease for lease in claimed.leases if lease not in unreadable]
+            may_find_more = claimed.discarded or claimed.has_changed or set_aside or unreadable
             # An empty answer would end `availableNow` with work left.
             has_to_wait = has_blocked_work or (claimed.was_limited and self.cut_off)
             if claimed.leases or not (may_find_more or has_to_wait):
@@ -221,6 +225,24 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
                 return claimed.leases
             if not may_find_more:
                 time.sleep(conf.options().POLL_INTERVAL)
+
+    def _put_off_unreadable(self, leases: list[Lease]) -> exits.Results:
+        """Give back the messages whose keys are missing, or they would fail the whole batch."""
+        results: exits.Results = {}
+        if not (leases and self.store.spec.encrypted):
+            return results
+        head = Substr("payload", 1, encryption.HEAD_LENGTH, output_field=BinaryField())
+        by_id = {lease.id: lease for lease in leases}
+        for rows in _leased(self.store, str(leases[0].token), list(by_id)):
+            found: list[Any] = self.store.run(partial(list, rows.values_list("pk", head)))
+            for id, start in found:
+                try:
+                    if encryption.is_encrypted(start):
+                        encryption.key_for(start.encode() if type(start) is str else bytes(start))
+                except CannotDecrypt as error:
+                    results[by_id[id]] = exits.unreadable(by_id[id], error)
+        consume.end(results, results.__getitem__)
+        return results
 
     def _awaits_group_limits(self) -> bool:
         if self.cut_off is None or not awaits_limits(self.store):

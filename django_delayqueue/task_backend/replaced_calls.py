@@ -10,11 +10,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..core import clock
+from django.db.models import TextField, Value
+
+from ..core import clock, encryption
 from ..db import app_models
 from ..db.store import Store
 from ..lifecycle import trail
-from ..lifecycle.exits import AttemptResult, Failed, Succeeded
+from ..lifecycle.exits import AttemptResult, Failed, Succeeded, as_json, stored_summary
 from ..lifecycle.lease import Lease
 
 if TYPE_CHECKING:
@@ -71,15 +73,18 @@ def record(lease: Lease, result: AttemptResult) -> Succeeded | Failed | None:
         return None
     changes: dict[str, Any] = {"finishedAt": clock.now_ms(), "startedAt": lease.started_at}
     if isinstance(result, Succeeded):
-        changes |= {"outcome": "succeeded", "result": result.result, "isOutdated": None}
+        stored = Value(lease.stored(as_json(result.result, "result")), TextField())
+        changes |= {"outcome": "succeeded", "result": stored, "isOutdated": None}
     else:
         result = replace(result, delay_ms=None)  # the later call runs instead of a retry
         changes |= {
             "outcome": "failed",
-            "errorSummary": result.summary,
-            "lastError": result.text,
+            "errorSummary": stored_summary(lease, result),
+            "lastError": lease.stored(result.text),
             "failureCount": lease.row.failureCount + 1,
             "trail": trail.failed(row.trail, lease, result),
         }
+    if lease.is_secret:  # reading it has decrypted it
+        changes["trail"] = trail.with_texts(changes.get("trail", row.trail), encryption.encrypt)
     archived.filter(pk=row.pk).update(**changes)
     return result

@@ -68,8 +68,8 @@ class Declining:
             due=due_at,
             attempt=lease.attempt,
             by=lease.owner,
-            reason=exits.summary_of(error),
-            traceback=exits.storable(text_of(error), trail.MAX_TRACEBACK_LENGTH),
+            reason=lease.stored(exits.summary_of(error)),
+            traceback=lease.stored(exits.storable(text_of(error), trail.MAX_TRACEBACK_LENGTH)),
         )
         changes = {"trail": json.dumps(noted), "attemptCount": lease.attempt - 1}
         with table.transaction():

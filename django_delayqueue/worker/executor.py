@@ -191,7 +191,7 @@ class Executor:
                 else:
                     run.results[lease] = NO_RESULT
             except InvalidPayload as error:
-                run.results[lease] = exits.fatal(error)
+                run.results[lease] = exits.unreadable(lease, error)
             except Error as error:
                 logger.warning("Could not fetch the payload of %r: %s", lease, error)
                 run.results[lease] = RELEASED

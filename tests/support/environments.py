@@ -113,7 +113,7 @@ def suite_environment(python_version, django, base_python=sys.executable):
     name = f"python{python_version}-{django if at_lowest else f'django{django}'}"
     environment = Environment(name, base_python, at_lowest=at_lowest)
     series = [] if at_lowest else [f"Django=={django}.*"]
-    names = ("celery", "postgres", "prometheus", "opentelemetry", "sentry", "tasks")
+    names = "celery", "cryptography", "postgres", "prometheus", "opentelemetry", "sentry", "tasks"
     extras = [each for name in names for each in EXTRAS[name]]
     environment.install([*series, *DEPENDENCIES, *extras, *GROUPS["test"]])
     return environment

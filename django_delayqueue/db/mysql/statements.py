@@ -31,7 +31,7 @@ class Table(base.Table):
         return f"{self.name} FORCE INDEX (PRIMARY)"
 
     def address(self, kind: str, refs: Sequence[RowRef]) -> Sql:
-        if not self.shape.has_keys:
+        if not (self.shape.has_keys and "lockUuid" in self.fields):  # the archive repeats keys
             return super().address(kind, refs)
         keys = [ref.key for ref in refs]
         return self.sql(f"{{pKind}} = %s AND {{pKey}} IN ({marks(keys)})"), [kind, *keys]

@@ -10,6 +10,7 @@ from ...exceptions import DelayQueueError
 from ..subcommands import (
     Subcommand,
     campaigns,
+    encryption,
     monitoring,
     queues,
     require_tables,
@@ -19,6 +20,7 @@ from ..subcommands import (
 SUBCOMMANDS: dict[str, type[Subcommand]] = {
     "campaign": campaigns.Campaigns,
     "cancelled": campaigns.Cancelled,
+    "encrypt": encryption.Encrypt,
     "health": monitoring.Health,
     "pause": queues.Pause,
     "prune": queues.Prune,

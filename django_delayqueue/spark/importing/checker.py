@@ -85,7 +85,9 @@ class Checker:
     keys_only: bool = False
 
     def store(self) -> Store:
-        return self.project.store(self.queue)
+        # Repeated rows are found by comparing payloads. The writer encrypts them afterwards.
+        store = self.project.store(self.queue)
+        return store._replace(spec=replace(store.spec, encrypted=False))
 
     def check(
         self, store: Store, at: Checked, read: Read, settled: Callable[[], Layout | None]

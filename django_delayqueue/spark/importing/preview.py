@@ -16,7 +16,7 @@ from pyspark.sql import functions as F
 
 from ... import serializers
 from ...campaigns.memory import Terms, survey
-from ...core import clock
+from ...core import clock, encryption
 from ...db import app_models
 from ...db.columns import COMPARED
 from ...db.store import Store
@@ -142,8 +142,7 @@ def _compare(store: Store, batch: pa.RecordBatch, *, terms: Terms, tz: str) -> p
     standings, taken = found.standings, found.taken_from_others(terms)
     names = [n for n in COMPARED if n in store.shape.column_names and n != "payloadIsJson"]
     live = {
-        # psycopg2 gives bytes as a memoryview of characters, which equals no bytes.
-        key: tuple(bytes(value) if isinstance(value, memoryview) else value for value in values)
+        key: tuple(map(_comparable, values))
         for key, *values in store.table.find(
             ["pKey", *names], "pKey", list(found.campaigns), pKind=store.kind
         )
@@ -182,6 +181,11 @@ def _compare(store: Store, batch: pa.RecordBatch, *, terms: Terms, tz: str) -> p
             "hour": pa.array(hours, pa.string()),
         }
     )
+
+
+def _comparable(value: object) -> object:
+    # psycopg2 gives bytes as a memoryview of characters, which equals no bytes.
+    return encryption.readable(bytes(value)) if isinstance(value, bytes | memoryview) else value
 
 
 def _histogram(later: DataFrame, span_ms: int) -> dict[str, int]:
