@@ -1,34 +1,31 @@
-"""A workflow's part of a message's page: its timeline, parent and children, and their buttons."""
+"""A workflow's part of a message's page: its timeline, its parent and its children."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeGuard
 
-from django import forms
-from django.contrib import messages
-from django.core.paginator import Paginator
 from django.db.models import Model, Q, QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest
 from django.utils.html import format_html
-from django.utils.translation import gettext
+from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from ..core import clock
 from ..core.utils import grouped
 from ..db.store import states_at
-from ..exceptions import InvalidArgument, InvalidPayload
-from ..models import AbstractDelayedMessage, ArchivedMessage, ChildResult, Gather
+from ..models import ArchivedMessage, ChildResult, Gather
 from ..models.columns import state_of
 from ..status import inventory
-from ..steps import control, events, gathers, status
-from ..steps.records import CANCELLED, EVENT, FAILURES, GATHER, RECEIVE, SLEEP, STEP, call_of
-from ..steps.status import Entry, count_children
+from ..steps import control, gathers, records, status, waits
+from ..steps.records import CANCELLED, EVENT, EVENTS, FAILURES, RAISED, STEP, Owned, Record
+from ..steps.status import FIRST, LAST, Cursor, count_children
 from . import display, facts, search
-from .base import COUNT_LIMIT, Context, Message, Pages, alias_of, db_parameter, require
-from .confirmation import force_field
+from .base import COUNT_LIMIT, Context, Message, Pages, alias_of, db_parameter, may_see_payloads
 from .display import Text
 from .facts import Fact
-from .forms import EventForm
+from .workflow_actions import SendEvent as SendEvent
+from .workflow_actions import act as act
+from .workflow_actions import buttons, is_live
 
 ARCHIVED = dict(ArchivedMessage.Outcome.choices)
 ENDINGS = ARCHIVED | {
@@ -38,17 +35,11 @@ ENDINGS = ARCHIVED | {
     "lost": _("lost"),
 }
 
-
 PAGE_SIZE = 50
 RESULT_LENGTH = 300
 
-SORTS = {
-    STEP: _("step"),
-    SLEEP: _("sleep"),
-    RECEIVE: _("wait for an event"),
-    GATHER: _("gather"),
-    EVENT: _("event"),
-}
+_ERRORS = (*FAILURES, RAISED)
+_place = re.compile(r"(before|from)-([0-9]{1,10})-([0-9]{1,10})").fullmatch
 
 
 class Timeline:
@@ -56,103 +47,142 @@ class Timeline:
 
     def __init__(self, pages: Pages, request: HttpRequest, row: Message) -> None:
         self.pages, self.request, self.row = pages, request, row
-        self.is_live = _is_live(row)
+        self.store, self.workflow = store, workflow = control.store_of(row), str(row.workflow)
+        self.is_live = is_live(row)
         self.may_change = pages.has_change_permission(request, row)
-        self.entries = status.entries(row)
-        paginator = Paginator(self.entries, PAGE_SIZE)
-        # It opens at the last page, which shows where the workflow stands.
-        self.page = paginator.get_page(request.GET.get("steps", paginator.num_pages))
-        self.awaited = self._last_wait()
-        ids = [each.gather for each in (*self.page, self.awaited) if each and each.gather]
-        self.gathers = Gather.objects.using(row._state.db).in_bulk(ids)
-        ids = [each.id for each in self.page if each.has_result and each.sort in (STEP, EVENT)]
-        self.results = status.result_starts(row, ids, RESULT_LENGTH + 1)
-        self.results |= status.error_summaries(row, [e.id for e in self.page if e.sort in FAILURES])
-        self.items = [self._item(each) for each in self.page]
+        self.page = self._page()
+        self.links = list(self._links())
+        self.awaited = self._awaited()
+        shown = [*self.page.records, *filter(None, [self.awaited])]
+        unfinished = [e for e in shown if e.sort in waits.KINDS and e.finishedAt is None]
+        self.answered = waits.answered(store, [Owned(workflow, each) for each in unfinished])
+        self.received = status.received(store, workflow, self.page)
+        self.gathers = gathers.read(store, {each.gather for each in shown if each.gather})
+        # The results of waits and errors are small, and say how they ended.
+        small = [e.id for e in self.page.records if e.sort in (*waits.KINDS, *_ERRORS)]
+        whole = {each.id: each for each in records.by_id(store, small)}
+        self.results = self._results(whole.values())
+        self.items = [self._item(whole.get(each.id, each)) for each in self.page.records]
         self.is_capped = any(item["children"] and item["children"].is_capped for item in self.items)
 
-    def _last_wait(self) -> Entry | None:
-        if not _is_live(self.row) or state_of(self.row) not in ("blocked", "scheduled", "held"):
-            return None
-        return next((e for e in reversed(self.entries) if e.waits_for == self.row.waitsFor), None)
+    def _page(self) -> status.Page:
+        if asked := _place(self.request.GET.get("steps", "")):
+            at = Cursor(min(int(asked[2]), LAST.calls), min(int(asked[3]), LAST.events))
+            count = PAGE_SIZE if asked[1] == "from" else -PAGE_SIZE
+            if (page := status.page(self.store, self.workflow, at, count)).records:
+                return page
+        # It opens at the last page, which shows where the workflow stands.
+        return status.page(self.store, self.workflow, LAST, -PAGE_SIZE)
 
-    def _is_waiting(self, entry: Entry) -> bool:
-        if entry.sort == GATHER:
-            return entry.gather in self.gathers and self.gathers[entry.gather].pending > 0
-        is_late = entry.until is not None and entry.until <= clock.now()
-        return entry.finishedAt is None and not (entry.is_matched or is_late)
+    def _links(self) -> Iterator[tuple[str, str]]:
+        """The text and the `steps` parameter of each link to another page."""
+        if self.page.start != FIRST:
+            yield gettext("First"), "from-{}-{}".format(*FIRST)
+            yield gettext("Earlier"), "before-{}-{}".format(*self.page.start)
+        if self.page.end != LAST:
+            yield gettext("Later"), "from-{}-{}".format(*self.page.end)
+            yield gettext("Last"), "last"
+
+    def _awaited(self) -> Record | None:
+        if not is_live(self.row) or state_of(self.row) not in ("blocked", "scheduled", "held"):
+            return None
+        return waits.current(self.store, self.workflow, self.row.waitsFor)
+
+    def _results(self, whole: Iterable[Record]) -> dict[str, str]:
+        """The text to show for each record, as far as this user may see it."""
+        errors = {each.id: each.value["summary"] for each in whole if each.sort in _ERRORS}
+        if not may_see_payloads(self.request):
+            return {id: display.error_class(summary) or "" for id, summary in errors.items()}
+        ids = [each.id for each in self.page.records if each.sort in (STEP, *EVENTS)]
+        return errors | status.result_starts(self.store, ids, RESULT_LENGTH + 1)
+
+    def _is_waiting(self, wait: Record) -> bool:
+        is_late = wait.until is not None and wait.until <= clock.now_ms()
+        return wait.finishedAt is None and not (wait.id in self.answered or is_late)
 
     def notes(self) -> Iterator[str]:
         """What it waits for. `waitsFor` alone does not tell, since that wait may be over."""
-        wait = self.awaited
-        if wait is None or not self._is_waiting(wait):
-            return
-        if wait.sort == GATHER:
-            note = gettext("It waits for the children of “{name}”: {ended}.")
-        elif wait.sort == SLEEP:
-            note = gettext(
-                "It sleeps in “{name}” until {until}. If it is run before then, it goes back to "
-                "sleep. To end the sleep, use “End sleep now” under Steps."
-            )
-        elif wait.until is None:
-            note = gettext("It waits for the event “{name}”, with no timeout.")
-        else:
-            note = gettext(
-                "It waits for the event “{name}” until {until}. If it is run before then, it "
-                "goes back to waiting."
-            )
-        until = display.when_exactly(wait.until)
-        yield format_html(note, name=wait.name, until=until, ended=self._ended(wait))
+        if (wait := self.awaited) is not None and self._is_waiting(wait):
+            note = waits.KINDS[wait.sort].note(wait)
+            ended = self._ended(wait, self._unended(wait))
+            yield format_html(note, name=wait.name, until=_when(wait.until), ended=ended)
 
-    def _ended(self, entry: Entry) -> str | None:
-        if (gather := self.gathers.get(entry.gather)) is None:
+    def _unended(self, record: Record) -> int:
+        if (gather := self.gathers.get(record.gather or "")) is None:
+            return 0
+        return gather.pending if self.is_live else status.unended(self.store, gather, COUNT_LIMIT)
+
+    def _ended(self, record: Record, unended: int) -> str | None:
+        if (gather := self.gathers.get(record.gather or "")) is None:
             return None
         return gettext("%(ended)s of %(total)s ended") % {
-            "ended": display.whole(gather.total - gather.pending),
+            "ended": display.whole(gather.total - unended),
             "total": display.whole(gather.total),
         }
 
-    def _item(self, entry: Entry) -> Context:
-        result, gather = self.results.get(entry.id, ""), self.gathers.get(entry.gather)
-        hue, status = self._status(entry)
-        took = entry.finishedAt and (entry.finishedAt - entry.startedAt).total_seconds()
-        is_early = entry.finishedAt and entry.until and entry.finishedAt < entry.until
+    def _item(self, record: Record) -> Context:
+        result, gather = self.results.get(record.id, ""), self.gathers.get(record.gather or "")
+        (hue, text), unended = self._badge(record), self._unended(record)
+        took = record.finishedAt and (record.finishedAt - record.startedAt) / 1000
+        is_early = record.finishedAt and record.until and record.finishedAt < record.until
+        is_step = records.call_of(record.sort) == STEP
         return {
-            "id": entry.id,
-            "name": str(entry),
-            "sort": SORTS.get(call_of(entry.sort), entry.sort),
+            "id": record.id,
+            "name": record.title,
+            "sort": _label(record),
             "hue": hue,
-            "badge": display.badge(hue, status),
-            "started": display.when_exactly(entry.startedAt),
-            "took": display.span(took) if took and took >= 1 else None,
-            "until": None if is_early else display.when_exactly(entry.until),
+            "badge": display.badge(hue, text),
+            "started": _when(record.startedAt),
+            "took": display.span(took) if took and took >= 1 and record.sort != RAISED else None,
+            "until": None if is_early or (is_step and not self.is_live) else _when(record.until),
+            "until_label": gettext("Next attempt:") if is_step else gettext("Deadline:"),
+            "remark": _remark(record),
             "result": result[:RESULT_LENGTH] + (" …" if len(result) > RESULT_LENGTH else ""),
-            "ended": self._ended(entry),
-            "children": gather and Children(self.pages, self.request, gather),
-            "buttons": _buttons(self.row, entry) if self.may_change else [],
+            "ended": self._ended(record, unended),
+            "children": gather and Children(self, gather, gather.pending - unended),
+            "buttons": buttons(self.row, record) if self.may_change else [],
         }
 
-    def _status(self, entry: Entry) -> tuple[str, str]:
-        """The entry's colour, named by a state, and its text."""
-        if entry.sort == EVENT:
-            if entry.is_matched:
-                return "succeeded", gettext("received")
-            return "pending", gettext("not received")
-        if entry.sort in FAILURES:
+    def _badge(self, record: Record) -> waits.Badge:
+        if record.sort in EVENTS:
+            return _of_event(record, self.received.get(record.id))
+        if record.sort in FAILURES:
             return "failed", gettext("failed")
-        if entry.sort == CANCELLED:
+        if record.sort == CANCELLED:
             return "cancelled", gettext("cancelled")
-        if self._is_waiting(entry):
-            if self.is_live:
-                return "scheduled", gettext("waiting")
-            return "cancelled", gettext("not finished")
-        if entry.sort == GATHER:
-            return "succeeded", gettext("ended")  # whether well or not, its children's counts say
-        if entry.finishedAt is None:  # its handler has not come back to it
-            return "due", gettext("event sent") if entry.is_matched else gettext("time is up")
-        if entry.sort == RECEIVE and not entry.is_matched:
-            return "expired", gettext("timed out")
-        return "succeeded", gettext("done")
+        if (kind := waits.KINDS.get(record.sort)) is None:
+            return "succeeded", gettext("done")
+        if record.finishedAt is not None:
+            return kind.once_finished(record)
+        if self._is_waiting(record):
+            return kind.while_waiting if self.is_live else ("cancelled", gettext("not finished"))
+        return kind.once_answered if record.id in self.answered else kind.once_late
+
+
+def _when(ms: int | None) -> Text | None:
+    return None if ms is None else display.when_exactly(clock.to_datetime(ms))
+
+
+def _label(record: Record) -> Text:
+    if record.sort in waits.KINDS:
+        return waits.KINDS[record.sort].label
+    return gettext("event") if record.sort in EVENTS else gettext("step")
+
+
+def _of_event(event: Record, is_received: bool | None) -> waits.Badge:
+    if event.sort != EVENT:
+        return "cancelled", gettext("withdrawn")
+    if is_received:
+        return "succeeded", gettext("received")
+    return "pending", gettext("sent") if is_received is None else gettext("not received")
+
+
+def _remark(record: Record) -> str | None:
+    if record.sort in waits.KINDS and (remark := waits.KINDS[record.sort].remark(record)):
+        return remark
+    if record.sort == RAISED or record.attempts > 1:
+        return ngettext("%d attempt", "%d attempts", record.attempts) % record.attempts
+    return None
 
 
 def parent_fact(pages: Pages, request: HttpRequest, row: Message) -> Iterator[Fact]:
@@ -175,10 +205,10 @@ def parent_fact(pages: Pages, request: HttpRequest, row: Message) -> Iterator[Fa
 class Children:
     """Counts one gather's children by state. A count with a link matches that list's rows."""
 
-    def __init__(self, pages: Pages, request: HttpRequest, gather: Gather) -> None:
-        self.pages, self.request, self.gather = pages, request, gather
-        self.using = alias_of(gather)
-        self.cap = None if "all" in request.GET else COUNT_LIMIT
+    def __init__(self, timeline: Timeline, gather: gathers.Gather, abandoned: int) -> None:
+        self.pages, self.request, self.gather = timeline.pages, timeline.request, gather
+        self.using, self.abandoned = timeline.store.using, abandoned
+        self.cap = None if "all" in self.request.GET else COUNT_LIMIT
         self.is_capped = False
         self.lines = [(heading, counts) for heading, counts in self._lines() if counts]
 
@@ -192,7 +222,11 @@ class Children:
         # The parent has these even if their queue keeps no history, so no list shows them.
         results = ChildResult.objects.using(self.using).order_by("key")
         results = results.filter(gathers.keys_of(self.gather.id, "key"))
-        yield gettext("Ended"), self._counts(results, _by_outcome(ENDINGS), ENDINGS)
+        ended = self._counts(results, _by_outcome(ENDINGS), ENDINGS)
+        if self.abandoned:
+            text = gettext("%s cancelled with their parent") % display.whole(self.abandoned)
+            ended.append({"badge": display.badge("cancelled", text)})
+        yield gettext("Ended"), ended
         kept = self._rows(ArchivedMessage, [kind for _label, kind in queues])
         counts = self._counts(kept, _by_outcome(ARCHIVED), ARCHIVED, "outcome")
         yield gettext("Kept as finished messages"), counts
@@ -228,136 +262,3 @@ class Children:
 
 def _by_outcome(outcomes: Iterable[str]) -> dict[str, Q]:
     return {outcome: Q(outcome=outcome) for outcome in outcomes}
-
-
-def act(
-    pages: Pages, request: HttpRequest, name: str, row: Message, rows: QuerySet[Model]
-) -> HttpResponse | None:
-    """Answer a button of the timeline. `rows` selects `row`. A response is a form to fill in."""
-    actions = {each.name: each for each in (SendEvent, EndSleep, RetryFrom)}
-    require(name in actions and pages.has_change_permission(request, row))
-    if row.workflow is not None and pages.to_act_on(request, rows).exists():
-        return actions[name](pages, request, row).respond()
-    note = gettext("Nothing was done: the message has no steps, or has been offered again.")
-    pages.message_user(request, note, messages.WARNING)
-    return None
-
-
-class StepAction:
-    """A button that acts on one workflow. Each needs the change permission."""
-
-    name: str
-    short_description: Text
-    do_not_call_in_templates = True
-
-    def __init__(self, pages: Pages, request: HttpRequest, row: Message) -> None:
-        self.pages, self.request, self.row = pages, request, row
-        self.entries = status.entries(row)
-        self.entry = next((e for e in self.entries if e.id == request.POST.get("step")), None)
-        self.data = request.POST if "confirmed" in request.POST else None
-
-    def respond(self) -> HttpResponse | None:
-        """Return a form to fill in, or else act and return None."""
-        raise NotImplementedError
-
-    def ask(self, form: forms.Form, warning: str | None = None) -> HttpResponse:
-        carried = [(name, self.request.POST.get(name, "")) for name in ("step", "seen")]
-        return self.pages.render_form(
-            self.request,
-            form,
-            title=self.short_description,
-            subtitle=str(self.row),
-            original=self.row,
-            submit=self.short_description,
-            warning=warning,
-            hidden=[*carried, ("action", self.name), ("confirmed", 1)],
-            back=self.request.get_full_path(),
-        )
-
-    def done(self, text: str) -> None:
-        self.pages.write_log(self.request, self.row, text, object_id=self.pages.object_id(self.row))
-        self.pages.message_user(self.request, text, messages.SUCCESS)
-
-    def refuse(self, reason: str) -> None:
-        self.pages.message_user(self.request, reason, messages.WARNING)
-
-
-class SendEvent(StepAction):
-    name, short_description = "send_event", _("Send an event")
-
-    def respond(self) -> HttpResponse | None:
-        awaited = [e.name for e in self.entries if e.sort == RECEIVE and e.finishedAt is None]
-        form = EventForm(self.data, initial={"event": awaited[-1] if awaited else ""})
-        if not form.is_valid():
-            return self.ask(form)
-        event, payload = form.cleaned_data["event"], form.cleaned_data["payload"]
-        store = control.store_of(self.row)
-        try:
-            is_sent = _is_live(self.row) and events.send(store, self.row.pKey, event, payload)
-        except (InvalidArgument, InvalidPayload) as error:
-            form.add_error(None, display.payload_problem(error))
-            return self.ask(form)
-        if is_sent:
-            self.done(gettext("The event “%s” was sent.") % event)
-        else:
-            self.refuse(gettext("Nothing was sent: the message is no longer live."))
-        return None
-
-
-class EndSleep(StepAction):
-    name, short_description = "end_sleep", _("End sleep now")
-
-    def respond(self) -> None:
-        # The button names its sleep, so that a stale page cannot end a later one.
-        if self.entry and _can_end(self.row, self.entry) and control.end_sleep(self.row):
-            self.done(gettext("The sleep “%s” was ended.") % str(self.entry))
-        else:
-            self.refuse(gettext("Nothing was done: the message is no longer in that sleep."))
-
-
-class RetryFrom(StepAction):
-    name, short_description = "retry_from", _("Retry from here")
-
-    def respond(self) -> HttpResponse | None:
-        if self.entry is None or self.entry.sort == EVENT:
-            self.refuse(gettext("Nothing was done: the message no longer has that step."))
-            return None
-        form, name = forms.Form(self.data), str(self.entry)
-        if is_running := _is_live(self.row) and self.row.is_running:
-            form.fields["force"] = force_field()
-        if not form.is_valid():
-            warning = gettext(
-                "The message will be due now. “%s” and all later steps run again, even those that "
-                "have succeeded, and their unfinished children are cancelled. Earlier steps keep "
-                "their results. Events that the later steps received are received again."
-            )
-            return self.ask(form, warning % name)
-        if is_running and not form.cleaned_data["force"]:
-            self.refuse(gettext("Nothing was done: the message is running."))
-        elif control.retry_from(self.row, self.entry.id):
-            self.done(gettext("The message runs again from “%s”.") % name)
-        else:
-            reason = gettext(
-                "Nothing was done. That happens if the message has changed in the meantime, or "
-                "if it has finished and its key is in its queue again."
-            )
-            self.refuse(reason)
-        return None
-
-
-def _is_live(row: Message) -> TypeGuard[AbstractDelayedMessage]:
-    return not isinstance(row, ArchivedMessage)
-
-
-def _can_end(row: Message, entry: Entry) -> bool:
-    """Whether it is a sleep that can be ended now.
-
-    A running handler has read its records already, and would not see the change.
-    """
-    return entry.sort == SLEEP and entry.finishedAt is None and _is_live(row) and not row.is_running
-
-
-def _buttons(row: Message, entry: Entry) -> list[type[StepAction]]:
-    if entry.sort == EVENT:
-        return []
-    return [EndSleep, RetryFrom] if _can_end(row, entry) else [RetryFrom]

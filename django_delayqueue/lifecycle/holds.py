@@ -18,7 +18,7 @@ from ..db import PerRow, RowRef
 from ..db.store import Store, bigint
 from ..exceptions import InvalidArgument
 from ..groups import line
-from ..steps import exits as step_exits
+from ..steps import waits
 from . import trail
 from .exits import Changed, Exits, Removal
 from .keys import LockedRow
@@ -38,7 +38,7 @@ def unhold(store: Store, rows: Sequence[LockedRow]) -> Exits:
     entries = {id: entry for id, each in trails.items() if (entry := trail.due_time_entry(each))}
     due_times = {row.id: _due_at(row, trails[row.id], now) for row in rows}
     held_at: dict[RowRef, int] = {r: entries[r.id].get("at", 0) for r in rows if r.id in entries}
-    for row in step_exits.woken_while_held(store, held_at):
+    for row in waits.ended_while_held(store, held_at):
         due_times[row.id] = min(due_times[row.id], now)
     return _ending_holds(rows, trails, {"scheduledAt": PerRow(due_times)})
 

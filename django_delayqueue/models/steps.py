@@ -28,23 +28,27 @@ class Step(OfWorkflow):
     sort = models.CharField(max_length=10)
     name = ExactCharField(max_length=validation.MAX_KEY_LENGTH)
     occurrence = models.IntegerField()
-    """From 1, among the calls of this name. Events are counted apart."""
+    """From 1, among the calls of this name. An event has 0, unless 0.2.0 has numbered it."""
     position = models.IntegerField()
-    """The order in which they were recorded. Here too, events are counted apart."""
+    """The order in which they were recorded. Events are counted apart."""
     startedAt = EpochField()
     finishedAt = EpochField(null=True)
     until = EpochField(null=True)
     result = ResultField(null=True)
-    """For a `receive_event`, the occurrence of the event that it took, or null at a timeout.
+    """For a wait for an event, the id or the occurrence of the one it took, or null at a timeout.
 
     For a step that failed, its exception. For one that was cancelled, the seconds until that was.
     """
     gather = ExactCharField(max_length=ID_LENGTH, null=True)
+    details = ResultField(null=True)
+    """A JSON object with what else its sort needs, such as the count of a step's attempts."""
 
     class Meta:
         db_table = "delayed_queue_step"
         default_permissions = ()
-        indexes = [models.Index(fields=["workflow"], name="delayed_queue_step_workflow")]
+        indexes = [
+            models.Index(fields=["workflow", "sort", "position"], name="delayed_queue_step_order")
+        ]
 
     def __str__(self) -> str:
         return f"{self.sort} {self.name!r} of {self.pKey!r}"

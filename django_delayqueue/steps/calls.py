@@ -4,22 +4,21 @@ import asyncio
 import inspect
 import json
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from datetime import datetime
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
 
-from ..core import clock, middleware, validation
-from ..core.clock import Duration
+from ..core import clock, middleware
 from ..exceptions import StepError
 from ..lifecycle.exits import as_json
 from ..lifecycle.lease import Lease
-from . import failures
+from ..retry import Retry, RetryPolicy
+from . import attempts, failures
 from .journal import Journal, MessageLocked, Suspension, journal_of, running_step, waits_for_locks
-from .records import CANCELLED, FAILURES, SLEEP, STEP, Record, checking
+from .records import CANCELLED, FAILURES, STEP, Record, checking
 from .side_by_side import PATIENCE, current_task
 
 Function = Callable[..., Any]
@@ -30,7 +29,14 @@ R = TypeVar("R")
 FIRST_PAUSE, LONGEST_PAUSE = 0.01, 0.5
 
 
-def step(lease: Lease, name: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
+def step(
+    lease: Lease,
+    name: str,
+    function: Function,
+    args: Args,
+    kwargs: Kwargs,
+    retry: RetryPolicy | None = None,
+) -> Any:
     """Replay a step's record, or else call its function and record the result."""
     journal = journal_of(lease)
     call = journal.next_call(STEP, name)
@@ -40,49 +46,52 @@ def step(lease: Lease, name: str, function: Function, args: Args, kwargs: Kwargs
     if record is not None and record.sort in FAILURES:
         journal.failures.replayed(record, rebuilt := failures.rebuild(record))
         raise rebuilt
+    if retry is not None:
+        journal.require_no_transaction(call)
+        if (delay := attempts.delay(journal, call)) is not None:
+            raise journal.suspension(delay)
+    call = attempts.numbered(journal, call)
     try:
-        with _inside(journal, call, function):
+        with attempts.undoable(journal, retry), _inside(journal, call, function):
             value = function(*args, **kwargs)
         if inspect.iscoroutine(value):
             value.close()
             raise StepError(f"The step {call} is async. Use `await message.astep(...)`.")
         record = _finished(call, value)
     except Exception as error:
-        journal.failures.raised(call, error)
+        if retry is None or isinstance(error, Retry):
+            journal.failures.raised(call, error)
+        else:
+            attempts.failed(journal, call, error, retry)
         raise
     return journal.write(record).value
 
 
-def wait(journal: Journal, sort: str, name: str, do: Callable[..., R], *args: object) -> R:
-    """Make a wait of any sort. `do` returns its result, or raises the journal's suspension."""
-    return do(journal, journal.next_call(sort, name), *args)
+def wait(
+    journal: Journal,
+    sort: str,
+    name: str,
+    do: Callable[..., R],
+    *args: object,
+    linger: Callable[..., float] | None = None,
+) -> R:
+    """Make a wait of any sort.
+
+    `do` gets the journal, the call, its record if it has one, and `args`. It returns the wait's
+    result, or raises the journal's suspension. `linger` gives seconds to let pass before a new one.
+    """
+    call = journal.next_call(sort, name)
+    earlier = journal.begin(call)
+    if not _is_replayed_from_memory(earlier):
+        journal.require_no_transaction(call)
+    if earlier is None and linger is not None and (seconds := linger(journal, call, *args)):
+        time.sleep(seconds)
+    return do(journal, call, earlier, *args)
 
 
-def sleep(
-    journal: Journal, call: Record, duration: Duration | None, until: datetime | None
-) -> None:
-    """Return if the sleep has ended, and otherwise suspend the handler until its end."""
-    if (duration is None) == (until is None):
-        raise StepError(f"The sleep {call} needs either a duration or until.")
-    journal.require_no_transaction(call)
-    record, now = journal.begin(call), clock.now_ms()
-    if record is None:
-        with checking(f"The sleep {call} was refused: "):
-            record = call._replace(until=_end_of_sleep(duration, until, now))
-    if record.finishedAt is not None:
-        return
-    if record.until is not None and record.until <= now:
-        journal.write(record._replace(finishedAt=now))
-        return
-    if record.id not in journal.records:
-        journal.write(record)
-    raise journal.suspension(record.until, f"{SLEEP}/{call.name}")
-
-
-def _end_of_sleep(duration: Duration | None, until: datetime | None, now: int) -> int:
-    if until is not None:
-        return validation.moment_ms(until, "until")
-    return validation.in_range(now + validation.duration_ms(duration, "duration"), "duration")
+def _is_replayed_from_memory(wait: Record | None) -> bool:
+    """Whether a wait is over, and its record is all that it takes to return from it."""
+    return wait is not None and wait.finishedAt is not None and wait.gather is None
 
 
 @contextmanager
@@ -113,51 +122,66 @@ def _finished(call: Record, value: object) -> Record:
 # In an async handler, whose tasks may make these calls side by side
 
 
-async def astep(lease: Lease, name: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
+async def astep(
+    lease: Lease,
+    name: str,
+    function: Function,
+    args: Args,
+    kwargs: Kwargs,
+    retry: RetryPolicy | None = None,
+) -> Any:
     journal = journal_of(lease)
-    call, is_in_order = await _next_call(journal, STEP, name)
-    with _running(journal):
-        record = await _begin(journal, call, is_in_order)
-        if record is None:
-            return await _run(journal, call, function, args, kwargs)
-        if record.sort != CANCELLED:
-            return await _replay(journal, record)
-    await _wait_to_be_cancelled(journal, record)
-    with _running(journal):
-        return await _run(journal, call, function, args, kwargs)
+    async with _suspending_last(journal):
+        call, is_in_order = journal.next_call(STEP, name), journal.tasks.enter(name)
+        with _running(journal):
+            record = await _begin(journal, call, is_in_order)
+            if record is None:
+                return await _run(journal, call, function, args, kwargs, retry)
+            if record.sort != CANCELLED:
+                return await _replay(journal, record)
+        await _wait_to_be_cancelled(journal, record)
+        with _running(journal):
+            return await _run(journal, call, function, args, kwargs, retry)
 
 
 async def async_wait(
-    journal: Journal, sort: str, name: str, do: Callable[..., R], *args: object
+    journal: Journal,
+    sort: str,
+    name: str,
+    do: Callable[..., R],
+    *args: object,
+    linger: Callable[..., float] | None = None,
 ) -> R:
     """Like `wait`, but it refuses one beside another: a message has one due time and `waitsFor`."""
-    call, is_in_order = await _next_call(journal, sort, name)
+    async with _suspending_last(journal):
+        call, is_in_order = journal.next_call(sort, name), journal.tasks.enter(name)
+        with _alone(journal, call):
+            earlier = await _begin(journal, call, is_in_order)
+            call = call._replace(position=(earlier or journal.positioned(call)).position)
+            async with journal.turns.take(call):
+                if _is_replayed_from_memory(earlier):
+                    return do(journal, call, earlier, *args)
+                if earlier is None and linger is not None:
+                    await asyncio.sleep(linger(journal, call, *args))
+                return await when_unlocked(partial(do, journal, call, earlier, *args))
+
+
+@contextmanager
+def _alone(journal: Journal, wait: Record) -> Iterator[None]:
     if (other := journal.tasks.open_wait) is not None:
-        journal.refusal = StepError(f"{call} waits beside {other}. Await one and then the other.")
+        journal.refusal = StepError(
+            f"{wait} waits beside {other}. Await one and then the other, or use areceive_any."
+        )
         raise journal.refusal
-    journal.tasks.open_wait = call
+    journal.tasks.open_wait = wait
     try:
-        record = await _begin(journal, call, is_in_order) or journal.positioned(call)
-        call = call._replace(position=record.position)
-        async with journal.turns.take(call):
-            return await when_unlocked(partial(do, journal, call, *args))
-    except Suspension:
-        await _let_steps_end(journal)
-        raise
+        yield
     finally:
         journal.tasks.open_wait = None
 
 
-async def _next_call(journal: Journal, sort: str, name: str) -> tuple[Record, bool]:
-    """Number a call, before anything is awaited, and say if a replay will give it that number."""
-    try:
-        return journal.next_call(sort, name), journal.tasks.enter(name)
-    except Suspension:
-        await _let_steps_end(journal)
-        raise
-
-
 async def _begin(journal: Journal, call: Record, is_in_order: bool) -> Record | None:
+    """Return a call's record. `is_in_order` says if a replay will give the call the same number."""
     # Let other tasks start even if this call is recorded, or a replay would reorder their calls.
     await asyncio.sleep(0)
     journal.failures.go_on()
@@ -173,8 +197,18 @@ async def _begin(journal: Journal, call: Record, is_in_order: bool) -> Record | 
 
 
 async def _run(
-    journal: Journal, call: Record, function: Function, args: Args, kwargs: Kwargs
+    journal: Journal,
+    call: Record,
+    function: Function,
+    args: Args,
+    kwargs: Kwargs,
+    retry: RetryPolicy | None,
 ) -> Any:
+    if retry is not None and (delay := attempts.delay(journal, call)) is not None:
+        # After the other tasks' records, so that they get as far as they did before.
+        async with journal.turns.take(journal.positioned(call)):
+            raise journal.suspension(delay)
+    call = attempts.numbered(journal, call)
     try:
         try:
             with _inside(journal, call, function):
@@ -185,7 +219,10 @@ async def _run(
             record = journal.positioned(_finished(call, value))
         except Exception as error:
             async with journal.turns.take(call := journal.positioned(call)):
-                journal.failures.raised(call, error, journal.tasks.witnesses(error))
+                if retry is None or isinstance(error, Retry):
+                    journal.failures.raised(call, error, journal.tasks.witnesses(error))
+                else:
+                    await when_unlocked(partial(attempts.failed, journal, call, error, retry))
                 raise
         async with journal.turns.take(record):
             return (await when_unlocked(partial(journal.write, record))).value
@@ -226,10 +263,15 @@ def _running(journal: Journal) -> Iterator[None]:
         ended.set_result(None)
 
 
-async def _let_steps_end(journal: Journal) -> None:
+@asynccontextmanager
+async def _suspending_last(journal: Journal) -> AsyncIterator[None]:
     """Hold a suspension back until other tasks' steps are recorded, or they would run again."""
-    while journal.tasks.running:
-        await asyncio.wait(journal.tasks.running)
+    try:
+        yield
+    except Suspension:
+        while journal.tasks.running:
+            await asyncio.wait(journal.tasks.running)
+        raise
 
 
 async def when_unlocked(write: Callable[[], R]) -> R:

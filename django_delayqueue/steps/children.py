@@ -25,7 +25,7 @@ from . import gathers
 from .gathers import Gather
 from .journal import Journal
 from .outcomes import SUCCEEDED, reopen
-from .records import GATHER, Record
+from .records import Record
 
 MAX_CHILDREN = 250_000
 MAX_DEPTH = 20
@@ -43,10 +43,14 @@ def listing(children: Iterable[Child]) -> Listing:
     return cache(partial(_checked, children))
 
 
-def gather(journal: Journal, call: Record, children: Listing, return_exceptions: bool) -> list[Any]:
+def gather(
+    journal: Journal,
+    call: Record,
+    earlier: Record | None,
+    children: Listing,
+    return_exceptions: bool,
+) -> list[Any]:
     """Offer the children unless that is on record. Return their results, or suspend the handler."""
-    journal.require_no_transaction(call)
-    earlier = journal.begin(call)
     record = earlier or _start(journal, call, children(call))
     if (id := record.gather) is None:  # it has no children
         return []
@@ -55,7 +59,7 @@ def gather(journal: Journal, call: Record, children: Listing, return_exceptions:
         _offer_failed_again(journal, record, found, children(call))
         found = _read(journal, id)
     if not found or found.pending:
-        raise journal.suspension(None, f"{GATHER}/{id}")
+        raise journal.suspension(record)
     return _results(journal, record, found, return_exceptions)
 
 

@@ -20,7 +20,9 @@ from ..lifecycle import blocking, keys
 from ..lifecycle.exits import Changed
 from ..lifecycle.finish import finish
 from ..lifecycle.requeue import requeue
-from . import cleanup, records
+from . import cleanup, records, waits
+from .events import Inbox
+from .records import EVENT, EVENTS, RECEIVE, WITHDRAWN, Record
 
 if TYPE_CHECKING:
     from ..models import AbstractDelayedMessage, ArchivedMessage
@@ -36,23 +38,60 @@ def store_of(row: MessageRow) -> Store:
     return Store.of_kind(row.pKind, model, str(row._state.db))
 
 
-def end_sleep(row: MessageRow) -> bool:
-    """End a message's sleep now. False unless it is asleep."""
-    store = store_of(row)
+def end_sleep(row: MessageRow, wait_id: str | None = None) -> bool:
+    """End a sleep, or the delay before a step's next attempt. False unless it is in that wait.
+
+    Without an id, that is the wait at which the message was suspended.
+    """
+    store, workflow = store_of(row), str(row.workflow)
 
     def end() -> bool:
         with store.table.transaction():
             # One that is running has read its records already, and would sleep all the same.
-            locked, tokens = _lock(store, row), store.messages.values_list("lockUuid", flat=True)
-            locked = [ref for ref in locked if tokens.get(pKey=ref.key) is None]
-            sleeps = records.read(store, str(row.workflow), sort=records.SLEEP) if locked else []
-            sleeps = [each for each in sleeps if each.finishedAt is None]
-            for each in sleeps:
-                records.update(store, each.id, finishedAt=clock.now_ms())
-                blocking.end_wait(store, locked, [f"{records.SLEEP}/{each.name}"])
-            return bool(sleeps)
+            if not (locked := _lock(store, row)) or _is_leased(store, locked):
+                return False
+            waits_for = store.table.read(store.kind, locked, "waitsFor")[row.pk]
+            current = waits.current(store, workflow, waits_for)
+            wait = current if wait_id is None else records.get(store, workflow, wait_id)
+            if wait is None or not can_be_ended(wait):
+                return False
+            records.update(store, wait.id, finishedAt=clock.now_ms())
+            blocking.end_wait(store, locked, [waits_for])
+            return True
 
     return store.run(end)
+
+
+def can_be_ended(record: Record) -> bool:
+    kind = waits.KINDS.get(record.sort)
+    return kind is not None and kind.end_button is not None and record.finishedAt is None
+
+
+def withdraw(row: MessageRow, event_id: str) -> bool:
+    """Take an event back. If it has been received, retry from the wait that received it.
+
+    False if the event or the row is gone, or if that retry is refused.
+    """
+    store, workflow = store_of(row), str(row.workflow)
+
+    def take_back() -> bool:
+        with store.table.transaction():
+            is_archived = isinstance(row, app_models.ArchivedMessage)
+            locked = [] if is_archived else _lock(store, row)
+            if not (_lock_archived(store, row) if is_archived else locked):
+                return False
+            if (event := records.get(store, workflow, event_id)) is None or event.sort != EVENT:
+                return False
+            takers = Inbox([event]).takers(records.read(store, workflow, sort=RECEIVE))
+            if event_id in takers:
+                if not _retry(store, row, takers[event_id].id):
+                    return False
+            elif _is_leased(store, locked):  # its run has read the event, so it has to start again
+                finish(store, dict.fromkeys(locked, Changed({"scheduledAt": clock.now_ms()})))
+            records.update(store, event_id, sort=WITHDRAWN)
+            return True
+
+    return store.run(take_back)
 
 
 def retry_from(row: MessageRow, step_id: str) -> bool:
@@ -64,9 +103,7 @@ def retry_from(row: MessageRow, step_id: str) -> bool:
 
     def retry() -> bool:
         with store.table.transaction():
-            if isinstance(row, app_models.ArchivedMessage):
-                return _retry_archived(store, row, step_id)
-            return _retry_live(store, row, step_id)
+            return _retry(store, row, step_id)
 
     return store.run(retry)
 
@@ -91,6 +128,12 @@ def discarding(archived: QuerySet[ArchivedMessage]) -> Iterator[None]:
         yield
 
 
+def _retry(store: Store, row: MessageRow, step_id: str) -> bool:
+    if isinstance(row, app_models.ArchivedMessage):
+        return _retry_archived(store, row, step_id)
+    return _retry_live(store, row, step_id)
+
+
 def _retry_live(store: Store, row: AbstractDelayedMessage, step_id: str) -> bool:
     locked = _lock(store, row)
     if not (locked and (doomed := _from_step(store, row.workflow, step_id))):
@@ -102,9 +145,7 @@ def _retry_live(store: Store, row: AbstractDelayedMessage, step_id: str) -> bool
 
 def _retry_archived(store: Store, row: ArchivedMessage, step_id: str) -> bool:
     archived = store.related_table(app_models.ArchivedMessage).filter(pk=row.pk)
-    if not archived.filter(workflow=row.workflow).select_for_update().values_list("pk"):
-        return False
-    if not (doomed := _from_step(store, row.workflow, step_id)):
+    if not (_lock_archived(store, row) and (doomed := _from_step(store, row.workflow, step_id))):
         return False
     if not requeue(archived, force=True, resume=False):
         return False
@@ -123,9 +164,18 @@ def _lock(store: Store, row: MessageRow) -> list[keys.LockedRow]:
     return [ref for ref in locked if ref.workflow is not None and ref.workflow == row.workflow]
 
 
+def _lock_archived(store: Store, row: MessageRow) -> bool:
+    same = store.related_table(app_models.ArchivedMessage).filter(pk=row.pk, workflow=row.workflow)
+    return bool(same.select_for_update().values_list("pk"))
+
+
+def _is_leased(store: Store, locked: list[keys.LockedRow]) -> bool:
+    return bool(locked) and any(store.table.read(store.kind, locked, "lockUuid").values())
+
+
 def _from_step(store: Store, workflow: str | None, step_id: str) -> list[tuple[str, str | None]]:
     """The record and gather ids of this step and of the later ones."""
     found = records.find(store, ("position", "id", "gather", "sort"), filter(None, [workflow]))
     found.sort(key=itemgetter(0))
-    calls = [(id, gather) for _, id, gather, sort in found if sort != records.EVENT]
+    calls = [(id, gather) for _, id, gather, sort in found if sort not in EVENTS]
     return list(dropwhile(lambda call: call[0] != step_id, calls))

@@ -3,12 +3,10 @@
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
 
-from ..core.utils import grouped
-from ..db import RowRef
+from ..db import PerRow, RowRef
 from ..db.columns import text_refs
 from ..db.store import Store
 from ..exceptions import ChildFailed
-from ..lifecycle import blocking
 from ..lifecycle.exits import (
     Exits,
     Expired,
@@ -20,7 +18,8 @@ from ..lifecycle.exits import (
     Suspended,
     is_archived,
 )
-from . import cleanup, events, gathers, outcomes, records
+from ..lifecycle.lease import Lease
+from . import cleanup, gathers, outcomes, records, waits
 
 
 def applies_to(store: Store, rows: Iterable[RowRef]) -> bool:
@@ -33,7 +32,29 @@ def applies_to(store: Store, rows: Iterable[RowRef]) -> bool:
 def lock_first(store: Store, exits: Exits, wait: bool) -> Exits:
     """Lock what `react` will need. Without `wait`, return only the exits that could have it."""
     busy = outcomes.lock_parents(store, outcomes.ending_children(exits), wait=wait)
+    failed = {row: e for row, e in exits.items() if isinstance(e, Failed) and row not in busy}
+    busy |= _note_failing_steps(store, failed, wait)
     return {row: exit for row, exit in exits.items() if row not in busy} if busy else exits
+
+
+def _note_failing_steps(store: Store, failed: Mapping[Lease, Failed], wait: bool) -> set[Lease]:
+    """Record the steps whose exceptions have ended these runs. Return the rows that it missed.
+
+    It comes before the exits' write, since a dead letter takes its `workflow` to the archive.
+    """
+    raised = {
+        lease: [records.row(store, lease.key, journal.workflow, each) for each in failing]
+        for lease, exit in failed.items()
+        if (journal := lease.journal) and (failing := journal.failing(exit.error))
+    }
+    if not raised:
+        return set()
+    workflows = PerRow({lease.id: lease.workflow for lease in raised})
+    found = store.table.update(store.kind, list(raised), {"workflow": workflows}, wait=wait)
+    if rows := [row for lease, own in raised.items() if lease.id in found for row in own]:
+        records.table(store).delete(store.kind, text_refs(str(row["id"]) for row in rows))
+        records.table(store).insert(list(rows[0]), [list(row.values()) for row in rows])
+    return {lease for lease in raised if lease.id not in found}
 
 
 def react(store: Store, exits: Exits, finish: Finish) -> None:
@@ -42,7 +63,7 @@ def react(store: Store, exits: Exits, finish: Finish) -> None:
     ended = outcomes.ending_children(exits)
     outcomes.record(store, {row.key: outcomes.ending_of(exits[row]) for row in ended})
     exits = {row: exit for row, exit in exits.items() if row.workflow is not None}
-    _end_waits_that_are_over(store, exits)
+    waits.wake_if_answered(store, [r for r, exit in exits.items() if isinstance(exit, Suspended)])
     _note_fatal_gathers(store, exits)
     _note_escaped_failures(store, exits)
     _clean_up(store, exits, finish)
@@ -62,6 +83,7 @@ def _note_escaped_failures(store: Store, exits: Exits) -> None:
     for lease, exit in exits.items():
         if isinstance(exit, Failed | Snoozed) and exit.error is not None and lease.journal:
             fatal += lease.journal.failures.fatal(exit.error)
+        if isinstance(exit, Snoozed) and exit.error is not None and lease.journal:
             withdrawn += lease.journal.failures.withdrawn(exit.error)
     records.table(store).update(store.kind, text_refs(fatal), {"sort": records.FATAL})
     records.table(store).delete(store.kind, text_refs(withdrawn))
@@ -79,40 +101,3 @@ def _clean_up(store: Store, exits: Exits, finish: Finish) -> None:
             (archived if is_archived(exit, store.spec.keep_ms) else deleted).append(row.workflow)
     cleanup.cancel_children(store, gathers.of_workflows(store, archived), finish)
     cleanup.discard(store, deleted, finish)
-
-
-def _end_waits_that_are_over(store: Store, exits: Exits) -> None:
-    """Wake the messages whose wait ended while they were being suspended.
-
-    Whatever ended such a wait found its message still running, and could not wake it.
-    """
-    waits = {row: exit for row, exit in exits.items() if isinstance(exit, Suspended)}
-    by_sort = grouped(waits.items(), lambda pair: pair[1].waits_for.partition("/")[0])
-    over = [
-        *events.arrived_meanwhile(store, dict(by_sort.get(records.RECEIVE, ()))),
-        *outcomes.ended_meanwhile(store, dict(by_sort.get(records.GATHER, ()))),
-    ]
-    rows = [RowRef(lease.id, lease.key, None) for lease in over]  # their leases have just ended
-    blocking.end_wait(store, rows, [waits[lease].waits_for for lease in over])
-
-
-def woken_while_held(store: Store, held_at: Mapping[RowRef, int]) -> set[RowRef]:
-    """Of messages that were held at these times, those whose wait has ended since.
-
-    An event, or the end of a sleep, does not wake a held message, so it is caught up on here. To
-    wake one needlessly is harmless: its handler goes back to waiting.
-    """
-    rows = {row.workflow: row for row in held_at if row.workflow}
-    if not rows:
-        return set()
-    columns = ("workflow", "sort", "name", "finishedAt", "until")
-    ended, sent, awaited = set(), set(), set()
-    for workflow, sort, name, finished_at, until in records.find(store, columns, rows):
-        row = rows[workflow]
-        if sort == records.EVENT:
-            sent.add((row, name))
-        elif sort == records.RECEIVE and finished_at is None:
-            awaited.add((row, name))
-        elif sort == records.SLEEP and held_at[row] <= (finished_at or 0) < until:
-            ended.add(row)
-    return ended | {row for row, _ in sent & awaited}

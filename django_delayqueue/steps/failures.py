@@ -1,8 +1,8 @@
 """The steps that have raised in one run, and whether the handler went on from each.
 
-A failure that ends the run is not recorded, so the retry calls the step again. But once the handler
-goes on from one, every replay has to take the same branch. So it is recorded before the handler's
-next call does anything, and from then on the step raises it again without being called.
+A failure that ends the run is only noted for the admin, so the retry calls the step again. But once
+the handler goes on from one, every replay has to take the same branch. So it is recorded before the
+handler's next call does anything, and from then on the step raises it again without being called.
 """
 
 import json
@@ -19,7 +19,7 @@ from django.core.exceptions import ValidationError
 from ..core import clock, strict_json
 from ..exceptions import InvalidPayload, StepError
 from ..lifecycle.exits import MAX_ERROR_LENGTH, storable, summary_of
-from .records import CANCELLED, FAILED, FAILURES, TENTATIVE, Record
+from .records import CANCELLED, FAILED, FAILURES, RAISED, STEP, TENTATIVE, Record
 
 Description = dict[str, Any]
 
@@ -53,9 +53,7 @@ class Failure:
     def to_store(self) -> Record:
         """Its record. Most failures are never stored, so the exception is described only now."""
         record = self.record
-        return (
-            record if record.result else record._replace(result=json.dumps(_describe(self.error)))
-        )
+        return record if record.result else record._replace(result=as_json(self.error))
 
 
 class Failures:
@@ -126,6 +124,21 @@ class Failures:
             return []
         return [each.record.id for each in self._open if each.record.sort == TENTATIVE]
 
+    def ending(self, error: BaseException) -> list[Record]:
+        """The RAISED records of the steps to call again, now that the run has failed with this."""
+        withdrawn = self.withdrawn(error)
+        return [
+            each.to_store()._replace(sort=RAISED)
+            for each in self._open
+            if isinstance(each.error, Exception)
+            if each.record.sort == STEP or each.record.id in withdrawn
+        ]
+
+    def rolled_back(self, error: BaseException) -> list[Record]:
+        """The same for the failures behind this error that were recorded in this run."""
+        new = [each for each in self._behind(error) if each.is_settled and not each.record.result]
+        return [each.to_store()._replace(sort=RAISED) for each in new]
+
     def _behind(self, error: BaseException) -> Iterator[Failure]:
         todo, seen = [error], set()
         while todo:
@@ -140,6 +153,10 @@ class Failures:
 
 
 # Storing an exception as JSON, and rebuilding it for a replay
+
+
+def as_json(error: BaseException) -> str:
+    return json.dumps(_describe(error))
 
 
 def rebuild(record: Record) -> Exception:

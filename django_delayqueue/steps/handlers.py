@@ -5,7 +5,8 @@ from typing import Any
 
 from ..exceptions import Interrupted
 from ..lifecycle.lease import Lease
-from . import children as children  # or the first `agather` would import it on the event loop
+from . import children as children  # or their first calls would import these on the event loop
+from . import sleeps as sleeps
 from .calls import when_unlocked
 from .journal import Suspension
 from .side_by_side import current_task, lineage, trace_lineage

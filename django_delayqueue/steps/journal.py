@@ -1,7 +1,7 @@
 """One run of a workflow's handler: the records that it replays, and the writing of new ones."""
 
 import logging
-from collections import Counter
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cached_property
@@ -27,9 +27,10 @@ from ..lifecycle import claim, handler_context
 from ..lifecycle.exits import Suspended
 from ..lifecycle.lease import Lease
 from . import records
+from .events import Inbox
 from .failures import Failures, always
 from .gathers import Gather
-from .records import NO_POSITION, Record, checking
+from .records import EVENTS, NO_POSITION, RAISED, Record, checking
 from .side_by_side import Tasks, Turns
 
 logger = logging.getLogger("django_delayqueue")
@@ -87,14 +88,17 @@ class Journal:
 
     def __init__(self, lease: Lease) -> None:
         self.lease, self.store = lease, lease.store
+        self.began = time.monotonic()
         self.suspended: Suspended | None = None
+        self.awaited: Record | None = None
+        """The record of the wait at which it is suspended."""
         self.is_loaded = lease.workflow is None
         self.workflow = lease.workflow or records.first_workflow_id(str(lease.token), lease.id)
         lease.workflow = self.workflow
         self.address = records.address(self.store, lease.key, self.workflow)
         self.records: dict[str, Record] = {}
-        self.events: dict[tuple[str, int], Record] = {}
-        """By name and occurrence."""
+        self.raised: dict[str, Record] = {}
+        """The RAISED ones, which are kept apart since no replay returns them."""
         self.gathers: dict[str, Gather] = {}
         """Those that have been read ahead of their replay, in the order of their records."""
         self.child_results: dict[str, RawRow] = {}
@@ -102,9 +106,10 @@ class Journal:
         self.failures = Failures()
         self.refusal: StepError | None = None
         """Raised in an asyncio task, where the handler might never see it."""
+        self._events: list[Record] = []
         self._calls: dict[str, int] = {}
         self._positions = count()
-        self._is_exactly_once = self.store.spec.delivery == "exactly-once"
+        self.is_exactly_once = self.store.spec.delivery == "exactly-once"
         self._owes_fence = False
         self._has_progressed = False
         """Whether this run has committed `_progress`, so that its row needs no more changes."""
@@ -119,9 +124,9 @@ class Journal:
         return Turns(self.records.values(), self.tasks)
 
     @cached_property
-    def events_taken(self) -> Counter[str]:
-        """How many of each name have been received. Use it only once the records are loaded."""
-        return Counter(each.name for each in self.records.values() if each.has_event)
+    def inbox(self) -> Inbox:
+        """Use it only once the records are loaded."""
+        return Inbox([*self._events, *self.records.values()])
 
     # Replaying
 
@@ -146,21 +151,15 @@ class Journal:
         """Read the records, unless that has been done."""
         if not self.is_loaded:
             found = self.query(lambda: records.read(self.store, self.workflow))
-            self.records = {each.id: each for each in found if each.sort != records.EVENT}
-            last = max((each.position for each in self.records.values()), default=-1)
-            self._positions = count(last + 1)
-            self._note_events(found)
+            calls = [each for each in found if each.sort not in EVENTS]
+            self.records = {each.id: each for each in calls if each.sort != RAISED}
+            self.raised = {each.id: each for each in calls if each.sort == RAISED}
+            self._events = [each for each in found if each.sort in EVENTS]
+            self._positions = count(max((each.position for each in calls), default=-1) + 1)
             # No records at all may mean that the message has gone, and all its steps would run.
             if not (found or self._is_still_leased()):
                 raise self._lost()
             self.is_loaded = True
-
-    def load_new_events(self) -> None:
-        store, workflow = self.store, self.workflow
-        self._note_events(self.query(lambda: records.read(store, workflow, sort=records.EVENT)))
-
-    def _note_events(self, found: list[Record]) -> None:
-        self.events = {(e.name, e.occurrence): e for e in found if e.sort == records.EVENT}
 
     def begin(self, call: Record) -> Record | None:
         """Catch up with what the handler did before this call, and return the call's record."""
@@ -182,6 +181,13 @@ class Journal:
             failure.stored_as, failure.stands = self.write(failure.to_store()).sort, always
             if self._is_in_handlers_atomic(self.store.connection):
                 failure.stands = _unless_rolled_back(self.store.connection)
+
+    def failing(self, error: BaseException) -> list[Record]:
+        """The records to store along with the run's failure, which say what steps were to blame."""
+        found = self.failures.ending(error)
+        if self.is_exactly_once:  # the records of this run have been rolled back
+            found += self.failures.rolled_back(error)
+        return list({each.id: self.positioned(each) for each in found}.values())
 
     def recorded(self, call: Record) -> Record | None:
         """Its record, with no query. None means that the call is new, and may go ahead."""
@@ -214,10 +220,14 @@ class Journal:
         ours = self.lease.atomic_depth if connection.alias == self.store.using else 0
         return len(blocks) > ours and not blocks[-1]
 
-    def suspension(self, until: int | None, waits_for: str, events_taken: int = 0) -> Suspension:
+    def suspension(self, wait: Record) -> Suspension:
         """Note the wait, and return what to raise."""
-        due_at = clock.BLOCKED if until is None else until
-        self.suspended = Suspended(due_at, waits_for, events_taken)
+        due_at = clock.BLOCKED if wait.until is None else wait.until
+        if self.suspended is not None and self.awaited is not None:
+            # Steps in other asyncio tasks may be waiting for their next attempts.
+            due_at = min(due_at, self.suspended.due_at)
+            wait = self.awaited if wait.sort == RAISED else wait
+        self.awaited, self.suspended = wait, Suspended(due_at, wait.waits_for)
         return Suspension()
 
     # Recording
@@ -229,7 +239,8 @@ class Journal:
 
     def write(self, record: Record, along_with: Callable[[], None] | None = None) -> Record:
         """Store a new record, or the end of a wait, if the lease is still good."""
-        is_new, tries, record = record.id not in self.records, count(), self.positioned(record)
+        is_new = record.id not in self.records and record.id not in self.raised
+        tries, record = count(), self.positioned(record)
 
         def attempt() -> None:
             # On a retry, look first: the last try may have committed and then lost its connection.
@@ -244,11 +255,11 @@ class Journal:
             # A handler that has replaced or acked its own message goes on, with no more records.
             if handler_context.own_change(self.lease) is None:
                 raise self._lost() from None
-        self.records[record.id] = record
+        (self.raised if record.sort == RAISED else self.records)[record.id] = record
         if self._has_progressed or not _is_progress(record):
             return record
         # A failure that rolls this record back has to go on counting from the earlier ones.
-        if self._is_exactly_once or self._is_in_handlers_atomic(self.store.connection):
+        if self.is_exactly_once or self._is_in_handlers_atomic(self.store.connection):
             self.store.connection.on_commit(self._note_progress)
         else:
             self._note_progress()
@@ -256,9 +267,9 @@ class Journal:
 
     def _store(self, record: Record, is_new: bool, along_with: Callable[[], None] | None) -> None:
         store, table, wait = self.store, self.store.table, waits_for_locks.get()
-        row, steps = self.address | record._asdict(), records.table(store)
+        row, steps = records.row(store, self.lease.key, self.workflow, record), records.table(store)
         changes = self._progress if _is_progress(record) else {"workflow": self.workflow}
-        if along_with is None and not self._is_exactly_once:
+        if along_with is None and not self.is_exactly_once:
             save = Save(steps, row, is_new)
             if is_new and self._has_progressed:
                 is_saved = table.insert_if_found(store.kind, self.lease, save, wait=wait)
@@ -269,11 +280,11 @@ class Journal:
             return
         if handler_context.own_change(self.lease) is not None:
             raise _LeaseLost  # which an exactly-once run would find out only after the write
-        with table.transaction(savepoint=not self._is_exactly_once, idle_ms=LONGEST_IDLE_MS):
+        with table.transaction(savepoint=not self.is_exactly_once, idle_ms=LONGEST_IDLE_MS):
             if along_with is not None:
                 along_with()  # first, so that the message's row is locked only briefly
             self._owes_fence = True
-            if not (self._is_exactly_once or self.fence()):
+            if not (self.is_exactly_once or self.fence()):
                 raise _LeaseLost
             steps.save(row, is_new)
 

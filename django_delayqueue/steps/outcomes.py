@@ -21,10 +21,8 @@ from ..lifecycle.exits import (
     Failed,
     Removal,
     Succeeded,
-    Suspended,
     is_dead_letter,
 )
-from ..lifecycle.lease import Lease
 from . import gathers, records
 from .gathers import Gather
 
@@ -127,9 +125,3 @@ def live_parents(store: Store, of: Iterable[Gather]) -> list[tuple[Store, dict[s
 def _by_gather(children: Iterable[C], key_of: Callable[[C], str]) -> dict[str, list[C]]:
     by_id = grouped(children, lambda child: gathers.gather_id_of(key_of(child)))
     return {id: same for id, same in by_id.items() if id is not None}
-
-
-def ended_meanwhile(store: Store, waits: Mapping[Lease, Suspended]) -> list[Lease]:
-    """Of messages that have just been suspended, those whose last child ended as they ran."""
-    by_id = {wait.waits_for.partition("/")[2]: lease for lease, wait in waits.items()}
-    return [by_id[id] for id, found in gathers.read(store, by_id).items() if not found.pending]

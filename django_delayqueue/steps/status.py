@@ -1,79 +1,100 @@
-"""A workflow's records and children, read without loading their results."""
+"""A workflow's records and children, for people. It reads the same number of rows of any."""
 
 from __future__ import annotations
 
 import heapq
-from collections import Counter
-from collections.abc import Collection, Mapping
-from datetime import datetime
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from django.db import models
 from django.db.models import Q, QuerySet
 from django.db.models.functions import Left
 
+from ..db.store import Store
 from ..models import Step
 from ..status.counting import Count
-from . import records
+from . import gathers, records, waits
+from .events import Inbox
+from .records import CANCELLED, END, EVENT, EVENTS, FAILURES, RECEIVE, STEP, Record
 
-if TYPE_CHECKING:
-    from .control import MessageRow
-
-
-class Entry(NamedTuple):
-    """A step, a wait, or an event that was sent."""
-
-    id: str
-    sort: str
-    name: str
-    occurrence: int
-    startedAt: datetime
-    finishedAt: datetime | None
-    until: datetime | None
-    gather: str | None
-    has_result: bool
-    is_matched: bool = False
-    """For an event, whether it has been received. For a wait for one, whether it came in time."""
-
-    def __str__(self) -> str:
-        return self.name + (f" #{self.occurrence}" if self.occurrence > 1 else "")
-
-    @property
-    def waits_for(self) -> str:
-        """What its message has in `waitsFor` during this wait."""
-        return f"{self.sort}/{self.gather or self.name}"
+WAITS_AROUND = 100
+"""How many waits before a page, and from its start on, are searched for its events' receivers."""
 
 
-def entries(row: MessageRow) -> list[Entry]:
-    """A message's records, oldest first. The limits on steps and on events bound their number."""
-    has_result = models.ExpressionWrapper(Q(result__isnull=False), models.BooleanField())
-    stored = Step.objects.using(row._state.db).filter(workflow=row.workflow)
-    stored = stored.annotate(has_result=has_result).order_by("position")
-    found = [Entry(*values) for values in stored.values_list(*Entry._fields[:-1])]
-    sent = {(e.name, e.occurrence): e.startedAt for e in found if e.sort == records.EVENT}
-    taken = Counter(e.name for e in found if e.sort == records.RECEIVE and e.has_result)
-    calls, events = [], []
-    for each in found:
-        if each.sort == records.EVENT:
-            events.append(each._replace(is_matched=each.occurrence <= taken[each.name]))
-        elif each.sort == records.RECEIVE and each.finishedAt is None:
-            at = sent.get((each.name, taken[each.name] + 1))
-            calls.append(each._replace(is_matched=at is not None and at <= (each.until or at)))
-        else:
-            calls.append(each._replace(is_matched=each.sort == records.RECEIVE and each.has_result))
-    return list(heapq.merge(calls, events, key=lambda each: each.startedAt))
+class Cursor(NamedTuple):
+    """A place among a workflow's records: a position among its calls, and one among its events."""
+
+    calls: int
+    events: int
 
 
-def result_starts(row: MessageRow, ids: Collection[str], length: int) -> dict[str, str]:
+FIRST, LAST = Cursor(0, 0), Cursor(END, END)
+
+
+class Page(NamedTuple):
+    """Some records, oldest first and without their results, and the places on either side."""
+
+    records: list[Record]
+    start: Cursor
+    end: Cursor
+
+
+def page(store: Store, workflow: str, at: Cursor, count: int) -> Page:
+    """So many records from a place on, or before it if the count is negative."""
+    is_backwards, size = count < 0, abs(count)
+
+    def read(sorts: Iterable[str], start: int) -> list[Record]:
+        more = -size - 1 if is_backwards else size + 1
+        found = [e for sort in sorts for e in records.stretch(store, workflow, sort, start, more)]
+        return sorted(found, key=attrgetter("position"), reverse=is_backwards)
+
+    lines = [read([STEP, *FAILURES, CANCELLED, *waits.KINDS], at.calls), read(EVENTS, at.events)]
+    lines = lines[::-1] if is_backwards else lines  # so that a wait is always before its event
+    merged = list(heapq.merge(*lines, key=attrgetter("startedAt"), reverse=is_backwards))
+    shown, beyond = merged[:size], at
+    for each in shown:
+        position = each.position if is_backwards else each.position + 1
+        beyond = beyond._replace(**{"events" if each.sort in EVENTS else "calls": position})
+    if len(merged) <= size:
+        beyond = FIRST if is_backwards else LAST
+    return Page(shown[::-1], beyond, at) if is_backwards else Page(shown, at, beyond)
+
+
+def received(store: Store, workflow: str, shown: Page) -> dict[str, bool | None]:
+    """Whether each of a page's events has been received. None if the waits nearby do not tell."""
+    if not (sent := [each for each in shown.records if each.sort == EVENT]):
+        return {}
+    before, after = (
+        records.stretch(store, workflow, RECEIVE, shown.start.calls, count, results=True)
+        for count in (-WAITS_AROUND, WAITS_AROUND)
+    )
+    takers = Inbox(sent).takers([*before, *after])
+    # An event that the earliest of these waits had not seen was not received before it.
+    unseen_from = before[-1].detail("start", END) if len(before) == WAITS_AROUND else 0
+    is_known = {e.id: e.position >= unseen_from and len(after) < WAITS_AROUND for e in sent}
+    return {id: id in takers or (False if is_known[id] else None) for id in is_known}
+
+
+def result_starts(store: Store, ids: Collection[str], length: int) -> dict[str, str]:
     """The first characters of these records' JSON. The database does the cutting."""
-    found = Step.objects.using(row._state.db).filter(pk__in=ids)
-    return dict(found.values_list("pk", Left("result", length)))
+    found = store.related_table(Step).filter(pk__in=ids)
+    return {id: start or "" for id, start in found.values_list("pk", Left("result", length))}
 
 
-def error_summaries(row: MessageRow, ids: Collection[str]) -> dict[str, str]:
-    """For these records of failures, the class and first line of each exception."""
-    found = Step.objects.using(row._state.db).filter(pk__in=ids).values_list("pk", "result")
-    return {id: described["summary"] for id, described in found}
+def unended(store: Store, gather: gathers.Gather, cap: int) -> int:
+    """How many of its children have not ended.
+
+    That is `pending`, less those that were cancelled with their parent: a requeue brings them back.
+    """
+    if not gather.pending:
+        return 0
+    try:
+        rows = [own.rows.filter(gathers.keys_of(gather.id)) for own in gather.child_stores(store)]
+    except LookupError:  # this program does not know their table
+        return gather.pending
+    live = sum(each.order_by("pKey")[: cap + 1].count() for each in rows)
+    return gather.pending if live > cap else min(live, gather.pending)
 
 
 def count_children(

@@ -8,12 +8,13 @@ from django.contrib.admin.models import LogEntry
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from django_delayqueue import EventTimeout, Fail, Groups, Queue
+from django_delayqueue import Backoff, EventTimeout, Fail, Groups, Queue
 from django_delayqueue.admin import workflows
 from django_delayqueue.models import Step
-from django_delayqueue.steps import events
+from django_delayqueue.steps import events, status
 from tests.admin.pages import GROUPS, MESSAGES, choose, keys, log, notices, page_of, submit, text
-from tests.steps.helpers import Calls, run
+from tests.steps.helpers import Calls, run, under_both_guarantees
+from tests.support.reading import analyse, reading
 from tests.testapp.models import GroupedMessage
 
 pytestmark = pytest.mark.usefixtures("db", "clock")
@@ -80,6 +81,18 @@ def press(response, action, name=None):
     return submit(response, action=action, step=step)
 
 
+def withdraw(response, payload):
+    [id] = [i["id"] for i in response.context["timeline"].items if i["result"] == payload]
+    assert 'value="withdraw_event"' in response.text
+    return submit(response, action="withdraw_event", step=id)
+
+
+def follow(response, label):
+    place = dict(response.context["timeline"].links)[label]
+    assert f'?steps={place}#steps">{label}<' in response.text
+    return response.client.get(response.request["PATH_INFO"], {"steps": place})
+
+
 def counts(response):
     """The text and address of each count of children."""
     found = re.findall(r'<a href="([^"]*)"><span class="dq-badge[^>]*>([^<]*)', response.text)
@@ -103,7 +116,7 @@ def test_it_shows_results_events_and_what_it_waits_for(boss, order, clock):
         ("reserve", "step", "done", '"reserved"'),
         ("paid", "wait for an event", "done", ""),
         ("paid", "event", "received", '{"amount":20}'),
-        ("paid #2", "event", "not received", '"twice"'),
+        ("paid", "event", "not received", '"twice"'),
         ("charge", "step", "done", '{"amount":20}'),
         ("cool off", "sleep", "waiting", ""),
     ]
@@ -177,12 +190,94 @@ def test_many_steps_come_in_pages_from_the_newest(boss, monkeypatch):
         message.receive_event("go")
 
     queue = start(handle)
-    assert [item[0] for item in items(page(boss, queue))] == ["n #7", "go"]
-    for wanted in (1, "junk"):
-        first = page(boss, queue, steps=wanted)
-        assert [item[0] for item in items(first)] == ["n", "n #2", "n #3"]
-        assert "1 to 3 of 8 Later Last" in text(first)
-        assert "It waits for the event “go”" in text(first)
+    queue.send_event("k", "other")
+    pages = [page(boss, queue, steps="junk")]
+    for label in ("Earlier", "Earlier", "Later", "First", "Later", "Last"):
+        pages.append(follow(pages[-1], label))
+    first, middle, last = ["n", "n #2", "n #3"], ["n #4", "n #5", "n #6"], ["n #7", "go", "other"]
+    shown = [[item[0] for item in items(each)] for each in pages]
+    assert shown == [last, middle, first, middle, first, middle, last]
+    assert [label for label, _ in pages[2].context["timeline"].links] == ["Later", "Last"]
+    assert "It waits for the event “go”" in text(pages[2])
+
+
+@under_both_guarantees
+def test_it_shows_the_step_that_fails_and_its_error(boss, staff, clock, delivery):
+    numbers = [4, 0, 0, 0]
+
+    def handle(message):
+        return message.step("share", lambda: 8 // numbers.pop())
+
+    queue = start(handle, delivery=delivery, retry=Backoff(2, first=1))
+    [(name, _sort, state, error)] = items(page(boss, queue))
+    assert (name, state, error[:19]) == ("share", "failed", "ZeroDivisionError: ")
+    run(queue, until=10)
+    assert "2 attempts ZeroDivisionError" in text(page(boss, queue))
+    assert items(page(staff("view_archivedmessage"), queue))[0][3] == "ZeroDivisionError"
+    queue.history.requeue()
+    run(queue, until=10)
+    assert items(page(boss, queue)) == [("share", "step", "done", "2")]
+    assert "4 attempts" in text(page(boss, queue))
+
+
+def test_it_shows_a_steps_own_attempts_and_brings_the_next_forward(boss, calls):
+    def ship():
+        raise OSError(calls("no van"))
+
+    queue = start(lambda message: message.using(retry=Backoff(first=DAY)).step("ship", ship))
+    response = page(boss, queue)
+    assert items(response) == [("ship", "step", "retrying", "OSError: no van")]
+    assert re.search("“ship” has failed, and waits .* 1 attempt Next attempt: ", text(response))
+    assert "Try now" in text(response)
+    press(response, "end_sleep", "ship")
+    run(queue)
+    assert (len(calls), "2 attempts" in text(page(boss, queue))) == (2, True)
+
+
+def test_it_shows_a_wait_for_any_of_several_events(boss, staff):
+    queue = start(lambda message: message.receive_any(["reject", "approve"])[0])
+    response = page(boss, queue)
+    assert "It waits for any of the events “approve | reject”, with no timeout." in text(response)
+    form = press(response, "send_event")
+    assert "any of “approve”, “reject”" in text(form)
+    submit(form, event="reject", payload='"too dear"')
+    assert items(page(boss, queue))[0][2] == "event sent"
+    run(queue)
+    assert "Received “reject”" in text(page(boss, queue))
+    assert items(page(boss, queue))[1] == ("reject", "event", "received", '"too dear"')
+    assert "too dear" not in page(staff("view_archivedmessage"), queue).text
+
+
+def test_an_event_whose_receiver_is_far_away_is_not_said_to_be_unreceived(boss, monkeypatch):
+    monkeypatch.setattr(workflows, "PAGE_SIZE", 4)
+    monkeypatch.setattr(status, "WAITS_AROUND", 2)
+    queue = start(lambda message: [message.receive_event("n") for _ in range(9)])
+    for number in range(8):
+        queue.send_event("k", "n", number)
+    run(queue)
+    assert [item[2] for item in items(page(boss, queue))] == ["sent"] * 3 + ["received"]
+
+
+def test_a_page_of_a_long_workflow_reads_few_rows(boss, order):
+    address = {"workflow": order.read("k").workflow, "pKind": order.kind, "pKey": "k", "name": "n"}
+    Step.objects.filter(sort="receive").update(position=2000, details={"start": 2000})
+    Step.objects.bulk_create(
+        Step(
+            id=f"{sort}{n}",
+            sort=sort,
+            occurrence=n,
+            position=n,
+            startedAt=n,
+            finishedAt=n,
+            **address,
+        )
+        for sort in ("step", "receive", "event")
+        for n in range(2, 2000)
+    )
+    analyse(Step)
+    for place in ("last", "from-0-0", "before-900-900"):
+        read = reading(lambda place=place: page(boss, order, steps=place))
+        assert read.rows < 1500, repr(read)
 
 
 def test_a_plain_message_reads_no_table_of_workflows(boss, queue, order):
@@ -214,7 +309,11 @@ def test_the_counts_of_children_agree_with_their_lists(boss):
     question = submit(response, action="cancel")
     assert "descendants are cancelled too" in text(question)
     submit(question)
-    assert list(counts(page(boss, parents))) == ["2 succeeded", "1 failed", "4 cancelled"]
+    response = page(boss, parents)
+    assert list(counts(response)) == ["2 succeeded", "1 failed", "4 cancelled"]
+    assert "7 of 7 ended Ended: 2 succeeded 1 failed 4 cancelled with their parent" in text(
+        response
+    )
 
 
 def test_children_that_left_no_history_are_counted_without_a_link(boss):
@@ -311,13 +410,76 @@ def test_no_event_goes_to_a_message_that_was_offered_again(boss, order, clock):
     assert not Step.objects.filter(sort="event").exists()
 
 
+@pytest.mark.parametrize("awaited", ["paid", " paid"])
+def test_the_name_of_an_event_is_trimmed_unless_it_is_awaited_as_it_is(boss, awaited):
+    queue = start(lambda message: message.receive_event(awaited))
+    form = press(page(boss, queue), "send_event")
+    assert list(submit(form, event=" ").context["form"].errors) == ["event"]
+    submit(form, event=" paid")
+    run(queue)
+    assert queue.history.succeeded().count() == 1
+
+
+@under_both_guarantees
+@pytest.mark.parametrize("attempts", [1, 9], ids=["dead", "retrying"])
+def test_an_event_with_a_wrong_payload_is_withdrawn(boss, calls, delivery, attempts, clock):
+    def handle(message):
+        message.step("reserve", calls, "reserved")
+        return message.step("share", divmod, 6, message.receive_event("guests"))
+
+    queue = start(handle, delivery=delivery, retry=Backoff(attempts))
+    queue.send_event("k", "guests", "three")
+    run(queue)
+    question = withdraw(page(boss, queue), '"three"')
+    assert ("goes back to that wait" in text(question), log()) == (True, [])
+    submit(question)
+    assert log() == [("flows: k", "The event “guests” was withdrawn.")]
+    assert ("guests", "event", "withdrawn", '"three"') in items(page(boss, queue))
+    assert "Nothing was done" in notices(submit(question))[0]
+
+    queue.history.requeue()
+    run(queue)
+    assert queue.send_event("k", "guests", 3)
+    run(queue, until=60)
+    assert (queue.result("k").value, calls) == ([2, 0], ["reserved"])
+    assert "Withdraw" not in text(page(boss, queue))
+
+
+def test_withdrawing_an_unreceived_event_leaves_the_others_and_the_sleep(boss, clock):
+    def handle(message):
+        message.sleep("rest", DAY)
+        return [message.receive_event("n") for _ in range(3)]
+
+    queue = start(handle)
+    for number in (1, 2, 3):
+        queue.send_event("k", "n", number)
+    submit(withdraw(page(boss, queue), "1"))
+    submit(withdraw(page(boss, queue), "3"))
+    assert queue.messages.scheduled().count() == 1
+    for number in (4, 5):
+        queue.send_event("k", "n", number)
+    run(queue, until=DAY)
+    assert queue.result("k").value == [2, 4, 5]
+
+
+def test_withdrawing_interrupts_a_run_that_may_have_read_the_event(boss, order):
+    order.send_event("k", "paid", 20)
+    lease = order.poll()
+    question = withdraw(page(boss, order), "20")
+    assert notices(submit(question)) == ["Nothing was done: the message is running."]
+    submit(question, force="on")
+    assert not lease.ack()
+    run(order)
+    assert order.messages.blocked().count() == 1
+
+
 def test_ending_a_sleep_ends_only_the_one_on_the_page(boss, asleep):
     first, stale = page(boss, asleep), page(boss, asleep)
-    assert notices(press(first, "end_sleep", "cool off")) == ["The sleep “cool off” was ended."]
+    assert notices(press(first, "end_sleep", "cool off")) == ["The wait at “cool off” was ended."]
     assert "Deadline" in text(stale)
     assert "Deadline" not in text(page(boss, asleep))
     run(asleep)
-    assert "no longer in that sleep" in notices(press(stale, "end_sleep", "cool off"))[0]
+    assert "no longer in that wait" in notices(press(stale, "end_sleep", "cool off"))[0]
     assert (asleep.messages.scheduled().count(), len(log())) == (1, 1)
     press(page(boss, asleep), "end_sleep", "cool off #2")
     run(asleep)
@@ -367,10 +529,10 @@ def test_a_finished_message_is_not_retried_over_a_live_one(boss, order):
     assert (order.read("k").workflow, log()) == (None, [])
 
 
-@pytest.mark.parametrize("action", ["send_event", "end_sleep", "retry_from"])
+@pytest.mark.parametrize("action", ["send_event", "withdraw_event", "end_sleep", "retry_from"])
 def test_an_action_needs_a_post_and_the_change_permission(boss, staff, asleep, action):
     address = page_of(asleep.read("k"))
-    step = Step.objects.get(sort="sleep").pk
+    step = Step.objects.get(sort="event" if action == "withdraw_event" else "sleep").pk
     data = {"action": action, "step": step, "event": "x", "confirmed": 1}
     viewer = staff("view_delayedmessage", "delete_delayedmessage", "change_archivedmessage")
     assert f'value="{action}"' not in viewer.get(address).text

@@ -43,9 +43,9 @@ line.advance = line.advance_on_commit = lambda store, groups: None
 WITH_CARELESS_STEPS = """
 from django_delayqueue.steps import calls, children, cleanup, records
 
-def step_that_always_runs(journal, name, function, args, kwargs):
+def step_that_always_runs(lease, name, function, args, kwargs, retry):
     value = function(*args, **kwargs)
-    return step(journal, name, lambda: value, (), {})
+    return step(lease, name, lambda: value, (), {})
 
 step, calls.step = calls.step, step_that_always_runs
 results, children._results = children._results, lambda *given: results(*given)[::-1]

@@ -1,4 +1,5 @@
 from datetime import timedelta
+from random import Random
 
 import pytest
 from django.db import transaction
@@ -15,6 +16,7 @@ from tests.steps.helpers import (
     stored,
     under_both_guarantees,
 )
+from tests.support.reading import analyse, reading, start_afresh
 
 
 def receiving(*names, timeout=None):
@@ -206,3 +208,111 @@ def test_bad_events_are_refused(flow):
     with pytest.raises(InvalidArgument, match="name of an event is too long"):
         queue.send_event("k", "a" * 201)
     assert stored() == 0
+
+
+def choosing(*choices, timeout=None):
+    def handle(message):
+        received = []
+        for names in choices:
+            try:
+                received.append(message.receive_any(names, timeout=timeout))
+            except EventTimeout:
+                received.append("timeout")
+        return received
+
+    return handle
+
+
+@on_both_tables
+@under_both_guarantees
+@pytest.mark.parametrize("yes", ["yes", "y" * 200], ids=["short", "long"])
+def test_only_an_awaited_event_ends_a_wait_for_any(flow, yes):
+    queue = flow(choosing({yes, "no"}), keep=60)
+    queue.offer(None, key="k")
+    drain()
+    queue.send_event("k", "other")
+    assert drain() == 0
+    queue.send_event("k", yes, 1), queue.send_event("k", "no", 2)
+    assert (drain(), queue.result("k").value) == (1, [[yes, 1]])
+
+
+def test_a_wait_for_any_keeps_to_its_deadline_and_outlasts_a_hold(flow, clock):
+    queue = flow(choosing(["ab", "c"], ["c", "ab"], ["c", "d"], timeout=10), keep=60)
+    queue.offer(None, key="k")
+    drain()
+    clock.shift(11)
+    queue.send_event("k", "c", "late")
+    drain()
+    for name, runs in [("ab", 0), ("d", 1)]:
+        queue.messages.hold()
+        queue.send_event("k", name)
+        queue.messages.unhold()
+        assert drain() == runs
+    assert queue.result("k").value == ["timeout", ["c", "late"], ["d", None]]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_each_event_goes_once_to_the_first_wait_that_names_it(flow, seed):
+    random = Random(seed)
+    waits = [random.sample("abcd", random.randint(1, 3)) for _ in range(12)]
+
+    async def handle(message):
+        received = []
+        for names in waits:
+            random.shuffle(names)  # their order may differ in each replay
+            if len(names) == 1:
+                received.append([names[0], await message.areceive_event(names[0])])
+            else:
+                received.append(await message.areceive_any(names))
+        return received
+
+    queue, sent = flow(handle, keep=60), []
+    queue.offer(None, key="k")
+    while queue.send_event("k", name := random.choice("abcd"), len(sent)):
+        sent.append([name, len(sent)])
+        if random.random() < 0.4:
+            drain()
+    expected = []
+    for names in waits:
+        expected.append(next(e for e in sent if e[0] in names and e not in expected))
+    assert queue.result("k").value == expected
+
+
+def test_an_event_that_came_since_the_run_began_costs_no_replay(flow):
+    def handle(message):
+        for number in range(3):
+            message.step("send", queue.send_event, "k", "n", number)
+            assert message.receive_event("n") == number
+
+    queue = flow(handle)
+    queue.offer(None, key="k")
+    assert (drain(), queue.has("k")) == (1, False)
+
+
+def test_sending_reads_no_earlier_events(flow, monkeypatch):
+    monkeypatch.setattr(events, "MAX_WAITING_EVENTS", 100)
+    start_afresh(Step)
+    queue = flow(receiving(*map(str, range(200))))
+    queue.offer(None, key="k")
+    for number in range(150):
+        queue.send_event("k", str(number))
+        if number % 50 == 49:
+            drain()
+    analyse(Step)
+    read = reading(lambda: queue.send_event("k", "150"))
+    assert read.rows < 75, repr(read)
+
+
+def test_the_numbered_events_of_0_2_are_still_received_once(flow):
+    queue = flow(receiving("a", "a", "a"), keep=60)
+    queue.offer(None, key="k")
+    queue.send_event("k", "a", "first")
+    drain()
+    Step.objects.update(details=None)
+    Step.objects.filter(sort="event").update(occurrence=1)
+    Step.objects.filter(sort="receive", occurrence=1).update(result=1)
+    queue.messages.reschedule()
+    assert drain() == 1
+    queue.send_event("k", "a", "second"), queue.send_event("k", "a", "third")
+    drain()
+    assert queue.result("k").value == ["first", "second", "third"]

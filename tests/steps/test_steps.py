@@ -1,6 +1,7 @@
 """`step` and `sleep`: replay, records and their limits."""
 
 import asyncio
+import time
 from contextlib import suppress
 from datetime import timedelta
 
@@ -12,7 +13,7 @@ from django_delayqueue import ConfigurationError, Groups, Offer, Outcome, Queue
 from django_delayqueue.db.store import Store
 from django_delayqueue.lifecycle.prune import prune_history
 from django_delayqueue.models import Step
-from django_delayqueue.steps import control, journal
+from django_delayqueue.steps import control, journal, sleeps
 from django_delayqueue.testing import drain
 from tests.steps.helpers import (
     Calls,
@@ -372,6 +373,31 @@ def test_an_operator_ends_a_sleep_but_rescheduling_does_not(flow):
     assert not control.end_sleep(row)
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(("options", "runs"), [({}, 1), ({"timeout": 30}, 2)], ids=str)
+def test_a_sleep_that_is_shorter_than_a_replay_is_spent_in_the_run(
+    flow, clock, monkeypatch, is_async, options, runs
+):
+    async def pass_time(seconds, sleep=asyncio.sleep):
+        clock.shift(seconds)
+        await sleep(0)
+
+    def plain(message):
+        message.sleep("over", 0)
+        message.sleep("short", 4)
+
+    async def on_the_loop(message):
+        await message.asleep("over", 0)
+        await message.asleep("short", 4)
+
+    monkeypatch.setattr(sleeps, "REPLAY_MS", 5000)
+    monkeypatch.setattr(sleeps, "LONGEST_RUN", 60)
+    monkeypatch.setattr(asyncio, "sleep", pass_time)
+    monkeypatch.setattr(time, "sleep", clock.shift)
+    flow(on_the_loop if is_async else plain, **options).offer(None)
+    assert drain(until=9) == runs
+
+
 def test_a_sleep_that_has_not_begun_cannot_be_ended(flow):
     answers = []
 
@@ -454,6 +480,9 @@ BAD_ARGUMENTS = {
     "until must be a datetime": ("sleep", ["pause"], {"until": 5}),
     "either a duration or until": ("sleep", ["pause"], {}),
     "timeout must be zero or more": ("receive_event", ["go"], {"timeout": -1}),
+    "a list of names, not str": ("receive_any", ["go"], {}),
+    "from 1 to 100 names": ("receive_any", [[]], {}),
+    "name of an event must be a string": ("receive_any", [["go", 1]], {}),
     "needs a list, not int": ("gather", ["parts", 3], {}),
 }
 

@@ -102,6 +102,20 @@ class Table(SqlWriter):
         sql = f"SELECT {columns} FROM {self.name} WHERE {matches}"
         return sql + self._locking("wait" if lock else None), [*params, *same.values()]
 
+    def stretch(
+        self, columns: Sequence[str], by: str, start: int, count: int | None, same: Changes
+    ) -> Sequence[RawRow]:
+        """Up to `count` rows that have the `same` values, in the order of `by`, from `start` on.
+
+        A negative count reads backwards, from before `start`.
+        """
+        is_backwards = count is not None and count < 0
+        matches = "".join([f"{self.column[name]} = %s AND " for name in same])
+        onwards = "{0} < %s ORDER BY {0} DESC" if is_backwards else "{0} >= %s ORDER BY {0}"
+        sql = f"SELECT {self.listed(columns)} FROM {self.name} WHERE {matches}"
+        limit = "" if count is None else f" LIMIT {abs(count)}"
+        return self.fetch(sql + onwards.format(self.column[by]) + limit, [*same.values(), start])
+
     def newest(self, columns: Sequence[str], **same: object) -> RawRow | None:
         """The row with the highest id among those that have these values."""
         matches = " AND ".join([f"{self.column[name]} = %s" for name in same])
