@@ -63,8 +63,10 @@ the `atomic()` block that it is in, and that message with it."""
 class KombuJSON(JSON[Raw]):
     """Kombu's JSON, since headers may hold dates, decimals and UUIDs."""
 
+    _encode = json.JSONEncoder(separators=(",", ":")).encode
+
     def dumps(self, payload: Raw, /) -> bytes:
-        return str.encode(json.dumps(payload, separators=(",", ":")))
+        return str.encode(self._encode(payload))
 
     def loads(self, data: bytes, /) -> Raw:
         message: Raw = json.loads(data) if b'"__type__"' in data else super().loads(data)

@@ -98,8 +98,8 @@ class Delivery:
             return
         job, self.job.attempting = self.job, ()
         if self.lease.started_at is not None:
-            job.poller.pace.ran(time.monotonic() - job.began)
-            self.consumer.starts.note_run(job.began)
+            job.poller.pace.ran(seconds := time.monotonic() - job.began)
+            self.consumer.starts.note_run(seconds, job.poller.pool.width)
         else:
             self.consumer.starts.stop_waiting(self.lease)
         if self.is_revoked:
@@ -141,7 +141,7 @@ class Handoff(Pool[Job]):
                 self.on_done(job, {lease: result})
             else:
                 self.waiting.append(job)
-        self._consumer.ring()
+        self._consumer.on_claim()
 
     def close(self) -> None:
         pass
@@ -245,6 +245,11 @@ class Consumer:
 
     def _width(self) -> int:
         return int(self.celery.pool.num_processes or 1) if self.celery else 1
+
+    def on_claim(self) -> None:
+        if self.celery is not None:
+            self.starts.note_claim(self._width() - len(state.reserved_requests))
+        self.ring()
 
     def on_room(self) -> None:
         if (pool := self.pool) is not None:

@@ -43,7 +43,7 @@ class Chore:
     def run_within(self, seconds: float) -> None:
         if (due_at := max(time.monotonic() + seconds, self._errors.retry_at)) < self.due_at:
             self.due_at = due_at
-            courier().submit(partial(courier().chores.add, self))
+            courier().add(self)
 
     def run(self) -> None:
         self.due_at = math.inf
@@ -60,10 +60,16 @@ class Courier:
     connections: ThreadConnections
 
     def __init__(self) -> None:
-        self.chores: set[Chore] = set()
+        self._chores: set[Chore] = set()
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="delayqueue-courier", daemon=True)
         self._thread.start()
+
+    def add(self, chore: Chore) -> None:
+        if threading.current_thread() is self._thread:
+            self._chores.add(chore)
+        else:
+            self._calls.put(partial(self._chores.add, chore))
 
     def submit(self, work: Callable[[], R]) -> Future[R]:
         future = Future[R]()
@@ -88,17 +94,17 @@ class Courier:
         deadlines.start()
         own = self.connections = ThreadConnections(deadlines)
         while True:
-            self.chores -= {chore for chore in self.chores if chore.due_at == math.inf}
-            pauses = [max(chore.due_at - time.monotonic(), 0) for chore in self.chores]
+            self._chores -= {chore for chore in self._chores if chore.due_at == math.inf}
+            pauses = [max(chore.due_at - time.monotonic(), 0) for chore in self._chores]
             call = None
             with suppress(queue.Empty):
                 call = self._calls.get(timeout=min(pauses, default=IDLE_SECONDS))
             with own.in_use:
                 if call is not None:
                     call()
-                elif not self.chores:
+                elif not self._chores:
                     own.close()
-                for chore in [each for each in self.chores if each.due_at <= time.monotonic()]:
+                for chore in [each for each in self._chores if each.due_at <= time.monotonic()]:
                     chore.run()
                 own.after_queries()
 

@@ -17,6 +17,7 @@ from celery.worker import WorkController, state, strategy
 from celery.worker.consumer import Consumer, Mingle
 from celery.worker.request import Request
 from django.db import close_old_connections, connections
+from kombu import Producer, Queue
 from kombu.pidbox import Mailbox
 
 from ..exceptions import WaitInTransaction
@@ -38,6 +39,7 @@ LOOKS_BEFORE_WARNING = 10
 def install() -> None:
     _wrap(strategy, "create_request_cls", _with_reporting)
     _wrap(Mailbox, "_publish", _store_revocation)
+    _wrap(Producer, "maybe_declare", _declare_once)
     _wrap(Consumer, "on_close", _keep_what_children_have)
     for name in ("retry", "on_replace"):
         _wrap(Task, name, _outside_the_transaction)
@@ -72,6 +74,17 @@ def _on_worker_init(sender: WorkController, **details: object) -> None:
         connections.close_all()  # before the pool forks
         if sender.use_eventloop:  # under gevent, a wait for SQLite's lock would stop its holder
             apply_worker_options()
+
+
+def _declare_once(
+    declare: Function, producer: Producer, queue: Queue, *args: Any, **kwargs: Any
+) -> Any:
+    """Kombu copies a queue before it finds it declared, which is a tenth of a `delay()`."""
+    connection = producer.connection
+    if queue and connection and connection.transport_cls == "delayqueue":
+        if hash(queue) in connection.declared_entities:
+            return False
+    return declare(producer, queue, *args, **kwargs)
 
 
 # Outcomes

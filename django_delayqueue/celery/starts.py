@@ -9,7 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import accumulate, islice
 
 from ..core.utils import grouped
 from ..lifecycle.lease import Lease
@@ -18,7 +18,7 @@ from .courier import Chore
 STARTED = '{"done": 0, "total": null}'
 """The mark, in a row's `progress`."""
 
-# As many tasks are marked ahead as have run in this many seconds.
+# This many seconds of work are marked ahead, or more if a commit takes nearly as long.
 AHEAD = 0.02
 MOST_AHEAD = 64
 # A mark is taken back after this many seconds.
@@ -39,9 +39,10 @@ class Starts:
         self._awaited: dict[Lease, Callable[[], None]] = {}
         self._unused: dict[Lease, float] = {}
         """With the time at which each was committed."""
-        self._low_water = 0
-        self._began: deque[float] = deque(maxlen=MOST_AHEAD)
-        """When the tasks began that were the last to end."""
+        self._low_water = self._free_slots = 0
+        self._paces: deque[float] = deque(maxlen=MOST_AHEAD)
+        """The seconds of the whole pool's time that the latest tasks took, newest first."""
+        self._write_took = 0.0
         self._writing = Chore("store the starts of Celery's tasks", self._write)
 
     def use(self, lease: Lease, try_again: Callable[[], None]) -> bool:
@@ -54,8 +55,13 @@ class Starts:
             self._writing.run_within(0)
         return is_marked
 
-    def note_run(self, began: float) -> None:
-        self._began.append(began)
+    def note_claim(self, free_slots: int) -> None:
+        """Mark those that are about to start, while Celery is still taking them in."""
+        self._free_slots = free_slots
+        self._writing.run_within(0)
+
+    def note_run(self, seconds: float, slots: int) -> None:
+        self._paces.appendleft(seconds / slots)
 
     def stop_waiting(self, lease: Lease) -> None:
         if try_again := self._awaited.pop(lease, None):
@@ -63,22 +69,24 @@ class Starts:
             self._ring()
 
     def _write(self) -> float | None:
-        now = time.monotonic()
-        ahead = sum(began > now - AHEAD for began in self._began.copy())
+        now, horizon = time.monotonic(), min(max(AHEAD, 3 * self._write_took), PATIENCE)
+        ahead = sum(total < horizon for total in accumulate(self._paces.copy()))
         with self._lock:
             stale = [lease for lease, at in self._unused.items() if at < now - PATIENCE]
             for lease in stale:
                 del self._unused[lease]
-            wanted, room = list(self._awaited), max(ahead - len(self._unused), 0)
+            wanted, free, self._free_slots = list(self._awaited), self._free_slots, 0
+            room = max(ahead - len(self._unused), free - len(self._unused) - len(wanted), 0)
         _set_progress(stale, None)
         for lease in stale:
             lease.is_marked = False
         if room:
-            unmarked = (each for each in self._upcoming() if not each.is_marked)
-            wanted = list(dict.fromkeys([*wanted, *islice(unmarked, room)]))
+            unmarked = (each for each in self._upcoming() if not (each.is_marked or each in wanted))
+            wanted = [*wanted, *islice(unmarked, room)]
         for lease in wanted:
             lease.is_marked = True  # beforehand, since the write may commit and still raise
-        marked = _set_progress(wanted, STARTED)
+        if marked := _set_progress(wanted, STARTED):
+            self._write_took = time.monotonic() - now
         with self._lock:
             self._unused |= dict.fromkeys(marked, time.monotonic())
             self._low_water = len(self._unused) // 2 if ahead else 0
