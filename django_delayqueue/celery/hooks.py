@@ -81,9 +81,9 @@ def _declare_once(
 ) -> Any:
     """Kombu copies a queue before it finds it declared, which is a tenth of a `delay()`."""
     connection = producer.connection
-    if queue and connection and connection.transport_cls == "delayqueue":
-        if hash(queue) in connection.declared_entities:
-            return False
+    is_ours = connection is not None and connection.transport_cls == "delayqueue"
+    if is_ours and hash(queue) in connection.declared_entities:
+        return False
     return declare(producer, queue, *args, **kwargs)
 
 
