@@ -24,7 +24,7 @@ from ..db.store import Store
 from ..exceptions import InvalidArgument, InvalidPayload, KeyTaken, ReportedFailure
 from ..offers import Offer, Outcome
 from ..steps import events
-from . import claim, exits, handler_context, keys, trail
+from . import claim, exits, handler_context, keys, prune, trail
 from .claim import Claimed, claim_due, next_due
 from .exits import AttemptResult, Removal
 from .finish import finish
@@ -81,6 +81,9 @@ class Poll(Wait["list[Envelope[Any]]"]):
             claimed = self.store.run(partial(self._claim, self.limit - len(envelopes)))
             opened = [envelope for lease in claimed.leases if (envelope := _open(lease))]
             envelopes += opened
+            if not claimed.leases and exits.EXPIRED in claimed.discarded.values():
+                # With no worker to clear them, there may be too many to claim one by one.
+                self.store.run(partial(prune.expire_chunk, self.store.rows))
             # Claim again only if some of those claimed could not be delivered.
             suspect = claimed.met_suspect and opened
             has_more = claimed.discarded or (claimed.has_changed and not claimed.leases)

@@ -57,14 +57,16 @@ def prune_older(
 
 def clear_expired(model: type[Model], using: str) -> Iterator[int]:
     """Remove the expired messages of a whole table, so that queues nobody polls vanish too."""
-    while shape_of(model).has_keys:
-        rows, now = model._base_manager.using(using), clock.now_ms()
-        expired = rows.filter(expiresAt__lte=now).exclude(states_at(now)["running"])
-        ids = list(expired.order_by("expiresAt").values_list("pk", flat=True)[: bulk.CHUNK])
-        count = bulk.finish_all(expired.filter(pk__in=ids), EXPIRED, wait=False)
-        if not count:
-            return
+    while shape_of(model).has_keys and (count := expire_chunk(model._base_manager.using(using))):
         yield count
+
+
+def expire_chunk(rows: QuerySet[Any]) -> int:
+    """Remove those of these messages that expired first, and return how many."""
+    now = clock.now_ms()
+    expired = rows.filter(expiresAt__lte=now).exclude(states_at(now)["running"])
+    ids = list(expired.order_by("expiresAt").values_list("pk", flat=True)[: bulk.CHUNK])
+    return bulk.finish_all(expired.filter(pk__in=ids), EXPIRED, wait=False)
 
 
 def delete_in_chunks(rows: QuerySet[Any]) -> Iterator[int]:

@@ -119,3 +119,16 @@ def test_a_claim_reads_no_key_leases_of_earlier_messages():
     read = reading(lambda: queue.poll_many(30))
 
     assert max(rows for rows, sql in read.statements if "key_lease" in sql) < 500, repr(read)
+
+
+def test_a_poll_gets_past_many_expired_messages_in_few_statements():
+    queue = Queue("jobs", keep=60)
+    queue.offer_batch(Offer(n, expires=60) for n in range(200))
+    queue.messages.update(expiresAt=1)
+    queue.offer("wanted")
+
+    with CaptureQueriesContext(connection) as queries:
+        assert queue.poll().payload == "wanted"
+
+    assert len(queries) < 60
+    assert queue.history.filter(outcome="expired", attemptCount=0).count() == 200
