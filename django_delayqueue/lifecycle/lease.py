@@ -81,6 +81,8 @@ class Lease(RowRef):
     """Set if it acks, drops or replaces its own message, which voids the lease but is no loss."""
     unsent_progress: str | None = None
     """Progress reported inside an exactly-once transaction, for the worker to write outside it."""
+    has_row = True
+    """False once its own run has committed the row's exit, as exactly-once and at-most-once do."""
 
     # Set by the worker, from its other threads.
     interruption: Cause | None = None
@@ -90,7 +92,7 @@ class Lease(RowRef):
     is_marked = False
     """Whether `progress` may say that it has started, which Celery's worker stores beforehand."""
     may_have_copy = False
-    """Whether a renewal may have stored a `KeyLease`, which has to go when the run ends."""
+    """Whether its worker may have stored a `KeyLease`, which has to go when the run ends."""
 
     reported_attempt: int | None = None
     """The attempt whose failure has been logged, so that it is not logged again when stored."""

@@ -86,6 +86,7 @@ class AtMostOnce:
         for lease in leases:
             if lease.id in rows:  # its history is written from this copy
                 handler_context.OwnChange(lease, row=rows[lease.id])
+                lease.has_row, lease.may_have_copy = False, True
         return {lease: exits.RELEASED for lease in leases if lease.id not in rows}
 
     def _note(self, leases: list[Lease]) -> Results:

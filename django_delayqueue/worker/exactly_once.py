@@ -88,6 +88,8 @@ class ExactlyOnce(Executor):
             else:  # our own statements failed, which is no fault of the message
                 return self._after_database_error(leases, error, committing_on)
         run.attempting, run.has_committed = (), True
+        for lease in completed.stored.keys() - completed.unreleased:
+            lease.has_row = False
         emit_on_commit(self.store, completed.stored, announce.emit)
         return dict.fromkeys(leases, NO_RESULT)
 

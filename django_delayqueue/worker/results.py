@@ -48,12 +48,16 @@ def _complete_early(store: Store, results: Results, wait: bool, emit: Emit) -> C
 
 
 def _complete(store: Store, results: Results, wait: bool, emit: Emit) -> Completed:
-    done = Completed(finish(store, results, wait=wait, runs_are_over=True, emit=emit))
+    to_write = results
+    if store.spec.delivery == "at-most-once":  # a result that has no row is stored from its copy
+        to_write = {each: results[each] if each.has_row else NO_RESULT for each in results}
+    done = Completed(finish(store, to_write, wait=wait, runs_are_over=True, emit=emit))
     ended = [lease for lease in done.stored if lease.may_have_copy]
     if len(done.stored) < len(results):
         unstored = [lease for lease in results if lease not in done.stored]
         _account_for_the_rest(store, results, done, wait, emit)
-        ended += set(unstored) - set(done.locked)
+        # If somebody else has taken the row, they have copied its lease.
+        ended += {each for each in unstored if each.has_row or each.may_have_copy} - {*done.locked}
     if ended:
         done.unreleased = keys.release(store, ended)
     return done
@@ -67,7 +71,7 @@ def _account_for_the_rest(
         each for each in results if each not in done.stored and results[each] is not NO_RESULT
     ]
     if missed and not wait:
-        done.locked = claim.still_leased(store, missed)
+        done.locked = claim.still_leased(store, [each for each in missed if each.has_row])
     rowless: dict[Lease, Succeeded | Failed] = {}
     replaced: dict[Lease, Succeeded | Failed] = {}
     for lease in missed:
