@@ -60,7 +60,7 @@ class Timeline:
         self.gathers = gathers.read(store, {each.gather for each in shown if each.gather})
         # The results of waits and errors are small, and say how they ended.
         small = [e.id for e in self.page.records if e.sort in (*waits.KINDS, *_ERRORS)]
-        whole = {each.id: each for each in records.by_id(store, small)}
+        whole = {each.id: each for each in status.readable(store, small)}
         self.results = self._results(whole.values())
         self.items = [self._item(whole.get(each.id, each)) for each in self.page.records]
         self.is_capped = any(item["children"] and item["children"].is_capped for item in self.items)

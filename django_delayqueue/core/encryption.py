@@ -32,22 +32,29 @@ NEEDS_EXTRA = "Encryption needs a package: pip install 'django-delayqueue[crypto
 
 
 class Key(NamedTuple):
-    """What is derived from one secret. Neither part gives that secret away."""
+    """What is derived from one secret. No part gives that secret away."""
 
     head: bytes
     """How the values start that it has encrypted."""
     fernet_key: bytes
+    salt: bytes
+    """For hashes of secret values."""
 
     @classmethod
     def of(cls, secret: str | bytes) -> "Key":
-        name, key = (
+        name, key, salt = (
             salted_hmac(f"django_delayqueue.encryption.{use}", "", secret, algorithm="sha256")
-            for use in ("name", "key")
+            for use in ("name", "key", "salt")
         )
-        return cls(f"{MARK}{name.hexdigest()[:8]}$".encode(), urlsafe_b64encode(key.digest()))
+        head = f"{MARK}{name.hexdigest()[:8]}$".encode()
+        return cls(head, urlsafe_b64encode(key.digest()), salt.digest())
 
     def __repr__(self) -> str:
         return f"<Key {_name_in(self.head)}>"
+
+
+class Ciphertext(str):
+    """Stands in for a value that is still encrypted, so that saving its row loses nothing."""
 
 
 _derived: list[Key] = []
@@ -77,8 +84,8 @@ def encrypt(value: Stored) -> Stored:
     """Encrypt with the first key. None, and what is encrypted already, stay as they are."""
     if value is None or is_encrypted(value):
         return value
-    head, fernet_key = keyring()[0]
-    data = head + _fernet(fernet_key).encrypt(_bytes_of(value))
+    key = keyring()[0]
+    data = key.head + _fernet(key.fernet_key).encrypt(_bytes_of(value))
     return data.decode() if isinstance(value, str) else data
 
 
@@ -98,6 +105,12 @@ def decrypt(value: Stored) -> Stored:
     except InvalidToken:
         raise CannotDecrypt("It has been changed since it was encrypted.") from None
     return data.decode() if isinstance(value, str) else data
+
+
+def require_readable(value: object) -> None:
+    """Raise CannotDecrypt for a field's value that was left encrypted as its row was loaded."""
+    if isinstance(value, Ciphertext):
+        decrypt(str(value))
 
 
 def readable(payload: bytes) -> bytes:

@@ -14,6 +14,7 @@ from django.utils.translation import gettext, gettext_lazy
 
 from .. import serializers
 from ..core import registry, schemas, strict_json, validation
+from ..core.encryption import Ciphertext
 from ..db.store import Store
 from ..exceptions import DelayQueueError, InvalidArgument, InvalidPayload
 from . import options
@@ -120,7 +121,7 @@ def plain(name: str, value: Any) -> Any:
             return timedelta(seconds=value)
         case "task", _:
             return getattr(value, "module_path", value)
-        case "payload", _:
+        case "payload", _ if not isinstance(value, Ciphertext):
             # One that is endless or would not read back is left as it is, for the checks to refuse.
             with suppress(InvalidPayload, RecursionError):
                 return _flattened(value)

@@ -12,7 +12,7 @@ from asgiref.sync import iscoroutinefunction
 from django.apps import apps
 
 from .. import serializers
-from ..core import clock, registry, validation
+from ..core import clock, encryption, registry, validation
 from ..core.clock import Duration
 from ..core.registry import Declaration
 from ..exceptions import InvalidArgument
@@ -68,6 +68,8 @@ class Schedule:
         if callable(source) and str(self.rule.zone) != "UTC":
             parts.append({"zone": str(self.rule.zone)})
         parts += [each for each in set_on(options).items() if each[0] not in _FIRST_OPTIONS]
+        if spec.encrypted:  # or the hash would confirm a guess at the payload
+            parts.append(encryption.keyring()[0].salt)
         return fingerprint(*parts)
 
     @cached_property

@@ -10,9 +10,10 @@ from django.db import connections, transaction
 from django.db.models import QuerySet
 
 from .. import db
-from ..core import clock
+from ..core import clock, registry
 from ..db import PerRow, RowRef, app_models
 from ..exceptions import DelayQueueError
+from ..lifecycle import encrypting
 from .checking import DEFINITION, PROGRESS, TIMING, plain, refusal_of, require_valid
 from .timetables import tasks, timetable_of
 
@@ -56,6 +57,11 @@ def following_edits(rows: QuerySet[StoredSchedule]) -> Iterator[None]:
         if not had_queue:  # it has now been given its task's
             rows_in(rows.db).filter(pk=row.pk).update(queue=row.queue)
     save_progress(rows.db, edited)
+    # Such as those that have been moved to an encrypted queue.
+    names = registry.encrypted_names()
+    if secret := [RowRef(row.pk, str(row.pk), None) for row in edited if row.queue in names]:
+        renew = encrypting.renewed_texts
+        encrypting.rewrite(table(rows.db), "", ["payload"], renew, secret, wait=True)
 
 
 def tidy(row: StoredSchedule) -> None:

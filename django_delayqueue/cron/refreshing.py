@@ -137,7 +137,9 @@ def _plan(visits: Sequence[Visit]) -> dict[Visit, Install]:
             if install := plan.install():
                 installs[each] = install
             each.next_run, each.error = plan.next_run, plan.error
-        if (summary := exits.summary_of(each.error) if each.error else "") != state.error:
+        summary = exits.summary_of(each.error) if each.error else ""
+        summary = exits.class_in(summary) if each.store.spec.encrypted else summary
+        if summary != state.error:
             store.run(partial(ticks.states_in(store).filter(pk=state.pk).update, error=summary))
     return installs
 

@@ -18,7 +18,7 @@ from ..core import clock, registry
 from ..core.utils import grouped
 from ..db import NewRow, transactions
 from ..db.store import Store
-from ..exceptions import DelayQueueError
+from ..exceptions import CannotDecrypt, DelayQueueError
 from ..lifecycle.exits import MAX_SUMMARY_LENGTH, storable, summary_of
 from ..lifecycle.offer import offer_rows
 from . import editing
@@ -282,10 +282,12 @@ def _put_off(errors: dict[StoredSchedule, Exception], now: int) -> None:
     for row, error in errors.items():
         is_ours = isinstance(error, DelayQueueError)
         text = storable(str(error), MAX_SUMMARY_LENGTH) if is_ours else summary_of(error)
-        if text != row.error:
+        is_secret = row._is_secret and not isinstance(error, CannotDecrypt)
+        stored = type(error).__name__ if is_secret else text
+        if stored != row.error:
             news.setdefault(text, []).append(row)
         late = now - clock.to_ms(row.next_run_at) if row.next_run_at else LATEST_RETRY_MS
-        row.error = text
+        row.error = stored
         row.look_at = clock.to_datetime(now + min(max(late, SOONEST_RETRY_MS), LATEST_RETRY_MS))
     for text, rows in news.items():
         error = errors[rows[0]]

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Protocol
 from django.conf import settings
 
 from .. import serializers
-from ..core import clock, registry, validation
+from ..core import clock, encryption, registry, validation
 from ..core.kinds import is_task
 from ..core.registry import Declaration
 from ..db.store import Store
@@ -114,6 +114,7 @@ def timetable_of(row: StoredSchedule) -> Timetable:
 
 def series_of(row: StoredSchedule) -> tuple[Series, object]:
     """What a row's ticks have in common, and their payload. A task gives the options' defaults."""
+    encryption.require_readable(row.payload)
     if row.task:
         queue, payload, defaults = tasks().call_of(row.task, row.queue, row.payload)
     else:

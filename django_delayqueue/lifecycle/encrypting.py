@@ -50,7 +50,7 @@ def rewrite(
             kind, refs, ", ".join([table.pk, *listed]), lock="wait" if wait else "skip"
         )
         for id, *values in found:
-            old = dict(zip(columns, map(_comparable, values), strict=True))
+            old = dict(zip(columns, map(_as_bytes, values), strict=True))
             try:
                 new = {name: value for name, value in renew(old).items() if value != old[name]}
             except CannotDecrypt:
@@ -74,6 +74,11 @@ def encrypt_in_clear(store: Store, rows: Sequence[RowRef], *, wait: bool) -> Non
         sizes |= dict(found.values_list("pk", Length("payload")))
     for some in chunks([row for row in rows if row.id in sizes], most, lambda row: sizes[row.id]):
         rewrite(store.table, store.kind, columns_of(store.model), renewed_message, some, wait=wait)
+
+
+def is_encrypted(store: Store, key: str) -> bool:
+    """Whether the live message with this key is, whatever this process has declared."""
+    return store.with_key(key).filter(payload_starts(encryption.MARK_BYTES)).exists()
 
 
 def payload_starts(head: bytes) -> Q:
@@ -108,5 +113,10 @@ def renewed_message(row: Row) -> Row:
     return new
 
 
-def _comparable(value: object) -> object:
+def renewed_texts(row: Row) -> Row:
+    """Columns that are all secret, under the first key."""
+    return {name: encryption.renewed(text, is_secret=True) for name, text in row.items()}
+
+
+def _as_bytes(value: object) -> object:
     return bytes(value) if isinstance(value, memoryview) else value

@@ -167,10 +167,12 @@ def fatal(error: BaseException) -> Failed:
 
 def unreadable(lease: Lease, error: Exception) -> AwaitsKey | Failed:
     """The result for a message that cannot be decoded. A missing key may yet be deployed."""
-    if not isinstance(error, CannotDecrypt):
-        return fatal(error)
+    return awaiting_key(lease, error) if isinstance(error, CannotDecrypt) else fatal(error)
+
+
+def awaiting_key(lease: Lease, error: CannotDecrypt) -> AwaitsKey:
     logger.error("Message %r cannot be read, and waits. %s", lease, error)
-    lease.started_at = None
+    lease.started_at = None  # so that no attempt is counted
     return AwaitsKey(clock.after(KEY_WAIT_MS))
 
 

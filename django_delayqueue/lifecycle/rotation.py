@@ -21,9 +21,9 @@ from ..db import RowRef, app_models, transactions
 from ..db.columns import chunks
 from ..db.store import Location
 from ..exceptions import CannotDecrypt
-from ..steps import gathers
+from ..steps import gathers, records
 from . import bulk, encrypting
-from .encrypting import REWRITTEN, UNREADABLE, Counts, Renew, Row, payload_starts
+from .encrypting import REWRITTEN, UNREADABLE, Counts, Renew, payload_starts
 
 MOST_PASSES = 4
 _SIZE = "delayqueue_size"
@@ -74,7 +74,7 @@ def _messages(rows: QuerySet[Any]) -> Iterator[Counts]:
 
 
 def _workflows(using: str) -> Iterator[Counts]:
-    steps = app_models.Step.objects.using(using)
+    steps = app_models.Step.objects.using(using).exclude(sort=records.RECEIVE)
     yield from _texts(steps.filter(_of_encrypted_queues() | _any_encrypted(["result"])), "result")
     results = app_models.ChildResult.objects.using(using)
     yield from _texts(results.filter(_any_encrypted(["result"])), "result")
@@ -86,10 +86,9 @@ def _workflows(using: str) -> Iterator[Counts]:
 
 
 def _schedules(using: str) -> Iterator[Counts]:
-    names, columns = registry.encrypted_names(), ["payload", "error"]
     rows = app_models.StoredSchedule._base_manager.using(using)
-    rows = rows.filter(Q(queue__in=names) | _any_encrypted(columns))
-    return _texts(rows, *columns)
+    is_secret = Q(queue__in=registry.encrypted_names()) | _any_encrypted(["payload"])
+    return _texts(rows.filter(is_secret), "payload")
 
 
 def _staged_chunks(using: str) -> Iterator[Counts]:
@@ -115,11 +114,9 @@ def _staged_chunks(using: str) -> Iterator[Counts]:
         yield transactions.run(connections[using], partial(renew, id))
 
 
-def _texts(secret: QuerySet[Any], *columns: str) -> Iterator[Counts]:
-    def renew(row: Row) -> Row:
-        return {name: encryption.renewed(text, is_secret=bool(text)) for name, text in row.items()}
-
-    return _rewrite(secret.filter(_any_stale(columns)), columns, renew, Value(""), "pk")
+def _texts(secret: QuerySet[Any], column: str) -> Iterator[Counts]:
+    stale = secret.filter(_any_stale([column]))
+    return _rewrite(stale, [column], encrypting.renewed_texts, Value(""), "pk")
 
 
 def _rewrite(

@@ -13,6 +13,7 @@ from django.db.models.sql.compiler import SQLCompiler
 
 from .. import db
 from ..core import clock, encryption, registry, strict_json
+from ..core.encryption import Ciphertext
 from ..cron.checking import plain
 from ..db.columns import RawRow
 from ..exceptions import CannotDecrypt, InvalidArgument
@@ -146,10 +147,6 @@ class UnicodeTextField(_TextBase):
     def db_parameters(self, connection: BaseDatabaseWrapper) -> dict[str, str | None]:
         collation = db.server(connection).unicode_collation()
         return {**super().db_parameters(connection), "collation": collation}
-
-
-class Ciphertext(str):
-    """Stands in for a value that is still encrypted, so that saving its row loses nothing."""
 
 
 class ResultField(UnicodeTextField):

@@ -16,7 +16,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from .._compat import explicit_database
-from ..core import clock, registry, validation
+from ..core import clock, encryption, registry, validation
 from ..core.utils import alters_data
 from ..cron import editing
 from ..cron.checking import (
@@ -34,7 +34,7 @@ from ..cron.timetables import is_schedulable, timetable_of
 from ..db.columns import chunks
 from ..db.store import Store, database_of
 from ..exceptions import DelayQueueError, InvalidArgument
-from .fields import EpochField, ExactCharField, JSONValueField, QueueNameField, UnicodeTextField
+from .fields import EpochField, ExactCharField, QueueNameField, SecretValueField, UnicodeTextField
 from .querysets import PrimaryQuerySet
 
 if TYPE_CHECKING:
@@ -71,8 +71,19 @@ class StoredScheduleQuerySet(PrimaryQuerySet[M]):
         with editing.edit_transaction(self.db):
             for ids in chunks(sorted(set(self.values_list("pk", flat=True))), ROWS_AT_A_TIME):
                 with editing.following_edits(editing.rows_in(self.db).filter(pk__in=ids)):
-                    count += PrimaryQuerySet.update(self.filter(pk__in=ids), **values)
+                    count += self.filter(pk__in=ids)._write(values)
         return count
+
+    def _write(self, values: dict[str, Any]) -> int:
+        """Update the rows, so that no encrypted queue's payload reaches the database in clear."""
+        names, payload = registry.encrypted_names(), values.get("payload")
+        if not names or payload is None or hasattr(payload, "resolve_expression"):
+            return super().update(**values)
+        encrypted = values | {"payload": _encrypted(payload)}
+        if "queue" in values:
+            return super().update(**encrypted if values["queue"] in names else values)
+        parts = (self.filter(queue__in=names), encrypted), (self.exclude(queue__in=names), values)
+        return sum(PrimaryQuerySet.update(rows, **own) for rows, own in parts if rows.exists())
 
     @alters_data
     def bulk_update(
@@ -87,6 +98,10 @@ class StoredScheduleQuerySet(PrimaryQuerySet[M]):
                 require_fit(row.payload, [plain("queue", row.queue)])
             editing.make_plain(row, edited)
             require_valid_values({name: getattr(row, name) for name in edited})
+        rows = [copy(row) for row in rows]
+        for row in rows:
+            if "payload" in edited and row._is_secret:
+                row.payload = _encrypted(row.payload)
         return super().bulk_update(rows, names, batch_size)
 
     @alters_data
@@ -103,6 +118,10 @@ class StoredScheduleQuerySet(PrimaryQuerySet[M]):
                 with editing.following_edits(editing.rows_in(self.db).filter(same)):
                     super().bulk_create(part, *args, **kwargs)
         return rows
+
+
+def _encrypted(payload: object) -> object:
+    return SecretValueField().encrypted(payload)
 
 
 class TaskPathField(ExactCharField):
@@ -151,7 +170,7 @@ class StoredSchedule(CountsSkips):
     name = ExactCharField(_("name"), max_length=MAX_NAME_LENGTH)
     task = TaskPathField(_("task"), max_length=MAX_TASK_LENGTH, blank=True, default="")
     """A task's dotted path. Its payload is then {"args": [...], "kwargs": {...}}."""
-    payload = JSONValueField(_("payload"), null=True, blank=True)
+    payload = SecretValueField(_("payload"), null=True, blank=True)
     priority = models.SmallIntegerField(_("priority"), default=0)
     group = ExactCharField(_("group"), max_length=validation.MAX_KEY_LENGTH, blank=True, default="")
 
@@ -264,6 +283,14 @@ class StoredSchedule(CountsSkips):
             return []
         times = timetable_of(self).after(max(self.mark or 0, clock.now_ms()))
         return [clock.to_datetime(at) for at in islice(times, count)]
+
+    @property
+    def _is_secret(self) -> bool:
+        """Whether its payload is encrypted. A process that lacks its queue leaves that as it is."""
+        if declared := registry.kinds_named(self.queue):
+            return any(queue.spec.encrypted for queue in declared)
+        saved = editing.rows_in(self._database()).filter(pk=self.pk)
+        return bool(self.pk) and saved.filter(payload__startswith=encryption.MARK).exists()
 
     def _database(self) -> str:
         queue = None

@@ -11,7 +11,7 @@ from typing import Any
 
 from django.db.models import Exists, OuterRef
 
-from ..core import clock
+from ..core import clock, encryption
 from ..core.registry import Declaration
 from ..core.utils import grouped
 from ..db import NewRow, app_models
@@ -231,6 +231,9 @@ def _read_results(journal: Journal, found: Gather) -> list[tuple[str, str, Any]]
             wanted += later.child_keys()
         table = journal.store.related_sql(app_models.ChildResult)
         read = journal.query(lambda: table.find(("key", "outcome", "result"), "key", wanted))
+        if any(encryption.is_encrypted(result) for _, _, result in read):
+            journal.lease.has_read_secrets = True  # what it stores from now on may repeat them
+            read = journal.query(lambda: [(*row[:2], encryption.decrypt(row[2])) for row in read])
         journal.child_results = {row[0]: row for row in read}
     rows = [journal.child_results.pop(key) for key in keys if key in journal.child_results]
     if len(rows) != found.total:

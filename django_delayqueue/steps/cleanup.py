@@ -10,7 +10,7 @@ from ..db.columns import chunks, text_refs
 from ..db.store import Store
 from ..exceptions import EventTimeout
 from ..lifecycle import handler_context, keys
-from ..lifecycle.exits import Finish, Removal, summary_of
+from ..lifecycle.exits import Finish, Removal, class_in
 from . import events, gathers, records
 from .gathers import Gather
 
@@ -54,11 +54,16 @@ def delete_records(store: Store, doomed: Sequence[tuple[str, str | None]], finis
     records.table(store).delete(store.kind, text_refs(ids), wait=False)
 
 
-def forget_fatal(store: Store, workflow: str, error_summary: str) -> None:
+def forget_fatal(store: Store, workflow: str, error_summary: str, error_text: str) -> None:
     """Delete the failure or the timeout that made it a dead letter, so that it is tried again."""
     doomed = [id for (id,) in records.find(store, ("id",), [workflow], sort=records.FATAL)]
-    if error_summary.startswith(f"{EventTimeout.__name__}:"):
+    if class_in(error_summary) == EventTimeout.__name__:
         waits = records.read(store, workflow, sort=records.RECEIVE)
         timed_out = [each for each in waits if each.finishedAt and each.result is None]
-        doomed += [e.id for e in timed_out if summary_of(events.timeout_of(e)) == error_summary]
+        doomed += [e.id for e in timed_out if _ends_with(error_text, events.timeout_of(e))]
     records.table(store).delete(store.kind, text_refs(doomed))
+
+
+def _ends_with(text: str, timeout: EventTimeout) -> bool:
+    """Whether a traceback is this timeout's. An encrypted message's summary would not tell."""
+    return f"{EventTimeout.__name__}: {timeout}" in text.rpartition("Traceback (most recent")[2]

@@ -24,7 +24,7 @@ from ..db import PerRow, RowRef, app_models
 from ..db.columns import text_refs
 from ..db.store import Store
 from ..exceptions import EventTimeout, InvalidArgument
-from ..lifecycle import blocking, handler_context
+from ..lifecycle import blocking, encrypting, handler_context
 from ..lifecycle.exits import as_json
 from . import records
 from .records import EVENT, EVENTS, RECEIVE, Owned, Record, checking
@@ -66,20 +66,22 @@ def _send(store: Store, key: str, event: Record, tries: Iterator[int]) -> bool |
     """
     table, steps = store.table, records.table(store)
     with table.transaction():
-        columns = ("id", "lockUuid", "workflow", "waitsFor")
+        columns = ("id", "lockUuid", "workflow", "waitsFor", "payloadIsJson")
         found = table.find(columns, "pKey", [key], lock=True, pKind=store.kind)
         if not found:
             return False
         if next(tries) and steps.find(("id",), "id", [event.id]):  # a commit's answer was lost
             return True
-        [(id, token, workflow, waits_for)] = found
+        [(id, token, workflow, waits_for, is_json)] = found
         row, position = RowRef(id, key, None), 0
         if workflow is None:
             workflow = records.first_workflow_id(token or event.id, id)
             table.update(store.kind, [row], {"workflow": workflow})
         elif _is_full(store, workflow, position := _next_position(store, workflow)):
             return None
-        steps.save(records.row(store, key, workflow, event._replace(position=position)), True)
+        is_secret = store.spec.encrypted or (not is_json and encrypting.is_encrypted(store, key))
+        event = event._replace(position=position)
+        steps.save(records.row(store, key, workflow, event, is_secret=is_secret), True)
         if token is None and event.name in awaited_by(store, workflow, waits_for):
             blocking.end_wait(store, [row], [waits_for])
     return True
@@ -275,3 +277,6 @@ def hand_over(store: Store, key: str, workflow: str) -> None:
     ids = text_refs(id for (id,) in records.find(store, ("id",), [workflow]))
     records.table(store).update(store.kind, ids, records.address(store, key, workflow))
     store.with_key(key).update(workflow=workflow)
+    if store.spec.encrypted:  # they may come from a plain queue
+        renew = encrypting.renewed_texts
+        encrypting.rewrite(records.table(store), store.kind, ["result"], renew, ids, wait=True)

@@ -43,7 +43,10 @@ def _note_failing_steps(store: Store, failed: Mapping[Lease, Failed], wait: bool
     It comes before the exits' write, since a dead letter takes its `workflow` to the archive.
     """
     raised = {
-        lease: [records.row(store, lease.key, journal.workflow, each) for each in failing]
+        lease: [
+            records.row(store, lease.key, journal.workflow, each, is_secret=lease.is_secret)
+            for each in failing
+        ]
         for lease, exit in failed.items()
         if (journal := lease.journal) and (failing := journal.failing(exit.error))
     }
@@ -61,7 +64,7 @@ def react(store: Store, exits: Exits, finish: Finish) -> None:
     """Do what has to commit with a batch of exits. `finish` calls it after their write."""
     gathers.copy_parents(store, exits)  # first, since the clean-up may delete the gathers
     ended = outcomes.ending_children(exits)
-    outcomes.record(store, {row.key: outcomes.ending_of(exits[row]) for row in ended})
+    outcomes.record(store, {row.key: outcomes.ending_of(row, exits[row]) for row in ended})
     exits = {row: exit for row, exit in exits.items() if row.workflow is not None}
     waits.wake_if_answered(store, [r for r, exit in exits.items() if isinstance(exit, Suspended)])
     _note_fatal_gathers(store, exits)

@@ -18,13 +18,14 @@ from ..db.base.sql import LONGEST_IDLE_MS
 from ..db.base.table import Save
 from ..db.columns import RawRow
 from ..exceptions import (
+    CannotDecrypt,
     ConfigurationError,
     Interrupted,
     StepError,
     WaitInTransaction,
 )
 from ..lifecycle import claim, handler_context
-from ..lifecycle.exits import Suspended
+from ..lifecycle.exits import AwaitsKey, Suspended, awaiting_key
 from ..lifecycle.lease import Lease
 from . import records
 from .events import Inbox
@@ -89,7 +90,7 @@ class Journal:
     def __init__(self, lease: Lease) -> None:
         self.lease, self.store = lease, lease.store
         self.began = time.monotonic()
-        self.suspended: Suspended | None = None
+        self.suspended: Suspended | AwaitsKey | None = None
         self.awaited: Record | None = None
         """The record of the wait at which it is suspended."""
         self.is_loaded = lease.workflow is None
@@ -267,7 +268,8 @@ class Journal:
 
     def _store(self, record: Record, is_new: bool, along_with: Callable[[], None] | None) -> None:
         store, table, wait = self.store, self.store.table, waits_for_locks.get()
-        row, steps = records.row(store, self.lease.key, self.workflow, record), records.table(store)
+        lease, steps = self.lease, records.table(store)
+        row = records.row(store, lease.key, self.workflow, record, is_secret=lease.is_secret)
         changes = self._progress if _is_progress(record) else {"workflow": self.workflow}
         if along_with is None and not self.is_exactly_once:
             save = Save(steps, row, is_new)
@@ -328,6 +330,9 @@ class Journal:
         was_in_transaction = in_transaction(connection)
         try:
             return transactions.run(connection, operation)
+        except CannotDecrypt as error:
+            self.awaited, self.suspended = None, awaiting_key(self.lease, error)
+            raise Suspension from None
         except Error as error:
             if was_in_transaction or not self.store.table.server.is_transient(error):
                 raise

@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TypeVar
 
+from ..core import encryption, registry
 from ..core.utils import grouped
 from ..db import PerRow, RowRef, app_models
 from ..db.columns import text_refs
@@ -23,6 +24,7 @@ from ..lifecycle.exits import (
     Succeeded,
     is_dead_letter,
 )
+from ..lifecycle.lease import Lease
 from . import gathers, records
 from .gathers import Gather
 
@@ -54,8 +56,13 @@ def _is_final(exit: Exit) -> bool:
     return isinstance(exit, Succeeded | Expired) or is_dead_letter(exit)
 
 
-def ending_of(exit: Exit) -> Ending:
-    """What a child's final exit tells its parent."""
+def ending_of(child: RowRef, exit: Exit) -> Ending:
+    """What a child's final exit tells its parent, as it is stored."""
+    outcome, text = _ending(exit)
+    return outcome, child.stored(text) if isinstance(child, Lease) else text
+
+
+def _ending(exit: Exit) -> Ending:
     if isinstance(exit, Succeeded):
         if exit.why_not_stored:
             return FAILED, json.dumps(f"ResultNotStored: {exit.why_not_stored}")
@@ -91,7 +98,10 @@ def record(store: Store, endings: Mapping[str, Ending]) -> None:
     # A child that has been moved, or sent again, ends a second time under the same key.
     known = {key for (key,) in results.find(("key",), "key", keys)}
     new = [key for key in keys if key not in known]
-    results.insert(("key", "outcome", "result"), [(key, *endings[key]) for key in new])
+    secret = {key for id in found if registry.is_encrypted(found[id].pKind) for key in by_id[id]}
+    rows = [(key, *endings[key]) for key in new]
+    rows = [(key, how, encryption.encrypt(v) if key in secret else v) for key, how, v in rows]
+    results.insert(("key", "outcome", "result"), rows)
     counts = {id: len(keys) for id, keys in _by_gather(new, str).items()}
     pending = PerRow({id: found[id].pending - count for id, count in counts.items()})
     gathers.update(store, pending, pending=pending)

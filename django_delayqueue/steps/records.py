@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from itertools import starmap
 from typing import Any, NamedTuple
 
+from ..core import encryption
 from ..db import Table, app_models
 from ..db.columns import RawRow, text_refs
 from ..db.store import Store
@@ -121,8 +122,12 @@ def address(store: Store, key: str, workflow: str) -> dict[str, str]:
     return {"workflow": workflow, "table": label, "pKind": store.kind, "pKey": key}
 
 
-def row(store: Store, key: str, workflow: str, record: Record) -> dict[str, object]:
+def row(
+    store: Store, key: str, workflow: str, record: Record, *, is_secret: bool
+) -> dict[str, object]:
     """The columns to store for a record."""
+    if is_secret and record.sort != RECEIVE:  # whose result only says which event it took
+        record = record._replace(result=encryption.encrypt(record.result))
     return address(store, key, workflow) | record._asdict()
 
 
@@ -167,7 +172,12 @@ def last(store: Store, workflow: str, sort: str, **same: Any) -> Record | None:
 
 
 def _loaded(store: Store, rows: Iterable[RawRow]) -> list[Record]:
-    return list(starmap(Record, rows))
+    return [
+        each._replace(result=encryption.decrypt(each.result))
+        if each.result and each.result.startswith(encryption.MARK)
+        else each
+        for each in starmap(Record, rows)
+    ]
 
 
 def of_workflows(store: Store, workflows: Iterable[str], **same: Any) -> list[Owned]:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from django.apps import apps
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models import Exists, ExpressionWrapper, F, OuterRef, QuerySet, TextField
 
 from ..core.utils import grouped
 from ..db import app_models
@@ -33,7 +33,7 @@ def resume(
 ) -> None:
     """Give a requeued message back its records, and undo the failure that ended it, if any did."""
     store.with_key(row.pKey).update(workflow=workflow)
-    cleanup.forget_fatal(store, workflow, row.errorSummary or "")
+    cleanup.forget_fatal(store, workflow, row.errorSummary or "", row.lastError or "")
     for gather in gathers.of_workflows(store, [workflow]):
         if gather.isFatal or gather.pending:
             kinds = [each.kind for each in gather.child_stores(store)]
@@ -108,13 +108,14 @@ def count_missing_children(store: Store, id: str) -> int:
         archived = store.related_table(app_models.ArchivedMessage).filter(
             gathers.keys_of(id), pKind__in=kinds
         )
-        columns = ("pKey", "outcome", "result", "errorSummary")
+        # As text, so that a result stays as it is stored, which may be encrypted.
+        columns = ("pKey", "outcome", ExpressionWrapper(F("result"), TextField()), "errorSummary")
         for key, outcome, result, error in archived.order_by("pk").values_list(*columns):
             if key in endings:
                 is_unread = error and outcome == outcomes.SUCCEEDED  # its result was not stored
                 endings[key] = (
                     outcomes.FAILED if is_unread else outcome,
-                    json.dumps(error or result),
+                    json.dumps(error) if error else result,
                 )
         outcomes.record(store, endings)
         return 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -11,7 +11,9 @@ from django.db import models
 from django.db.models import Q, QuerySet
 from django.db.models.functions import Left
 
+from ..core import encryption
 from ..db.store import Store
+from ..exceptions import CannotDecrypt
 from ..models import Step
 from ..status.counting import Count
 from . import gathers, records, waits
@@ -79,7 +81,19 @@ def received(store: Store, workflow: str, shown: Page) -> dict[str, bool | None]
 def result_starts(store: Store, ids: Collection[str], length: int) -> dict[str, str]:
     """The first characters of these records' JSON. The database does the cutting."""
     found = store.related_table(Step).filter(pk__in=ids)
-    return {id: start or "" for id, start in found.values_list("pk", Left("result", length))}
+    starts = {id: start or "" for id, start in found.values_list("pk", Left("result", length))}
+    for id in [id for id, start in starts.items() if encryption.is_encrypted(start)]:
+        # One at a time, since each has to be read whole.
+        starts |= {each.id: (each.result or "")[:length] for each in readable(store, [id])}
+    return starts
+
+
+def readable(store: Store, ids: Sequence[str]) -> list[records.Record]:
+    """These records with their results, or none if a key is missing."""
+    try:
+        return records.by_id(store, ids)
+    except CannotDecrypt:
+        return []
 
 
 def unended(store: Store, gather: gathers.Gather, cap: int) -> int:

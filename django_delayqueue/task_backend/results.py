@@ -27,7 +27,9 @@ def of_row(row: "TaskRow", backend: str, asking: Framework = frameworks.DEFAULT)
 
     It is in the framework of its task, or in the one that is `asking` if the task's code is gone.
     """
-    _require_keys(row)
+    for stored in (getattr(row, "result", None), row.lastError):
+        encryption.require_readable(stored)
+    encryption.decrypt(row.payload)  # or it would pass for the call of an unknown task
     call, is_running = call_of(row), replaced_calls.is_still_running(row)
     declared = call.declared_or_none() or _missing_task(asking.package, call.path, backend, {})
     task = as_enqueued(declared, call, backend, row.queue_name, row.priority)
@@ -95,16 +97,6 @@ def call_of(row: "TaskRow") -> Call:
     except InvalidPayload:
         return Call(task=UNKNOWN, args=[], kwargs={})
     return call
-
-
-def _require_keys(row: "TaskRow") -> None:
-    """Raise CannotDecrypt, rather than pass off ciphertext as a task's value or its error."""
-    from ..models.fields import Ciphertext
-
-    encryption.decrypt(row.payload)
-    for value in (getattr(row, "result", None), row.lastError):
-        if isinstance(value, Ciphertext):
-            encryption.decrypt(str(value))
 
 
 def _status(row: "TaskRow", outcome: str | None) -> Status:

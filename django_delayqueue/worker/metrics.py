@@ -17,7 +17,17 @@ from ..core.utils import grouped
 from ..db import NextDue
 from ..db.store import Store, by_table
 from ..lifecycle import finish
-from ..lifecycle.exits import Exit, Exits, Expired, Failed, Removal, Snoozed, Succeeded, Suspended
+from ..lifecycle.exits import (
+    AwaitsKey,
+    Exit,
+    Exits,
+    Expired,
+    Failed,
+    Removal,
+    Snoozed,
+    Succeeded,
+    Suspended,
+)
 from ..lifecycle.lease import Lease
 from ..models.metrics import ALL_TIME, HOUR, MINUTE, MOST_COUNTED, QueueMetric
 from ..models.state import HEARTBEAT_SECONDS
@@ -36,6 +46,7 @@ MOST_UNSORTED = 1000
 _OUTCOMES: dict[type | Removal, str] = {
     Succeeded: "succeeded",
     Snoozed: "postponed",
+    AwaitsKey: "postponed",
     Suspended: "postponed",
     Expired: "expired",
     Removal.MOVED: "succeeded",

@@ -8,6 +8,7 @@ from django.db import connection
 
 from django_delayqueue.campaigns import publishing, staging
 from django_delayqueue.models.pipeline import StagedChunk
+from tests.cron.conftest import timeline  # noqa: F401
 
 SECRET = "hunter2-marker"
 OLD, NEW = "o" * 32, "n" * 32
