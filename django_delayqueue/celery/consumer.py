@@ -341,7 +341,7 @@ def _open(leases: list[Lease], broker: Broker) -> Results:
             elif some := revocations.subjects_of(lease, task_id_of(lease.payload)):
                 subjects[lease] = some
         except (InvalidPayload, AttributeError, LookupError, TypeError) as error:
-            results[lease] = exits.fatal(error)
+            results[lease] = exits.unreadable(lease, error)
     if subjects:
         revocations.apply(broker.using, subjects)
     return results

@@ -18,10 +18,12 @@ from typing import ClassVar, NamedTuple, TypeVar
 from django.db import DatabaseError, connections
 
 from .. import db
-from ..core import clock, conf
+from ..core import clock, conf, encryption, registry
 from ..db import transactions
+from ..exceptions import InvalidPayload
 from ..models.celery import CeleryBinding, CeleryMail
-from ..serializers import encode
+from ..serializers import decode, encode
+from ..worker.log import logger
 from . import revocations
 from .broker import SERIALIZER, Broker, Raw, clear_errors, task_id_of
 from .courier import Chore, courier
@@ -178,6 +180,8 @@ class Exchanges:
             mailboxes = {each.mailbox: each for each in matching if each.mailbox and is_mail}
             for mailbox, each in mailboxes.items():
                 body, _ = encode(SERIALIZER, message)
+                if registry.encrypted_names():  # events and replies repeat arguments and results
+                    body = encryption.encrypt(body)
                 mail.append(CeleryMail(mailbox=mailbox, message=body, expiresAt=each.expiresAt))
             queues.append({each.queue for each in matching if each.mailbox not in mailboxes})
             is_for_queue = not address["exchange"] and not matching
@@ -209,7 +213,10 @@ class Exchanges:
         if found:
             mail.filter(pk__in=[each.pk for each in found]).delete()
         for each in found:
-            self._inboxes[each.mailbox].append(SERIALIZER.loads(each.message))
+            try:
+                self._inboxes[each.mailbox].append(decode(SERIALIZER, each.message))
+            except InvalidPayload as error:
+                logger.error("A command, reply or event of Celery's was dropped. %s", error)
         return bool(found)
 
     def _prune(self) -> None:
