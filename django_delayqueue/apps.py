@@ -5,6 +5,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+import django
 from django.apps import AppConfig
 from django.conf import settings
 from django.core.signals import setting_changed
@@ -28,10 +29,11 @@ class DelayQueueConfig(AppConfig):
         pre_migrate.connect(before_migrate, sender=self)
         deleting.watch_tables()
         has_tasks = declare_task_queues()
+        declare_mail_queues()
         autodiscover_modules("queues")
         if has_tasks:
             autodiscover_modules("tasks")  # for their schedules and their queues' names
-        setting_changed.connect(_follow_tasks_setting)
+        setting_changed.connect(_follow_settings)
 
 
 def declare_task_queues() -> bool:
@@ -50,9 +52,28 @@ def declare_task_queues() -> bool:
     return bool(backends)
 
 
-def _follow_tasks_setting(setting: str, **kwargs: object) -> None:
+def declare_mail_queues() -> None:
+    """Declare a queue for each mailer that has our backend, or for the one in EMAIL_BACKEND."""
+    found: dict[str | None, tuple[str, Any]] = {}
+    if django.VERSION >= (6, 1) and hasattr(settings, "MAILERS"):
+        for alias, params in settings.MAILERS.items():
+            found[alias] = params.get("BACKEND", ""), params.get("OPTIONS", {})
+    elif not any(conf.problems()) and (options := conf.options().MAIL) is not None:
+        found[None] = "django_delayqueue.mail.EmailBackend", options
+    elif settings.is_overridden("EMAIL_BACKEND"):
+        found[None] = settings.EMAIL_BACKEND, {}
+    for alias, (path, options) in found.items():
+        with suppress(ImportError):  # for Django to report
+            backend_class = None if path.startswith("django.") else import_string(path)
+            if declare := getattr(backend_class, "declare_delay_queue", None):
+                declare(alias, options)
+
+
+def _follow_settings(setting: str, **kwargs: object) -> None:
     if setting == "TASKS":
         declare_task_queues()
+    elif setting in ("MAILERS", "EMAIL_BACKEND"):
+        declare_mail_queues()
 
 
 def before_migrate(**details: Any) -> None:

@@ -3,7 +3,7 @@
 import difflib
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from functools import cache
@@ -71,6 +71,9 @@ class Options:
     SWEEP_INTERVAL: float | None = _seconds_or_none(60.0)
     METRICS: bool = _flag(True)
     KEEP_STATISTICS: float | None = _seconds_or_none(400 * 86_400.0)
+    MAIL: Mapping[str, Any] | None = _option(
+        None, "a dict of options", lambda value: isinstance(value, dict | None)
+    )
     MIDDLEWARE: Sequence[str] = _option((), "a list of the dotted paths of classes", _is_paths)
     ENCRYPTION_KEYS: Sequence[str | bytes] | None = _option(
         None, "a list of random secrets of 32 characters or more, the newest first", _is_secrets
