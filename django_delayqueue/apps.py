@@ -55,12 +55,14 @@ def declare_task_queues() -> bool:
 def declare_mail_queues() -> None:
     """Declare a queue for each mailer that has our backend, or for the one in EMAIL_BACKEND."""
     found: dict[str | None, tuple[str, Any]] = {}
-    if django.VERSION >= (6, 1) and hasattr(settings, "MAILERS"):
-        for alias, params in settings.MAILERS.items():
+    own = None if any(conf.problems()) else conf.options().MAIL  # the checks report problems
+    mailers = getattr(settings, "MAILERS", None) if django.VERSION >= (6, 1) else None
+    if mailers is not None:
+        for alias, params in mailers.items():
             found[alias] = params.get("BACKEND", ""), params.get("OPTIONS", {})
-    elif not any(conf.problems()) and (options := conf.options().MAIL) is not None:
-        found[None] = "django_delayqueue.mail.EmailBackend", options
-    elif settings.is_overridden("EMAIL_BACKEND"):
+    elif own is not None:
+        found[None] = "django_delayqueue.mail.EmailBackend", own
+    elif settings.is_overridden("EMAIL_BACKEND"):  # type: ignore[misc]
         found[None] = settings.EMAIL_BACKEND, {}
     for alias, (path, options) in found.items():
         with suppress(ImportError):  # for Django to report

@@ -87,6 +87,8 @@ class EmailBackend(BaseEmailBackend):
             raise ConfigurationError(f"{where} has no option {min(unknown)!r}: use {known}.")
         if alias is not None and options.get("mailer") not in set(settings.MAILERS) - {alias}:  # type: ignore[misc]
             raise ConfigurationError(f"{where} needs 'mailer': the alias of the one that sends.")
+        if alias is not None and conf.options().MAIL is not None:
+            raise ConfigurationError(f"With MAILERS, move DELAYQUEUE['MAIL'] to {where}.")
         try:
             queue = Queue[Any](_queue_name(alias), **{"retry": RETRY, **own})
         except InvalidArgument as error:

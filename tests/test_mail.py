@@ -255,6 +255,13 @@ def test_a_wrong_option_is_named(options, complaint):
 
 
 @pytest.mark.once
+def test_options_are_not_left_behind_in_a_move_to_mailers(settings):
+    settings.MAILERS, settings.DELAYQUEUE = {"smtp": {}}, {"MAIL": {"encrypted": True}}
+    with pytest.raises(ConfigurationError, match="move DELAYQUEUE"):
+        queued_mail.EmailBackend.declare_delay_queue("default", {"mailer": "smtp"})
+
+
+@pytest.mark.once
 def test_mail_that_would_never_be_sent_as_meant_is_refused(db):
     with pytest.raises(ConfigurationError, match="No worker would send"):
         queued_mail.EmailBackend().send_messages([everything()])

@@ -90,7 +90,7 @@ BY_NAME = {"pause": pause, "resume": resume, "run_now": run_now}
 # Deleting a schedule leaves its messages, unless the user chooses to cancel them
 
 
-@admin.action(description=django_actions.delete_selected.short_description, permissions=["delete"])
+@admin.action(description=_("Delete selected %(verbose_name_plural)s"), permissions=["delete"])
 def delete_selected(pages: Pages, request: HttpRequest, rows: Rows) -> HttpResponse | None:
     response = django_actions.delete_selected(pages, request, rows)
     if not isinstance(response, TemplateResponse):

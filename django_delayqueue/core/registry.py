@@ -12,7 +12,7 @@ instead of importing the one in queues.py. They must not disagree by accident, s
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -29,6 +29,8 @@ from .spec import DEFAULT_SERIALIZER, QueueSpec
 
 if TYPE_CHECKING:
     from ..cron.declaring import Schedule
+    from ..db import RowRef
+    from ..db.store import Store
     from ..envelope import Envelope
     from ..lifecycle.exits import AttemptResult, Failed, Succeeded
     from ..lifecycle.lease import Lease
@@ -104,6 +106,10 @@ class Declaration:
     def _record_replaced(self, lease: Lease, result: AttemptResult) -> Succeeded | Failed | None:
         """Store the result of a run whose row has gone, and return it. Only tasks keep those."""
         return None
+
+    def _own_keeps(self, store: Store, rows: Sequence[RowRef]) -> dict[int, int]:
+        """By id, how long to keep those that have a `keep` of their own. Only tasks do."""
+        return {}
 
 
 QueueRef = Declaration | str

@@ -55,7 +55,8 @@ def record(store: Store, exits: Exits) -> None:
 
 def last_runs(using: str, named: Iterable[tuple[str, str]]) -> dict[tuple[str, str], ScheduleRun]:
     """The last runs of schedules in one database, by queue and name."""
-    rows, found = app_models.ScheduleRun.objects.using(using), {}
+    rows = app_models.ScheduleRun.objects.using(using)
+    found: dict[tuple[str, str], ScheduleRun] = {}
     for part in chunks(list(named), NAMES_PER_QUERY):
         queues, names = map(set, zip(*part, strict=True))
         found |= {(r.queue, r.name): r for r in rows.filter(queue__in=queues, name__in=names)}

@@ -130,7 +130,8 @@ def _declared_infos(
     states = {_key(s): s for s in found if Store.of(s.queue).using == s._state.db}
     listed = sorted({*in_code, *[key for key, state in states.items() if state.configHash]})
     coming = _coming([states[key] for key in listed if key in states])
-    runs, staffing = {}, Staffing()
+    runs: dict[Key, ScheduleRun] = {}
+    staffing = Staffing()
     for using, keys in grouped(listed, lambda key: Store.of(key[0]).using).items():
         runs |= last_runs(using, keys)
     return [

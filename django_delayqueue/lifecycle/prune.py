@@ -36,6 +36,9 @@ def prune_history(stores: Iterable[Store], *, only_exported: bool = False) -> It
     for using, same in grouped(stores, lambda store: store.using).items():
         retention = Retention(using, only_exported=only_exported)
         history = app_models.ArchivedMessage.objects.using(using)
+        if any(is_task(store.kind) for store in same):  # which may have a `keep` of their own
+            yield from delete_in_chunks(history.filter(retention.older_than(0, "keptUntil")))
+            history = history.filter(keptUntil=None)
         for keep_ms, alike in grouped(same, retention.keep_ms).items():
             if keep_ms is not None:
                 kinds = [store.kind for store in alike]
@@ -96,13 +99,12 @@ class Retention:
             return keep_ms
         return max(keep_ms, STREAMED_MS)
 
-    def older_than(self, age_ms: int) -> Q:
-        """The rows that finished so long ago, less those that have to wait for an export."""
-        old, exported = Q(finishedAt__lte=self.now - age_ms), Q(exportedAt__isnull=False)
+    def older_than(self, age_ms: int, column: str = "finishedAt") -> Q:
+        """The rows with a time so long ago, less those that have to wait for an export."""
+        until, lookup = self.now - age_ms, f"{column}__lte"
+        old, exported = Q((lookup, until)), Q(exportedAt__isnull=False)
         if self.awaits_export:
-            return old & (
-                exported | Q(finishedAt__lte=self.now - age_ms - UNEXPORTED_DAYS * DAY_MS)
-            )
+            return old & (exported | Q((lookup, until - UNEXPORTED_DAYS * DAY_MS)))
         return old & exported if self.only_exported else old
 
     def is_about_to_lose(self, store: Store) -> bool:
@@ -113,7 +115,7 @@ class Retention:
         rows = store.related_table(app_models.ArchivedMessage).filter(
             outcome__in=["succeeded", "expired"], pKind=store.kind, finishedAt__lte=before
         )
-        return rows.filter(exportedAt=None).exists()
+        return rows.filter(exportedAt=None, keptUntil=None).exists()
 
 
 def mark(using: str, name: str) -> None:

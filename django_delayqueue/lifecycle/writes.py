@@ -95,6 +95,11 @@ def archive_copy(lease: Lease, result: Succeeded | Failed, row: AbstractDelayedM
     archived.save(using=lease.store.using)
 
 
+def kept_until(keep_ms: int | None) -> int | None:
+    """The archive's `keptUntil`, for a row that finishes now and may have a `keep` of its own."""
+    return None if keep_ms is None else min(clock.now_ms() + keep_ms, clock.LATEST)
+
+
 class _Writer:
     """Writes exits to a table of messages. Each method returns the ids of the rows it found."""
 
@@ -121,7 +126,8 @@ class _Writer:
         return writers[batch](rows)
 
     def succeed(self, leases: Leases) -> Ids:
-        if self.store.spec.keep_ms == 0:
+        keeps = self.store.queue._own_keeps(self.store, leases)
+        if self.store.spec.keep_ms == 0 and not keeps:
             return self.delete(leases)
         changes = {
             "startedAt": _each(leases, lambda lease: lease.started_at),
@@ -131,7 +137,25 @@ class _Writer:
         }
         if any(self.exits[lease].why_not_stored for lease in leases):
             changes["errorSummary"] = self.summaries(leases)
-        return self.archive(leases, "succeeded", changes)
+        return self.keep(leases, "succeeded", changes, keeps)
+
+    def keep(self, rows: Rows, outcome: str, changes: Changes, own: Mapping[int, int]) -> Ids:
+        """Archive rows or delete them, as their `own` keeps or else their queue's say."""
+        usual = self.store.spec.keep_ms
+        if own:
+            until = PerRow({row.id: kept_until(own.get(row.id)) for row in rows})
+            changes = {**changes, "keptUntil": until}
+
+        def is_kept(row: RowRef) -> bool:
+            # Step records follow the queue's keep, and are then pruned with the archived row.
+            return own.get(row.id, usual) != 0 or (usual != 0 and row.workflow is not None)
+
+        by_fate = grouped(rows, is_kept) if own else {usual != 0: rows}
+        ids = set()
+        with self.store.table.atomic_if(len(by_fate) > 1):
+            for are_kept, same in by_fate.items():
+                ids |= self.archive(same, outcome, changes) if are_kept else self.delete(same)
+        return ids
 
     def fail(self, leases: Leases) -> Ids:
         changes = {
@@ -201,11 +225,9 @@ class _Writer:
         return self.reschedule(leases, _each(leases, lambda each: self.exits[each].due_at), changes)
 
     def expire(self, rows: Rows) -> Ids:
-        if self.store.spec.keep_ms == 0:
-            return self.delete(rows)
         leases = [row for row in rows if isinstance(row, Lease)]  # none, if it is a prune
         changes = {"attemptCount": _each(leases, _runs)} if leases else {}
-        return self.archive(rows, "expired", changes)
+        return self.keep(rows, "expired", changes, self.store.queue._own_keeps(self.store, rows))
 
     def reschedule(self, leases: Leases, due_times: PerRow, changes: Changes) -> Ids:
         if ids := self.update(leases, {**changes, "scheduledAt": due_times}):

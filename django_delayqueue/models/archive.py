@@ -12,6 +12,7 @@ from ..groups import exits
 from ..lifecycle.exits import MAX_SUMMARY_LENGTH
 from .columns import Attempted, Content, Linked
 from .fields import EpochField, ExactCharField, ResultField, SecretResultField
+from .indexes import SparseIndex
 from .querysets import KindQuerySet
 
 
@@ -91,6 +92,8 @@ class ArchivedMessage(Attempted, Content, Linked):
     result = SecretResultField(_("result"), null=True, blank=True)
     errorSummary = ExactCharField(_("error"), max_length=MAX_SUMMARY_LENGTH, null=True, blank=True)
     """The type and first line of the error that made a dead letter, to group them by."""
+    keptUntil = EpochField(null=True, blank=True, editable=False)
+    """When to prune a task that has a `keep` of its own. Other rows go by their queue's."""
     exportedAt = EpochField(_("exported"), null=True, blank=True)
     source = ResultField(_("source row"), null=True, blank=True)
     """For a message from a table of the project's own: its `model` label and `fields`."""
@@ -114,6 +117,7 @@ class ArchivedMessage(Attempted, Content, Linked):
             models.Index(
                 fields=["outcome", "pKind", "finishedAt"], name="delayed_queue_archive_outcome"
             ),
+            SparseIndex(fields=["keptUntil"], name="delayed_queue_archive_kept"),
         ]
 
     def delete(self, using: Any = None, keep_parents: bool = False) -> tuple[int, dict[str, int]]:

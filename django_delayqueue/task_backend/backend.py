@@ -5,7 +5,6 @@ from datetime import datetime, tzinfo
 from typing import TYPE_CHECKING, Any, ParamSpec, Unpack, cast
 
 from django.apps import apps
-from django.db.models import Q
 
 from ..core.clock import Duration
 from ..core.utils import async_twin
@@ -120,7 +119,8 @@ class DelayQueueBackend(BaseTaskBackend):
     def cancel(self, result_id: str) -> bool:
         """Cancel a task and its descendants, running or not. False if it had finished."""
         which = self._matching(result_id)
-        return any(bulk.cancel(store.rows.filter(which)) for store, _ in self._live(which))
+        live = self._live(which)
+        return any(bulk.cancel(store.with_key(key).filter(which.where)) for store, key in live)
 
     def send_event(self, result_id: str, event: str, payload: Any = None) -> bool:
         """Send an event for `context.message.receive_event`. False if the task has finished."""
@@ -139,14 +139,13 @@ class DelayQueueBackend(BaseTaskBackend):
     def _stores(self) -> list[Store]:
         return [Store.of(queue) for queue in queues.of_backend(self.alias)]
 
-    def _matching(self, result_id: str) -> Q:
+    def _matching(self, result_id: str) -> ids.Match:
         return ids.matching(self._stores(), result_id)
 
-    def _live(self, which: Q) -> list[tuple[Store, str]]:
+    def _live(self, which: ids.Match) -> list[tuple[Store, str]]:
         """The store and the key of this task's message, unless it has finished."""
         stores = self._stores()
-        live = stores[0].related_table(app_models.DelayedMessage).filter(which)
-        kinds = live.filter(pKind__in=[each.kind for each in stores]).values_list("pKind", "pKey")
+        kinds = ids.rows_in(app_models.DelayedMessage, stores, which).values_list("pKind", "pKey")
         found = dict(stores[0].run(lambda: list(kinds.all())))
         return [(store, found[store.kind]) for store in stores if store.kind in found]
 
@@ -217,4 +216,4 @@ def schedule(
 
 def schedule_options(task: AnyOfOurs, call: Call) -> ScheduleOptions:
     """The options that a schedule takes from its task."""
-    return ScheduleOptions(priority=int(task.priority), group=call.group)
+    return ScheduleOptions(priority=int(task.priority), group=call.group, expires=task.expires)

@@ -15,7 +15,7 @@ from ..core import strict_json
 from ..exceptions import DelayQueueError, InvalidPayload
 from ..retry import Backoff
 from ..serializers import JSON
-from .definitions import AnyOfOurs, invalid
+from .definitions import AnyOfOurs, Keep, invalid, keep_ms
 from .frameworks import AnyResult, AnyTask, is_task, normalize_json
 
 
@@ -66,8 +66,11 @@ class Call(dict[str, Any]):
                     "Declare any other policy with @task_options.",
                 )
             call["retry"] = {name: _plain(value) for name, value in asdict(task.retry).items()}
-        if task.timeout not in (None, getattr(declared, "timeout", None)):
-            call["timeout"] = _plain(task.timeout)
+        for name in ("timeout", "expires"):
+            if getattr(task, name) not in (None, getattr(declared, name, None)):
+                call[name] = _plain(getattr(task, name))
+        if task.keep != getattr(declared, "keep", "queue"):
+            call["keep"] = _plain(task.keep)
         return call
 
     @classmethod
@@ -100,6 +103,11 @@ class Call(dict[str, Any]):
     @property
     def is_at_most_once(self) -> bool:
         return self.get("delivery") == "at-most-once"
+
+    @property
+    def keep_ms(self) -> int | None:
+        """How long its result is kept, unless that is left to its queue."""
+        return keep_ms(self.option("keep", "queue"))
 
     def declared(self) -> AnyTask:
         """Import the task that it names."""
@@ -134,11 +142,11 @@ class Call(dict[str, Any]):
         ours, theirs = (json.dumps([c.args, c.kwargs], sort_keys=True) for c in (self, other))
         return ours == theirs
 
-    def option(self, name: str) -> Any:
+    def option(self, name: str, default: object = None) -> Any:
         """An option as `using()` gave it, or else as the task declares it."""
         if name in self:
             return _READERS[name](self[name])
-        return getattr(self.declared_or_none(), name, None)
+        return getattr(self.declared_or_none(), name, default)
 
 
 class CallSerializer(JSON[Any]):
@@ -176,12 +184,19 @@ def _plain(value: object) -> object:
     return value.total_seconds() if isinstance(value, timedelta) else value
 
 
+def _checked_keep(keep: Keep) -> Keep:
+    keep_ms(keep)
+    return keep
+
+
 _READERS: dict[str, Callable[[Any], object]] = {
     "run_after": datetime.fromisoformat,
     "queue_name": str,
     "key": str,
     "retry": lambda parts: Backoff(**parts),
     "timeout": float,
+    "expires": float,
+    "keep": _checked_keep,
     "delivery": str,
     "group": str,
 }

@@ -9,6 +9,7 @@ from typing import (
     TYPE_CHECKING,
     Any,
     Generic,
+    Literal,
     ParamSpec,
     Protocol,
     Self,
@@ -23,7 +24,7 @@ from typing import (
 from asgiref.sync import iscoroutinefunction
 from django.utils.module_loading import import_string
 
-from ..core import validation
+from ..core import clock, validation
 from ..core.clock import Duration
 from ..core.spec import Delivery
 from ..exceptions import InvalidArgument
@@ -45,6 +46,8 @@ else:
 
 TaskGroup = str | Callable[..., str | None]
 """A group's name, or a function of the task's arguments that gives one."""
+Keep = Duration | Literal["queue"] | None
+"""How long a result is kept. None is for ever, as for a queue."""
 
 
 class TaskLike(Protocol[P, R_co]):
@@ -62,6 +65,8 @@ class TaskOptions(TypedDict, total=False):
     key: str | None
     retry: RetryPolicy | None
     timeout: Duration | None
+    expires: Duration | None
+    keep: Keep
     delivery: Delivery | None
     group: TaskGroup | None
     schedulable: bool | None
@@ -77,6 +82,9 @@ class OptionsMixin(_MixinBase[P, R]):
     """Of this task's calls with this key, one runs at a time, and only the newest waits."""
     retry: RetryPolicy | None = None
     timeout: Duration | None = None
+    expires: Duration | None = None
+    """Counted from when a call is first due."""
+    keep: Keep = "queue"
     delivery: Delivery = "at-least-once"
     group: TaskGroup | None = None
     schedulable: bool = False
@@ -100,7 +108,8 @@ class OptionsMixin(_MixinBase[P, R]):
     ) -> Self:
         standard = {"priority": priority, "queue_name": queue_name, "run_after": run_after}
         changes: dict[str, Any] = {**standard, "backend": backend, **options}
-        return replace(self, **{name: new for name, new in changes.items() if new is not None})
+        given = {name: new for name, new in changes.items() if new is not None or name == "keep"}
+        return replace(self, **given)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         """Pickle it as its path and what `using()` changed, so declared options may be lambdas."""
@@ -143,8 +152,9 @@ class OptionsMixin(_MixinBase[P, R]):
             validation.key(self.key)
         if not isinstance(self.schedulable, bool):
             raise InvalidArgument(f"schedulable takes True or False, not {self.schedulable!r}.")
-        if self.timeout is not None:
-            validation.duration_ms(self.timeout, "timeout", positive=True)
+        validation.optional_duration_ms(self.timeout, "timeout")
+        validation.optional_duration_ms(self.expires, "expires")
+        keep_ms(self.keep)
         if self.retry is not None and (inspect.isclass(self.retry) or not callable(self.retry)):
             raise InvalidArgument(f"retry takes a policy, like Backoff(), not {self.retry!r}.")
         if self.delivery not in (deliveries := get_args(Delivery)):
@@ -161,6 +171,13 @@ class DelayQueueTask(OptionsMixin[P, R], _TaskBase, ABC):
 
 
 AnyOfOurs = DelayQueueTask[..., Any]
+
+
+def keep_ms(keep: Keep) -> int | None:
+    """Check a task's `keep`, and return it in milliseconds, or None if it is left to the queue."""
+    if keep == "queue":
+        return None
+    return clock.LATEST if keep is None else validation.duration_ms(keep, "keep")
 
 
 def with_options(task: TaskLike[P, R]) -> DelayQueueTask[P, R]:

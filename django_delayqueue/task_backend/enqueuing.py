@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from django.db import Error, transaction
 
-from ..core import clock
+from ..core import clock, validation
 from ..core.kinds import EXACTLY_ONCE, way_of
 from ..core.registry import Declaration
 from ..core.utils import grouped
@@ -47,6 +47,9 @@ class Entry:
         self.offer = Offer(
             call, at=task.run_after, priority=int(task.priority), can_update=False, group=call.group
         )
+        if lifetime := validation.optional_duration_ms(task.expires, "expires"):
+            delay = 0 if task.run_after is None else clock.to_ms(task.run_after) - clock.now_ms()
+            self.offer.expires = (max(delay, 0) + lifetime) / 1000
         if task.key is not None:
             self.offer.key = ids.key_of(call)
             self.offer.headers = ids.keyed_headers(self.offer.key)
@@ -224,7 +227,7 @@ def _replace(store: Store, row: "AbstractDelayedMessage", entry: Entry) -> None:
                 "exactly-once, so they could overlap. Give all calls of a key the same delivery.",
             )
         entry.queue = store.queue
-    replaced_calls.archive(store, row)
+    replaced_calls.archive(store, row, results.call_of(row).keep_ms)
     if store.kind == entry.queue.kind:
         entry.offer.can_update = True
     else:

@@ -18,13 +18,13 @@ import secrets
 from collections.abc import Iterator, Sequence
 from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from django.db.models import Q, QuerySet
 from django.utils.http import urlsafe_base64_decode, urlsafe_base64_encode
 
 from ..core import validation
-from ..db import app_models
+from ..db import app_models, key_ranges
 from ..db.store import Store
 from ..exceptions import InvalidArgument
 from ..steps.gathers import gather_id_of
@@ -41,6 +41,14 @@ _HEAD_BYTES = 21
 _keyed_id = re.compile(r"[0-9a-f]{40}\.[0-9a-f]{16}").fullmatch
 _tick_key = re.compile(r"(?s)(.+/)[^/]+/\d{8,}(-[0-9a-f]{8})?").fullmatch
 _tick_id = re.compile(r"([\w-]{3,28})\.([0-9a-f]{8})[0-9a-f]{24}", re.ASCII).fullmatch
+
+
+class Match(NamedTuple):
+    """Where to look for a call's rows: the range of their keys, and a filter within it."""
+
+    low: str
+    high: str
+    where: Q
 
 
 def key_of(call: Call) -> str:
@@ -74,31 +82,39 @@ def id_of(key: str, headers: object) -> str:
     return key
 
 
-def of_run(key: str, headers: object) -> Q:
-    """The filter for the rows of the call that has this key and these headers."""
+def of_run(key: str, headers: object) -> Match:
+    """The rows of the call that has this key and these headers."""
     if own := _own_headers(headers):
-        return Q(pKey=key, **{f"headers__{name}": value for name, value in own.items()})
-    has_own_id = Q(headers__has_any_keys=[HEADER, SEED_HEADER])
-    return Q(pKey=key) & (Q(headers__isnull=True) | ~has_own_id)
+        where = Q(**{f"headers__{name}": value for name, value in own.items()})
+    else:
+        where = Q(headers__isnull=True) | ~Q(headers__has_any_keys=[HEADER, SEED_HEADER])
+    return Match(key, key, Q(pKey=key) & where)
 
 
-def matching(stores: Sequence[Store], result_id: object) -> Q:
-    """The filter for the rows of the call that has this id, which may be anything at all."""
+def matching(stores: Sequence[Store], result_id: object) -> Match:
+    """The rows of the call that has this id, which may be anything at all."""
     try:
         id = validation.key(result_id)
     except InvalidArgument:
-        return Q(pk__in=[])
+        return Match("", "", Q(pk__in=[]))
     key = id.rpartition(".")[0]
     if _keyed_id(id):
-        return of_run(key, {HEADER: id}) | of_run(id, None)
+        return Match(key, id, of_run(key, {HEADER: id}).where | of_run(id, None).where)
     if gather_id_of(key):
-        return _search(stores, id, Q(pKey=key))
+        return _search(stores, id, Match(key, key, Q()))
     if (tick := _tick_id(id)) and (ticks := _ticks_like(*tick.groups())):
         return _search(stores, id, ticks)
     return of_run(id, None)
 
 
-def find(stores: Sequence[Store], which: Q) -> TaskRow | None:
+def rows_in(table: type[TaskRow], stores: Sequence[Store], which: Match) -> QuerySet[TaskRow]:
+    """The matches among the live or the archived messages of these queues."""
+    kinds, sql = [each.kind for each in stores], stores[0].related_sql(table)
+    in_range = key_ranges.between(sql, kinds, which.low, which.high)
+    return table.objects.using(stores[0].using).filter(in_range, which.where)
+
+
+def find(stores: Sequence[Store], which: Match) -> TaskRow | None:
     """The live row that matches, or else the newest finished one."""
     for rows in _candidates(stores, which):
         # Not ordered in SQL, or a planner may walk the primary key in search of the first match.
@@ -108,8 +124,8 @@ def find(stores: Sequence[Store], which: Q) -> TaskRow | None:
     return None
 
 
-def _search(stores: Sequence[Store], id: str, which: Q) -> Q:
-    """Find the filter for an id that holds a hash, which SQL cannot check."""
+def _search(stores: Sequence[Store], id: str, which: Match) -> Match:
+    """Find the match for an id that holds a hash, which SQL cannot check."""
     for rows in _candidates(stores, which):
         columns = rows.order_by().values_list("pKey", "headers")
         found: list[tuple[str, object]] = stores[0].run(partial(list, columns))
@@ -119,14 +135,13 @@ def _search(stores: Sequence[Store], id: str, which: Q) -> Q:
     return of_run(id, None)
 
 
-def _candidates(stores: Sequence[Store], which: Q) -> Iterator[QuerySet[TaskRow]]:
+def _candidates(stores: Sequence[Store], which: Match) -> Iterator[QuerySet[TaskRow]]:
     """Yield the matches, live and then archived, so a task that ends in between is not missed."""
-    kinds = [each.kind for each in stores]
     for table in (app_models.DelayedMessage, app_models.ArchivedMessage):
-        yield table.objects.using(stores[0].using).filter(which, pKind__in=kinds)
+        yield rows_in(table, stores, which)
 
 
-def _ticks_like(encoded_head: str, tail: str) -> Q | None:
+def _ticks_like(encoded_head: str, tail: str) -> Match | None:
     """A range of the index on keys: the ticks of the schedules whose names begin alike."""
     try:  # the head may end in the middle of a character
         start = urlsafe_base64_decode(encoded_head).decode(errors="ignore")
@@ -135,7 +150,7 @@ def _ticks_like(encoded_head: str, tail: str) -> Q | None:
     # A shorter start, which no real id has, could cover the whole table.
     if "\0" in start or not (start.endswith("/") or len(start.encode()) > _HEAD_BYTES - 4):
         return None
-    return Q(pKey__gte=start, pKey__lt=start + "\U0010ffff", pKey__endswith=tail)
+    return Match(start, start + "\U0010ffff", Q(pKey__endswith=tail))
 
 
 def _own_headers(headers: object) -> dict[str, object]:

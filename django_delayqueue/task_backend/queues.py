@@ -1,6 +1,6 @@
 """The queues behind a backend. Each name has a kind for each way that a task can be run."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from operator import attrgetter
@@ -13,7 +13,10 @@ from ..core import registry, spec, validation
 from ..core.clock import Duration
 from ..core.kinds import ASYNC, EXACTLY_ONCE, PLAIN, WAYS, kind_of, serializer_name
 from ..core.registry import Handler
-from ..exceptions import ConfigurationError, InvalidArgument, InvalidPayload
+from ..db.columns import RowRef, chunks
+from ..db.store import Store
+from ..exceptions import CannotDecrypt, ConfigurationError, InvalidArgument, InvalidPayload
+from ..groups.debounce import PAYLOADS_PER_QUERY
 from ..groups.options import Groups
 from ..lifecycle.exits import AttemptResult, Failed, Succeeded
 from ..lifecycle.lease import Lease
@@ -61,13 +64,20 @@ def _groups(given: Groups | Mapping[str, Any] | None) -> Groups | None:
     return Groups(**given)
 
 
-def _task_of(payload: bytes | memoryview | str) -> Hashable:
-    """The path in a payload, so that a debounce merges only calls of one task."""
+def _call_in(payload: bytes | memoryview | str) -> Call | None:
+    """Decode a payload as a driver gives it, if it can be read."""
     data = payload.encode(errors="replace") if isinstance(payload, str) else bytes(payload)
     try:
-        return str(serializers.decode(CallSerializer(), data).path)
-    except InvalidPayload:
-        return object()  # equal to no other, so that it fails alone
+        call: Call = serializers.decode(CallSerializer(), data)
+    except (InvalidPayload, CannotDecrypt):
+        return None
+    return call
+
+
+def _task_of(payload: bytes | memoryview | str) -> Hashable:
+    """The path in a payload, so that a debounce merges only calls of one task."""
+    call = _call_in(payload)
+    return call.path if call else object()  # equal to no other, so that it fails alone
 
 
 class TaskQueue(Queue[Any]):
@@ -113,6 +123,14 @@ class TaskQueue(Queue[Any]):
 
     def _record_replaced(self, lease: Lease, result: AttemptResult) -> Succeeded | Failed | None:
         return replaced_calls.record(lease, result)
+
+    def _own_keeps(self, store: Store, rows: Sequence[RowRef]) -> dict[int, int]:
+        calls = {row.id: row.payload for row in rows if isinstance(row, Lease) and row.payload}
+        unopened = [row for row in rows if row.id not in calls]  # expired, or merged by a debounce
+        for part in chunks(unopened, PAYLOADS_PER_QUERY):
+            for id, payload in store.table.read(store.kind, part, "payload").items():
+                calls[id] = _call_in(payload)
+        return {id: ms for id, call in calls.items() if call and (ms := call.keep_ms) is not None}
 
     def _declare(self) -> None:
         # By kind alone, so that the bare name still means the project's own queue of that name.

@@ -18,6 +18,7 @@ from ..db.store import Store
 from ..lifecycle import trail
 from ..lifecycle.exits import AttemptResult, Failed, Succeeded, as_json, stored_summary
 from ..lifecycle.lease import Lease
+from ..lifecycle.writes import kept_until
 
 if TYPE_CHECKING:
     from ..models import AbstractDelayedMessage, ArchivedMessage
@@ -27,13 +28,14 @@ CLOCK_MARGIN_MS = 3_600_000
 """How far the clock of a task's caller may be behind its worker's."""
 
 
-def archive(store: Store, row: AbstractDelayedMessage) -> None:
+def archive(store: Store, row: AbstractDelayedMessage, keep_ms: int | None) -> None:
     """Copy a locked row to the archive. An offer replaces its step records, so they stay behind."""
     model = app_models.ArchivedMessage
     names = {field.name for field in model._meta.concrete_fields} & store.shape.column_names
     copy = model(**{name: getattr(row, name) for name in names - {"id", "workflow"}})
     copy.outcome, copy.finishedAt, copy.isOutdated = "cancelled", clock.now_ms(), True
     copy.trail = trail.extended(row.trail, trail.REPLACED, lease=row.lockUuid)
+    copy.keptUntil = kept_until(keep_ms)
     copy.save(using=store.using)
 
 
@@ -75,10 +77,12 @@ def record(lease: Lease, result: AttemptResult) -> Succeeded | Failed | None:
     if isinstance(result, Succeeded):
         stored = Value(lease.stored(as_json(result.result, "result")), TextField())
         changes |= {"outcome": "succeeded", "result": stored, "isOutdated": None}
+        changes["keptUntil"] = kept_until(lease.payload.keep_ms)
     else:
         result = replace(result, delay_ms=None)  # the later call runs instead of a retry
         changes |= {
             "outcome": "failed",
+            "keptUntil": None,
             "errorSummary": stored_summary(lease, result),
             "lastError": lease.stored(result.text),
             "failureCount": lease.row.failureCount + 1,

@@ -19,6 +19,7 @@ from django.db import Error
 from .. import signals
 from .._compat import was_awaiting_sync_call
 from ..core import clock, middleware
+from ..core.kinds import is_task
 from ..core.validation import duration_ms
 from ..db import app_models
 from ..db.store import Store
@@ -407,7 +408,8 @@ class Executor:
         """Whether a result is stored, in the archive or for a parent. Hooks get it in any case."""
         if not self._gives_envelopes:
             return False
-        return self.spec.keep_ms != 0 or lease.key.startswith(gathers.KEY_START)
+        may_be_kept = self.spec.keep_ms != 0 or is_task(self.spec.kind)  # by its own `keep`
+        return may_be_kept or lease.key.startswith(gathers.KEY_START)
 
 
 def _is_unfinished(run: Run, lease: Lease) -> bool:
