@@ -24,6 +24,8 @@ from ..columns import (
 )
 from .server import is_mariadb
 
+KINDS_STEPPED = 10
+
 
 class Table(base.Table):
     def addressed(self) -> str:
@@ -168,8 +170,18 @@ class DueIndex(base.DueIndex):
         )
 
     def kinds(self) -> list[str]:
-        sql = self.table.sql(f"SELECT DISTINCT {{pKind}} FROM {self.table.polled} ORDER BY 1")
-        return [kind for (kind,) in self.table.fetch(sql)]
+        """Step from kind to kind, and list the rest at once if there are many.
+
+        DISTINCT skips through the index too, but reads all of it while its statistics are stale.
+        """
+        rest = f"{{pKind}} FROM {self.table.polled} WHERE {{pKind}} > %s ORDER BY 1"
+        found, last = list[str](), ""
+        while len(found) < KINDS_STEPPED:
+            if not (rows := self.table.fetch(self.table.sql(f"SELECT {rest} LIMIT 1"), [last])):
+                return found
+            found.append(last := rows[0][0])
+        rows = self.table.fetch(self.table.sql(f"SELECT DISTINCT {rest}"), [last])
+        return found + [kind for (kind,) in rows]
 
 
 class GroupIndex(base.GroupIndex):
