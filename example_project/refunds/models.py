@@ -18,3 +18,20 @@ class CreditNote(Queued):
 
     def __str__(self):
         return f"Credit note for {self.order}"
+
+
+class Press(models.Model):
+    """A button that was pressed on one copy of the desk's page, and what the clerk was told."""
+
+    page = models.UUIDField()
+    button = models.CharField(max_length=200)
+    answer = models.CharField(max_length=300)
+    at = models.DateTimeField(auto_now_add=True, db_index=True)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["page", "button"], name="refunds_press_once")
+        ]
+
+    def __str__(self):
+        return self.button

@@ -28,8 +28,8 @@ class Clerk(Client):
         return self.press("decide-refund", item.order_id, receipt=item.receipt, decision=decision)
 
     def take_and_decide(self, decision):
-        assert self.press("take-refund") == []
-        assert self.decide(decision) == []
+        assert self.press("take-refund")[0].endswith("is yours.")
+        assert "no longer yours" not in self.decide(decision)[0]
 
 
 class DeskTests(Shopper, TestCase):
@@ -54,6 +54,18 @@ class DeskTests(Shopper, TestCase):
         assert not RefundRequest.objects.exists()
         assert self.history() == ["Refund requested", "Refund approved by manager"]
 
+    def test_a_double_click_takes_one_and_confirms_an_approval(self):
+        first, self.order = self.order, self.buy("teapot")
+        self.ask()
+        page = self.clerk.get(reverse("refund-desk")).context["page"]
+        for _ in range(2):
+            assert self.clerk.press("take-refund", page=page) == [f"{first} is yours."]
+        receipt = RefundRequest.objects.owned_by("clerk").get().receipt
+        form = {"page": page, "receipt": receipt, "decision": "approve"}
+        for _ in range(2):
+            answer = self.clerk.press("decide-refund", first.pk, **form)
+            assert answer == [f"{first} is approved for a refund."]
+
     def test_two_approvals_make_one_refund(self):
         self.clerk.take_and_decide("approve")
         drain(bookkeeping, credit_notes)
@@ -75,7 +87,7 @@ class DeskTests(Shopper, TestCase):
         assert self.clerk.press("take-refund") == ["Nothing is waiting for you."]
         assert "a colleague must give it" in self.clerk.press("take-refund", item.pk)[0]
 
-        assert self.manager.press("take-refund", item.pk) == []
+        assert self.manager.press("take-refund", item.pk) == [f"{self.order} is yours."]
         theirs = {"receipt": RefundRequest.objects.get().receipt, "decision": "approve"}
         assert "no longer yours" in self.clerk.press("decide-refund", self.order.pk, **theirs)[0]
         assert self.history() == ["Refund requested"]
@@ -90,13 +102,13 @@ class DeskTests(Shopper, TestCase):
         requests.resume()
         second_opinions.pause()
         parcel_checks.pause()
-        assert self.clerk.press("take-refund") == []
+        assert self.clerk.press("take-refund") == [f"{self.order} is yours."]
         assert "parcel-checks is paused" in self.clerk.press("check-parcel", self.order.pk)[0]
 
     def test_a_request_is_gone_only_for_those_who_do_not_have_it(self):
         item = RefundRequest.objects.get()
-        assert self.clerk.press("take-refund", item.pk) == []
-        assert self.clerk.press("take-refund", item.pk) == []
+        assert self.clerk.press("take-refund", item.pk) == [f"{self.order} is yours."]
+        assert self.clerk.press("take-refund", item.pk) == [f"{self.order} is yours."]
         assert self.manager.press("take-refund", item.pk) == ["That is no longer there to take."]
 
     def test_signing_in_again_leads_back_to_the_desk(self):

@@ -8,8 +8,11 @@ from urllib.request import Request, urlopen
 
 from django.conf import settings
 from django.core.mail import send_mail
+from django.db.models.signals import post_delete
+from django.dispatch import receiver
 
 from django_delayqueue import Backoff, Fail, Groups, Queue
+from django_delayqueue.models import DelayedMessage
 
 from .models import Order
 
@@ -31,6 +34,12 @@ digests = Queue(
     keep=WEEK,
     groups=Groups(debounce=settings.DIGEST_DELAY, max_wait=10 * settings.DIGEST_DELAY),
 )
+
+
+@receiver(post_delete, sender=Order)
+def forget_order(instance, **details):
+    """Remove its messages from every queue, or their handlers would look for it in vain."""
+    DelayedMessage.objects.filter(pKey=instance.key).delete()
 
 
 @confirmations.handler

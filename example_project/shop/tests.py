@@ -3,6 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from django.conf import settings
+from django.contrib.auth.models import User
 from django.core import mail
 from django.test import LiveServerTestCase, TestCase
 from django.urls import reverse
@@ -59,6 +60,34 @@ class OrderTests(Shopper, TestCase):
         reminder.reschedule()
         assert reminders.poll()
         self.assertNotContains(self.client.get(page), "A reminder")
+
+
+class AdminTests(Shopper, TestCase):
+    def setUp(self):
+        self.client.force_login(User.objects.create_superuser("admin"))
+
+    def open_form(self, url):
+        token = self.client.get(url).context["adminform"].form["token"].value()
+        order = {"email": "you@example.com", "product": "kettle", "total": 1}
+        return {"token": token, **order, "events-TOTAL_FORMS": 0, "events-INITIAL_FORMS": 0}
+
+    def test_a_double_click_in_the_popup_adds_one_order(self):
+        form = self.open_form(url := reverse("admin:shop_order_add")) | {"_popup": 1}
+        first, second = [self.client.post(url, form) for _ in range(2)]
+        assert first.text == second.text
+        assert Order.objects.count() == 1
+
+    def test_an_older_form_does_not_undo_a_payment(self):
+        order = self.place()
+        form = self.open_form(url := reverse("admin:shop_order_change", args=[order.pk]))
+        self.pay(order)
+        self.client.post(url, form)
+        assert Order.objects.get(total=1).paid_at
+
+    def test_a_deleted_order_takes_its_messages_along(self):
+        kept, deleted = self.place(), self.place("samovar")
+        self.client.post(reverse("admin:shop_order_delete", args=[deleted.pk]), {"post": "yes"})
+        assert {message.pKey for message in DelayedMessage.objects.all()} == {kept.key}
 
 
 class MailTests(Shopper, TestCase):
