@@ -106,6 +106,8 @@ class ClaimableQuerySet(PrimaryQuerySet[M]):
         return bulk.change(
             self._unless_running(force),
             priority=validation.priority(priority),
+            # A stopped row of a `Queued` model has its due time there.
+            lockOwner=models.Case(models.When(scheduledAt__isnull=True, then="lockOwner")),
             # The scheduledAt of a running message is its lease, and that is void now.
             # A blocked one has to be put in its group's line again, which a claim does.
             scheduledAt=_due_or_now(in_state("running") | in_state("blocked")),

@@ -1,5 +1,6 @@
 """`Queued`: queue state on a table that a project already has."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Self, TypeVar
 
@@ -11,15 +12,45 @@ from django.utils.translation import gettext_lazy as _
 from .. import _compat
 from ..core import clock, registry, validation
 from ..core.utils import alters_data, async_twin, queryset_action
+from ..db import PerRow
 from ..db.store import Store
 from ..exceptions import InvalidArgument
 from ..lifecycle import bulk
+from ..lifecycle.exits import Changed, Exits
+from ..lifecycle.keys import LockedRow
 from .columns import Claimable
 from .querysets import ClaimableQuerySet
 
 M = TypeVar("M", bound=models.Model)
 
 POLL_INDEX = ["priority", "scheduledAt"]
+
+# A stopped row keeps its due time in `lockOwner`, so that a project's table needs no column for it.
+_STOPPED = "stopped, was due at "
+IS_STOPPED = models.Q(scheduledAt__isnull=True, lockOwner__startswith=_STOPPED)
+
+
+def time_in(note: str | None) -> int:
+    """The due time, in ms, that a stopped row has in its `lockOwner`."""
+    return int(str(note).removeprefix(_STOPPED))
+
+
+def stopped_time(row: Claimable) -> datetime | None:
+    """When a row was due, if it is stopped."""
+    is_stopped = row.scheduledAt is None and (row.lockOwner or "").startswith(_STOPPED)
+    return clock.to_datetime(time_in(row.lockOwner)) if is_stopped else None
+
+
+def _stop(store: Store, rows: Sequence[LockedRow]) -> Exits:
+    now = clock.now_ms()  # A running row's `scheduledAt` is the end of its lease.
+    due_times = {row.id: now if row.lease_token else row.scheduled_at for row in rows}
+    notes = PerRow({id: f"{_STOPPED}{due_at}" for id, due_at in due_times.items()})
+    return dict.fromkeys(rows, Changed({"scheduledAt": None, "lockOwner": notes}))
+
+
+def _resume(store: Store, rows: Sequence[LockedRow]) -> Exits:
+    due_times = PerRow({row.id: time_in(row.owner) for row in rows})
+    return dict.fromkeys(rows, Changed({"scheduledAt": due_times}))
 
 
 class QueuedQuerySet(ClaimableQuerySet[M]):
@@ -34,6 +65,10 @@ class QueuedQuerySet(ClaimableQuerySet[M]):
     def failed(self) -> Self:
         """Those whose last attempt failed, whether or not another is scheduled."""
         return self.filter(lastOutcome=Queued.LastOutcome.FAILED)
+
+    def stopped(self) -> Self:
+        """Those whose next attempt was taken away by `unschedule`."""
+        return self.filter(IS_STOPPED)
 
     @queryset_action
     def schedule(
@@ -58,10 +93,16 @@ class QueuedQuerySet(ClaimableQuerySet[M]):
     @queryset_action
     def unschedule(self, *, force: bool = False) -> int:
         """Make no further attempt, and keep the record of those made."""
-        return bulk.change(self._with_due_time(force), scheduledAt=None)
+        return bulk.act(self._with_due_time(force), _stop)
+
+    @queryset_action
+    def resume(self) -> int:
+        """Give those that were stopped their due times back."""
+        return bulk.act(self._unless_running(force=True).stopped(), _resume)
 
     aschedule = async_twin(schedule)
     aunschedule = async_twin(unschedule)
+    aresume = async_twin(resume)
 
 
 class Queued(Claimable):
