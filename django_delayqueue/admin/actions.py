@@ -1,5 +1,6 @@
 """What an operator can do to messages. Each is one call of the queryset API."""
 
+from collections.abc import Callable
 from datetime import datetime
 
 from django.db.models import Model, QuerySet
@@ -12,6 +13,7 @@ from ..groups import status
 from ..lifecycle import bulk
 from ..models import (
     AbstractDelayedMessage,
+    ArchivedMessage,
     ArchiveQuerySet,
     MessageQuerySet,
     Queued,
@@ -26,7 +28,7 @@ from .forms import PriorityForm, RescheduleForm
 
 Messages = MessageQuerySet[AbstractDelayedMessage]
 
-_BUSY = _("That happens to one that is running, or was offered again since the page was loaded.")
+_BUSY = _("That happens to one that is running, or has just run.")
 
 
 def _waits_go_on(rows: QuerySet[Model]) -> str | None:
@@ -51,10 +53,26 @@ def _due_time(rows: QuerySet[Model]) -> dict[str, object]:
     return {"at": None if has_none else _shared(rows, "scheduledAt")}
 
 
+def _can_be_retried(row: ArchivedMessage) -> bool:
+    from .facts import why_not_retried  # late, so that a process starts without it
+
+    return row.outcome != "succeeded" and not why_not_retried(row)
+
+
+def _in_chunks(rows: ArchiveQuerySet, change: Callable[[ArchiveQuerySet], int]) -> int:
+    """Apply to the archive an action that is not made of `bulk`'s chunks itself."""
+    table, count = rows.model.objects.using(rows.db).only("pk"), 0
+    for chunk in bulk.walk(rows, "pKind", "pKey"):
+        if changed := change(table.filter(pk__in=[pk for pk, *_key in chunk])):
+            bulk.count_changed(rows.db, [(kind, key) for _pk, kind, key in chunk])
+        count += changed
+    return count
+
+
 @action(
     _("Run now"),
     ngettext_lazy("%d message is due now.", "%d messages are due now."),
-    suits=lambda row: state_of(row) != "blocked",
+    suits=lambda row: state_of(row) not in ("blocked", "due"),
     passes_over=format_lazy(
         "{} {} {}",
         _BUSY,
@@ -96,10 +114,7 @@ def prioritize(rows: Messages, priority: int, force: bool = False) -> int:
     _("Hold"),
     ngettext_lazy("%d message was put on hold.", "%d messages were put on hold."),
     suits=lambda row: state_of(row) != "held",
-    passes_over=_(
-        "That happens to one that is held already, is running, or was offered again since the "
-        "page was loaded."
-    ),
+    passes_over=_("That happens to one that is held already, is running, or has just run."),
 )
 def hold(rows: Messages, force: bool = False) -> int:
     return rows.hold(force=force)
@@ -136,6 +151,7 @@ def cancel(rows: Messages, force: bool = False) -> int:
     ngettext_lazy("%d message is due now.", "%d messages are due now."),
     warning=_("Attempts start afresh, and what has succeeded once will be done a second time."),
     passes_over=_("That happens to one that is running."),
+    surprises=lambda rows, values: surprises.of_ending_stops(rows),
 )
 def send_now(rows: QueuedQuerySet[Queued], force: bool = False) -> int:
     return rows.schedule(force=force)
@@ -151,9 +167,20 @@ def stop(rows: QueuedQuerySet[Queued], force: bool = False) -> int:
 
 
 @action(
+    _("Resume"),
+    ngettext_lazy("%d message has its time back.", "%d messages have their times back."),
+    passes_over=_("That happens to one that is not stopped."),
+    surprises=lambda rows, values: surprises.of_resuming(rows),
+    can_force=False,
+)
+def resume(rows: QueuedQuerySet[Queued]) -> int:
+    return rows.resume()
+
+
+@action(
     _("Retry"),
     ngettext_lazy("%d message is back in its queue.", "%d messages are back in their queues."),
-    suits=lambda row: row.outcome != "succeeded",
+    suits=_can_be_retried,
     passes_over=_(
         "That happens to one that succeeded, or whose key has been offered again since or is on a "
         "cancel list."
@@ -179,9 +206,7 @@ def retry(rows: ArchiveQuerySet) -> int:
     can_force=False,
 )
 def skip(rows: ArchiveQuerySet) -> int:
-    table = rows.model.objects.using(rows.db)
-    chunks = bulk.walk(rows.stopping())
-    return sum(table.filter(pk__in=[pk for (pk,) in ids]).skip() for ids in chunks)
+    return _in_chunks(rows.stopping(), ArchiveQuerySet.skip)
 
 
 @action(
@@ -208,5 +233,4 @@ def send_again(rows: ArchiveQuerySet) -> int:
     can_force=False,
 )
 def discard(rows: ArchiveQuerySet) -> int:
-    table = rows.model.objects.using(rows.db).only("pk")
-    return sum(table.filter(pk__in=[pk for (pk,) in ids]).delete()[0] for ids in bulk.walk(rows))
+    return _in_chunks(rows, lambda chunk: chunk.delete()[0])

@@ -23,6 +23,7 @@ class ArchiveAdmin(ListPages):
         filters.DatabaseFilter,
         filters.CampaignFilter,
         filters.ErrorFilter,
+        filters.ErrorClassFilter,
         filters.OutcomeFilter,
         filters.QueueFilter,
         filters.FinishedFilter,
@@ -79,3 +80,7 @@ class ArchiveAdmin(ListPages):
     @admin.display(description=_("error"), ordering="errorSummary")
     def error(self, row: ArchivedMessage) -> str | None:
         return display.error_cell(row.errorSummary)
+
+    @admin.display(description=_("error"))
+    def error_class(self, row: ArchivedMessage) -> str | None:
+        return display.error_cell(display.error_class(row.errorSummary))

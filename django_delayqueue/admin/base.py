@@ -25,7 +25,9 @@ from django.utils.module_loading import import_string
 from django.utils.text import capfirst
 from django.utils.translation import ngettext
 
+from ..core import clock
 from ..cron.timetables import is_schedulable
+from ..lifecycle.bulk import KindAndKey
 from ..models import AbstractDelayedMessage, ArchivedMessage, QueueState
 from ..status import inventory
 from . import submissions
@@ -60,6 +62,14 @@ def may_see_payloads(request: HttpRequest) -> bool:
     """
     user: Any = request.user
     return bool(user.has_perm("django_delayqueue.view_payloads"))
+
+
+def seen_at(request: HttpRequest) -> int:
+    """When the page was drawn, in ms. For an action, that is the page which it was chosen on."""
+    posted = request.POST.get("seen", "")
+    if posted.isdecimal() and len(posted) < 15:
+        return int(posted)
+    return int(vars(request).setdefault("delayqueue_seen", clock.now_ms()))
 
 
 def without_request_transaction(urls: list[URLPattern], only: str = "") -> Iterator[URLPattern]:
@@ -101,7 +111,7 @@ class Pages(ModelAdmin):
 
     class Media:
         css = {"all": ["delayqueue/admin.css", "delayqueue/reports.css", "delayqueue/themes.css"]}
-        js = ["delayqueue/times.js", "delayqueue/filters.js"]
+        js = ["delayqueue/times.js", "delayqueue/filters.js", "delayqueue/address.js"]
 
     @property
     def urls(self) -> list[URLPattern]:
@@ -188,9 +198,10 @@ class Pages(ModelAdmin):
         if not (ids and self.may_view(request, model)):
             return {}
         owner = self.admin_site.get_model_admin(model)
-        if not hasattr(owner, "row_url"):
+        if not (hasattr(owner, "row_url") and hasattr(owner, "appeared_at")):
             return {}
-        rows = owner.get_queryset(request).using(using).select_related(None).only("pk")
+        rows = owner.get_queryset(request).using(using).select_related(None)
+        rows = rows.only("pKind", "pKey", owner.appeared_at)
         return {pk: owner.row_url(row) for pk, row in rows.in_bulk(ids).items()}
 
     def render_page(
@@ -216,6 +227,10 @@ class Pages(ModelAdmin):
         """The queryset to pass to an action, given the rows that were chosen."""
         return rows
 
+    def first_ids(self, request: HttpRequest, rows: QuerySet[Model], most: int) -> list[object]:
+        """The ids of up to so many of the rows that were chosen."""
+        return list(rows.values_list("pk", flat=True)[:most])
+
     def for_list(self, rows: QuerySet[Model]) -> QuerySet[Model]:
         """The rows without the columns that are too large to load for a list."""
         return rows
@@ -239,8 +254,8 @@ class Pages(ModelAdmin):
         )
         return note % count
 
-    def log_keys(self, entry: LogEntry, rows: QuerySet[Model]) -> None:
-        """Record the rows that one entry of the log is about, for their own histories."""
+    def log_keys(self, entry: LogEntry, using: str, changed: Sequence[KindAndKey]) -> None:
+        """Record messages that one entry of the log is about, for their own histories."""
 
     def write_log(
         self,

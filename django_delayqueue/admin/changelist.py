@@ -33,21 +33,24 @@ from ..core.kinds import queue_name_of
 from ..core.registry import Declaration
 from ..db.store import database_of
 from ..exceptions import InvalidArgument
-from ..groups import status
 from ..models import AbstractDelayedMessage
 from ..status.counting import Count
 from . import display, index_ranges, payloads, search
-from .base import COUNT_LIMIT, TEMPLATES, Context, Message, require
+from .base import COUNT_LIMIT, TEMPLATES, Context, Message, may_see_payloads, require, seen_at
 from .detail import DetailPages
+from .privacy import PrivateColumns
+from .selection import is_on_all
 
 MAX_PAGE = 1000
 BULKY = ("payload", "headers", "lastError", "trail")
 CALL_BYTES = 500
+ENCRYPTED_CALL_BYTES = 8192
+"""An encrypted payload can only be read whole, so a longer one is listed without its call."""
 
 _is_id = re.compile("[0-9]{1,18}").fullmatch
 
 
-class ListPages(DetailPages):
+class ListPages(DetailPages, PrivateColumns):
     """The base of the admins of live and of finished messages. It adds the list."""
 
     change_list_template = f"{TEMPLATES}/list.html"
@@ -55,6 +58,7 @@ class ListPages(DetailPages):
     search_help_text = search.HELP
     show_facets = admin.ShowFacets.NEVER
     list_display_links = ["key"]
+    public_stand_ins = {"error": "error_class"}
 
     index_ordering: tuple[str, str]
     """The order of the rows within each of `get_index_ranges`."""
@@ -90,7 +94,9 @@ class ListPages(DetailPages):
     def for_list(self, rows: QuerySet[Model]) -> QuerySet[Model]:
         tasks = Q(pKind__in=list(filter(kinds.is_task, registry.kinds)))
         tasks |= Q(pKind__endswith=kinds.SEPARATOR + kinds.CELERY)
-        start = Substr("payload", 1, CALL_BYTES, output_field=BinaryField())
+        encrypted = [kind for kind, queue in registry.kinds.items() if queue.spec.encrypted]
+        length = Case(When(pKind__in=encrypted, then=ENCRYPTED_CALL_BYTES), default=CALL_BYTES)
+        start = Substr("payload", 1, length, output_field=BinaryField())
         rows = rows.annotate(delayqueue_call=Case(When(tasks, then=start)))
         return rows.defer(*BULKY)
 
@@ -106,12 +112,17 @@ class ListPages(DetailPages):
 
     def to_act_on(self, request: HttpRequest, rows: QuerySet[Model]) -> QuerySet[Model]:
         """Leave out what has been offered or replaced since the page was drawn."""
-        seen = request.POST.get("seen", "")
-        if not (seen.isdecimal() and len(seen) < 16):
-            return rows
         # Bounded, or no action could reach the rows of a producer whose clock is far ahead.
-        since = (int(seen) + 1, clock.now_ms() + 3_600_000)
+        since = (seen_at(request) + 1, clock.now_ms() + 3_600_000)
         return rows.exclude(**{f"{self.appeared_at}__range": since})
+
+    def first_ids(self, request: HttpRequest, rows: QuerySet[Model], most: int) -> list[object]:
+        has_own_index = request.GET.get(SEARCH_VAR) or "campaign" in request.GET
+        if has_own_index or not is_on_all(request):
+            return super().first_ids(request, rows, most)
+        ranges = self.get_index_ranges(rows, request.GET.dict())
+        rows = index_ranges.in_order(rows).order_by(*self.index_ordering)
+        return list(index_ranges.first_ids(rows, ranges, 0, most))
 
     def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
         """Leave out `delete_selected`, which loads every row and would delete running ones too."""
@@ -146,7 +157,7 @@ class ListPages(DetailPages):
         context = {
             "title": capfirst(self.opts.verbose_name_plural),
             "module_name": gettext("that match"),  # as in "Select all 120 that match"
-            "seen": str(clock.now_ms()),
+            "seen": str(seen_at(request)),
             "links": [link for link in self.list_links(request) if link[1]],
         }
         try:
@@ -162,6 +173,8 @@ class ListPages(DetailPages):
     def key(self, row: Message) -> str:
         """The key, with a task's call below it, since a task's key is opaque."""
         call = payloads.as_call(row.pKind, getattr(row, "delayqueue_call", None) or b"")
+        if call and not getattr(row, "delayqueue_is_open", False):
+            call = f"{call.partition('(')[0]}(…)"
         html = '{}<br><span class="dq-hint">{}</span>'
         return format_html(html, row.pKey, call) if call else str(row.pKey)
 
@@ -180,20 +193,27 @@ class BoundedChangeList(ChangeList):
     horizon: datetime | None = None
     """If set, the rows that are due from then on were not looked at."""
     explicit_query = ""
+    is_refused = False
+    unsearched: list[str] = []
+    """The encrypted queues in the list, if the search reads payloads or errors."""
     terms: list[search.Term] = []
 
     def get_queryset(self, request: HttpRequest, *args: Any, **kwargs: Any) -> QuerySet[Model]:
+        self.keys_only = not may_see_payloads(request)
+        if self.keys_only:
+            self.search_help_text = str(search.KEYS_HELP)
         try:
             rows: QuerySet[Model] = super().get_queryset(request, *args, **kwargs)
             # An action posts its page's explicit query, so that it selects the same rows.
             posted = request.POST.get(SEARCH_VAR)
             self.explicit_query = search.make_explicit(rows, posted or self.query)
             self.terms = search.parse(self.explicit_query)
-            return search.apply(rows, self.terms)
+            self.unsearched = search.unsearchable_queues(rows, self.terms, request.GET.get("queue"))
+            return search.apply(rows, self.terms, keys_only=self.keys_only)
         except (ValidationError, InvalidArgument) as error:
             problem = error.messages[0] if isinstance(error, ValidationError) else str(error)
             self.model_admin.message_user(request, problem, messages.ERROR)
-            self.clear_all_filters_qs = "?"
+            self.clear_all_filters_qs, self.is_refused = "?", True
             return self.root_queryset.none()
 
     def get_results(self, request: HttpRequest) -> None:
@@ -201,8 +221,7 @@ class BoundedChangeList(ChangeList):
         self.page_num = min(max(self.page_num, 1), MAX_PAGE)
         stop = self.page_num * size
         limit = stop - size + max(COUNT_LIMIT, size)
-        listed = status.in_index_order(self.queryset) if self._follows_a_group else self.queryset
-        ids = index_ranges.first_ids(listed, self._index_ranges(), stop, limit + 1)
+        ids = self._first_ids(stop, limit + 1)
 
         self.counted = Count(min(len(ids), limit), capped=len(ids) > limit or bool(self.horizon))
         self.result_count = _ShownCount(self.counted)
@@ -213,11 +232,21 @@ class BoundedChangeList(ChangeList):
         rows = self.model_admin.for_list(self.apply_select_related(self.root_queryset))
         found = rows.in_bulk(page.object_list)
         self.result_list = [found[pk] for pk in page.object_list if pk in found]
+        for row in self.result_list:  # a column is not told who is looking
+            row.delayqueue_is_open = not self.keys_only
         self.multi_page = self.paginator.num_pages > 1
         self.show_admin_actions = bool(ids)
         self.can_show_all = self.show_full_result_count = False
         # Django offers to show all whenever the two counts differ.
         self.full_result_count = None if self.params else self.result_count
+
+    def _first_ids(self, in_order: int, most: int) -> list[int]:
+        if self._follows_a_group:
+            return index_ranges.first_in_groups(self.queryset, most)
+        rows, ranges = self.queryset, self._index_ranges()
+        if ranges is not index_ranges.EVERYTHING and not self.terms:
+            rows = index_ranges.in_order(rows)
+        return index_ranges.first_ids(rows, ranges, in_order, most)
 
     @property
     def _has_default_order(self) -> bool:
@@ -246,7 +275,7 @@ class BoundedChangeList(ChangeList):
         return found
 
     def url_for_result(self, result: Model) -> str:
-        return str(self.model_admin.page_url("change", self.model_admin.object_id(result)))
+        return self.model_admin.row_url(result)
 
     @property
     def total(self) -> str:
@@ -260,10 +289,22 @@ class BoundedChangeList(ChangeList):
             note = gettext("Only messages due before %s were looked at.")
             link = self.get_query_string({ALL_VAR: "1"})
             hints.append((note % display.exact(self.horizon), gettext("Look at all"), link))
+        if self.unsearched:
+            note = gettext("The payloads and errors of encrypted queues were not searched: %s.")
+            hints.append((note % ", ".join(self.unsearched), "", ""))
+        inside = gettext("Search inside keys and errors")
+        if self.keys_only:
+            inside = gettext("Search inside keys")
         if self.explicit_query not in ("", self.query.strip()):
             note = gettext("These keys begin with “%s”.") % self.query.strip()
             link = self.get_query_string({SEARCH_VAR: search.term("text", self.query.strip())})
-            hints.append((note, gettext("Search inside keys and errors"), link))
+            hints.append((note, inside, link))
+        elif not (self.result_list or self.is_refused) and not all(
+            each.reads_errors for each in self.terms
+        ):
+            note = gettext("Keys, groups and payload fields have to match exactly, in case too.")
+            words = " ".join(search.term("text", each.value) for each in self.terms)
+            hints.append((note, inside, self.get_query_string({SEARCH_VAR: words})))
         return hints
 
 

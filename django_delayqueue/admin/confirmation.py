@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from django import forms
 from django.contrib import messages
-from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.models import CHANGE, DELETION
 from django.db import IntegrityError
 from django.db.models import Model, QuerySet
@@ -15,18 +15,19 @@ from django.utils.translation import gettext, ngettext
 
 from ..core.utils import grouped
 from ..exceptions import DelayQueueError
+from ..lifecycle import bulk
 from ..models.querysets import in_state
-from ..status.counting import count_up_to
-from . import display
-from .base import COUNT_LIMIT, Pages
+from ..status.counting import Count
+from . import display, filters, surprises
+from .base import Pages
 from .display import Text
-from .surprises import Surprise, are_accepted
+from .selection import Selection
+from .surprises import Surprise
 
 Values = dict[str, Any]
 """A form's values, by the names of its fields."""
 
 NAMED = 10
-_CARRIED = (ACTION_CHECKBOX_NAME, "select_across", "q", "seen")
 
 
 @dataclass(frozen=True)
@@ -96,19 +97,23 @@ class _Run:
         self, action: Action, model_admin: Pages, request: HttpRequest, rows: QuerySet[Model]
     ) -> None:
         self.action, self.admin, self.request = action, model_admin, request
-        self.rows = rows.order_by()
-        self.on_all = forms.BooleanField().to_python(request.POST.get("select_across"))
+        self.selection = Selection(model_admin, request, rows, action.name)
+        self.rows = self.selection.rows
+        # Of a selection with no end, a first question reads only enough to say that it is large.
+        self.may_read_all = self.selection.ids is not None or "confirmed" in request.POST
 
     def respond(self) -> HttpResponse | None:
-        if not self.rows.exists():
-            self._report_missing(0, self._count_unmatched())
+        if not (count := self.selection.count):
+            self._warn(self.selection.left_out())
             return None
-        form = self._form()
+        shown = self.action.initial(self.rows) if self.selection.ids is not None else {}
+        form = self._form(shown)
         values = form.cleaned_data if form.is_valid() else {}
-        surprises = list(self.action.surprises(self.rows, values))
-        must_ask = form.fields or self.action.warning or self.on_all
-        if (must_ask and not form.is_valid()) or not are_accepted(self.request, surprises):
-            return self._ask(form, surprises)
+        found = list(self.action.surprises(self.rows, values)) if self.may_read_all else []
+        found += surprises.of_changes(self.request, shown)
+        must_ask = form.fields or self.action.warning or self.selection.is_all
+        if (must_ask and not form.is_valid()) or not surprises.are_accepted(self.request, found):
+            return self._ask(form, count, found, surprises.opened_with(self.request, shown))
         try:
             self._carry_out(form, values)
         except (DelayQueueError, IntegrityError) as error:
@@ -116,22 +121,26 @@ class _Run:
             self._tell(messages.ERROR, problem % display.write_problem(error))
         return None
 
-    def _form(self) -> forms.Form:
+    def _form(self, initial: Values) -> forms.Form:
         if "confirmed" in self.request.POST:
             form = self.action.form(self.request.POST)
         else:
-            form = self.action.form(initial=self.action.initial(self.rows))
+            form = self.action.form(initial=initial)
         if self.action.can_force and (
-            self.on_all or self.rows.filter(in_state("running")).exists()
+            self.selection.is_all or self.rows.filter(in_state("running")).exists()
         ):
             form.fields["force"] = force_field()
         return form
 
-    def _ask(self, form: forms.Form, surprises: list[Surprise]) -> HttpResponse:
-        count = count_up_to(self.rows, "pk", COUNT_LIMIT)
+    def _ask(
+        self, form: forms.Form, count: Count, found: list[Surprise], carried: Values
+    ) -> HttpResponse:
         lead = ngettext("This applies to %s message:", "This applies to %s messages:", count.value)
-        carried = [(name, value) for name in _CARRIED for value in self.request.POST.getlist(name)]
-        own = {"action": self.action.name, "index": 0, "confirmed": 1, "announced": count.value}
+        if self.selection.is_publishing:
+            lead = gettext("This applies to %s messages, with all that an import is still adding:")
+        elif count.capped:
+            lead = gettext("This applies to %s messages, all that matched when the list was shown:")
+        own = {"action": self.action.name, "index": 0, "confirmed": 1, **carried}
         return self.admin.render_form(
             self.request,
             form,
@@ -140,91 +149,63 @@ class _Run:
             submit=self.action.short_description,
             is_dangerous=self.action.permission == "delete",
             warning=self.action.warning,
-            surprises=surprises,
+            surprises=found,
             lead=lead % display.number(count),
-            named=[str(row) for row in self.admin.for_list(self.rows)[:NAMED]],
-            has_more=count.value > NAMED,
-            hidden=[*carried, *own.items()],
+            named=self.selection.names(NAMED),
+            has_more=count.value > NAMED or count.capped,
+            hidden=[*self.selection.hidden_fields(), *own.items()],
             back=self.request.get_full_path(),
         )
 
     def _carry_out(self, form: forms.Form, values: Values) -> None:
-        from ..campaigns import steering  # late, so that a process starts without it
-
         given = [_as_typed(form[name]) for name in values if form[name].data]
         text = ". ".join([str(self.action.short_description), *given]) + "."
-        rows = self.admin.to_act_on(self.request, self.rows)
-        caveat, unmatched = self.action.caveat(rows), self._count_unmatched()
-        if self.on_all and (name := self.action.name) in steering.ACTIONS:
-            steering.steer(self.rows, name)  # the action cannot tell, once the rows are narrowed
-        changed, passed_over = (self._on_all if self.on_all else self._on_each)(rows, values, text)
+        self.selection.steer()
+        caveat, left_out = self.action.caveat(self.rows), list(self.selection.left_out())
+        chosen = self.rows.count()
+        changed = (self._on_all if self.selection.is_all else self._on_each)(values, text)
         if changed:
             self._tell(messages.SUCCESS, self.action.done % changed)
         if changed and caveat:
-            self._tell(messages.WARNING, caveat)
-        if passed_over:
+            self._warn([caveat])
+        if (passed_over := chosen - changed) > 0:
             note = ngettext(
                 "%d message was left alone.", "%d messages were left alone.", passed_over
             )
-            self._tell(messages.WARNING, f"{note % passed_over} {self.action.passes_over}")
-        self._report_missing(changed + passed_over, unmatched)
-
-    def _count_unmatched(self) -> int:
-        """The selected rows that are still there, but that the list's filters now leave out."""
-        ids = set(self.request.POST.getlist(ACTION_CHECKBOX_NAME))
-        if self.on_all or (matching := self.rows.count()) >= len(ids):
-            return 0
-        table = self.admin.get_queryset(self.request).using(self.rows.db)
-        return table.filter(pk__in=ids).count() - matching
-
-    def _report_missing(self, found: int, unmatched: int) -> None:
-        """Warn of the rows that were chosen, but had moved on by the time of the action."""
-        if self.on_all:
-            announced = self.request.POST.get("announced", "")
-            chosen = int(announced) if announced.isdecimal() and len(announced) < 10 else 1
-        else:
-            chosen = len(set(self.request.POST.getlist(ACTION_CHECKBOX_NAME))) or 1
-        if (gone := chosen - found - unmatched) > 0:
-            self._tell(messages.WARNING, self.admin.too_late(gone))
-        if unmatched > 0:
-            note = ngettext(
-                "%d message was left alone, because it no longer matches the list's filters. It "
-                "may have fallen due or started.",
-                "%d messages were left alone, because they no longer match the list's filters. "
-                "They may have fallen due or started.",
-                unmatched,
-            )
-            self._tell(messages.WARNING, note % unmatched)
+            self._warn([f"{note % passed_over} {self.action.passes_over}"])
+        self._warn(left_out)
 
     def _tell(self, level: int, text: str) -> None:
         self.admin.message_user(self.request, text, level)
 
-    def _on_all(self, rows: QuerySet[Model], values: Values, text: str) -> tuple[int, int]:
+    def _warn(self, notes: Iterable[str]) -> None:
+        for note in notes:
+            self._tell(messages.WARNING, note)
+
+    def _on_all(self, values: Values, text: str) -> int:
         """Act on all matches. Its one log entry is written first, in case it fails part way."""
-        query = "&".join(f"{name}={value}" for name, value in self.request.GET.items())
+        query = filters.for_the_log(self.request)
         subject = gettext("All that match ?%s") % query if query else gettext("All")
         entry = self.admin.write_log(self.request, subject, text, flag=self._flag)
-        spares_running = self.action.can_force and not values.get("force")
-        self.admin.log_keys(entry, rows.exclude(in_state("running")) if spares_running else rows)
-        matching = self.rows.count()
-        changed = self.action.apply(rows, **values)
+        with bulk.witnessed_by(partial(self.admin.log_keys, entry)):
+            changed = self.action.apply(self.rows, **values)
         entry.change_message = f"{text} {self.action.done % changed}"
         entry.save(update_fields=["change_message"])
-        return changed, max(matching - changed, 0)
+        return changed
 
-    def _on_each(self, rows: QuerySet[Model], values: Values, text: str) -> tuple[int, int]:
+    def _on_each(self, values: Values, text: str) -> int:
         """Act on one key at a time, so that the log names only those that did change."""
-        selected = list(self.admin.for_list(self.rows))
         changed = 0
-        for same in grouped(selected, self.admin.identity).values():
-            if count := self.action.apply(rows.filter(pk__in=[row.pk for row in same]), **values):
+        for same in grouped(self.admin.for_list(self.rows), self.admin.identity).values():
+            rows = self.rows.filter(pk__in=[row.pk for row in same])
+            if count := self.action.apply(rows, **values):
                 newest = max(same, key=lambda row: row.pk)
                 object_id = self.admin.object_id(newest)
                 self.admin.write_log(
                     self.request, newest, text, object_id=object_id, flag=self._flag
                 )
                 changed += count
-        return changed, len(selected) - changed
+        return changed
 
     @property
     def _flag(self) -> int:

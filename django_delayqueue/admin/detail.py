@@ -1,34 +1,36 @@
 """The views of one message, live or finished: its page, buttons, history and payload."""
 
-import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from django.apps import apps
 from django.contrib import messages
 from django.contrib.admin.models import LogEntry
-from django.contrib.admin.options import get_content_type_for_model
 from django.contrib.admin.templatetags.admin_urls import add_preserved_filters
 from django.contrib.admin.utils import quote, unquote
 from django.contrib.admin.views.main import PAGE_VAR
 from django.core.paginator import Paginator
-from django.db.models import Model, Q, QuerySet
+from django.db.models import Model, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern
 from django.utils.html import format_html
+from django.utils.http import urlencode
 from django.utils.translation import gettext
 
-from ..core import clock
-from ..lifecycle import bulk
-from ..models import AbstractDelayedMessage, ArchivedMessage, LoggedKeys
-from . import search
+from ..core import clock, encryption
+from ..lifecycle.bulk import KindAndKey
+from ..models import AbstractDelayedMessage, ArchivedMessage
+from . import following, history, search
 from .base import (
+    TEMPLATES,
     Context,
     Message,
     Pages,
     alias_of,
     db_parameter,
+    may_see_payloads,
     require,
+    seen_at,
     without_request_transaction,
 )
 from .confirmation import Action
@@ -39,6 +41,8 @@ _DATABASE_MARK = "-in-"
 
 class DetailPages(Pages):
     """The views of one row, which replace Django's change form."""
+
+    object_history_template = f"{TEMPLATES}/history.html"
 
     def databases(self) -> list[str]:
         """The aliases of the databases in which this table is used, its default one first."""
@@ -53,8 +57,10 @@ class DetailPages(Pages):
         alias = row._state.db
         return str(row.pk) if alias == self.databases()[0] else f"{row.pk}{_DATABASE_MARK}{alias}"
 
-    def row_url(self, row: Model, page: str = "change") -> str:
-        return str(self.page_url(page, quote(self.object_id(row))))
+    def row_url(self, row: Any, page: str = "change") -> str:
+        """The address of one of the row's pages. It leads on to the message if the row has gone."""
+        trace = following.as_query(following.Trace.of(row))
+        return str(self.page_url(page, quote(self.object_id(row)), model=None, **trace))
 
     def identity(self, row: Any) -> object:
         return row.pKind, row.pKey
@@ -107,13 +113,25 @@ class DetailPages(Pages):
     def to_list(self, request: HttpRequest) -> HttpResponse:
         return HttpResponseRedirect(self.keeping_filters(request, self.page_url("changelist")))
 
-    def gone(self, request: HttpRequest) -> HttpResponse:
-        """Say that the message is no longer there, and go back to the list."""
-        note = gettext("That message is no longer here. It may have finished, or been removed.")
+    def gone(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        """Go on to what has become of a row that is no longer there, or else back to the list."""
+        object_id, aliases = unquote(object_id), self.databases()
+        using = object_id.partition(_DATABASE_MARK)[2] or aliases[0]
+        trace = following.trace_in(self, request, object_id) if using in aliases else None
+        url = trace and following.latest_url(self, request, using, trace)
+        level, name = messages.WARNING, f"“{trace}”" if trace else gettext("That message")
         if request.method == "POST":
             note = self.too_late(1)
-        self.message_user(request, note, messages.WARNING)
-        return self.to_list(request)
+        elif url:
+            level = messages.INFO
+            note = gettext("That message has moved on. This is the latest that has its key.")
+        else:
+            note = gettext("%s is no longer here. It may have finished, or been removed.") % name
+        self.message_user(request, note, level)
+        return self._to(request, url)
+
+    def _to(self, request: HttpRequest, url: str | None) -> HttpResponse:
+        return HttpResponseRedirect(url) if url else self.to_list(request)
 
     def change_view(
         self,
@@ -124,15 +142,16 @@ class DetailPages(Pages):
     ) -> HttpResponse:
         from . import facts, workflows  # late, so that a process starts without them
 
-        seen = str(clock.now_ms())
+        seen = str(seen_at(request))
         if (row := self.viewable(request, object_id)) is None:
-            return self.gone(request)
+            return self.gone(request, object_id)
         if request.method == "POST":
             return self._act(request, row)
         context: Context = facts.describe(self, request, row) | {
             "title": row.pKey,
             "original": row,
             "seen": seen,
+            "address": urlencode(following.as_query(following.Trace.of(row))),
             "buttons": [action for action in self.row_actions(request, row) if action.suits(row)],
             "edit_url": self.edit_url(request, row),
             "download_url": self.row_url(row, "payload"),
@@ -158,6 +177,7 @@ class DetailPages(Pages):
     def _act(self, request: HttpRequest, row: Message) -> HttpResponse:
         allowed = {action.name: action for action in self.row_actions(request, row)}
         name, rows = request.POST.get("action", ""), self._matching(request, self.object_id(row))
+        started = clock.now_ms()
         if name in allowed:
             question = allowed[name](self, request, rows)
         else:
@@ -166,26 +186,32 @@ class DetailPages(Pages):
             question = workflows.act(self, request, name, row, rows)
         if question is not None:
             return question
-        if rows.exists():
-            return HttpResponseRedirect(request.get_full_path())
-        return self.to_list(request)
+        is_there, url = rows.exists(), None
+        # A success stays in the archive when it is sent again.
+        if isinstance(row, ArchivedMessage) or not is_there:
+            trace = following.Trace.of(row)._replace(since=started)
+            url = following.latest_url(self, request, alias_of(row), trace)
+        return self._to(request, url or (request.get_full_path() if is_there else None))
 
-    def log_keys(self, entry: LogEntry, rows: QuerySet[Model]) -> None:
-        for chunk in bulk.walk(rows, "pKind", "pKey"):
-            digests = " ".join(_digest(rows.db, kind, key) for _, kind, key in chunk)
-            LoggedKeys.objects.create(entry=entry.pk, digests=digests, createdAt=clock.now_ms())
+    def log_keys(self, entry: LogEntry, using: str, changed: Sequence[KindAndKey]) -> None:
+        history.log_keys(entry, using, changed)
 
     def history_view(
         self, request: HttpRequest, object_id: str, extra_context: Context | None = None
     ) -> HttpResponse:
         if (row := self.viewable(request, object_id)) is None:
-            return self.gone(request)
+            return self.gone(request, object_id)
         tables = (AbstractDelayedMessage, ArchivedMessage)
         models = [model for model in apps.get_models() if issubclass(model, tables)]
-        entries = _log_entries(row, filter(self.admin_site.is_registered, models))
-        paginator = Paginator(entries, HISTORY_PAGE_SIZE)
+        models, whole = list(filter(self.admin_site.is_registered, models)), "all" in request.GET
+        # An earlier version wrote a list's search into the log as it was typed.
+        found = history.of(row, models, whole=whole, with_filters=may_see_payloads(request))
+        # Django's links to other pages would lose `all`.
+        paginator = Paginator(found.entries, HISTORY_PAGE_SIZE + whole * len(found.entries))
         page = paginator.get_page(request.GET.get(PAGE_VAR))
         context = {
+            "media": self.media,
+            "is_partial": found.is_partial,
             "action_list": page,
             "page_range": paginator.get_elided_page_range(page.number),
             "pagination_required": page.has_other_pages(),
@@ -200,38 +226,14 @@ class DetailPages(Pages):
         return HttpResponseRedirect(str(self.page_url("change", object_id)))
 
     def payload_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        require(may_see_payloads(request))
         if (row := self.viewable(request, object_id)) is None:
-            return self.gone(request)
+            return self.gone(request, object_id)
         name = f"payload-{row.pk}.{'json' if row.payloadIsJson else 'bin'}"
         headers = {
             "Content-Disposition": f'attachment; filename="{name}"',
             "X-Content-Type-Options": "nosniff",
         }
-        return HttpResponse(row.payload, "application/octet-stream", headers=headers)
-
-
-def _log_entries(row: Message, models: Iterable[type[Model]]) -> list[LogEntry]:
-    """The entries of the admin's log about a message, made on the pages of these models.
-
-    They are found by queue and key, because a cancel or a retry gives the message a new row. An
-    action on all matches has one entry, however many there were, and `LoggedKeys` lists those that
-    it covered.
-    """
-    covering = LoggedKeys.objects.filter(
-        digests__contains=_digest(alias_of(row), row.pKind, row.pKey)
-    )
-    on_all, name = set(covering.values_list("entry", flat=True)), str(row)[:200]
-    own = Q(object_repr=name, content_type__in=list(map(get_content_type_for_model, models)))
-    found = LogEntry.objects.filter(own | Q(pk__in=on_all)).select_related("user", "content_type")
-    entries = []
-    for entry in found.order_by("action_time", "pk"):
-        if entry.pk in on_all:
-            scope = gettext("This was done to: %s") % entry.object_repr
-            entry.change_message = f"{entry.change_message} {scope}"
-        if entry.pk in on_all or entry.object_repr == name:  # MySQL compares without case
-            entries.append(entry)
-    return entries
-
-
-def _digest(using: str, kind: str, key: str) -> str:
-    return hashlib.blake2b(f"{using}\0{kind}\0{key}".encode(), digest_size=7).hexdigest()
+        return HttpResponse(
+            encryption.readable(row.payload), "application/octet-stream", headers=headers
+        )

@@ -58,9 +58,14 @@ _TYPES = {
 _WRONG_TYPE = re.compile(r"must be ({0}), not ({0})\b".format("|".join(_TYPES)))
 _MISSING = re.compile(r"is not a valid \w+: [\w.<>]+\(\) missing \d+ required [\w -]+: ")
 _EXCEPTION_NAME = re.compile(r"\b\w*(?:Error|Exception): ")
-_CLASS = r"(?:[\w<>]+\.)*(_*[A-Z]\w*)(?=: |$)"
-_CLASS_AT_START = re.compile(_CLASS, re.MULTILINE)
-_CLASS_AFTER_FRAMES = re.compile(rf'^  File ".*\n(?: .*\n)*+{_CLASS}', re.MULTILINE)
+
+# These patterns are for databases too, so they keep to what all of them understand.
+CLASS_NAME = "_*[A-Z][A-Za-z0-9_]*"
+SOME_ERROR = "Error"
+"""Stands for an error whose text does not begin with a class."""
+_CLASS_AFTER_FRAMES = re.compile(
+    r'^  File ".*\n(?: .*\n)*+(?:[\w<>]+\.)*(\w+)(?=: |$)', re.MULTILINE
+)
 
 
 def span(seconds: float) -> str:
@@ -167,8 +172,13 @@ def error_class(error: str | None) -> str | None:
         return None
     if names := _CLASS_AFTER_FRAMES.findall(error):
         return str(names[-1])
-    found = _CLASS_AT_START.match(error)
-    return found[1] if found else gettext("Error")
+    found = re.match(summary_pattern(CLASS_NAME), error.partition("\n")[0])
+    return found[2] if found else SOME_ERROR
+
+
+def summary_pattern(class_name: str) -> str:
+    """Matches the line that names an exception of this class."""
+    return f"^([A-Za-z0-9_<>]+[.])*({class_name})(: |$)"
 
 
 # Errors in people's words. The API's own are for programmers, and name Python's types.

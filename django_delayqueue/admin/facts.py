@@ -30,13 +30,15 @@ from ..models.fields import EpochField
 from ..queues import Queue
 from ..status import inventory
 from . import display, payloads
-from .base import Context, Message, Pages, alias_of, db_parameter
+from .base import Context, Message, Pages, alias_of, db_parameter, may_see_payloads
 from .display import Text
 
 if TYPE_CHECKING:
     from .detail import DetailPages
 
 NAMED = 10
+PUBLIC_IN_TRAIL = ("event", "at", "due", "started", "attempt", "owner", "error")
+"""What a user who may not see payloads is shown of the trail's entries."""
 
 Fact = tuple[Text, object]
 """A label and a value."""
@@ -48,6 +50,8 @@ def describe(pages: "DetailPages", request: HttpRequest, row: Message) -> Contex
         context = _of_finished(pages, request, row)
     else:
         context = _of_live(pages, request, row)
+    if not may_see_payloads(request):
+        return context | {"trail": list(_trail(row, PUBLIC_IN_TRAIL))}
     return context | {
         "payload": payloads.of_message(Queue.of_kind(row.pKind), row.payload),
         "call": payloads.as_call(row.pKind, row.payload),
@@ -62,14 +66,14 @@ def _of_live(pages: "DetailPages", request: HttpRequest, row: AbstractDelayedMes
     finished = partial(pages.list_url, request, ArchivedMessage)
     in_group = None if row.group is None else finished(**pages.same_group(row))
     return {
-        "notes": [*_waits(pages, request, row), *_obstacles(row)],
+        "notes": [*_waits(pages, request, row), *_obstacles(request, row)],
         "facts": [
             (gettext("State"), display.state_badge(row)),
             *_memberships(pages, row),
             *([(due, display.when_exactly(row.scheduledAt))] if has_time else []),
-            *_shared(row),
+            *_shared(request, row),
             (gettext("Format"), payloads.format_name(row.pKind)),
-            *_of_fields(row, *(field.name for field in shape_of(pages.model).own_fields)),
+            *_of_fields(row, *_own_columns(pages, request)),
         ],
         "links": [
             (gettext("Finished with this key"), finished(**pages.same_key(row))),
@@ -87,8 +91,9 @@ def _of_finished(pages: "DetailPages", request: HttpRequest, row: ArchivedMessag
         "facts": [
             (gettext("Outcome"), display.outcome_badge(row)),
             *_memberships(pages, row),
-            *_of_fields(row, "errorSummary", "finishedAt", "startedAt"),
-            *_shared(row),
+            *_of_fields(row, *(["errorSummary"] if may_see_payloads(request) else [])),
+            *_of_fields(row, "finishedAt", "startedAt"),
+            *_shared(request, row),
             *_of_fields(row, "exportedAt"),
             (gettext("Format"), payloads.format_name(row.pKind)),
         ],
@@ -101,6 +106,13 @@ def _of_finished(pages: "DetailPages", request: HttpRequest, row: ArchivedMessag
             (gettext("Live in this group"), in_group),
         ],
     }
+
+
+def _own_columns(pages: "DetailPages", request: HttpRequest) -> list[str]:
+    """The table's own columns. They come with the payload, so only listed ones are public."""
+    names = [field.name for field in shape_of(pages.model).own_fields]
+    listed = pages.get_list_display(request)
+    return names if may_see_payloads(request) else [name for name in names if name in listed]
 
 
 def _memberships(pages: "DetailPages", row: Message) -> Iterator[Fact]:
@@ -123,10 +135,18 @@ def _of_fields(row: Model, *names: str) -> Iterator[Fact]:
             yield str(capfirst(field.verbose_name)), shown
 
 
-def _shared(row: Message) -> Iterator[Fact]:
+def _shared(request: HttpRequest, row: Message) -> Iterator[Fact]:
     """The facts that live and finished messages both have."""
     counts = [name for name in ("failureCount", "lapseCount") if getattr(row, name)]
     yield from _of_fields(row, "priority", "attemptCount", *counts, "lastAttemptAt", "lockOwner")
+    if may_see_payloads(request):
+        yield from _progress(row)
+    elif row.lastError:
+        yield gettext("Last error"), display.error_class(row.lastError)
+    yield from _of_fields(row, "scheduledAtInitially", "createdAt", "expiresAt", "replyTo")
+
+
+def _progress(row: Message) -> Iterator[Fact]:
     progress = row.progress if isinstance(row.progress, dict) else {}
     done, total = progress.get("done"), progress.get("total")
     if total:
@@ -134,7 +154,6 @@ def _shared(row: Message) -> Iterator[Fact]:
         yield gettext("Progress"), format_html(bar, done, total)
     elif done is not None:
         yield gettext("Progress"), done
-    yield from _of_fields(row, "scheduledAtInitially", "createdAt", "expiresAt", "replyTo")
 
 
 def _longer_texts(row: Message) -> Iterator[tuple[str, payloads.Shown]]:
@@ -150,10 +169,11 @@ def _longer_texts(row: Message) -> Iterator[tuple[str, payloads.Shown]]:
         yield gettext("Its own table"), payloads.of_value(row.source)
 
 
-def _trail(row: Message) -> Iterator[Context]:
+def _trail(row: Message, only: Sequence[str] | None = None) -> Iterator[Context]:
     """The trail's entries, newest first. Another program may have written anything there."""
     entries = row.trail if isinstance(row.trail, list) else []
-    for entry in reversed([dict(entry) for entry in entries if isinstance(entry, dict)]):
+    for whole in reversed([entry for entry in entries if isinstance(entry, dict)]):
+        entry = {name: value for name, value in whole.items() if only is None or name in only}
         at, due = entry.pop("at", None), entry.pop("due", None)
         if _is_time(due):
             entry[gettext("was due")] = display.exact(clock.to_datetime(due))
@@ -184,17 +204,16 @@ def _on_hold(row: AbstractDelayedMessage) -> str:
     return f"{held} {later}"
 
 
-def _obstacles(row: AbstractDelayedMessage) -> Iterator[str]:
+def _obstacles(request: HttpRequest, row: AbstractDelayedMessage) -> Iterator[str]:
     """Why a live message has not been handled, or will not be."""
     state, using = state_of(row), alias_of(row)
     if state == "held":
         yield _on_hold(row)
     entry = last_declined(row.trail)
     if entry and row.scheduledAt and entry.get("due") == clock.to_ms(row.scheduledAt):
-        yield gettext(
-            "It waits for a worker that has the code for it, and fails after a day. The last "
-            "worker said: %s"
-        ) % entry.get("reason")
+        note = gettext("It waits for a worker that has the code for it, and fails after a day.")
+        said = gettext("The last worker said: %s") % entry.get("reason")
+        yield f"{note} {said}" if may_see_payloads(request) else note
     if state == "due" and row.lockUuid:
         yield gettext("Its last holder went silent, so it is due to be delivered again.")
     earliest = row.scheduledAt if state in ("scheduled", "retrying") else clock.now()

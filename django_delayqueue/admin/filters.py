@@ -1,12 +1,13 @@
 """The filters beside the lists. A value that makes no sense raises ValidationError."""
 
+import re
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any, cast
 
 from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
-from django.contrib.admin.views.main import ChangeList
+from django.contrib.admin.views.main import ORDER_VAR, PAGE_VAR, SEARCH_VAR, ChangeList
 from django.core.exceptions import ValidationError
 from django.db.models import Model, Q, QuerySet
 from django.http import HttpRequest
@@ -16,12 +17,13 @@ from django.utils.translation import gettext_lazy as _
 
 from ..core import clock
 from ..db.columns import QueuedShape
+from ..db.store import states_at
 from ..models import ArchivedMessage, Queued
-from ..models.querysets import KindQuerySet, in_state
-from ..models.queued import queued_rows
+from ..models.querysets import KindQuerySet
+from ..models.queued import IS_STOPPED
 from ..status.counting import AHEAD, FAILED_FOR_GOOD, falling_due
-from . import display
-from .base import TEMPLATES, ModelAdmin
+from . import display, search
+from .base import TEMPLATES, ModelAdmin, may_see_payloads, seen_at
 from .display import Text
 from .forms import MomentField
 
@@ -38,6 +40,11 @@ class Filter(admin.SimpleListFilter):
     """A filter that refuses any value that is not one of its choices."""
 
     options: Mapping[str, Text] = {}
+
+    def __init__(self, request: HttpRequest, *args: Any) -> None:
+        self.now = seen_at(request)
+        """For an action, time stands still at the page that it was chosen on."""
+        super().__init__(request, *args)
 
     def lookups(self, request: HttpRequest, model_admin: ModelAdmin) -> Choices:
         return [(value, capfirst(label)) for value, label in self.options.items()]
@@ -101,17 +108,18 @@ class StateFilter(Filter):
     options = display.STATES
 
     def narrow(self, rows: Rows, value: str) -> Rows:
-        found: Rows = getattr(rows, value)()
+        found = rows.filter(states_at(self.now)[value])
         return found.filter(BEFORE_BLOCKED) if value in AHEAD else found
 
 
 class QueuedFilter(Filter):
-    """Filters a `Queued` model by state. Its own manager has no `due()`, `running()` and so on."""
+    """Filters a `Queued` model by state, or by how its last attempt ended."""
 
     title = _("queue state")
     parameter_name = "queue_state"
     options = {state: display.STATES[state] for state in QueuedShape.states}
-    options |= {**dict(Queued.LastOutcome.choices), "dead": _("failed for good")}
+    options |= {"stopped": _("stopped"), **dict(Queued.LastOutcome.choices)}
+    options |= {"dead": _("failed for good")}
 
     def unknown_choice(self, value: str) -> Exception:
         return IncorrectLookupParameters()  # what Django's own changelist expects
@@ -119,7 +127,11 @@ class QueuedFilter(Filter):
     def narrow(self, rows: Rows, value: str) -> Rows:
         if value == "dead":
             return rows.filter(FAILED_FOR_GOOD)
-        return rows.filter(pk__in=getattr(queued_rows(rows.model), value)())
+        if value == "stopped":
+            return rows.filter(IS_STOPPED)
+        if value == Queued.LastOutcome.UNATTEMPTED:
+            return rows.filter(lastOutcome=value).exclude(IS_STOPPED)
+        return rows.filter(states_at(self.now).get(value, Q(lastOutcome=value)))
 
 
 class OutcomeFilter(Filter):
@@ -152,12 +164,34 @@ class ErrorFilter(LinkedFilter):
     title = _("error")
     parameter_name = "error"
 
+    def queryset(self, request: HttpRequest, queryset: Rows) -> Rows:
+        if self.value() and not may_see_payloads(request):
+            raise ValidationError(search.NOT_PERMITTED)
+        return super().queryset(request, queryset)
+
     def label(self, value: str) -> str:
         return super().label(value) or gettext("(none recorded)")
 
     def narrow(self, rows: Rows, value: str) -> Rows:
         matches = Q(errorSummary=value)
         return rows.filter(matches if value else matches | Q(errorSummary__isnull=True))
+
+
+class ErrorClassFilter(LinkedFilter):
+    """Selects the rows whose error `display.error_class` shows as this."""
+
+    title = _("class of error")
+    parameter_name = "error_class"
+
+    def narrow(self, rows: Rows, value: str) -> Rows:
+        # Anything more than a name would let a user guess at the error's text.
+        if not re.fullmatch(display.CLASS_NAME, value):
+            raise self.unknown_choice(value)
+        matches = Q(errorSummary__regex=display.summary_pattern(value))
+        if value == display.SOME_ERROR:
+            has_class = Q(errorSummary__regex=display.summary_pattern(display.CLASS_NAME))
+            matches |= Q(errorSummary__gt="") & ~has_class
+        return rows.filter(matches)
 
 
 class CampaignFilter(LinkedFilter):
@@ -175,7 +209,7 @@ class HolderFilter(LinkedFilter):
     parameter_name = "lease_holder"
 
     def narrow(self, rows: Rows, value: str) -> Rows:
-        return rows.filter(in_state("running"), lockOwner=value)
+        return rows.filter(states_at(self.now)["running"], lockOwner=value)
 
 
 class FallingDueFilter(LinkedFilter):
@@ -203,7 +237,7 @@ class FallingDueFilter(LinkedFilter):
 
     def narrow(self, rows: Rows, value: str) -> Rows:
         start = self._start(value)
-        return rows.filter(falling_due(start, start + HOUR, clock.now_ms()))
+        return rows.filter(falling_due(start, start + HOUR, self.now))
 
 
 FROM_REPORTS = [HolderFilter, FallingDueFilter]
@@ -241,7 +275,7 @@ class TimeFilter(Filter):
         return super().queryset(request, queryset)
 
     def narrow(self, rows: Rows, value: str) -> Rows:
-        span = [clock.now_ms() + hours * HOUR for hours in self.spans[value][1:]]
+        span = [min(self.now + hours * HOUR, clock.LATEST) for hours in self.spans[value][1:]]
         return rows.filter(**{f"{self.column}__range": span})
 
     def choices(self, changelist: ChangeList) -> Iterator[Any]:
@@ -270,8 +304,11 @@ class DueFilter(TimeFilter):
     }
 
     def queryset(self, request: HttpRequest, queryset: Rows) -> Rows:
-        is_used = self.value() or any(self.given.values())
-        return super().queryset(request, queryset.filter(BEFORE_BLOCKED) if is_used else queryset)
+        # Only if there is no other end, since SQLite keeps to one of two and may take the wider.
+        has_no_end = self.given["after"] and not self.given["before"]
+        return super().queryset(
+            request, queryset.filter(BEFORE_BLOCKED) if has_no_end else queryset
+        )
 
 
 class FinishedFilter(TimeFilter):
@@ -284,3 +321,21 @@ class FinishedFilter(TimeFilter):
         "week": (_("in the past 7 days"), -7 * 24, _EVER),
         "earlier": (_("earlier"), -_EVER, -7 * 24),
     }
+
+
+def depend_on_attempts(request: HttpRequest) -> bool:
+    """Whether an attempt could bring a message into the list that the request is for."""
+    lasting = {"db", "queue", "campaign", SEARCH_VAR, ORDER_VAR, PAGE_VAR}
+    terms = search.parse_or_nothing(request.POST.get(SEARCH_VAR, ""))
+    return bool(request.GET.keys() - lasting) or any(each.reads_errors for each in terms)
+
+
+def for_the_log(request: HttpRequest) -> str:
+    """The list's filters and search, without what may quote a payload. Others read the log too."""
+    shown = request.GET.dict()
+    if shown.get("error"):
+        shown["error"] = f"{display.error_class(shown['error'])} …"
+    if shown.get(SEARCH_VAR):
+        terms = search.parse_or_nothing(request.POST.get(SEARCH_VAR) or shown[SEARCH_VAR])
+        shown[SEARCH_VAR] = " ".join(each.for_the_log() for each in terms)
+    return "&".join(f"{name}={value}" for name, value in shown.items())

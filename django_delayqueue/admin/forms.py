@@ -15,6 +15,7 @@ from django.utils.translation import gettext_lazy as _
 from ..core import clock, validation
 from ..exceptions import InvalidArgument, InvalidPayload
 from ..lifecycle.exits import as_json
+from ..lifecycle.rows import headers_text
 from ..queues import Queue
 from . import display, payloads
 
@@ -89,6 +90,13 @@ class HeadersField(JSONTextField):
     def clean(self, value: str | None) -> object:
         if not isinstance(headers := super().clean(value), dict | None):
             raise ValidationError(self.error_messages["invalid"])
+        try:
+            headers_text(headers or {})
+        except (InvalidArgument, InvalidPayload) as error:
+            problem = str(error)
+            if "Out of range float" in problem:
+                problem = gettext("The headers have NaN, Infinity or a number that is too large.")
+            raise ValidationError(problem) from error
         return headers
 
 

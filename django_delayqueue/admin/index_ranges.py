@@ -15,6 +15,7 @@ from django.db.models import Model, Q, QuerySet
 from .. import db
 from ..core import clock
 from ..core.kinds import queue_name_of
+from ..db.bounded import GROUP_INDEX, OUTCOME_INDEX, POLL_INDEX, along
 from ..status.counting import ahead_of, distinct
 
 MAX_RANGES = 200
@@ -39,7 +40,7 @@ def of_messages(rows: QuerySet[Model], kinds: Sequence[str]) -> list[Q]:
     return _unless_too_many(
         Q(pKind=kind, priority=priority)
         for kind in kinds
-        for priority in distinct(whole_table(rows).filter(pKind=kind), "priority")
+        for priority in distinct(in_order(whole_table(rows)).filter(pKind=kind), "priority")
     )
 
 
@@ -49,9 +50,18 @@ def of_archive(rows: QuerySet[Model], kinds: Sequence[str], outcomes: Sequence[s
     return _unless_too_many(
         Q(outcome=outcome, pKind=kind)
         for outcome in outcomes
-        for kind in distinct(whole_table(rows).filter(outcome=outcome), "pKind")
+        for kind in kinds_with_outcome(rows, outcome)
         if kind in wanted
     )
+
+
+def kinds_with_outcome(rows: QuerySet[Model], outcome: str) -> Iterator[str]:
+    return distinct(in_order(whole_table(rows)).filter(outcome=outcome), "pKind", "finishedAt")
+
+
+def in_order(rows: QuerySet[Model]) -> QuerySet[Model]:
+    """Keep a read to the index that has the ranges. A table has only one of the two."""
+    return along(along(rows, POLL_INDEX), OUTCOME_INDEX)
 
 
 def _unless_too_many(ranges: Iterator[Q]) -> list[Q]:
@@ -65,7 +75,7 @@ def near_future(rows: QuerySet[Model], ranges: Sequence[Q]) -> tuple[list[Q], da
     No index tells running and retrying messages from the scheduled ones, of which there may be
     millions. But leases and retry delays are short, so they are usually among the next few.
     """
-    future = whole_table(rows).filter(ahead_of(clock.now_ms())).order_by("scheduledAt")
+    future = in_order(whole_table(rows)).filter(ahead_of(clock.now_ms())).order_by("scheduledAt")
     times = future.values_list("scheduledAt", flat=True)
     ends = [next(iter(times.filter(each)[LOOKAHEAD : LOOKAHEAD + 1]), None) for each in ranges]
     cut = [
@@ -73,6 +83,15 @@ def near_future(rows: QuerySet[Model], ranges: Sequence[Q]) -> tuple[list[Q], da
         for each, end in zip(ranges, ends, strict=True)
     ]
     return cut, min(filter(None, ends), default=None)
+
+
+def first_in_groups(rows: QuerySet[Model], most: int) -> list[int]:
+    """The ids of up to `most` live rows of one group, in its order and queue by queue."""
+    ids = along(rows, GROUP_INDEX).order_by("groupPosition", "pk").values_list("pk", flat=True)
+    found: list[int] = []
+    for each in _unless_too_many(Q(pKind=kind) for kind in kinds(rows)):
+        found += ids.filter(each)[: most - len(found)]  # given several, MariaDB sorts the group
+    return found
 
 
 def first_ids(rows: QuerySet[Model], ranges: Sequence[Q], exact: int, most: int) -> list[int]:

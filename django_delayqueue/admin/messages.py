@@ -8,14 +8,14 @@ from typing import Any
 from django.contrib import admin, messages
 from django.contrib.admin.models import ADDITION
 from django.db import IntegrityError
-from django.db.models import Model, Q, QuerySet
+from django.db.models import Case, Model, Q, QuerySet, When
 from django.db.models.functions import Right
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
 from django.urls import URLPattern
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ..core import clock, kinds, registry
+from ..core import clock, encryption, kinds, registry
 from ..core.registry import Declaration
 from ..cron.checking import NOT_SCHEDULABLE
 from ..db import RowRef
@@ -28,13 +28,17 @@ from ..lifecycle.offer import offer_rows
 from ..lifecycle.rows import build_rows
 from ..models import AbstractDelayedMessage, ArchivedMessage, DelayedMessage
 from ..models.columns import state_of
+from ..models.fields import SecretTextField
 from ..offers import Offer, Outcome
 from ..queues import Queue
 from ..status import inventory
 from . import actions, display, filters, index_ranges, payloads, surprises
-from .base import Context, Message, require
+from .base import Context, Message, may_see_payloads, require
 from .changelist import ListPages
 from .forms import AddForm, EditForm, PayloadForm
+
+ERROR_END = 1000
+"""How much of a traceback a list reads."""
 
 
 class MessageAdmin(ListPages):
@@ -73,8 +77,13 @@ class MessageAdmin(ListPages):
         return index_ranges.of_messages(rows, index_ranges.kinds(rows, params.get("queue") or None))
 
     def for_list(self, rows: QuerySet[Model]) -> QuerySet[Model]:
-        ends = rows.annotate(delayqueue_error=Right("lastError", 1000))
-        return super().for_list(ends)
+        is_encrypted = Q(lastError__startswith=encryption.MARK)  # then it is only of use whole
+        end = Case(
+            When(is_encrypted, then="lastError"),
+            default=Right("lastError", ERROR_END),
+            output_field=SecretTextField(),
+        )
+        return super().for_list(rows.annotate(delayqueue_error=end))
 
     def list_links(self, request: HttpRequest) -> list[tuple[str, str | None]]:
         groups = self.report_url(request, "groups", queue=request.GET.get("queue"))
@@ -99,6 +108,12 @@ class MessageAdmin(ListPages):
     @admin.display(description=_("last error"))
     def error(self, row: Any) -> str | None:
         return display.error_cell(row.delayqueue_error)
+
+    @admin.display(description=_("last error"))
+    def error_class(self, row: Any) -> str | None:
+        end = row.delayqueue_error or ""
+        # What was cut may begin with a word of the error's text, which must not pass for a class.
+        return display.error_cell(display.error_class(f"…{end}" if len(end) == ERROR_END else end))
 
     # Adding a message, and editing a payload
 
@@ -134,7 +149,7 @@ class MessageAdmin(ListPages):
         if not kinds.is_task(kind):
             return True
         try:
-            path = str(json.loads(payload.decode())["task"])
+            path = str(json.loads(encryption.readable(payload).decode())["task"])
         except (ValueError, LookupError, TypeError, RecursionError):
             path = ""
         return self.may_run_task(request, path)
@@ -182,15 +197,15 @@ class MessageAdmin(ListPages):
     def edit_url(self, request: HttpRequest, row: Message) -> str | None:
         if _why_not_editable(row) or not self.has_change_permission(request, row):
             return None
-        if not self._may_write(request, row.pKind, row.payload):
+        if not (may_see_payloads(request) and self._may_write(request, row.pKind, row.payload)):
             return None
         return self.keeping_filters(request, self.row_url(row, "edit"))
 
     def edit_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         row = self.viewable(request, object_id)
-        require(self.has_change_permission(request, row))
+        require(self.has_change_permission(request, row) and may_see_payloads(request))
         if row is None:
-            return self.gone(request)
+            return self.gone(request, object_id)
         require(self._may_write(request, row.pKind, row.payload))
         queue, back = Queue.of_kind(row.pKind), self.keeping_filters(request, self.row_url(row))
         if request.method == "POST":
@@ -250,6 +265,9 @@ def _replace(row: Message, version: str, data: bytes, is_json: bool) -> bool:
         current = rows.get()
         if _version(current) != version or _why_not_editable(current):
             return {}
-        return dict.fromkeys(locked, Changed({"payload": data, "payloadIsJson": is_json}))
+        is_secret = store.spec.encrypted or encryption.is_encrypted(current.payload)
+        stored = encryption.encrypt(data) if is_secret else data
+        changes = {"payload": stored, "payloadIsJson": is_json and not is_secret}
+        return dict.fromkeys(locked, Changed(changes))
 
     return bool(bulk.act(rows, decide))

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from django.core.exceptions import ValidationError
@@ -12,6 +13,9 @@ from django.db.models.lookups import Contains
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
+from ..core import encryption, registry
+from ..core.kinds import queue_name_of
+from ..db.store import unsearchable
 from ..models.payload_lookups import Key
 from . import index_ranges
 
@@ -20,13 +24,23 @@ HELP = _(
     'To be precise, use key:…, prefix:…, group:…, error:… or text:…, and "quotes" around '
     "spaces."
 )
+KEYS_HELP = _(
+    "A key, or a part of one. To be precise, use key:…, prefix:… or group:…, and "
+    '"quotes" around spaces.'
+)
+NOT_PERMITTED = _("To search in payloads or errors, you need the permission to view payloads.")
 MAX_LENGTH = 500
 MAX_TERMS = 10
 MAX_DEPTH = 20
 
+# Phones and word processors capitalise a first word, and turn quotes into curly ones.
+_CURLY = "“”„«»\N{LEFT SINGLE QUOTATION MARK}\N{RIGHT SINGLE QUOTATION MARK}"
 _TERM = re.compile(
-    r"""(?: (?P<operator>key|prefix|schedule|group|error|text): | (?P<path>[^\s"=]*)= )?
-        (?: "(?P<quoted>(?:[^"\\]|\\.)*)"(?!\S) | (?P<bare>\S*) ) \s*""",
+    rf"""(?: (?P<operator>(?ai:key|prefix|schedule|group|error|text)):
+           | (?P<path>[^\s"={_CURLY}]*)= )?
+        (?: "(?P<quoted>(?:[^"\\]|\\.)*)"(?!\S)
+          | ["{_CURLY}](?P<curly>.*?)["{_CURLY}](?!\S)
+          | (?P<bare>\S*) ) \s*""",
     re.VERBOSE,
 )
 # A number is an index into a list, and databases refuse one that is negative or too large.
@@ -40,6 +54,16 @@ class Term(NamedTuple):
     operator: str
     value: str
     path: str = ""
+
+    @property
+    def reads_errors(self) -> bool:
+        return self.operator in ("error", "text")
+
+    def for_the_log(self) -> str:
+        """Its text, without a value that may be from a payload."""
+        if self.operator == "field":
+            return f"{self.path}=…"
+        return term(self.operator, "…" if self.reads_errors else self.value)
 
 
 def make_explicit(rows: QuerySet[Model], text: str) -> str:
@@ -55,7 +79,7 @@ def make_explicit(rows: QuerySet[Model], text: str) -> str:
 
 def term(operator: str, value: str) -> str:
     """The text of a term, quoted if need be."""
-    if re.search(r'[\s"]', value):
+    if re.search(rf'[\s"{_CURLY}]', value):
         value = '"{}"'.format(re.sub(r'["\\]', r"\\\g<0>", value))
     return f"{operator}:{value}"
 
@@ -67,16 +91,26 @@ def parse(text: str) -> list[Term]:
     return terms
 
 
+def parse_or_nothing(text: str) -> list[Term]:
+    """The terms of a search that may be in another language: a `Queued` model has Django's."""
+    try:
+        return parse(text)
+    except ValidationError:
+        return []
+
+
 def _term(match: re.Match[str]) -> Term:
     shown, path, value = {"term": match[0].strip()}, match["path"], match["bare"]
-    if value is None:
+    if match["curly"] is not None:
+        value = match["curly"]
+    elif value is None:
         value = re.sub(r"\\(.)", r"\1", match["quoted"])
-    elif value.startswith('"'):
+    elif value.startswith(('"', "“", "„")):
         raise ValidationError(gettext("The quote in %(term)s does not end with it.") % shown)
     elif not value:
         raise ValidationError(gettext("A value must follow “%(term)s”.") % shown)
     if path is None:
-        return Term(match["operator"] or "text", value)
+        return Term((match["operator"] or "text").lower(), value)
     names = path.split(".")
     if len(names) > MAX_DEPTH or not all(map(_FIELD.fullmatch, names)):
         problem = gettext("“%(term)s” names no payload field. Write it like customer.country=DE.")
@@ -89,33 +123,57 @@ def is_indexed(terms: Sequence[Term]) -> bool:
     return all(term.operator in ("key", "prefix", "schedule") for term in terms)
 
 
-def apply(rows: QuerySet[Model], terms: Sequence[Term]) -> QuerySet[Model]:
-    """The rows that match all the terms."""
+def unsearchable_queues(
+    rows: QuerySet[Model], terms: Sequence[Term], chosen: str | None
+) -> list[str]:
+    """The encrypted queues that the terms cannot see into. Raises if that is all that is asked."""
+    encrypted = registry.encrypted_names()
+    if not encrypted or not any(each.reads_errors or each.path for each in terms):
+        return []
+    if chosen in encrypted and any(each.operator in ("error", "field") for each in terms):
+        raise unsearchable(chosen)
+    return sorted(encrypted & set(map(queue_name_of, index_ranges.kinds(rows, chosen or None))))
+
+
+def apply(rows: QuerySet[Model], terms: Sequence[Term], *, keys_only: bool) -> QuerySet[Model]:
+    """The rows that match all the terms. `keys_only` is for a user who may not see payloads."""
+    if keys_only and any(each.operator in ("error", "field") for each in terms):
+        raise ValidationError(NOT_PERMITTED)
+    in_any_kind = partial(_in_any_kind, plain_only=any(each.path for each in terms))
     for index, (operator, value, path) in enumerate(terms):
         match operator:
             case "key":
-                rows = rows.filter(_in_any_kind(rows), pKey=value)
+                rows = rows.filter(in_any_kind(rows), pKey=value)
             case "prefix":
-                rows = rows.filter(_in_any_kind(rows), _starts_with(value))
+                rows = rows.filter(in_any_kind(rows), _starts_with(value))
             case "schedule":
-                rows = rows.filter(_in_any_kind(rows), _is_tick_of(value))
+                rows = rows.filter(in_any_kind(rows), _is_tick_of(value))
             case "group":
-                rows = rows.filter(_in_any_kind(rows), group=value)
+                rows = rows.filter(in_any_kind(rows), group=value)
             case "error":
-                rows = rows.filter(lastError__icontains=value)
+                rows = rows.filter(_in_error(value))
             case "text":
                 # Under a key's binary collation, `icontains` would heed case on MySQL.
                 # And some databases put only ASCII in lower case.
                 in_key = Q(Contains(Lower("pKey"), value.lower())) | Q(pKey__contains=value)
-                rows = rows.filter(in_key | Q(lastError__icontains=value))
+                rows = rows.filter(in_key if keys_only else in_key | _in_error(value))
             case _:
                 rows = _with_field(rows, f"delayqueue_field{index}", path, value)
     return rows
 
 
-def _in_any_kind(rows: QuerySet[Model]) -> Q:
-    """Matches every row, but lets the query use the index on (pKind, pKey)."""
-    kinds = index_ranges.kinds(rows)
+def _in_error(text: str) -> Q:
+    # A short word occurs in ciphertext by chance.
+    return Q(lastError__icontains=text) & ~Q(lastError__startswith=encryption.MARK)
+
+
+def _in_any_kind(rows: QuerySet[Model], *, plain_only: bool = False) -> Q:
+    """Matches every row, but lets the query use the index on (pKind, pKey).
+
+    A search in payloads asks for `plain_only`, since it is refused if it names an encrypted queue.
+    """
+    left_out = registry.encrypted_names() if plain_only else ()
+    kinds = [kind for kind in index_ranges.kinds(rows) if queue_name_of(kind) not in left_out]
     return Q(pKind__in=kinds) if len(kinds) <= index_ranges.MAX_RANGES else Q()
 
 

@@ -19,6 +19,7 @@ from django.core.exceptions import PermissionDenied
 from django.db import DatabaseError, IntegrityError, transaction
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.middleware.csrf import CSRF_TOKEN_LENGTH
+from django.template.response import SimpleTemplateResponse, TemplateResponse
 from django.utils.html import conditional_escape, format_html
 from django.utils.safestring import mark_safe
 from django.utils.translation import gettext
@@ -36,7 +37,7 @@ _told: ContextVar[list[tuple[int, str]]] = ContextVar("told")
 
 
 def only_once(view: View, site: admin.AdminSite) -> View:
-    """Guard a view that redirects when it has done something, and otherwise changes nothing."""
+    """Guard a view that, when it has done something, redirects or closes its popup."""
 
     @wraps(view)
     def guarded(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
@@ -83,6 +84,8 @@ class _Submission:
             first = self.row.first()
             if first is None and self._insert():
                 return None
+            if first and first.answer and "popup" in first.answer:
+                return TemplateResponse(self.request, *first.answer["popup"])
             if first and first.answer:
                 return self._repeat(**first.answer)
             if time.monotonic() > deadline:
@@ -121,6 +124,8 @@ class _Submission:
         if isinstance(response, HttpResponseRedirect):
             self._answer(response.url, told)
             _forget_old_ones()
+        elif popup := _closing_popup(response):
+            self.row.update(answer={"popup": popup})
         else:
             self.row.delete()
         return response
@@ -134,6 +139,14 @@ class _Submission:
         level = max((level for level, _ in told), default=messages.INFO)
         messages.add_message(self.request, level, format_html("{} {}", note, first))
         return HttpResponseRedirect(url)
+
+
+def _closing_popup(response: HttpResponse) -> tuple[object, dict[str, str]] | None:
+    """The template and context of the page with which Django closes a popup after a save."""
+    if not isinstance(response, SimpleTemplateResponse):
+        return None
+    data = (response.context_data or {}).get("popup_response_data")
+    return (response.template_name, {"popup_response_data": data}) if data else None
 
 
 def _forget_old_ones() -> None:

@@ -1,6 +1,6 @@
 """Warnings to be seen before an action, because it would send what an operator may not expect."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from itertools import chain, islice
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from ..core import clock
 from ..db.columns import shape_of
 from ..lifecycle import bulk, trail
 from ..models.querysets import in_state
+from ..models.queued import IS_STOPPED, time_in
 from ..status.counting import Count, count_up_to
 from . import display
 from .base import COUNT_LIMIT
@@ -32,6 +33,23 @@ class Surprise(NamedTuple):
 def are_accepted(request: HttpRequest, surprises: Iterable[Surprise]) -> bool:
     """Whether the posted form has shown all of these."""
     return all(each.name in request.POST.getlist("warned") for each in surprises)
+
+
+def opened_with(request: HttpRequest, values: Mapping[str, object]) -> dict[str, object]:
+    """The hidden fields in which a form remembers the values that it first showed."""
+    shown = {f"was_{name}": "" if value is None else value for name, value in values.items()}
+    return {name: request.POST.get(name, str(value)) for name, value in shown.items()}
+
+
+def of_changes(request: HttpRequest, values: Mapping[str, object]) -> Iterator[Surprise]:
+    """Warn that a value which the form is about to replace is no longer the one that it showed."""
+    for name, value in values.items():
+        if request.POST.get(f"was_{name}") not in (None, "", str(value)):
+            now = display.exact(value) if isinstance(value, datetime) else value
+            text = gettext("The messages have been changed since this form was opened.")
+            if value is not None:
+                text = gettext("That has been changed to %s since this form was opened.") % now
+            yield Surprise(f"changed {name}", text)
 
 
 def of_time(at: datetime | None) -> Iterator[Surprise]:
@@ -91,6 +109,30 @@ def of_unholding(rows: Rows) -> Iterator[Surprise]:
         "number",
     )
     count = _count_if(fell_due, rows.filter(in_state("held")), "trail", "scheduledAtInitially")
+    yield from _about(count, "overdue", text)
+
+
+def of_ending_stops(rows: Rows) -> Iterator[Surprise]:
+    """Warn of a `Queued` model's stopped rows that would go out before their time."""
+    now = clock.now_ms()
+    text = ngettext_lazy(
+        "%(count)s stopped message was not due until later. Resume would keep its time.",
+        "%(count)s stopped messages were not due until later. Resume would keep their times.",
+        "number",
+    )
+    count = _count_if(lambda note: time_in(note) > now, rows.filter(IS_STOPPED), "lockOwner")
+    yield from _about(count, "early", text)
+
+
+def of_resuming(rows: Rows) -> Iterator[Surprise]:
+    """Warn of a `Queued` model's stopped rows whose time has passed."""
+    now = clock.now_ms()
+    text = ngettext_lazy(
+        "The time of %(count)s message has passed, so it will go out at once.",
+        "The times of %(count)s messages have passed, so they will go out at once.",
+        "number",
+    )
+    count = _count_if(lambda note: time_in(note) <= now, rows.filter(IS_STOPPED), "lockOwner")
     yield from _about(count, "overdue", text)
 
 

@@ -3,6 +3,7 @@
 Those are the staged rows of committed writes and, for a hold, the rows of later writes too.
 """
 
+from functools import partial
 from typing import Any
 
 from django.apps import apps
@@ -31,26 +32,12 @@ def steer(rows: QuerySet[Any], action: str) -> None:
     model: type[Model] = rows.model
     using, queue, campaign = rows.db, scope.get("queue"), scope.get("campaign")
 
-    def is_their_table(other: type[Model]) -> bool:
-        return other._meta.db_table == model._meta.db_table
-
-    def writes() -> list[Any]:
-        return [
-            write
-            for write in unfinished.all()
-            if write.terms["action"] == "offer"
-            and queue in (None, queue_name_of(write.pKind))
-            and campaign in (None, write.campaign)
-            and is_their_table(apps.get_model(write.model))
-        ]
-
+    is_their_table = partial(_is_same_table, model)
     bulk.lock_before_reading(rows)
-    unfinished = app_models.BulkWrite.objects.using(using).filter(isFinished=False)
-    unfinished = unfinished.exclude(steering="cancel")  # that cannot be taken back
     memories = app_models.KeyMemory.objects.using(using).filter(isCancelList=False)
     ids = []
     if action == "hold":
-        found = {(write.pKind, write.campaign) for write in writes()}
+        found = {(write.pKind, write.campaign) for write in _unpublished(rows, scope)}
         found.update(rows.order_by().values_list("pKind", "campaign").distinct())
         if queue and is_their_table((store := Store.of(queue, model)).model):
             found.add((store.kind, campaign))  # even before its first write
@@ -61,9 +48,35 @@ def steer(rows: QuerySet[Any], action: str) -> None:
         ids += [each.id for each in named if is_their_table(Store.of(each.queue, model).model)]
     memories.filter(pk__in=ids).update(isHeld=action == "hold")
     # Listed only now: a write that is committed any later finds the memories as they are to be.
-    unfinished.filter(pk__in=[write.pk for write in writes()]).update(
+    _unfinished(using).filter(pk__in=[write.pk for write in _unpublished(rows, scope)]).update(
         steering="" if action == "unhold" else action, revision=F("revision") + 1
     )
+
+
+def has_unpublished(rows: QuerySet[Any], action: str) -> bool:
+    """Whether `steer` would cover any committed write that is not finished."""
+    scope = _scope(rows, action) if action in ACTIONS else None
+    return scope is not None and bool(_unpublished(rows, scope))
+
+
+def _unfinished(using: str) -> QuerySet[Any]:
+    writes = app_models.BulkWrite.objects.using(using).filter(isFinished=False)
+    return writes.exclude(steering="cancel")  # that cannot be taken back
+
+
+def _unpublished(rows: QuerySet[Any], scope: dict[str, str]) -> list[Any]:
+    return [
+        write
+        for write in _unfinished(rows.db)
+        if write.terms["action"] == "offer"
+        and scope.get("queue") in (None, queue_name_of(write.pKind))
+        and scope.get("campaign") in (None, write.campaign)
+        and _is_same_table(rows.model, apps.get_model(write.model))
+    ]
+
+
+def _is_same_table(model: type[Model], other: type[Model]) -> bool:
+    return other._meta.db_table == model._meta.db_table
 
 
 def _scope(rows: QuerySet[Any], action: str) -> dict[str, str] | None:

@@ -1,6 +1,8 @@
 """Acting on every row of a queryset, a chunk at a time, so that memory and locks stay small."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -25,6 +27,29 @@ CHUNKS_BEFORE_ANALYSIS = 10
 
 Decide = Callable[[Store, Sequence[LockedRow]], Exits]
 """From locked rows to the exits that they are to take."""
+
+KindAndKey = tuple[str, str]
+Witness = Callable[[str, Sequence[KindAndKey]], None]
+"""Takes a database, and the messages in it that a chunk of an action has changed."""
+
+_witness: ContextVar[Witness | None] = ContextVar("witness", default=None)
+
+
+@contextmanager
+def witnessed_by(witness: Witness) -> Iterator[None]:
+    """Report which messages the actions in this block change. They return only how many."""
+    token = _witness.set(witness)
+    try:
+        yield
+    finally:
+        _witness.reset(token)
+
+
+def count_changed(using: str, changed: Sequence[KindAndKey]) -> int:
+    """Count the messages that a chunk has changed, and tell any witness of them."""
+    if changed and (witness := _witness.get()):
+        witness(using, changed)
+    return len(changed)
 
 
 def change(rows: QuerySet[Any], **changes: Any) -> int:
@@ -63,7 +88,7 @@ def act(rows: QuerySet[Any], decide: Decide, *, wait: bool = True) -> int:
     count = 0
     for store, refs in _chunks(rows):
         lock = partial(keys.lock, store, refs, wait=wait)
-        count += store.run(partial(_act_on, store, lock, rows, decide))
+        count += count_changed(store.using, store.run(partial(_act_on, store, lock, rows, decide)))
     return count
 
 
@@ -74,7 +99,7 @@ def act_on_keys(
     count = 0
     for chunk in chunks(sorted(set(wanted)), CHUNK):
         lock = partial(keys.lock_keys, store, chunk)
-        count += store.run(partial(_act_on, store, lock, rows, decide))
+        count += count_changed(store.using, store.run(partial(_act_on, store, lock, rows, decide)))
     return count
 
 
@@ -111,7 +136,7 @@ def _chunks(rows: QuerySet[Any]) -> Iterator[tuple[Store, list[RowRef]]]:
 
 def _act_on(
     store: Store, lock: Callable[[], list[LockedRow]], rows: QuerySet[Any] | None, decide: Decide
-) -> int:
+) -> list[KindAndKey]:
     with store.table.transaction():
         locked = {row.id: row for row in lock()}
         if rows is not None:  # matched only now, since until then a row may be claimed or replaced
@@ -120,4 +145,5 @@ def _act_on(
         if put_off := [row for row in locked.values() if row.owner == keys.EARLIER_RUN]:
             keys.make_due(store, put_off)  # or the end of another's lease would pass for their time
             locked |= {row.id: row for row in keys.lock(store, put_off)}
-        return len(finish(store, decide(store, list(locked.values())))) if locked else 0
+        stored = finish(store, decide(store, list(locked.values()))) if locked else {}
+        return [(store.kind, row.key) for row in stored]

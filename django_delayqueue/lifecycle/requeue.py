@@ -68,12 +68,12 @@ def requeue(archived: QuerySet[ArchivedMessage], *, force: bool, resume: bool = 
     for chunk in chain.from_iterable(bulk.walk(rows, "size") for rows in passes):
         for part in chunks(chunk, bulk.CHUNK, lambda row: row[1]):
             restore = partial(_restore, using, [pk for pk, _ in part], force=force, resume=resume)
-            count += transactions.run(connections[using], restore)
+            count += bulk.count_changed(using, transactions.run(connections[using], restore))
     return count
 
 
-def _restore(using: str, ids: Sequence[int], *, force: bool, resume: bool) -> int:
-    """Requeue one chunk of the archive, in one transaction."""
+def _restore(using: str, ids: Sequence[int], *, force: bool, resume: bool) -> list[bulk.KindAndKey]:
+    """Requeue one chunk of the archive, in one transaction, and return what is live again."""
     archive, standard = (
         app_models.ArchivedMessage._base_manager.using(using),
         app_models.DelayedMessage,
@@ -108,7 +108,7 @@ def _restore(using: str, ids: Sequence[int], *, force: bool, resume: bool) -> in
             restored += created
         # A success stays in the history. Anything else has been undone.
         archive.filter(pk__in=[row.pk for row in restored if row.outcome != "succeeded"]).delete()
-    return len(restored)
+    return [(row.pKind, row.pKey) for row in restored]
 
 
 def _offer_again(

@@ -104,7 +104,7 @@ def test_a_stale_page_leaves_a_newer_message_alone(boss, queue, clock, everythin
     question = choose(boss.get(MESSAGES), "cancel", everything=everything)
     clock.shift(1)
     queue.offer(2, key="a")
-    assert notices(submit(question))[1].startswith("1 message was left alone.")
+    assert "changed after the page was loaded" in notices(submit(question))[1]
     assert (queue.has("a"), queue.has("b")) == (True, False)
 
 
@@ -115,7 +115,7 @@ def test_an_action_on_all_that_match_goes_in_chunks(boss, queue, monkeypatch):
     assert "This applies to 120 messages" in text(question)
     assert notices(submit(question)) == ["120 messages were cancelled."]
     assert DelayedMessage.objects.filter(payload__json__odd=0).count() == 120
-    assert log() == [("All that match ?q=odd=1", "Cancel. 120 messages were cancelled.")]
+    assert log() == [("All that match ?q=odd=…", "Cancel. 120 messages were cancelled.")]
     discarded = submit(choose(boss.get(ARCHIVE), "discard", everything=True))
     assert notices(discarded) == ["120 messages were discarded."]
     assert not ArchivedMessage.objects.exists()
@@ -189,10 +189,13 @@ def test_run_now_does_not_send_a_due_message_to_the_back(boss, queue):
     assert queue.poll().key == "a"
 
 
-@pytest.mark.parametrize("headers", ['{"a": "\\ud800"}', "[" * 100_000, "1" * 5000, "[1]"], ids=len)
+@pytest.mark.parametrize(
+    "headers", ['{"a": "\\ud800"}', "[" * 100_000, "1" * 5000, "[1]", '{"a": NaN}'], ids=len
+)
 def test_bad_headers_are_refused_by_the_form(boss, queue, headers):
     response = submit(boss.get(f"{MESSAGES}add/"), queue="jobs", payload="1", headers=headers)
-    assert response.context["form"].errors
+    [(field, [problem])] = response.context["form"].errors.items()
+    assert (field, "payload" in problem) == ("headers", False)
     assert not queue.messages.exists()
 
 

@@ -5,11 +5,11 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from django.contrib.auth.models import Permission, User
 
-from django_delayqueue import Offer
+from django_delayqueue import Offer, Queue
 from django_delayqueue.core import clock
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
-from tests.admin.browser import PHONE, content, on_each_database, press
-from tests.admin.pages import MESSAGES, OVERVIEW, kill
+from tests.admin.browser import PHONE, content, cut_off, on_each_database, press
+from tests.admin.pages import ARCHIVE, MESSAGES, OVERVIEW, kill, page_of
 
 pytestmark = pytest.mark.browser
 
@@ -30,6 +30,8 @@ def test_find_inspect_reschedule_retry_and_pause(visit, admin_user, queue):
         press(page, "Reschedule")
         page.get_by_label("Or by").fill("-6d 21h")
         press(page, "Reschedule")
+        assert "(in 3 hours)" in content(page)
+        assert page.go_back().request.method == "GET"  # and not a question whether to post again
         assert "(in 3 hours)" in content(page)
 
         page.goto(MESSAGES)
@@ -57,15 +59,40 @@ def test_find_inspect_reschedule_retry_and_pause(visit, admin_user, queue):
 
 
 @pytest.mark.once
-def test_a_view_only_user_on_a_phone_is_refused(visit, queue):
+def test_long_names_can_be_read_in_any_window(visit, admin_user):
+    queue, key = Queue("q" * 93, keep=None), "k" * 200
+    kill(queue, "d" * 100, "e" * 200, group="g" * 100)
+    queue.offer({"text": "x" * 300}, key=key, group="g" * 100)
+    queue.poll().fail("e" * 200)
+    bare = page_of(queue.read(key))
+    with visit("admin", viewport=PHONE) as page:
+        page.goto(bare)
+        press(page, "Cancel")
+        assert cut_off(page) == []
+        page.go_back()
+        press(page, "Hold")
+        for width in (PHONE["width"], 1100):
+            page.set_viewport_size(PHONE | {"width": width})
+            for url in (ARCHIVE, MESSAGES, bare.replace("change", "history"), bare):
+                page.goto(url)
+                assert cut_off(page) == [], (width, url)
+
+        # An address with only an id is completed, so a reload finds the message when it has gone.
+        form = {"action": "cancel", "confirmed": "1"}
+        form["csrfmiddlewaretoken"] = page.input_value("main [name^=csrf]")
+        page.request.post(bare, form=form, max_redirects=0)
+        page.reload()
+        assert "Outcome cancelled" in content(page)
+
+
+@pytest.mark.once
+def test_a_view_only_user_is_refused(visit, queue):
     user = User.objects.create_user("viewer", password="password", is_staff=True)
     user.user_permissions.set(Permission.objects.filter(codename__startswith="view_"))
-    queue.offer({"text": "x" * 300}, key="k" * 200, delay=3600)
-    with visit("viewer", viewport=PHONE) as page:
-        for link in ("1", "k" * 200, None):
+    queue.offer(1, key="a", delay=3600)
+    with visit("viewer") as page:
+        for link in ("1", "a", None):
             assert page.locator("main [name=action]").count() == 0
-            width = page.locator("html").evaluate("html => html.scrollWidth")
-            assert width == 375, page.url
             if link:
                 press(page, link, "link")
         address, token = page.url.partition("?")[0], page.input_value("main [name^=csrf]")

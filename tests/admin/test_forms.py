@@ -131,5 +131,5 @@ def test_the_history_follows_a_message_and_has_actions_on_all_matches(boss, queu
     clock.shift(timedelta(seconds=1))
     submit(choose(boss.get(ARCHIVE), "retry", everything=True))
     assert history(queue.read("a")) == ["Hold", "Cancel", "Retry"]
-    assert "All that match ?q=n=1" in text(boss.get(page_of(queue.read("a"), "history")))
+    assert "All that match ?q=n=…" in text(boss.get(page_of(queue.read("a"), "history")))
     assert history(queue.read("A")) == []

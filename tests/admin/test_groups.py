@@ -135,7 +135,7 @@ def test_it_waits_behind_the_front(boss):
     assert "It waits behind a1 running." in text(boss.get(url))
     running.fail("later")
     assert "It waits behind a1 retrying, which is first" in text(page := boss.get(url))
-    assert link(page, "a1") == page_of(queue.read("a1"))
+    assert link(page, "a1").startswith(page_of(queue.read("a1")))
 
 
 def test_it_waits_for_a_place(boss):
@@ -177,7 +177,7 @@ def test_it_waits_for_the_debounce_and_then_is_merged(boss, clock):
 
 def test_it_names_a_dead_letter_only_to_those_who_may_view_it(boss, staff, stopped):
     url = page_of(stopped.read("a3"))
-    assert link(boss.get(url), "a1") == page_of(ArchivedMessage.objects.get())
+    assert link(boss.get(url), "a1").startswith(page_of(ArchivedMessage.objects.get()))
     assert "discarded: 1 other message." in text(staff("view_delayedmessage").get(url))
 
 

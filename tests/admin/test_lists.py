@@ -8,7 +8,7 @@ from django.test.utils import CaptureQueriesContext
 from hypothesis import given, strategies
 
 from django_delayqueue import Offer, Queue
-from django_delayqueue.admin import changelist, index_ranges
+from django_delayqueue.admin import changelist, index_ranges, search
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from tests.admin.pages import ARCHIVE, MESSAGES, keys, kill, notices, text
 
@@ -50,6 +50,10 @@ def test_search(boss, queue):
     for query, expected in {
         "order/3345": both,
         "key:order/3345": {"order/3345"},
+        "Key:order/3345": {"order/3345"},
+        "KEY:“Order 100%=x”": third,
+        "„connection refused“ prefix:«Order»": third,
+        "customer.country=“DE”": {"order/3345"},
         "prefix:Order": third,
         "Order 100%=x": third,
         'key:"Order 100%=x"': third,
@@ -67,6 +71,13 @@ def test_search(boss, queue):
         r'name="A \"B\" C"': {"order/33456"},
     }.items():
         assert set(keys(boss.get(MESSAGES, {"q": query}))) == expected, query
+
+
+def test_a_search_that_finds_nothing_leads_to_a_looser_one(boss, queue):
+    queue.offer(1, key="“order/3”")
+    assert keys(boss.get(MESSAGES, {"q": search.term("key", "“order/3”")})) == ["“order/3”"]
+    [(_, _, looser)] = boss.get(MESSAGES, {"q": "key:Order/3"}).context["cl"].hints
+    assert keys(boss.get(MESSAGES + looser)) == ["“order/3”"]
 
 
 @pytest.mark.parametrize("url", [MESSAGES, ARCHIVE])
@@ -89,7 +100,7 @@ def test_nonsense_gets_a_message(boss, queue, url):
         assert len(keys(boss.get(url, parameters))) == 1
 
 
-PIECES = [*"a.=\"\\ 0-_$%'é٣*[", "key:", "error:", "null", "1e999", "9" * 30, "a.", "a="]
+PIECES = [*"a.=\"\\ 0-_$%'é٣*[“”", "key:", "error:", "null", "1e999", "9" * 30, "a.", "a="]
 
 
 def test_no_search_is_an_error(boss, queue):

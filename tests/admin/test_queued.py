@@ -58,6 +58,24 @@ def test_rows_are_sent_again_stopped_and_reordered_but_a_running_one_is_spared(b
     assert sorted(subject for subject, _ in log()) == ["1", "2", "2", "4"]
 
 
+def test_a_stopped_row_says_so_and_keeps_its_time(boss, invoices, clock):
+    invoice = Invoice.objects.get(number=0)
+    invoice.schedule(delay=7200)
+    due = invoice.scheduledAt
+    assert "0 stopped 0 in 2 hours, if resumed" in text(act(boss, "stop", 0))
+    submit(act(boss, "prioritize", 0), priority=5)
+    assert numbers(boss.get(INVOICES, {"queue_state": "stopped"})) == [0]
+    assert 0 not in numbers(boss.get(INVOICES, {"queue_state": "unattempted"}))
+    assert "Resume would keep its time" in text(act(boss, "send_now", 0))
+    assert notices(act(boss, "resume", 0, 1))[0] == "1 message has its time back."
+    invoice.refresh_from_db()
+    assert (invoice.scheduledAt, invoice.lockOwner) == (due, None)
+
+    invoice.unschedule()
+    clock.shift(7200)
+    assert "will go out at once" in text(act(boss, "resume", 0))
+
+
 def test_the_admins_own_actions_stay(boss, invoices):
     act(boss, "renumber", 4)
     assert Invoice.objects.filter(number=0).count() == 2

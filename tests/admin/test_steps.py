@@ -338,13 +338,13 @@ def test_a_child_links_to_its_parent_for_those_who_may_view_it(boss, staff):
     parents, kids = gathering(2)
     assert kids.poll().ack()
     child = page_of(kids.history.get())
-    assert f'<a href="{page_of(parents.read("k"))}">k</a>' in boss.get(child).text
+    assert f'<a href="{page_of(parents.read("k"))}?of=' in boss.get(child).text
     limited = staff("view_archivedmessage")
     assert "Parent A message that you may not view" in text(limited.get(child))
     assert list(counts(page(staff("view_delayedmessage"), parents))) == ["1 due"]
     parents.cancel("k")
     parents.offer(None, key="k")  # the same key, but another run
-    assert f'<a href="{page_of(parents.history.get())}">k</a>' in limited.get(child).text
+    assert f'<a href="{page_of(parents.history.get())}?of=' in limited.get(child).text
     parents.history.delete()
     assert "Parent No longer stored" in text(boss.get(child))
 
@@ -355,7 +355,7 @@ def test_a_table_of_the_projects_own(boss):
     own = address(parents.read("k").pk)
     response = boss.get(own)
     assert len(keys(boss.get(counts(response)["2 due"]))) == 2
-    assert f'<a href="{own}">k</a>' in boss.get(address(kids.messages.last().pk)).text
+    assert f'<a href="{own}?of=' in boss.get(address(kids.messages.last().pk)).text
     response = submit(press(response, "send_event"), event="hello")
     assert items(response)[-1][:3] == ("hello", "event", "not received")
     submit(press(response, "retry_from", "parts"))

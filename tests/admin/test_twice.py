@@ -38,7 +38,7 @@ def test_an_offset_is_applied_once_and_the_copy_says_so(question, queue):
 
 def test_a_new_page_or_other_values_are_a_new_submission(question, boss, queue):
     submit(question, offset="1h")
-    submit(question, offset="2h")
+    submit(submit(question, offset="2h"), offset="2h")  # it warns of the first change
     submit(choose(boss.get(MESSAGES), "reschedule"), offset="1h")
     assert hours_moved(queue) == 4
 
@@ -69,6 +69,14 @@ def test_every_kind_of_page_is_guarded(boss, queue):
         submit(page, **fields)
         assert REPEATED in notices(submit(page, **fields))[0], url
     assert (DelayedMessage.objects.due().count(), Invoice.objects.count()) == (1, 1)
+
+
+def test_a_popup_saves_once_and_closes_twice(boss):
+    Queue("invoices", model=Invoice)
+    form, fields = boss.get("/ops/testapp/invoice/add/?_popup=1"), {"id": uuid4(), "number": 7}
+    first, second = submit(form, **fields), submit(form, **fields)
+    assert (first.text, Invoice.objects.count()) == (second.text, 1)
+    assert "popup_response.js" in second.text
 
 
 def test_what_failed_part_of_the_way_is_not_started_again(question, queue, monkeypatch):

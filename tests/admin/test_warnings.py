@@ -128,8 +128,10 @@ def test_an_action_that_came_too_late_is_a_warning(boss, queue, action, where):
         answer = submit(page, action=action)
     else:
         answer = choose(page, action, everything=where == "all matches")
-    assert told(answer) == [(messages.WARNING, "Too late for 1 message")]
-    assert "it ran" in notices(answer)[0]
+    assert told(answer) == [
+        (messages.WARNING, "Too late" if "all" in where else "Too late for 1 message")
+    ]
+    assert "ran first" in notices(answer)[0]
 
 
 @pytest.mark.parametrize("everything", [False, True])
@@ -143,9 +145,16 @@ def test_those_that_ran_while_the_question_was_open_are_counted(boss, queue, eve
     ]
 
 
-def test_one_that_only_left_the_filter_is_not_said_to_have_run(boss, queue, clock):
+def test_one_that_only_left_the_filter_is_not_said_to_have_run(boss, queue):
+    queue.offer(1, delay=60)
+    listed = boss.get(MESSAGES, {"state": "scheduled"})
+    queue.messages.hold()
+    [notice] = notices(choose(listed, "cancel"))
+    assert "no longer matches the list's filters" in notice
+
+
+def test_one_that_has_only_fallen_due_is_still_acted_on(boss, queue, clock):
     queue.offer(1, delay=60)
     listed = boss.get(MESSAGES, {"state": "scheduled"})
     clock.shift(60)
-    [notice] = notices(choose(listed, "hold"))
-    assert "no longer matches the list's filters" in notice
+    assert notices(choose(listed, "hold")) == ["1 message was put on hold."]

@@ -12,9 +12,9 @@ from django.utils.translation import gettext
 from ...core import clock
 from ...core.kinds import queue_name_of
 from ...status import inventory
-from ...status.counting import Count, count_failed_rows, distinct
+from ...status.counting import Count, count_failed_rows
 from .. import actions, display, index_ranges
-from ..base import COUNT_LIMIT, Context, Pages, db_parameter
+from ..base import COUNT_LIMIT, Context, Pages, db_parameter, may_see_payloads
 from ..detail import DetailPages
 from .links import Lists, Number
 
@@ -46,7 +46,8 @@ class Group:
 def render(pages: DetailPages, request: HttpRequest) -> HttpResponse:
     seen, queue = str(clock.now_ms()), request.GET.get("queue") or None
     rows, is_exact = pages.get_queryset(request), "all" in request.GET
-    groups = _by_error(map(rows.using, pages.databases()), queue, is_exact)
+    by_class = not may_see_payloads(request)
+    groups = _by_error(map(rows.using, pages.databases()), queue, is_exact, by_class)
     allowed = pages.get_actions(request)
     return pages.render_page(
         request,
@@ -54,7 +55,7 @@ def render(pages: DetailPages, request: HttpRequest) -> HttpResponse:
         title=gettext("Dead letters by error"),
         subtitle=queue,
         original=gettext("Dead letters by error"),
-        groups=[(group, _group_url(pages, group)) for group in groups[:MAX_GROUPS]],
+        groups=[(group, _group_url(pages, group, by_class)) for group in groups[:MAX_GROUPS]],
         left_out=len(groups[MAX_GROUPS:]),
         exact_url=any(group.count.capped for group in groups)
         and pages.page_url("errors", queue=queue, all=1),
@@ -64,15 +65,15 @@ def render(pages: DetailPages, request: HttpRequest) -> HttpResponse:
     )
 
 
-def _group_url(pages: DetailPages, group: Group) -> str | None:
+def _group_url(pages: DetailPages, group: Group, by_class: bool) -> str | None:
+    error = {"error_class" if by_class and group.error else "error": group.error}
     db = db_parameter(group.using)
-    return pages.page_url(
-        "changelist", outcome="failed", queue=group.queue, error=group.error, db=db
-    )
+    query: Context = {"outcome": "failed", "queue": group.queue, **error, "db": db}
+    return pages.page_url("changelist", **query)
 
 
 def _by_error(
-    archives: Iterable[QuerySet[Model]], queue: str | None, is_exact: bool
+    archives: Iterable[QuerySet[Model]], queue: str | None, is_exact: bool, by_class: bool
 ) -> list[Group]:
     """Group dead letters, largest group first.
 
@@ -81,21 +82,26 @@ def _by_error(
     merged: dict[tuple[str, str, str], Group] = {}
     for archive in archives:
         dead = archive.filter(outcome="failed")
-        for kind in distinct(index_ranges.whole_table(dead).filter(outcome="failed"), "pKind"):
+        for kind in index_ranges.kinds_with_outcome(dead, "failed"):
             if queue in (None, queue_name_of(kind)):
-                for group in _of_kind(dead.filter(pKind=kind), kind, is_exact):
+                for group in _of_kind(dead.filter(pKind=kind), kind, is_exact, by_class):
                     same = (group.using, group.queue, group.error)
                     merged[same] = merged[same] + group if same in merged else group
     return sorted(merged.values(), key=lambda group: (-group.count.value, group.queue))
 
 
-def _of_kind(dead: QuerySet[Model], kind: str, is_exact: bool) -> Iterator[Group]:
-    times = dead.order_by("-finishedAt").values_list("finishedAt", flat=True)
-    cut = None if is_exact else next(iter(times[COUNT_LIMIT : COUNT_LIMIT + 1]), None)
-    recent = dead.filter(finishedAt__gte=cut) if cut else dead
-    totals = models.Count("pk"), Min("finishedAt"), Max("finishedAt")
-    for error, count, *span in recent.order_by().values_list("errorSummary").annotate(*totals):
-        yield Group(dead.db, queue_name_of(kind), error or "", Count(count, bool(cut)), *span)
+def _of_kind(dead: QuerySet[Model], kind: str, is_exact: bool, by_class: bool) -> Iterator[Group]:
+    dead = index_ranges.in_order(dead)
+    if is_exact:
+        totals = models.Count("pk"), Min("finishedAt"), Max("finishedAt")
+        found = list(dead.order_by().values_list("errorSummary").annotate(*totals))
+    else:
+        newest = dead.order_by("-finishedAt").values_list("errorSummary", "finishedAt")
+        found = [(error, 1, at, at) for error, at in newest[: COUNT_LIMIT + 1]]
+    is_cut = not is_exact and len(found) > COUNT_LIMIT
+    for error, count, *span in found:
+        shown = display.error_class(error) if by_class else error
+        yield Group(dead.db, queue_name_of(kind), shown or "", Count(count, is_cut), *span)
 
 
 def _in_queued_models(

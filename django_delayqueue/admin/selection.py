@@ -1,0 +1,122 @@
+"""Which rows an action is for: those that the user was shown, however long ago that was."""
+
+from collections.abc import Iterator
+
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
+from django.core import signing
+from django.core.exceptions import BadRequest
+from django.db.models import Model, QuerySet
+from django.forms import BooleanField
+from django.http import HttpRequest
+from django.utils.translation import gettext, ngettext
+
+from ..status.counting import Count
+from . import filters
+from .base import COUNT_LIMIT, Pages, seen_at
+
+_CARRIED = (ACTION_CHECKBOX_NAME, "select_across", "q")
+
+
+def is_on_all(request: HttpRequest) -> bool:
+    return bool(BooleanField().to_python(request.POST.get("select_across")))
+
+
+class Selection:
+    """The rows that were ticked, or all that matched a list's filters.
+
+    A confirmation that gives a number carries those rows' ids, and the action keeps to them. More
+    rows than are counted have no ids. They are those that matched when the list was drawn.
+    """
+
+    def __init__(
+        self, pages: Pages, request: HttpRequest, matching: QuerySet[Model], action: str
+    ) -> None:
+        from ..campaigns import steering  # late, so that a process starts without it
+
+        self.pages, self.request, self.action = pages, request, action
+        self.is_all = is_on_all(request)
+        self.matching = matching.order_by()
+        rows = pages.to_act_on(request, self.matching)
+        self.first = [str(pk) for pk in pages.first_ids(request, rows, COUNT_LIMIT + 1)]
+        # Rows that an import publishes meanwhile must not slip between its steering and the action.
+        self.is_publishing = self.is_all and steering.has_unpublished(self.matching, action)
+        self.ids = self._confirmed_ids() if "named" in request.POST else self._ids_to_confirm()
+        if self.ids is not None:
+            rows = rows.filter(pk__in=self.ids)
+        elif filters.depend_on_attempts(request):
+            rows = rows.exclude(lastAttemptAt__gt=seen_at(request))
+        self.rows = rows
+
+    def _ids_to_confirm(self) -> list[str] | None:
+        return None if self.is_publishing or len(self.first) > COUNT_LIMIT else self.first
+
+    def _confirmed_ids(self) -> list[str] | None:
+        try:
+            ids: list[str] | None = signing.loads(self.request.POST["named"], salt=self._salt)
+        except signing.BadSignature as error:
+            raise BadRequest("The confirmation does not name its messages.") from error
+        return ids
+
+    @property
+    def _salt(self) -> str:
+        return f"django_delayqueue.selection.{self.pages.opts.label}"
+
+    def hidden_fields(self) -> list[tuple[str, object]]:
+        """What a confirmation has to post, for the action to have the same rows."""
+        posted = [(name, value) for name in _CARRIED for value in self.request.POST.getlist(name)]
+        named = signing.dumps(self.ids, salt=self._salt, compress=True)
+        return [*posted, ("seen", seen_at(self.request)), ("named", named)]
+
+    @property
+    def count(self) -> Count:
+        if self.ids is None:
+            return Count(min(len(self.first), COUNT_LIMIT), capped=True)
+        return Count(self.rows.count() if self.first else 0)
+
+    def names(self, most: int) -> list[str]:
+        """The names of the first few."""
+        ids = (self.first if self.ids is None else self.ids)[:most]
+        return [str(row) for row in self.pages.for_list(self.rows.filter(pk__in=ids))]
+
+    def steer(self) -> None:
+        """If these are whole campaigns, make the action cover their rows that are not messages."""
+        from ..campaigns import steering
+
+        # A cancel that has named its messages must spare an import that has begun since.
+        is_named_cancel = self.action == "cancel" and self.ids is not None
+        if self.is_all and self.action in steering.ACTIONS and not is_named_cancel:
+            steering.steer(self.matching, self.action)
+
+    def left_out(self) -> Iterator[str]:
+        """Why rows that were chosen, or that the list has now, are not among `rows`."""
+        matching = self.matching.count()
+        if (newer := matching - self.rows.count()) > 0:
+            note = ngettext(
+                "%d message was left alone, because it arrived or changed after the page was "
+                "loaded.",
+                "%d messages were left alone, because they arrived or changed after the page was "
+                "loaded.",
+                newer,
+            )
+            yield note % newer
+        if self.is_all and self.ids:
+            yield from self._moved_on(self.ids, self.matching.filter(pk__in=self.ids).count())
+        elif ticked := not self.is_all and set(self.request.POST.getlist(ACTION_CHECKBOX_NAME)):
+            yield from self._moved_on(list(ticked), matching)
+        elif not matching:
+            yield gettext("Too late: nothing matches now. They ran first, or have left this list.")
+
+    def _moved_on(self, chosen: list[str], still_matching: int) -> Iterator[str]:
+        if still_matching >= len(chosen):
+            return
+        table = self.pages.get_queryset(self.request).using(self.matching.db)
+        still_there = table.filter(pk__in=chosen).count()
+        if gone := len(chosen) - still_there:
+            yield self.pages.too_late(gone)
+        if (changed := still_there - still_matching) > 0:
+            note = ngettext(
+                "%d message was left alone, because it no longer matches the list's filters.",
+                "%d messages were left alone, because they no longer match the list's filters.",
+                changed,
+            )
+            yield note % changed
