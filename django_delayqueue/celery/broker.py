@@ -39,7 +39,7 @@ from ..serializers import JSON
 from ..worker.log import logger
 from . import revocations
 from .coroutines import callers_connections, in_callers_transaction, is_in_event_loop
-from .courier import courier
+from .courier import courier, postponed
 
 R = TypeVar("R")
 
@@ -51,9 +51,6 @@ GROUP_HEADER = "delayqueue_group"
 TASKS_PATIENCE = 60.0
 # After this many, a task on SQLite without WAL may be what its own send is waiting for.
 READERS_PATIENCE = 1.0
-
-_postponed: set[Future[list[Outcome]]] = set()
-"""The writes to SQLite that wait for their senders to let go of its lock."""
 
 is_continuing: ContextVar[bool] = ContextVar("delayqueue_celery_continuing", default=False)
 """Whether a task is sending its own retry or replacement. It raises next, which would roll back
@@ -284,20 +281,20 @@ def _write_apart(store: Store, rows: Sequence[NewRow]) -> list[Outcome]:
     if not (has_lock or may_have_lock):
         return courier().call(partial(_write, store, rows, TASKS_PATIENCE if current_task else 0))
     write = courier().submit(partial(_write, store, rows, math.inf))
-    if not (has_lock or _postponed) and wait([write], READERS_PATIENCE).done:
+    if not (has_lock or postponed) and wait([write], READERS_PATIENCE).done:
         return write.result()
-    _postponed.add(write)
+    postponed.add(write)
     write.add_done_callback(_on_written)
     return [Outcome.CREATED]
 
 
 def _on_written(write: Future[list[Outcome]]) -> None:
-    _postponed.discard(write)
+    postponed.discard(write)
     if error := write.exception():
         logger.error("A task could not be sent: %s", error)
 
 
 def finish_sending(**signal: object) -> None:
     """Wait for the postponed writes, so that no task ends before what it has sent is stored."""
-    if _postponed and not any(map(db.in_transaction, callers_connections())):
-        wait(_postponed.copy(), TASKS_PATIENCE)
+    if postponed and not any(map(db.in_transaction, callers_connections())):
+        wait(postponed.copy(), TASKS_PATIENCE)

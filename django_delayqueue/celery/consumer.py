@@ -7,9 +7,9 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, cast
 
 from celery.exceptions import WorkerLostError
@@ -248,7 +248,7 @@ class Consumer:
 
     def on_claim(self) -> None:
         if self.celery is not None:
-            self.starts.note_claim(self._width() - len(state.reserved_requests))
+            self.starts.note_claim()
         self.ring()
 
     def on_room(self) -> None:
@@ -301,14 +301,19 @@ class Consumer:
 
     # On the courier's thread
 
-    def _next_to_start(self) -> Iterator[Lease]:
-        """The claimed tasks that have no `acks_late`, in order."""
+    def _next_to_start(self, ahead: int) -> list[Lease]:
+        """Those without `acks_late` among so many of the next, or as many as slots are free."""
+        waiting, held = (pool.waiting.copy() if (pool := self.pool) else ()), self.held.copy()
+        prefetched = [each.lease for each in held if not each.is_executing]
+        free = self._width() - (len(held) - len(prefetched))
+        most = max(ahead, free)
+        in_line = dict.fromkeys(chain(prefetched, *[job.leases for job in islice(waiting, most)]))
         tasks = cast(WorkController, self.celery).app.tasks
-        prefetched = [each.lease for each in self.held.copy() if not each.is_executing]
-        waiting = pool.waiting.copy() if (pool := self.pool) else ()
-        for lease in chain(prefetched, (lease for job in waiting for lease in job.leases)):
-            if (task := tasks.get(lease.task_name)) is not None and not task.acks_late:
-                yield lease
+        return [
+            lease
+            for lease in islice(in_line, most)
+            if not getattr(tasks.get(lease.task_name), "acks_late", True)
+        ]
 
     def revoke(self, task_id: str) -> None:
         Chore("revoke a task's retry", partial(self.broker.revoke, [task_id])).run_within(0)

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from django.db import connections
 
@@ -112,6 +112,9 @@ class Courier:
 _courier: Courier | None = None
 _starting = threading.Lock()
 
+postponed: set[Future[Any]] = set()
+"""The writes to SQLite that wait for their senders to let go of its lock."""
+
 
 def courier() -> Courier:
     """This process's own, which starts at its first use."""
@@ -159,6 +162,7 @@ def _in_child() -> None:
     if threads := list(ThreadConnections.instances):
         _inherited.extend([threads, *map(forget_connection_pools, connections.all())])
     ThreadConnections.instances.clear()
+    postponed.clear()
     _courier, _starting = None, threading.Lock()
     _after_fork()
 

@@ -8,8 +8,8 @@ dead letter of a task that never ran.
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from itertools import accumulate, islice
+from collections.abc import Callable, Iterable
+from itertools import accumulate
 
 from ..core.utils import grouped
 from ..lifecycle.lease import Lease
@@ -30,8 +30,7 @@ LOCKED_RETRY = 0.02
 class Starts:
     """The marks of one consumer's tasks. They are written on the courier's thread."""
 
-    def __init__(self, upcoming: Callable[[], Iterator[Lease]], ring: Callable[[], None]) -> None:
-        """`upcoming` gives the tasks that will need marks, in order."""
+    def __init__(self, upcoming: Callable[[int], list[Lease]], ring: Callable[[], None]) -> None:
         self._upcoming, self._ring = upcoming, ring
         self.ready: deque[Callable[[], None]] = deque()
         """The calls that go on with tasks which have waited for their marks."""
@@ -39,7 +38,7 @@ class Starts:
         self._awaited: dict[Lease, Callable[[], None]] = {}
         self._unused: dict[Lease, float] = {}
         """With the time at which each was committed."""
-        self._low_water = self._free_slots = 0
+        self._low_water = 0
         self._paces: deque[float] = deque(maxlen=MOST_AHEAD)
         """The seconds of the whole pool's time that the latest tasks took, newest first."""
         self._write_took = 0.0
@@ -55,9 +54,8 @@ class Starts:
             self._writing.run_within(0)
         return is_marked
 
-    def note_claim(self, free_slots: int) -> None:
+    def note_claim(self) -> None:
         """Mark those that are about to start, while Celery is still taking them in."""
-        self._free_slots = free_slots
         self._writing.run_within(0)
 
     def note_run(self, seconds: float, slots: int) -> None:
@@ -75,14 +73,9 @@ class Starts:
             stale = [lease for lease, at in self._unused.items() if at < now - PATIENCE]
             for lease in stale:
                 del self._unused[lease]
-            wanted, free, self._free_slots = list(self._awaited), self._free_slots, 0
-            room = max(ahead - len(self._unused), free - len(self._unused) - len(wanted), 0)
+            wanted = set(self._awaited)
         _set_progress(stale, None)
-        for lease in stale:
-            lease.is_marked = False
-        if room:
-            unmarked = (each for each in self._upcoming() if not (each.is_marked or each in wanted))
-            wanted = [*wanted, *islice(unmarked, room)]
+        wanted.update(each for each in self._upcoming(ahead) if not each.is_marked)  # once each
         for lease in wanted:
             lease.is_marked = True  # beforehand, since the write may commit and still raise
         if marked := _set_progress(wanted, STARTED):
@@ -96,7 +89,7 @@ class Starts:
         return LOCKED_RETRY if self._awaited else PATIENCE if self._unused else None
 
 
-def _set_progress(leases: list[Lease], progress: str | None) -> list[Lease]:
+def _set_progress(leases: Iterable[Lease], progress: str | None) -> list[Lease]:
     """Return those whose rows were neither locked nor lost."""
     reached = []
     for store, some in grouped(leases, lambda lease: lease.store).items():

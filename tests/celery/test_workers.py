@@ -37,8 +37,13 @@ def occupy(project, gate):
     wait_until(
         lambda: len(project.records()) == 2 and DelayedMessage.objects.running().count() == 3
     )
-    assert [bool(rows(each).get().progress) for each in tasks] == [True, False, False]
+    assert rows(tasks[0]).get().progress
+    wait_until(lambda: marked() == 1)
     return worker, *tasks
+
+
+def marked():
+    return DelayedMessage.objects.filter(progress__isnull=False).count()
 
 
 def runs(project):
@@ -84,15 +89,15 @@ def test_quick_tasks_that_were_marked_ahead_but_did_not_start_lose_their_marks(p
             (wait.s("slow", str(gate)) if number == 100 else note.s(str(number))).delay()
     worker = start_worker(project)
     project.wait_for_records(started="slow")
-    wait_until(lambda: DelayedMessage.objects.filter(progress__isnull=False).count() == 1)
+    wait_until(lambda: marked() == 1)
+    assert {marked() for _ in range(50)} == {1}
 
     gate.touch()
     wait_until(lambda: len(runs(project)) > 110, longest_pause=0.002)
     assert worker.stop() == 0
 
     assert len(set(runs(project))) == len(runs(project)) == 300 - DelayedMessage.objects.count()
-    assert not DelayedMessage.objects.filter(progress__isnull=False).exists()
-    assert not ArchivedMessage.objects.exists()
+    assert marked() == ArchivedMessage.objects.count() == 0
 
 
 @pytest.mark.once
