@@ -29,7 +29,7 @@ from ..models.columns import state_of
 from ..models.fields import EpochField
 from ..queues import Queue
 from ..status import inventory
-from . import display, payloads
+from . import display, payloads, waits
 from .base import Context, Message, Pages, alias_of, db_parameter, may_see_payloads
 from .display import Text
 
@@ -266,6 +266,8 @@ def _of_causes(
         )
     if causes.front:
         yield naming(gettext("It waits behind {}, which is first in its group."), [causes.front])
+        first = pages.get_queryset(request).using(alias_of(row)).filter(pk=causes.front)
+        yield from filter(None, map(waits.reason, first))
     if causes.orphan_until:
         note = gettext(
             "It waits for a handler whose message has been removed or changed. "

@@ -1,6 +1,6 @@
-"""Counting each campaign's messages. The label has no index, so this reads whole tables."""
+"""Counting each campaign's messages. The label has no index, so a full count reads whole tables."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from django.db import models
@@ -8,12 +8,14 @@ from django.db.models import Case, Model, QuerySet, Value, When
 
 from ..core import clock
 from ..core.kinds import queue_name_of
+from ..core.utils import grouped
+from ..db.bounded import by_id
 from ..db.columns import shape_of
 from ..db.store import Location, Store, states_at
 from ..models import ArchivedMessage
 from ..models.pipeline import KeyMemory
 from ..status import inventory
-from ..status.counting import LIVE_STATES, Count
+from ..status.counting import LIVE_STATES, Count, count_each_up_to
 from .memory import Memory
 
 STATES = (*LIVE_STATES, *ArchivedMessage.Outcome.values)
@@ -59,6 +61,38 @@ def count(tables: Iterable[QuerySet[Model]]) -> list[Campaign]:
             counts = campaign.counts[state]
             counts[location] = counts.get(location, Count()) + Count(number)
     return [found[name] for name in sorted(found)]
+
+
+def newest(rows: QuerySet[Model], most: int) -> QuerySet[Model] | None:
+    """Narrow rows to those among the `most` newest of their table. None if it has no more."""
+    ids = by_id(rows.model._base_manager.using(rows.db)).order_by("-pk").values_list("pk")
+    for (cut,) in ids[most : most + 1]:
+        return by_id(rows).filter(pk__gt=cut)
+    return None
+
+
+def all_memories() -> list[Memory]:
+    """Return every set of remembered keys, cancel lists too."""
+    return [
+        Memory(
+            Store.of(row.queue, using=using),
+            row.id,
+            row.campaign or None,
+            row.isCancelList,
+            row.isHeld,
+        )
+        for using in inventory.databases()
+        for row in KeyMemory.objects.using(using).order_by("queue")
+    ]
+
+
+def count_keys(memories: Sequence[Memory], cap: int | None) -> list[tuple[Memory, Count]]:
+    """Count the keys of each memory, with one query for each database."""
+    found: list[tuple[Memory, Count]] = []
+    for same in grouped(memories, lambda memory: memory.store.using).values():
+        counts = count_each_up_to([each.rows.order_by("pk").values("pk") for each in same], cap)
+        found += zip(same, counts, strict=True)
+    return found
 
 
 def find(**by_name: str) -> list[Campaign]:

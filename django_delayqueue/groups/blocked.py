@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from ..core import clock
 from ..db import InLine, Positions
+from ..db.bounded import POLL_INDEX, along
 from ..db.store import Store
-from ..lifecycle.blocking import IS_BLOCKED
 from ..models import AbstractDelayedMessage
+from ..status.counting import BLOCKED_RANGE
 from . import debounce, line, permits
 from .options import Groups
 from .permits import Permit
@@ -17,6 +18,7 @@ LINE_TO_READ = 20
 GROUPS_TO_READ = 200
 
 _STARTED = Positions(line.REQUEUED, line.MERGED - 1)
+_PLACES = permits.PLACE, f"{permits.PLACE}~"
 
 
 @dataclass
@@ -141,9 +143,10 @@ def _behind_others_since(store: Store, now: int) -> Iterator[int]:
 
 def _last_starts(store: Store, now: int) -> dict[str, int]:
     """By group, when the latest of its running messages started."""
-    held = permits.of_queue(store).filter(expiresAt__gt=now, holder__startswith=permits.PLACE)
-    places = held.order_by("expiresAt").values_list("holder", "group")[:GROUPS_TO_READ]
-    by_place = dict(places)
+    # By a range of the primary key, since the index of expiries has every timer and start too.
+    places = permits.of_queue(store).filter(holder__range=_PLACES).order_by("holder")
+    found = places.values_list("holder", "group", "expiresAt")[:GROUPS_TO_READ]
+    by_place = {holder: group for holder, group, until in found if clock.to_ms(until) > now}
     groups = {id: by_place[place] for place, id in _occupants(store, by_place).items()}
     rows = store.by_id(groups, "lastAttemptAt").values()
     starts = [(clock.to_ms(row.lastAttemptAt), groups[row.pk]) for row in rows if row.lastAttemptAt]
@@ -152,7 +155,7 @@ def _last_starts(store: Store, now: int) -> dict[str, int]:
 
 def _groups_of_oldest(store: Store) -> set[str]:
     """The groups of the first blocked messages of each priority."""
-    blocked = store.messages.filter(IS_BLOCKED).order_by("scheduledAt", "pk")
+    blocked = along(store.messages, POLL_INDEX).filter(BLOCKED_RANGE).order_by("scheduledAt", "pk")
     groups = blocked.values_list("group", flat=True)
     return {
         group

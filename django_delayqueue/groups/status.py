@@ -1,25 +1,29 @@
-"""Finding the groups that are stopped, held up by a retry, or large."""
+"""Finding the groups that are stopped, held up by their first message, or large."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from django.db import models
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import OuterRef, QuerySet, Subquery
 
 from ..core import clock
 from ..core.kinds import queue_name_of
 from ..core.utils import grouped
+from ..db import Positions
+from ..db.bounded import GROUP_INDEX, POLL_INDEX, along, by_id, read_each
 from ..db.store import Store
 from ..models import AbstractDelayedMessage, ArchivedMessage, GroupPermit
-from ..status.counting import Count, ahead_of, count_up_to
+from ..models.columns import state_of
+from ..status.counting import BLOCKED_RANGE, Count, ahead_of, count_each_up_to
 from . import line, permits
 
 M = TypeVar("M", bound=models.Model)
 
-SAMPLE_PARTS = 50
+SAMPLE_PARTS, SAMPLE_ROUNDS = 50, 6
 _BULKY = ("payload", "headers", "lastError", "trail", "result", "source")
-_GROUP_INDEX = ("pKind", "group", "groupPosition", "pk")
+_HAS_THE_TURN = Positions(line.REQUEUED, line.MERGED - 1)
 
 
 class Stopped(NamedTuple):
@@ -45,20 +49,17 @@ class Large(NamedTuple):
 # Stopped groups
 
 
-def _stops(queues: Iterable[str], using: str) -> QuerySet[GroupPermit]:
+def _stops(queue: str, using: str) -> QuerySet[GroupPermit]:
     # A stop outlives its dead letter until the next claim, once that letter has been requeued.
-    letter = ArchivedMessage.objects.filter(pk=OuterRef("deadLetter"))
-    rows = GroupPermit.objects.using(using).filter(queue__in=queues, expiresAt=permits.NEVER)
-    return rows.filter(Exists(letter))
-
-
-def with_stops(queues: Iterable[str], using: str) -> list[str]:
-    """The names, among these, of the queues that have a stopped group."""
-    return list(_stops(queues, using).values_list("queue", flat=True).distinct())
+    # Given an EXISTS, a planner may start from the archive, and read all of it.
+    letter = Subquery(ArchivedMessage.objects.filter(pk=OuterRef("deadLetter")).values("pk"))
+    rows = GroupPermit.objects.using(using).filter(queue=queue, expiresAt__gte=permits.NEVER)
+    rows = along(rows, ("queue", "expiresAt")).order_by("expiresAt")
+    return rows.alias(letter=letter).filter(letter__isnull=False)
 
 
 def count_stopped(queue: str, using: str, cap: int | None) -> Count:
-    rows = _stops([queue], using).values("group")
+    rows = _stops(queue, using).values("group")
     found = (rows if cap is None else rows[: cap + 1]).aggregate(
         stops=models.Count("group"), groups=models.Count("group", distinct=True)
     )
@@ -67,10 +68,11 @@ def count_stopped(queue: str, using: str, cap: int | None) -> Count:
     return Count(found["groups"])
 
 
-def longest_stopped(queue: str, using: str, most: int) -> list[Stopped]:
-    """The groups of the `most` oldest dead letters that stop one, in that order."""
-    oldest = _stops([queue], using).order_by("deadLetter").values_list("group", flat=True)[:most]
-    letters = grouped(stopping(queue, using, set(oldest)), lambda letter: letter.group)
+def longest_stopped(queue: str, using: str, most: int, cap: int | None) -> list[Stopped]:
+    """The groups of the `most` oldest dead letters that stop one, among the first `cap` found."""
+    oldest = sorted(_stops(queue, using).values_list("deadLetter", "group")[:cap])[:most]
+    found = stopping(queue, using, {group for _, group in oldest})
+    letters = grouped(found, lambda letter: letter.group)
     return [Stopped(using, queue, group, same) for group, same in letters.items()]
 
 
@@ -87,43 +89,48 @@ def is_stopping(letter: ArchivedMessage) -> bool:
     return letter.group is not None and stop.exists()
 
 
-# Groups whose first message waits for its next attempt
+# Groups whose first message waits
 
 
-def retrying(store: Store, cap: int | None) -> tuple[list[AbstractDelayedMessage], bool]:
-    """Find the messages whose retries hold up their groups, and say if there may be more.
+def waiting_fronts(
+    store: Store, cap: int | None, groups: Collection[str] = ()
+) -> tuple[list[AbstractDelayedMessage], bool]:
+    """Find the messages that keep their groups' turns as they wait, and say if there may be more.
 
-    Most failures come first. No index holds them, so with a `cap`, only that many due times of each
-    priority are read.
+    They wait for a retry, or in a workflow. Most failures come first. No index holds them, so with
+    a `cap`, it reads that many future and blocked rows of a priority, and the fronts of `groups`.
     """
-    has_the_turn = Q(lockUuid__isnull=True, groupPosition__lt=line.MERGED)
-    # A workflow keeps the turn while it waits. `waitsFor` stays if it fails as it resumes.
-    has_the_turn &= Q(waitsFor__isnull=True) | Q(failureCount__gt=0)
-    found: list[AbstractDelayedMessage] = []
-    is_partial = False
-    for priority in store.dialect.due_index.levels(store.kind):
-        ahead = store.messages.filter(ahead_of(clock.now_ms()), priority=priority)
-        ahead = ahead.order_by("scheduledAt")
-        if cap is not None:
-            ids = list(ahead.values_list("pk", flat=True)[: cap + 1])
-            is_partial |= len(ids) > cap
-            ahead = store.all_messages.filter(pk__in=ids[:cap])
-        columns = ("pKind", "pKey", "group", "failureCount", "scheduledAt", "lockUuid")
-        found += ahead.filter(has_the_turn, group__isnull=False).only(*columns)
+    now, polled = clock.now_ms(), along(store.messages, POLL_INDEX).order_by("scheduledAt", "pk")
+    if cap is None:
+        polled = polled.filter(groupPosition__range=_HAS_THE_TURN)
+    parts = read_each(
+        [
+            polled.filter(times, priority=priority).values_list("pk", "groupPosition")[:cap]
+            for priority in store.dialect.due_index.levels(store.kind)
+            for times in (ahead_of(now), BLOCKED_RANGE)
+        ]
+    )
+    ids = {id for part in parts for id, position in part if _HAS_THE_TURN.covers(position or 0)}
+    ids |= {rows[0].id for rows in line.read_ranges(store, groups, [_HAS_THE_TURN], 1).values()}
+    columns = "pKind", "pKey", "group", "failureCount", "scheduledAt", "lockUuid", "waitsFor"
+    found = [row for row in store.by_id(ids, *columns).values() if _waits_by_itself(row, store)]
     found.sort(key=lambda row: (-row.failureCount, row.pk))
-    return [same[0] for same in grouped(found, lambda row: row.group).values()], is_partial
+    fronts = [same[0] for same in grouped(found, lambda row: row.group).values()]
+    return fronts, cap in map(len, parts)
+
+
+def _waits_by_itself(row: AbstractDelayedMessage, store: Store) -> bool:
+    state = state_of(row)
+    waits = state in ("scheduled", "retrying") or (state == "blocked" and row.waitsFor is not None)
+    return waits and row.group is not None and row.pKind == store.kind
 
 
 # Sizes
 
 
-def size(stores: Iterable[Store], group: str, cap: int | None) -> Count:
-    """How many live messages a group has in these stores."""
-    total = Count()
-    for store in stores:
-        rows = in_index_order(store.messages).filter(group=group)
-        total += Count(rows.count()) if cap is None else count_up_to(rows, "groupPosition", cap)
-    return total
+def sizes(lines: Sequence[tuple[Store, str]], cap: int | None) -> list[Count]:
+    """How many live messages each of these groups has in its store. All are in one database."""
+    return count_each_up_to([_members(*each).values_list("pk") for each in lines], cap)
 
 
 def largest(stores: Sequence[Store], most: int, cap: int | None) -> tuple[list[Large], bool]:
@@ -133,10 +140,12 @@ def largest(stores: Sequence[Store], most: int, cap: int | None) -> tuple[list[L
     """
     parts, is_sampled = [], False
     for store in stores:
-        rows = in_index_order(store.messages).filter(group__isnull=False)
+        rows = _in_any_group(store)
         if cap is None:
-            sizes = rows.values_list("group").annotate(n=models.Count("pk")).order_by("-n", "group")
-            parts.append(Counter({(store.queue.name, group): n for group, n in sizes[:most]}))
+            counted = (
+                rows.values_list("group").annotate(n=models.Count("pk")).order_by("-n", "group")
+            )
+            parts.append(Counter({(store.queue.name, group): n for group, n in counted[:most]}))
         else:
             names = list(rows.values_list("group", flat=True)[: cap + 1])
             parts.append(Counter((store.queue.name, group) for group in names))
@@ -148,40 +157,63 @@ def largest(stores: Sequence[Store], most: int, cap: int | None) -> tuple[list[L
         hits.update(part)
     # A small group that was offered in one batch can fill one part, but not several.
     spread = Counter(name for part in parts for name in part) if is_sampled else Counter()
-    found = []
-    for queue, group in sorted(hits, key=lambda name: (-spread[name], -hits[name]))[:most]:
-        own = [store for store in stores if store.queue.name == queue]
-        if (first := _first_id(own, group)) is not None:
-            found.append(Large(queue, group, size(own, group, cap), first))
-    return sorted(found, key=lambda large: -large.size.value), is_sampled
+    chosen = sorted(hits, key=lambda name: (-spread[name], -hits[name]))[:most]
+    lines = [
+        (each, group) for queue, group in chosen for each in stores if each.queue.name == queue
+    ]
+    firsts = read_each([_members(*each).values_list("pk")[:1] for each in lines])
+    found: dict[tuple[str, str], Large] = {}
+    for (store, group), size, first in zip(lines, sizes(lines, cap), firsts, strict=True):
+        if first:
+            name = store.queue.name, group
+            size += found[name].size if name in found else Count()
+            found[name] = Large(*name, size, first[0][0])
+    return sorted(found.values(), key=lambda large: -large.size.value), is_sampled
 
 
 def _sample(stores: Sequence[Store], rows_in_all: int) -> Iterator[Counter[tuple[str, str]]]:
-    """Count the groups in runs of rows that are spread evenly over the table's ids."""
-    table, kinds = stores[0].all_messages.order_by("pk"), {store.kind for store in stores}
-    ids = table.values_list("pk", flat=True)
-    start, last = ids.first() or 0, ids.last() or 0
-    for left in range(SAMPLE_PARTS - 1, -1, -1):
-        run = table.filter(pk__gte=start).values_list("pk", "pKind", "group")
-        rows = list(run[: max(rows_in_all // SAMPLE_PARTS, 1)])
-        if not rows:
+    """Count the groups in runs of rows that are spread evenly over the table's ids.
+
+    Where gaps in the ids leave most runs short, another round spreads them over what is left.
+    """
+    table, kinds = by_id(stores[0].all_messages).order_by("pk"), {store.kind for store in stores}
+    ids, length = table.values_list("pk", flat=True), max(rows_in_all // SAMPLE_PARTS, 1)
+    columns = table.values_list("pk", "pKind", "group")
+    unread = [range(ids.first() or 0, (ids.last() or 0) + 1)]
+    for _ in range(SAMPLE_ROUNDS):
+        width = math.ceil(sum(map(len, unread)) / SAMPLE_PARTS) or 1
+        parts = [each[at : at + width] for each in unread for at in range(0, len(each), width)]
+        runs = read_each([columns.filter(pk__range=(p[0], p[-1]))[:length] for p in parts])
+        for run in runs:
+            yield Counter((queue_name_of(k), group) for _, k, group in run if group and k in kinds)
+        full = [(part, run) for part, run in zip(parts, runs, strict=True) if len(run) == length]
+        if not 0 < len(full) < SAMPLE_PARTS / 2:
             return
-        yield Counter((queue_name_of(k), group) for _, k, group in rows if group and k in kinds)
-        # From where this run ended, so that a gap in the ids wastes only one step.
-        start = rows[-1][0] + max((last - rows[-1][0] - len(rows)) // max(left, 1), 1)
+        unread = [range(max(run)[0] + 1, part.stop) for part, run in full]
 
 
-def _first_id(stores: Iterable[Store], group: str) -> int | None:
-    lines = (in_index_order(store.messages).filter(group=group) for store in stores)
-    return next((pk for rows in lines for pk in rows.values_list("pk", flat=True)[:1]), None)
+def with_groups(stores: Sequence[Store]) -> list[Store]:
+    """Those of these stores in which a live message has a group."""
+    found = []
+    for same in grouped(stores, lambda store: store.using).values():
+        firsts = read_each([_in_any_group(store).values_list("group")[:1] for store in same])
+        found += [store for store, first in zip(same, firsts, strict=True) if first]
+    return found
 
 
-def has_any(store: Store) -> bool:
-    """Whether any of the queue's live messages is in a group."""
-    rows = in_index_order(store.messages).filter(group__isnull=False)
-    return bool(rows.values_list("group")[:1])
+def _in_any_group(store: Store) -> QuerySet[AbstractDelayedMessage]:
+    return _by_group(store).filter(group__isnull=False).order_by(*GROUP_INDEX, "pk")
+
+
+def _members(store: Store, group: str) -> QuerySet[AbstractDelayedMessage]:
+    return _by_group(store).filter(group=group).order_by("groupPosition", "pk")
+
+
+def _by_group(store: Store) -> QuerySet[AbstractDelayedMessage]:
+    """The rows, along the group index. Order them by no column that is fixed, or MariaDB sorts."""
+    return along(store.messages, GROUP_INDEX)
 
 
 def in_index_order(rows: QuerySet[M]) -> QuerySet[M]:
     """Order rows as the group index does, so that no planner scans the table for matches."""
-    return rows.order_by(*_GROUP_INDEX)
+    return rows.order_by("pKind", *GROUP_INDEX, "pk")

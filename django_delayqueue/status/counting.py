@@ -1,7 +1,7 @@
 """Counting one kind's messages: exactly, or only up to a cap, using the indexes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ from django.db import models
 from django.db.models import Aggregate, Min, Model, Q, QuerySet
 
 from ..core import clock
+from ..db.bounded import OUTCOME_INDEX, POLL_INDEX, along, count_each
 from ..db.columns import Shape
 from ..db.store import Store, states_at
 
@@ -17,6 +18,8 @@ STATES = (*LIVE_STATES, "dead")
 AHEAD = ("scheduled", "running", "retrying")
 FAILED_FOR_GOOD = Q(lastOutcome="failed", scheduledAt__isnull=True)
 """The dead letters of a `Queued` model, which stay in its own table."""
+BLOCKED_RANGE = Q(scheduledAt__gte=clock.BLOCKED, scheduledAt__lte=clock.BLOCKED)
+"""Given an equality, PostgreSQL would drop the column from the order, and then leave the index."""
 QUEUED_ROWS_TO_READ = 10_000
 SHORT_LEASE_MS = 10 * 60_000
 
@@ -56,20 +59,22 @@ class Tally:
 def count_live(store: Store, now: int, cap: int | None) -> Tally:
     """Count a store's messages by state. With a `cap`, about that many are read for each."""
     states = {name: rule for name, rule in states_at(now).items() if name in store.shape.states}
-    if cap is None or (store.shape.has_keys and _has_at_most(store.rows, cap)):
+    indexed = along(store.rows, POLL_INDEX)
+    if cap is None or (store.shape.has_keys and _has_at_most(indexed, cap)):
         return _tally(store.rows, states)
     levels = store.dialect.due_index.levels(store.kind)
     overdue = [at for at in levels.values() if at is not None and at <= now]
     total = Tally(oldest_due_at=min(overdue, default=None))
-    for level in [store.rows.filter(priority=priority) for priority in levels]:
+    for level in [indexed.filter(priority=priority) for priority in levels]:
         # The index cannot tell running rows from waiting ones, so a limited number of rows are
         # read. Leases are short, so running rows come early among a priority's future ones.
         share = math.ceil(cap / len(levels))
-        ahead = _ending_after(level.filter(ahead_of(now)).order_by("scheduledAt"), share)
+        ahead = level.filter(ahead_of(now)).order_by("scheduledAt")
         total.add(_capped(ahead, {name: states[name] for name in AHEAD}, share))
         for name in states.keys() - AHEAD:
             if not total.counts[name].capped:
-                rows = level.filter(states[name]).order_by("scheduledAt")
+                rule = BLOCKED_RANGE if name == "blocked" else states[name]
+                rows = level.filter(rule).order_by("scheduledAt")
                 left = cap - total.counts[name].value
                 total.counts[name] += count_up_to(rows, "scheduledAt", left)
     return total
@@ -112,13 +117,19 @@ def count_failed_rows(store: Store, cap: int | None) -> Count:
 def count_dead(dead: QuerySet[Model], cap: int | None) -> Count:
     if cap is None:
         return Count(dead.count())
-    return count_up_to(dead.order_by("finishedAt"), "finishedAt", cap)
+    return count_up_to(along(dead, OUTCOME_INDEX).order_by("finishedAt"), "finishedAt", cap)
 
 
 def count_up_to(rows: QuerySet[Model], indexed_column: str, cap: int) -> Count:
     """Count rows, and stop at `cap`. Only the indexed column is read."""
     found = rows.values(indexed_column)[: cap + 1].count()
     return Count(min(found, cap), found > cap)
+
+
+def count_each_up_to(querysets: Sequence[QuerySet[Any, Any]], cap: int | None) -> list[Count]:
+    """Count many querysets of one database together. Each should select only indexed columns."""
+    found = count_each([rows if cap is None else rows[: cap + 1] for rows in querysets])
+    return [Count(n) if cap is None else Count(min(n, cap), n > cap) for n in found]
 
 
 def distinct(rows: QuerySet[Model], column: str, *following: str) -> Iterator[Any]:
@@ -134,16 +145,6 @@ def distinct(rows: QuerySet[Model], column: str, *following: str) -> Iterator[An
 
 def _has_at_most(rows: QuerySet[Model], cap: int) -> bool:
     return not rows.order_by("priority", "scheduledAt").values_list("priority")[cap : cap + 1]
-
-
-def _ending_after(rows: QuerySet[Model], count: int) -> QuerySet[Model]:
-    """Narrow a range of the poll index to little more than its first `count` rows.
-
-    Asked for whole rows from a wide range, MariaDB walks to it from the start of the priority,
-    through all that are held or due.
-    """
-    ends = rows.values_list("scheduledAt", flat=True)[count : count + 1]
-    return rows.filter(scheduledAt__lte=ends[0]) if ends else rows
 
 
 def _capped(rows: QuerySet[Model], states: dict[str, Q], cap: int) -> Tally:

@@ -8,12 +8,14 @@ from typing import Any
 from django.db.models import Q, QuerySet
 
 from ..core import clock, encryption
+from ..db.bounded import POLL_INDEX, along, read_each
 from ..db.store import Store
 from ..lifecycle.encrypting import payload_starts
 from ..lifecycle.exits import KEY_WAIT_MS
 from ..lifecycle.writes import MISSING_KEY
 
 MOST_NAMED = 3
+NEAR_TO_READ = 1000
 
 _IS_ENCRYPTED = payload_starts(encryption.MARK_BYTES)
 
@@ -35,14 +37,19 @@ def problems(stores: Iterable[Store]) -> Iterator[str]:
 
 def _unreadable(store: Store) -> QuerySet[Any]:
     """Those that a consumer has put off, and in an encrypted queue those that it would."""
-    put_off = Q(lockOwner=MISSING_KEY)
     if store.spec.encrypted:
         known = reduce(or_, [payload_starts(key.head) for key in encryption.keyring()])
-        return store.rows.filter(put_off | (_IS_ENCRYPTED & ~known))
+        return store.rows.filter(Q(lockOwner=MISSING_KEY) | (_IS_ENCRYPTED & ~known))
     # A plain queue may still have some. They are never due far from now, so the index finds them.
-    near = clock.after(-KEY_WAIT_MS), clock.after(KEY_WAIT_MS)
-    priorities = list(store.dialect.due_index.levels(store.kind))
-    return store.rows.filter(put_off, priority__in=priorities, scheduledAt__range=near)
+    now, polled = clock.now_ms(), along(store.rows, POLL_INDEX).order_by("scheduledAt")
+    near = [
+        polled.filter(priority=priority, scheduledAt__range=times).values_list("pk", "lockOwner")
+        for priority in store.dialect.due_index.levels(store.kind)
+        for times in ((now - KEY_WAIT_MS, now), (now + 1, now + KEY_WAIT_MS))
+    ]
+    parts = read_each([rows[:NEAR_TO_READ] for rows in near])
+    ids = [id for part in parts for id, owner in part if owner == MISSING_KEY]
+    return store.all_messages.filter(pk__in=ids[: MOST_NAMED + 1])
 
 
 def _named(rows: QuerySet[Any]) -> str:

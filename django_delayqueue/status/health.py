@@ -11,10 +11,11 @@ from ..core.utils import grouped
 from ..groups import status
 from ..lifecycle.prune import UNEXPORTED_DAYS, Retention
 from ..models import WorkerRecord
-from . import inventory
+from . import encryption, inventory
 from .overview import Overview, QueueStatus
 
 NAMED_GROUPS = 10
+STOPS_TO_READ = 1000
 
 
 def handled_queues(*, local: bool) -> list[str]:
@@ -54,6 +55,9 @@ def problems(asked: Collection[str], *, max_age: float, local: bool) -> dict[str
             found[name] = ["no live worker serves it."]
         elif not where.declared:
             found[name] = list(_left_behind(overview, name, max_age))
+    for name in asked or overview.names:
+        for problem in encryption.problems(overview.whereabouts(name).stores.values()):
+            found.setdefault(name, []).append(problem)
     for name, problem in _unexported(asked):
         found.setdefault(name, []).append(problem)
     return found
@@ -121,7 +125,7 @@ def _unexported(names: Collection[str]) -> Iterator[tuple[str, str]]:
 def _group_problems(overview: Overview, name: str, max_age: float) -> Iterator[str]:
     """Report stopped groups, in a paused queue too, since resuming it would not end them."""
     for using in overview.whereabouts(name).databases_with_dead if max_age else ():
-        for stopped in status.longest_stopped(name, using, NAMED_GROUPS):
+        for stopped in status.longest_stopped(name, using, NAMED_GROUPS, STOPS_TO_READ):
             letter = stopped.letters[0]
             age = (clock.now_ms() - clock.to_ms(letter.finishedAt)) / 1000
             if age > max_age:

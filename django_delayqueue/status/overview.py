@@ -256,13 +256,9 @@ class Condition:
 def worst_first(overview: Overview, names: list[str]) -> list[Condition]:
     """The conditions of these queues, worst first.
 
-    It takes a few queries for each table and database, however many queues there are.
+    It takes a few queries for each table and database, and one for each queue with dead letters.
     """
     now, recent = clock.now_ms(), trends.rates(names)
-    with_dead = [name for name in names if overview.whereabouts(name).dead]
-    stopped = {
-        name for using in inventory.databases() for name in status.with_stops(with_dead, using)
-    }
     found = []
     for name in names:
         where = overview.whereabouts(name)
@@ -280,7 +276,9 @@ def worst_first(overview: Overview, names: list[str]) -> list[Condition]:
                 recent=recent[name],
                 unserved=[store for store in in_need if where.lacks_a_worker(store)],
                 waited=(now - min([now, *due_times])) * clock.MILLISECOND,
-                has_stopped_groups=name in stopped,
+                has_stopped_groups=any(
+                    status.count_stopped(name, using, 1) for using in where.databases_with_dead
+                ),
                 has_dead=bool(where.dead),
             )
         )

@@ -6,6 +6,9 @@ from html import unescape
 import pytest
 
 from django_delayqueue import Fail, Queue
+from django_delayqueue.admin.reports import campaigns
+from django_delayqueue.campaigns.memory import Memory
+from django_delayqueue.db.store import Store
 from django_delayqueue.models import DelayedMessage
 from tests.admin.pages import ARCHIVE, CAMPAIGNS, MESSAGES, keys, page_of, submit, text
 
@@ -85,6 +88,29 @@ def test_staff_see_and_do_only_what_they_may(staff, campaign):
     assert viewer["forms"] == []
     [form] = row_of(staff("view_queuestate", "change_delayedmessage"))["forms"]
     assert [button.name for button in form["buttons"]] == ["hold"]
+
+
+def test_remembered_and_suppressed_keys_outlast_the_messages(boss, staff, queue):
+    store = Store.of(queue)
+    Memory.create(store, "spring").add("abc")
+    Memory.create(store, "spring", is_cancel_list=True).add("d")
+    Memory.create(store, None, is_cancel_list=True).add("ef")
+    queue.messages.in_campaign("spring").hold()
+
+    page = text(boss.get(CAMPAIGNS))
+
+    assert "spring on holdjobs" + " 0" * 10 + " 3 1" in page
+    assert "“jobs” suppresses in every campaign: 2" in page
+    assert "spring" not in text(staff("view_queuestate").get(CAMPAIGNS))
+
+
+def test_a_large_table_is_counted_in_part_and_acted_on_whole(boss, queue, campaign, monkeypatch):
+    monkeypatch.setattr(campaigns, "NEWEST", 3)
+    assert f"{NAME}jobs 0+ 1+ 0+ 0+ 0+ 0+ 0 1 0 0" in text(page := boss.get(CAMPAIGNS))
+    assert "Only the newest 3 messages" in text(page)
+    assert f"{NAME}jobs 0 2 1 0 0 0 0 1 0 0" in text(boss.get(CAMPAIGNS, {"all": 1}))
+    press(boss, "hold")
+    assert live_keys(queue.messages.held()) == ["a", "b"]
 
 
 def test_with_no_campaign_the_page_says_how_to_make_one(boss):

@@ -205,7 +205,7 @@ def test_skip_on_a_list_passes_over_what_stops_nothing(boss, stopped):
 # The Groups page
 
 
-def test_the_groups_page(boss, stopped, clock):
+def test_the_groups_page(boss, staff, stopped, clock):
     batch(stopped, "b1", "b2", "b3", "b4")
     stopped.poll().fail("later")
     offer(stopped, "c1")
@@ -214,9 +214,34 @@ def test_the_groups_page(boss, stopped, clock):
     assert "1 stopped group" in text(boss.get(OVERVIEW))
     page = text(boss.get(GROUPS))
     assert re.search(r"Stopped a jobs 2 a1 \S*Fail: refused 20 seconds ago Retry Skip", page)
-    assert "Next attempt b jobs 4 b1 1 in 40 seconds Largest" in page
+    assert "Why b jobs 4 b1 That message has failed once, and is retried in 40 seconds." in page
     assert "Messages b jobs 4 a jobs 2 c jobs 1" in page
+    viewer = staff("view_queuestate", "view_archivedmessage")
+    assert "a1 Fail 20 seconds ago" in text(viewer.get(GROUPS))
     assert "No group is stopped." in text(boss.get(GROUPS, {"queue": "\0"}))
+
+
+@pytest.mark.parametrize(
+    ("wait", "reason"),
+    [
+        (lambda message: message.sleep("nap", 7200), "That workflow sleeps, and wakes in 2 hours."),
+        (lambda message: message.receive_event("paid"), "waits for an event, with no timeout."),
+        (lambda message: message.receive_event("paid", timeout=60), "times out in 1 minute."),
+        (lambda message: message.gather("parts", [Queue("parts").child(1)]), "for its children."),
+    ],
+    ids=["sleep", "event", "timeout", "children"],
+)
+def test_a_group_behind_a_workflow_says_why(boss, monkeypatch, wait, reason):
+    monkeypatch.setattr(groups_page, "COUNT_LIMIT", 1)
+    queue = grouped(ordered=True)
+    queue.handler(wait)
+    queue.offer(0, delay=30)  # which is all that the look ahead sees
+    batch(queue, "a1", "a2")
+    drain(queue)
+
+    assert reason in text(boss.get(GROUPS))
+    assert reason in text(boss.get(GROUPS, {"all": 1}))
+    assert reason in text(boss.get(page_of(queue.read("a2"))))
 
 
 def test_the_page_says_what_it_has_left_out(boss, monkeypatch):
@@ -231,7 +256,7 @@ def test_the_page_says_what_it_has_left_out(boss, monkeypatch):
     page, exact = boss.get(GROUPS), boss.get(GROUPS, {"all": 1})
     rows = page.context["stopped"]["rows"]
     assert [(row["name"], strip_tags(row["size"])) for row in rows] == [("c", "2+"), ("b", "0")]
-    for note in ("Of 2+ stopped groups", "Only the next 2 due times", "picked from a sample"):
+    for note in ("Of 2+ stopped groups", "the first 2 future and blocked", "picked from a sample"):
         assert note in text(page)
         assert note not in text(exact)
     for note in ("Of 3 stopped groups", "1 more group, with", "Messages c jobs 3"):

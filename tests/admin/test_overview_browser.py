@@ -6,14 +6,14 @@ import pytest
 
 from django_delayqueue import Groups, Queue
 from django_delayqueue.admin import reports
-from tests.admin.browser import content, press
+from tests.admin.browser import PHONE, content, cut_off, on_each_database, press
 from tests.admin.pages import CAMPAIGNS, ERRORS, GROUPS, MESSAGES, OVERVIEW, WORKERS, kill
 from tests.admin.test_overview import declare
 from tests.admin.test_reports import start_worker
 
-pytestmark = [pytest.mark.browser, pytest.mark.only_on("sqlite", "postgresql")]
+pytestmark = pytest.mark.browser
 
-LONG = "notifications-to-customers-" * 3
+LONG = "n" * 95  # the longest that there can be
 PAGES = [OVERVIEW, f"{OVERVIEW}?queue={LONG}", WORKERS, GROUPS, ERRORS, CAMPAIGNS]
 
 
@@ -30,13 +30,10 @@ def trouble(db):
     queue.messages.filter(pKey="held").hold()
     queue.messages.update(campaign="c" * 100)
     start_worker("w" * 60, queue.kind)
+    return queue
 
 
-def is_in_view(page, locator):
-    box = locator.bounding_box()
-    return box["x"] >= 0 and box["x"] + box["width"] <= page.viewport_size["width"]
-
-
+@pytest.mark.once
 def test_no_page_has_an_inline_style_or_script(admin_client, trouble):
     for url in PAGES:
         body = admin_client.get(url).text.partition('id="content-main"')[2]
@@ -44,27 +41,38 @@ def test_no_page_has_an_inline_style_or_script(admin_client, trouble):
         assert not re.search(r"<style|<script(?! src=)| style=| on[a-z]+=", body), url
 
 
-def test_names_counts_and_buttons_stay_together_at_any_width(visit, admin_user, trouble):
+@pytest.mark.once
+def test_nothing_is_cut_off_at_any_width(visit, admin_user, trouble):
     with visit("admin", color_scheme="dark") as page:
         for url in PAGES:
             page.goto(url)
-            for width in (390, 1280):
+            for width in (375, 800, 1100, 1280, 1400):
                 page.set_viewport_size({"width": width, "height": 800})
-                assert page.locator("html").evaluate("html => html.scrollWidth") == width, url
-                shown = page.locator(".dq :is(tbody th, tbody a, dd, button):visible").all()
-                assert shown
-                assert all(is_in_view(page, each) for each in shown), (url, width)
+                assert cut_off(page) == [], (url, width)
 
-        page.set_viewport_size({"width": 390, "height": 800})
-        page.goto(OVERVIEW)
+
+@on_each_database
+def test_from_the_overview_to_a_stopped_group_on_a_phone(visit, admin_user, trouble):
+    with visit("admin", viewport=PHONE) as page:
+        assert "1 dead letter" in content(page)
         name, button = page.get_by_role("link", name=LONG), page.get_by_role("button", name="Pause")
         assert abs(name.bounding_box()["y"] - button.bounding_box()["y"]) < 20
+        press(page, "Pause")
         press(page, LONG, "link")
+        assert "No message starts until" in content(page)
         with page.expect_navigation():
             page.locator(".dq-chart a").click()
         assert "1 message" in content(page)
 
+        page.goto(OVERVIEW)
+        press(page, "1 stopped group", "link")
+        assert cut_off(page) == []
+        press(page, "Retry")
+        assert "No group is stopped." in content(page)
+    assert (trouble.is_paused(), trouble.has("k" * 100)) == (True, True)
 
+
+@pytest.mark.once
 def test_a_range_replaces_the_preset(visit, admin_user, queue):
     queue.offer(1, key="soon", delay=60)
     with visit("admin") as page:
@@ -74,6 +82,7 @@ def test_a_range_replaces_the_preset(visit, admin_user, queue):
         assert ("due=" in page.url, "soon" in content(page)) == (False, True)
 
 
+@pytest.mark.once
 def test_refreshing(visit, admin_user):
     from playwright.sync_api import expect
 

@@ -3,8 +3,7 @@
 from datetime import timedelta
 
 from django_delayqueue import Queue
-from django_delayqueue.admin import index_ranges
-from django_delayqueue.admin.reports import dead_letters, overview
+from django_delayqueue.admin.reports import dead_letters, overview, workers
 from django_delayqueue.core import clock as queue_clock
 from django_delayqueue.models import DelayedMessage, HourlyStatistic, WorkerRecord
 from tests.admin.pages import (
@@ -113,13 +112,13 @@ def test_the_workers_of_one_queue(boss, clock):
     assert "No live worker serves “news”." in text(boss.get(WORKERS, {"queue": "news"}))
 
 
-def test_among_very_many_queues_only_short_leases_are_looked_for(boss, queue, monkeypatch):
+def test_a_worker_may_run_more_than_was_looked_for(boss, queue, monkeypatch):
     start_worker("w1", "jobs|json")
     for lease in (30, 9000):
         queue.offer(1, key=f"for {lease}")
         queue.poll(owner="w1", lease=lease)
     assert "now now 2 jobs: for 30 jobs: for 9000" in text(boss.get(WORKERS))
-    monkeypatch.setattr(index_ranges, "MAX_RANGES", 0)
+    monkeypatch.setattr(workers, "LOOKAHEAD", 1)
     assert "now now 1+ jobs: for 30" in text(boss.get(WORKERS))
 
 

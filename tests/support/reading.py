@@ -53,9 +53,12 @@ def start_afresh(*models):
 
 
 def analyse(*models):
-    """Renew the planner's statistics. InnoDB would commit, and samples its indexes as it plans."""
-    for model in models if connection.vendor != "mysql" else ():
-        _query(f"ANALYZE {model._meta.db_table}")
+    """Renew the planner's statistics. On InnoDB that commits, so it needs a transactional test."""
+    for table in [model._meta.db_table for model in models]:
+        if connection.vendor != "mysql":
+            _query(f"ANALYZE {table}")
+        elif not connection.in_atomic_block:
+            _query(f"ANALYZE TABLE {table}")
 
 
 def multiply(rows, doublings):

@@ -5,17 +5,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
+from operator import add
 
-from django.db.models import Model, QuerySet
+from django.db.models import Model, Q, QuerySet
 from django.utils import dateformat
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ...core import clock
 from ...core.activity import SHORTEST, Activity, Histogram, Percentile
+from ...db.bounded import POLL_INDEX, along
 from ...db.store import Store, by_table
 from ...status import trends
-from ...status.counting import Count, count_up_to, falling_due
+from ...status.counting import Count, count_each_up_to, falling_due
 from ...status.overview import Condition, Overview
 from .. import display
 from ..base import Context
@@ -289,13 +291,11 @@ def falling_due_chart(
     tables = {
         same[0].location: _parts(overview, same, starts.stop, cap) for same in by_table(stores)
     }
+    hours = [falling_due(start, start + HOUR, now) for start in starts]
+    by_table_and_hour = {location: _count(parts, hours, cap) for location, parts in tables.items()}
     bars, total = [], Count()
-    for start in starts:
-        during = falling_due(start, start + HOUR, now)
-        counts = {
-            location: _count([rows.filter(during) for rows in parts], cap)
-            for location, parts in tables.items()
-        }
+    for index, start in enumerate(starts):
+        counts = {location: each[index] for location, each in by_table_and_hour.items()}
         number = lists.number(counts, queue=queue, falling_due=FallingDueFilter.value_for(start))
         blocks = [Block(part.count.value, url=part.url, text=str(part)) for part in number.parts]
         count = sum(counts.values(), Count())
@@ -315,7 +315,7 @@ def _parts(
     kinds, levels = sorted({kind for kind, _ in fronts}), sorted({level for _, level in fronts})
     model, using = stores[0].location
     # The order keeps PostgreSQL from scanning the table in the hope of early matches.
-    rows = model._base_manager.using(using).order_by("priority", "scheduledAt")
+    rows = along(model._base_manager.using(using), POLL_INDEX).order_by("priority", "scheduledAt")
     if stores[0].shape.has_keys:
         rows = rows.filter(pKind__in=kinds)
     if stores[0].shape.has_keys and len(kinds) > 1:  # to order by a single kind, MariaDB sorts all
@@ -326,11 +326,10 @@ def _parts(
     return [rows.filter(priority__in=levels)]
 
 
-def _count(parts: list[QuerySet[Model]], cap: int | None) -> Count:
-    total = Count()
+def _count(parts: list[QuerySet[Model]], hours: list[Q], cap: int | None) -> list[Count]:
+    """Count the rows of each hour, with a query for each part."""
+    totals = [Count()] * len(hours)
     for rows in parts:
-        if cap is None:
-            total += Count(rows.count())
-        elif not total.capped:
-            total += count_up_to(rows, "scheduledAt", cap - total.value)
-    return total
+        counts = count_each_up_to([rows.filter(hour).values("scheduledAt") for hour in hours], cap)
+        totals = list(map(add, totals, counts))
+    return totals

@@ -7,10 +7,12 @@ from datetime import datetime
 from django.db import models
 from django.db.models import Max, Min, Model, QuerySet
 from django.http import HttpRequest, HttpResponse
+from django.utils.html import format_html
 from django.utils.translation import gettext
 
 from ...core import clock
 from ...core.kinds import queue_name_of
+from ...db.bounded import OUTCOME_INDEX, along
 from ...status import inventory
 from ...status.counting import Count, count_failed_rows
 from .. import actions, display, index_ranges
@@ -40,6 +42,8 @@ class Group:
     @property
     def cells(self) -> Context:
         times = {"first": display.when(self.first), "last": display.when(self.last)}
+        if self.count.capped:
+            times["first"] = format_html(gettext("{} or earlier"), times["first"])
         return {"count": display.number(self.count), **times}
 
 
@@ -84,7 +88,8 @@ def _by_error(
         dead = archive.filter(outcome="failed")
         for kind in index_ranges.kinds_with_outcome(dead, "failed"):
             if queue in (None, queue_name_of(kind)):
-                for group in _of_kind(dead.filter(pKind=kind), kind, is_exact, by_class):
+                of_kind = along(dead, OUTCOME_INDEX).filter(pKind=kind)
+                for group in _of_kind(of_kind, kind, is_exact, by_class):
                     same = (group.using, group.queue, group.error)
                     merged[same] = merged[same] + group if same in merged else group
     return sorted(merged.values(), key=lambda group: (-group.count.value, group.queue))

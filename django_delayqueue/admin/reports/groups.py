@@ -1,7 +1,8 @@
 """The Groups page: those that are stuck, and the largest."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 from django.contrib import messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
@@ -15,8 +16,8 @@ from ...groups import status
 from ...models import ArchivedMessage
 from ...status.counting import Count
 from ...status.overview import Overview
-from .. import actions, display, facts, search
-from ..base import COUNT_LIMIT, Context, Pages, alias_of, require
+from .. import actions, display, facts, search, waits
+from ..base import COUNT_LIMIT, Context, Pages, alias_of, may_see_payloads, require
 from ..detail import DetailPages
 from .links import Lists
 
@@ -26,6 +27,12 @@ SAMPLE = 10_000
 ACTIONS = {action.name: action for action in (actions.retry, actions.skip)}
 
 Sizes = dict[Location, Count]
+
+
+class Name(NamedTuple):
+    queue: str
+    using: str
+    group: str
 
 
 class GroupsPage:
@@ -38,25 +45,31 @@ class GroupsPage:
         self.names = [name for name in self.overview.names if self.queue in (None, name)]
         self.is_exact = "all" in request.GET
         self.cap = None if self.is_exact else COUNT_LIMIT
+        self.has_capped_size = False
 
     def render(self) -> HttpResponse:
-        stores = [
-            store
-            for name in self.names
-            for store in self._stores(name)
-            if self.pages.may_view(self.request, store.model) and status.has_any(store)
-        ]
-        shows_stopped = self.pages.may_view(self.request, ArchivedMessage)
+        stores = status.with_groups(
+            [
+                store
+                for name in self.names
+                for store in self._stores(name)
+                if self.pages.may_view(self.request, store.model)
+            ]
+        )
+        largest = self._largest(stores)
+        stopped = self._stopped() if self.pages.may_view(self.request, ArchivedMessage) else None
+        waiting = self._waiting(stores, largest["rows"])
         return self.pages.render_page(
             self.request,
             "groups",
             title=gettext("Groups"),
             original=gettext("Groups"),
             subtitle=self.queue,
-            stopped=self._stopped() if shows_stopped else None,
-            retrying=self._retrying(stores),
-            largest=self._largest(stores),
-            is_exact=self.is_exact,
+            stopped=stopped,
+            waiting=waiting,
+            largest=largest,
+            is_capped=any(each and each["is_partial"] for each in (stopped, waiting, largest))
+            or self.has_capped_size,
             limit=display.whole(COUNT_LIMIT),
             sample=display.whole(SAMPLE),
         )
@@ -65,11 +78,20 @@ class GroupsPage:
         stores = self.overview.whereabouts(name).stores.values()
         return [s for s in stores if s.shape.has_keys and using in (None, s.using)]
 
-    def _group(self, queue: str, using: str, group: str, sizes: Sizes | None = None) -> Context:
+    def _groups(self, names: Sequence[Name]) -> list[Context]:
+        """The cells of these groups, which are counted with one query for each database."""
+        sizes = defaultdict[Name, Sizes](lambda: defaultdict(Count))
+        for using, same in grouped(names, lambda name: name.using).items():
+            lines = [
+                (each, name.group) for name in same for each in self._stores(name.queue, using)
+            ]
+            for (store, group), size in zip(lines, status.sizes(lines, self.cap), strict=True):
+                sizes[Name(store.queue.name, using, group)][store.location] += size
+        return [self._group(name.queue, name.group, sizes[name]) for name in names]
+
+    def _group(self, queue: str, group: str, sizes: Sizes) -> Context:
         """The cells that every table of the page has."""
-        if sizes is None:
-            tables = by_table(self._stores(queue, using))
-            sizes = {same[0].location: status.size(same, group, self.cap) for same in tables}
+        self.has_capped_size |= any(size.capped for size in sizes.values())
         return {
             "queue": queue,
             "queue_url": self.pages.page_url("changelist", queue=queue),
@@ -82,44 +104,51 @@ class GroupsPage:
         for name in self.names:
             for using in self.overview.whereabouts(name).databases_with_dead:
                 if count := status.count_stopped(name, using, self.cap):
-                    found += status.longest_stopped(name, using, SHOWN)
+                    found += status.longest_stopped(name, using, SHOWN, self.cap)
                     total += count
         found = sorted(found, key=lambda stopped: stopped.letters[0].finishedAt)[:SHOWN]
         return {
             "rows": list(self._stopped_rows(found)),
             "total": display.number(total) if total.capped or total.value > len(found) else None,
+            "is_partial": total.capped,
         }
 
     def _stopped_rows(self, found: Sequence[status.Stopped]) -> Iterator[Context]:
         urls = self._urls([stopped.letters[0] for stopped in found])
         archive = _archive_admin(self.pages)
-        for (using, queue, group, (letter, *others)), url in zip(found, urls, strict=True):
+        show_error = display.headline if may_see_payloads(self.request) else display.error_class
+        groups = self._groups([Name(each.queue, each.using, each.group) for each in found])
+        for stopped, group, url in zip(found, groups, urls, strict=True):
+            letter, *others = stopped.letters
             if url:
-                yield self._group(queue, using, group) | {
+                yield group | {
                     "letter": letter,
                     "letter_url": url,
                     "others": len(others),
                     "since": display.when(letter.finishedAt),
-                    "error": display.headline(letter.errorSummary),
+                    "error": show_error(letter.errorSummary),
                     "object_id": archive.object_id(letter),
                     "buttons": [
                         a for a in archive.row_actions(self.request, letter) if a.name in ACTIONS
                     ],
                 }
 
-    def _retrying(self, stores: Sequence[Store]) -> Context:
+    def _waiting(self, stores: Sequence[Store], largest: Sequence[Context]) -> Context:
         found, is_partial = [], False
+        large = {(row["queue"], row["name"]) for row in largest}
         for store in stores:
-            fronts, has_more = status.retrying(store, self.cap)
+            own = [group for queue, group in large if queue == store.queue.name]
+            fronts, has_more = status.waiting_fronts(store, self.cap, own)
             found += fronts
             is_partial |= has_more
-        fronts = sorted(found, key=lambda row: -row.failureCount)[:SHOWN]
-        rows = []
-        for front, url in zip(fronts, self._urls(fronts), strict=True):
-            if url:
-                queue, using = front.queue_name, alias_of(front)
-                cells = {"front": front, "front_url": url, "next": display.when(front.scheduledAt)}
-                rows.append(self._group(queue, using, str(front.group)) | cells)
+        found.sort(key=lambda row: (-row.failureCount, (row.queue_name, row.group) not in large))
+        fronts = found[:SHOWN]
+        groups = self._groups([Name(f.queue_name, alias_of(f), str(f.group)) for f in fronts])
+        rows = [
+            group | {"front": front, "front_url": url, "reason": waits.reason(front)}
+            for front, group, url in zip(fronts, groups, self._urls(fronts), strict=True)
+            if url
+        ]
         return {"rows": rows, "left_out": len(found) - len(fronts), "is_partial": is_partial}
 
     def _largest(self, stores: Sequence[Store]) -> Context:
@@ -132,10 +161,10 @@ class GroupsPage:
             is_sampled |= sampled
         found.sort(key=lambda pair: -pair[0].size.value)
         rows = [
-            self._group(g.queue, location.using, g.group, {location: g.size})
+            self._group(g.queue, g.group, {location: g.size})
             for g, location in found[:LARGEST_SHOWN]
         ]
-        return {"rows": rows, "is_sampled": is_sampled}
+        return {"rows": rows, "is_partial": is_sampled}
 
     def _urls(self, rows: Sequence[Model]) -> list[str | None]:
         """The URL of each row, or None if the user may not view it."""

@@ -6,25 +6,26 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from django.contrib.admin.utils import quote
-from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.utils.text import capfirst
 from django.utils.translation import gettext
 
 from ...core import clock
 from ...core.kinds import is_celery
+from ...db.bounded import POLL_INDEX, along, read_each
 from ...db.store import Location, Store, by_table
 from ...models import QueueState, WorkerRecord
 from ...models.columns import Claimable
-from ...models.querysets import in_state
 from ...status import inventory
-from ...status.counting import SHORT_LEASE_MS, Count
+from ...status.counting import Count, ahead_of
 from ...status.overview import Overview
-from .. import display, index_ranges
+from .. import display
 from ..base import COUNT_LIMIT, Context, Pages
 from .links import Lists
 
 NAMED = 5
+# Running messages are looked for among this many of each queue and priority, and of a whole table.
+LOOKAHEAD, MOST_READ = 1000, 200_000
 QUEUES_SHOWN = 12
 STOPPED_SHOWN, STOPPED_SHOWN_MS = 10, 3_600_000
 
@@ -159,24 +160,22 @@ def _running(overview: Overview, stores: list[Store]) -> Running:
 
     No index holds them, so the next due times are read.
     """
-    model, using = stores[0].location
-    rows, now = model._base_manager.using(using), clock.now_ms()
-    ranges = [
-        Q(**store.shape.of_kind(store.kind), priority=front.priority)
+    now, is_partial = clock.now_ms(), False
+    rows = along(stores[0].model._base_manager.using(stores[0].using), POLL_INDEX)
+    ahead = rows.filter(ahead_of(now)).order_by("scheduledAt")
+    parts = [
+        ahead.filter(**store.shape.of_kind(store.kind), priority=front.priority)
         for store in stores
         for front in overview.fronts(store)
     ]
-    if len(ranges) <= index_ranges.MAX_RANGES:
-        near, horizon = index_ranges.near_future(rows, ranges)
-        is_partial = horizon is not None
-    else:  # one query for all, which finds the leases that workers keep short by renewing
-        levels = {front.priority for store in stores for front in overview.fronts(store)}
-        soon = Q(priority__in=sorted(levels), scheduledAt__lt=now + SHORT_LEASE_MS)
-        kinds = Q(pKind__in=[store.kind for store in stores]) if stores[0].shape.has_keys else Q()
-        near, is_partial = [kinds & soon], True
-    leases = rows.filter(in_state("running")).order_by("scheduledAt").values_list("lockOwner", "pk")
-    ids = defaultdict(list)
-    for part in near:
-        for holder, pk in leases.filter(part):
-            ids[holder].append(pk)
+    # Workers keep their leases short by renewing them, so those come first.
+    most = max(min(LOOKAHEAD, MOST_READ // max(len(parts), 1)), 1)
+    ids, to_python = defaultdict(list), stores[0].model._meta.pk.to_python
+    for part in read_each(
+        [each.values_list("pk", "lockOwner", "lockUuid")[:most] for each in parts]
+    ):
+        is_partial |= len(part) == most
+        for pk, holder, token in part:
+            if token is not None:
+                ids[holder].append(to_python(pk))
     return Running(ids, is_partial)
