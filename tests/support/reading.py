@@ -9,6 +9,7 @@ from django.db import connection, transaction
 OUR_RELATIONS = "FROM pg_class WHERE relname ~ '^(delayed|django_delayqueue|testapp)'"
 # SQLite counts no rows, only the steps of its programs. A row takes about this many.
 STEPS_PER_ROW = 6
+ANALYSE_AND_COMMIT = {"sqlite": "ANALYZE", "postgresql": "VACUUM ANALYZE", "mysql": "ANALYZE TABLE"}
 
 
 class Reading(NamedTuple):
@@ -55,10 +56,10 @@ def start_afresh(*models):
 def analyse(*models):
     """Renew the planner's statistics. On InnoDB that commits, so it needs a transactional test."""
     for table in [model._meta.db_table for model in models]:
-        if connection.vendor != "mysql":
+        if not connection.in_atomic_block:
+            _query(f"{ANALYSE_AND_COMMIT[connection.vendor]} {table}")
+        elif connection.vendor != "mysql":
             _query(f"ANALYZE {table}")
-        elif not connection.in_atomic_block:
-            _query(f"ANALYZE TABLE {table}")
 
 
 def multiply(rows, doublings):
