@@ -18,7 +18,7 @@ from ..lifecycle.exits import (
     is_dead_letter,
 )
 from ..lifecycle.lease import Lease
-from ..lifecycle.writes import archive_copy
+from ..lifecycle.writes import archive_copies
 from . import line
 from .options import Groups
 
@@ -84,8 +84,7 @@ def finish_merged(store: Store, exits: Exits, finish: Finish) -> None:
         finish(store, merged, emit=None)
     for lease, exit in ended.items():
         if isinstance(exit, Failed) or (isinstance(exit, Succeeded) and store.spec.keep_ms != 0):
-            for row in lease.merged_rows:
-                archive_copy(lease, exit, row)
+            archive_copies(store, [(lease, exit, row) for row in lease.merged_rows])
 
 
 def _is_final(exit: Exit) -> bool:

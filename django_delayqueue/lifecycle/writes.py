@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from django.db.models import F
 from ..core import clock, encryption
 from ..core.utils import grouped
 from ..db import PerRow, RowRef, app_models, own_columns
+from ..db.columns import chunks
 from ..db.store import Store
 from ..db.transactions import wake_workers
 from . import encrypting, trail
@@ -35,7 +36,7 @@ from .keys import EARLIER_RUN
 from .lease import Lease
 
 if TYPE_CHECKING:
-    from ..models import AbstractDelayedMessage
+    from ..models import AbstractDelayedMessage, ArchivedMessage
 
 
 Ids = set[Any]
@@ -74,8 +75,24 @@ def write(store: Store, exits: Exits, batches: Batches, *, wait: bool) -> Exits:
     return exits if len(stored) == len(exits) else {row: exits[row] for row in stored}
 
 
-def archive_copy(lease: Lease, result: Succeeded | Failed, row: AbstractDelayedMessage) -> None:
-    """Archive an attempt from a copy of its row, when the row itself left before the end."""
+def archive_copies(
+    store: Store, attempts: Iterable[tuple[Lease, Succeeded | Failed, AbstractDelayedMessage]]
+) -> None:
+    """Archive attempts from copies of their rows, when the rows themselves left before the end."""
+    rows = [_archived(*attempt) for attempt in attempts]
+    for part in chunks(rows, store.table.rows_per_write, _most_bytes):
+        store.related_table(app_models.ArchivedMessage).bulk_create(part)
+
+
+def _most_bytes(row: ArchivedMessage) -> int:
+    """What a row may take in a statement. JSON spells some characters with a dozen bytes."""
+    others = [value for value in vars(row).values() if isinstance(value, str | dict | list)]
+    return len(row.payload) + 12 * len(str(others))
+
+
+def _archived(
+    lease: Lease, result: Succeeded | Failed, row: AbstractDelayedMessage
+) -> ArchivedMessage:
     archive_model = app_models.ArchivedMessage
     shared = {field.name for field in archive_model._meta.concrete_fields}
     archived = archive_model(
@@ -92,7 +109,7 @@ def archive_copy(lease: Lease, result: Succeeded | Failed, row: AbstractDelayedM
         archived.outcome = "failed"
         archived.lastError, archived.trail = result.text, trail.failed(row.trail, lease, result)
         archived.failureCount += 1
-    archived.save(using=lease.store.using)
+    return archived
 
 
 def kept_until(keep_ms: int | None) -> int | None:

@@ -8,7 +8,7 @@ from ..lifecycle import announce, claim, handler_context, keys
 from ..lifecycle.exits import NO_RESULT, AttemptResult, Exits, Failed, Released, Results, Succeeded
 from ..lifecycle.finish import Emit, emit_on_commit, finish, has_reactions
 from ..lifecycle.lease import Lease
-from ..lifecycle.writes import archive_copy
+from ..lifecycle.writes import archive_copies
 from .log import logger
 
 
@@ -111,8 +111,7 @@ def _finish_from_copies(
         if isinstance(result, Failed) or store.spec.keep_ms != 0
     ]
     with store.table.atomic_if(len(copies) > 1 or has_reactions(store, results)):
-        for copy in copies:
-            archive_copy(*copy)
+        archive_copies(store, copies)
         stored = finish(store, results, written=True, runs_are_over=True, emit=None)
     emit_on_commit(store, stored, emit)
     return stored

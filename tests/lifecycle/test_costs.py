@@ -132,3 +132,16 @@ def test_a_poll_gets_past_many_expired_messages_in_few_statements():
 
     assert len(queries) < 60
     assert queue.history.filter(outcome="expired", attemptCount=0).count() == 200
+
+
+def test_an_at_most_once_batch_is_archived_in_few_statements():
+    queue = Queue("jobs", delivery="at-most-once", keep=60)
+    queue.handler(batch=100)(lambda messages: [message.payload for message in messages])
+    queue.offer_batch(Offer(n, key=str(n)) for n in range(100))
+
+    with CaptureQueriesContext(connection) as queries:
+        assert drain() == 100
+
+    assert len(queries) < 50
+    assert [queue.result(str(n)).value for n in (0, 99)] == [0, 99]
+    assert not KeyLease.objects.exists()
