@@ -170,21 +170,22 @@ def test_a_worker_analyses_a_table_that_was_nearly_empty_and_fills_up(
 
 @pytest.mark.only_on("postgresql")
 @pytest.mark.django_db(transaction=True)
-def test_a_survey_of_a_table_that_was_once_large_is_not_worth_compiling():
+def test_no_poll_of_a_table_that_is_or_was_large_is_worth_compiling():
     queue, costs = Queue("jobs"), []
-    queue.offer_batch(Offer(n, key=str(n), delay=60) for n in range(30_000))
-    with connection.cursor() as cursor:
-        cursor.execute("""DELETE FROM delayed_queue WHERE "pKey" NOT LIKE '%9999'""")
-        cursor.execute("VACUUM ANALYZE delayed_queue")
-        cursor.execute("SHOW jit_above_cost")
-        [(threshold,)] = cursor.fetchall()
+    queue.offer_batch(Offer(n, key=str(n)) for n in range(30_000))
 
     def explain(execute, sql, params, many, context):
         execute(f"EXPLAIN (FORMAT JSON) {sql}", params, many, context)
         costs.append(context["cursor"].fetchone()[0][0]["Plan"]["Total Cost"])
         return execute(sql, params, many, context)
 
+    analyse(DelayedMessage)
     with connection.execute_wrapper(explain):
-        assert queue.poll() is None
+        assert queue.poll()
+    with connection.cursor() as cursor:
+        cursor.execute("""DELETE FROM delayed_queue WHERE "pKey" NOT LIKE '%9999'""")
+        cursor.execute("VACUUM ANALYZE delayed_queue")
+    with connection.execute_wrapper(explain):
+        assert queue.poll()
 
-    assert max(costs) < float(threshold)
+    assert max(costs) < 10_000  # `jit_above_cost` is 100,000, and the backlog may be far larger

@@ -33,9 +33,8 @@ from ..columns import (
 _FEW_ROWS, _MANY_ROWS = 1000, 10_000
 _FEW_VALUES = 4
 _SMALL_CLAIM = 20
-# The planner prices a claim's subqueries by its limit. Far above this, it would JIT-compile each
-# claim, which takes longer than the claim itself.
-_LARGE_LIMIT = 100
+# A worker that has little to do asks for fewer than this, and one in full flow for more.
+_LARGE_LIMIT = 500
 _READ = ", ".join([f'"{name}"' for name in ClaimedRow._fields[:-1]])
 _JSON_TYPES = {int, str, type(None)}
 _BELOW_EVERY_PRIORITY = -(2**15) - 1
@@ -244,10 +243,12 @@ class Claimer(base.Claimer):
         changes, more = self._stamp(stamp)
         returned, last = self._returned(query)
         # Without MATERIALIZED the subquery may run again for each row, and pass its limit.
+        # Without the last LIMIT, the planner would price the screening of a tenth of the backlog,
+        # and JIT-compile each claim from a large one. That takes a hundred times as long.
         rows = self.table.fetch(
             f"WITH due ({_READ}) AS MATERIALIZED ({due}), stamped AS (UPDATE {table} SET {changes} "
             f"WHERE {pk} = ANY(ARRAY(SELECT id FROM due))) "
-            f"SELECT {returned} FROM due {self.table.while_client_reads()}",
+            f"SELECT {returned} FROM due {self.table.while_client_reads()} LIMIT {query.limit:d}",
             params + more + last,
         )
         # A filter that joins can give a row more than once.
