@@ -103,15 +103,17 @@ def act_on_keys(
     return count
 
 
-def walk(rows: QuerySet[Any], *columns: str, newest_first: bool = False) -> Iterator[list[Any]]:
+def walk(rows: QuerySet[Any], *columns: str, may_analyse: bool = False) -> Iterator[list[Any]]:
     """Yield chunks of (pk, *columns), going on by pk, so that rows may change along the way."""
-    order, beyond = ("-pk", "pk__lt") if newest_first else ("pk", "pk__gt")
-    ordered = rest = rows.order_by(order).values_list("pk", *columns)
-    while chunk := transactions.run(connections[rows.db], partial(_first_chunk, rest)):
+    ordered = rest = rows.order_by("pk").values_list("pk", *columns)
+    connection, walked = connections[rows.db], 0
+    while chunk := transactions.run(connection, partial(_first_chunk, rest)):
         yield list(dict.fromkeys(chunk))
         if len(chunk) < CHUNK:
             return
-        rest = ordered.filter(**{beyond: chunk[-1][0]})
+        if (walked := walked + 1) == CHUNKS_BEFORE_ANALYSIS and may_analyse:
+            db.of(connection, rows.model).table.analyse()
+        rest = ordered.filter(pk__gt=chunk[-1][0])
 
 
 def lock_before_reading(rows: QuerySet[Any]) -> None:
@@ -128,9 +130,7 @@ def _first_chunk(rows: QuerySet[Any, Any]) -> list[Any]:
 def _chunks(rows: QuerySet[Any]) -> Iterator[tuple[Store, list[RowRef]]]:
     """Yield the rows a chunk at a time, divided by queue."""
     lock_before_reading(rows)
-    for number, chunk in enumerate(walk(rows, *shape_of(rows.model).key_fields)):
-        if number == CHUNKS_BEFORE_ANALYSIS:
-            db.of(connections[rows.db], rows.model).table.analyse()
+    for chunk in walk(rows, *shape_of(rows.model).key_fields, may_analyse=True):
         yield from locate(rows.model, rows.db, chunk)
 
 

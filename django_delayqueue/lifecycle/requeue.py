@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
@@ -23,7 +24,7 @@ from ..groups import exits as group_exits
 from ..groups import offers as group_offers
 from ..offers import Outcome
 from ..steps import outcomes, repair
-from . import bulk, trail
+from . import bulk, keys, trail
 from .offer import write_rows
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def requeue(archived: QuerySet[ArchivedMessage], *, force: bool, resume: bool = 
     count = 0
     newest = newest.filter(pk__lte=last[0] if last else 0)
     passes = newest.filter(group_offers.WAS_MERGED), newest.exclude(group_offers.WAS_MERGED)
-    for chunk in chain.from_iterable(bulk.walk(rows, "size") for rows in passes):
+    for chunk in chain.from_iterable(bulk.walk(rows, "size", may_analyse=True) for rows in passes):
         for part in chunks(chunk, bulk.CHUNK, lambda row: row[1]):
             restore = partial(_restore, using, [pk for pk, _ in part], force=force, resume=resume)
             count += bulk.count_changed(using, transactions.run(connections[using], restore))
@@ -96,8 +97,9 @@ def _restore(using: str, ids: Sequence[int], *, force: bool, resume: bool) -> li
             created = _offer_again(store, group_offers.in_requeue_order(store, rows), stopping)
             group_exits.lift_at_next_claim(store, [r.pk for r in created if r.pk in stopping])
             # Among other things, this tells a schedule that the tick is no longer its to remove.
-            keys = [row.pKey for row in created]
-            store.messages.filter(pKey__in=keys).update(trail=trail.extended(None, "requeued"))
+            live = keys.find(store, [row.pKey for row in created]).values()
+            requeued = json.dumps(trail.extended(None, "requeued"))
+            store.table.update(store.kind, list(live), {"trail": requeued})
             # A success is sent again from the start, and its records stay with its history.
             undone = [row for row in created if row.outcome != "succeeded"]
             outcomes.reopen(store, [row.pKey for row in undone])

@@ -6,18 +6,18 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from django_delayqueue import Offer, Queue
+from django_delayqueue import Fail, Offer, Queue
 from django_delayqueue.db.store import Store
 from django_delayqueue.lifecycle.claim import claim_due, next_due
 from django_delayqueue.lifecycle.exits import SUCCEEDED
 from django_delayqueue.lifecycle.finish import finish
-from django_delayqueue.models import KeyLease
+from django_delayqueue.models import DelayedMessage, KeyLease
 from django_delayqueue.serializers import Bytes
 from django_delayqueue.testing import drain
 from django_delayqueue.worker.executor import Executor
 from django_delayqueue.worker.run import Run
 from tests.support.interleaving import with_row_locks
-from tests.support.reading import analyse, reading
+from tests.support.reading import analyse, multiply, reading, start_afresh
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -145,3 +145,17 @@ def test_an_at_most_once_batch_is_archived_in_few_statements():
     assert len(queries) < 50
     assert [queue.result(str(n)).value for n in (0, 99)] == [0, 99]
     assert not KeyLease.objects.exists()
+
+
+@pytest.mark.only_on("postgresql")
+def test_a_requeue_reads_none_of_the_live_messages():
+    start_afresh(DelayedMessage)
+    queue = Queue("jobs")
+    queue.offer_batch(Offer(n) for n in range(20))
+    queue.fail(queue.poll_many(10), Fail("As planned."))
+    multiply(queue.messages, 9)
+
+    read = reading(queue.history.failed().requeue)
+
+    assert queue.messages.filter(trail__isnull=False).count() == 10
+    assert read.rows < 2000, repr(read)
