@@ -4,7 +4,6 @@ Only the pool differs: it hands each job to Celery, and later hears what became 
 """
 
 import math
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -33,16 +32,10 @@ from ..worker.threads import Pool
 from . import revocations
 from .broker import Broker, Raw, task_id_of
 from .courier import Chore
+from .hooks import celery_worker
 from .starts import Starts
 
 RESTART_PAUSE = 2.0
-
-workers_by_pid: dict[int, WorkController] = {}
-
-
-def celery_worker() -> WorkController | None:
-    """The worker, if this is its main process."""
-    return workers_by_pid.get(os.getpid())
 
 
 class Delivery:

@@ -1,5 +1,7 @@
 """The broker as kombu sees it: a transport and its channels."""
 
+from __future__ import annotations
+
 import re
 import selectors
 import socket
@@ -9,12 +11,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from amqp.exceptions import RecoverableConnectionError
 from amqp.protocol import queue_declare_ok_t
-from celery import current_app
+from celery import current_app, signals
 from celery.exceptions import Reject
 from django.db import Error, connections
 from kombu import Connection
@@ -27,10 +29,15 @@ from ..exceptions import ConfigurationError
 from ..lifecycle import exits
 from . import hooks
 from .broker import Broker, Raw, task_id_of
-from .consumer import Consumer, Delivery, celery_worker
 from .courier import courier
 from .exchanges import EVERYTHING, SHORTEST_LIFE, Binding, Exchanges
+from .hooks import celery_worker
 from .revocations import digest
+
+if TYPE_CHECKING:  # a process that only sends loads no worker
+    from celery.worker import WorkController
+
+    from .consumer import Consumer, Delivery
 
 Callback = Callable[["Message"], None]
 
@@ -68,9 +75,9 @@ class Message(virtual.Message):
 
 
 class Channel(virtual.Channel):
-    connection: "Transport"
+    connection: Transport
 
-    def __init__(self, connection: "Transport", **options: Any) -> None:
+    def __init__(self, connection: Transport, **options: Any) -> None:
         super().__init__(connection, **options)
         self.client = connection.broker
         """It has `llen`, as Redis's client does."""
@@ -207,6 +214,8 @@ class Channel(virtual.Channel):
     @property
     def consumer(self) -> Consumer:
         if self._consumer is None:
+            from .consumer import Consumer
+
             self._consumer = Consumer(self.client, self.connection.ring, self.connection.call_soon)
         return self._consumer
 
@@ -308,7 +317,7 @@ class Transport(virtual.Transport):
     def as_uri(self, uri: str, include_password: bool = False, mask: str = "**") -> str:
         return uri
 
-    def establish_connection(self) -> "Transport":
+    def establish_connection(self) -> Transport:
         if celery_worker() is not None:  # Celery waits for its broker before it starts
             try:
                 courier().call(lambda: connections[self.broker.using].ensure_connection())
@@ -317,7 +326,7 @@ class Transport(virtual.Transport):
         super().establish_connection()
         return self
 
-    def close_connection(self, connection: "Transport") -> None:
+    def close_connection(self, connection: Transport) -> None:
         super().close_connection(connection)
         if self._bell is not None:
             if self._hub is not None:
@@ -348,11 +357,11 @@ class Transport(virtual.Transport):
             self._is_called = True
             self._hub.call_soon(self._deliver_tasks)
 
-    def register_with_event_loop(self, connection: "Transport", loop: Hub) -> None:
+    def register_with_event_loop(self, connection: Transport, loop: Hub) -> None:
         self._hub, self._hub_thread = loop, threading.get_ident()
         loop.add_reader(self.open_bell(), self._on_ring)
 
-    def drain_events(self, connection: "Transport", timeout: float | None = None) -> None:
+    def drain_events(self, connection: Transport, timeout: float | None = None) -> None:
         ends_at = None if timeout is None else time.monotonic() + timeout
         with selectors.DefaultSelector() as selector:
             selector.register(self.open_bell(), selectors.EVENT_READ)
@@ -372,4 +381,12 @@ class Transport(virtual.Transport):
             channel.deliver_tasks()
 
 
+def _on_worker_init(sender: WorkController, **details: object) -> None:
+    if hooks.is_ours(sender.app):
+        from . import reporting
+
+        reporting.prepare(sender)
+
+
 hooks.install()
+signals.worker_init.connect(_on_worker_init)
