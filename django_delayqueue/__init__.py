@@ -23,7 +23,7 @@ from .exceptions import (
 from .groups.options import Groups
 from .lifecycle.announce import LogFilter
 from .middleware import Middleware
-from .offers import Child, Offer, OfferContext, OfferResult, Outcome, Progress, Result
+from .offers import Child, Limits, Offer, OfferContext, OfferResult, Outcome, Progress, Result
 from .queues import Queue
 from .retry import Backoff, Fail, Retry
 from .serializers import JSON, Bytes, Serializer, Text
@@ -49,6 +49,7 @@ __all__ = [
     "InvalidArgument",
     "InvalidPayload",
     "KeyTaken",
+    "Limits",
     "LogFilter",
     "Middleware",
     "Offer",

@@ -110,6 +110,13 @@ class Result:
         return self.outcome == "succeeded"
 
 
+class Limits(NamedTuple):
+    """The `concurrency` and `rate` of a queue or a group. None is no limit."""
+
+    concurrency: int | None = None
+    rate: str | None = None
+
+
 class Progress(NamedTuple):
     """How far a running message has come, as its consumer last reported."""
 

@@ -14,6 +14,8 @@ from django.db.models import Model, Q
 from django.dispatch import Signal
 
 from . import signals
+from .control import overrides, pauses
+from .control.overrides import LimitChanges
 from .core import registry, validation
 from .core.clock import Duration
 from .core.generics import T
@@ -26,10 +28,10 @@ from .db.store import Store
 from .envelope import Envelope, Envelopes
 from .exceptions import ConfigurationError, InvalidArgument
 from .groups.options import Groups
-from .lifecycle import bulk, consume, deleting, limits, lookup
+from .lifecycle import bulk, consume, deleting, lookup
 from .lifecycle.consume import Poll, PollOptions, claim_key, first
 from .lifecycle.offer import offer_batch, offer_one
-from .offers import Child, ChildOptions, Offer, OfferOptions, OfferResult, Progress, Result
+from .offers import Child, ChildOptions, Limits, Offer, OfferOptions, OfferResult, Progress, Result
 from .retry import RetryPolicy
 from .serializers import Serializer
 from .steps import events
@@ -343,16 +345,35 @@ class Queue(Schedulable, Generic[T]):
         return Child(self, Offer(payload, **options))
 
     @alters_data
-    def pause(self) -> None:
-        """Stop every consumer from claiming. Offers go on, and running messages finish."""
-        limits.set_paused(Store.of(self), True)
+    def pause(
+        self,
+        group: str | None = None,
+        *,
+        duration: Duration | None = None,
+        until: datetime | None = None,
+    ) -> None:
+        """Stop every consumer from claiming from the queue or one group, for good or for a time.
+
+        Offers go on, and running messages finish. It never shortens a pause.
+        """
+        pauses.pause(Store.of(self), group, duration, until)
 
     @alters_data
-    def resume(self) -> None:
-        limits.set_paused(Store.of(self), False)
+    def resume(self, group: str | None = None) -> None:
+        pauses.resume(Store.of(self), group)
 
-    def is_paused(self) -> bool:
-        return limits.is_paused(Store.of(self))
+    def is_paused(self, group: str | None = None) -> bool:
+        """Whether the queue is paused, or with a `group`, whether that has a pause of its own."""
+        return pauses.is_paused(Store.of(self), group)
+
+    @alters_data
+    def set_limits(self, group: str | None = None, **limits: Unpack[LimitChanges]) -> None:
+        """Override the `concurrency` or `rate` of the queue or one group. None restores it."""
+        overrides.set_limits(Store.of(self), group, limits)
+
+    def limits(self, group: str | None = None) -> Limits:
+        """The limits in force for the queue or one group, whether declared or set."""
+        return overrides.in_force(Store.of(self), group)
 
     aoffer = async_twin(offer)
     aoffer_batch = async_twin(offer_batch)
@@ -371,6 +392,8 @@ class Queue(Schedulable, Generic[T]):
     apause = async_twin(pause)
     aresume = async_twin(resume)
     ais_paused = async_twin(is_paused)
+    aset_limits = async_twin(set_limits)
+    alimits = async_twin(limits)
 
 
 Declaration._public_class = Queue

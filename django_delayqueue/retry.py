@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from .core import validation
 from .core.clock import Duration
@@ -14,11 +15,16 @@ RetryPolicy = Callable[[int, BaseException], Duration | None]
 
 
 class Retry(Exception):
-    """Raise in a handler to get the message again after `delay`. It is not a failure."""
+    """Raise in a handler to get the message again after `delay`. It is not a failure.
 
-    def __init__(self, delay: Duration) -> None:
+    With `pause`, its group or its whole queue rests for as long.
+    """
+
+    def __init__(self, delay: Duration, *, pause: Literal["group", "queue"] | None = None) -> None:
         super().__init__(delay)
-        self.delay = delay
+        if pause not in (None, "group", "queue"):
+            raise InvalidArgument(f'pause must be "group" or "queue", not {pause!r}.')
+        self.delay, self.pause = delay, pause
         self.delay_ms = validation.duration_ms(delay, "delay")
 
 

@@ -140,11 +140,14 @@ def in_range(ms: int, what: str) -> int:
 
 # Rate limits
 
+MAX_RATE_LENGTH = 16
 _UNITS_MS = {"s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
 _RATE = re.compile(r"([1-9][0-9]{0,8})/([1-9][0-9]{0,4})?([smhd])")
 # A handler starts a moment after its claim, and the limit is a promise about starts.
 _START_MARGIN_MS = 25
 _LONGEST_AHEAD_MS = 500
+# Another consumer's clock may be this far ahead.
+_CLOCK_MARGIN_MS = 5000
 
 
 class Rate(NamedTuple):
@@ -169,6 +172,13 @@ class Rate(NamedTuple):
     def ahead_ms(self) -> int:
         """How long a claimed message may wait for a thread. Its start counts that much longer."""
         return min(self.period_ms // 20, _LONGEST_AHEAD_MS)
+
+    def horizon(self, now: int) -> int:
+        """A start that counts for longer than this was made under an earlier, slower rate.
+
+        It does not count against this one, or "1000/h" would hold up "100/s" for an hour.
+        """
+        return now + 2 * self.period_ms + _CLOCK_MARGIN_MS
 
     def counts_until(self, start_by: int) -> int:
         """When a start stops counting against the rate.

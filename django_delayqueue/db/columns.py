@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from django.db.models import Field, Model, Q
 
+from ..core import clock
+
 T = TypeVar("T")
 
 Id: TypeAlias = Any
@@ -146,13 +148,28 @@ class NextDue(NamedTuple):
     due_at: int
 
 
+class Controls(NamedTuple):
+    """What has been set for a queue at run time."""
+
+    paused_until: int = 0
+    concurrency: int | None = None
+    rate: str | None = None
+
+    @property
+    def is_paused(self) -> bool:
+        return self.paused_until > clock.now_ms()
+
+
+NO_CONTROLS = Controls()
+
+
 class Peek(NamedTuple):
     """What a look at the poll index has found."""
 
     next_due: dict[str, list[NextDue]]
     """By kind, highest priority first."""
-    paused: set[str]
-    """The names of the paused queues."""
+    controls: dict[str, Controls]
+    """By name, for those of the queues that are paused or have overrides."""
 
 
 class ClaimQuery(NamedTuple):

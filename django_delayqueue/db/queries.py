@@ -57,24 +57,24 @@ class Usage(NamedTuple):
     first_expiry: int | None
 
 
-def usage(permits: Table, queue: str) -> Usage:
-    """Add up a queue's permits. Every claim under a limit does."""
+def usage(permits: Table, queue: str, horizon: int) -> Usage:
+    """Add up a queue's permits, but for starts beyond `horizon`. Every claim under a limit does."""
     sql = permits.sql(
-        "SELECT SUM(CASE WHEN {holder} = %s THEN {amount} END), SUM({amount}), MIN({expiresAt}) "
+        "SELECT SUM(CASE WHEN {holder} = %s AND {expiresAt} <= %s THEN {amount} END), "
+        "SUM(CASE WHEN {holder} <> %s THEN {amount} END), MIN({expiresAt}) "
         "FROM {table} WHERE {queue} = %s"
     )
-    [(starts, total, first_expiry)] = permits.fetch(sql, [STARTS, queue])
-    starts, total = int(starts or 0), int(total or 0)
-    return Usage(starts, total - starts, first_expiry)
+    [(starts, places, first_expiry)] = permits.fetch(sql, [STARTS, horizon, STARTS, queue])
+    return Usage(int(starts or 0), int(places or 0), first_expiry)
 
 
-def first_expiry(group_permits: Table, queue: str, before: int) -> int | None:
+def first_expiry(group_permits: Table, queue: str) -> int | None:
     """When the first of the permits of a queue's groups expires. Every look at the queue asks."""
     sql = group_permits.sql(
-        "SELECT {expiresAt} FROM {table} WHERE {queue} = %s AND {expiresAt} < %s "
+        "SELECT {expiresAt} FROM {table} WHERE {queue} = %s AND {expiresAt} >= 0 "  # for the index
         "ORDER BY {expiresAt} LIMIT 1"
     )
-    return next((at for (at,) in group_permits.fetch(sql, [queue, before])), None)
+    return next((at for (at,) in group_permits.fetch(sql, [queue])), None)
 
 
 class ByKey(Func):

@@ -12,7 +12,7 @@ from django.db import DatabaseError
 
 from . import base
 from .base import Claimer
-from .base.claimer import ABOVE_EVERY_PRIORITY, PAUSED, Probe
+from .base.claimer import ABOVE_EVERY_PRIORITY, Probe
 from .base.sql import in_our_transaction, marks
 from .base.table import Statement
 from .columns import Id, RawRow, RowRef
@@ -72,7 +72,8 @@ class Upsert(base.Upsert):
 class DueIndex(base.DueIndex):
     def _fronts(self, kinds: Sequence[str]) -> Sequence[RawRow]:
         listed = f"kinds (kind) AS (VALUES {marks(kinds, '(%s)')})"
-        return self.table.fetch(f"WITH RECURSIVE {listed}, {self._fronts_sql}", kinds)
+        sql = f"WITH RECURSIVE {listed}, {self._fronts_sql}{self._controlled()}"
+        return self.table.fetch(sql, kinds)
 
     @cached_property
     def _fronts_sql(self) -> str:
@@ -90,7 +91,7 @@ class DueIndex(base.DueIndex):
                 SELECT m.{{scheduledAt}} FROM {rows} m.{{priority}} = levels.level
                 AND m.{{scheduledAt}} IS NOT NULL ORDER BY m.{{scheduledAt}} LIMIT 1
             ) FROM levels WHERE levels.level < {ABOVE_EVERY_PRIORITY}
-            UNION ALL SELECT name, NULL, NULL FROM {PAUSED}"""
+            UNION ALL SELECT name, NULL, NULL FROM """
         )
 
 

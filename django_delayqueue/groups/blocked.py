@@ -35,6 +35,7 @@ class Causes:
     """The id of the message that goes first."""
     rate_until: int | None = None
     debounce_until: int | None = None
+    paused_until: int | None = None
 
 
 def causes(store: Store, row: AbstractDelayedMessage) -> Causes:
@@ -45,6 +46,8 @@ def causes(store: Store, row: AbstractDelayedMessage) -> Causes:
     options, now, found = store.spec.groups, clock.now_ms(), Causes()
     held = permits.unexpired(permits.of_groups(store, [group]).get(group, ()), now)
     places = permits.of_sort(permits.PLACE, held)
+    options = options and permits.in_force(options, held)
+    found.paused_until = permits.paused_until(held)
     # This program may not declare the queue's groups. Then any permit may be the cause.
     if options is None or len(places) >= (options.concurrency or 1):
         found.running, found.orphan_until = _holders(store, places)
@@ -110,8 +113,8 @@ def _front(store: Store, group: str, now: int) -> InLine | None:
 def waiting_since(store: Store, now: int) -> int | None:
     """When the longest wait of a message that its group blocks began. It reads a bounded number.
 
-    A wait that the program asked for does not count: a debounce, a group's rate, a workflow's
-    sleep, event or children, or a turn behind such a workflow in an ordered group.
+    A wait that the program asked for does not count: a debounce, a group's pause or rate, a
+    workflow's sleep, event or children, or a turn behind such a workflow in an ordered group.
     """
     times = [_overdue_since(store, now), *_behind_others_since(store, now)]
     return min((time for time in times if time is not None), default=None)
@@ -120,9 +123,9 @@ def waiting_since(store: Store, now: int) -> int | None:
 def _behind_others_since(store: Store, now: int) -> Iterator[int]:
     """For each group, since when a message has waited for those ahead of it."""
     options, last_starts = store.spec.groups, _last_starts(store, now)
-    # Without the declaration, there is no telling whether a wait was asked for.
-    is_paced = options is None or options.is_paced
     groups = last_starts.keys() | _groups_of_oldest(store)
+    held = permits.of_groups(store, groups)
+    groups -= {group for group in held if permits.paused_until(held[group])}
     # A batch that has started may be long, so it is read apart from the rows behind it.
     positioned = Positions(line.ALL_WAITING.low, line.DELAYED + now)
     ranges = [_STARTED, positioned, line.ALL_BY_ID, line.ALL_RANKED]
@@ -135,6 +138,8 @@ def _behind_others_since(store: Store, now: int) -> Iterator[int]:
     attempts = store.by_id([row.id for row in blocked], "lastAttemptAt")
     never_run = {id for id, row in attempts.items() if row.lastAttemptAt is None}
     for row in blocked:
+        # Without the declaration, there is no telling whether a wait was asked for.
+        is_paced = options is None or permits.in_force(options, held.get(row.group, ())).is_paced
         if row.id in never_run and not (is_paced or row.group in behind_a_wait):
             yield min(line.joined_at(row), now)
         elif row.group in last_starts:  # only the run that it is behind counts

@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import chain, zip_longest
 
-from ..core import clock
+from ..control import earlier_runs
+from ..core import clock, tokens
 from ..core.utils import grouped
+from ..core.validation import Rate
 from ..db import ClaimQuery, NextDue, PerRow
 from ..db.base.table import Changes
 from ..db.columns import ClaimedRow
@@ -40,6 +42,11 @@ def with_expiry(store: Store, fronts: list[NextDue]) -> list[NextDue]:
     return fronts if first is None else [NextDue(EXPIRY, first), *fronts]
 
 
+def has_permits(fronts: Sequence[NextDue]) -> bool:
+    """Whether `with_expiry` found any."""
+    return bool(fronts) and fronts[0].priority == EXPIRY
+
+
 def awaits_limits(store: Store) -> bool:
     """Whether some blocked messages only wait for a group's `rate` or `concurrency`, or a lock."""
     if store.spec.groups is None:
@@ -49,7 +56,8 @@ def awaits_limits(store: Store) -> bool:
     soon = clock.after(permits.LOCKED_RETRY_MS)
     limits = limits.exclude(holder__startswith=permits.TIMER, expiresAt__gt=soon)
     counted = limits.values_list("group", flat=True)
-    lines = line.read(store, set(counted[: permits.MOST_EXPIRED]), 2)
+    held = permits.of_groups(store, set(counted[: permits.MOST_EXPIRED]))
+    lines = line.read(store, [group for group in held if not permits.paused_until(held[group])], 2)
     return any(map(line.is_blocked, chain.from_iterable(lines.values())))
 
 
@@ -64,6 +72,8 @@ class GroupClaim:
         self.rows: list[ClaimedRow] = []
         self.has_changed = False
         """Whether rows were blocked or unblocked, so that another claim may find more."""
+        self.overridden: dict[str, Groups] = {}
+        """The options of those of the rows' groups that have limits of their own."""
         self._permits: permits.Permits = {}
         self._ends = time.monotonic() + PATIENCE
         self._round: type[Round] = Round
@@ -75,7 +85,8 @@ class GroupClaim:
         store = self.store
         if any(f.priority == EXPIRY and f.due_at <= clock.now_ms() for f in fronts):
             expired = permits.expire(store, query.lapsed_before)
-            line.advance(store, expired)
+            earlier_runs.recount_in_groups(store, expired)
+            line.advance(store, set(expired.values()))
             self.has_changed = len(expired) > 0
             fronts = store.dialect.due_index.peek([store.kind]).next_due[store.kind]
         for priority, due_at in fronts:
@@ -86,20 +97,40 @@ class GroupClaim:
                 blocked = query._replace(priority=priority, since=clock.BLOCKED, now=clock.BLOCKED)
                 where, limit = query.where & blocking.BY_ITS_GROUP, self._wanted() + LOOK_AHEAD
                 self._play(blocked._replace(where=where, limit=limit), query.payloads)
+        if not self.options.has_places and any(o.has_places for o in self.overridden.values()):
+            # An ack goes by the token, which they all share, so they all need places.
+            self.stamp = {**self.stamp, "lockUuid": tokens.with_group_place(self.token)}
+            store.table.update(store.kind, line.refs(self.rows), {"lockUuid": self.token})
+            self._give_places(self.rows)
+
+    @property
+    def token(self) -> str:
+        return str(self.stamp["lockUuid"])
+
+    @property
+    def own_rates(self) -> dict[str, Rate]:
+        """The rates of those of the rows' groups that have overrides."""
+        return {group: o.rate_limit for group, o in self.overridden.items() if o.rate_limit}
 
     def count_starts(self, delivered: Sequence[Lease], start_by: int) -> None:
         """Count the messages that are delivered against their groups' `rate`."""
-        if (rate := self.options.rate_limit) is None:
+        rates = self.own_rates
+        if (declared := self.options.rate_limit) is not None:
+            rates = dict.fromkeys(self.demand.starts, declared) | rates
+        if not rates:
             return
-        counted = [lease for lease in delivered if lease.group is not None]
+        counted = [lease for lease in delivered if lease.group in rates]
         if self.options.debounce is not None:  # a whole run is one start
             counted = [run[0] for run in grouped(counted, line.group_of).values()]
-        until, starts = rate.counts_until(start_by), Counter(map(line.group_of, counted))
+        ends = {group: rate.counts_until(start_by) for group, rate in rates.items()}
         for lease in counted:
-            lease.counts_until = until
-        permits.count_starts(self.store, starts, self._permits, until)
+            lease.counts_until = ends[line.group_of(lease)]
+        starts = Counter(map(line.group_of, counted))
+        by_end = {(group, ends[group]): count for group, count in starts.items()}
+        permits.count_starts(self.store, by_end, self._permits)
         # Rows may have been blocked behind a start that has not come about.
-        permits.look_again(self.store, dict.fromkeys(self.demand.starts - starts, 0))
+        unused = [group for group in self.demand.starts - starts if group in rates]
+        permits.look_again(self.store, dict.fromkeys(unused, 0))
 
     def _wanted(self) -> int:
         return max(min(self.demand.slots, self.demand.messages, self.demand.most), 0)
@@ -156,7 +187,13 @@ class GroupClaim:
         self._permits |= played.permits
         groups = [row.group for row in rows if row.group is not None]
         self.demand.starts.update(groups if self.options.debounce is None else set(groups))
+        for group in played.permits.keys() & set(groups):
+            if (own := permits.in_force(self.options, played.permits[group])) is not self.options:
+                self.overridden[group] = own
         if self.options.has_places:
-            token, until = self.stamp["lockUuid"], self.stamp["scheduledAt"]
-            places = {permits.place_of(token, row.id): row.group for row in rows if row.group}
-            permits.add(store, [Permit(place, group, 1, until) for place, group in places.items()])
+            self._give_places(rows)
+
+    def _give_places(self, rows: Sequence[line.Row]) -> None:
+        token, until = self.token, self.stamp["scheduledAt"]
+        places = {permits.place_of(token, row.id): row.group for row in rows if row.group}
+        permits.add(self.store, [Permit(place, group, 1, until) for place, group in places.items()])

@@ -46,7 +46,7 @@ def react(store: Store, exits: Exits, finish: Finish) -> None:
         _stop(store, [row for row, exit in exits.items() if is_dead_letter(exit)])
     if options is not None and options.debounce is not None:
         debounce.finish_merged(store, exits, finish)
-    if options is not None and options.rate is not None:
+    if options is not None:
         given_back = [row for row, exit in exits.items() if isinstance(exit, Released)]
         _return_starts(store, cast(list[Lease], given_back))
     if unleased := {row: exit for row, exit in exits.items() if row.token is None}:

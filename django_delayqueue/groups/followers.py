@@ -27,7 +27,7 @@ def take(
     """
     by_group = grouped(leaders, line.group_of)
     by_group.pop(None, None)
-    if len(by_group) >= MANY_GROUPS:
+    if not 0 < len(by_group) < MANY_GROUPS:
         return {}
     depth = each * max(map(len, by_group.values()), default=0)
     wanted = [

@@ -45,7 +45,8 @@ def _with_groups(stores: Sequence[Store]) -> list[Store]:
 
 
 def _forget_unused_permits(store: Store) -> None:
-    options, unused = store.spec.groups, permits.of_queue(store)
+    # Pauses and overrides stay: this may be the old code, in a deploy that adds the groups.
+    options, unused = store.spec.groups, permits.of_queue(store).filter(setAt=None)
     if options is not None:
         unused = unused.filter(expiresAt=permits.NEVER, deadLetter__isnull=False)
         if options.stops_on_failure:

@@ -36,6 +36,8 @@ class Demand:
     """What the queue's own limits allow."""
     most: int
     """In messages too, but no run is cut short to fit: it is left to the next claim."""
+    may_be_overridden: bool = False
+    """Whether the queue has any permits. If so, a group may be paused or have its own limits."""
     is_untouched: bool = True
     starts: Counter[str] = field(default_factory=Counter)
     """Those of earlier rounds, by group. They are stored when the claim ends."""
@@ -89,7 +91,7 @@ class Round:
 
     def _look_at_groups(self) -> None:
         """Work out each group's room from its permits."""
-        if self.options.has_places or self.options.rate is not None:
+        if self.options.has_places or self.options.rate or self.demand.may_be_overridden:
             self.permits = permits.of_groups(self.store, self.by_group)
         for group in self.by_group:
             held, starting = self.permits.get(group, ()), self.demand.starts.get(group, 0)

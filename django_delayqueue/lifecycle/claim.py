@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 from django.db.models import Q
 from django.db.models.functions import Greatest
 
-from ..core import clock, conf
+from ..core import clock, conf, tokens
 from ..core.spec import QueueSpec
-from ..db import ClaimQuery, NextDue, app_models
+from ..db import ClaimQuery, NextDue, Peek, app_models
+from ..db.columns import NO_CONTROLS
 from ..db.store import Store, bigint
 from ..exceptions import Cause, TooManyLapses
 from ..groups import followers as group_followers
-from ..groups.claiming import GroupClaim, with_expiry
+from ..groups.claiming import GroupClaim, has_permits, with_expiry
 from ..groups.turns import Demand
 from . import announce, keys, limits
 from .exits import EXPIRED, RELEASED, Deferred, Exit, Exits, fatal
@@ -67,10 +68,24 @@ class Claimed:
     """A message that starts later would break the `rate`, and has to be given back."""
 
 
-def next_due(store: Store) -> list[NextDue]:
+class Look(NamedTuple):
+    """What a consumer has to know before it claims."""
+
+    store: Store
+    """With the limits that are in force."""
+    fronts: list[NextDue]
     """The front of each of the queue's priorities. A paused queue shows none."""
-    peek = store.dialect.due_index.peek([store.kind])
-    return [] if store.queue.name in peek.paused else with_expiry(store, peek.next_due[store.kind])
+
+
+def look(store: Store) -> Look:
+    return seen_in(store.dialect.due_index.peek([store.kind]), store)
+
+
+def seen_in(peek: Peek, store: Store) -> Look:
+    """What a peek at several queues says of one."""
+    controls = peek.controls.get(store.queue.name, NO_CONTROLS)
+    fronts = [] if controls.is_paused else with_expiry(store, peek.next_due[store.kind])
+    return Look(limits.under(store, controls), fronts)
 
 
 def claim_due(
@@ -91,7 +106,7 @@ def claim_due(
     lapsed_before: int = clock.LATEST,
     emit: Emit = announce.emit,
 ) -> Claimed:
-    """Claim up to `limit` due messages. `fronts` says where they start, as `next_due` does.
+    """Claim up to `limit` due messages. The `store` and its `fronts` are those of a `look`.
 
     batch          The handler's batch size. It then gets runs of an ordered or debounced group's
                    messages, where any other consumer gets one message of the group.
@@ -110,6 +125,8 @@ def claim_due(
         return Claimed([])
 
     token, spec = keys.worker_token() if by_worker else str(uuid.uuid4()), store.spec
+    if spec.concurrency is not None and store.queue.spec.concurrency is None:
+        token = tokens.with_queue_place(token)
     query = ClaimQuery(store.kind, 0, 0, now, limit, where, payloads, lapsed_before)
 
     def stamp() -> dict[str, object]:
@@ -133,30 +150,34 @@ def claim_due(
         # A group's place can only be passed on within the group.
         has_group_lanes = spec.groups is not None and spec.groups.has_places
         more = 0 if has_group_lanes else allowed * lanes.followers(allowed)
-        by_group = None
+        by_group, own_rates = None, {}
         if spec.groups is None:
             rows = _take(store, due, query._replace(limit=allowed + more), stamp())
         else:
             most = max(limit - ahead, conf.options().MAX_BATCH_SIZE)
-            demand = Demand(batch, limit + more, allowed + more, most + more)
+            demand = Demand(batch, limit + more, allowed + more, most + more, has_permits(fronts))
             by_group = GroupClaim(store, spec.groups, demand, stamp())
             by_group.take(fronts, query)
-            rows = by_group.rows
+            rows, token, own_rates = by_group.rows, by_group.token, by_group.own_rates
         leases = [Lease(store, token, owner, row) for row in rows]
         claimed = _sort_out(store, leases, alone, lapsed_before, wait, None)
+        if tokens.has_group_place(token):  # each has a place of its own, so none can follow
+            claimed.unwanted += claimed.leases[allowed:]
+            del claimed.leases[allowed:]
+        delivered = claimed.leases
         if not has_group_lanes:
             _deal(claimed, allowed)
         elif not claimed.met_suspect and (each := lanes.followers(len(claimed.leases))):
-            claimed.followers = group_followers.take(
-                store, claimed.leases, each, stamp(), lapsed_before
-            )
+            unpaced = [lease for lease in delivered if lease.group not in own_rates]
+            claimed.followers = group_followers.take(store, unpaced, each, stamp(), lapsed_before)
         claimed.counted_at = clock.now_ms()
         untaken = limit - len(claimed.leases) if by_group is None else by_group.demand.slots
-        if (ahead_ms := spec.ahead_ms) is not None and max(untaken, 0) < ahead:
-            claimed.start_by = claimed.counted_at + ahead_ms
+        waits = [rate.ahead_ms for rate in own_rates.values()] + [spec.ahead_ms]
+        if any(waits) and (max(untaken, 0) < ahead or len(delivered) > len(claimed.leases)):
+            claimed.start_by = claimed.counted_at + min(filter(None, waits))
         start_by = claimed.start_by or claimed.counted_at
         if by_group is not None:
-            by_group.count_starts(claimed.leases, start_by)
+            by_group.count_starts(delivered, start_by)
             claimed.has_changed = by_group.has_changed
         limits.take(store, claimed.leases, clock.after(lease_ms), start_by=start_by)
     emit_on_commit(store, claimed.discarded, emit)

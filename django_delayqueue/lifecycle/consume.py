@@ -25,7 +25,7 @@ from ..exceptions import InvalidArgument, InvalidPayload, KeyTaken, ReportedFail
 from ..offers import Offer, Outcome
 from ..steps import events
 from . import claim, exits, handler_context, keys, prune, trail
-from .claim import Claimed, claim_due, next_due
+from .claim import Claimed, claim_due, look
 from .exits import AttemptResult, Removal
 from .finish import finish
 from .lease import Lease
@@ -92,10 +92,10 @@ class Poll(Wait["list[Envelope[Any]]"]):
         return envelopes
 
     def _claim(self, limit: int) -> Claimed:
-        fronts, now = next_due(self.store), clock.now_ms()
+        (store, fronts), now = look(self.store), clock.now_ms()
         self.next_due = min((front.due_at for front in fronts if front.due_at > now), default=None)
         return claim_due(
-            self.store, fronts, limit, lease_ms=self.lease_ms, owner=self.owner, where=self.where
+            store, fronts, limit, lease_ms=self.lease_ms, owner=self.owner, where=self.where
         )
 
 

@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import Any
 
 from ..core import clock, conf, strict_json, validation
-from ..exceptions import CannotDecrypt, InvalidPayload, WorkflowError
+from ..exceptions import CannotDecrypt, ConfigurationError, InvalidPayload, WorkflowError
 from ..retry import Backoff, Fail, Retry
 from .lease import Lease
 from .tracebacks import text_of
@@ -154,10 +154,28 @@ def raised(lease: Lease, error: BaseException) -> Snoozed | Failed:
     if lease.journal is not None and lease.journal.failures.fatal(error):
         return fatal(error)  # every replay would raise it again
     if isinstance(error, Retry):
+        if refusal := note_pause(lease, error):
+            return _failed(refusal, _retry_delay_ms(lease, refusal))
         return Snoozed(clock.after(error.delay_ms), error)
     if isinstance(error, Fail | WorkflowError):
         return fatal(error)
     return _failed(error, _retry_delay_ms(lease, error))
+
+
+def note_pause(lease: Lease, retry: Retry) -> ConfigurationError | None:
+    """Leave on the lease the pause that a `Retry` asks for, or else return why it cannot be."""
+    if retry.pause == "group" and lease.store.spec.groups is None:
+        refusal = ConfigurationError(
+            f'Retry(pause="group") needs a queue with groups. Declare {lease.store.queue.name!r} '
+            'with groups=Groups(), or use pause="queue".'
+        )
+        refusal.__cause__ = retry
+        return refusal
+    if retry.pause == "queue":
+        lease.pause = None, clock.after(retry.delay_ms)
+    elif retry.pause == "group" and lease.group is not None:
+        lease.pause = lease.group, clock.after(retry.delay_ms)
+    return None
 
 
 def fatal(error: BaseException) -> Failed:

@@ -6,7 +6,10 @@ transaction. A plain ack needs only the write, and then no transaction is opened
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from operator import attrgetter
 
+from ..control import pauses
+from ..core import tokens
 from ..cron import runs
 from ..db import NewRow, RowRef
 from ..db.store import Store
@@ -19,6 +22,7 @@ from .exits import Changed, Exits, Removal, is_dead_letter
 Emit = Callable[[Exits], None] | None
 """What is told of exits after their commit, to log them and send signals."""
 
+_token_of = attrgetter("token")
 
 observers: list[Callable[[Store, Exits], None]] = []
 """Told of each batch of exits once it has committed. A worker counts its metrics this way."""
@@ -48,7 +52,13 @@ def finish(
     in_steps = step_exits.applies_to(store, exits)
     is_reacting = (in_groups or in_steps) and bool(batches or written or leaving)
     may_run = not (written or runs_are_over) and any(map(_may_be_running, exits))
-    with store.table.atomic_if(len(batches) + bool(leaving) > 1 or is_reacting or may_run):
+    pausing = pauses.asked_by(exits)
+    is_one_write = len(batches) + bool(leaving) <= 1 and not (is_reacting or may_run or pausing)
+    with store.table.atomic_if(not is_one_write):
+        if pausing:
+            exits = pauses.lock_first(store, exits, pausing, wait or written)
+            batches = {} if written else writes.batches(exits)
+            leaving = [row for row in leaving if row in exits]
         if in_steps and batches:
             exits = step_exits.lock_first(store, exits, wait)
             batches = writes.batches(exits)
@@ -63,6 +73,8 @@ def finish(
             group_exits.react(store, stored, finish)
         if in_steps and stored:
             step_exits.react(store, stored, finish)
+        if pausing:
+            pauses.react(store, stored)
         limits.free(store, leaving)
         if in_groups and len(leaving) < len(exits):
             limits.keep(store, stored.keys() - leaving)
@@ -94,7 +106,10 @@ def _committed(store: Store, stored: Exits, emit: Callable[[Exits], None]) -> No
 def _leaving(store: Store, exits: Exits, runs_are_over: bool) -> list[RowRef]:
     """The rows whose places under a limit are free now. A running handler keeps its own."""
     if not store.spec.has_places:
-        return []
+        marked = set(filter(tokens.is_marked, set(map(_token_of, exits))))
+        if not marked:
+            return []
+        exits = {row: exit for row, exit in exits.items() if row.token in marked}
     running = set(handler_context.current.get())
     return [
         row

@@ -81,6 +81,8 @@ class Lease(RowRef):
     """Set if it acks, drops or replaces its own message, which voids the lease but is no loss."""
     unsent_progress: str | None = None
     """Progress reported inside an exactly-once transaction, for the worker to write outside it."""
+    pause: tuple[str | None, int] | None = None
+    """The group that its `Retry` pauses, or None for the queue, and until when."""
     has_row = True
     """False once its own run has committed the row's exit, as exactly-once and at-most-once do."""
 

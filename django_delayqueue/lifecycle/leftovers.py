@@ -79,10 +79,12 @@ def _of_queues() -> Iterator[tuple[QuerySet[Any], str]]:
     """Rows that can go once their queue is out of use, each with the column that names it."""
     recent = QueueMetric.objects.filter(period=HOUR).values("queue")
     yield QueueMetric.objects.filter(period=ALL_TIME).exclude(queue__in=recent), "queue"
-    yield QueueState.objects.filter(paused=False), "name"
+    # Celery's queue looks unused whenever it is empty and has no worker, so overrides last a while.
+    unpaused = QueueState.objects.filter(paused=False).exclude(pausedUntil__gt=clock.now_ms())
+    yield unpaused.exclude(limitsSetAt__gt=_ago(MONTH)), "name"
     letter = ArchivedMessage.objects.filter(pk=OuterRef("deadLetter"))
     is_over = Q(expiresAt__lt=_ago(DAY)) | Q(~Exists(letter), expiresAt=NEVER)
-    yield GroupPermit.objects.filter(is_over), "queue"
+    yield GroupPermit.objects.filter(is_over).exclude(setAt__gt=_ago(MONTH)), "queue"
     # A pause has to outlast its schedule, and the mark of `install_tick` is the program's own.
     idle = ScheduleState.objects.filter(paused=False, visitedAt__lt=_ago(MONTH))
     yield idle.filter(Q(declared=True) | Q(configHash="")), "queue"

@@ -1,22 +1,43 @@
-"""Keeping to a queue's `concurrency` and `rate` across all consumers, and pausing it.
+"""Keeping to a queue's `concurrency` and `rate` across all consumers.
 
 Both limits are counted in `Permit` rows: one for each running message's place, and one for the
 starts of each moment. A permit expires with its lease, so a dead consumer's places free themselves.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from django.db.models import F, Q, QuerySet
 
-from ..core import clock
+from ..control import earlier_runs
+from ..core import clock, tokens
+from ..core.spec import QueueSpec
 from ..db import RowRef, app_models
+from ..db.columns import NO_CONTROLS, Controls
 from ..db.queries import STARTS, Usage, usage
 from ..db.store import Store
-from ..db.transactions import wake_workers
 from ..groups import exits as group_exits
 from ..groups import permits as group_permits
 from .lease import Lease
+
+
+def controls(store: Store) -> Controls:
+    """Read the queue's pause and overrides. A peek finds them too."""
+    return store.dialect.due_index.controls().get(store.queue.name, NO_CONTROLS)
+
+
+def under(store: Store, controls: Controls) -> Store:
+    """The store to claim from: the same, with the overrides in its options."""
+    if controls.concurrency is None and controls.rate is None:
+        return store
+    return store._replace(spec=_overridden(store.spec, controls.concurrency, controls.rate))
+
+
+@lru_cache(maxsize=1024)
+def _overridden(spec: QueueSpec, concurrency: int | None, rate: str | None) -> QueueSpec:
+    return replace(spec, concurrency=concurrency or spec.concurrency, rate=rate or spec.rate)
 
 
 def ensure_state(store: Store) -> None:
@@ -44,7 +65,10 @@ def available(store: Store, wanted: int, *, ahead: int, lapsed_before: int) -> i
     used, now = _usage(store), clock.now_ms()
     if used.first_expiry is not None and used.first_expiry <= now:
         ended = Q(holder=STARTS) | Q(expiresAt__lte=lapsed_before)
-        _permits(store).filter(ended, expiresAt__lte=now).delete()
+        expired = _permits(store).filter(ended, expiresAt__lte=now)
+        expired.exclude(holder__startswith=group_permits.EARLIER).delete()
+        if store.spec.concurrency is not None and store.spec is not store.queue.spec:  # overridden
+            earlier_runs.recount_in_queue(store)
         used = _usage(store)
     if store.spec.concurrency is not None:
         # Half of the places are kept for messages that start at once, here or in other workers.
@@ -74,9 +98,9 @@ def take(store: Store, holders: Sequence[RowRef], until: int, *, start_by: int) 
 
 def extend(store: Store, holders: Sequence[RowRef], until: int, *, wait: bool = True) -> set[Any]:
     """Keep the places `until` a time. Returns the ids of those whose group places were missed."""
-    leaders = list(set(map(_leader, holders))) if store.spec.has_places else []
-    if store.spec.concurrency is not None and leaders:
-        _held_by(store, leaders).update(expiresAt=until)
+    leaders = list(set(map(_leader, holders)))
+    if in_queue := _with_places(store, leaders):
+        _held_by(store, in_queue).update(expiresAt=until)
     missed = group_permits.extend_places(store, leaders, until, wait=wait)
     return {holder.id for holder in holders if _leader(holder).id in missed} if missed else missed
 
@@ -84,8 +108,8 @@ def extend(store: Store, holders: Sequence[RowRef], until: int, *, wait: bool = 
 def free(store: Store, holders: Sequence[RowRef]) -> None:
     """End the places of these messages, and let their groups go on."""
     leaders = list(map(_leader, holders))
-    if store.spec.concurrency is not None and leaders:
-        _held_by(store, leaders).delete()
+    if in_queue := _with_places(store, leaders):
+        _held_by(store, in_queue).delete()
     group_exits.free_places(store, leaders)
 
 
@@ -104,35 +128,6 @@ def next_expiry(store: Store) -> int | None:
     return _usage(store).first_expiry
 
 
-def set_paused(store: Store, paused: bool) -> None:
-    states = store.related_table(app_models.QueueState)
-
-    def write() -> None:
-        # One statement, since a row that is not paused may be pruned at any time.
-        names_target = store.connection.features.supports_update_conflicts_with_target
-        states.bulk_create(
-            [states.model(name=store.queue.name, paused=paused)],
-            update_conflicts=True,
-            update_fields=["paused"],
-            unique_fields=["name"] if names_target else None,
-        )
-
-    store.run(write)
-    wake_workers(store.connection, store.kind, clock.now_ms())
-
-
-def is_paused(store: Store) -> bool:
-    return store.run(
-        store.related_table(app_models.QueueState).filter(name=store.queue.name, paused=True).exists
-    )
-
-
-def paused_names(store: Store) -> set[str]:
-    """The names of all paused queues in the store's database."""
-    paused = store.related_table(app_models.QueueState).filter(paused=True)
-    return set(paused.values_list("name", flat=True))
-
-
 def _within_limits(store: Store, used: Usage, wanted: int) -> int:
     if store.spec.concurrency is not None:
         wanted = min(wanted, store.spec.concurrency - used.places)
@@ -142,7 +137,16 @@ def _within_limits(store: Store, used: Usage, wanted: int) -> int:
 
 
 def _usage(store: Store) -> Usage:
-    return usage(store.related_sql(app_models.Permit), store.queue.name)
+    rate = store.spec.rate_limit
+    horizon = clock.LATEST if rate is None else rate.horizon(clock.now_ms())
+    return usage(store.related_sql(app_models.Permit), store.queue.name, horizon)
+
+
+def _with_places(store: Store, leaders: Sequence[RowRef]) -> Sequence[RowRef]:
+    """Those that have a place under the queue's `concurrency`, declared or not."""
+    if store.spec.concurrency is not None:
+        return leaders
+    return [each for each in leaders if tokens.has_queue_place(each.token)]
 
 
 def _permits(store: Store) -> QuerySet[Any]:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 
 from django.db import models
 
+from ..control import overrides, pauses
+from ..control.overrides import LimitChanges
 from ..core.clock import Duration
 from ..core.registry import QueueRef
 from ..core.utils import alters_data, async_twin
@@ -15,9 +17,8 @@ from ..lifecycle import consume, lookup
 from ..lifecycle.bulk import cancel_key
 from ..lifecycle.consume import Poll, PollOptions, claim_key, first, move
 from ..lifecycle.deleting import drop
-from ..lifecycle.limits import is_paused, set_paused
 from ..lifecycle.offer import offer_batch, offer_one
-from ..offers import Offer, OfferOptions, OfferResult, Progress, Result
+from ..offers import Limits, Offer, OfferOptions, OfferResult, Progress, Result
 from ..steps import events
 from .querysets import MessageQuerySet
 from .queued import QueuedQuerySet
@@ -151,16 +152,33 @@ class MessageManager(_DeclaredMethods[M], _QuerySetMethods[M]):
         return events.send(self._store(queue), key, event, payload)
 
     @alters_data
-    def pause(self, queue: QueueRef) -> None:
-        """Stop every consumer from claiming. Offers go on, and running messages finish."""
-        set_paused(self._store(queue), True)
+    def pause(
+        self,
+        queue: QueueRef,
+        group: str | None = None,
+        *,
+        duration: Duration | None = None,
+        until: datetime | None = None,
+    ) -> None:
+        """Stop every consumer from claiming from the queue or one group, for good or for a time."""
+        pauses.pause(self._store(queue), group, duration, until)
 
     @alters_data
-    def resume(self, queue: QueueRef) -> None:
-        set_paused(self._store(queue), False)
+    def resume(self, queue: QueueRef, group: str | None = None) -> None:
+        pauses.resume(self._store(queue), group)
 
-    def is_paused(self, queue: QueueRef) -> bool:
-        return is_paused(self._store(queue))
+    def is_paused(self, queue: QueueRef, group: str | None = None) -> bool:
+        return pauses.is_paused(self._store(queue), group)
+
+    @alters_data
+    def set_limits(
+        self, queue: QueueRef, group: str | None = None, **limits: Unpack[LimitChanges]
+    ) -> None:
+        """Override the `concurrency` or `rate` of the queue or one group. None restores it."""
+        overrides.set_limits(self._store(queue), group, limits)
+
+    def limits(self, queue: QueueRef, group: str | None = None) -> Limits:
+        return overrides.in_force(self._store(queue), group)
 
     aoffer = async_twin(offer)
     aoffer_batch = async_twin(offer_batch)
@@ -179,6 +197,8 @@ class MessageManager(_DeclaredMethods[M], _QuerySetMethods[M]):
     apause = async_twin(pause)
     aresume = async_twin(resume)
     ais_paused = async_twin(is_paused)
+    aset_limits = async_twin(set_limits)
+    alimits = async_twin(limits)
 
 
 def messages_of(store: Store) -> Any:

@@ -13,10 +13,15 @@ from .querysets import PrimaryQuerySet
 
 
 class QueueState(models.Model):
-    """A queue's pause, and the row that claims lock under a limit or groups. Made on demand."""
+    """A queue's pause and overrides. Claims lock it under a limit or groups. Made on demand."""
 
     name = ExactCharField(_("name"), max_length=validation.MAX_KIND_LENGTH, primary_key=True)
     paused = models.BooleanField(_("paused"), default=False, db_default=False)
+    """For good. A pause for a time has `pausedUntil` instead."""
+    pausedUntil = EpochField(null=True)
+    concurrency = models.IntegerField(null=True)
+    rate = models.CharField(max_length=validation.MAX_RATE_LENGTH, null=True)
+    limitsSetAt = EpochField(null=True)
 
     class Meta:
         db_table = "delayed_queue_state"
@@ -74,7 +79,7 @@ class KeyLease(models.Model):
 class GroupPermit(models.Model):
     """Something that a group's blocked messages wait for, until it expires or is handed back.
 
-    `groups.permits` lists the sorts. A group that waits for nothing has no row here.
+    `groups.permits` lists the sorts. Most groups that wait for nothing have no row here.
     """
 
     holder = ExactCharField(max_length=150, primary_key=True)
@@ -84,6 +89,10 @@ class GroupPermit(models.Model):
     expiresAt = EpochField()
     deadLetter = models.BigIntegerField(null=True)
     """If it stops an ordered group, the id of the archived message that it stands for."""
+    rate = models.CharField(max_length=validation.MAX_RATE_LENGTH, null=True)
+    """If it overrides the group's limits, the rate. Its `amount` is the concurrency, or 0."""
+    setAt = EpochField(null=True)
+    """If it is a pause or an override, when that was set."""
 
     class Meta:
         db_table = "delayed_queue_group_permit"

@@ -32,7 +32,7 @@ from ..exceptions import CannotDecrypt, ConfigurationError
 from ..groups.claiming import awaits_limits
 from ..lifecycle import bulk, claim, consume, exits, prune
 from ..lifecycle.blocking import IS_BLOCKED
-from ..lifecycle.claim import Claimed, claim_due, next_due
+from ..lifecycle.claim import Claimed, claim_due, look
 from ..lifecycle.consume import DEFAULT_LEASE_MS
 from ..lifecycle.lease import Lease
 from ..lifecycle.prune import prune_history
@@ -259,7 +259,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         return available
 
     def _claim(self) -> Claimed:
-        due, where = next_due(self.store), None
+        (store, due), where = look(self.store), None
         if self.cut_off is not None:
             where = self._available()
             if self.store.spec.groups is None:
@@ -271,7 +271,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         limit = 1 if self.met_suspect else self.limit
         owner = f"{OWNER_START}{socket.gethostname()[:150]}:{os.getpid()}{UNREAD}"
         return claim_due(
-            self.store,
+            store,
             due,
             limit,
             lease_ms=self.lease_ms,

@@ -10,11 +10,12 @@ from django.db.models import Model, QuerySet
 from .. import db
 from ..core import conf, registry
 from ..core.kinds import is_celery, queue_name_of
+from ..db.columns import NO_CONTROLS, Controls
 from ..db.store import Location, Store
 from ..models import (
     AbstractDelayedMessage,
     ArchivedMessage,
-    QueueState,
+    DelayedMessage,
     WorkerRecord,
 )
 from ..models.messages import message_tables
@@ -32,7 +33,7 @@ class Whereabouts:
     dead: list[QuerySet[ArchivedMessage]] = field(default_factory=list)
     """The dead letters of each kind and database."""
     declared: bool = False
-    paused: bool = False
+    controls: Controls = NO_CONTROLS
     workers: dict[tuple[str, str], set[str]] = field(default_factory=dict)
     """The names of the live workers, by kind and database."""
     once_served: set[tuple[str, str]] = field(default_factory=set)
@@ -41,6 +42,10 @@ class Whereabouts:
     """Why work does not move, by the name of each live worker that says so."""
     occupied: set[tuple[str, Location]] = field(default_factory=set)
     """The kinds and tables that have live messages. `Queued` models are not looked into."""
+
+    @property
+    def paused(self) -> bool:
+        return self.controls.is_paused
 
     @property
     def is_celerys(self) -> bool:
@@ -130,8 +135,9 @@ def find_queues() -> dict[str, Whereabouts]:
         dead = ArchivedMessage.objects.using(using).failed()
         for kind in distinct(dead, "pKind", "finishedAt"):
             found[queue_name_of(kind)].dead.append(dead.filter(pKind=kind))
-        for state in QueueState.objects.using(using).filter(paused=True):
-            found[state.name].paused = True
+        due_index = db.of(connections[using], DelayedMessage).due_index
+        for name, controls in due_index.controls().items():
+            found[name].controls = controls
         _add_workers(found, using)
     for where in found.values():
         where.declared |= where.is_celerys

@@ -23,7 +23,7 @@ from ..db.store import Store
 from ..exceptions import InvalidArgument
 from ..groups import permits
 from ..lifecycle import announce, limits
-from ..lifecycle.claim import claim_due, next_due
+from ..lifecycle.claim import claim_due, look
 from ..lifecycle.exits import RELEASED, Exit, Exits, Failed, Results
 from ..lifecycle.lease import Lease
 from ..worker.exactly_once import executor_for
@@ -120,8 +120,7 @@ class _Drain:
         store, handler = executor.store, executor.handler
         with _running_callbacks():
             claimed = claim_due(
-                store,
-                next_due(store),
+                *look(store),
                 handler.batch or 1,
                 lease_ms=store.spec.worker_lease_ms,
                 owner=OWNER,
@@ -176,9 +175,10 @@ def _next_claim_times(executor: Executor, after: int) -> list[int | None]:
     store = executor.store
     later = store.rows.filter(executor.handler.where or Q(), scheduledAt__gt=after)
     due = later.aggregate(first=Min("scheduledAt"))["first"]
-    reopens = limits.next_expiry(store) if store.spec.is_limited else None
+    controls = limits.controls(store)
+    reopens = limits.next_expiry(store) if limits.under(store, controls).spec.is_limited else None
     unblocks = None if store.spec.groups is None else permits.next_expiry(store)
-    return [due and clock.to_ms(due), reopens, unblocks]
+    return [due and clock.to_ms(due), reopens, unblocks, controls.paused_until]
 
 
 # A TestCase's transaction never commits, and an error breaks it

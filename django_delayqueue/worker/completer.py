@@ -86,7 +86,7 @@ class Completer:
                 self.lanes.pass_on(job, job.lane)
             self._done.append(job)
             is_awaited = job.holds_up_since if job.successor else job.poller.is_urgent
-            if is_awaited and not self._hurry.is_set():
+            if (is_awaited or job.has_paused) and not self._hurry.is_set():
                 self._hurry.set()
         if not self._news.is_set():
             self._news.set()
@@ -262,6 +262,8 @@ class Completer:
     def _forget(self, jobs: list[Job], acked: Container[Lease]) -> None:
         for job in jobs:
             self._unstored.pop(job, None)
+            if job.has_paused:
+                job.note_pauses_stored()
             if job.error is not None and not job.is_abandoned:
                 job.drop_errors()
         self.jobs.remove(jobs)

@@ -79,7 +79,7 @@ class Declining:
 
     def _refund_start(self, lease: Lease) -> None:
         """Take back what its claim counted against the queue's rate, for others to use."""
-        store, rate = self._store, self._store.spec.rate_limit
+        store, rate = self._store, lease.store.spec.rate_limit
         if rate is None:
             return
         ends = rate.counts_until(store.table.read(store.kind, [lease], "lastAttemptAt")[lease.id])

@@ -24,9 +24,10 @@ from django.db.models import Q
 
 from ..core import clock, conf
 from ..core.utils import grouped
-from ..groups.claiming import awaits_limits, with_expiry
+from ..db.columns import NO_CONTROLS
+from ..groups.claiming import awaits_limits
 from ..lifecycle import limits
-from ..lifecycle.claim import Claimed, claim_due
+from ..lifecycle.claim import Claimed, claim_due, seen_in
 from ..lifecycle.exits import Deferred, Exits
 from .completer import LAST_LEASE, Completer
 from .jobs import Job, jobs_of, latest_start, unwanted_job
@@ -143,24 +144,25 @@ class Dispatcher:
         """Peek at those that need it, with one query, and one more for each queue with groups."""
         began, store = time.monotonic(), pollers[0].store
         due = [] if afresh else [poller for poller in pollers if poller.may_skip_peek(began)]
-        # A peek is what tells of a pause, and after a slow one the next is too long in coming.
+        # A peek tells of a pause or a new limit, and after a slow one the next is long in coming.
         if any(poller.has_slow_peeks for poller in due):
-            names = limits.paused_names(store)
-            due = [poller for poller in due if poller.store.queue.name not in names]
+            found = store.dialect.due_index.controls()
+            due = [
+                p for p in due if p.is_as_peeked(found.get(p.store.queue.name, NO_CONTROLS), began)
+            ]
         skipping = set(due)
         if not (unknown := [poller for poller in pollers if poller not in skipping]):
             return due
         peek = store.dialect.due_index.peek([poller.store.kind for poller in unknown])
         took = time.monotonic() - began
         for poller in unknown:
-            is_paused = poller.store.queue.name in peek.paused
-            fronts = peek.next_due[poller.store.kind]
-            poller.note_peek([] if is_paused else with_expiry(poller.store, fronts), took)
+            poller.note_peek(seen_in(peek, poller.store), began, took)
             if poller.is_due():
                 due.append(poller)
             else:
                 poller.claim_errors.ended()
-                poller.rest(self._wakeup.poll_interval(poller))
+                resumes = peek.controls.get(poller.store.queue.name, NO_CONTROLS).paused_until
+                poller.rest(self._wakeup.poll_interval(poller), [resumes])
         return due
 
     # Their turns
@@ -223,7 +225,7 @@ class Dispatcher:
 
     def _limit(self, poller: QueuePoller, jobs: int) -> int:
         """Return how many messages to claim for up to `jobs` jobs. With 0, the queue now rests."""
-        spec = poller.store.spec
+        spec = poller.in_force.spec
         jobs = min(jobs, self._threads_left(poller))
         # With no thread left, its next ack wakes it. With its renewals behind, a claim would take
         # over the work that is running here.
@@ -233,7 +235,7 @@ class Dispatcher:
         if poller.was_limited and spec.is_limited:
             # One query tells, where a claim would take several and keep other workers' claims out.
             with poller.takeover.attempt():
-                full_until = limits.full_until(poller.store)
+                full_until = limits.full_until(poller.in_force)
             if full_until is not None:
                 poller.rest(self._wakeup.poll_interval(poller), [full_until])
                 return 0
@@ -255,7 +257,7 @@ class Dispatcher:
         return poller.most_threads - len(lanes)
 
     def _claim(self, poller: QueuePoller, limit: int, idle: int) -> Claimed:
-        store, handler = poller.store, poller.executor.handler
+        store, handler = poller.in_force, poller.executor.handler
         lanes = poller.lane_size()
         with poller.takeover.attempt():
             return claim_due(

@@ -45,7 +45,7 @@ from ..lifecycle.exits import (
     Succeeded,
 )
 from ..lifecycle.lease import Lease
-from ..retry import Fail
+from ..retry import Fail, Retry
 from ..steps import gathers, handlers
 from .at_most_once import AtMostOnce
 from .declining import Declining
@@ -123,6 +123,8 @@ class Executor:
 
     def _failure(self, lease: Lease, error: BaseException) -> AttemptResult:
         if self._at_most_once and self._at_most_once.applies_to(lease):
+            if isinstance(error, Retry):  # it cannot run again, but the others can rest
+                error = exits.note_pause(lease, error) or error
             return self._at_most_once.failure(error)
         return exits.raised(lease, error)
 
@@ -187,6 +189,8 @@ class Executor:
             try:
                 if lease.row.expiresAt is not None and lease.has_expired():
                     run.results[lease] = exits.EXPIRED
+                elif run.pauses and run.is_paused(lease):
+                    run.results[lease] = RELEASED
                 elif lease.open():
                     opened.append(lease)
                 else:
@@ -214,7 +218,7 @@ class Executor:
                 return
             if lease.has_expired():
                 run.results[lease] = exits.EXPIRED
-            else:
+            elif not run.is_paused(lease):
                 yield lease
                 if self._holds_up_its_group(run, lease):
                     return
@@ -325,6 +329,9 @@ class Executor:
     def _end(self, run: Run, results: Results) -> None:
         run.results = run.results | results if run.results else results
         run.attempting = ()
+        for lease in results:
+            if lease.pause:
+                run.note_pause(*lease.pause)
 
     # From what the handler raised or returned to a result for each message
 

@@ -18,6 +18,8 @@ from .run import Run, split
 PATIENCE = 0.5
 # A running handler's message is read this often, so that the handler hears of a cancel.
 WATCH_EVERY = 0.5
+# This many seconds after a pause was stored, nothing that was claimed before it is left.
+PAUSE_MEMORY = 60.0
 
 
 @dataclass(eq=False)
@@ -56,6 +58,17 @@ class Job(Run):
         results = await self.poller.executor.arun(self)
         self.poller.pace.ran(time.monotonic() - now)
         return results
+
+    def __post_init__(self) -> None:
+        self.pauses, self.informed_at = self.poller.pauses, self.poller.informed_at
+
+    def note_pauses_stored(self) -> None:
+        """Leave its pauses to the claims that begin from now on, and forget old ones."""
+        now = time.monotonic()
+        self.pauses.update(dict.fromkeys(self.has_paused, now))
+        for group, stored_at in self.pauses.copy().items():
+            if stored_at < now - PAUSE_MEMORY:
+                self.pauses.pop(group, None)
 
     def give_back(self) -> Results:
         """Return the results that release its messages unrun."""

@@ -13,15 +13,19 @@ from functools import partial
 from heapq import heappop, heappush
 from typing import TYPE_CHECKING
 
-from ..core import clock, conf
+from ..core import clock, conf, tokens
 from ..core.registry import Handler
 from ..core.spec import QueueSpec
 from ..core.utils import grouped
 from ..db import NextDue
+from ..db.columns import Controls
 from ..db.store import Store
-from ..lifecycle.claim import NO_LANES, Claimed, LaneSize
+from ..groups.claiming import has_permits
+from ..lifecycle import limits
+from ..lifecycle.claim import NO_LANES, Claimed, LaneSize, Look
 from .exactly_once import KeepAlive, executor_for
 from .log import ErrorBackoff
+from .run import RecentPauses
 from .takeover import Takeover
 from .threads import QUICK, Pool
 
@@ -66,9 +70,11 @@ class QueuePoller:
         self.most_threads = None if pool.shares_a_thread else spec.threads
         self._starts_at_once = self.most_threads is not None
         """Whether each message has to start as soon as it is claimed."""
-        self.is_limited = spec.is_limited or self._starts_at_once or spec.ahead_ms is not None
-        gains = _gains_from_lanes(spec, self.executor.handler, self.most_threads)
-        self._has_lanes = gains and pool.takes_lanes
+        self._keep_to(store)
+        self.pauses: RecentPauses = {}
+        """`share_tables` shares them among the kinds of a name."""
+        self._has_own_places = False
+        """Whether a claim has met a group with a `concurrency` of its own."""
         self.is_urgent = True
         """Whether the next claim waits for an ack."""
 
@@ -82,6 +88,8 @@ class QueuePoller:
         self.next_due: list[NextDue] = []
         """For each priority, the due time from which the next claim reads."""
         self._peeked_at = self._peek_took = 0.0
+        self.informed_at = 0.0
+        """Its claims know of every pause that had committed by then."""
 
         # What the last claim found
         self.claimed_at = 0.0
@@ -103,6 +111,14 @@ class QueuePoller:
         self.table_errors = ErrorBackoff(f"claim messages from {store.location}")
         self.database_errors = ErrorBackoff(f"store acks and renew leases in {store.using!r}")
         self.takeover = Takeover()
+
+    def _keep_to(self, in_force: Store) -> None:
+        self.in_force = in_force
+        """The store to claim from, whose options have the limits that were set at run time."""
+        spec = self.pace.spec = in_force.spec
+        self.is_limited = spec.is_limited or self._starts_at_once or spec.ahead_ms is not None
+        gains = _gains_from_lanes(spec, self.executor.handler, self.most_threads)
+        self._has_lanes = gains and self.pool.takes_lanes
 
     # When to look
 
@@ -135,8 +151,18 @@ class QueuePoller:
 
     # Peeks
 
-    def note_peek(self, next_due: list[NextDue], took: float) -> None:
-        self.next_due, self._peeked_at, self._peek_took = next_due, time.monotonic(), took
+    def note_peek(self, look: Look, began: float, took: float) -> None:
+        self.next_due, self._peeked_at, self._peek_took = look.fronts, time.monotonic(), took
+        self.informed_at = began
+        self._has_own_places &= has_permits(look.fronts)
+        if look.store.spec is not self.in_force.spec:
+            self._keep_to(look.store)
+
+    def is_as_peeked(self, controls: Controls, read_at: float) -> bool:
+        """Whether the queue is still unpaused and has the same limits, and so needs no peek."""
+        self.informed_at = read_at
+        in_force = limits.under(self.store, controls)
+        return not controls.is_paused and in_force.spec is self.in_force.spec
 
     def may_skip_peek(self, now: float) -> bool:
         """Whether the next claim may simply go on from where the last one ended.
@@ -162,7 +188,8 @@ class QueuePoller:
 
     def lane_size(self) -> LaneSize:
         """Return how many messages may share each place. Call it after `jobs_ahead`."""
-        return self.pace.lane_size() if self._has_lanes and not self.expects_suspect else NO_LANES
+        has_lanes = self._has_lanes and not (self.expects_suspect or self._has_own_places)
+        return self.pace.lane_size() if has_lanes else NO_LANES
 
     def note_claim(self, claimed: Claimed, *, is_in_full_flow: bool) -> None:
         """Remember what a claim found, and move `next_due` past the messages that it took."""
@@ -171,6 +198,7 @@ class QueuePoller:
             self.takeover.wrote()
         self.was_limited = claimed.was_limited and self.executor.handler.where is None
         self.expects_suspect, self._is_in_full_flow = claimed.met_suspect, is_in_full_flow
+        self._has_own_places |= any(tokens.has_group_place(x.token) for x in claimed.leases[:1])
         self.is_urgent = bool(claimed.followers) or self._waits_for_acks()
         now = time.monotonic()
         if now > self._locked_out_at + LOCK_MEMORY:
@@ -190,9 +218,9 @@ class QueuePoller:
         return self._locked_out_at - self._locked_out_since if is_recent else 0
 
     def _waits_for_acks(self) -> bool:
-        spec = self.store.spec
+        spec = self.in_force.spec
         lacks_places = spec.concurrency is not None and not self._is_in_full_flow
-        has_group_places = spec.groups is not None and spec.groups.has_places
+        has_group_places = self._has_own_places or bool(spec.groups and spec.groups.has_places)
         return self._starts_at_once or self.expects_suspect or lacks_places or has_group_places
 
 
@@ -211,6 +239,9 @@ def share_tables(pollers: Sequence[QueuePoller]) -> None:
     for first, *others in grouped(pollers, lambda poller: poller.store.using).values():
         for poller in others:
             poller.database_errors = first.database_errors
+    for first, *others in grouped(pollers, lambda p: (p.store.using, p.store.queue.name)).values():
+        for poller in others:
+            poller.pauses = first.pauses
 
 
 class Pace:
@@ -221,7 +252,7 @@ class Pace:
     """
 
     def __init__(self, spec: QueueSpec, pool: "Pool[Job]", job_size: int) -> None:
-        self._spec, self._pool, self._job_size = spec, pool, job_size
+        self.spec, self._pool, self._job_size = spec, pool, job_size
         self.run_times: list[float] | None = None
         """Those that the worker's `Meter` has yet to count, if it has one."""
         self.jobs_in_a_turn = 0
@@ -265,7 +296,7 @@ class Pace:
         if jobs <= width:
             return 0
         # An ordered or debounced group's run may be short, so its claim keeps to the maximum.
-        size = 1 if self._spec.groups and self._spec.groups.is_serial else self._job_size
+        size = 1 if self.spec.groups and self.spec.groups.is_serial else self._job_size
         self.jobs_in_a_turn = min(jobs, max(conf.options().MAX_BATCH_SIZE // size, 1))
         return min(self.jobs_in_a_turn, GROWTH * max(self._last_claimed, width))
 
@@ -277,14 +308,14 @@ class Pace:
 
     def _most_within_limits(self) -> int:
         most = sys.maxsize
-        if (concurrency := self._spec.concurrency) is not None:
+        if (concurrency := self.spec.concurrency) is not None:
             # A message holds a place while it waits for a thread. Half are left for other workers.
             most = concurrency // 2 // self._job_size
-        if (ahead_ms := self._spec.ahead_ms) is not None:
+        if (ahead_ms := self.spec.ahead_ms) is not None:
             # A start that is not used in time is lost, so take only what is sure to be.
             threads = 1 if self._seconds_per_job < QUICK else self._pool.width
             by_pace = self._seconds_per_job / threads + OVERHEAD * self._job_size
-            rate = self._spec.rate_limit
+            rate = self.spec.rate_limit
             by_rate = rate.period_ms / 1000 / rate.starts * self._job_size if rate else 0
             most = min(most, int(ahead_ms / 1000 / (3 * max(by_pace, by_rate) + 2 * self._lag)))
         return most

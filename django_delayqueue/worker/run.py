@@ -1,9 +1,10 @@
 """One delivery to a handler: a message, or a batch handler's list, and how far it has got."""
 
+import time
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from ..core import middleware
+from ..core import clock, middleware
 from ..core.spec import QueueSpec
 from ..core.utils import grouped
 from ..db.columns import chunks
@@ -12,6 +13,13 @@ from ..lifecycle import announce, handler_context
 from ..lifecycle.exits import Failed, Results
 from ..lifecycle.lease import Lease
 from .log import logger
+
+RecentPauses = dict[str | None, float]
+"""By group, or None for the queue: the pauses that this worker's handlers have asked for.
+
+A claim cannot know of one until it commits. So a message of that group must not start if its
+claim was informed before this time, by `time.monotonic`.
+"""
 
 
 class Session(Protocol):
@@ -46,10 +54,24 @@ class Run:
     """Whether that call was exactly-once, and has stored its own results."""
     session: Session | None = None
     """None under `drain`, whose handlers use the connections of its caller."""
+    informed_at = 0.0
+    """Its claim knew of every pause that had committed by then."""
+    has_paused: Sequence[str | None] = ()
+    """The groups that its own handler has asked to pause."""
 
     def __init__(self, leases: list[Lease]) -> None:
         self.leases = leases
         self.results: Results = {}
+        self.pauses: RecentPauses = {}
+
+    def note_pause(self, group: str | None, until: int) -> None:
+        """Keep back the messages that were claimed before a pause could be stored."""
+        self.has_paused = [*self.has_paused, group]
+        self.pauses[group] = time.monotonic() + max(until - clock.now_ms(), 0) / 1000
+
+    def is_paused(self, lease: Lease) -> bool:
+        """Whether a handler here has paused its group or its queue, unknown to its claim."""
+        return max(self.pauses.get(None, 0), self.pauses.get(lease.group, 0)) > self.informed_at
 
     def before_next_call(self) -> None:
         """Clear up after the calls that have ended, in a run that takes more than one."""

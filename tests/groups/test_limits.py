@@ -8,7 +8,7 @@ from django.db.models import Q
 from django_delayqueue import Offer
 from django_delayqueue.core import clock as queue_clock
 from django_delayqueue.db.store import Store
-from django_delayqueue.lifecycle.claim import claim_due, next_due
+from django_delayqueue.lifecycle.claim import claim_due, look
 from django_delayqueue.lifecycle.exits import RELEASED
 from django_delayqueue.lifecycle.finish import finish
 from django_delayqueue.models import GroupPermit
@@ -82,7 +82,7 @@ def test_rate_holds_for_each_group_and_is_then_forgotten(make_queue, clock):
 def claim_ahead(queue, limit, **options):
     """As a worker does that has no free thread."""
     store = Store.of(queue)
-    return claim_due(store, next_due(store), limit, lease_ms=60_000, ahead=limit, **options)
+    return claim_due(*look(store), limit, lease_ms=60_000, ahead=limit, **options)
 
 
 def test_a_start_that_is_claimed_ahead_counts_from_its_latest_time(make_queue, clock):

@@ -8,7 +8,7 @@ from django.test.utils import CaptureQueriesContext
 
 from django_delayqueue import Fail, Offer, Queue
 from django_delayqueue.db.store import Store
-from django_delayqueue.lifecycle.claim import claim_due, next_due
+from django_delayqueue.lifecycle.claim import claim_due, look
 from django_delayqueue.lifecycle.exits import SUCCEEDED
 from django_delayqueue.lifecycle.finish import finish
 from django_delayqueue.models import DelayedMessage, KeyLease
@@ -47,7 +47,7 @@ def test_large_payloads_are_read_a_few_megabytes_at_a_time(django_assert_num_que
     payloads = [bytes([number]) * 2**20 for number in range(6)]
     queue.offer_batch(Offer(payload, key=str(payload[0])) for payload in payloads)
     store = Store.of(queue)
-    leases = claim_due(store, next_due(store), 6, lease_ms=60_000).leases
+    leases = claim_due(*look(store), 6, lease_ms=60_000).leases
     queue.drop("5")
 
     with django_assert_num_queries(2):  # their sizes, and the first four
@@ -76,7 +76,7 @@ def test_an_at_most_once_start_takes_few_statements():
     queue.handler(lambda message: before_handler.extend(query["sql"] for query in queries))
     queue.offer(0)
     store = Store.of(queue)
-    claimed = claim_due(store, next_due(store), 1, lease_ms=60_000, by_worker=True)
+    claimed = claim_due(*look(store), 1, lease_ms=60_000, by_worker=True)
 
     with CaptureQueriesContext(connection) as queries:
         copy_context().run(Executor(store).run, Run(claimed.leases))

@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from django_delayqueue import Groups, Offer, Queue
 from django_delayqueue.db.store import Store
-from django_delayqueue.lifecycle.claim import claim_due, next_due
+from django_delayqueue.lifecycle.claim import claim_due, look
 from django_delayqueue.lifecycle.keys import EARLIER_RUN
 from django_delayqueue.models import ArchivedMessage
 from tests.lifecycle.test_keys import end, payloads, start
@@ -45,7 +45,7 @@ def test_a_claim_sees_the_key_lease_of_a_row_that_changed_after_it_began(queue, 
     at_the_gate = Q(RawSQL("pg_advisory_xact_lock_shared(1)::text = ''", [], BooleanField()))
     gate.begin()
     gate(lambda: connection.cursor().execute("SELECT pg_advisory_xact_lock(1)"))
-    claim = slow.start(lambda: claim_due(store, next_due(store), 1, lease_ms=1, where=at_the_gate))
+    claim = slow.start(lambda: claim_due(*look(store), 1, lease_ms=1, where=at_the_gate))
 
     assert payloads(start(queue)) == [10]
     queue.offer(20, key="price", at=due)

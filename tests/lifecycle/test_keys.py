@@ -11,7 +11,7 @@ from django_delayqueue import Groups, Offer, Queue
 from django_delayqueue.core.clock import after
 from django_delayqueue.db.store import Store
 from django_delayqueue.lifecycle import claim, exits
-from django_delayqueue.lifecycle.claim import claim_due, next_due
+from django_delayqueue.lifecycle.claim import claim_due, look
 from django_delayqueue.models import KeyLease
 from django_delayqueue.testing import drain
 from django_delayqueue.worker.results import complete
@@ -24,7 +24,7 @@ def start(queue, limit=10, batch=None):
     """Claim as a worker does."""
     store = Store.of(queue)
     options = {"lease_ms": 1000 * LEASE, "by_worker": True, "batch": batch}
-    leases = claim_due(store, next_due(store), limit, **options).leases
+    leases = claim_due(*look(store), limit, **options).leases
     assert all(lease.open() for lease in leases)
     return leases
 

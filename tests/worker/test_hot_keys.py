@@ -5,7 +5,7 @@ from django.db import connection, transaction
 
 from django_delayqueue import Queue
 from django_delayqueue.db.store import Store
-from django_delayqueue.lifecycle.claim import claim_due, next_due
+from django_delayqueue.lifecycle.claim import claim_due, look
 from django_delayqueue.lifecycle.exits import NO_RESULT, RELEASED
 from django_delayqueue.models import DelayedMessage, KeyLease
 from django_delayqueue.worker.results import complete
@@ -32,7 +32,7 @@ def test_a_claim_does_not_wait_for_an_offer_of_what_it_puts_off(sessions, commit
 
     def claim():
         with connection.execute_wrapper(offer_before_the_screening):
-            return claim_due(store, next_due(store), 1, lease_ms=30_000, by_worker=True, wait=False)
+            return claim_due(*look(store), 1, lease_ms=30_000, by_worker=True, wait=False)
 
     view.begin()
     claimed = worker(claim)

@@ -6,9 +6,9 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
+from ...control import pauses
 from ...core import conf
 from ...db.store import Location, Store, database_of
-from ...lifecycle.limits import set_paused
 from ...models import ArchivedMessage, DelayedMessage, WorkerRecord
 from ...status.overview import Condition, Finding, Overview, QueueStatus, worst_first
 from .. import display
@@ -40,7 +40,7 @@ def act(pages: Pages, request: HttpRequest, action: str) -> None:
         pages.message_user(request, gettext("There is no such queue or action."), messages.ERROR)
         return
     for store in {store.using: store for store in _stores(overview, name)}.values():
-        set_paused(store, action == "pause")
+        (pauses.pause if action == "pause" else pauses.resume)(store)
     if action == "pause":
         done = gettext("“%s” is paused. Running messages finish, and no others start.") % name
     else:

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 from django.db import transaction
 from django.db.models import Model, Q, QuerySet
 
-from ..columns import CLAIMED, ClaimQuery, Id, NextDue, Peek, RawRow, RowRef, Sql, chunks
+from ...core import clock
+from ...core.kinds import queue_name_of
+from ..columns import CLAIMED, ClaimQuery, Controls, Id, NextDue, Peek, RawRow, RowRef, Sql, chunks
 from .sql import Blank, marks
 from .table import Changes, Table
 
 # A claim carries payloads up to this size, so that a full batch fits in memory whatever it holds.
 INLINE_BYTES = 8 * 1024
 ABOVE_EVERY_PRIORITY = 2**15
-PAUSED = "delayed_queue_state WHERE paused"
 
 
 class Claimer:
@@ -146,15 +147,33 @@ class DueIndex:
 
     def peek(self, kinds: Sequence[str]) -> Peek:
         """Find each priority's earliest due time, with one index lookup for each and no scan."""
-        peek = Peek({kind: [] for kind in kinds}, set())
+        peek, controlled = Peek({kind: [] for kind in kinds}, {}), set()
         for name, priority, due_at in self._fronts(kinds):
             if priority is None:
-                peek.paused.add(name)
+                controlled.add(name)
             elif due_at is not None:  # or all of this priority are held
                 peek.next_due[name].append(NextDue(priority, due_at))
         for fronts in peek.next_due.values():
             fronts.sort(reverse=True)
+        if controlled and not controlled.isdisjoint(map(queue_name_of, kinds)):
+            peek.controls.update(self.controls())
         return peek
+
+    def controls(self) -> dict[str, Controls]:
+        """By name, what has been set for each queue that is paused or has overrides."""
+        columns = f"name, paused, {self.table.quote('pausedUntil')}, concurrency, rate"
+        rows = self.table.fetch(f"SELECT {columns} FROM {self._controlled()}")
+        return {
+            name: Controls(clock.LATEST if for_good else until or 0, concurrency, rate)
+            for name, for_good, until, concurrency, rate in rows
+        }
+
+    def _controlled(self) -> str:
+        """The states of those queues, as what follows FROM."""
+        return (
+            f"delayed_queue_state WHERE paused OR {self.table.quote('pausedUntil')} > "
+            f"{clock.now_ms()} OR concurrency IS NOT NULL OR rate IS NOT NULL"
+        )
 
     def levels(self, kind: str) -> dict[int, int | None]:
         """Each priority that a kind has, with its first due time, or None if all of it is held."""
@@ -162,7 +181,7 @@ class DueIndex:
         return {level: at for _, level, at in fronts if level is not None}
 
     def _fronts(self, kinds: Sequence[str]) -> Sequence[RawRow]:
-        """Rows of kind, priority and first due time, and the name alone of each paused queue."""
+        """Rows of kind, priority and first due time, and the name alone of each `_controlled`."""
         raise NotImplementedError
 
     def kinds(self) -> list[str]:

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import chain, product
 
 from .. import base
-from ..base.claimer import ABOVE_EVERY_PRIORITY, PAUSED, InLine, Probe
+from ..base.claimer import ABOVE_EVERY_PRIORITY, InLine, Probe
 from ..base.sql import marks
 from ..base.table import Changes, Statement
 from ..columns import (
@@ -146,7 +146,7 @@ class DueIndex(base.DueIndex):
         # A correlated subquery cannot use a range here, so each step down takes a round trip.
         # The first also asks for priority 0, which is all that most queues have.
         steps = {(kind, level) for kind in kinds for level in (ABOVE_EVERY_PRIORITY, 0)}
-        also: list[Sql] = [(f"SELECT name, NULL, NULL, NULL FROM {PAUSED}", [])]
+        also: list[Sql] = [(f"SELECT name, NULL, NULL, NULL FROM {self._controlled()}", [])]
         found: list[RawRow] = []
         while steps:
             asked = [self._step(kind, level) for kind, level in sorted(steps)] + also

@@ -14,7 +14,7 @@ from django.db.models import BooleanField, Model, Q, QuerySet
 from django.db.models.expressions import RawSQL
 
 from .. import base
-from ..base.claimer import PAUSED, Probe
+from ..base.claimer import Probe
 from ..base.sql import in_transaction
 from ..base.table import Changes, Lock, Save, Statement
 from ..columns import (
@@ -276,7 +276,7 @@ class Claimer(base.Claimer):
 
 class DueIndex(base.DueIndex):
     def _fronts(self, kinds: Sequence[str]) -> Sequence[RawRow]:
-        return self.table.fetch(self._fronts_sql, [array_literal(kinds)])
+        return self.table.fetch(self._fronts_sql + self._controlled(), [array_literal(kinds)])
 
     @cached_property
     def _fronts_sql(self) -> str:
@@ -294,7 +294,7 @@ class DueIndex(base.DueIndex):
                 ) above WHERE fronts.level + 0 = fronts.level
             )
             SELECT * FROM fronts WHERE level > {_BELOW_EVERY_PRIORITY}
-            UNION ALL SELECT name, NULL, NULL FROM {PAUSED}"""
+            UNION ALL SELECT name, NULL, NULL FROM """
         )
 
 

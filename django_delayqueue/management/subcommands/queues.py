@@ -1,4 +1,4 @@
-"""The subcommands that act on whole queues: `pause`, `resume`, `retry` and `prune`."""
+"""The subcommands that act on whole queues: `retry` and `prune`."""
 
 from argparse import ArgumentParser
 from typing import Any
@@ -14,7 +14,6 @@ from ...core import validation
 from ...db.store import Store
 from ...groups.repair import sweep
 from ...lifecycle.leftovers import prune_leftovers
-from ...lifecycle.limits import set_paused
 from ...lifecycle.prune import (
     clear_expired,
     prune_history,
@@ -25,27 +24,6 @@ from ...status import inventory
 from ...steps.repair import sweep_workflows
 from ..base import counted, printable, seconds
 from . import Subcommand, require_known
-
-
-class Pause(Subcommand):
-    help = "Stops every consumer from claiming. Offers go on, and running messages finish."
-    paused, done = True, "Paused"
-
-    @staticmethod
-    def add_arguments(parser: ArgumentParser) -> None:
-        parser.add_argument("queues", nargs="+", metavar="QUEUE")
-
-    def handle(self, **options: Any) -> None:
-        require_known(options["queues"])
-        for name in dict.fromkeys(options["queues"]):
-            for store in inventory.homes(name):
-                set_paused(store, self.paused)
-            self.stdout.write(f"{self.done} {printable(name)}.")
-
-
-class Resume(Pause):
-    help = "Lets consumers claim from paused queues again."
-    paused, done = False, "Resumed"
 
 
 class Retry(Subcommand):

@@ -209,7 +209,7 @@ class _Delivery:
     def run(self, is_stopping: Callable[[], bool]) -> Results:
         """Send the job, and wait until it is done, or its process dies or has to be killed."""
         job, child, began = self._job, self._child, time.monotonic()
-        if began > job.stale_at:
+        if began > job.stale_at or any(map(job.is_paused, job.leases)):
             return job.give_back()
         leases = [
             (each.token, each.owner, _picklable(each.row), each.attempt) for each in job.leases
@@ -278,6 +278,8 @@ class _Delivery:
     def _done(self, news: runner.Done) -> Results:
         job = self._job
         job.attempting = ()
+        for pause in news.pauses:
+            job.note_pause(*pause)
         if news.activity:
             self._count(job.poller.store.using, news.activity)
             job.poller.wake()  # for a retry, or for what waited behind it

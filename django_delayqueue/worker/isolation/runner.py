@@ -120,6 +120,8 @@ class Done(NamedTuple):
     """For the worker to store."""
     activity: ByQueue
     """What was stored here, for the live metrics."""
+    pauses: list[tuple[str | None, int]]
+    """Those that the handler has asked for."""
 
 
 class _ReportedRun(Run):
@@ -259,7 +261,8 @@ class Runner:
         successes = _plain_successes(store, results := run.unstored())
         if successes is None:
             store_here(results)
-        return Done(successes or {}, self._meter.take(store.using))
+        pauses = [lease.pause for lease in leases if lease.pause]
+        return Done(successes or {}, self._meter.take(store.using), pauses)
 
     def _store(self, store: Store, results: Results) -> None:
         """Store results, trying on through an outage while the worker renews the leases."""
