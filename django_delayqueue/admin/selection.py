@@ -5,16 +5,20 @@ from collections.abc import Iterator
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.core import signing
 from django.core.exceptions import BadRequest
-from django.db.models import Model, QuerySet
+from django.db.models import AutoField, Max, Model, QuerySet
 from django.forms import BooleanField
 from django.http import HttpRequest
 from django.utils.translation import gettext, ngettext
 
+from ..models import Queued
 from ..status.counting import Count
 from . import filters
 from .base import COUNT_LIMIT, Pages, seen_at
 
 _CARRIED = (ACTION_CHECKBOX_NAME, "select_across", "q")
+
+Bounds = tuple[list[str] | None, int | None]
+"""The ids of a selection, if it is small enough, or else perhaps the highest that it can have."""
 
 
 def is_on_all(request: HttpRequest) -> bool:
@@ -40,22 +44,28 @@ class Selection:
         self.first = [str(pk) for pk in pages.first_ids(request, rows, COUNT_LIMIT + 1)]
         # Rows that an import publishes meanwhile must not slip between its steering and the action.
         self.is_publishing = self.is_all and steering.has_unpublished(self.matching, action)
-        self.ids = self._confirmed_ids() if "named" in request.POST else self._ids_to_confirm()
+        self.ids, self.last_id = self._confirmed() if "named" in request.POST else self._bounds()
         if self.ids is not None:
             rows = rows.filter(pk__in=self.ids)
         elif filters.depend_on_attempts(request):
             rows = rows.exclude(lastAttemptAt__gt=seen_at(request))
-        self.rows = rows
+        self.rows = rows if self.last_id is None else rows.filter(pk__lte=self.last_id)
 
-    def _ids_to_confirm(self) -> list[str] | None:
-        return None if self.is_publishing or len(self.first) > COUNT_LIMIT else self.first
+    def _bounds(self) -> Bounds:
+        if not (self.is_publishing or len(self.first) > COUNT_LIMIT):
+            return self.first, None
+        model = self.pages.model
+        # A `Queued` row has no time of offer, so only its id can tell that it is new.
+        if not (issubclass(model, Queued) and isinstance(model._meta.pk, AutoField)):
+            return None, None
+        return None, model._base_manager.using(self.matching.db).aggregate(last=Max("pk"))["last"]
 
-    def _confirmed_ids(self) -> list[str] | None:
+    def _confirmed(self) -> Bounds:
         try:
-            ids: list[str] | None = signing.loads(self.request.POST["named"], salt=self._salt)
+            ids, last_id = signing.loads(self.request.POST["named"], salt=self._salt)
         except signing.BadSignature as error:
             raise BadRequest("The confirmation does not name its messages.") from error
-        return ids
+        return ids, last_id
 
     @property
     def _salt(self) -> str:
@@ -64,7 +74,7 @@ class Selection:
     def hidden_fields(self) -> list[tuple[str, object]]:
         """What a confirmation has to post, for the action to have the same rows."""
         posted = [(name, value) for name in _CARRIED for value in self.request.POST.getlist(name)]
-        named = signing.dumps(self.ids, salt=self._salt, compress=True)
+        named = signing.dumps([self.ids, self.last_id], salt=self._salt, compress=True)
         return [*posted, ("seen", seen_at(self.request)), ("named", named)]
 
     @property

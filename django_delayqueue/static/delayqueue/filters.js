@@ -4,7 +4,7 @@
 // A row becomes a card there, and has no heading above it, so each cell needs a label.
 document.addEventListener("DOMContentLoaded", () => {
     const headings = document.querySelectorAll(".dq-list #result_list thead .text");
-    const plain = '.action-checkbox, .field-state, .field-ending, [class*="field-error"]';
+    const plain = ".action-checkbox, .field-state, .field-ending, .field-error, .field-error_class";
     for (const cell of document.querySelectorAll(`.dq-list #result_list tbody td:not(${plain})`)) {
         cell.dataset.label = headings[cell.cellIndex]?.textContent.trim() ?? "";
     }
