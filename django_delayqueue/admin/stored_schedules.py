@@ -149,6 +149,12 @@ class StoredScheduleAdmin(Pages):
 
     # The list
 
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
+        """A lookup in the address would reveal a payload, a guess at a time."""
+        assert request is not None
+        is_private = lookup.split("__")[0] in ("payload", "error") and not may_see_payloads(request)
+        return not is_private and super().lookup_allowed(lookup, value, request)
+
     def get_paginator(
         self, request: HttpRequest, queryset: Any, per_page: int, *args: Any, **kwargs: Any
     ) -> "Paginator[StoredSchedule]":

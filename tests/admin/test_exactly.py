@@ -1,11 +1,14 @@
 """An action changes what its confirmation named, and is in the history of only those it changed."""
 
 import pytest
+from django.contrib.admin import AdminSite
+from django.db import connection
+from django.test.utils import isolate_apps
 
 from django_delayqueue import Backoff, Groups, Offer, Queue
-from django_delayqueue.admin import history, selection
+from django_delayqueue.admin import QueuedAdminMixin, history, selection
 from django_delayqueue.lifecycle import bulk
-from django_delayqueue.models import ArchivedMessage
+from django_delayqueue.models import ArchivedMessage, Queued
 from tests.admin.pages import (
     ARCHIVE,
     ERRORS,
@@ -78,6 +81,33 @@ def test_a_queued_models_rows_that_fall_due_meanwhile_are_left_alone(boss, clock
     clock.shift(120)
     assert notices(submit(question)) == ["1 message was stopped."]
     assert queue.messages.stopped().get().number == 0
+
+
+@pytest.mark.once
+@isolate_apps("tests.testapp")
+def test_a_queued_row_that_is_added_after_too_many_were_confirmed(
+    transactional_db, rf, monkeypatch
+):
+    class Note(Queued):
+        class Meta:
+            app_label = "testapp"
+
+    def select(data):
+        pages = QueuedAdminMixin(Note, AdminSite())
+        return selection.Selection(pages, rf.post("/", data), Note.objects.all(), "send_now")
+
+    monkeypatch.setattr(selection, "COUNT_LIMIT", 1)
+    Queue("notes", model=Note)
+    with connection.schema_editor() as editor:
+        editor.create_model(Note)
+    try:
+        named = [Note.objects.create(), Note.objects.create()]
+        confirmed = dict(select({"select_across": 1}).hidden_fields())
+        Note.objects.create()
+        assert list(select(confirmed).rows.order_by("pk")) == named
+    finally:
+        with connection.schema_editor() as editor:
+            editor.delete_model(Note)
 
 
 def test_a_confirmation_that_was_tampered_with_is_refused(boss, queue):

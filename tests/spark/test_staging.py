@@ -20,6 +20,7 @@ from django_delayqueue.models import DelayedMessage
 from django_delayqueue.models.pipeline import BulkWrite, StagedChunk
 from django_delayqueue.spark import write_counts
 from django_delayqueue.spark.writer import StreamWriter
+from tests.admin.pages import MESSAGES, choose, submit, text
 from tests.groups.helpers import run_all
 from tests.spark.support import act_on_campaign, handle_all, prune_after, queued, rows
 from tests.support.waiting import wait_until
@@ -126,6 +127,17 @@ def test_steering_a_campaign_covers_its_unpublished_rows(
     prune_after(minutes=1)
     assert jobs.messages.count() == jobs.messages.held().count() == (4 if action == "hold" else 0)
     assert jobs.history.count() == (0 if action == "hold" else 4)
+
+
+def test_the_admins_cancel_covers_what_is_published_while_it_asks(interrupted, jobs, admin_client):
+    interrupted(rows("abcde"), campaign="spring")
+    listed = admin_client.get(MESSAGES, {"campaign": "spring"})
+    question = choose(listed, "cancel", everything=True)
+    assert "2+ messages, with all that an import is still adding" in text(question)
+    prune_after(minutes=1)
+    assert queued(jobs) == "abcde"
+    submit(question)
+    assert (queued(jobs), jobs.history.count()) == ("", 5)
 
 
 def test_cancelling_other_messages_leaves_unpublished_rows_alone(interrupted, jobs):
