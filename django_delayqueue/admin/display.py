@@ -63,6 +63,7 @@ _EXCEPTION_NAME = re.compile(r"\b\w*(?:Error|Exception): ")
 CLASS_NAME = "_*[A-Z][A-Za-z0-9_]*"
 SOME_ERROR = "Error"
 """Stands for an error whose text does not begin with a class."""
+_NEXT_IN_CHAIN = re.compile("(?:the following exception|another exception occurred):\n\n")
 _CLASS_AFTER_FRAMES = re.compile(
     r'^  File ".*\n(?: .*\n)*+(?:[\w<>]+\.)*(\w+)(?=: |$)', re.MULTILINE
 )
@@ -170,6 +171,7 @@ def error_class(error: str | None) -> str | None:
     """Only the exception's class, from a traceback or a summary, since its text may quote data."""
     if not error:
         return None
+    error = _NEXT_IN_CHAIN.split(error)[-1]
     if names := _CLASS_AFTER_FRAMES.findall(error):
         return str(names[-1])
     found = re.match(summary_pattern(CLASS_NAME), error.partition("\n")[0])
