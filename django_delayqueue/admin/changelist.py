@@ -173,8 +173,8 @@ class ListPages(DetailPages, PrivateColumns):
     def key(self, row: Message) -> str:
         """The key, with a task's call below it, since a task's key is opaque."""
         call = payloads.as_call(row.pKind, getattr(row, "delayqueue_call", None) or b"")
-        if call and not getattr(row, "delayqueue_is_open", False):
-            call = f"{call.partition('(')[0]}(…)"
+        if not getattr(row, "delayqueue_is_open", False):
+            call = payloads.without_arguments(call)
         html = '{}<br><span class="dq-hint">{}</span>'
         return format_html(html, row.pKey, call) if call else str(row.pKey)
 

@@ -51,7 +51,8 @@ def describe(pages: "DetailPages", request: HttpRequest, row: Message) -> Contex
     else:
         context = _of_live(pages, request, row)
     if not may_see_payloads(request):
-        return context | {"trail": list(_trail(row, PUBLIC_IN_TRAIL))}
+        call = payloads.without_arguments(payloads.as_call(row.pKind, row.payload))
+        return context | {"call": call, "trail": list(_trail(row, PUBLIC_IN_TRAIL))}
     return context | {
         "payload": payloads.of_message(Queue.of_kind(row.pKind), row.payload),
         "call": payloads.as_call(row.pKind, row.payload),

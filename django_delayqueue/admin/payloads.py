@@ -94,6 +94,10 @@ def as_call(kind: str, data: bytes) -> str | None:
         return f"{path[1].decode()}(…)" if path else None
 
 
+def without_arguments(call: str | None) -> str | None:
+    return call and f"{call.partition('(')[0]}(…)"
+
+
 def _celery_call(data: bytes) -> str | None:
     """Describe a Celery task's call from its headers, since its body may be a pickle."""
     if not (found := _CELERY_CALL.match(data)):

@@ -32,6 +32,7 @@ from tests.admin.pages import (
     text,
 )
 from tests.steps.helpers import run
+from tests.task_backend.framework import backend
 from tests.testapp.models import Invoice, OwnMessage
 
 INVOICES = "/ops/testapp/invoice/"
@@ -73,7 +74,8 @@ def clerk(staff, clock):
 
 
 @pytest.fixture
-def marked(boss, queue):
+def marked(boss, queue, settings):
+    settings.TASKS = {"default": backend()}
     queue.offer({"to": marker("payload")}, key="retrying", headers={"h": marker("header")})
     message = queue.poll()
     message.progress(1, 2)
@@ -113,7 +115,7 @@ def marked(boss, queue):
         "celery": '{"headers":{"task":"a.c","argsrepr":"(%s,)","kwargsrepr":"{}"}}',
     }.items():
         data = (payload % marker(kind)).encode()
-        DelayedMessage.objects.create(pKind=f"{kind}s|{kind}", pKey=kind, payload=data, **times)
+        DelayedMessage.objects.create(pKind=f"default|{kind}", pKey=kind, payload=data, **times)
     StoredSchedule.objects.create(
         queue="jobs", name="s", cron="0 9 * * 1", payload=marker("stored")
     )
@@ -167,6 +169,7 @@ def test_no_page_and_no_answer_to_a_button_has_a_marker(boss, clerk):
     shown = " ".join(text(page) for page in pages if page.status_code == 200)
     for public in ("Last error ValueError", "KeyError", "a.b(…)", "a.c(…)", "retrying"):
         assert public in shown
+    assert "taska.b(…)" in text(clerk.get(MESSAGES))
 
     answers = []
     for page in [page for page in pages if page.wsgi_request.path.endswith("/change/")]:
