@@ -1,7 +1,7 @@
 """Reads that stop at their limits, for pages that must cost the same in a table of any size."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from django.db import connections
 from django.db.models import QuerySet
@@ -38,7 +38,8 @@ def _forced(rows: Rows, indexes: Sequence[str]) -> Rows:
     connection = connections[rows.db]
     if connection.vendor != "mysql" or not indexes:
         return rows
-    return with_table_hint(rows, f"FORCE INDEX ({connection.ops.quote_name(indexes[0])})")
+    hint = f"FORCE INDEX ({connection.ops.quote_name(indexes[0])})"
+    return cast(Rows, with_table_hint(rows, hint))
 
 
 def read_each(querysets: Sequence[QuerySet[Any, Any]]) -> list[list[RawRow]]:
@@ -57,7 +58,7 @@ def count_each(querysets: Sequence[QuerySet[Any, Any]]) -> list[int]:
 def _together(querysets: Sequence[QuerySet[Any, Any]], columns: str) -> Iterator[RawRow]:
     """Select from each queryset, with its index first. SQLite's `union()` takes no slices."""
     for some in chunks(list(enumerate(querysets)), PER_STATEMENT):
-        using, selects, params = querysets[0].db, [], list[object]()
+        using, selects, params = querysets[0].db, [], list[Any]()
         for index, rows in some:
             sql, more = rows.query.get_compiler(using).as_sql()
             selects.append(f"SELECT {index}, {columns} FROM ({sql}) part")

@@ -116,7 +116,7 @@ def waiting_fronts(
     found = [row for row in store.by_id(ids, *columns).values() if _waits_by_itself(row, store)]
     found.sort(key=lambda row: (-row.failureCount, row.pk))
     fronts = [same[0] for same in grouped(found, lambda row: row.group).values()]
-    return fronts, cap in map(len, parts)
+    return fronts, any(len(part) == cap for part in parts)
 
 
 def _waits_by_itself(row: AbstractDelayedMessage, store: Store) -> bool:

@@ -192,12 +192,15 @@ class Condition:
     """How long its oldest due message has been due."""
     has_stopped_groups: bool
     has_dead: bool
+    has_backlog: bool = True
+    """False once counting has found none, whatever the workers' last sample says."""
 
     def knowing(self, counted: QueueStatus) -> Self:
         """Add what only counting finds: overdue blocked messages, and failed `Queued` rows."""
         # The wait behind a dead letter is no matter of pace, and has a finding of its own.
         waited = self.waited if self.has_stopped_groups else counted.oldest_due_age or timedelta()
-        return replace(self, waited=waited, has_dead=counted.dead.value > 0)
+        has_dead, has_backlog = counted.dead.value > 0, bool(counted.due or counted.blocked)
+        return replace(self, waited=waited, has_dead=has_dead, has_backlog=has_backlog)
 
     @property
     def findings(self) -> list[Finding]:
@@ -238,7 +241,7 @@ class Condition:
         options = [store.spec.groups for store in self.where.stores.values()]
         has_lines = any(each is not None and each.debounce is None for each in options)
         noticeable = NOTICEABLE_MINUTES_OF_WORK * self.recent.out_per_minute
-        return has_lines and 0 < noticeable <= (self.recent.backlog or 0)
+        return has_lines and self.has_backlog and 0 < noticeable <= (self.recent.backlog or 0)
 
     @property
     def _pace(self) -> list[Finding]:

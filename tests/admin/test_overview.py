@@ -19,6 +19,8 @@ from tests.admin.pages import OVERVIEW, kill, notices, submit, text
 from tests.admin.test_reports import start_worker
 from tests.testapp.models import OwnMessage
 
+ORDERED = Groups(ordered=True)
+
 
 def count(name, ago, backlog, period=MINUTE, **activity):
     """Store what workers counted so many periods ago."""
@@ -59,7 +61,7 @@ def one_of_each(boss):
         declare("growing", waited=60, backlog=300, succeeded=50, growth=30),
         declare("growing for longer", waited=600, backlog=300, succeeded=50, growth=1),
         declare("debounced", groups=Groups(debounce=5), backlog=300, succeeded=1, growth=5),
-        declare("grouped", groups=Groups(ordered=True), backlog=300, succeeded=10, growth=5),
+        declare("grouped", waited=1, groups=ORDERED, backlog=300, succeeded=10, growth=5),
         declare("idle"),
         declare("partly by people", waited=9000, where=Q(priority=1), backlog=1, growth=1),
         declare("stuck", waited=60, backlog=1, growth=0),
@@ -129,6 +131,11 @@ def test_a_queues_page_explains_its_condition(boss):
         "by people": "It has no handler: people or your own code take its messages.",
     }.items():
         assert words in text(boss.get(OVERVIEW, {"queue": name}))
+
+
+def test_a_backlog_that_has_gone_since_the_last_sample_is_not_growing(boss):
+    start_worker("w1", declare("jobs", groups=ORDERED, backlog=300, succeeded=10, growth=5).kind)
+    assert conditions(boss.get(OVERVIEW)) == [("jobs", "keeping up")]
 
 
 def test_unserved_messages_are_described_without_their_kind(boss):
