@@ -88,9 +88,6 @@ class Uncommitted:
 class Broker:
     """The queues at one URL."""
 
-    has_revoked = False
-    """Whether this process has."""
-
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._alias = url.partition("://")[2].strip("/") or None
         self._is_transactional = options.get("transactional", True)
@@ -118,8 +115,6 @@ class Broker:
     def send(self, queue: str, message: Raw) -> None:
         """Store a message. A task joins the caller's transaction, if it can and should."""
         store = Store.of(self._queue(queue))
-        if Broker.has_revoked:
-            message = {**message, revocations.AFTER_A_REVOKE: True}
         in_callers_transaction(store.using, partial(self._send, store, message))
 
     def _send(self, store: Store, message: Raw) -> None:
@@ -162,7 +157,6 @@ class Broker:
     def revoke(self, task_ids: Sequence[str] = (), stamps: Mapping[str, Any] | None = None) -> None:
         """Mark the stored tasks. In a transaction, that includes those which it has sent."""
         prefixes = [_key_prefix(str(task_id)) for task_id in task_ids]
-        Broker.has_revoked = True
 
         def mark() -> None:
             revocations.store(self.using, task_ids, stamps or {})

@@ -103,6 +103,9 @@ class Exchanges:
         """Move their mail to this process. False if there was none."""
         return self._call(partial(self._fetch, bindings))
 
+    def fetch_all(self) -> None:
+        self.fetch([each for bindings, _ in list(self._listeners.values()) for each in bindings])
+
     def take(self, bindings: list[Binding]) -> Raw | None:
         """The next piece of their mail that has been fetched."""
         for binding in bindings:

@@ -4,15 +4,18 @@ A worker looks for them as it claims a task that may have one, so they outlast i
 """
 
 import hashlib
+import math
 import re
+import time
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
+from celery import current_task
 from celery.utils.functional import maybe_list
 from celery.worker.state import REVOKE_EXPIRES
 
-from ..core import clock
+from ..core import clock, conf
 from ..lifecycle import bulk, holds
 from ..lifecycle.lease import Lease
 from ..models.celery import CeleryRevocation
@@ -20,8 +23,11 @@ from ..models.celery import CeleryRevocation
 KEPT_MS = 366 * 86_400_000
 
 AFTER_A_REVOKE = "after_a_revoke"
-"""Set on the tasks of a process that has revoked some, since it may do that before it sends."""
+"""Set on a task that was sent just after a revocation, and could overtake the command."""
+BEGAN_AT = "delayqueue_began_at"
+"""The property that says when a stamped task, or the first of its canvas, was sent."""
 
+_stored_at = -math.inf
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}/")
 
 
@@ -30,9 +36,19 @@ def digest(*parts: object) -> str:
 
 
 def store(using: str, task_ids: Iterable[str], stamps: Mapping[str, Any]) -> None:
-    now = clock.now_ms()
+    global _stored_at
+    now, _stored_at = clock.now_ms(), time.monotonic()
     rows = [CeleryRevocation(subject=each, revokedAt=now) for each in _subjects(task_ids, stamps)]
     CeleryRevocation.objects.using(using).bulk_create(rows, batch_size=400)
+
+
+def annotate(task: dict[str, Any]) -> None:
+    """Add to a task that is being sent what a worker needs to tell whether it is revoked."""
+    if time.monotonic() < _stored_at + 5 * conf.options().POLL_INTERVAL:
+        task[AFTER_A_REVOKE] = True
+    if task["headers"].get("stamps"):
+        parent = (current_task and current_task.request.properties) or {}
+        task["properties"].setdefault(BEGAN_AT, parent.get(BEGAN_AT) or clock.now_ms())
 
 
 def prune(using: str) -> None:
@@ -53,14 +69,14 @@ def subjects_of(lease: Lease, task_id: str | None) -> list[str]:
 def apply(using: str, subjects: Mapping[Lease, list[str]]) -> None:
     """Mark those of one claim's tasks that are revoked."""
     found = CeleryRevocation.objects.using(using).filter(subject__in=set(chain(*subjects.values())))
-    latest = dict(found.order_by("revokedAt").values_list("subject", "revokedAt"))
+    latest = {each.subject: clock.to_ms(each.revokedAt) for each in found.order_by("revokedAt")}
 
     def is_revoked(lease: Lease) -> bool:
         """Later tasks may share a stamp, or an id of the project's choosing, but never a UUID."""
-        if subjects[lease][0] in latest and _UUID.match(lease.key):
-            return True
-        since = lease.row.createdAt - 1000 * REVOKE_EXPIRES
-        return any(clock.to_ms(latest[each]) > since for each in latest.keys() & subjects[lease])
+        by_id, *by_stamp = [latest.get(each, -1) for each in subjects[lease]]
+        id_since = 0 if _UUID.match(lease.key) else lease.row.createdAt - 1000 * REVOKE_EXPIRES
+        began_at = lease.payload["properties"].get(BEGAN_AT, lease.row.createdAt)
+        return bool(by_id >= id_since or max(by_stamp, default=-1) >= began_at)
 
     if revoked := list(filter(is_revoked, subjects)):
         queue = revoked[0].store

@@ -27,12 +27,11 @@ from kombu.transport import virtual
 
 from ..exceptions import ConfigurationError
 from ..lifecycle import exits
-from . import hooks
+from . import hooks, revocations
 from .broker import Broker, Raw, task_id_of
 from .courier import courier
 from .exchanges import EVERYTHING, SHORTEST_LIFE, Binding, Exchanges
 from .hooks import celery_worker
-from .revocations import digest
 
 if TYPE_CHECKING:  # a process that only sends loads no worker
     from celery.worker import WorkController
@@ -138,7 +137,7 @@ class Channel(virtual.Channel):
             return Binding(queue, exchange, pattern)
         # Workers may share a name, and each has to hear every command, but none from before it.
         listener = self.connection.id if pattern == EVERYTHING else None
-        return Binding(queue, exchange, pattern, digest(queue, listener), life)
+        return Binding(queue, exchange, pattern, revocations.digest(queue, listener), life)
 
     def _add(self, queue: str, exchange: str, pattern: str) -> None:
         """A lasting binding is stored once its queue is consumed, so a sender needs no courier."""
@@ -174,6 +173,7 @@ class Channel(virtual.Channel):
         call = {name: headers[name] for name in CALL_HEADERS if name in headers}
         message = {"headers": call | headers, **message, "body": body}
         if task_id_of(message) is not None:
+            revocations.annotate(message)
             queues = self._route_task(message, exchange, routing_key) if exchange else {routing_key}
         elif properties["delivery_mode"] == TRANSIENT and self.typeof(exchange).type == "topic":
             return self._exchanges.add_event(message)
@@ -288,6 +288,11 @@ class Channel(virtual.Channel):
         except (LookupError, TypeError, ValueError) as error:  # it has been edited
             return delivery.fail(error)
         message.delivery = delivery
+        if revocations.AFTER_A_REVOKE in raw:
+            with suppress(OperationalError):
+                self._exchanges.fetch_all()
+            while any(channel.deliver_mail() for channel in self.connection.channels):
+                pass
         callback(message)
         if no_ack and not message.acknowledged:
             message.ack()

@@ -64,14 +64,19 @@ def test_after_a_kill_only_the_task_that_was_acked_does_not_run_again(project, g
 
 def test_revocations_outlast_the_workers(project):
     chained = (note.si("first") | note.si("second")).delay()
-    stamped, other = note.s("stamped"), note.s("other")
-    stamped.stamp(customer=7), other.stamp(customer=8)
+    stamped, other, sent_later = note.si("stamped"), note.s("other"), note.s("later")
+    stamped = note.si("before") | stamped
+    stamped.stamp(batch=1), other.stamp(customer=8), sent_later.stamp(customer=7)
+    stamped.tasks[1].stamp(customer=7)
     stamped, _ = stamped.delay(), other.delay()
     app.control.revoke("chosen")
     CeleryRevocation.objects.update(revokedAt=timezone.now() - timedelta(days=1))
     note.apply_async(["long after"], task_id="chosen")
     app.control.revoke(chained.id)
     app.control.revoke_by_stamped_headers({"customer": [7, 9]})
+    revoked_at = timezone.now()
+    wait_until(lambda: timezone.now() > revoked_at + timedelta(milliseconds=1))
+    sent_later.delay()
 
     start_worker(project, "--pool", "solo")
 
@@ -79,7 +84,7 @@ def test_revocations_outlast_the_workers(project):
     assert chained.state == stamped.state == "REVOKED"
     ArchivedMessage.objects.filter(pKey__startswith=chained.id).requeue()
     wait_until(lambda: not DelayedMessage.objects.exists())
-    assert runs(project) == ["first", "long after", "other", "second"]
+    assert runs(project) == ["before", "first", "later", "long after", "other", "second"]
 
 
 @pytest.mark.once
