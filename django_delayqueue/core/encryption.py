@@ -128,6 +128,11 @@ def renewed(value: Stored, *, is_secret: bool) -> Stored:
     return value if _bytes_of(value).startswith(keyring()[0].head) else encrypt(decrypt(value))
 
 
+def lacks_key(stored: str | bytes) -> bool:
+    """Whether a value was encrypted with a key that is not here. Its head is enough to tell."""
+    return is_encrypted(stored) and not any(_bytes_of(stored).startswith(k.head) for k in keyring())
+
+
 def key_for(stored: bytes) -> Key:
     """The key of an encrypted value, of which the head is enough. Raises CannotDecrypt."""
     for key in keyring():

@@ -81,9 +81,12 @@ def is_encrypted(store: Store, key: str) -> bool:
     return store.with_key(key).filter(payload_starts(encryption.MARK_BYTES)).exists()
 
 
+def payload_head(length: int = encryption.HEAD_LENGTH) -> Substr:
+    return Substr("payload", 1, length, output_field=BinaryField())
+
+
 def payload_starts(head: bytes) -> Q:
-    start = Substr("payload", 1, len(head), output_field=BinaryField())
-    return Q(Exact(start, Value(head, BinaryField())))
+    return Q(Exact(payload_head(len(head)), Value(head, BinaryField())))
 
 
 def columns_of(model: type[Model]) -> list[str]:

@@ -1,58 +1,59 @@
 """The messages that their queue's encryption has a problem with, for `delayqueue health`."""
 
 from collections.abc import Iterable, Iterator
-from functools import reduce
-from operator import or_
-from typing import Any
-
-from django.db.models import Q, QuerySet
 
 from ..core import clock, encryption
 from ..db.bounded import POLL_INDEX, along, read_each
+from ..db.columns import RawRow
 from ..db.store import Store
-from ..lifecycle.encrypting import payload_starts
+from ..lifecycle.encrypting import payload_head
 from ..lifecycle.exits import KEY_WAIT_MS
 from ..lifecycle.writes import MISSING_KEY
 
 MOST_NAMED = 3
-NEAR_TO_READ = 1000
-
-_IS_ENCRYPTED = payload_starts(encryption.MARK_BYTES)
+MOST_READ = 1000
 
 
 def problems(stores: Iterable[Store]) -> Iterator[str]:
     """Name the live messages that no key opens, and those that ought to be encrypted."""
-    for store in stores:
-        if store.shape.has_keys and (keys := _named(_unreadable(store))):
+    for store in [each for each in stores if each.shape.has_keys]:
+        unreadable, in_clear = [], []
+        for key, owner, head in _next_in_line(store):
+            if owner == MISSING_KEY or encryption.lacks_key(head):
+                unreadable.append(key)
+            elif store.spec.encrypted and not encryption.is_encrypted(head):
+                in_clear.append(key)
+        if unreadable:
             yield (
-                f"no key opens {keys}, which will wait. Put the old secret back in "
+                f"no key opens {_named(unreadable)}, which will wait. Put the old secret back in "
                 'SECRET_KEY_FALLBACKS, or in DELAYQUEUE["ENCRYPTION_KEYS"] if that is set.'
             )
-        if store.spec.encrypted and (keys := _named(store.rows.exclude(_IS_ENCRYPTED))):
+        if in_clear:
             yield (
-                f"it is encrypted, but holds {keys} in clear. Declare it as encrypted in every "
-                "program that offers to it, and run `delayqueue encrypt`."
+                f"it is encrypted, but holds {_named(in_clear)} in clear. Declare it as encrypted "
+                "in every program that offers to it, and run `delayqueue encrypt`."
             )
 
 
-def _unreadable(store: Store) -> QuerySet[Any]:
-    """Those that a consumer has put off, and in an encrypted queue those that it would."""
-    if store.spec.encrypted:
-        known = reduce(or_, [payload_starts(key.head) for key in encryption.keyring()])
-        return store.rows.filter(Q(lockOwner=MISSING_KEY) | (_IS_ENCRYPTED & ~known))
-    # A plain queue may still have some. They are never due far from now, so the index finds them.
+def _next_in_line(store: Store) -> list[RawRow]:
+    """The messages that are due around now, where any that a consumer has put off is found.
+
+    In an encrypted queue it looks further, to warn of a missing key before that is needed.
+    """
     now, polled = clock.now_ms(), along(store.rows, POLL_INDEX).order_by("scheduledAt")
-    near = [
-        polled.filter(priority=priority, scheduledAt__range=times).values_list("pk", "lockOwner")
+    is_secret = store.spec.encrypted
+    first, last = (0, clock.BLOCKED) if is_secret else (now - KEY_WAIT_MS, now + KEY_WAIT_MS)
+    polled = polled.annotate(delayqueue_head=payload_head())
+    parts = [
+        polled.filter(priority=priority, scheduledAt__range=times)
         for priority in store.dialect.due_index.levels(store.kind)
-        for times in ((now - KEY_WAIT_MS, now), (now + 1, now + KEY_WAIT_MS))
+        for times in ((first, now), (now + 1, last))
     ]
-    parts = read_each([rows[:NEAR_TO_READ] for rows in near])
-    ids = [id for part in parts for id, owner in part if owner == MISSING_KEY]
-    return store.all_messages.filter(pk__in=ids[: MOST_NAMED + 1])
+    columns = ("pKey", "lockOwner", "delayqueue_head")
+    found = read_each([rows.values_list(*columns)[:MOST_READ] for rows in parts])
+    return [row for part in found for row in part]
 
 
-def _named(rows: QuerySet[Any]) -> str:
-    keys = sorted(rows.values_list("pKey", flat=True)[: MOST_NAMED + 1])
-    listed = ", ".join(map(repr, keys[:MOST_NAMED])) + " and more" * (len(keys) > MOST_NAMED)
-    return listed and f"the message{'s' * (len(keys) > 1)} {listed}"
+def _named(keys: list[str]) -> str:
+    listed = ", ".join(map(repr, sorted(keys)[:MOST_NAMED]))
+    return f"the message{'s' * (len(keys) > 1)} {listed}{' and more' * (len(keys) > MOST_NAMED)}"

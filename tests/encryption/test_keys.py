@@ -163,6 +163,16 @@ def test_poll_passes_over_one_that_was_tampered_with_and_health_names_it_in_a_pl
     assert "no key opens the message 'broken'" in problems()
 
 
+def test_health_reports_it(use_keys, command):
+    use_keys(OLD)
+    Queue("jobs", encrypted=True).offer(SECRET, key="lost", delay=3600)
+    command("health", "jobs")
+    use_keys(NEW)
+
+    with pytest.raises(CommandError, match="no key opens the message 'lost'"):
+        command("health", "jobs")
+
+
 def test_a_result_that_no_key_opens_is_an_error_and_survives_a_save(use_keys, settings):
     settings.TASKS = {"default": backend(encrypted=True)}
     use_keys(OLD)

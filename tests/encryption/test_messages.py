@@ -277,3 +277,24 @@ def test_the_checks_name_a_missing_package_and_show_no_secret(settings, monkeypa
         settings.DELAYQUEUE = {"ENCRYPTION_KEYS": wrong}
         assert "32 characters" in errors()["delayqueue.E001"]
         assert SECRET not in errors()["delayqueue.E001"]
+
+
+def test_the_admin_shows_adds_and_edits_without_storing_anything_in_clear(admin_client):
+    queue = run_one_of_each(encrypted=True)
+    row, letter = queue.read("waiting"), ArchivedMessage.objects.failed().get()
+    live = "/admin/django_delayqueue/delayedmessage/"
+
+    for page in (f"{live}{row.pk}/change/", f"{live}{row.pk}/payload/", f"{live}{row.pk}/edit/"):
+        assert SECRET in (response := admin_client.get(page)).text
+    assert (
+        SECRET
+        in admin_client.get(f"/admin/django_delayqueue/archivedmessage/{letter.pk}/change/").text
+    )
+    form = {"payload": f'["{SECRET}"]', "version": response.context["form"]["version"].value()}
+    assert admin_client.post(page, form).status_code == 302
+    form = {"queue": queue.kind, "key": "added", "payload": f'"{SECRET}"', "priority": 0}
+    assert admin_client.post(f"{live}add/", form).status_code == 302
+
+    assert queue.read("waiting").decoded_payload == [SECRET]
+    assert queue.read("added").decoded_payload == SECRET
+    assert columns_with() == set()

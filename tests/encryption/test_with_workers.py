@@ -6,9 +6,10 @@ import pytest
 from kombu import Consumer
 
 from django_delayqueue import Queue
+from django_delayqueue.core import clock
 from django_delayqueue.core.encryption import is_encrypted
 from django_delayqueue.models import ArchivedMessage
-from django_delayqueue.models.celery import CeleryMail
+from django_delayqueue.models.celery import CeleryBinding, CeleryMail
 from tests.celery.app import add, app
 from tests.celery.conftest import _results, archived, rows, start_worker, value  # noqa: F401
 from tests.encryption.conftest import OLD, SECRET, columns_with
@@ -59,6 +60,7 @@ def test_each_way_that_a_worker_runs_a_handler(project, settings):
     assert columns_with() == set()
 
 
+@pytest.mark.only_on("postgresql")  # SQLite keeps Celery's mail in a file of its own
 def test_celery(project, settings):
     project.write('from django_delayqueue import Queue\nQueue("celery", encrypted=True, keep=None)')
     Queue("celery", encrypted=True)
@@ -70,14 +72,10 @@ def test_celery(project, settings):
         own_key, settings.SECRET_KEY = settings.SECRET_KEY, OLD
         lost = send([SECRET, ""])
         settings.SECRET_KEY = own_key
-        events = []
-        receiver = app.events.Receiver(connection)
-        with Consumer(
-            connection,
-            [receiver.queue],
-            callbacks=[lambda body, _: events.append(body)],
-            accept=["json"],
-        ):  # a listener that is slow to read
+        # Beside a real listener, one that never fetches its mail.
+        CeleryBinding("id", "idle", "celeryev", ".*", "idle", clock.after(600_000)).save()
+        events, listened_to = [], [app.events.Receiver(connection).queue]
+        with Consumer(connection, listened_to, on_message=events.append):
             start_worker(project, "--task-events")
             good, bad = send([SECRET, "!"]), send([SECRET, 1])
             assert value(good) == f"{SECRET}!"
@@ -86,7 +84,7 @@ def test_celery(project, settings):
 
             assert columns_with() == columns_with("concatenate") == set()
             assert all(is_encrypted(mail.message) for mail in CeleryMail.objects.all())
-            while SECRET not in repr(events):
+            while not any(SECRET in str(event.body) for event in events):
                 connection.drain_events(timeout=30)
     assert rows(lost).get().lockOwner == "a missing encryption key"
 
