@@ -84,6 +84,7 @@ def outcomes(project):
         "own-tables",
         "workflows",
         "payloads",
+        "secrets",
     ],
 )
 def test_a_page_can_be_followed_as_far_as_a_worker(follow, name):

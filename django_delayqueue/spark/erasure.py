@@ -9,9 +9,12 @@ import pyarrow.parquet as pq
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from ..db.columns import chunks
 from .files import storage
 from .history import History, alone
 from .options import PipelineError
+
+HOUR_MS = 3_600_000
 
 
 def erase(spark: SparkSession, folder: str, where: Column | str) -> int:
@@ -25,6 +28,7 @@ def erase(spark: SparkSession, folder: str, where: Column | str) -> int:
         doomed: list[dict[str, list[int]]] = []  # for each generation, its rows in each file
         while by_file := _indexes_by_file(found):
             doomed.append(by_file)
+            _forget_groups(found)
             parents = found.select(F.col("workflow").alias("parent_workflow"))
             found = rows.join(parents, "parent_workflow", "left_semi")
         # Parents last, so that after a crash they still lead to their children.
@@ -40,6 +44,18 @@ def erase(spark: SparkSession, folder: str, where: Column | str) -> int:
 def _indexes_by_file(rows: DataFrame) -> dict[str, list[int]]:
     found = rows.groupBy("file_path").agg(F.collect_set("row_index")).collect()
     return {row[0]: row[1] for row in found}
+
+
+def _forget_groups(rows: DataFrame) -> None:
+    """Take their groups' names out of the statistics, which skip an hour that has become empty."""
+    from ..models import HourlyBreakdown
+
+    hour = F.floor(F.unix_millis("finished_at") / HOUR_MS) * HOUR_MS
+    by_group = rows.where(F.col("group").isNotNull()).groupBy("queue", "group")
+    for queue, group, hours in by_group.agg(F.collect_set(hour)).collect():
+        named = HourlyBreakdown.objects.filter(dimension="group", queue=queue, name=group)
+        for some in chunks(hours, 500):
+            named.filter(hour__in=some).delete()
 
 
 def _rewrite(url: str, doomed: set[int]) -> None:

@@ -1,9 +1,13 @@
 """A marker goes through each feature of an encrypted queue, and must be in no table."""
 
+import hashlib
+import hmac
 import io
+from base64 import urlsafe_b64encode
 from dataclasses import replace
 
 import pytest
+from cryptography.fernet import Fernet
 from django.core.management import call_command
 from django.db import connection
 from django.db.models import Q
@@ -285,16 +289,31 @@ def test_the_admin_shows_adds_and_edits_without_storing_anything_in_clear(admin_
     live = "/admin/django_delayqueue/delayedmessage/"
 
     for page in (f"{live}{row.pk}/change/", f"{live}{row.pk}/payload/", f"{live}{row.pk}/edit/"):
-        assert SECRET in (response := admin_client.get(page)).text
+        response = admin_client.get(page)
+        assert SECRET in response.text
     assert (
         SECRET
         in admin_client.get(f"/admin/django_delayqueue/archivedmessage/{letter.pk}/change/").text
     )
     form = {"payload": f'["{SECRET}"]', "version": response.context["form"]["version"].value()}
     assert admin_client.post(page, form).status_code == 302
-    form = {"queue": queue.kind, "key": "added", "payload": f'"{SECRET}"', "priority": 0}
+    form = {"queue": "jobs", "key": "added", "payload": f'"{SECRET}"', "priority": 0}
     assert admin_client.post(f"{live}add/", form).status_code == 302
 
     assert queue.read("waiting").decoded_payload == [SECRET]
     assert queue.read("added").decoded_payload == SECRET
     assert columns_with() == set()
+
+
+@pytest.mark.once
+def test_the_format_is_as_the_manual_gives_it(use_keys):
+    def derive(use):
+        key = hashlib.sha256(f"django_delayqueue.encryption.{use}{OLD}".encode()).digest()
+        return hmac.digest(key, b"", "sha256")
+
+    use_keys(OLD)
+    Queue("jobs", serializer=Text(), encrypted=True).offer(SECRET)
+
+    _, mark, name, token = DelayedMessage.objects.get().payload.decode().split("$")
+    assert (mark, name) == ("delayqueue", derive("name").hex()[:8])
+    assert Fernet(urlsafe_b64encode(derive("key"))).decrypt(token).decode() == SECRET

@@ -75,7 +75,7 @@ def test_celery(project, settings):
         # Beside a real listener, one that never fetches its mail.
         CeleryBinding("id", "idle", "celeryev", ".*", "idle", clock.after(600_000)).save()
         events, listened_to = [], [app.events.Receiver(connection).queue]
-        with Consumer(connection, listened_to, on_message=events.append):
+        with Consumer(connection, listened_to, no_ack=True, on_message=events.append):
             start_worker(project, "--task-events")
             good, bad = send([SECRET, "!"]), send([SECRET, 1])
             assert value(good) == f"{SECRET}!"
@@ -85,7 +85,7 @@ def test_celery(project, settings):
             assert columns_with() == columns_with("concatenate") == set()
             assert all(is_encrypted(mail.message) for mail in CeleryMail.objects.all())
             while not any(SECRET in str(event.body) for event in events):
-                connection.drain_events(timeout=30)
+                connection.drain_events(timeout=10)
     assert rows(lost).get().lockOwner == "a missing encryption key"
 
 

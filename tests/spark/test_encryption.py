@@ -9,7 +9,7 @@ from django.db.models import Q
 
 from django_delayqueue import Fail, InvalidArgument, Queue
 from django_delayqueue.erasure import erase
-from django_delayqueue.models import ArchivedMessage
+from django_delayqueue.models import ArchivedMessage, HourlyBreakdown
 from django_delayqueue.spark import register
 from django_delayqueue.testing import drain
 from tests.encryption.conftest import NEW, OLD, SECRET, columns_with, command, use_keys  # noqa: F401
@@ -91,9 +91,10 @@ def test_from_an_import_to_an_export_that_is_opened_and_erased_as_the_manual_say
     assert erase(Q(group="user/7") | Q(headers__user=7)) == 3
     follow("Erase one person's data", "erase_exports.py")
     assert {row["parent_key"] or row["key"] for row in in_files(folder)} == {"b"}
+    assert columns_with("user/7") == set()
+    assert HourlyBreakdown.objects.filter(name="user/8").exists()
     pipeline("run", folder)
     assert len(in_files(folder)) == 2
-    assert columns_with("user/7") == set()
 
 
 @pytest.mark.once
