@@ -27,7 +27,7 @@ from ..exceptions import (
 from ..lifecycle import claim, handler_context
 from ..lifecycle.exits import AwaitsKey, Suspended, awaiting_key
 from ..lifecycle.lease import Lease
-from . import records
+from . import commits, records
 from .events import Inbox
 from .failures import Failures, always
 from .gathers import Gather
@@ -267,17 +267,11 @@ class Journal:
         return record
 
     def _store(self, record: Record, is_new: bool, along_with: Callable[[], None] | None) -> None:
-        store, table, wait = self.store, self.store.table, waits_for_locks.get()
-        lease, steps = self.lease, records.table(store)
+        store, table, lease = self.store, self.store.table, self.lease
         row = records.row(store, lease.key, self.workflow, record, is_secret=lease.is_secret)
-        changes = self._progress if _is_progress(record) else {"workflow": self.workflow}
+        steps = records.table(store)
         if along_with is None and not self.is_exactly_once:
-            save = Save(steps, row, is_new)
-            if is_new and self._has_progressed:
-                is_saved = table.insert_if_found(store.kind, self.lease, save, wait=wait)
-            else:
-                is_saved = table.update_and_save(store.kind, self.lease, changes, save, wait=wait)
-            if not is_saved:
+            if not self._save(record, Save(steps, row, is_new)):
                 raise _LeaseLost
             return
         if handler_context.own_change(self.lease) is not None:
@@ -290,6 +284,25 @@ class Journal:
                 raise _LeaseLost
             steps.save(row, is_new)
 
+    def _save(self, record: Record, save: Save) -> bool:
+        """Store a record in one go, along with those of other threads if it can be."""
+        store, table, wait = self.store, self.store.table, waits_for_locks.get()
+
+        def alone() -> bool:
+            if save.is_new and self._has_progressed:
+                return table.insert_if_found(store.kind, self.lease, save, wait=wait)
+            changes = self._progress if _is_progress(record) else {"workflow": self.workflow}
+            return table.update_and_save(store.kind, self.lease, changes, save, wait=wait)
+
+        is_small = len(record.result or "") <= commits.LONGEST_RESULT
+        is_plain = save.is_new and is_small and _is_progress(record)
+        # Async handlers share one thread, so they have no other to commit with.
+        if not (is_plain and wait) or in_transaction(table.connection):
+            return alone()
+        if (is_saved := commits.commit(self.lease, save.row, alone)) is not None:
+            return is_saved
+        return record in records.read(store, self.workflow) or alone()
+
     def fence(self) -> bool:
         """Note new records on the message's row. False if the lease has been lost.
 
@@ -301,8 +314,7 @@ class Journal:
 
     @property
     def _progress(self) -> dict[str, object]:
-        """What a new record changes in its message."""
-        return {"workflow": self.workflow, "waitsFor": None, "failureCount": 0, "lapseCount": 0}
+        return commits.progress(self.workflow)
 
     def _note_progress(self) -> None:
         self._has_progressed = True

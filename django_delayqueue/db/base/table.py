@@ -173,6 +173,19 @@ class Table(SqlWriter):
                 save.table.save(save.row, save.is_new)
         return is_found
 
+    def update_and_insert(
+        self, kind: str, rows: Mapping[Any, Changes], changes: Changes, other: "Table"
+    ) -> set[Id]:
+        """Change the rows that can be locked at once, and insert each one's row into `other`.
+
+        `rows` is by `RowRef`, and all have the same columns.
+        """
+        with self.transaction():
+            ids = self.update(kind, list(rows), changes, wait=False)
+            if new := [row for ref, row in rows.items() if ref.id in ids]:
+                other.insert(list(new[0]), [list(row.values()) for row in new])
+        return ids
+
     def insert_if_found(self, kind: str, ref: RowRef, save: Save, *, wait: bool) -> bool:
         """Like `update_and_save` with no changes and a new row, in a statement that costs less."""
         other, (fenced, params) = save.table, self.fenced(kind, [ref])

@@ -6,7 +6,7 @@ no joins, and they hide array sizes and limits in subqueries, which makes an ind
 
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -151,6 +151,23 @@ class Table(base.Table):
             sets = [f"{other.column[name]} = excluded.{other.column[name]}" for name in row]
             sql += f" ON CONFLICT ({other.pk}) DO UPDATE SET {', '.join(sets)}"
         return bool(self.fetch(f"{sql} RETURNING 1", [*params, *more, *given.values()]))
+
+    def update_and_insert(
+        self, kind: str, rows: Mapping[Any, Changes], changes: Changes, other: base.Table
+    ) -> set[Id]:
+        # One JSON parameter costs the driver and the planner far less than one for each value.
+        refs, by_id = list(rows), {str(ref.id): row for ref, row in rows.items()}
+        update, params = self._update(changes, refs)
+        locked, more = self._locked(kind, refs, False)
+        columns = other.listed(rows[refs[0]])
+        written = self.fetch(
+            f"WITH changed (owner_id) AS ({update} WHERE {locked} RETURNING {self.pk}), "
+            f"added AS (INSERT INTO {other.name} ({columns}) SELECT {columns} FROM changed, "
+            f"jsonb_populate_record(NULL::{other.name}, %s::jsonb -> owner_id::text)) "
+            "SELECT owner_id FROM changed",
+            [*params, *more, json.dumps(by_id, ensure_ascii=False)],
+        )
+        return {id for (id,) in written}
 
     def analyse(self) -> None:
         self.execute(f"ANALYZE (SKIP_LOCKED) {self.name}")  # a mere warning, if we do not own it
