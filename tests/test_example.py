@@ -97,6 +97,7 @@ def test_the_workflows(start):
     assert demo.wait(600) == 0, demo.log
     assert "Order 1  Samovar sold for €240.00" in demo.log
     assert "Order 2  Samovar released" in demo.log
+    assert "Order 1  Delivery refunded" in demo.log
     assert "Told: 2. Orders to follow up by hand: none." in demo.log
 
 

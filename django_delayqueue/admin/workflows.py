@@ -59,8 +59,9 @@ class Timeline:
         self.received = status.received(store, workflow, self.page)
         self.gathers = gathers.read(store, {each.gather for each in shown if each.gather})
         # The results of waits and errors are small, and say how they ended.
-        small = [e.id for e in self.page.records if e.sort in (*waits.KINDS, *_ERRORS)]
-        whole = {each.id: each for each in status.readable(store, small)}
+        small = [e for e in self.page.records if e.sort in (*waits.KINDS, *_ERRORS)]
+        parts = grouped(small, lambda each: each.sort in _ERRORS).values()  # these may be encrypted
+        whole = {e.id: e for part in parts for e in status.readable(store, [r.id for r in part])}
         self.results = self._results(whole.values())
         self.items = [self._item(whole.get(each.id, each)) for each in self.page.records]
         self.is_capped = any(item["children"] and item["children"].is_capped for item in self.items)

@@ -168,7 +168,11 @@ def by_id(store: Store, ids: Sequence[str]) -> list[Record]:
 
 def last(store: Store, workflow: str, sort: str, **same: Any) -> Record | None:
     """The latest record of a sort, without its result."""
-    return next(iter(stretch(store, workflow, sort, END, -1, **same)), None)
+    found = stretch(store, workflow, sort, END, -1)
+    # That is nearly always the one, and with a further condition a planner may read them all.
+    if found and any(getattr(found[0], name) != value for name, value in same.items()):
+        found = stretch(store, workflow, sort, END, -1, **same)
+    return next(iter(found), None)
 
 
 def _loaded(store: Store, rows: Iterable[RawRow]) -> list[Record]:

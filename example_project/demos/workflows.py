@@ -1,4 +1,4 @@
-"""Reserve two samovars and pay for one, and then recall a product: steps, events and children."""
+"""Reserve two samovars, fail to deliver one, and recall both: steps, events and children."""
 
 import os
 
@@ -7,7 +7,7 @@ from demos._stage import Customer, Stage
 
 def tell(stage):
     from shop.models import Event
-    from workflows.queues import recalls, reservations
+    from workflows.queues import deliveries, recalls, reservations
 
     stage.start_site()
     stage.start_worker()
@@ -20,6 +20,13 @@ def tell(stage):
         lambda: not any(reservations.has(f"order/{pk}") for pk in orders), "the reservations to end"
     )
     for event in Event.objects.filter(order__in=orders, text__startswith="Samovar"):
+        print(f"  {event.order}  {event}")
+
+    print("\nNo van takes the one that was sold. After three attempts, its delivery is undone.")
+    last = Event.objects.latest("pk").pk
+    key = deliveries.offer({"order": paid}).key
+    stage.wait_until(lambda: not deliveries.has(key), "the delivery to end")
+    for event in Event.objects.filter(order=paid, pk__gt=last):
         print(f"  {event.order}  {event}")
 
     print("\nEach order for a samovar gets a recall notice, and then the owner gets one report.")

@@ -1,4 +1,4 @@
-"""Two workflows: one waits for a payment, and one fans out.
+"""Three workflows: one waits for a payment, one undoes what it has done, and one fans out.
 
 Each handler runs again from the top after every wait, so all its effects are inside steps.
 """
@@ -7,13 +7,14 @@ from datetime import timedelta
 
 from django.conf import settings
 from django.core.mail import send_mail
-from shop.models import Order
+from shop.models import Order, Product
 
-from django_delayqueue import ChildFailed, EventTimeout, Fail, Queue
+from django_delayqueue import Backoff, ChildFailed, EventTimeout, Fail, Queue
 
 WEEK = timedelta(days=7)
 
 reservations = Queue("reservations", keep=WEEK)
+deliveries = Queue("deliveries", keep=WEEK)
 recalls = Queue("recalls", keep=WEEK)
 recall_notices = Queue("recall-notices", rate="50/s")
 
@@ -31,6 +32,34 @@ def reserve(message):
         message.step("release", order.log, "Samovar released")
     else:
         message.step("sell", order.log, f"Samovar sold for €{payment['total']}")
+
+
+class NoVan(Exception):
+    pass
+
+
+@deliveries.handler
+def deliver(message):
+    """If the order does not reach its customer, the earlier steps are undone, the last first."""
+    order = Order.objects.get(pk=message.payload["order"])
+    message.step("take", order.log, "Taken from stock")
+    message.step("charge", order.log, "Delivery charged")
+    try:
+        message.using(retry=Backoff(max_attempts=3, first=1)).step("book", book_van, order)
+        outcome, _ = message.receive_any(["delivered", "returned"], timeout=WEEK)
+    except (NoVan, EventTimeout):
+        outcome = "undelivered"
+    if outcome != "delivered":
+        message.step("refund", order.log, "Delivery refunded")
+        message.step("restock", order.log, "Back in stock")
+    return outcome
+
+
+def book_van(order):
+    """Stands in for the courier's API."""
+    if order.product == Product.SAMOVAR:
+        raise NoVan("No van has room for a samovar.")
+    order.log("Van booked")
 
 
 @recalls.handler

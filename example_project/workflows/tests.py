@@ -7,7 +7,7 @@ from shop.models import Order
 
 from django_delayqueue.testing import drain
 
-from .queues import recall_notices, recalls, reservations
+from .queues import deliveries, recall_notices, recalls, reservations
 
 
 class ReservationTests(shop.Shopper, TestCase):
@@ -24,6 +24,26 @@ class ReservationTests(shop.Shopper, TestCase):
         texts = [event.text for event in order.events.all()]
         assert texts == ["Placed", "Samovar reserved", "Samovar released"]
         assert [each.subject for each in mail.outbox] == [f"{order}: reservation ended"]
+
+
+class DeliveryTests(shop.Shopper, TestCase):
+    def deliver(self, product, event):
+        order = self.place(product)
+        deliveries.offer({"order": order.pk}, key=order.key)
+        drain(deliveries, until=timedelta(minutes=1))
+        deliveries.send_event(order.key, event)
+        drain(deliveries)
+        return [each.text for each in order.events.all()][3:]
+
+    def test_nothing_is_undone_after_a_delivery(self):
+        assert self.deliver("kettle", "delivered") == ["Van booked"]
+
+    def test_a_return_undoes_the_earlier_steps(self):
+        texts = self.deliver("kettle", "returned")
+        assert texts == ["Van booked", "Delivery refunded", "Back in stock"]
+
+    def test_so_does_a_step_that_has_used_up_its_attempts(self):
+        assert self.deliver("samovar", "delivered") == ["Delivery refunded", "Back in stock"]
 
 
 class RecallTests(shop.Shopper, TestCase):

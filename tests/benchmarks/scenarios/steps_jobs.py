@@ -1,7 +1,7 @@
 """Jobs of five recorded steps, on PostgreSQL.
 
 One worker process empties a backlog of jobs. Each step adds one to the result of the step before,
-and is recorded in a commit of its own. The clock runs from the end of the first job's handler until
+and is committed before the next one. The clock runs from the end of the first job's handler until
 the database shows every job finished. The backlog is 3,000 jobs, or 1,000 for Absurd and 600 for
 DBOS. Both peers keep finished jobs and their steps, as `keep` does, and each of those that keep
 them is checked to have five records for every job.
@@ -10,9 +10,8 @@ DBOS runs 16 workflows at once, and polls every 10 ms in place of every second. 
 threads that each claim ten tasks at a time and poll every 10 ms. Each has a connection of its own,
 since the threads of Absurd's `concurrency` would share one.
 
-In a profile at the defaults, the handlers' threads spent 96% of their time in the one statement
-that checks the lease, stores a step's record and commits. Threads do not share a commit: in a trial
-that was faster with 16 of them, but slower with the default of four.
+The handlers' threads spend nearly all their time waiting for their steps' commits. They share
+those, so the rate grows with their number.
 """
 
 from tests.benchmarks.contenders import OURS, Contender
