@@ -74,7 +74,7 @@ class StepError(WorkflowError, InvalidArgument):
 
 
 class EventTimeout(WorkflowError, TimeoutError):
-    """The timeout of `receive_event` passed with no event."""
+    """The timeout of `receive_event` or `receive_any` passed with no event."""
 
 
 class ChildFailed(WorkflowError):

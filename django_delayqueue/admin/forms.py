@@ -14,7 +14,6 @@ from django.utils.translation import gettext_lazy as _
 
 from ..core import clock, validation
 from ..exceptions import InvalidArgument, InvalidPayload
-from ..lifecycle.exits import as_json
 from ..lifecycle.rows import headers_text
 from ..queues import Queue
 from . import display, payloads
@@ -149,34 +148,6 @@ class RescheduleForm(forms.Form):
 
 class PriorityForm(forms.Form):
     priority = PriorityField()
-
-
-class EventForm(forms.Form):
-    event = forms.CharField(
-        label=_("Event"),
-        strip=False,
-        widget=forms.TextInput({"class": "vTextField"}),
-        help_text=_("If the handler does not wait for it yet, it is kept until it does."),
-    )
-    payload = JSONTextField(
-        label=_("Payload"),
-        required=False,
-        widget=forms.Textarea({"class": "vLargeTextField dq-code", "spellcheck": "false"}),
-        help_text=_("JSON. Left empty, the handler receives None."),
-    )
-
-    def clean_event(self) -> str:
-        with as_validation_error():
-            return validation.text(
-                self.cleaned_data["event"], "name of an event", validation.MAX_KEY_LENGTH
-            )
-
-    def clean_payload(self) -> object:
-        try:
-            as_json(self.cleaned_data["payload"], "payload")
-        except InvalidPayload as error:
-            raise ValidationError(display.payload_problem(error)) from error
-        return self.cleaned_data["payload"]
 
 
 class PayloadForm(forms.Form):

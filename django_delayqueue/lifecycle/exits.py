@@ -53,9 +53,7 @@ class Suspended:
 
     due_at: int
     waits_for: str
-    """The sort of the wait, a slash, and the name of its event or the id of its gather."""
-    events_taken: int = 0
-    """How many events of that name it has received already."""
+    """The sort of the wait, a slash, and its name or the id of its gather."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -131,6 +131,16 @@ def total_of_squares(context):
 
 
 @task_options()
+@task(takes_context=True)
+def divide_or_give_up(context):
+    event, divisor = context.message.receive_any(["divide", "stop"])
+    try:
+        return context.message.using(retry=Backoff(3)).step(event, divmod, 6, divisor)
+    except ZeroDivisionError:
+        return "gave up"
+
+
+@task_options()
 @task
 async def square(n):
     return n * n

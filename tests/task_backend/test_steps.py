@@ -23,6 +23,16 @@ def test_a_task_receives_an_event_and_gathers_other_tasks(tasks, heard, key):
     assert not default_task_backend.send_event(result.id, "count", 4)
 
 
+def test_a_task_waits_for_any_event_and_gives_a_step_its_own_attempts(tasks):
+    result = tasks.divide_or_give_up.enqueue()
+    default_task_backend.send_event(result.id, "divide", 0)
+
+    assert drain(until=60) == 3
+
+    result.refresh()
+    assert result.return_value == "gave up"
+
+
 def test_cancel_goes_by_the_result_id_and_not_by_the_key(tasks):
     keyed = tasks.total_of_squares.using(key="mine")
     first = keyed.enqueue()
