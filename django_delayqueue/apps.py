@@ -29,10 +29,10 @@ class DelayQueueConfig(AppConfig):
         pre_migrate.connect(before_migrate, sender=self)
         deleting.watch_tables()
         has_tasks = declare_task_queues()
-        declare_mail_queues()
         autodiscover_modules("queues")
         if has_tasks:
             autodiscover_modules("tasks")  # for their schedules and their queues' names
+        declare_mail_queues()  # last, since the project may have given them options
         setting_changed.connect(_follow_settings)
 
 

@@ -80,7 +80,7 @@ class EmailBackend(BaseEmailBackend):
     def declare_delay_queue(cls, alias: str | None, options: Mapping[str, Any]) -> None:
         """Make the queue of a mailer, or for None that of EMAIL_BACKEND, known to the worker."""
         where = "DELAYQUEUE['MAIL']" if alias is None else f"MAILERS[{alias!r}]['OPTIONS']"
-        own = {name: value for name, value in options.items() if name in QUEUE_OPTIONS}
+        own = {each: options[each] for each in options.keys() & QUEUE_OPTIONS}
         target = "backend" if alias is None else "mailer"
         if unknown := options.keys() - {target, *own}:
             known = [target, *sorted(QUEUE_OPTIONS)]
@@ -89,8 +89,11 @@ class EmailBackend(BaseEmailBackend):
             raise ConfigurationError(f"{where} needs 'mailer': the alias of the one that sends.")
         if alias is not None and conf.options().MAIL is not None:
             raise ConfigurationError(f"With MAILERS, move DELAYQUEUE['MAIL'] to {where}.")
+        earlier = Queue.named(name := _queue_name(alias))
+        if not earlier.handlers:  # the project may have written Queue(name, encrypted=True)
+            own = earlier._given_options() | own
         try:
-            queue = Queue[Any](_queue_name(alias), **{"retry": RETRY, **own})
+            queue = Queue[Any](name, **{"retry": RETRY, **own})
         except InvalidArgument as error:
             raise ConfigurationError(f"{where}: {error}") from None
         queue.handler(Courier(options.get("mailer"), options.get("backend", SMTP_BACKEND)))

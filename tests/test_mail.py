@@ -23,6 +23,7 @@ from tests.support.waiting import wait_until
 HAS_MAILERS = django.VERSION >= (6, 1)
 OURS = "django_delayqueue.mail.EmailBackend"
 SMTP, LOCMEM = (f"django.core.mail.backends.{name}.EmailBackend" for name in ("smtp", "locmem"))
+DECLARED = 'from django_delayqueue import Queue; Queue("outgoing-mail", encrypted=True)'
 
 
 class Server:
@@ -276,7 +277,7 @@ def test_the_manuals_settings_and_a_worker_send_a_large_attachment(project, smtp
     settings = settings.replace('"localhost", "port": 25', f'"127.0.0.1", "port": {smtp.port}')
     if "without" in way:
         settings += f"EMAIL_HOST, EMAIL_PORT = '127.0.0.1', {smtp.port}"
-    with (project.write("").folder / "settings.py").open("a") as file:
+    with (project.write(DECLARED).folder / "settings.py").open("a") as file:
         file.write(settings)
     project.script("""
         from django.core.mail import EmailMessage
@@ -284,6 +285,7 @@ def test_the_manuals_settings_and_a_worker_send_a_large_attachment(project, smtp
         EmailMessage(to=["to@example.com"], attachments=[("scan.bin", bytes(5_000_000))]).send()
     """)
     assert smtp.accepted == []
+    assert b"example.com" not in DelayedMessage.objects.get().payload
 
     worker = project.worker()
     wait_until(lambda: not DelayedMessage.objects.exists())

@@ -97,15 +97,15 @@ def page(after: Key, most: int) -> tuple[list[ScheduleInfo], Key | None]:
         # Ids first, from the index, or MySQL might sort the whole table.
         ids = rows.order_by("queue", "name").values_list("pk", flat=True)
         later = [
-            *ids.filter(queue=queue, name__gt=name)[:most],
-            *ids.filter(queue__gt=queue)[:most],
+            *ids.filter(queue=queue, name__gt=name)[: most + 1],
+            *ids.filter(queue__gt=queue)[: most + 1],
         ]
         states += rows.filter(pk__in=later)
     keys = sorted({*[key for key in in_code if key > after], *map(_key, states)})
     shown = set(keys[:most])
     in_code = {key: each for key, each in in_code.items() if key in shown}
     found = _declared_infos(in_code, [state for state in states if _key(state) in shown])
-    return found, max(shown) if len(keys) >= most else None
+    return found, max(shown) if len(keys) > most else None
 
 
 def stored_infos(rows: Sequence[StoredSchedule]) -> list[ScheduleInfo]:
