@@ -102,11 +102,13 @@ def encode(serializer: Serializer[T], payload: T) -> tuple[bytes, bool]:
             f"The serializer {serializer.name!r} returned {type(data).__name__}, not bytes."
         )
     _require_fit(len(data))
+    if isinstance(serializer, JSON):
+        return data, strict_json.is_searchable(data)
     if data.startswith(encryption.MARK_BYTES):
         raise InvalidPayload(
             f"The payload starts with {encryption.MARK!r}, which marks an encrypted one."
         )
-    return data, isinstance(serializer, JSON) and strict_json.is_searchable(data)
+    return data, False
 
 
 def encode_each(serializer: Serializer[T], payloads: Sequence[T]) -> tuple[list[bytes], list[bool]]:

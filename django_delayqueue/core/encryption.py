@@ -133,8 +133,9 @@ def lacks_key(stored: str | bytes) -> bool:
     return is_encrypted(stored) and not any(_bytes_of(stored).startswith(k.head) for k in keyring())
 
 
-def key_for(stored: bytes) -> Key:
+def key_for(value: str | bytes) -> Key:
     """The key of an encrypted value, of which the head is enough. Raises CannotDecrypt."""
+    stored = _bytes_of(value)
     for key in keyring():
         if stored.startswith(key.head):
             return key

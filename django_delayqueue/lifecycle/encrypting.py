@@ -82,7 +82,7 @@ def is_encrypted(store: Store, key: str) -> bool:
 
 
 def payload_head(length: int = encryption.HEAD_LENGTH) -> Substr:
-    return Substr("payload", 1, length, output_field=BinaryField())
+    return Substr("payload", 1, length, output_field=BinaryField())  # type: ignore[arg-type]
 
 
 def payload_starts(head: bytes) -> Q:

@@ -204,8 +204,15 @@ class PayloadField(_BinaryBase):
             return value.encode()
         return None if value is None else bytes(value)
 
+    def pre_save(self, model_instance: Any, add: bool) -> Any:
+        """Encrypt a new row of an encrypted queue, such as the copy of one that came in clear."""
+        if add and getattr(model_instance, "_is_secret", False):
+            model_instance.payload = encryption.encrypt(model_instance.payload)
+            model_instance.payloadIsJson = False
+        return super().pre_save(model_instance, add)
 
-# Fields that an encrypted queue encrypts. Payloads are not among them, but stay as they are stored.
+
+# Fields that an encrypted queue encrypts. A payload is not decrypted as its row is loaded.
 
 
 def _readable(text: str) -> str:
@@ -254,7 +261,9 @@ class _SecretJSON(_Secret):
         return None if value is None else Ciphertext(encryption.encrypt(self.get_prep_value(value)))
 
 
-class SecretResultField(_SecretJSON, ResultField): ...
+class SecretResultField(_SecretJSON, ResultField):
+    def value_from_object(self, obj: models.Model) -> Any:
+        return self.pre_save(obj, False)  # `dumpdata` would take a number from here as it is
 
 
 class SecretValueField(_SecretJSON, JSONValueField): ...

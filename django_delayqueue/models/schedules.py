@@ -17,6 +17,7 @@ from django.utils.translation import gettext_lazy as _
 
 from .._compat import explicit_database
 from ..core import clock, encryption, registry, validation
+from ..core.encryption import Ciphertext
 from ..core.utils import alters_data
 from ..cron import editing
 from ..cron.checking import (
@@ -249,7 +250,10 @@ class StoredSchedule(CountsSkips):
         using = using or self._database()
         saved = None if update_fields is None else set(update_fields)
         with editing.edit_transaction(using):
-            before, edited = self._locked(using), copy(self)
+            if (before := self._locked(using)) and isinstance(before.payload, Ciphertext):
+                # No key opens it, and a form gives its ciphertext back as an ordinary string.
+                self.payload = before.payload if self.payload == before.payload else self.payload
+            edited = copy(self)
             if before and saved is not None:
                 editing.copy_fields(before, edited, DEFINITION - saved)
             editing.follow_edit(edited, before, using)

@@ -17,8 +17,8 @@ from typing import Any
 
 import pyarrow as pa
 from django.db import Error
-from django.db.models import BinaryField, F, Q, QuerySet, Value
-from django.db.models.functions import Replace, Substr
+from django.db.models import F, Q, QuerySet, Value
+from django.db.models.functions import Replace
 from pyspark.sql.datasource import DataSourceStreamReader, InputPartition
 
 from .. import db
@@ -34,6 +34,7 @@ from ..lifecycle import bulk, claim, consume, exits, prune
 from ..lifecycle.blocking import IS_BLOCKED
 from ..lifecycle.claim import Claimed, claim_due, look
 from ..lifecycle.consume import DEFAULT_LEASE_MS
+from ..lifecycle.encrypting import payload_head
 from ..lifecycle.lease import Lease
 from ..lifecycle.prune import prune_history
 from .decryption import decrypt_batch
@@ -231,14 +232,13 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         results: exits.Results = {}
         if not (leases and self.store.spec.encrypted):
             return results
-        head = Substr("payload", 1, encryption.HEAD_LENGTH, output_field=BinaryField())
         by_id = {lease.id: lease for lease in leases}
         for rows in _leased(self.store, str(leases[0].token), list(by_id)):
-            found: list[Any] = self.store.run(partial(list, rows.values_list("pk", head)))
+            found: list[Any] = self.store.run(partial(list, rows.values_list("pk", payload_head())))
             for id, start in found:
                 try:
                     if encryption.is_encrypted(start):
-                        encryption.key_for(start.encode() if type(start) is str else bytes(start))
+                        encryption.key_for(start)
                 except CannotDecrypt as error:
                     results[by_id[id]] = exits.unreadable(by_id[id], error)
         consume.end(results, results.__getitem__)

@@ -186,6 +186,24 @@ def test_what_was_offered_in_clear_is_read_and_is_encrypted_as_it_finishes():
     assert columns_with() == set()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"delivery": "at-most-once"}, {"groups": Groups(debounce=0.001)}],
+    ids=["", "merged"],
+)
+def test_so_is_what_is_archived_from_a_copy_or_along_with_another(options):
+    DelayedMessage.objects.offer_batch("jobs", [Offer(SECRET, group="g") for _ in range(2)])
+    queue = Queue("jobs", encrypted=True, keep=None, **options)
+    queue.handler(lambda message: 20_310_301)
+
+    drain(until=1)
+
+    assert [row.result for row in ArchivedMessage.objects.all()] == [20_310_301] * 2
+    call_command("dumpdata", "django_delayqueue", stdout=(dump := io.StringIO()))
+    assert "20310301" not in dump.getvalue()
+    assert columns_with() == columns_with("20310301") == set()
+
+
 def test_turning_it_off_leaves_messages_readable():
     queue = Queue("jobs", encrypted=True, keep=None)
     queue.offer(SECRET, key="before")

@@ -78,7 +78,9 @@ def test_a_schedule_follows_the_keys_and_waits_for_one_that_is_missing(
     use_keys(NEW)
     assert tick(timeline, queue, 10) == []
     assert "which this process lacks" in schedules.get().error
-    schedules.get().save()
+    unread = schedules.get()
+    unread.payload = str(unread.payload)  # as a form posts it
+    unread.save()
     use_keys(NEW, OLD)
     command("encrypt")
     use_keys(NEW)
