@@ -106,13 +106,14 @@ def act_on_keys(
 def walk(rows: QuerySet[Any], *columns: str, may_analyse: bool = False) -> Iterator[list[Any]]:
     """Yield chunks of (pk, *columns), going on by pk, so that rows may change along the way."""
     ordered = rest = rows.order_by("pk").values_list("pk", *columns)
-    connection, walked = connections[rows.db], 0
-    while chunk := transactions.run(connection, partial(_first_chunk, rest)):
+    walked = 0
+    # The connection is looked up each time, since housekeeping may go on in another thread.
+    while chunk := transactions.run(connections[rows.db], partial(_first_chunk, rest)):
         yield list(dict.fromkeys(chunk))
         if len(chunk) < CHUNK:
             return
         if (walked := walked + 1) == CHUNKS_BEFORE_ANALYSIS and may_analyse:
-            db.of(connection, rows.model).table.analyse()
+            db.of(connections[rows.db], rows.model).table.analyse()
         rest = ordered.filter(pk__gt=chunk[-1][0])
 
 

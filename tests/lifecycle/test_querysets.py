@@ -9,6 +9,7 @@ from django.db.models.functions import Now
 from django.template import Context, Template
 
 from django_delayqueue import Bytes, Fail, InvalidArgument, Offer, Queue
+from django_delayqueue.lifecycle import bulk
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 
 archive = ArchivedMessage.objects
@@ -222,3 +223,14 @@ def test_every_operation_uses_the_queues_own_database(settings, router, using, h
 
     counts = {alias: DelayedMessage.objects.using(alias).count() for alias in ("default", "other")}
     assert counts == {"default": 0, "other": 0} | {home: 1}
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_walk_can_go_on_in_another_thread(queue, sessions, monkeypatch):
+    monkeypatch.setattr(bulk, "CHUNK", 1)
+    queue.offer_batch([Offer(1, key="a"), Offer(2, key="b")])
+    walk = bulk.walk(queue.messages, "pKey")
+
+    first = sessions[0](next, walk)
+
+    assert [key for _, key in first + next(walk)] == ["a", "b"]
