@@ -31,6 +31,7 @@ class Trial(Project):
     def __init__(self, folder, url, contender):
         super().__init__(folder, url)
         self.contender = contender
+        self.env["SPARK_LOCAL_IP"] = "127.0.0.1"
         self.handled = Handled(folder)
         self.handled.clear()
 
