@@ -29,6 +29,9 @@ def click(path, **form):
     return page
 
 with Stage() as stage, ThreadPoolExecutor(3) as threads:
+    from django.contrib.auth.models import User
+    from django.test import Client
+    from refunds.models import RefundRequest
     from shop.models import Event
 
     stage.start_site()
@@ -37,6 +40,14 @@ with Stage() as stage, ThreadPoolExecutor(3) as threads:
         click(f"{order}pay/")
         click(f"{order}refund/", reason="Dented")
     print(dict(Counter(event.text for event in Event.objects.all())))
+
+    clerk, desks = User.objects.create(username="clerk", is_staff=True), []
+    for _ in range(3):
+        desks.append(Client(SERVER_NAME="127.0.0.1"))
+        desks[-1].force_login(clerk)
+    for page in (uuid4(), uuid4()):
+        list(threads.map(lambda desk: desk.post("/refunds/take/", {"page": page}), desks))
+    print("Taken:", RefundRequest.objects.owned_by("clerk").count())
 """
 
 
@@ -121,6 +132,7 @@ def test_both_halves_of_a_double_click_can_arrive_at_once(start):
     script = start("-c", DOUBLE_CLICKS)
     assert script.wait(600) == 0, script.log
     assert "{'Placed': 5, 'Paid, and the reminder dropped': 5, 'Refund requested': 5}" in script.log
+    assert "Taken: 2" in script.log
 
 
 @pytest.mark.once
