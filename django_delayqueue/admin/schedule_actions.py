@@ -8,6 +8,7 @@ from django.contrib import admin, messages
 from django.contrib.admin import actions as django_actions
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.models import CHANGE, LogEntry
+from django.contrib.admin.options import IS_POPUP_VAR
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
@@ -123,14 +124,16 @@ def ask_about_waiting(
         if what != pages.opts.verbose_name_plural
     ]
     more = [gettext("%d more schedules") % (len(rows) - MOST_NAMED)] if rows[MOST_NAMED:] else []
+    popup = [(IS_POPUP_VAR, 1)] if IS_POPUP_VAR in request.GET else []
     return pages.render_form(
         request,
         form,
         title=gettext("Delete"),
+        original=gettext("Delete"),
         lead=gettext("This will be deleted:"),
         named=[*rows[:MOST_NAMED], *more, *others],
         warning=_will_still_run(count),
-        hidden=[*hidden, ("post", "yes")],
+        hidden=[*hidden, ("post", "yes"), *popup],
         submit=gettext("Delete"),
         is_dangerous=True,
         back=pages.page_url("changelist"),
@@ -189,6 +192,7 @@ def _ask_first(pages: Pages, request: HttpRequest, chosen: list[StoredSchedule])
         request,
         forms.Form(),
         title=gettext("Run now"),
+        original=gettext("Run now"),
         lead=gettext(
             "Each of these %d schedules will send a message at once, even if it is paused:"
         )
