@@ -20,6 +20,7 @@ from .exceptions import ConfigurationError
 from .status import trends
 from .status.counting import LIVE_STATES
 from .status.overview import Overview, QueueStatus
+from .status.startable import count_startable
 
 try:
     from prometheus_client import CollectorRegistry
@@ -46,6 +47,7 @@ _NOT_SET_UP = (
 
 _GAUGES = {
     "messages": "Messages that have not finished, by state.",
+    "startable": "Messages that could start now if there were more workers, up to 10,000.",
     "dead_letters": "Failed messages in the archive.",
     "stopped_groups": "Ordered groups that a dead letter has stopped.",
     "oldest_due_age_seconds": "The longest wait of a due or blocked message, or 0 if none waits.",
@@ -88,6 +90,8 @@ class QueueCollector(Collector):
             names = overview.names if self._undeclared else _lasting(overview)
             for name, activity in trends.totals(names).items():
                 _add_gauges(families, overview.of(name, cap=self._cap))
+                startable = count_startable(overview.whereabouts(name))
+                families["startable"].add_metric([name], startable.value)
                 _add_totals(families, name, activity)
         return iter(families.values())
 

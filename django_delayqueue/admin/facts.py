@@ -11,6 +11,7 @@ from django.utils.html import format_html, format_html_join
 from django.utils.text import capfirst
 from django.utils.translation import gettext, ngettext
 
+from ..control import pauses
 from ..core import clock
 from ..db.columns import shape_of
 from ..db.store import Store
@@ -22,7 +23,6 @@ from ..models import (
     AbstractDelayedMessage,
     ArchivedMessage,
     DelayedMessage,
-    QueueState,
     WorkerRecord,
 )
 from ..models.columns import state_of
@@ -220,7 +220,7 @@ def _obstacles(request: HttpRequest, row: AbstractDelayedMessage) -> Iterator[st
     earliest = row.scheduledAt if state in ("scheduled", "retrying") else clock.now()
     if state not in ("held", "running") and row.expiresAt and row.expiresAt <= earliest:
         yield gettext("It expires before it can run.")
-    if QueueState.objects.using(using).filter(name=row.queue_name, paused=True).exists():
+    if pauses.is_paused(Store.of_kind(row.pKind, type(row), using)):
         yield gettext("Its queue is paused.")
     served = WorkerRecord.objects.using(using).serving().values_list("kinds", flat=True)
     is_taken_care_of = state == "running" or any(row.pKind in kinds for kinds in served)
@@ -275,6 +275,10 @@ def _of_causes(
             "That handler's lease ends on {}."
         )
         yield timing(note, causes.orphan_until)
+    if causes.paused_until == pauses.FOR_GOOD:
+        yield gettext("Its group is paused.")
+    elif causes.paused_until:
+        yield timing(gettext("Its group is paused until {}."), causes.paused_until)
     if causes.rate_until:
         yield timing(gettext("Its group's rate allows the next start on {}."), causes.rate_until)
     if causes.debounce_until:

@@ -150,13 +150,13 @@ def claim_due(
         # A group's place can only be passed on within the group.
         has_group_lanes = spec.groups is not None and spec.groups.has_places
         more = 0 if has_group_lanes else allowed * lanes.followers(allowed)
-        by_group, own_rates = None, {}
+        by_group, own_rates, changes = None, {}, stamp()
         if spec.groups is None:
-            rows = _take(store, due, query._replace(limit=allowed + more), stamp())
+            rows = _take(store, due, query._replace(limit=allowed + more), changes)
         else:
             most = max(limit - ahead, conf.options().MAX_BATCH_SIZE)
             demand = Demand(batch, limit + more, allowed + more, most + more, has_permits(fronts))
-            by_group = GroupClaim(store, spec.groups, demand, stamp())
+            by_group = GroupClaim(store, spec.groups, demand, changes)
             by_group.take(fronts, query)
             rows, token, own_rates = by_group.rows, by_group.token, by_group.own_rates
         leases = [Lease(store, token, owner, row) for row in rows]
@@ -169,7 +169,7 @@ def claim_due(
             _deal(claimed, allowed)
         elif not claimed.met_suspect and (each := lanes.followers(len(claimed.leases))):
             unpaced = [lease for lease in delivered if lease.group not in own_rates]
-            claimed.followers = group_followers.take(store, unpaced, each, stamp(), lapsed_before)
+            claimed.followers = group_followers.take(store, unpaced, each, changes, lapsed_before)
         claimed.counted_at = clock.now_ms()
         untaken = limit - len(claimed.leases) if by_group is None else by_group.demand.slots
         waits = [rate.ahead_ms for rate in own_rates.values()] + [spec.ahead_ms]

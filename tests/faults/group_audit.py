@@ -49,6 +49,16 @@ class Run:
         return -inf if self.claimed_at is None else self.claimed_at + 1000 * LEASE
 
 
+@dataclass
+class Steering:
+    """A time for which a group was surely paused, or limited to `most` at once."""
+
+    group: str
+    most: int
+    since: int
+    until: float = inf
+
+
 class GroupAudit:
     def __init__(self, project):
         ledger = defaultdict(list)
@@ -63,10 +73,14 @@ class GroupAudit:
         self._read_journal(project.folder / JOURNAL_FILE)
 
     def _read_journal(self, path):
-        runs, self.offer_entries = {}, {}
+        runs, self.offer_entries, self.steerings = {}, {}, []
         for entry, facts in enumerate(read_records(path)):
             if facts["event"] == "committing":
                 self.offer_entries |= dict.fromkeys(facts["numbers"], entry)
+            elif facts["event"] == "steered":
+                self.steerings.append(Steering(facts["group"], facts["most"], facts["at"]))
+            elif facts["event"] == "unsteered":
+                self.steerings[-1].until = facts["at"]
             elif facts["event"] == "start":
                 runs[facts["run"]] = Run(facts["numbers"], facts["claimed_at"], facts["at"], entry)
             else:
@@ -89,6 +103,7 @@ class GroupAudit:
             "exactly-once effects out of order": set(self._effects_out_of_order()),
             "too many at once": set(self._beyond_concurrency()),
             "too many in a second": set(self._beyond_rate()),
+            "past a pause or an override": set(self._beyond_steering()),
             "edit with no run after it": set(self._missed_edits()),
             "newest never delivered": set(self._missed_newest()),
         }
@@ -100,6 +115,7 @@ class GroupAudit:
             "groups": len(self.by_group),
             "replaced while claimed": len(self.replaced),
             "edited while claimed": len(self.edited),
+            "pauses and overrides": len(self.steerings),
             "runs": len(self.runs),
             "runs that failed or were killed": len(self.runs) - len(self.successes),
             "runs that were killed, or outlived their first lease or message": sum(
@@ -138,6 +154,26 @@ class GroupAudit:
                 ]
                 if len(beside) > MOST_AT_ONCE.get(run.queue, inf):
                     yield run.numbers[0]
+
+    def _beyond_steering(self):
+        """A claim that began after the change must heed it, and count the runs from before it."""
+        for steering in self.steerings:
+            runs = self.by_group.get(steering.group, ())
+            leased = [run for run in runs if run.started_at < run.leased_until]
+            for run in leased:
+                if steering.since < run.claimed_at and run.started_at < steering.until:
+                    beside = [
+                        other
+                        for other in leased
+                        if other.started_at
+                        <= run.started_at
+                        < min(other.ended_at, other.leased_until)
+                        # An earlier run whose row has been replaced is in no group any more.
+                        if other.claimed_at > steering.since
+                        or other.numbers[0] not in self.replaced
+                    ]
+                    if len({id(each) for each in [run, *beside]}) > steering.most:
+                        yield run.numbers[0]
 
     def _beyond_rate(self):
         """A start is counted at some time between the beginning of its claim and its handler."""

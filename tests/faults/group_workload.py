@@ -1,6 +1,7 @@
 """The queues with groups, and their producers. All of this runs in the project's processes."""
 
 import json
+import random
 import secrets
 import time
 from contextlib import suppress
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from django.db import Error, connection, transaction
 
-from django_delayqueue import Groups, Offer, Queue
+from django_delayqueue import Groups, Offer, Queue, Retry
 from django_delayqueue.core import clock
 from django_delayqueue.models import DelayedMessage
 from tests.faults.group_plan import (
@@ -23,7 +24,7 @@ from tests.faults.group_plan import (
     numbers_of,
     queue_of,
 )
-from tests.faults.plan import ALLOWANCE_FILE, LEASE, SECOND_VERSION, is_picked
+from tests.faults.plan import ALLOWANCE_FILE, LEASE, SECOND_VERSION, SEED, is_picked
 from tests.support.records import record
 from tests.testapp.models import Effect
 
@@ -70,6 +71,8 @@ def work(*messages):
         time.sleep(0.1 if is_picked(numbers[-1], 5) else 0.01)
         if any(is_picked(each.payload, 11) and each.attempt == 1 for each in messages):
             raise Planned
+        if is_picked(numbers[0], 23) and messages[0].attempt == 1:
+            raise Retry(0.1, pause="queue" if numbers[0] % 4 == 0 else "group")
         succeeded = True
     finally:
         journal("end", run=run, succeeded=succeeded)
@@ -84,7 +87,7 @@ for name, queue in QUEUES.items():
 
 def producers():
     """Functions that never return, each for a thread of its own."""
-    return [*[partial(produce, producer) for producer in range(PRODUCERS)], meddle]
+    return [*[partial(produce, producer) for producer in range(PRODUCERS)], meddle, steer]
 
 
 def produce(producer):
@@ -155,6 +158,39 @@ def offer_again(number, what, **options):
         if number % 4 == 0:  # the handler returns meanwhile
             time.sleep(LINGER)
         journal("committing", numbers=[again])
+
+
+def steer():
+    """Pause or limit one busy group after another, and now and then its whole queue."""
+    chooser = random.Random(SEED)
+    live = DelayedMessage.objects.filter(group__isnull=False).values_list("group", flat=True)
+    while True:
+        if not (groups := insist(lambda: sorted(set(live[:200])))):
+            time.sleep(0.05)
+            continue
+        group = chooser.choice(groups)
+        queue = QUEUES[group.partition("/")[0]]
+        if chooser.random() < 0.2:
+            insist(partial(queue.set_limits, concurrency=3))
+        if queue.groups.is_serial or chooser.random() < 0.3:
+            most, begin, end = 0, partial(queue.pause, group), partial(queue.resume, group)
+        else:
+            most, begin = 1, partial(queue.set_limits, group, concurrency=1)
+            end = partial(queue.set_limits, group, concurrency=None)
+        insist(begin)
+        journal("steered", group=group, most=most)
+        time.sleep(chooser.uniform(0.1, 0.5))
+        journal("unsteered", group=group)
+        insist(end)
+        insist(partial(queue.set_limits, concurrency=None))
+
+
+def insist(call):
+    while True:
+        try:
+            return call()
+        except Error:
+            reconnect()
 
 
 def reconnect():

@@ -76,6 +76,7 @@ def weather(storm, database, faults):
     print(f"longest recovery: {storm.longest_recovery} s")
     assert len(audit.committed) >= messages
     assert audit.violations(storm.most_lost()) == {}
+    assert of_groups.steerings
     assert of_groups.violations() == {}
     assert of_keys.runs
     assert of_keys.violations() == {}
@@ -213,6 +214,16 @@ def test_the_audit_finds_one_start_beyond_a_groups_rate(project, extra):
     ]
     project.add_file(JOURNAL_FILE, "".join(json.dumps(start) + "\n" for start in starts))
     assert ("too many in a second" in GroupAudit(project).violations()) == bool(extra)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(("most", "beyond"), [(0, [3, 10]), (1, [10]), (2, None)])
+def test_the_audit_finds_a_start_past_a_pause_or_an_override(project, most, beyond):
+    entries = [{"event": "steered", "group": "narrow/0", "most": most, "at": 0}] + [
+        {"event": "start", "run": n, "numbers": [n], "claimed_at": n, "at": n} for n in (3, 10)
+    ]
+    project.add_file(JOURNAL_FILE, "".join(json.dumps(entry) + "\n" for entry in entries))
+    assert GroupAudit(project).violations().get("past a pause or an override") == beyond
 
 
 @pytest.mark.once

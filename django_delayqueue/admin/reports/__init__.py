@@ -33,14 +33,16 @@ class OverviewAdmin(ReportAdmin):
         return overview.render(self, request, context | _refreshing(request))
 
     def act(self, request: HttpRequest, action: str) -> None:
-        from . import overview
+        from . import controls
 
-        overview.act(self, request, action)
+        controls.act(self, request, action)
 
     def groups_view(self, request: HttpRequest) -> HttpResponse:
-        from . import groups
+        from . import controls, groups
 
         require(self.has_view_or_change_permission(request))
+        if request.POST.get("action") in controls.ACTIONS:
+            return self.changelist_view(request)
         if request.method == "POST":
             return groups.act(self, request)
         return groups.GroupsPage(self, request).render()

@@ -1,4 +1,4 @@
-"""The Groups page: those that are stuck, and the largest."""
+"""The Groups page: those that are stuck, paused or limited, and the largest."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -19,6 +19,7 @@ from ...status.overview import Overview
 from .. import actions, display, facts, search, waits
 from ..base import COUNT_LIMIT, Context, Pages, alias_of, may_see_payloads, require
 from ..detail import DetailPages
+from . import controls
 from .links import Lists
 
 SHOWN = 50
@@ -72,7 +73,23 @@ class GroupsPage:
             or self.has_capped_size,
             limit=display.whole(COUNT_LIMIT),
             sample=display.whole(SAMPLE),
+            **self._controls(),
         )
+
+    def _controls(self) -> Context:
+        """These name groups that may have no message, so they are for those who may steer them."""
+        if not self.pages.has_change_permission(self.request):
+            return {}
+        firsts = [controls.stores_of(self.overview, name)[0] for name in self.names]
+        stores, group = list(filter(controls.has_groups, firsts)), self.request.GET.get("group")
+        return {
+            "may_change": True,
+            "queues_with_groups": [store.queue.name for store in stores],
+            "controlled": controls.of_groups(stores),
+            "controls": controls.panel(stores[0], group)
+            if self.queue and stores and group
+            else None,
+        }
 
     def _stores(self, name: str, using: str | None = None) -> list[Store]:
         stores = self.overview.whereabouts(name).stores.values()

@@ -1,19 +1,16 @@
 """The overview of all queues, and each queue's own page."""
 
-from django.contrib import messages
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
-from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ...control import pauses
 from ...core import conf
-from ...db.store import Location, Store, database_of
-from ...models import ArchivedMessage, DelayedMessage, WorkerRecord
+from ...db.store import Location
+from ...models import ArchivedMessage, WorkerRecord
 from ...status.overview import Condition, Finding, Overview, QueueStatus, worst_first
 from .. import display
 from ..base import COUNT_LIMIT, Context, Pages
-from . import charts, conditions, pipeline
+from . import charts, conditions, controls, pipeline
 from .charts import SPANS, LiveCharts
 from .links import Lists
 
@@ -31,22 +28,6 @@ def render(pages: Pages, request: HttpRequest, context: Context) -> HttpResponse
     if name and name in overview.names:
         return drawn.of_one(name, context)
     return drawn.of_all(context | {"is_unknown_queue": bool(name)})
-
-
-def act(pages: Pages, request: HttpRequest, action: str) -> None:
-    """Pause or resume the queue that the form names."""
-    name, overview = request.POST.get("queue", ""), Overview()
-    if action not in ("pause", "resume") or name not in overview.names:
-        pages.message_user(request, gettext("There is no such queue or action."), messages.ERROR)
-        return
-    for store in {store.using: store for store in _stores(overview, name)}.values():
-        (pauses.pause if action == "pause" else pauses.resume)(store)
-    if action == "pause":
-        done = gettext("“%s” is paused. Running messages finish, and no others start.") % name
-    else:
-        done = gettext("“%s” was resumed.") % name
-    pages.write_log(request, name, done)
-    pages.message_user(request, done, messages.SUCCESS)
 
 
 class _QueuePages:
@@ -84,6 +65,7 @@ class _QueuePages:
             name,
             [row],
             row=row,
+            controls=controls.panel(controls.stores_of(self.overview, name)[0]),
             periods=[LiveCharts([row["condition"]], span) for span in SPANS.values()],
             messages_url=locations and self.lists.url(locations[0], name),
             finished_url=locations
@@ -156,10 +138,3 @@ class _QueuePages:
             "number": number,
             "url": number.url,
         }
-
-
-def _stores(overview: Overview, name: str) -> list[Store]:
-    """The stores of a queue name, declared ones first. There is always at least one."""
-    where = overview.whereabouts(name)
-    using = where.dead[0].db if where.dead else database_of(None, DelayedMessage)
-    return list(where.stores.values()) or [Store.of_kind(name, DelayedMessage, using)]

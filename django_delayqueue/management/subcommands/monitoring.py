@@ -10,6 +10,7 @@ from django.core.management import CommandError
 from ...status import health, inventory, trends
 from ...status.counting import STATES, Count
 from ...status.overview import Overview, QueueStatus
+from ...status.startable import count_startable
 from ..base import counted, positive_int, printable, seconds, table
 from . import Subcommand, require_known
 
@@ -37,7 +38,12 @@ class Status(Subcommand):
         queues = [overview.of(name, cap=options["cap"]) for name in names]
         rates = trends.rates(names)
         if options["json"]:
-            listed = [_as_json(queue, rates[queue.name]) for queue in queues]
+            listed = [
+                _as_json(
+                    queue, rates[queue.name], count_startable(overview.whereabouts(queue.name))
+                )
+                for queue in queues
+            ]
             self.stdout.write(json.dumps({"queues": listed}, indent=2))
         elif queues:
             heading = ["queue", *STATES, "oldest due", "workers", *RATES, "notes"]
@@ -84,14 +90,15 @@ class Health(Subcommand):
         self.stdout.write(f"Healthy: {counted(len(names), 'queue')}.")
 
 
-def _as_json(queue: QueueStatus, rates: trends.Point) -> dict[str, object]:
+def _as_json(queue: QueueStatus, rates: trends.Point, startable: Count) -> dict[str, object]:
     age, drain = queue.oldest_due_age, rates.time_to_drain
     return {
         "name": queue.name,
         "declared": queue.declared,
         **{state: count.value for state, count in queue.counts.items()},
         "stopped_groups": queue.stopped_groups.value,
-        "capped": queue.capped,
+        "startable": startable.value,
+        "capped": queue.capped + ["startable"] * startable.capped,
         "oldest_due_seconds": None if age is None else age.total_seconds(),
         "paused": queue.paused,
         "workers": queue.workers,

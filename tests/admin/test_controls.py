@@ -1,0 +1,79 @@
+"""Pausing and limiting a queue on its page, and a group on the Groups page."""
+
+import pytest
+from django.contrib.admin.models import LogEntry
+
+from django_delayqueue import Groups, Queue
+from tests.admin.pages import GROUPS, OVERVIEW, log, notices, page_of, text
+
+
+@pytest.fixture
+def queue(db):
+    return Queue("jobs", concurrency=9, groups=Groups(concurrency=2))
+
+
+def post(client, url, **fields):
+    return client.post(url, {"queue": "jobs", **fields}, follow=True)
+
+
+def test_a_queues_limits_are_shown_overridden_and_logged(boss, queue):
+    url = f"{OVERVIEW}?queue=jobs"
+    assert "Limit Declared Override Concurrency 9" in text(boss.get(url))
+
+    page = post(boss, url, action="limits", concurrency="3", rate="")
+    assert 'name="concurrency" value="3"' in page.text
+    assert log() == [("jobs", "“jobs” has new limits: concurrency 9 → 3.")]
+    assert LogEntry.objects.get().user.username == "admin"
+
+    queue.set_limits(rate="5/s")  # which this page has not seen, and so leaves alone
+    post(boss, url, action="limits", concurrency="", shown_concurrency="3", rate="")
+    assert queue.limits() == (9, "5/s")
+
+    assert "Paused until 2031-03-01" in text(post(boss, url, action="pause", duration="10m"))
+    assert queue.is_paused()
+
+
+def test_a_group_is_paused_limited_listed_and_resumed(boss, queue):
+    group, url = "<b>{}%s", f"{GROUPS}?queue=jobs&group=<b>{{}}%25s"
+    queue.offer(1, key="k", group=group)
+    assert "Limit Declared Override Concurrency 2" in text(boss.get(url))
+
+    post(boss, url, action="pause", group=group, duration="")
+    post(boss, url, action="limits", group=group, concurrency="7")
+    listed = boss.get(GROUPS)
+    assert f"{group} jobs Paused until it is resumed. 7 (declared: 2)" in text(listed)
+    assert "<b>{}" not in listed.text
+    assert queue.poll() is None
+    assert "Its group is paused." in text(boss.get(page_of(queue.read("k"))))
+
+    post(boss, url, action="resume", group=group)
+    assert queue.poll()
+    assert log()[-1] == ("jobs", f"The group “{group}” of “jobs” was resumed.")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"action": "limits", "concurrency": "many"},
+        {"action": "limits", "concurrency": "0"},
+        {"action": "limits", "concurrency": "2", "rate": "fast"},
+        {"action": "pause", "duration": "soon"},
+        {"action": "pause", "duration": "-1h"},
+        {"action": "pause", "group": ""},
+    ],
+    ids=str,
+)
+def test_bad_input_changes_nothing(boss, queue, fields):
+    [notice] = notices(post(boss, OVERVIEW, **fields))
+    assert notice.startswith("Nothing was done")
+    assert (queue.limits(), queue.is_paused(), log()) == ((9, None), False, [])
+
+
+def test_a_viewer_sees_a_queues_limits_and_steers_nothing(staff, queue):
+    viewer = staff("view_queuestate")
+    queue.set_limits(concurrency=3)
+    queue.pause("a private tenant")
+    assert "Concurrency 9 3" in text(viewer.get(f"{OVERVIEW}?queue=jobs"))
+    assert "private" not in text(viewer.get(GROUPS))
+    for url in (OVERVIEW, GROUPS):
+        assert post(viewer, url, action="resume", group="a private tenant").status_code == 403
