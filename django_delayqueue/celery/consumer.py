@@ -6,6 +6,7 @@ Only the pool differs: it hands each job to Celery, and later hears what became 
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain, islice
@@ -21,7 +22,7 @@ from ..core.registry import Handler
 from ..core.utils import grouped
 from ..db.store import Store
 from ..exceptions import InvalidPayload
-from ..lifecycle import exits, holds
+from ..lifecycle import exits, holds, limits
 from ..lifecycle.exits import AttemptResult, Exit, Results
 from ..lifecycle.lease import Lease
 from ..worker.jobs import WATCH_EVERY, Job
@@ -134,6 +135,7 @@ class Handoff(Pool[Job]):
                 self.on_done(job, {lease: result})
             else:
                 self.waiting.append(job)
+        self._consumer.note_limits(work[0].leases[0].store)
         self._consumer.on_claim()
 
     def close(self) -> None:
@@ -158,7 +160,11 @@ class Consumer:
         self._workers: dict[Worker, threading.Thread] = {}
         self._has_changed = self._may_prefetch = self._is_handing_over = False
         self.starts = Starts(self._next_to_start, ring)
-        self._watching = Chore("look for revoked tasks", self._find_revoked)
+        self._watching = Chore("look for revoked tasks, pauses and limits", self._watch)
+        self._limited: set[str] = set()
+        """The queues that have limits now. A prefetched task would use one up while it waits."""
+        self._unwanted: deque[Delivery] = deque()
+        """Prefetched before their queue was paused or limited. `deliver` gives them back."""
 
     # Which queues
 
@@ -203,14 +209,15 @@ class Consumer:
             stores = [Store.of(self.broker.new_queue(name)) for name in names]
             for store in stores:
                 store.queue.handlers.append(Handler(_is_run_by_celery))
-            # A prefetched task would use up a limit while it waits. And only in the prefork
-            # pool does it wait where it can still be revoked or given back.
+            # A prefetched task would take its group's turn. And only in the prefork pool does
+            # it wait where it can still be revoked or given back.
             self._may_prefetch = bool(
                 (celery := self.celery)
                 and celery.pool.uses_semaphore
                 and not celery.app.conf.get("worker_disable_prefetch")
-                and not any(store.spec.is_limited or store.spec.groups for store in stores)
+                and not any(store.spec.groups for store in stores)
             )
+            self._limited = {store.queue.name for store in stores if store.spec.is_limited}
             options = WorkerOptions(names, threads=self._width(), grace=math.inf, cron=False)
             worker = Worker(options, self._restart, stores=stores, make_pool=partial(Handoff, self))
             self._workers[worker] = threading.Thread(
@@ -231,13 +238,17 @@ class Consumer:
     def room(self) -> int:
         """How many more messages Celery can take now."""
         room = (self.prefetch_count or conf.options().MAX_BATCH_SIZE) - len(self.unacked)
-        if self.celery is not None and not self._may_prefetch:
+        if self.celery is not None and (self._limited or not self._may_prefetch):
             most = self.celery.max_concurrency or self._width()
             room = min(room, most - len(state.reserved_requests))
         return room - self._is_handing_over
 
     def _width(self) -> int:
         return int(self.celery.pool.num_processes or 1) if self.celery else 1
+
+    def note_limits(self, in_force: Store) -> None:
+        note = self._limited.add if in_force.spec.is_limited else self._limited.discard
+        note(in_force.queue.name)
 
     def on_claim(self) -> None:
         if self.celery is not None:
@@ -256,6 +267,9 @@ class Consumer:
         """Hand Celery as many messages as it has room for. False if there were none."""
         if self._has_changed:
             self._start_worker()
+        while self._unwanted:
+            if not (delivery := self._unwanted.popleft()).is_executing:
+                delivery.end(exits.RELEASED)
         count = 0
         while self.starts.ready and not self._is_shutting_down():
             self.starts.ready.popleft()()
@@ -311,14 +325,26 @@ class Consumer:
     def revoke(self, task_id: str) -> None:
         Chore("revoke a task's retry", partial(self.broker.revoke, [task_id])).run_within(0)
 
-    def _find_revoked(self) -> float | None:
-        """Cancel in the admin tells no worker, so the rows of the tasks held here are read."""
+    def _watch(self) -> float | None:
+        """Read what has become of the tasks held here, since a full worker does not peek."""
         held = list(self.held.copy())
         for store, some in grouped(held, lambda each: each.lease.store).items():
             headers = store.table.read(store.kind, [each.lease for each in some], "headers")
             for each in some:
                 each.heed_revocation(headers.get(each.lease.id))
+            self._heed_controls(store, [x for x in some if x.is_followed and not x.is_executing])
         return WATCH_EVERY if held else None
+
+    def _heed_controls(self, claimed_from: Store, prefetched: list[Delivery]) -> None:
+        """Have tasks given back if their queue is paused, or its limits are not their claim's."""
+        if not prefetched:
+            return
+        controls = limits.controls(claimed_from)
+        in_force = limits.under(Store.at(claimed_from.queue, *claimed_from.location), controls)
+        self.note_limits(in_force)
+        if controls.is_paused or in_force.spec is not claimed_from.spec:
+            self._unwanted += prefetched
+            self.ring()
 
 
 def _is_run_by_celery(message: object) -> None:

@@ -137,6 +137,35 @@ def test_a_warm_shutdown_gives_prefetched_tasks_back_and_renews_the_rest(project
 
 
 @pytest.mark.once
+def test_prefetched_tasks_go_back_under_a_new_limit_or_a_pause(project, gate):
+    manager = DelayedMessage.objects
+    _, _, _, prefetched = occupy(project, gate)
+    is_back = rows(prefetched).filter(lockUuid=None).exists
+
+    manager.set_limits("celery", concurrency=1)
+    wait_until(is_back)
+    manager.pause("celery")
+    gate.touch()
+    wait_until(lambda: manager.count() == 1)
+    assert (runs(project), is_back()) == (["early", "late"], True)
+
+    gate.unlink()
+    for name in ("one", "two"):
+        wait.delay(name, str(gate))
+    manager.resume("celery")
+    project.wait_for_records(started="one")
+    assert app.control.ping(timeout=60, limit=1)
+    assert manager.running().count() == 1
+
+    manager.set_limits("celery", concurrency=None)
+    project.wait_for_records(started="two")
+    later = note.delay("later")
+    wait_until(rows(later).exclude(lockUuid=None).exists)
+    manager.pause("celery")
+    wait_until(rows(later).filter(lockUuid=None).exists)
+
+
+@pytest.mark.once
 def test_a_cold_shutdown_leaves_no_lease_behind(project, gate):
     worker, early, *_ = occupy(project, gate)
 
