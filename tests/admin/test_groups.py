@@ -304,7 +304,7 @@ def test_bad_requests_change_nothing(boss, stopped):
 def test_the_page_shows_and_does_only_what_is_permitted(staff, stopped):
     data = {"action": "retry", "_selected_action": ArchivedMessage.objects.get().pk}
     pauser = staff("change_queuestate")
-    assert "jobs" not in text(pauser.get(GROUPS))
+    assert "jobs" not in text(pauser.get(GROUPS)).partition("Paused, or with limits")[0]
     assert pauser.post(GROUPS, data).status_code == 403
     staff("view_queuestate", "change_archivedmessage").post(GROUPS, data)
     assert stopped.has("a1")

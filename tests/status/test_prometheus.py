@@ -56,6 +56,7 @@ def test_a_scrape(client, add_worker, time_stands_still):
         "blocked": 0,
         "held": 0,
         "stopped_groups": 0,
+        "startable": 0,
         "dead_letters": 1,
         "oldest_due_age_seconds": 7,
         "workers": 1,

@@ -1,19 +1,19 @@
 """Pauses and overrides: a queue's on its own page, and a group's on the Groups page."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 
 from django.contrib import messages
-from django.db.models import Q
 from django.http import HttpRequest, QueryDict
 from django.utils.translation import gettext
 
 from ...control import overrides, pauses, scope
 from ...core import clock
+from ...core.utils import grouped
 from ...db.store import Store, database_of
 from ...exceptions import DelayQueueError, InvalidArgument
 from ...groups import permits
-from ...models import DelayedMessage
+from ...models import DelayedMessage, GroupPermit
 from ...offers import Limits
 from ...status.overview import Overview
 from .. import display
@@ -47,27 +47,36 @@ def panel(store: Store, group: str | None = None) -> Context | None:
 
 
 def of_groups(stores: Sequence[Store]) -> Context:
-    """The groups whose pauses or overrides were set last."""
-    rows = [row for store in stores for row in _of_groups(store)]
-    return {"rows": rows[:SHOWN], "has_more": len(rows) > SHOWN}
+    """Some of the groups that have pauses or overrides, the paused ones first."""
+    found: dict[tuple[Store, str], None] = {}
+    for sort in (permits.PAUSE, permits.LIMITS):
+        for same in grouped(stores, lambda store: store.using).values():
+            found |= dict.fromkeys(_with_permits(same, sort))
+    shown = list(found)[:SHOWN]
+    held = {
+        store: permits.of_groups(store, [group for _, group in same])
+        for store, same in grouped(shown, lambda pair: pair[0]).items()
+    }
+    rows = [_row(store, group, held[store].get(group, [])) for store, group in shown]
+    return {"rows": rows, "has_more": len(found) > SHOWN}
 
 
-def _of_groups(store: Store) -> Iterator[Context]:
-    rows = permits.of_queue(store).filter(setAt__isnull=False, expiresAt__gt=clock.now_ms())
-    # Pauses first, since they are the more urgent.
-    latest = rows.annotate(is_pause=Q(holder__startswith=permits.PAUSE)).order_by(
-        "-is_pause", "-setAt"
-    )
-    groups = dict.fromkeys(latest.values_list("group", flat=True)[: 2 * SHOWN + 1])
-    held = permits.of_groups(store, groups)
-    for group in groups:
-        both = overrides.declared(store, group), permits.overrides(held.get(group, ()))
-        yield {
-            "queue": store.queue.name,
-            "name": group,
-            "pause": pause_note(permits.paused_until(held.get(group, ()))),
-            "limits": list(zip(*both, strict=True)),
-        }
+def _with_permits(stores: Sequence[Store], sort: str) -> list[tuple[Store, str]]:
+    """Find a page of one sort in a range of the primary key, which passes over the other sorts."""
+    by_name = {store.queue.name: store for store in stores}
+    rows = stores[0].related_table(GroupPermit).filter(holder__range=(sort, f"{sort}~"))
+    rows = rows.filter(queue__in=by_name, expiresAt__gt=clock.now_ms()).order_by("holder")
+    found = sorted(rows.values_list("queue", "group")[: SHOWN + 1])
+    return [(by_name[queue], group) for queue, group in found]
+
+
+def _row(store: Store, group: str, held: Sequence[permits.Permit]) -> Context:
+    return {
+        "queue": store.queue.name,
+        "name": group,
+        "pause": pause_note(permits.paused_until(held)),
+        "limits": list(zip(overrides.declared(store, group), permits.overrides(held), strict=True)),
+    }
 
 
 def has_groups(store: Store) -> bool:
