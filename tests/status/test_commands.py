@@ -58,7 +58,7 @@ def test_status_as_json(jobs, add_worker, time_stands_still):
     counts = {"due": 1, "scheduled": 0, "running": 0, "retrying": 0, "held": 0, "dead": 1}
     counts |= {"blocked": 0, "stopped_groups": 0}
     rest = {"oldest_due_seconds": 2, "paused": False, "workers": 1, "unserved_kinds": []}
-    rest |= {"polled": False, "seconds_to_drain": None, "rates_measured": False}
+    rest |= {"startable": 1, "polled": False, "seconds_to_drain": None, "rates_measured": False}
     rest |= {"in_per_minute": 0, "out_per_minute": 0, "failures_per_minute": 0}
     assert json.loads(run("status", "jobs", "--json")) == {
         "queues": [{"name": "jobs", "declared": True, "capped": [], **counts, **rest}]
