@@ -77,6 +77,7 @@ def outcomes(project):
         "keys",
         "groups",
         "limits",
+        "control",
         "retries",
         "routing",
         "tasks",

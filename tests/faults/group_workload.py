@@ -161,14 +161,14 @@ def offer_again(number, what, **options):
 
 
 def steer():
-    """Pause or limit one busy group after another, and now and then its whole queue."""
-    chooser = random.Random(SEED)
+    """Pause or limit each busy group once, and now and then its whole queue."""
+    chooser, steered = random.Random(SEED), set()
     live = DelayedMessage.objects.filter(group__isnull=False).values_list("group", flat=True)
     while True:
-        if not (groups := insist(lambda: sorted(set(live[:200])))):
-            time.sleep(0.05)
+        if not (groups := insist(lambda: sorted(set(live[:200]) - steered))):
+            time.sleep(0.2)
             continue
-        group = chooser.choice(groups)
+        steered.add(group := chooser.choice(groups))
         queue = QUEUES[group.partition("/")[0]]
         if chooser.random() < 0.2:
             insist(partial(queue.set_limits, concurrency=3))
