@@ -31,7 +31,7 @@ LIMITS = {
     dead_letters: ["COUNT_LIMIT"],
     workers: ["LOOKAHEAD"],
     blocked: ["GROUPS_TO_READ", "EXPIRED_TO_READ"],
-    encryption: ["NEAR_TO_READ"],
+    encryption: ["MOST_READ"],
     health: ["STOPS_TO_READ"],
 }
 

@@ -556,11 +556,11 @@ def test_a_waiting_workflow_is_not_said_to_wait_for_its_group_or_a_retry(boss, t
     run(queue)
     assert "its group" not in text(page(boss, queue))
     assert "It waits behind k" in text(boss.get(page_of(queue.read("next"))))
-    assert boss.get(GROUPS).context["retrying"]["rows"] == []
+    assert "That workflow waits for an event" in text(boss.get(GROUPS))
 
 
 def test_a_workflow_that_fails_as_it_resumes_does_wait_for_a_retry(boss):
     queue = start(lambda m: 1 / m.receive_event("n"), group="g", groups=Groups(ordered=True))
     queue.send_event("k", "n", 0)
     run(queue)
-    assert [row["name"] for row in boss.get(GROUPS).context["retrying"]["rows"]] == ["g"]
+    assert "k That message has failed once" in text(boss.get(GROUPS))
