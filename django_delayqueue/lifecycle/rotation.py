@@ -5,11 +5,11 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
-from operator import add, itemgetter, or_
-from typing import Any
+from operator import add, attrgetter, or_
+from typing import Any, NamedTuple
 
 from django.db import connections
-from django.db.models import Q, QuerySet, Value
+from django.db.models import Q, QuerySet
 from django.db.models.functions import Coalesce, Length
 
 from .. import db
@@ -26,7 +26,13 @@ from . import bulk, encrypting
 from .encrypting import REWRITTEN, UNREADABLE, Counts, Renew, payload_starts
 
 MOST_PASSES = 4
-_SIZE = "delayqueue_size"
+
+
+class _Found(NamedTuple):
+    id: int | str
+    size: int
+    kind: str = ""
+    key: str = ""
 
 
 def encrypt_all(tables: Sequence[Location]) -> tuple[Counts, bool]:
@@ -70,7 +76,7 @@ def _messages(rows: QuerySet[Any]) -> Iterator[Counts]:
     # SQL cannot see into a trail, so each is looked at.
     may_be_stale = ~payload_starts(encryption.keyring()[0].head) | Q(trail__isnull=False)
     rows = rows.filter(is_secret | _any_encrypted(texts), may_be_stale | _any_stale(texts))
-    return _rewrite(rows, columns, encrypting.renewed_message, "pKind", "pKey")
+    return _rewrite(rows, columns, encrypting.renewed_message)
 
 
 def _workflows(using: str) -> Iterator[Counts]:
@@ -116,21 +122,22 @@ def _staged_chunks(using: str) -> Iterator[Counts]:
 
 def _texts(secret: QuerySet[Any], column: str) -> Iterator[Counts]:
     stale = secret.filter(_any_stale([column]))
-    return _rewrite(stale, [column], encrypting.renewed_texts, Value(""), "pk")
+    return _rewrite(stale, [column], encrypting.renewed_texts)
 
 
-def _rewrite(
-    rows: QuerySet[Any], columns: Sequence[str], renew: Renew, kind: Any, key: str
-) -> Iterator[Counts]:
-    """Renew rows, in transactions of a bounded size. `kind` and `key` are how to address them."""
+def _rewrite(rows: QuerySet[Any], columns: Sequence[str], renew: Renew) -> Iterator[Counts]:
+    """Renew rows, in transactions of a bounded size."""
     connection = connections[rows.db]
     table = db.of(connection, rows.model).table
     sizes = [Coalesce(Length(name), 0) for name in ("payload", "result") if name in columns]
-    for chunk in bulk.walk(rows.annotate(delayqueue_size=reduce(add, sizes)), kind, key, _SIZE):
-        for part in chunks(chunk, bulk.CHUNK, itemgetter(3)):
-            for own_kind, same in grouped(part, itemgetter(1)).items():
-                write = partial(encrypting.rewrite, table, own_kind, columns, renew)
-                refs = [RowRef(id, str(own_key), None) for id, _, own_key, _ in same]
+    rows = rows.annotate(delayqueue_size=reduce(add, sizes))
+    address = ("pKind", "pKey") if table.shape.has_keys else ()  # others are found by their ids
+    for chunk in bulk.walk(rows, "delayqueue_size", *address):
+        found = [_Found(*row) for row in chunk]
+        for part in chunks(found, bulk.CHUNK, attrgetter("size")):
+            for kind, same in grouped(part, attrgetter("kind")).items():
+                write = partial(encrypting.rewrite, table, kind, columns, renew)
+                refs = [RowRef(row.id, row.key or str(row.id), None) for row in same]
                 counts, locked = transactions.run(connection, partial(write, refs, wait=False))
                 for ref in locked:  # one at a time, so that the wait cannot deadlock
                     counts += transactions.run(connection, partial(write, [ref], wait=True))[0]

@@ -4,7 +4,11 @@ import hashlib
 import hmac
 import io
 from base64 import urlsafe_b64encode
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 from cryptography.fernet import Fernet
@@ -133,6 +137,20 @@ def test_an_identical_offer_is_ignored_whatever_the_key_was(use_keys, now, optio
     assert outcomes == [UPDATED, IGNORED, UPDATED, IGNORED, CREATED]
     assert queue.offer(3, **same, can_update=False).outcome is IGNORED
     assert queue.read("k").decoded_payload == 2
+
+
+@pytest.mark.django_db(transaction=True)
+def test_identical_offers_that_race_replace_nothing(now):
+    queue = Queue("jobs", encrypted=True)
+
+    def offer_all(_):
+        with closing(connection):
+            return [queue.offer(SECRET, key=str(n), at=now).outcome for n in range(15)]
+
+    with ThreadPoolExecutor(3) as pool:
+        outcomes = Counter(chain.from_iterable(pool.map(offer_all, range(3))))
+
+    assert outcomes == {CREATED: 15, IGNORED: 30}
 
 
 def test_equal_payloads_do_not_look_equal_and_a_repeat_voids_no_lease(now):
