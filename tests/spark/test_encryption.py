@@ -93,8 +93,7 @@ def test_from_an_import_to_an_export_that_is_opened_and_erased_as_the_manual_say
     assert {row["parent_key"] or row["key"] for row in in_files(folder)} == {"b"}
     assert columns_with("user/7") == set()
     assert HourlyBreakdown.objects.filter(name="user/8").exists()
-    pipeline("run", folder)
-    assert len(in_files(folder)) == 2
+    assert len(spark.read.parquet(str(folder)).collect()) == 2
 
 
 @pytest.mark.once
