@@ -20,6 +20,7 @@ from ..core import clock, registry
 from ..core.registry import Handler
 from ..core.validation import Rate
 from ..db import transactions
+from ..lifecycle.limits import under
 from ..models import QueueForecast
 from ..models.metrics import Hour
 from . import inventory, trends
@@ -86,7 +87,7 @@ def make(
         isPaused=where.paused,
         backlog=sum(burst.messages for burst in bursts if burst.due_at <= question.now),
     )
-    workload, spec = None, inventory.homes(name)[0].spec
+    workload, spec = None, under(inventory.homes(name)[0], where.controls).spec
     if bursts and (run_time := _best_run_time(name, in_history)):
         forecast.runTime, forecast.attempts, forecast.source = run_time
         limits = spec.concurrency, spec.rate_limit

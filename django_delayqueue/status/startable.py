@@ -79,14 +79,14 @@ def _ready(kinds: Sequence[Store]) -> Count:
 
 def _due_by_group(store: Store, most: int) -> Counter[str | None]:
     """Count up to so many due messages, leaving out those that the handler's `where` does."""
-    found, now = Counter[str | None](), clock.now_ms()
+    found, now, rows = Counter[str | None](), clock.now_ms(), store.messages
     filters = [handler.where for handler in store.queue.handlers if handler.where is not None]
     for priority, due_at in store.dialect.due_index.levels(store.kind).items():
         if due_at is None or due_at > now or (left := most - found.total()) <= 0:
             continue
-        due = store.rows.filter(priority=priority, scheduledAt__lte=now).order_by("scheduledAt")
+        due = rows.filter(priority=priority, scheduledAt__lte=now).order_by("scheduledAt")
         if filters:
-            due = store.rows.filter(*filters, pk__in=list(due.values_list("pk", flat=True)[:left]))
+            due = rows.filter(*filters, pk__in=list(due.values_list("pk", flat=True)[:left]))
         if store.spec.groups is None:
             found[None] += due.values("scheduledAt")[:left].count()
         else:

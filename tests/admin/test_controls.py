@@ -4,6 +4,7 @@ import pytest
 from django.contrib.admin.models import LogEntry
 
 from django_delayqueue import Groups, Queue
+from tests.admin.browser import PHONE, cut_off, press
 from tests.admin.pages import GROUPS, OVERVIEW, log, notices, page_of, text
 
 
@@ -77,3 +78,25 @@ def test_a_viewer_sees_a_queues_limits_and_steers_nothing(staff, queue):
     assert "private" not in text(viewer.get(GROUPS))
     for url in (OVERVIEW, GROUPS):
         assert post(viewer, url, action="resume", group="a private tenant").status_code == 403
+
+
+@pytest.mark.browser
+@pytest.mark.once
+def test_steering_a_group_and_a_queue_on_a_phone(transactional_db, admin_user, visit):
+    queue = Queue("jobs", groups=Groups(concurrency=2))
+    with visit("admin", viewport=PHONE) as page:
+        page.goto(GROUPS)
+        page.get_by_label("Group", exact=True).fill("tenant/7")
+        press(page, "Pause or limit…")
+        page.get_by_label("Pause for").fill("2h")
+        press(page, "Pause")
+        page.get_by_role("textbox", name="Concurrency").fill("1000")
+        press(page, "Set limits")
+        assert cut_off(page) == []
+
+        page.goto(f"{OVERVIEW}?queue=jobs")
+        page.get_by_role("textbox", name="Rate").fill("5/s")
+        press(page, "Set limits")
+        assert cut_off(page) == []
+    assert queue.is_paused("tenant/7")
+    assert (queue.limits("tenant/7"), queue.limits()) == ((1000, None), (None, "5/s"))

@@ -159,3 +159,11 @@ def count_down(context, n):
     if n:
         context.task_result.task.enqueue(n - 1)
     return n
+
+
+@task_options(group=first_letter)
+@task
+def call_busy_api(name):
+    calls.append(name)
+    if len(calls) == 1:
+        raise Retry(60, pause="group")

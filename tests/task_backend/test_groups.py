@@ -206,3 +206,20 @@ def test_a_scheduled_task_is_in_its_group(tasks, groups):
     assert_offered("default", group="a", count=5)
     assert_offered("default", group="fixed", count=5)
     assert drain(until=120) == 4
+
+
+def test_a_task_rests_its_group_and_the_queues_name_steers_it(tasks, groups):
+    groups(concurrency=2)
+    queue = Queue.named("default")
+    for name in ("a1", "a2", "b1", "b2"):
+        tasks.call_busy_api.enqueue(name)
+    queue.set_limits("b", rate="1/h")
+
+    drain(until=59)
+    assert tasks.calls == ["a1", "b1"]
+    assert (queue.is_paused("a"), queue.limits("b")) == (True, (2, "1/h"))
+
+    queue.resume("a")
+    queue.set_limits("b", rate=None)
+    drain(until=61)
+    assert sorted(tasks.calls[2:]) == ["a1", "a2", "b2"]
