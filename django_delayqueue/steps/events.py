@@ -66,13 +66,13 @@ def _send(store: Store, key: str, event: Record, tries: Iterator[int]) -> bool |
     """
     table, steps = store.table, records.table(store)
     with table.transaction():
-        columns = ("id", "lockUuid", "workflow", "waitsFor", "payloadIsJson")
+        columns = ("id", "lockUuid", "workflow", "waitsFor", "scheduledAt", "payloadIsJson")
         found = table.find(columns, "pKey", [key], lock=True, pKind=store.kind)
         if not found:
             return False
         if next(tries) and steps.find(("id",), "id", [event.id]):  # a commit's answer was lost
             return True
-        [(id, token, workflow, waits_for, is_json)] = found
+        [(id, token, workflow, waits_for, due_at, is_json)] = found
         row, position = RowRef(id, key, None), 0
         if workflow is None:
             workflow = records.first_workflow_id(token or event.id, id)
@@ -82,7 +82,8 @@ def _send(store: Store, key: str, event: Record, tries: Iterator[int]) -> bool |
         is_secret = store.spec.encrypted or (not is_json and encrypting.is_encrypted(store, key))
         event = event._replace(position=position)
         steps.save(records.row(store, key, workflow, event, is_secret=is_secret), True)
-        if token is None and event.name in awaited_by(store, workflow, waits_for):
+        is_waiting = token is None and due_at is not None and due_at > event.startedAt
+        if is_waiting and event.name in awaited_by(store, workflow, waits_for):
             blocking.end_wait(store, [row], [waits_for])
     return True
 

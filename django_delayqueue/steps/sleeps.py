@@ -10,7 +10,7 @@ from .journal import Journal
 from .records import Record, checking
 
 # About what it takes to suspend a handler, claim its message again and replay its records.
-REPLAY_MS, RECORDS_PER_MS = 5, 100
+REPLAY_MS, RECORDS_PER_MS = 5, 200
 LONGEST_RUN = 1.0
 """Seconds after which a run lingers no more, so that other messages get its thread."""
 
