@@ -1,4 +1,4 @@
-"""Committing the steps of several threads' workflows together.
+"""Committing the steps of several threads' workflows together, on PostgreSQL.
 
 While one commit is under way, the records that come in wait in a batch. One of their threads then
 stores them all, on its own connection. Each is fenced by its own lease, and each thread goes on

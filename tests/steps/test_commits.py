@@ -13,10 +13,9 @@ from django_delayqueue.lifecycle import handler_context
 from django_delayqueue.models import Step
 from django_delayqueue.steps import commits
 from tests.steps.helpers import on_both_tables
-from tests.support.interleaving import with_row_locks
 from tests.support.waiting import TIMEOUT, wait_until
 
-pytestmark = pytest.mark.django_db(transaction=True)
+pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.only_on("postgresql")]
 
 VALUE = {"text": "é\0'\"\\ %s", "number": 2**70}
 
@@ -89,7 +88,6 @@ def test_a_stale_run_does_not_pass_for_its_successor(flow, clock):
     assert (first.result(), Step.objects.count()) == ((["a", VALUE], True), 2)
 
 
-@with_row_locks
 def test_a_locked_message_holds_up_no_other(flow, sessions, batches):
     (view, *_), (queue, messages) = sessions, claimed(flow, "ab")
     view.begin()

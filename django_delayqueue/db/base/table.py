@@ -34,6 +34,8 @@ class Table(SqlWriter):
 
     rows_per_write = 500
     json_as_text = "{}"
+    can_update_and_insert = False
+    """Only as one statement is that quicker than a statement and a commit for each row."""
 
     def refs(self, rows: QuerySet[Model]) -> list[RowRef]:
         """The rows of a queryset, in its order, with no tokens."""
@@ -180,11 +182,7 @@ class Table(SqlWriter):
 
         `rows` is by `RowRef`, and all have the same columns.
         """
-        with self.transaction():
-            ids = self.update(kind, list(rows), changes, wait=False)
-            if new := [row for ref, row in rows.items() if ref.id in ids]:
-                other.insert(list(new[0]), [list(row.values()) for row in new])
-        return ids
+        raise NotImplementedError
 
     def insert_if_found(self, kind: str, ref: RowRef, save: Save, *, wait: bool) -> bool:
         """Like `update_and_save` with no changes and a new row, in a statement that costs less."""

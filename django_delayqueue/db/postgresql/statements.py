@@ -56,6 +56,7 @@ def array_literal(values: Sequence[Any]) -> str | list[object]:
 class Table(base.Table):
     rows_per_write = 1000
     json_as_text = "{}::text"
+    can_update_and_insert = True
 
     def array(self, field: AnyField, values: Sequence[object]) -> Sql:
         return f"%s::{self._type(field)}[]", [array_literal(values)]
