@@ -297,9 +297,8 @@ class Journal:
         is_small = len(record.result or "") <= commits.LONGEST_RESULT
         is_plain = save.is_new and is_small and _is_progress(record)
         # Async handlers share one thread, so they have no other to commit with.
-        if not (is_plain and wait and table.can_update_and_insert) or in_transaction(
-            table.connection
-        ):
+        may_share = wait and table.can_update_and_insert and not in_transaction(table.connection)
+        if not (is_plain and may_share):
             return alone()
         if (is_saved := commits.commit(self.lease, save.row, alone)) is not None:
             return is_saved
