@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from django.apps import apps
 from django.db import IntegrityError, connections, transaction
-from django.db.models import Exists, Model, OuterRef, Q, QuerySet
-from django.db.models.functions import Length
+from django.db.models import Exists, Model, OuterRef, Q, QuerySet, Value
+from django.db.models.functions import Length, StrIndex
+from django.db.models.lookups import GreaterThan
 
 from .. import db
 from ..campaigns.memory import not_listed, remember_requeued
-from ..core import clock, encryption, strict_json
+from ..core import clock, encryption, strict_json, validation
 from ..db import NewRow, app_models, own_columns, transactions
 from ..db.columns import OFFERED, chunks
 from ..db.store import Store
@@ -29,9 +30,22 @@ from .offer import write_rows
 
 if TYPE_CHECKING:
     from ..models import ArchivedMessage
+    from ..models.archive import ArchiveQuerySet
 
 _LIVE_ONLY = ("scheduledAt", "groupPosition")
 _IS_NEWER = Q(pKind=OuterRef("pKind"), pKey=OuterRef("pKey"), pk__gt=OuterRef("pk"))
+
+
+def dead_letters(keys: Collection[str], error: str | None) -> ArchiveQuerySet:
+    """The dead letters of these keys, or with none of any, whose summaries have this text."""
+    letters = app_models.ArchivedMessage.objects.failed()
+    if keys:
+        letters = letters.filter(pKey__in=keys)
+    if error is None:
+        return letters
+    text = validation.text(error, "error text", 1000)
+    # `contains` would ignore case on SQLite alone.
+    return letters.filter(GreaterThan(StrIndex("errorSummary", Value(text)), 0))
 
 
 def is_outdated(archive: QuerySet[ArchivedMessage]) -> Q:

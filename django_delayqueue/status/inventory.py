@@ -121,6 +121,11 @@ def databases() -> list[str]:
     return sorted({using for _, using in tables()})
 
 
+def has_history(name: str) -> bool:
+    """Whether any database has a finished message of this queue."""
+    return any(ArchivedMessage.objects.using(each).in_queue(name).exists() for each in databases())
+
+
 def find_queues() -> dict[str, Whereabouts]:
     """All queues, by name and in order. It takes an index lookup for each kind, and no scan."""
     found: defaultdict[str, Whereabouts] = defaultdict(Whereabouts)

@@ -8,6 +8,7 @@ import json
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain, product
+from typing import Any
 
 from .. import base
 from ..base.claimer import ABOVE_EVERY_PRIORITY, InLine, Probe
@@ -78,7 +79,7 @@ class Table(base.Table):
         fenced, params = self.fenced(kind, [ref])
         return f"{fenced} AND {self.pk} = %s", [*params, ref.id]
 
-    def _write_one(self, ref: RowRef, sql: str, params: Sequence[object]) -> set[Id]:
+    def _write_one(self, ref: RowRef, sql: str, params: list[Any]) -> set[Id]:
         """The count of rows tells all, which saves a transaction and its round trips."""
         with self.connection.cursor() as cursor:
             cursor.execute(sql, params)

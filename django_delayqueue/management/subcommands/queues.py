@@ -4,24 +4,14 @@ from argparse import ArgumentParser
 from typing import Any
 
 from django.core.management import CommandError
-from django.db.models import Value
-from django.db.models.functions import StrIndex
-from django.db.models.lookups import GreaterThan
 
-from ...campaigns import publishing
 from ...campaigns.memory import Memory
 from ...core import validation
 from ...db.store import Store
-from ...groups.repair import sweep
-from ...lifecycle.leftovers import prune_leftovers
-from ...lifecycle.prune import (
-    clear_expired,
-    prune_history,
-    prune_older,
-)
+from ...lifecycle.requeue import dead_letters
+from ...lifecycle.tidying import tidy_queues, tidy_tables
 from ...models import ArchivedMessage
 from ...status import inventory
-from ...steps.repair import sweep_workflows
 from ..base import counted, printable, seconds
 from . import Subcommand, require_known
 
@@ -41,13 +31,7 @@ class Retry(Subcommand):
     def handle(self, **options: Any) -> None:
         require_known(options["queues"])
         keys = {validation.key(key) for key in options["keys"] or ()}
-        letters = ArchivedMessage.objects.failed()
-        if keys:
-            letters = letters.filter(pKey__in=keys)
-        if options["error"] is not None:
-            text = validation.text(options["error"], "error text", 1000)
-            # `contains` would ignore case on SQLite alone.
-            letters = letters.filter(GreaterThan(StrIndex("errorSummary", Value(text)), 0))
+        letters = dead_letters(keys, options["error"])
         chosen = [
             (name, letters.using(home.using).in_queue(name))
             for name in dict.fromkeys(options["queues"])
@@ -90,31 +74,25 @@ class Prune(Subcommand):
 
     def handle(self, **options: Any) -> None:
         names = options["queues"]
-        only_exported = options["only_exported"]
         ages = {
             outcome: validation.duration_ms(age, f"--{outcome}-older-than")
             for outcome in ArchivedMessage.Outcome.values
             if (age := options[f"{outcome}_older_than"]) is not None
         }
-        histories = [ArchivedMessage.objects.using(using) for using in inventory.databases()]
         # A queue that is gone from the code may have nothing left but its history.
-        forgotten = [name for name in names if any(h.in_queue(name).exists() for h in histories)]
-        require_known(names, [*inventory.find_queues(), *forgotten])
-        stores = [s for s in inventory.declared_stores() if not names or s.queue.name in names]
-        count = sum(prune_history(stores, only_exported=only_exported))
-        for history in histories:
-            for rows in [history.in_queue(name) for name in names] or [history]:
-                count += sum(prune_older(rows, ages, only_exported=only_exported))
-        self.stdout.write(f"Deleted {counted(count, 'finished message')}.")
-        if unblocked := sum(sweep(stores)):
-            self.stdout.write(f"Unblocked {counted(unblocked, 'message')}.")
-        if not names:
-            if repaired := sum(sweep_workflows(stores, whole=True)):
-                self.stdout.write(f"Repaired {counted(repaired, 'workflow')}.")
-            expired = sum(sum(clear_expired(*table)) for table in inventory.tables())
-            self.stdout.write(f"Cleared {counted(expired, 'expired message')}.")
-            databases = inventory.databases()
-            if sum(sum(publishing.finish_stalled(using)) for using in databases):
-                self.stdout.write("Went on with the writes whose Spark drivers had stopped.")
-            if leftovers := sum(sum(prune_leftovers(using)) for using in databases):
-                self.stdout.write(f"Deleted {counted(leftovers, 'old row')} from the other tables.")
+        require_known([name for name in names if not inventory.has_history(name)])
+        queues = tidy_queues(names, ages, only_exported=options["only_exported"])
+        self.stdout.write(f"Deleted {counted(queues.pruned, 'finished message')}.")
+        if queues.unblocked:
+            self.stdout.write(f"Unblocked {counted(queues.unblocked, 'message')}.")
+        if names:
+            return
+        tables = tidy_tables()
+        if tables.repaired_workflows:
+            self.stdout.write(f"Repaired {counted(tables.repaired_workflows, 'workflow')}.")
+        self.stdout.write(f"Cleared {counted(tables.expired, 'expired message')}.")
+        if tables.published:
+            self.stdout.write("Went on with the writes whose Spark drivers had stopped.")
+        if tables.leftovers:
+            old = counted(tables.leftovers, "old row")
+            self.stdout.write(f"Deleted {old} from the other tables.")
