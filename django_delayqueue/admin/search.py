@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 from django.core.exceptions import ValidationError
@@ -139,17 +138,16 @@ def apply(rows: QuerySet[Model], terms: Sequence[Term], *, keys_only: bool) -> Q
     """The rows that match all the terms. `keys_only` is for a user who may not see payloads."""
     if keys_only and any(each.operator in ("error", "field") for each in terms):
         raise ValidationError(NOT_PERMITTED)
-    in_any_kind = partial(_in_any_kind, plain_only=any(each.path for each in terms))
     for index, (operator, value, path) in enumerate(terms):
         match operator:
             case "key":
-                rows = rows.filter(in_any_kind(rows), pKey=value)
+                rows = rows.filter(_in_any_kind(rows), pKey=value)
             case "prefix":
-                rows = rows.filter(in_any_kind(rows), _starts_with(value))
+                rows = rows.filter(_in_any_kind(rows), _starts_with(value))
             case "schedule":
-                rows = rows.filter(in_any_kind(rows), _is_tick_of(value))
+                rows = rows.filter(_in_any_kind(rows), _is_tick_of(value))
             case "group":
-                rows = rows.filter(in_any_kind(rows), group=value)
+                rows = rows.filter(_in_any_kind(rows), group=value)
             case "error":
                 rows = rows.filter(_in_error(value))
             case "text":
@@ -167,13 +165,9 @@ def _in_error(text: str) -> Q:
     return Q(lastError__icontains=text) & ~Q(lastError__startswith=encryption.MARK)
 
 
-def _in_any_kind(rows: QuerySet[Model], *, plain_only: bool = False) -> Q:
-    """Matches every row, but lets the query use the index on (pKind, pKey).
-
-    A search in payloads asks for `plain_only`, since it is refused if it names an encrypted queue.
-    """
-    left_out = registry.encrypted_names() if plain_only else ()
-    kinds = [kind for kind in index_ranges.kinds(rows) if queue_name_of(kind) not in left_out]
+def _in_any_kind(rows: QuerySet[Model]) -> Q:
+    """Matches every row, but lets the query use the index on (pKind, pKey)."""
+    kinds = index_ranges.kinds(rows)
     return Q(pKind__in=kinds) if len(kinds) <= index_ranges.MAX_RANGES else Q()
 
 
@@ -199,5 +193,6 @@ def _with_field(rows: QuerySet[Model], alias: str, path: str, value: str) -> Que
     matches = Q((alias, value))
     if _LITERAL.fullmatch(value):  # match both 3345 and "3345"
         matches |= Q((alias, json.loads(value)))
+    rows = rows.exclude(pKind__in=list(registry.encrypted_kinds()))  # the page says so
     found: QuerySet[Model] = rows.alias(**{alias: field}).filter(matches)
     return found

@@ -24,7 +24,7 @@ from django.db.models import Model, Q
 from ..exceptions import ConfigurationError
 from ..serializers import JSON, Bytes, Serializer, Text
 from . import validation
-from .kinds import CELERY, queue_name_of, serializer_name_of
+from .kinds import CELERY, kind_of, queue_name_of, serializer_name_of
 from .spec import DEFAULT_SERIALIZER, QueueSpec
 
 if TYPE_CHECKING:
@@ -218,6 +218,13 @@ def is_encrypted(kind: str) -> bool:
 
 def encrypted_names() -> set[str]:
     return {queue.name for queue in list(kinds.values()) if queue.spec.encrypted}
+
+
+def encrypted_kinds() -> dict[str, str]:
+    """The kinds that encrypted queues store, Celery's included, each with its queue's name."""
+    declared_kinds = [kind for kind, queue in list(kinds.items()) if queue.spec.encrypted]
+    of_celery = [kind_of(name, CELERY) for name in encrypted_names() if name in declared]
+    return {kind: queue_name_of(kind) for kind in declared_kinds + of_celery}
 
 
 def served() -> list[Declaration]:

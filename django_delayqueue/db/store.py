@@ -172,7 +172,7 @@ class Store(NamedTuple):
 def unsearchable(name: str) -> InvalidArgument:
     return InvalidArgument(
         f"The queue {name!r} is encrypted, so its payloads cannot be searched. "
-        "Search its keys, groups or headers instead."
+        "Search its keys, groups or headers instead, or choose another queue with in_queue()."
     )
 
 

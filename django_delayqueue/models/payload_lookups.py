@@ -2,7 +2,8 @@
 
 import copy
 import json
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,15 +12,15 @@ from django.db.backends.base.base import BaseDatabaseWrapper as Connection
 from django.db.models import lookups
 from django.db.models.fields import json as standard
 from django.db.models.sql.compiler import SQLCompiler
-from django.db.models.sql.where import WhereNode
+from django.db.models.sql.where import OR, XOR, WhereNode
 
 from .. import _compat, db
 from ..core import registry
-from ..core.kinds import queue_name_of
-from ..db import json_values
+from ..db import app_models, json_values
+from ..db.base.sql import Blank
 from ..db.columns import Sql
 from ..db.json_values import Path
-from ..db.store import unsearchable
+from ..db.store import Store, unsearchable
 
 Compiled = tuple[str, tuple[Any, ...]]
 
@@ -201,15 +202,38 @@ class _ParsedPayload(models.JSONField):
         return partial(Key, name) if isinstance(found, standard.KeyTransformFactory) else found
 
 
-def _queues_chosen(where: object) -> Iterator[str]:
-    """The names of the queues that a query is narrowed to, as by `in_queue`."""
+_TESTS_OF_A_KIND: dict[str, Callable[[str, Any], bool]] = {
+    "exact": operator.eq,
+    "gt": operator.gt,
+    "lt": operator.lt,
+    "in": lambda kind, kinds: kind in kinds,
+    "startswith": str.startswith,
+}
+
+
+def _selects(where: Any, kind: str) -> bool | None:
+    """Whether a condition selects the rows of a kind. None if that depends on more than `pKind`."""
     if isinstance(where, WhereNode):
-        for child in () if where.negated else where.children:
-            yield from _queues_chosen(child)
-    elif isinstance(where, lookups.Exact | lookups.In | lookups.GreaterThan | lookups.StartsWith):
-        is_kind = getattr(getattr(where.lhs, "target", None), "name", None) == "pKind"
-        kinds = where.rhs if isinstance(where.rhs, list | tuple | set) else [where.rhs]
-        yield from (queue_name_of(kind) for kind in kinds if is_kind and isinstance(kind, str))
+        found, decisive = {_selects(child, kind) for child in where.children}, where.connector == OR
+        if where.connector == XOR or (None in found and decisive not in found):
+            return None
+        return (decisive if decisive in found else not decisive) != where.negated
+    column = getattr(getattr(where, "lhs", None), "target", None)
+    if column is None or column.name != "pKind" or where.lookup_name not in _TESTS_OF_A_KIND:
+        return None
+    if isinstance(where.rhs, Blank):  # a claim's own kind, which its store has checked
+        return False
+    is_constant = where.rhs_is_direct_value()
+    return _TESTS_OF_A_KIND[where.lookup_name](kind, where.rhs) if is_constant else None
+
+
+def _refuse_encrypted(model: type[models.Model], where: WhereNode) -> None:
+    """Raise if a search could select rows of an encrypted queue, since it would match none."""
+    for kind, name in sorted(registry.encrypted_kinds().items()):
+        if _selects(where, kind) is not False:
+            table = Store.of(registry.kinds.get(kind) or name).model._meta.db_table
+            if model is app_models.ArchivedMessage or model._meta.db_table == table:
+                raise unsearchable(name)
 
 
 class PayloadAsJSON(models.Transform):
@@ -221,9 +245,8 @@ class PayloadAsJSON(models.Transform):
     def as_sql(
         self, compiler: SQLCompiler, connection: Connection, *args: Any, **kwargs: Any
     ) -> Any:
-        for name in registry.encrypted_names().intersection(_queues_chosen(compiler.query.where)):
-            raise unsearchable(name)
         column: Any = self.lhs
+        _refuse_encrypted(column.target.model, compiler.query.where)
         flag_field = column.target.model._meta.get_field("payloadIsJson")
         flag, flag_params = compiler.compile(flag_field.get_col(column.alias))
         payload, params = compiler.compile(column)

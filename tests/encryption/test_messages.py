@@ -31,6 +31,7 @@ from django_delayqueue import (
     checks,
 )
 from django_delayqueue.core import registry
+from django_delayqueue.erasure import erase
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from django_delayqueue.testing import drain
 from tests.encryption.conftest import NEW, OLD, SECRET, columns_with
@@ -275,11 +276,17 @@ def test_payload_search_is_refused_and_the_rest_can_be_searched():
         lambda: queue.messages.filter(payload__json__n=1).count(),
         lambda: list(ArchivedMessage.objects.filter(payload__json={"n": 1}).in_queue("jobs")),
         lambda: queue.poll(where=Q(priority=1) | Q(payload__json__n=1)),
+        lambda: ArchivedMessage.objects.failed().filter(payload__json__n=1).requeue(),
+        lambda: DelayedMessage.objects.filter(Q(pKind=plain.kind) | Q(payload__json__n=1)).count(),
+        lambda: DelayedMessage.objects.exclude(pKind=plain.kind).get(payload__json__n=1),
+        lambda: erase(Q(payload__json__n=1)),
     ):
         with pytest.raises(InvalidArgument, match="'jobs' is encrypted, so its payloads cannot"):
             search()
     assert queue.messages.filter(pKey="k", group="g", headers__user=7).count() == 1
     assert plain.messages.filter(payload__json__n=1).count() == 1
+    assert plain.poll(where=Q(payload__json__n=1)).key == "k"
+    assert not OwnMessage.objects.filter(payload__json__n=1).exists()
 
 
 def test_a_payload_cannot_pass_for_an_encrypted_one():
