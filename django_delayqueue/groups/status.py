@@ -68,6 +68,13 @@ def count_stopped(queue: str, using: str, cap: int | None) -> Count:
     return Count(found["groups"])
 
 
+def has_paused(store: Store) -> bool:
+    """Whether any group of the queue is paused."""
+    # By a range of the primary key, which passes over the other sorts of permit.
+    pauses = permits.of_queue(store).filter(holder__range=(permits.PAUSE, f"{permits.PAUSE}~"))
+    return pauses.filter(expiresAt__gt=clock.now_ms()).order_by("holder").exists()
+
+
 def longest_stopped(queue: str, using: str, most: int, cap: int | None) -> list[Stopped]:
     """The groups of the `most` oldest dead letters that stop one, among the first `cap` found."""
     oldest = sorted(_stops(queue, using).values_list("deadLetter", "group")[:cap])[:most]

@@ -234,14 +234,18 @@ class Condition:
 
     @property
     def _has_long_lines(self) -> bool:
-        """Whether its groups have minutes of work waiting, other than for a debounce.
+        """Whether its groups have minutes of work waiting, other than for a debounce or a pause.
 
-        A debounce gathers messages on purpose, and many of them go out as one.
+        Those gather messages on purpose, and the backlog does not say how many.
         """
-        options = [store.spec.groups for store in self.where.stores.values()]
-        has_lines = any(each is not None and each.debounce is None for each in options)
         noticeable = NOTICEABLE_MINUTES_OF_WORK * self.recent.out_per_minute
-        return has_lines and self.has_backlog and 0 < noticeable <= (self.recent.backlog or 0)
+        if not (self.has_backlog and 0 < noticeable <= (self.recent.backlog or 0)):
+            return False
+        return any(
+            options is not None and options.debounce is None and not status.has_paused(store)
+            for store in self.where.stores.values()
+            for options in [store.spec.groups]
+        )
 
     @property
     def _pace(self) -> list[Finding]:

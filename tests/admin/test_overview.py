@@ -118,6 +118,15 @@ def test_the_worst_queues_come_first_across_pages(boss, monkeypatch):
     assert "12 queues need attention." in text(pages[2])
 
 
+def test_a_paused_groups_backlog_is_not_late(boss):
+    queue = declare("hooks", waited=1, groups=Groups(), backlog=300, succeeded=10, growth=5)
+    start_worker("w1", queue.kind)
+    queue.pause("tenant/7")
+    assert conditions(boss.get(OVERVIEW)) == [("hooks", "keeping up")]
+    queue.resume("tenant/7")
+    assert conditions(boss.get(OVERVIEW)) == [("hooks", "falling behind +5 a minute")]
+
+
 @pytest.mark.usefixtures("one_of_each")
 def test_a_queues_page_explains_its_condition(boss):
     for name, words in {
