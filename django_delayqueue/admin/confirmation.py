@@ -103,7 +103,7 @@ class _Run:
         self.may_read_all = self.selection.ids is not None or "confirmed" in request.POST
 
     def respond(self) -> HttpResponse | None:
-        if not (count := self.selection.count):
+        if not ((count := self.selection.count) or self.selection.ends_holds):
             self._warn(self.selection.left_out())
             return None
         shown = self.action.initial(self.rows) if self.selection.ids is not None else {}
@@ -140,6 +140,8 @@ class _Run:
             lead = gettext("This applies to %s messages, with all that an import is still adding:")
         elif count.capped:
             lead = gettext("This applies to %s messages, all that matched when the list was shown:")
+        elif not count:
+            lead = gettext("This applies to %s messages, and to those that later imports add.")
         own = {"action": self.action.name, "index": 0, "confirmed": 1, **carried}
         return self.admin.render_form(
             self.request,
@@ -166,6 +168,8 @@ class _Run:
         changed = (self._on_all if self.selection.is_all else self._on_each)(values, text)
         if changed:
             self._tell(messages.SUCCESS, self.action.done % changed)
+        if ended := ", ".join(self.selection.ends_holds):
+            self._tell(messages.SUCCESS, gettext("Later imports will not be held in: %s.") % ended)
         if changed and caveat:
             self._warn([caveat])
         if (passed_over := chosen - changed) > 0:

@@ -44,6 +44,9 @@ class Selection:
         self.first = [str(pk) for pk in pages.first_ids(request, rows, COUNT_LIMIT + 1)]
         # Rows that an import publishes meanwhile must not slip between its steering and the action.
         self.is_publishing = self.is_all and steering.has_unpublished(self.matching, action)
+        is_unhold_all = self.is_all and action == "unhold"
+        self.ends_holds = steering.on_hold(self.matching) if is_unhold_all else []
+        """The campaigns that it takes off hold, even if they have no message."""
         self.ids, self.last_id = self._confirmed() if "named" in request.POST else self._bounds()
         if self.ids is not None:
             rows = rows.filter(pk__in=self.ids)
@@ -113,7 +116,7 @@ class Selection:
             yield from self._moved_on(self.ids, self.matching.filter(pk__in=self.ids).count())
         elif ticked := not self.is_all and set(self.request.POST.getlist(ACTION_CHECKBOX_NAME)):
             yield from self._moved_on(list(ticked), matching)
-        elif not matching:
+        elif not (matching or self.ends_holds):
             yield gettext("Too late: nothing matches now. They ran first, or have left this list.")
 
     def _moved_on(self, chosen: list[str], still_matching: int) -> Iterator[str]:

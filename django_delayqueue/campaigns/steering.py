@@ -3,7 +3,6 @@
 Those are the staged rows of committed writes and, for a hold, the rows of later writes too.
 """
 
-from functools import partial
 from typing import Any
 
 from django.apps import apps
@@ -31,22 +30,18 @@ def steer(rows: QuerySet[Any], action: str) -> None:
         return
     model: type[Model] = rows.model
     using, queue, campaign = rows.db, scope.get("queue"), scope.get("campaign")
-
-    is_their_table = partial(_is_same_table, model)
     bulk.lock_before_reading(rows)
-    memories = app_models.KeyMemory.objects.using(using).filter(isCancelList=False)
     ids = []
     if action == "hold":
         found = {(write.pKind, write.campaign) for write in _unpublished(rows, scope)}
         found.update(rows.order_by().values_list("pKind", "campaign").distinct())
-        if queue and is_their_table((store := Store.of(queue, model)).model):
+        if queue and _is_same_table(model, (store := Store.of(queue, model)).model):
             found.add((store.kind, campaign))  # even before its first write
         for kind, name in found:
             ids += [Memory.create(Store.of_kind(kind, model, using), name).id] if name else []
     if action == "unhold" or (action == "hold" and campaign):  # even with no message left
-        named = memories.filter(**scope, isHeld=action == "unhold")
-        ids += [each.id for each in named if is_their_table(Store.of(each.queue, model).model)]
-    memories.filter(pk__in=ids).update(isHeld=action == "hold")
+        ids += [each.id for each in _memories(rows, scope, is_held=action == "unhold")]
+    app_models.KeyMemory.objects.using(using).filter(pk__in=ids).update(isHeld=action == "hold")
     # Listed only now: a write that is committed any later finds the memories as they are to be.
     _unfinished(using).filter(pk__in=[write.pk for write in _unpublished(rows, scope)]).update(
         steering="" if action == "unhold" else action, revision=F("revision") + 1
@@ -57,6 +52,22 @@ def has_unpublished(rows: QuerySet[Any], action: str) -> bool:
     """Whether `steer` would cover any committed write that is not finished."""
     scope = _scope(rows, action) if action in ACTIONS else None
     return scope is not None and bool(_unpublished(rows, scope))
+
+
+def on_hold(rows: QuerySet[Any]) -> list[str]:
+    """The campaigns whose holds would end if these rows were unheld."""
+    scope = _scope(rows, "unhold")
+    held = [] if scope is None else _memories(rows, scope, is_held=True)
+    return sorted({each.campaign for each in held})
+
+
+def _memories(rows: QuerySet[Any], scope: dict[str, str], *, is_held: bool) -> list[Any]:
+    named = app_models.KeyMemory.objects.using(rows.db).filter(**scope, isCancelList=False)
+    return [
+        each
+        for each in named.filter(isHeld=is_held)
+        if _is_same_table(rows.model, Store.of(each.queue, rows.model).model)
+    ]
 
 
 def _unfinished(using: str) -> QuerySet[Any]:

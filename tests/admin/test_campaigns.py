@@ -10,7 +10,7 @@ from django_delayqueue.admin.reports import campaigns
 from django_delayqueue.campaigns.memory import Memory
 from django_delayqueue.db.store import Store
 from django_delayqueue.models import DelayedMessage
-from tests.admin.pages import ARCHIVE, CAMPAIGNS, MESSAGES, keys, page_of, submit, text
+from tests.admin.pages import ARCHIVE, CAMPAIGNS, MESSAGES, keys, notices, page_of, submit, text
 
 NAME = "<b>spring & 50%"
 
@@ -67,6 +67,16 @@ def test_the_buttons_act_on_one_campaign_and_pass_over_the_running(boss, queue, 
     press(boss, "cancel")
     assert live_keys(queue.messages) == ["other", "running", "unlabelled"]
     assert live_keys(queue.history.in_campaign(NAME)) == ["a", "b", "dead"]
+
+
+def test_a_campaign_with_no_message_left_can_be_taken_off_hold(boss, queue):
+    Memory.create(Store.of(queue), NAME).add("a")
+    queue.messages.in_campaign(NAME).hold()
+    assert row_of(boss)["is_held"]
+
+    assert notices(press(boss, "unhold")) == [f"Later imports will not be held in: {NAME}."]
+
+    assert (row_of(boss)["is_held"], row_of(boss)["forms"]) == (False, [])
 
 
 def test_a_messages_page_links_to_its_campaign(boss, queue, campaign):

@@ -103,13 +103,13 @@ class CampaignsPage:
         return counts
 
     def _row(self, campaign: Campaign, keys: Sequence[tuple[Memory, Count]]) -> Context:
-        is_held = any(memory.is_held for memory, _ in keys)
+        on_hold = {memory.store.location for memory, _ in keys if memory.is_held}
         remembered = sum([count for memory, count in keys if not memory.is_cancel_list], Count())
         suppressed = sum([count for memory, count in keys if memory.is_cancel_list], Count())
         return {
             "name": campaign.name,
             "queues": sorted(campaign.queues),
-            "is_held": is_held,
+            "is_held": bool(on_hold),
             "keys": [
                 (gettext("Remembered"), display.number(remembered), bool(remembered)),
                 (gettext("Suppressed"), display.number(suppressed), bool(suppressed)),
@@ -125,18 +125,26 @@ class CampaignsPage:
                 }
                 for state, label in (display.STATES | OUTCOMES).items()
             ],
-            "forms": list(self._forms(campaign)),
+            "forms": list(self._forms(campaign, on_hold)),
         }
 
-    def _forms(self, campaign: Campaign) -> Iterator[Context]:
-        """A form for each table that has live messages of it, since a list shows one table."""
-        live = [each for each in self.admins if self._may_have(campaign, each, LIVE_STATES)]
+    def _forms(self, campaign: Campaign, on_hold: set[Location]) -> Iterator[Context]:
+        """A form for each table where it has live messages or is on hold. A list shows only one."""
+        live = [
+            location
+            for location in self.admins
+            if location in on_hold or self._may_have(campaign, location, LIVE_STATES)
+        ]
         for location in live:
             allowed = self.admins[location].get_actions(self.request)
             buttons = [
                 action
                 for action, states in ACTS_ON.items()
-                if action.name in allowed and self._may_have(campaign, location, states)
+                if action.name in allowed
+                and (
+                    self._may_have(campaign, location, states)
+                    or (action is actions.unhold and location in on_hold)
+                )
             ]
             if buttons and (url := self.lists.url(location, campaign=campaign.name)):
                 where = self.lists.describe(location) if len(live) > 1 else None
