@@ -10,7 +10,7 @@ from tests.support.environments import DEPENDENCIES, EXTRAS, Environment
 
 pytestmark = pytest.mark.only_on("postgresql", "sqlite")
 
-RECIPE = blocks(section("mail.md", "Wagtail"))
+RECIPE = blocks(section("tasks.md", "Wagtail"))
 SETTINGS = """
 import environ
 from cms.settings.dev import *
