@@ -270,4 +270,5 @@ def test_queues_beyond_the_page_cost_no_query_each(boss, monkeypatch):
             assert len(boss.get(OVERVIEW).context["rows"]) == 2
         return len(captured)
 
-    assert queries(range(2)) == queries(range(2, 30))
+    # MySQL and MariaDB find the first ten kinds with a query each.
+    assert queries(range(12)) == queries(range(12, 40))
