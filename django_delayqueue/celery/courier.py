@@ -31,19 +31,20 @@ IDLE_SECONDS = 2.0
 """When its connections close. PostgreSQL waits five seconds for that to drop a test database."""
 LEASE_MS = 30_000
 FORK_PATIENCE = 60.0
+USUAL = "courier"
 
 
 class Chore:
     """Work that the courier repeats. It returns the seconds until its next run, or None to rest."""
 
-    def __init__(self, activity: str, work: Callable[[], float | None]) -> None:
-        self.due_at = math.inf
+    def __init__(self, activity: str, work: Callable[[], float | None], on: str = USUAL) -> None:
+        self.due_at, self._on = math.inf, on
         self._work, self._errors = work, ErrorBackoff(activity)
 
     def run_within(self, seconds: float) -> None:
         if (due_at := max(time.monotonic() + seconds, self._errors.retry_at)) < self.due_at:
             self.due_at = due_at
-            courier().add(self)
+            courier(self._on).add(self)
 
     def run(self) -> None:
         self.due_at = math.inf
@@ -59,10 +60,10 @@ class Chore:
 class Courier:
     connections: ThreadConnections
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         self._chores: set[Chore] = set()
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="delayqueue-courier", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=f"delayqueue-{name}", daemon=True)
         self._thread.start()
 
     def add(self, chore: Chore) -> None:
@@ -109,27 +110,26 @@ class Courier:
                 own.after_queries()
 
 
-_courier: Courier | None = None
+_couriers: dict[str, Courier] = {}
 _starting = threading.Lock()
 
 postponed: set[Future[Any]] = set()
 """The writes to SQLite that wait for their senders to let go of its lock."""
 
 
-def courier() -> Courier:
-    """This process's own, which starts at its first use."""
-    global _courier
-    if _courier is None:
+def courier(name: str = USUAL) -> Courier:
+    """This process's own of that name, which starts at its first use."""
+    if name not in _couriers:
         with _starting:
-            _courier = _courier or Courier()
-    return _courier
+            _couriers[name] = _couriers.get(name) or Courier(name)
+    return _couriers[name]
 
 
 @atexit.register
 def _finish_calls() -> None:
     """Wait for whatever has been submitted."""
-    if _courier is not None:
-        _courier.call(lambda: None)
+    for each in list(_couriers.values()):
+        each.call(lambda: None)
 
 
 # Celery forks whenever it replaces a child, while our threads have connections open.
@@ -158,12 +158,13 @@ def _after_fork() -> None:
 
 def _in_child() -> None:
     """Keep the parent's connections unused and unclosed, since to close one ends its session."""
-    global _courier, _starting
+    global _starting
     if threads := list(ThreadConnections.instances):
         _inherited.extend([threads, *map(forget_connection_pools, connections.all())])
     ThreadConnections.instances.clear()
     postponed.clear()
-    _courier, _starting = None, threading.Lock()
+    _couriers.clear()
+    _starting = threading.Lock()
     _after_fork()
 
 

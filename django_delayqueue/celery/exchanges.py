@@ -2,7 +2,7 @@
 
 Mail is for a process that is running now. It never waits for a transaction, and is not leased.
 Whoever listens renews its bindings, so those of a dead process expire, and its mail with them.
-Apart from what takes no query, all of this runs on the courier's thread.
+Apart from what takes no query, all of this runs on a courier's thread.
 """
 
 import atexit
@@ -24,9 +24,9 @@ from ..exceptions import InvalidPayload
 from ..models.celery import CeleryBinding, CeleryMail
 from ..serializers import decode, encode
 from ..worker.log import logger
-from . import revocations
 from .broker import SERIALIZER, Broker, Raw, clear_errors, task_id_of
-from .courier import Chore, courier
+from .courier import USUAL, Chore, courier
+from .hooks import celery_worker
 from .revocations import digest
 
 R = TypeVar("R")
@@ -68,8 +68,10 @@ class Exchanges:
         self._listeners: dict[object, tuple[list[Binding], Callable[[], None]]] = {}
         self._events: deque[Raw] = deque(maxlen=MOST_EVENTS)
         self._pause, self._prune_at = FIRST_PAUSE, 0.0
-        self._polling = Chore("fetch Celery's commands and events", self._poll)
-        self._sending = Chore("send Celery's events", self._send_events)
+        # On SQLite, the usual courier may be waiting for a transaction of the site's to end.
+        self._on = "mail" if db.server(connections[self._using]).single_writer else USUAL
+        self._polling = Chore("fetch Celery's commands and events", self._poll, self._on)
+        self._sending = Chore("send Celery's events", self._send_events, self._on)
         atexit.register(self._send_events)
 
     @classmethod
@@ -134,7 +136,7 @@ class Exchanges:
             with clear_errors(connections[self._using]):
                 return transactions.run(connections[self._using], work)
 
-        return courier().call(run)
+        return courier(self._on).call(run)
 
     # On the courier's thread
 
@@ -146,7 +148,8 @@ class Exchanges:
                 return
             own = connections[f"{self._using}-celery"] = site.copy(f"{self._using}-celery")
             own.settings_dict["NAME"] = f"{site.settings_dict['NAME']}-celery"
-            courier().connections.all = [*courier().connections.all, own]
+            in_use = courier(self._on).connections
+            in_use.all = [*in_use.all, own]
             for model in (CeleryBinding, CeleryMail):
                 if model._meta.db_table not in own.introspection.table_names():
                     with suppress(DatabaseError), own.schema_editor() as editor:
@@ -203,7 +206,8 @@ class Exchanges:
             self._pause = FIRST_PAUSE
             for _, ring in listeners:
                 ring()
-        if time.monotonic() >= self._prune_at:
+        # Only a worker prunes, since on SQLite a sender would wait for its own open transaction.
+        if celery_worker() and time.monotonic() >= self._prune_at:
             self._prune_at = time.monotonic() + SHORTEST_LIFE
             self._call(self._prune)
         self._pause = min(self._pause * 2, conf.options().POLL_INTERVAL)
@@ -231,5 +235,4 @@ class Exchanges:
             with suppress(ValueError):  # its name is too long to have had any
                 self._broker.purge(each.queue, later_ones=True)
         expired.delete()
-        revocations.prune(self._broker.using)
         CeleryMail.objects.using(self._using).filter(expiresAt__lt=now).delete()

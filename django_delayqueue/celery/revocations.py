@@ -20,8 +20,6 @@ from ..lifecycle import bulk, holds
 from ..lifecycle.lease import Lease
 from ..models.celery import CeleryRevocation
 
-KEPT_MS = 366 * 86_400_000
-
 AFTER_A_REVOKE = "after_a_revoke"
 """Set on a task that was sent just after a revocation, and could overtake the command."""
 BEGAN_AT = "delayqueue_began_at"
@@ -49,10 +47,6 @@ def annotate(task: dict[str, Any]) -> None:
     if task["headers"].get("stamps"):
         parent = (current_task and current_task.request.properties) or {}
         task["properties"].setdefault(BEGAN_AT, parent.get(BEGAN_AT) or clock.now_ms())
-
-
-def prune(using: str) -> None:
-    CeleryRevocation.objects.using(using).filter(revokedAt__lt=clock.after(-KEPT_MS)).delete()
 
 
 def subjects_of(lease: Lease, task_id: str | None) -> list[str]:

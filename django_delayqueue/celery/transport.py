@@ -25,6 +25,7 @@ from kombu.common import maybe_declare
 from kombu.exceptions import OperationalError
 from kombu.transport import virtual
 
+from .. import db
 from ..exceptions import ConfigurationError
 from ..lifecycle import exits
 from . import hooks, revocations
@@ -323,7 +324,8 @@ class Transport(virtual.Transport):
         return uri
 
     def establish_connection(self) -> Transport:
-        if celery_worker() is not None:  # Celery waits for its broker before it starts
+        # Celery waits for its broker before it starts. SQLite has no server to wait for.
+        if celery_worker() and not db.server(connections[self.broker.using]).single_writer:
             try:
                 courier().call(lambda: connections[self.broker.using].ensure_connection())
             except Error as error:

@@ -31,6 +31,7 @@ from ..models import (
     StoredSchedule,
     WorkerRecord,
 )
+from ..models.celery import CeleryRevocation
 from ..models.messages import message_tables
 from ..models.metrics import ALL_TIME, HOUR, MINUTE
 from ..models.schedules import ScheduleRun
@@ -39,6 +40,7 @@ from . import bulk
 DAY, MONTH = timedelta(days=1), timedelta(days=31)
 MINUTE_METRICS_KEPT = timedelta(hours=25)
 LOGGED_KEYS_KEPT = timedelta(days=90)
+REVOCATIONS_KEPT = timedelta(days=366)
 
 
 def prune_leftovers(using: str) -> Iterator[int]:
@@ -60,6 +62,7 @@ def _too_old(using: str) -> Iterator[QuerySet[Any]]:
     yield QueueMetric.objects.filter(period=MINUTE, startsAt__lt=_ago(MINUTE_METRICS_KEPT))
     yield QueueMetric.objects.filter(period=HOUR, startsAt__lt=_ago(MONTH))
     yield LoggedKeys.objects.filter(createdAt__lt=_ago(LOGGED_KEYS_KEPT))
+    yield CeleryRevocation.objects.filter(revokedAt__lt=_ago(REVOCATIONS_KEPT))
     yield Permit.objects.filter(expiresAt__lt=_ago(DAY))
     # A lapsed key lease tells `result()` that the runs archived before it were not the last.
     same_key = ArchivedMessage.objects.filter(pKind=OuterRef("pKind"), pKey=OuterRef("pKey"))

@@ -9,8 +9,10 @@ QUIET = ("--without-mingle", "--loglevel", "INFO")
 
 @pytest.fixture(scope="session", autouse=True)
 def _results(tmp_path_factory):
+    """Each module that imports this fixture runs it anew, but the app keeps its first folder."""
+    (folder := tmp_path_factory.getbasetemp() / "results").mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CELERY_RESULT_BACKEND", f"file://{tmp_path_factory.mktemp('results')}")
+        patch.setenv("CELERY_RESULT_BACKEND", f"file://{folder}")
         yield
 
 

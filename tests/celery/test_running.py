@@ -10,6 +10,7 @@ from django.db import connection, transaction
 from django.utils import timezone
 
 from django_delayqueue import Queue
+from django_delayqueue.celery.exchanges import Exchanges
 from django_delayqueue.models import ArchivedMessage, DelayedMessage, WorkerRecord
 from tests.celery import app as tasks
 from tests.celery.app import add, app, note, total, wait, wait_and_retry
@@ -58,7 +59,9 @@ def test_canvas_serializers_and_compression():
 
     assert value(chord([add.s(1, 2) | add.s(3), add.s(4, 5)])(total.s())) == 15
     assert value(total.apply_async([{1, 2}], serializer="literal", compression="zlib")) == 3
-    assert len(value(add.delay("x" * 100_000, "y"))) == 100_001
+    large = add.delay("x" * 100_000, "y")
+    wait_until(lambda: not rows(large).exists())  # or the file backend may read half a result
+    assert len(value(large)) == 100_001
     assert not ArchivedMessage.objects.filter(pKind="celery|celery", createdAt__gte=began).exists()
 
 
@@ -170,7 +173,9 @@ def test_a_task_does_not_overtake_the_command_that_revokes_it(project):
     assert not project.records()
 
 
-def test_commands_do_not_wait_for_a_transaction():
+def test_commands_do_not_wait_for_a_transaction(monkeypatch):
+    for exchanges in Exchanges._known.values():
+        monkeypatch.setattr(exchanges, "_prune_at", 0)  # since pruning writes to the site's tables
     with transaction.atomic():
         add.delay(1, 2)
         assert len(app.control.ping(timeout=60, limit=1)) == 1

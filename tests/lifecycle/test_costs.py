@@ -93,7 +93,8 @@ def test_a_workers_one_ack_is_one_statement_that_waits_for_no_lock(sessions):
     queue.offer_batch([Offer(0, key="a"), Offer(0, key="b")])
     locked, free = (message._lease for message in queue.poll_many(2))
     other.begin()
-    other(list, queue.messages.filter(pKey="a").select_for_update())
+    # With its whole key, or InnoDB may scan an index, and lock the other row's entry there.
+    other(list, locked.store.rows.filter(pKey="a").select_for_update())
 
     def ack(lease):
         return finish(lease.store, {lease: SUCCEEDED}, wait=False, runs_are_over=True)

@@ -21,6 +21,7 @@ from django_delayqueue.models import (
     QueueState,
     ScheduleState,
 )
+from django_delayqueue.models.celery import CeleryRevocation
 from django_delayqueue.models.metrics import ALL_TIME, HOUR
 from tests.status.test_commands import run
 
@@ -123,6 +124,14 @@ def test_logged_keys_and_forecasts_go_with_age(prune_after):
     assert (column(LoggedKeys, "entry"), column(QueueForecast)) == ([2], [])
     prune_after(30)
     assert column(LoggedKeys, "entry") == []
+
+
+def test_a_revocation_of_celerys_lasts_a_year(prune_after):
+    CeleryRevocation.objects.create(subject="task", revokedAt=clock.now_ms())
+    prune_after(365)
+    assert column(CeleryRevocation, "subject") == ["task"]
+    prune_after(2)
+    assert column(CeleryRevocation, "subject") == []
 
 
 def test_statistics_reach_back_from_their_newest_hour(prune_after, settings):
