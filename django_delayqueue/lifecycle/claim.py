@@ -21,7 +21,7 @@ from ..exceptions import Cause, TooManyLapses
 from ..groups import followers as group_followers
 from ..groups.claiming import GroupClaim, has_permits, with_expiry
 from ..groups.turns import Demand
-from . import announce, keys, limits
+from . import announce, keys, limits, trail
 from .exits import EXPIRED, RELEASED, Deferred, Exit, Exits, fatal
 from .finish import Emit, emit_on_commit, finish
 from .lease import Lease, read_together
@@ -309,14 +309,17 @@ def interrupt_lost(store: Store, leases: Sequence[Lease]) -> None:
 def causes_of_loss(store: Store, leases: Sequence[Lease]) -> list[Cause]:
     """Tell for each lost lease whether its message was cancelled.
 
-    One that was cancelled as it ran is in the archive, with the marks of this claim.
+    One that was cancelled as it ran is in the archive, with the marks of this claim. So is a task's
+    call that was only replaced.
     """
-    columns, keys = ("outcome", "pKey", "lockOwner", "createdAt"), [each.key for each in leases]
-    rows = store.related_sql(app_models.ArchivedMessage).find(
-        columns, "pKey", keys, pKind=store.kind
+    archive = app_models.ArchivedMessage
+    columns = ("id", "outcome", "pKey", "lockOwner", "createdAt")
+    rows = store.related_sql(archive).find(
+        columns, "pKey", [each.key for each in leases], pKind=store.kind
     )
-    found = set(map(tuple, rows))
-    return [
-        "cancelled" if ("cancelled", each.key, each.owner, each.row.createdAt) in found else "lost"
-        for each in leases
-    ]
+    ids = {tuple(marks): pk for pk, *marks in rows}
+    own = [ids.get(("cancelled", each.key, each.owner, each.row.createdAt)) for each in leases]
+    cancelled = set(filter(None, own))
+    copies = store.related_table(archive).filter(trail.IS_REPLACED_CALL, pk__in=cancelled)
+    cancelled -= set(copies.values_list("pk", flat=True))
+    return ["cancelled" if pk in cancelled else "lost" for pk in own]

@@ -27,9 +27,6 @@ UNEXPORTED_DAYS, WARNING_DAYS = 7, 2
 # The names of marks. A stream's are followed by its queue's kind.
 EXPORTED, STREAM_ACKED, STREAM_FAILED = "exported", "acked/", "failed/"
 
-_IS_REPLACED_CALL = Q(outcome="cancelled", isOutdated=True, trail__icontains=f'"{trail.REPLACED}"')
-"""Matches the copies of tasks' calls that have no other outcome. They are pruned like successes."""
-
 
 def prune_history(stores: Iterable[Store], *, only_exported: bool = False) -> Iterator[int]:
     """Delete successes, expired messages and replaced calls past `keep`. Yields chunks' counts."""
@@ -45,7 +42,7 @@ def prune_history(stores: Iterable[Store], *, only_exported: bool = False) -> It
                 rows = history.filter(outcome__in=["succeeded", "expired"], pKind__in=kinds)
                 yield from delete_in_chunks(rows.filter(retention.older_than(keep_ms)))
                 if tasks := list(filter(is_task, kinds)):
-                    rows = history.filter(_IS_REPLACED_CALL, pKind__in=tasks)
+                    rows = history.filter(trail.IS_REPLACED_CALL, pKind__in=tasks)
                     yield from delete_in_chunks(rows.filter(retention.older_than(keep_ms)))
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from django.db.models import Q
+
 from ..core import clock
 from .exits import Failed, storable
 from .lease import Lease
@@ -18,6 +20,8 @@ HELD, CANCELLED = "held", "cancelled"
 
 REPLACED = "replaced"
 """Marks the archived copy of a task's call. Its `lease` is the token of a run then under way."""
+IS_REPLACED_CALL = Q(outcome="cancelled", isOutdated=True, trail__icontains=f'"{REPLACED}"')
+"""Matches those copies that have no other outcome. They are pruned like successes."""
 
 Trail = list[dict[str, Any]]
 

@@ -159,6 +159,32 @@ def test_other_arguments_run_after_a_running_call(project, name, version):
     assert len(project.records(finished=version, status=status)) == 1
 
 
+def test_an_async_call_that_is_replaced_is_told_so_and_not_cancelled(project):
+    project.write("", TASKS={"default": backend()})
+    source = """
+        import asyncio
+        from django_delayqueue import Interrupted
+
+        @task_options(key="k")
+        @task(takes_context=True)
+        async def watch(context, waits):
+            record(started=waits)
+            try:
+                while waits:
+                    await asyncio.sleep(0.01)
+                    context.message.raise_if_interrupted()
+            except Interrupted as interruption:
+                record(cause=interruption.cause)
+    """
+    project.add_file("app/tasks.py", HEADER + dedent(source))
+    project.worker()
+    project.script(SCRIPT + "watch.enqueue(True)")
+    project.wait_for_records(started=True)
+    project.script(SCRIPT + "finished(watch.enqueue(False))")
+
+    assert project.records() == [{"started": True}, {"cause": "lost"}, {"started": False}]
+
+
 def test_an_exactly_once_call_that_is_replaced_commits_with_its_result(tasks):
     first = tasks.count_down.using(delivery="exactly-once").enqueue(1)
     drain()

@@ -68,10 +68,10 @@ def test_slow_peeks_add_no_pause_query_for_each_queue(project, declare):
         Dispatcher.dispatch = count_rounds
 
         def slow_peeks(execute, sql, *arguments):
-            if "WHERE paused" in sql:
-                time.sleep(0.05)
-            elif "paused" in sql and "DISTINCT" not in sql:  # the latter are for pruning
+            if sql.startswith("SELECT name, paused"):
                 record(event="pause query", round=len(rounds))
+            elif "WHERE paused" in sql:
+                time.sleep(0.05)
             return execute(sql, *arguments)
 
         def watch(connection, **_):
