@@ -14,8 +14,6 @@ def grant(apps: Any, schema_editor: Any) -> None:
     It uses today's models. A dependency on auth's migrations would be broken in a project that
     installs that app only later.
     """
-    if not installed.is_installed("django.contrib.auth"):
-        return
     model, using = installed.get_model("auth", "Permission"), schema_editor.connection.alias
     tables = schema_editor.connection.introspection.table_names()
     if model._meta.db_table not in tables:
@@ -53,7 +51,8 @@ class RunWhereUsersAre(migrations.RunPython):
     """Runs in the database or schema of the auth app, which need not be that of the queues."""
 
     def database_forwards(self, app_label: str, *args: Any, **kwargs: Any) -> None:
-        super().database_forwards("auth", *args, **kwargs)
+        if installed.is_installed("django.contrib.auth"):  # a router may look the app up
+            super().database_forwards("auth", *args, **kwargs)
 
 
 class Migration(migrations.Migration):

@@ -54,7 +54,7 @@ def logged_in(address, username, **options):
             page.press("[name=password]", "Enter")
         yield page
         browser.close()
-    assert problems == []
+    assert not problems, problems
 
 
 def press(scope, name, role="button"):
