@@ -23,24 +23,25 @@ from tests.support.environments import (
 )
 
 # Python, Django and the arguments of tests/run. Every test on every database and every Django
-# would take hours, so each database gets the whole suite on one Django: MySQL on the lowest, and
-# the others on the newest. The core runs on each driver with both, since Django and the
-# drivers write much of its SQL. The newest Django has Debian's PostgreSQL, and the rest this one.
+# would take hours, so PostgreSQL gets the whole suite on the newest Django, and MySQL on the
+# lowest. The core runs on each driver with both, since Django and the drivers write much of its
+# SQL. The newest Django has Debian's PostgreSQL, and the rest this one.
 NEW_POSTGRESQL = "18"
 SLIM = "--without spark,browser"
-CORE = "tests/core tests/lifecycle tests/test_schema.py tests/worker/test_delivery.py"
+CORE = "core lifecycle test_checks.py test_schema.py worker/test_delivery.py"
+CORE = " ".join(f"tests/{path}" for path in CORE.split())
 BULK_WRITES = " ".join(f"tests/spark/test_{name}.py" for name in ("staging", "races", "memory"))
-COSTLY = ("faults", "benchmarks", "test_packaging.py", "test_example.py", "recipes/test_wagtail.py")
-CHEAP = " ".join(f"--ignore tests/{path}" for path in COSTLY)
-NEWEST = ("3.13", "6.1", "--databases sqlite,postgresql,mariadb --durations 10")
+COSTLY = "faults benchmarks test_packaging.py test_example.py test_docs.py recipes/test_wagtail.py"
+CHEAP = " ".join(["--brief postgresql", *[f"--ignore tests/{path}" for path in COSTLY.split()]])
+NEWEST = ("3.13", "6.1", "--databases sqlite,postgresql,mariadb --brief sqlite,mariadb")
 OTHERS = [
     ("3.11", "lowest", f"{SLIM},once --databases mysql"),
     ("3.11", "lowest", "--without browser,readstream,connect --databases sqlite tests/spark"),
     ("3.11", "lowest", f"{SLIM} --databases postgresql -m 'once or only_on' {CHEAP}"),
     ("3.11", "lowest", f"{SLIM} --databases sqlite,postgresql {CORE}"),
     ("3.12", "6.0", f"{SLIM} --databases sqlite tests/core tests/lifecycle tests/task_backend"),
-    ("3.13", "6.1", f"{SLIM} --databases mysql {CORE} tests/test_checks.py"),
-    ("3.13", "6.1", f"--without browser,once --databases mysql {BULK_WRITES}"),
+    ("3.13", "6.1", f"--without browser,once --databases mysql {CORE} {BULK_WRITES}"),
+    ("3.13", "6.1", "--without spark,once --databases mysql -m browser tests/admin"),
 ]
 
 # These have no suffix, so ruff must be told about them.

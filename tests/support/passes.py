@@ -82,7 +82,7 @@ def with_a_pass_for_once(environments):
     sqlite = environments["sqlite"]
     return environments | {
         "sqlite": sqlite | {"TESTS_WITHOUT": " ".join([*without, "once"])},
-        "once": sqlite | {"TESTS_ONLY_ONCE": "1"},
+        "once": sqlite | {"TESTS_ONLY_ONCE": "1", "TESTS_BRIEF": ""},
     }
 
 

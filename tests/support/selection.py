@@ -13,6 +13,11 @@ from tests.support.databases import DATABASES, kind_of
 IMPORTS = {"spark": "pyspark|pyarrow", "browser": "playwright"}
 # A quick run keeps these slow tests, so that it still tries a real worker.
 QUICK_WITH_A_WORKER = "tests/worker/test_delivery.py"
+# The slow tests here add little SQL to the rest, so a brief pass leaves them out.
+NOT_BRIEF = re.compile(
+    r"tests/(worker/(?!test_delivery)|task_backend|status|testing|spark/(?!test_source)"
+    r"|test_example|upgrade/test_interrupted)"
+)
 
 
 def database_url():
@@ -41,8 +46,15 @@ def is_slow(item):
     return bool(item.get_closest_marker("slow")) or "make_project" in item.fixturenames
 
 
+def is_brief(item):
+    is_costly = is_slow(item) or "spark" in item.fixturenames
+    return item.get_closest_marker("only_on") or not (is_costly and NOT_BRIEF.match(item.nodeid))
+
+
 def is_selected(item):
     if listed("TESTS_QUICK") and is_slow(item) and not item.nodeid.startswith(QUICK_WITH_A_WORKER):
+        return False
+    if this_database() in listed("TESTS_BRIEF") and not is_brief(item):
         return False
     if any(item.get_closest_marker(name) for name in left_out()):
         return False

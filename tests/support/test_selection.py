@@ -45,13 +45,14 @@ def test_with_a_project(make_project): pass
 """
 
 
-def outcomes(folder, suite=SUITE, **variables):
-    (folder / "test_suite.py").write_text(suite)
+def outcomes(folder, suite=SUITE, path="test_suite.py", **variables):
+    (folder / path).parent.mkdir(parents=True, exist_ok=True)
+    (folder / path).write_text(suite)
     env = {"PATH": os.environ["PATH"], "PYTHONPATH": str(ROOT), **variables}
-    flags = ["--disable-plugin-autoload", "-p", "tests.support.selection", "-v"]
+    flags = ["--disable-plugin-autoload", "-p", "tests.support.selection", "-v", path]
     command = [sys.executable, "-m", "pytest", *flags]
     output = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True).stdout
-    return dict(re.findall(r"^test_suite.py::test_(\w+) ([A-Z]+)", output, re.MULTILINE))
+    return dict(re.findall(rf"^{path}::test_(\w+) ([A-Z]+)", output, re.MULTILINE))
 
 
 @pytest.mark.parametrize(
@@ -69,6 +70,16 @@ def test_a_quick_run_leaves_out_slow_tests_and_those_with_a_project(tmp_path):
 
     assert (everything - quick, quick) == ({"marked", "with_a_project"}, {"plain"})
     assert (ROOT / QUICK_WITH_A_WORKER).exists()
+
+
+def test_a_brief_pass_leaves_out_only_the_listed_slow_tests_of_its_database(tmp_path):
+    suite = SLOW_SUITE + "@mark.slow\n@mark.only_on('sqlite')\ndef test_particular(): pass"
+
+    def selected(folder, brief):
+        return set(outcomes(tmp_path, suite, f"tests/{folder}/test_suite.py", TESTS_BRIEF=brief))
+
+    assert selected("worker", "sqlite") == {"plain", "particular"}
+    assert len(selected("worker", "mysql")) == len(selected("faults", "sqlite")) == 4
 
 
 def test_a_skip_fails_in_ci(tmp_path):
