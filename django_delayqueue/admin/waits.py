@@ -5,7 +5,7 @@ from django.utils.translation import gettext, ngettext
 
 from ..models import AbstractDelayedMessage
 from ..models.columns import state_of
-from ..steps.records import GATHER, SLEEP
+from ..steps.waits import KINDS
 from . import display
 
 
@@ -20,15 +20,9 @@ def reason(first: AbstractDelayedMessage) -> str | None:
         )
     elif state == "scheduled" and not sort:
         text = gettext("That message was put off, and runs {when}.")
-    elif state not in ("scheduled", "blocked") or not sort:
-        return None
-    elif sort == SLEEP:
-        text = gettext("That workflow sleeps, and wakes {when}.")
-    elif sort == GATHER:
-        text = gettext("That workflow waits for its children.")
-    elif state == "blocked":
-        text = gettext("That workflow waits for an event, with no timeout.")
+    elif state in ("scheduled", "blocked") and sort in KINDS:
+        text = KINDS[sort].sentence(has_deadline=state == "scheduled")
     else:
-        text = gettext("That workflow waits for an event, and times out {when}.")
+        return None
     when = None if state == "blocked" else display.when(first.scheduledAt)
     return format_html(text, failures=first.failureCount, when=when)

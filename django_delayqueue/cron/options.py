@@ -1,7 +1,8 @@
 """The options that declared, stored and task schedules share, apart from their times.
 
 A new one needs a keyword, a default and a check here, and a field of `StoredSchedule` with the same
-name. The configuration hash and the admin's form follow from that. `series.py` puts it to use.
+name. The configuration hash and the admin's form follow from that. `series.py` uses those that
+shape a tick's message, and `rules.py` has the calendars.
 """
 
 from collections.abc import Callable

@@ -47,6 +47,10 @@ class Wait:
         """Tell an operator what it waits for, with `{name}`, `{until}` and `{ended}` to fill in."""
         raise NotImplementedError
 
+    def sentence(self, *, has_deadline: bool) -> str:
+        """The same in brief, for a page about what it holds up, with `{when}` to fill in."""
+        raise NotImplementedError
+
     def once_finished(self, wait: Record) -> Badge:
         return "succeeded", gettext("done")
 
@@ -64,6 +68,9 @@ class Sleep(Wait):
             "sleep. To end the sleep, use “End sleep now” under Steps."
         )
 
+    def sentence(self, *, has_deadline: bool) -> str:
+        return gettext("That workflow sleeps, and wakes {when}.")
+
 
 class NextAttempt(Wait):
     """The delay between a step's own attempts. A plain step's record is finished from the start."""
@@ -76,6 +83,9 @@ class NextAttempt(Wait):
             "The step “{name}” has failed, and waits until {until} for its next attempt. To bring "
             "that forward, use “Try now” under Steps."
         )
+
+    def sentence(self, *, has_deadline: bool) -> str:
+        return gettext("A step of that workflow has failed, and is retried {when}.")
 
     def once_finished(self, wait: Record) -> Badge:
         return "failed", gettext("failed")
@@ -104,6 +114,11 @@ class Receive(Wait):
             count,
         )
 
+    def sentence(self, *, has_deadline: bool) -> str:
+        if has_deadline:
+            return gettext("That workflow waits for an event, and times out {when}.")
+        return gettext("That workflow waits for an event, with no timeout.")
+
     def once_finished(self, wait: Record) -> Badge:
         return super().once_finished(wait) if wait.has_event else ("expired", gettext("timed out"))
 
@@ -122,6 +137,9 @@ class Gather(Wait):
 
     def note(self, wait: Record) -> str:
         return gettext("It waits for the children of “{name}”: {ended}.")
+
+    def sentence(self, *, has_deadline: bool) -> str:
+        return gettext("That workflow waits for its children.")
 
     def once_finished(self, wait: Record) -> Badge:
         return self.once_answered

@@ -228,8 +228,12 @@ def test_the_groups_page(boss, staff, stopped, clock):
         (lambda message: message.receive_event("paid"), "waits for an event, with no timeout."),
         (lambda message: message.receive_event("paid", timeout=60), "times out in 1 minute."),
         (lambda message: message.gather("parts", [Queue("parts").child(1)]), "for its children."),
+        (
+            lambda message: message.using(retry=Backoff(first=600)).step("parse", int, "?"),
+            "A step of that workflow has failed, and is retried in",
+        ),
     ],
-    ids=["sleep", "event", "timeout", "children"],
+    ids=["sleep", "event", "timeout", "children", "attempt"],
 )
 def test_a_group_behind_a_workflow_says_why(boss, monkeypatch, wait, reason):
     monkeypatch.setattr(groups_page, "COUNT_LIMIT", 1)
