@@ -151,9 +151,9 @@ def test_slow_tasks_are_claimed_only_up_to_the_prefetch_and_can_be_stopped(proje
     behind = [note.delay(number) for number in range(8)]
     expired = note.apply_async(["expired"], expires=0.01)
 
+    reserved = app.control.inspect(timeout=60, limit=1).reserved
+    wait_until(lambda: list(map(len, reserved().values())) == [4])
     wait_until(lambda: DelayedMessage.objects.running().count() == 5)
-    (reserved,) = wait_until(app.control.inspect(timeout=60, limit=1).reserved).values()
-    assert len(reserved) == 4
     behind[0].revoke()
     running.revoke(terminate=True)
 
