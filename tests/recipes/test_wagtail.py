@@ -5,12 +5,13 @@ import sys
 import django
 import pytest
 
-from tests.recipes.pages import blocks, section
+from tests.recipes.pages import blocks
 from tests.support.environments import DEPENDENCIES, EXTRAS, Environment
+from tests.support.tools import ROOT
 
 pytestmark = pytest.mark.only_on("postgresql", "sqlite")
 
-RECIPE = blocks(section("tasks.md", "Wagtail"))
+RECIPE = blocks((ROOT / "docs/wagtail.md").read_text())
 SETTINGS = """
 import environ
 from cms.settings.dev import *
