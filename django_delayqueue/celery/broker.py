@@ -39,7 +39,7 @@ from ..serializers import JSON
 from ..worker.log import logger
 from . import revocations
 from .coroutines import callers_connections, in_callers_transaction, is_in_event_loop
-from .courier import courier, postponed
+from .courier import CHANGES, courier, postponed
 
 R = TypeVar("R")
 
@@ -250,7 +250,7 @@ def _query(using: str, work: Callable[[], R]) -> R:
             return transactions.run(connections[using], work)
 
     return in_callers_transaction(
-        using, lambda: courier().call(run) if is_in_event_loop() else run()
+        using, lambda: courier(CHANGES).call(run) if is_in_event_loop() else run()
     )
 
 

@@ -32,7 +32,7 @@ from ..worker.process import LAST_ACKS, Worker
 from ..worker.threads import Pool
 from . import revocations
 from .broker import Broker, Raw, task_id_of
-from .courier import Chore
+from .courier import CHANGES, Chore
 from .hooks import celery_worker
 from .starts import Starts
 
@@ -323,7 +323,8 @@ class Consumer:
         ]
 
     def revoke(self, task_id: str) -> None:
-        Chore("revoke a task's retry", partial(self.broker.revoke, [task_id])).run_within(0)
+        revoke = partial(self.broker.revoke, [task_id])
+        Chore("revoke a task's retry", revoke, CHANGES).run_within(0)
 
     def _watch(self) -> float | None:
         """Read what has become of the tasks held here, since a full worker does not peek."""

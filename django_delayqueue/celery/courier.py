@@ -1,4 +1,4 @@
-"""A thread that uses the database for callers who cannot, and what keeps forks safe from it.
+"""Threads that use the database for callers who cannot, and what keeps forks safe from them.
 
 Django gives each thread its own connection. So work that is done here is outside the caller's
 transaction, is allowed while the caller runs an event loop, and is safe from Celery's Django
@@ -31,13 +31,20 @@ IDLE_SECONDS = 2.0
 """When its connections close. PostgreSQL waits five seconds for that to drop a test database."""
 LEASE_MS = 30_000
 FORK_PATIENCE = 60.0
-USUAL = "courier"
+
+# Each has a courier of its own, so that a wait for a lock holds up nothing else.
+TASKS = "tasks"
+"""Sends tasks and marks their starts. On SQLite, it waits for the site's transactions."""
+MAIL = "mail"
+"""Carries commands, replies and events."""
+CHANGES = "changes"
+"""Revokes, purges and counts. It waits for the rows that the site's transactions have locked."""
 
 
 class Chore:
     """Work that the courier repeats. It returns the seconds until its next run, or None to rest."""
 
-    def __init__(self, activity: str, work: Callable[[], float | None], on: str = USUAL) -> None:
+    def __init__(self, activity: str, work: Callable[[], float | None], on: str = TASKS) -> None:
         self.due_at, self._on = math.inf, on
         self._work, self._errors = work, ErrorBackoff(activity)
 
@@ -117,7 +124,7 @@ postponed: set[Future[Any]] = set()
 """The writes to SQLite that wait for their senders to let go of its lock."""
 
 
-def courier(name: str = USUAL) -> Courier:
+def courier(name: str = TASKS) -> Courier:
     """This process's own of that name, which starts at its first use."""
     if name not in _couriers:
         with _starting:

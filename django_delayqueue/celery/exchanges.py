@@ -25,7 +25,7 @@ from ..models.celery import CeleryBinding, CeleryMail
 from ..serializers import decode, encode
 from ..worker.log import logger
 from .broker import SERIALIZER, Broker, Raw, clear_errors, task_id_of
-from .courier import USUAL, Chore, courier
+from .courier import MAIL, Chore, courier
 from .hooks import celery_worker
 from .revocations import digest
 
@@ -68,10 +68,8 @@ class Exchanges:
         self._listeners: dict[object, tuple[list[Binding], Callable[[], None]]] = {}
         self._events: deque[Raw] = deque(maxlen=MOST_EVENTS)
         self._pause, self._prune_at = FIRST_PAUSE, 0.0
-        # On SQLite, the usual courier may be waiting for a transaction of the site's to end.
-        self._on = "mail" if db.server(connections[self._using]).single_writer else USUAL
-        self._polling = Chore("fetch Celery's commands and events", self._poll, self._on)
-        self._sending = Chore("send Celery's events", self._send_events, self._on)
+        self._polling = Chore("fetch Celery's commands and events", self._poll, MAIL)
+        self._sending = Chore("send Celery's events", self._send_events, MAIL)
         atexit.register(self._send_events)
 
     @classmethod
@@ -136,7 +134,7 @@ class Exchanges:
             with clear_errors(connections[self._using]):
                 return transactions.run(connections[self._using], work)
 
-        return courier(self._on).call(run)
+        return courier(MAIL).call(run)
 
     # On the courier's thread
 
@@ -148,7 +146,7 @@ class Exchanges:
                 return
             own = connections[f"{self._using}-celery"] = site.copy(f"{self._using}-celery")
             own.settings_dict["NAME"] = f"{site.settings_dict['NAME']}-celery"
-            in_use = courier(self._on).connections
+            in_use = courier(MAIL).connections
             in_use.all = [*in_use.all, own]
             for model in (CeleryBinding, CeleryMail):
                 if model._meta.db_table not in own.introspection.table_names():

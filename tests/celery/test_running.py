@@ -145,6 +145,22 @@ def test_revoking_a_running_task_revokes_its_retry(project, gate):
     assert len(project.records(started="running")) == 1
 
 
+@pytest.mark.only_on("postgresql", "mariadb", "mysql")
+def test_a_revoke_that_has_yet_to_commit_holds_up_no_other_task_and_no_command(project, gate):
+    result = wait_and_retry.delay("running", str(gate))
+    project.wait_for_records(started="running")
+    note.delay("next")
+
+    with transaction.atomic():
+        app.control.revoke(result.id, reply=True, timeout=60, limit=1)
+        gate.touch()
+        project.wait_for_records(ran="next")
+        assert len(app.control.ping(timeout=60, limit=1)) == 1
+
+    assert archived(result).outcome == "cancelled"
+    wait_until(lambda: not rows(result).exists())
+
+
 def test_slow_tasks_are_claimed_only_up_to_the_prefetch_and_can_be_stopped(project, gate):
     running = wait.delay("running", str(gate))
     project.wait_for_records(started="running")
