@@ -54,7 +54,7 @@ def test_a_date_from_another_program_is_refused_and_not_stored_as_text():
 
 @pytest.fixture
 def _new_table(db):
-    start_afresh(DelayedMessage)
+    start_afresh()
 
 
 @pytest.mark.usefixtures("_new_table")

@@ -47,7 +47,7 @@ def test_each_page_reads_a_bounded_number_of_rows(boss, monkeypatch):
         monkeypatch.setattr(module, "COUNT_LIMIT", LIMIT)
     monkeypatch.setattr(index_ranges, "LOOKAHEAD", LIMIT)
     monkeypatch.setattr(history, "KEY_LISTS_SEARCHED", LIMIT)
-    start_afresh(DelayedMessage, ArchivedMessage, LoggedKeys)
+    start_afresh()
     queue = fill()
     states = ("due", "scheduled", "running", "retrying", "blocked", "held")
     lists = [

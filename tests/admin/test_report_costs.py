@@ -41,7 +41,7 @@ def _crowded(transactional_db, monkeypatch):
     for module, names in LIMITS.items():
         for name in names:
             monkeypatch.setattr(module, name, 5)
-    start_afresh(*TABLES)
+    start_afresh()
     queue, plain = Queue("lines", groups=Groups(ordered=True)), Queue("plain")
     kill(queue, "dead", group="stopped")
     queue.offer_batch([Offer(1, key=key, group="long") for key in ("running", "blocked")])

@@ -9,7 +9,6 @@ from django_delayqueue import Fail, Queue, Text, cron
 from django_delayqueue.admin import display
 from django_delayqueue.core import clock as queue_clock
 from django_delayqueue.models import (
-    ArchivedMessage,
     DelayedMessage,
     ScheduleState,
     StoredSchedule,
@@ -323,7 +322,7 @@ def test_a_payload_and_its_errors_need_their_own_permission(staff, queue):
 
 
 def test_the_pages_read_neither_every_schedule_nor_a_backlog(boss, clock, queue):
-    start_afresh(DelayedMessage, ArchivedMessage, ScheduleState)
+    start_afresh()
     queue.every("declared", 60)
     cron.refresh()
     schedule = create("a")

@@ -9,7 +9,7 @@ from django_delayqueue.db.store import Store
 from django_delayqueue.groups import permits
 from django_delayqueue.lifecycle.claim import LaneSize, claim_due, look
 from django_delayqueue.lifecycle.exits import RELEASED
-from django_delayqueue.models import DelayedMessage, GroupPermit, Permit
+from django_delayqueue.models import GroupPermit, Permit
 from django_delayqueue.worker.results import complete
 from tests.groups.helpers import batch, offer, payloads, run_all
 from tests.support.reading import analyse, reading, start_afresh
@@ -187,7 +187,7 @@ def test_bad_limits_are_refused(make_queue):
 
 
 def test_ten_thousand_overrides_do_not_slow_a_claim(make_queue):
-    start_afresh(DelayedMessage, GroupPermit)
+    start_afresh()
     queue = make_queue(concurrency=1)
     GroupPermit.objects.bulk_create(
         GroupPermit(f"{permits.LIMITS}{n}", "jobs", f"tenant {n}", 2, permits.NEVER)

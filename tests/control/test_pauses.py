@@ -193,7 +193,7 @@ def test_a_retry_that_has_no_group_to_pause(make_queue):
 
 
 def test_a_paused_backlog_costs_other_groups_no_reads_and_is_not_late(make_queue, clock):
-    start_afresh(DelayedMessage, GroupPermit)
+    start_afresh()
     queue = make_queue()
     queue.pause("a")
     offer(queue, "a1")

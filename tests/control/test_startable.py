@@ -8,7 +8,7 @@ from django.core.management import call_command
 from django.db.models import Q
 
 from django_delayqueue import Offer, Queue
-from django_delayqueue.models import DelayedMessage, GroupPermit
+from django_delayqueue.models import DelayedMessage
 from django_delayqueue.prometheus import QueueCollector
 from django_delayqueue.status import startable
 from django_delayqueue.status.counting import Count
@@ -86,7 +86,7 @@ def test_it_reads_a_bounded_number_and_asks_for_a_worker_if_work_may_be_hidden(
     make_queue, monkeypatch
 ):
     monkeypatch.setattr(startable, "MOST", 20)
-    start_afresh(DelayedMessage, GroupPermit)
+    start_afresh()
     queue = make_queue()
     queue.pause("a")
     offer(queue, "a1")

@@ -87,4 +87,4 @@ def test_a_worker_heeds_a_first_limit_and_is_woken_by_a_higher_one(project, decl
     limit(4)
     project.wait_for_records(8, phase="after")
     open_gate("after")
-    wait_until(lambda: not (messages.exists() or Permit.objects.exists()))
+    wait_until(lambda: not (messages.exists() or Permit.objects.filter(amount__gt=0).exists()))

@@ -175,7 +175,7 @@ def test_other_schedules_and_messages_pay_nothing(queue, timeline, every):
 
 @pytest.mark.parametrize("is_analysed", [True, False], ids=["analysed", "stale"])
 def test_looking_for_an_earlier_tick_reads_no_backlog(queue, timeline, every, is_analysed):
-    start_afresh(DelayedMessage)
+    start_afresh()
     Queue("other").offer(None)
     analyse(DelayedMessage)
     every(queue)

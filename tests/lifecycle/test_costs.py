@@ -11,7 +11,7 @@ from django_delayqueue.db.store import Store
 from django_delayqueue.lifecycle.claim import claim_due, look
 from django_delayqueue.lifecycle.exits import SUCCEEDED
 from django_delayqueue.lifecycle.finish import finish
-from django_delayqueue.models import DelayedMessage, KeyLease
+from django_delayqueue.models import KeyLease
 from django_delayqueue.serializers import Bytes
 from django_delayqueue.testing import drain
 from django_delayqueue.worker.executor import Executor
@@ -110,6 +110,7 @@ def test_a_workers_one_ack_is_one_statement_that_waits_for_no_lock(sessions):
 
 
 def test_a_claim_reads_no_key_leases_of_earlier_messages():
+    start_afresh()
     queue = Queue("jobs")
     KeyLease.objects.bulk_create(
         KeyLease(id=n, pKind=queue.kind, pKey=f"a{n}", expiresAt=0) for n in range(1000)
@@ -150,7 +151,7 @@ def test_an_at_most_once_batch_is_archived_in_few_statements():
 
 @pytest.mark.only_on("postgresql")
 def test_a_requeue_reads_none_of_the_live_messages():
-    start_afresh(DelayedMessage)
+    start_afresh()
     queue = Queue("jobs")
     queue.offer_batch(Offer(n) for n in range(20))
     queue.fail(queue.poll_many(10), Fail("As planned."))

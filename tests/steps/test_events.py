@@ -291,7 +291,7 @@ def test_an_event_that_came_since_the_run_began_costs_no_replay(flow):
 
 def test_sending_reads_no_earlier_events(flow, monkeypatch):
     monkeypatch.setattr(events, "MAX_WAITING_EVENTS", 100)
-    start_afresh(Step)
+    start_afresh()
     queue = flow(receiving(*map(str, range(200))))
     queue.offer(None, key="k")
     for number in range(150):

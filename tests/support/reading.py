@@ -4,7 +4,10 @@ from contextlib import closing, contextmanager
 from itertools import pairwise
 from typing import NamedTuple
 
+from django.apps import apps
 from django.db import connection, transaction
+
+from django_delayqueue.models import DelayedMessage
 
 OUR_RELATIONS = "FROM pg_class WHERE relname ~ '^(delayed|django_delayqueue|testapp)'"
 # SQLite counts no rows, only the steps of its programs. A row takes about this many.
@@ -47,10 +50,11 @@ def reading(action):
     return Reading(list(zip(read, statements, strict=True)))
 
 
-def start_afresh(*models):
-    """Empty these tables, or PostgreSQL would read and plan for the dead rows of earlier tests."""
+def start_afresh():
+    """Empty our tables, or PostgreSQL would read and plan for the dead rows of earlier tests."""
     if connection.vendor == "postgresql":
-        _query(f"TRUNCATE {', '.join(model._meta.db_table for model in models)}")
+        models = apps.get_app_config(DelayedMessage._meta.app_label).get_models()
+        _query(f"TRUNCATE {', '.join({model._meta.db_table for model in models})}")
 
 
 def analyse(*models):

@@ -113,7 +113,7 @@ def test_a_wrong_value_is_refused(tasks, options):
 @pytest.mark.parametrize("statistics", ["none", "of an empty table", "of another queue"])
 def test_reading_a_result_scans_no_table_whatever_its_statistics(tasks, clock, statistics):
     tables = DelayedMessage, ArchivedMessage
-    start_afresh(*tables)
+    start_afresh()
     if statistics != "none":
         other = Queue("other", keep=None)
         other.offer(None), other.offer(None), other.poll().ack()
