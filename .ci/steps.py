@@ -23,13 +23,15 @@ from tests.support.environments import (
 )
 
 # Python, Django and the arguments of tests/run. Every test on every database and every Django
-# would take hours, so PostgreSQL gets the whole suite on the newest Django, and MySQL on the
-# lowest. The core runs on each driver with both, since Django and the drivers write much of its
+# would take hours, so PostgreSQL gets the whole suite on the newest Django, and MySQL most of it on
+# the lowest. The core runs on each driver with both, since Django and the drivers write much of its
 # SQL. The newest Django has Debian's PostgreSQL, and the rest this one.
 NEW_POSTGRESQL = "18"
 SLIM = "--without spark,browser"
-CORE = "core lifecycle test_checks.py test_schema.py worker/test_delivery.py"
-CORE = " ".join(f"tests/{path}" for path in CORE.split())
+CORE = (
+    "tests/core tests/lifecycle tests/test_checks.py tests/test_schema.py "
+    "tests/worker/test_delivery.py"
+)
 BULK_WRITES = " ".join(f"tests/spark/test_{name}.py" for name in ("staging", "races", "memory"))
 COSTLY = "faults benchmarks test_packaging.py test_example.py test_docs.py recipes/test_wagtail.py"
 CHEAP = " ".join(["--brief postgresql", *[f"--ignore tests/{path}" for path in COSTLY.split()]])

@@ -36,8 +36,6 @@ LOG_TAIL = 10_000
 def pytest_configure(config):
     config.pluginmanager.register(selection)
     unwind_on_signals()
-    # Tests start hundreds of processes, and each would compile the package anew.
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.hookimpl(wrapper=True)
