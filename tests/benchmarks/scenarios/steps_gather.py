@@ -7,9 +7,8 @@ messages beside it does not. The one worker is at its defaults, and its resident
 every 20 ms. Growth is linear if a child costs no more in the large gather than in the small one,
 give or take a fifth. For memory, that counts what is above the idle worker's.
 
-In a profile of the large gather, the parent spent a third of the whole time building and inserting
-its children, and no child can start before that commits. Then 62% of the time in the acks went to
-storing the children's results and counting them, and 24% to the delete that every message has.
+No child can start until the parent has built and inserted them all. Their acks then also store
+their results and count them.
 """
 
 import time
