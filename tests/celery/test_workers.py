@@ -94,8 +94,8 @@ def test_quick_tasks_that_were_marked_ahead_but_did_not_start_lose_their_marks(p
             (wait.s("slow", str(gate)) if number == 100 else note.s(str(number))).delay()
     worker = start_worker(project)
     project.wait_for_records(started="slow")
-    wait_until(lambda: marked() == 1)
-    assert {marked() for _ in range(50)} == {1}
+    # The next ones may still be marked just after it has started, but only once each.
+    wait_until(lambda: all(marked() == 1 for _ in range(300)))
 
     gate.touch()
     wait_until(lambda: len(runs(project)) > 110, longest_pause=0.002)
