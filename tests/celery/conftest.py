@@ -2,6 +2,7 @@ import pytest
 
 from django_delayqueue.models import ArchivedMessage, DelayedMessage
 from tests.celery.app import app
+from tests.celery.results import backend_in
 from tests.support.waiting import wait_until
 
 QUIET = ("--without-mingle", "--loglevel", "INFO")
@@ -12,7 +13,7 @@ def _results(tmp_path_factory):
     """Each module that imports this fixture runs it anew, but the app keeps its first folder."""
     (folder := tmp_path_factory.getbasetemp() / "results").mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CELERY_RESULT_BACKEND", f"file://{folder}")
+        patch.setenv("CELERY_RESULT_BACKEND", backend_in(folder))
         yield
 
 

@@ -59,9 +59,7 @@ def test_canvas_serializers_and_compression():
 
     assert value(chord([add.s(1, 2) | add.s(3), add.s(4, 5)])(total.s())) == 15
     assert value(total.apply_async([{1, 2}], serializer="literal", compression="zlib")) == 3
-    large = add.delay("x" * 100_000, "y")
-    wait_until(lambda: not rows(large).exists())  # or the file backend may read half a result
-    assert len(value(large)) == 100_001
+    assert len(value(add.delay("x" * 100_000, "y"))) == 100_001
     assert not ArchivedMessage.objects.filter(pKind="celery|celery", createdAt__gte=began).exists()
 
 

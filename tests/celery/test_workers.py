@@ -15,6 +15,7 @@ from django_delayqueue.models.celery import CeleryBinding, CeleryMail, CeleryRev
 from django_delayqueue.models.metrics import ALL_TIME, QueueMetric
 from tests.celery.app import add, app, die, note, retry_in_atomic, wait, wait_late
 from tests.celery.conftest import archived, rows, start_worker, value
+from tests.celery.results import backend_in
 from tests.support.servers import PgBouncer
 from tests.support.waiting import wait_until
 
@@ -191,7 +192,7 @@ def test_a_task_that_has_lapsed_twice_does_not_wait_for_the_others_to_end(projec
 @pytest.mark.once
 def test_a_lost_task_is_a_dead_letter_even_if_its_result_cannot_be_stored(project, tmp_path):
     (results := tmp_path / "results").mkdir()
-    start_worker(project, env={"CELERY_RESULT_BACKEND": f"file://{results}"})
+    start_worker(project, env={"CELERY_RESULT_BACKEND": backend_in(results)})
     shutil.rmtree(results)
 
     assert "WorkerLostError" in archived(die.delay()).errorSummary
