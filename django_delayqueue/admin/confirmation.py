@@ -110,7 +110,7 @@ class _Run:
         form = self._form(shown)
         values = form.cleaned_data if form.is_valid() else {}
         found = list(self.action.surprises(self.rows, values)) if self.may_read_all else []
-        found += surprises.of_changes(self.request, shown)
+        found += [*surprises.of_changes(self.request, shown), *self.selection.surprises()]
         must_ask = form.fields or self.action.warning or self.selection.is_all
         if (must_ask and not form.is_valid()) or not surprises.are_accepted(self.request, found):
             return self._ask(form, count, found, surprises.opened_with(self.request, shown))

@@ -23,6 +23,8 @@ from ..db.store import Store
 from ..exceptions import DelayQueueError, InvalidPayload
 from ..lifecycle.exits import summary_of
 from ..models import StoredSchedule
+from ..status.counting import Count
+from . import display
 from .base import COUNT_LIMIT, Context, ModelAdmin, Pages, may_see_payloads
 from .filters import MAX_CHOICES, Choices, Filter
 from .forms import as_validation_error
@@ -57,7 +59,10 @@ def run_now(pages: Pages, request: HttpRequest, rows: Rows) -> HttpResponse | No
         text = gettext("Choose at most %d schedules to run at once.") % MOST_RUN_AT_ONCE
         pages.message_user(request, text, messages.ERROR)
         return None
-    if len(chosen) > 1 and "confirmed" not in request.POST:
+    if "confirmed" in request.POST:
+        named = set(request.POST["confirmed"].split(","))
+        chosen = [row for row in chosen if str(row.pk) in named]
+    elif len(chosen) > 1:
         return _ask_first(pages, request, chosen)
     ran, failures = [], []
     for row in chosen:
@@ -163,13 +168,13 @@ def _will_still_run(count: int) -> str:
         "%s messages are waiting, and will still run unless they are cancelled.",
         count,
     )
-    return text % (count if count <= COUNT_LIMIT else f"{COUNT_LIMIT:,}+")
+    return text % display.number(Count(min(count, COUNT_LIMIT), count > COUNT_LIMIT))
 
 
 def _may_cancel(pages: Pages, request: HttpRequest, rows: Sequence[StoredSchedule]) -> bool:
     site = pages.admin_site
     return all(
-        site.is_registered(model) and site.get_model_admin(model).has_change_permission(request)
+        site.is_registered(model) and site.get_model_admin(model).has_delete_permission(request)
         for model in {Store.of(queue).model for queue in {row.queue for row in rows}}
     )
 
@@ -185,7 +190,8 @@ def _permitted(pages: Pages, request: HttpRequest, rows: Rows) -> Rows:
 
 
 def _ask_first(pages: Pages, request: HttpRequest, chosen: list[StoredSchedule]) -> HttpResponse:
-    hidden = [("action", "run_now"), ("confirmed", "yes")]
+    # The ids share one field, since Django refuses a form with over a thousand.
+    hidden = [("action", "run_now"), ("confirmed", ",".join(str(row.pk) for row in chosen))]
     hidden += [(ACTION_CHECKBOX_NAME, pk) for pk in request.POST.getlist(ACTION_CHECKBOX_NAME)]
     hidden += [("select_across", request.POST.get("select_across", "0"))]
     return pages.render_form(

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 
+from django.apps import apps
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
+from django.contrib.admin.models import CHANGE, LogEntry
+from django.contrib.admin.options import get_content_type_for_model
 from django.core import signing
 from django.core.exceptions import BadRequest
 from django.db.models import AutoField, Max, Model, QuerySet
@@ -14,6 +17,7 @@ from ..models import Queued
 from ..status.counting import Count
 from . import filters
 from .base import COUNT_LIMIT, Pages, seen_at
+from .surprises import Surprise
 
 _CARRIED = (ACTION_CHECKBOX_NAME, "select_across", "q")
 
@@ -25,11 +29,16 @@ def is_on_all(request: HttpRequest) -> bool:
     return bool(BooleanField().to_python(request.POST.get("select_across")))
 
 
+def _last_logged() -> int:
+    return LogEntry.objects.aggregate(last=Max("pk"))["last"] or 0
+
+
 class Selection:
     """The rows that were ticked, or all that matched a list's filters.
 
     A confirmation that gives a number carries those rows' ids, and the action keeps to them. More
-    rows than are counted have no ids. They are those that matched when the list was drawn.
+    rows than are counted have no ids. They are those that match, as of when the list was drawn. A
+    colleague's action can bring others among them, so the confirmation is then shown again.
     """
 
     def __init__(
@@ -47,7 +56,10 @@ class Selection:
         is_unhold_all = self.is_all and action == "unhold"
         self.ends_holds = steering.on_hold(self.matching) if is_unhold_all else []
         """The campaigns that it takes off hold, even if they have no message."""
-        self.ids, self.last_id = self._confirmed() if "named" in request.POST else self._bounds()
+        is_confirmed = "named" in request.POST
+        self.ids, self.last_id, self.last_logged = (
+            self._confirmed() if is_confirmed else (*self._bounds(), _last_logged())
+        )
         if self.ids is not None:
             rows = rows.filter(pk__in=self.ids)
         elif filters.depend_on_attempts(request):
@@ -63,12 +75,12 @@ class Selection:
             return None, None
         return None, model._base_manager.using(self.matching.db).aggregate(last=Max("pk"))["last"]
 
-    def _confirmed(self) -> Bounds:
+    def _confirmed(self) -> tuple[list[str] | None, int | None, int]:
         try:
-            ids, last_id = signing.loads(self.request.POST["named"], salt=self._salt)
+            ids, last_id, last_logged = signing.loads(self.request.POST["named"], salt=self._salt)
         except signing.BadSignature as error:
             raise BadRequest("The confirmation does not name its messages.") from error
-        return ids, last_id
+        return ids, last_id, last_logged
 
     @property
     def _salt(self) -> str:
@@ -77,7 +89,8 @@ class Selection:
     def hidden_fields(self) -> list[tuple[str, object]]:
         """What a confirmation has to post, for the action to have the same rows."""
         posted = [(name, value) for name in _CARRIED for value in self.request.POST.getlist(name)]
-        named = signing.dumps([self.ids, self.last_id], salt=self._salt, compress=True)
+        bounds = [self.ids, self.last_id, self.last_logged]
+        named = signing.dumps(bounds, salt=self._salt, compress=True)
         return [*posted, ("seen", seen_at(self.request)), ("named", named)]
 
     @property
@@ -90,6 +103,20 @@ class Selection:
         """The names of the first few."""
         ids = (self.first if self.ids is None else self.ids)[:most]
         return [str(row) for row in self.pages.for_list(self.rows.filter(pk__in=ids))]
+
+    def surprises(self) -> Iterator[Surprise]:
+        """Warn that the rows have no ids, and may have changed in the admin since the question."""
+        if self.ids is not None:
+            return
+        table = self.pages.opts.concrete_model
+        models = [model for model in apps.get_models() if model._meta.concrete_model is table]
+        since = LogEntry.objects.filter(pk__gt=self.last_logged, action_flag=CHANGE)
+        if entry := since.filter(content_type__in=map(get_content_type_for_model, models)).first():
+            text = gettext(
+                "%s has changed messages since this form was opened. Any that match the list's "
+                "filters now are included too."
+            )
+            yield Surprise("colleague", text % entry.user)
 
     def steer(self) -> None:
         """If these are whole campaigns, make the action cover their rows that are not messages."""

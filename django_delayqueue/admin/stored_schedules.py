@@ -37,6 +37,7 @@ from ..db.store import Store, database_of
 from ..exceptions import DelayQueueError
 from ..models import DelayedMessage, StoredSchedule
 from ..status import inventory
+from ..status.counting import Count
 from . import display, schedule_actions, search
 from .base import (
     COUNT_LIMIT,
@@ -58,7 +59,7 @@ class _AtLeast(int):
     """A count that was stopped early, and says so wherever Django's list shows it."""
 
     def __str__(self) -> str:
-        return f"{self - 1}+"
+        return display.number(Count(self - 1, capped=True))
 
 
 class _Paginator(Paginator):  # type: ignore[type-arg]

@@ -17,9 +17,6 @@ EXPIRED_TO_READ = 200
 LINE_TO_READ = 20
 GROUPS_TO_READ = 200
 
-_STARTED = Positions(line.REQUEUED, line.MERGED - 1)
-_PLACES = permits.PLACE, f"{permits.PLACE}~"
-
 
 @dataclass
 class Causes:
@@ -80,7 +77,9 @@ def _occupants(store: Store, groups: Mapping[str, str]) -> dict[str, int]:
     found = {place: leased[place] for place in groups if place in leased}
     # The message after which a place is named may have passed it on to a follower in its lane.
     others = [place for place in groups if place not in found]
-    lines = line.read_ranges(store, {groups[place] for place in others}, [_STARTED], LINE_TO_READ)
+    lines = line.read_ranges(
+        store, {groups[place] for place in others}, [line.ALL_WITH_THE_TURN], LINE_TO_READ
+    )
     for place in others:
         for row in lines.get(groups[place], ()):
             is_same_claim = place == permits.place_of(row.lockUuid, permits.message_in(place))
@@ -128,10 +127,10 @@ def _behind_others_since(store: Store, now: int) -> Iterator[int]:
     groups -= {group for group in held if permits.paused_until(held[group])}
     # A batch that has started may be long, so it is read apart from the rows behind it.
     positioned = Positions(line.ALL_WAITING.low, line.DELAYED + now)
-    ranges = [_STARTED, positioned, line.ALL_BY_ID, line.ALL_RANKED]
+    ranges = [line.ALL_WITH_THE_TURN, positioned, line.ALL_BY_ID, line.ALL_RANKED]
     lines = line.read_ranges(store, groups, ranges, 2)
     rows = [row for each in lines.values() for row in each]
-    in_front = [row for row in rows if _STARTED.covers(row.groupPosition)]
+    in_front = [row for row in rows if line.ALL_WITH_THE_TURN.covers(row.groupPosition)]
     behind_a_wait = {row.group for row in in_front if row.waitsFor and line.may_be_serial(store)}
     blocked = [row for row in rows if line.is_blocked(row)]
     # A row that has run before does not say when it fell due again.
@@ -149,7 +148,7 @@ def _behind_others_since(store: Store, now: int) -> Iterator[int]:
 def _last_starts(store: Store, now: int) -> dict[str, int]:
     """By group, when the latest of its running messages started."""
     # By a range of the primary key, since the index of expiries has every timer and start too.
-    places = permits.of_queue(store).filter(holder__range=_PLACES).order_by("holder")
+    places = permits.of_queue(store).filter(permits.is_of_sort(permits.PLACE)).order_by("holder")
     found = places.values_list("holder", "group", "expiresAt")[:GROUPS_TO_READ]
     by_place = {holder: group for holder, group, until in found if clock.to_ms(until) > now}
     groups = {id: by_place[place] for place, id in _occupants(store, by_place).items()}

@@ -41,6 +41,7 @@ DELAYED = -_SPAN
 BY_ID = 0
 """Undelayed, and its id shows the order of offering. This is the column's default."""
 
+ALL_WITH_THE_TURN = Positions(REQUEUED, MERGED - 1)
 ALL_MERGED = Positions(MERGED, MERGED + _SPAN - 1)
 ALL_WAITING = Positions(WAITING - _SPAN, DELAYED - 1)
 ALL_BY_ID = Positions(BY_ID, BY_ID)

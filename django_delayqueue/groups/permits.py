@@ -20,7 +20,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
 from .. import db
 from ..core import clock, tokens
@@ -30,6 +30,7 @@ from ..db.columns import text_refs
 from ..db.queries import first_expiry
 from ..db.store import Store
 from ..db.transactions import wake_workers
+from ..db.upserts import upsert
 from ..offers import Limits
 from .options import Groups
 
@@ -60,6 +61,11 @@ Permits = dict[str, list[Permit]]
 
 def of_queue(store: Store) -> "QuerySet[GroupPermit]":
     return store.related_table(app_models.GroupPermit).filter(queue=store.queue.name)
+
+
+def is_of_sort(sort: str) -> Q:
+    """Match by a range of the primary key, which passes over the other sorts."""
+    return Q(holder__range=(sort, f"{sort}~"))
 
 
 def of_groups(store: Store, groups: Collection[str]) -> Permits:
@@ -238,13 +244,7 @@ def override(store: Store, group: str, changes: Mapping[str, Any]) -> None:
     values = {"amount": changes.get("concurrency") or 0, "rate": changes.get("rate")}
     changed = [{"concurrency": "amount", "rate": "rate"}[limit] for limit in changes]
     row = table.model(holder, name, group, expiresAt=NEVER, setAt=clock.now_ms(), **values)
-    names_target = store.connection.features.supports_update_conflicts_with_target
-    table.bulk_create(
-        [row],
-        update_conflicts=True,
-        update_fields=[*changed, "setAt"],
-        unique_fields=["holder"] if names_target else None,
-    )
+    upsert(table, [row], ["holder"], [*changed, "setAt"])
     table.filter(holder=holder, amount=0, rate=None).delete()
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from django.db import models
 from django.db.models import OuterRef, QuerySet, Subquery
@@ -11,7 +11,6 @@ from django.db.models import OuterRef, QuerySet, Subquery
 from ..core import clock
 from ..core.kinds import queue_name_of
 from ..core.utils import grouped
-from ..db import Positions
 from ..db.bounded import GROUP_INDEX, POLL_INDEX, along, by_id, read_each
 from ..db.store import Store
 from ..models import AbstractDelayedMessage, ArchivedMessage, GroupPermit
@@ -19,11 +18,8 @@ from ..models.columns import state_of
 from ..status.counting import BLOCKED_RANGE, Count, ahead_of, count_each_up_to
 from . import line, permits
 
-M = TypeVar("M", bound=models.Model)
-
 SAMPLE_PARTS, SAMPLE_ROUNDS = 50, 6
 _BULKY = ("payload", "headers", "lastError", "trail", "result", "source")
-_HAS_THE_TURN = Positions(line.REQUEUED, line.MERGED - 1)
 
 
 class Stopped(NamedTuple):
@@ -70,8 +66,7 @@ def count_stopped(queue: str, using: str, cap: int | None) -> Count:
 
 def has_paused(store: Store) -> bool:
     """Whether any group of the queue is paused."""
-    # By a range of the primary key, which passes over the other sorts of permit.
-    pauses = permits.of_queue(store).filter(holder__range=(permits.PAUSE, f"{permits.PAUSE}~"))
+    pauses = permits.of_queue(store).filter(permits.is_of_sort(permits.PAUSE))
     return pauses.filter(expiresAt__gt=clock.now_ms()).order_by("holder").exists()
 
 
@@ -109,7 +104,7 @@ def waiting_fronts(
     """
     now, polled = clock.now_ms(), along(store.messages, POLL_INDEX).order_by("scheduledAt", "pk")
     if cap is None:
-        polled = polled.filter(groupPosition__range=_HAS_THE_TURN)
+        polled = polled.filter(groupPosition__range=line.ALL_WITH_THE_TURN)
     parts = read_each(
         [
             polled.filter(times, priority=priority).values_list("pk", "groupPosition")[:cap]
@@ -117,8 +112,15 @@ def waiting_fronts(
             for times in (ahead_of(now), BLOCKED_RANGE)
         ]
     )
-    ids = {id for part in parts for id, position in part if _HAS_THE_TURN.covers(position or 0)}
-    ids |= {rows[0].id for rows in line.read_ranges(store, groups, [_HAS_THE_TURN], 1).values()}
+    ids = {
+        id
+        for part in parts
+        for id, position in part
+        if line.ALL_WITH_THE_TURN.covers(position or 0)
+    }
+    ids |= {
+        rows[0].id for rows in line.read_ranges(store, groups, [line.ALL_WITH_THE_TURN], 1).values()
+    }
     columns = "pKind", "pKey", "group", "failureCount", "scheduledAt", "lockUuid", "waitsFor"
     found = [row for row in store.by_id(ids, *columns).values() if _waits_by_itself(row, store)]
     found.sort(key=lambda row: (-row.failureCount, row.pk))
@@ -219,8 +221,3 @@ def _members(store: Store, group: str) -> QuerySet[AbstractDelayedMessage]:
 def _by_group(store: Store) -> QuerySet[AbstractDelayedMessage]:
     """The rows, along the group index. Order them by no column that is fixed, or MariaDB sorts."""
     return along(store.messages, GROUP_INDEX)
-
-
-def in_index_order(rows: QuerySet[M]) -> QuerySet[M]:
-    """Order rows as the group index does, so that no planner scans the table for matches."""
-    return rows.order_by("pKind", *GROUP_INDEX, "pk")

@@ -34,6 +34,20 @@ def test_a_queues_limits_are_shown_overridden_and_logged(boss, queue):
     assert queue.is_paused()
 
 
+@pytest.mark.parametrize("group", [None, "a"])
+def test_an_older_page_cannot_replace_a_colleagues_limit(boss, queue, group):
+    url, where = (GROUPS, {"group": group}) if group else (OVERVIEW, {})
+    queue.set_limits(concurrency=1, **where)
+    page = post(boss, url, action="limits", concurrency="5", rate="9/s", **where)
+    assert notices(page) == [
+        "Nothing was done: The concurrency has been changed to 1 since this page was opened."
+    ]
+    assert (queue.limits(**where), log()) == ((1, None), [])
+
+    post(boss, url, action="limits", concurrency="5", shown_concurrency="1", **where)
+    assert queue.limits(**where) == (5, None)
+
+
 def test_a_group_is_paused_limited_listed_and_resumed(boss, queue):
     group, url = "<b>{}%s", f"{GROUPS}?queue=jobs&group=<b>{{}}%25s"
     queue.offer(1, key="k", group=group)

@@ -71,6 +71,19 @@ def test_what_a_colleague_holds_after_the_question_stays_held(boss, queue):
     assert keys_of(queue.messages.held()) == ["b"]
 
 
+def test_too_many_to_count_asks_again_after_a_colleagues_action(boss, queue, monkeypatch):
+    monkeypatch.setattr(selection, "COUNT_LIMIT", 2)
+    queue.offer_batch(Offer(1, key=key, delay=60) for key in "abcd")
+    queue.messages.exclude(pKey="d").hold()
+    question = choose(boss.get(MESSAGES, {"state": "held"}), "unhold", everything=True)
+    submit(choose(boss.get(MESSAGES), "hold", everything=True))
+
+    again = submit(question)
+    assert "admin has changed messages since this form was opened" in text(again)
+    assert queue.messages.held().count() == 4
+    assert notices(submit(again)) == ["4 messages were taken off hold."]
+
+
 def test_a_queued_models_rows_that_fall_due_meanwhile_are_left_alone(boss, clock):
     queue = Queue("invoices", model=Invoice)
     for delay in (0, 60):

@@ -185,8 +185,10 @@ def test_the_list_shows_each_status_and_acts_on_many(boss, clock, queue):
     question = submit(page, action="run_now", index=0, **everything)
     assert "Each of these 3 schedules" in text(question)
     assert not DelayedMessage.objects.exists()
+    unnamed = create("added since")
     submit(question)
     assert DelayedMessage.objects.count() == 3
+    unnamed.delete()
     assert notices(submit(page, action="pause", index=0, **everything)) == [
         "2 schedules were paused."
     ]
@@ -273,8 +275,9 @@ def test_deleting_counts_the_waiting_ticks_and_can_cancel_them(
 
 
 @pytest.mark.once
-def test_cancelling_its_ticks_needs_leave_to_change_messages(staff, queue):
-    schedule, client = create(), staff("delete_storedschedule", "view_storedschedule")
+def test_cancelling_its_ticks_needs_the_permission_to_cancel_messages(staff, queue):
+    schedule = create()
+    client = staff("delete_storedschedule", "view_storedschedule", "change_delayedmessage")
     cron.run_now(queue, "weekly")
     question = client.get(page_of(schedule, "delete"))
     assert "1 message is waiting" in text(question)
@@ -340,7 +343,7 @@ def test_the_pages_read_neither_every_schedule_nor_a_backlog(boss, clock, queue)
     for url in (STORED, SCHEDULES, page_of(schedule), page_of(schedule, "delete")):
         read = reading(lambda url=url: boss.get(url))
         assert (read.rows < 4000, len(read.statements) < 25) == (True, True), repr(read)
-    assert "1000+ stored schedules" in text(boss.get(STORED))
+    assert "1,000+ stored schedules" in text(boss.get(STORED))
     assert "1,000+ messages are waiting" in text(boss.get(page_of(schedule, "delete")))
     assert "?queue=jobs&amp;after=s0098" in boss.get(SCHEDULES).text
     second = boss.get(SCHEDULES, {"queue": "jobs", "after": "s0098"}).context["rows"]

@@ -62,9 +62,9 @@ def of_groups(stores: Sequence[Store]) -> Context:
 
 
 def _with_permits(stores: Sequence[Store], sort: str) -> list[tuple[Store, str]]:
-    """Find a page of one sort in a range of the primary key, which passes over the other sorts."""
+    """A page of the groups that have a permit of this sort."""
     by_name = {store.queue.name: store for store in stores}
-    rows = stores[0].related_table(GroupPermit).filter(holder__range=(sort, f"{sort}~"))
+    rows = stores[0].related_table(GroupPermit).filter(permits.is_of_sort(sort))
     rows = rows.filter(queue__in=by_name, expiresAt__gt=clock.now_ms()).order_by("holder")
     found = sorted(rows.values_list("queue", "group")[: SHOWN + 1])
     return [(by_name[queue], group) for queue, group in found]
@@ -105,14 +105,33 @@ def act(pages: Pages, request: HttpRequest, action: str) -> None:
     if group is not None:
         subject = gettext("The group “%(group)s” of “%(name)s”") % {"group": group, "name": name}
     do = {"pause": _pause, "resume": _resume, "limits": _set_limits}[action]
+    stores = stores_of(overview, name)
     try:
-        notes = [do(store, group, request.POST) for store in stores_of(overview, name)]
+        if action == "limits":
+            _require_as_shown(stores[0], group, request.POST)
+        notes = [do(store, group, request.POST) for store in stores]
     except DelayQueueError as error:
         pages.message_user(request, gettext("Nothing was done: %s") % error, messages.ERROR)
         return
     done = notes[0].replace("{}", subject, 1)
     pages.write_log(request, name, done)
     pages.message_user(request, done, messages.SUCCESS)
+
+
+def _edited(form: QueryDict) -> dict[str, str]:
+    """The limits that the user has typed over. An old page leaves the others as they now are."""
+    typed = {name: form.get(name, "").strip() for name in Limits._fields}
+    return {name: text for name, text in typed.items() if text != form.get(f"shown_{name}", "")}
+
+
+def _require_as_shown(store: Store, group: str | None, form: QueryDict) -> None:
+    """Refuse to replace an override that the user has not seen."""
+    overridden = overrides.overridden(store, group)._asdict()
+    for name in _edited(form):
+        if str(overridden[name] or "") != form.get(f"shown_{name}", ""):
+            text = gettext("The %(limit)s has been changed to %(now)s since this page was opened.")
+            now = overridden[name] or gettext("the declared one")
+            raise InvalidArgument(text % {"limit": name, "now": now})
 
 
 # Each of these returns what it has done, with {} in place of the queue or group.
@@ -135,14 +154,11 @@ def _resume(store: Store, group: str | None, form: QueryDict) -> str:
 
 
 def _set_limits(store: Store, group: str | None, form: QueryDict) -> str:
-    """Set those that the user has changed, so that an old page undoes nobody else's change."""
-    typed = {name: form.get(name, "").strip() for name in Limits._fields}
     changes: dict[str, object] = {
         name: int(text)
         if name == "concurrency" and text.isdecimal() and len(text) < 20
         else text or None
-        for name, text in typed.items()
-        if text != form.get(f"shown_{name}", "")
+        for name, text in _edited(form).items()
     }
     if not changes:
         raise InvalidArgument(gettext("No limit was changed."))
