@@ -29,6 +29,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..core import clock, kinds, registry
+from ..core.clock import HOUR_MS
 from ..core.kinds import queue_name_of
 from ..core.registry import Declaration
 from ..db.store import database_of
@@ -113,7 +114,7 @@ class ListPages(DetailPages, PrivateColumns):
     def to_act_on(self, request: HttpRequest, rows: QuerySet[Model]) -> QuerySet[Model]:
         """Leave out what has been offered or replaced since the page was drawn."""
         # Bounded, or no action could reach the rows of a producer whose clock is far ahead.
-        since = (seen_at(request) + 1, clock.now_ms() + 3_600_000)
+        since = (seen_at(request) + 1, clock.now_ms() + HOUR_MS)
         return rows.exclude(**{f"{self.appeared_at}__range": since})
 
     def first_ids(self, request: HttpRequest, rows: QuerySet[Model], most: int) -> list[object]:

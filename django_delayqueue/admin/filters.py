@@ -16,6 +16,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..core import clock
+from ..core.clock import HOUR_MS
 from ..db.columns import QueuedShape
 from ..db.store import states_at
 from ..models import ArchivedMessage, Queued
@@ -30,7 +31,6 @@ from .forms import MomentField
 Rows = QuerySet[Model]
 Choices = list[tuple[str, Text]]
 
-HOUR = 3_600_000
 MAX_CHOICES = 50
 BEFORE_BLOCKED = Q(scheduledAt__lt=clock.BLOCKED)
 """Blocked rows come last in the poll index, and their due time is not a real one."""
@@ -228,7 +228,7 @@ class FallingDueFilter(LinkedFilter):
             start = clock.to_ms(datetime.strptime(value, self.FORMAT).replace(tzinfo=UTC))
         except ValueError as error:
             raise IncorrectLookupParameters from error
-        if not 0 <= start < clock.LATEST - 24 * HOUR:
+        if not 0 <= start < clock.LATEST - 24 * HOUR_MS:
             raise IncorrectLookupParameters
         return start
 
@@ -237,7 +237,7 @@ class FallingDueFilter(LinkedFilter):
 
     def narrow(self, rows: Rows, value: str) -> Rows:
         start = self._start(value)
-        return rows.filter(falling_due(start, start + HOUR, self.now))
+        return rows.filter(falling_due(start, start + HOUR_MS, self.now))
 
 
 FROM_REPORTS = [HolderFilter, FallingDueFilter]
@@ -275,7 +275,7 @@ class TimeFilter(Filter):
         return super().queryset(request, queryset)
 
     def narrow(self, rows: Rows, value: str) -> Rows:
-        span = [min(self.now + hours * HOUR, clock.LATEST) for hours in self.spans[value][1:]]
+        span = [min(self.now + hours * HOUR_MS, clock.LATEST) for hours in self.spans[value][1:]]
         return rows.filter(**{f"{self.column}__range": span})
 
     def choices(self, changelist: ChangeList) -> Iterator[Any]:
@@ -288,7 +288,7 @@ class TimeFilter(Filter):
             }
 
 
-_EVER = clock.LATEST // HOUR
+_EVER = clock.LATEST // HOUR_MS
 
 
 class DueFilter(TimeFilter):

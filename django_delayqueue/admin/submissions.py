@@ -25,11 +25,12 @@ from django.utils.safestring import mark_safe
 from django.utils.translation import gettext
 
 from ..core import clock
+from ..core.clock import DAY_MS
 from ..models import Submission
 
 View = Callable[..., HttpResponse]
 
-KEPT_MS = 7 * 86_400_000
+KEPT_MS = 7 * DAY_MS
 PATIENCE_SECONDS = 20
 """How long a copy waits for the first one's answer. Proxies often give up after 30 s."""
 

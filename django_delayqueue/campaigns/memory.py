@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 from django.db.models import Exists, Q, QuerySet
 
 from ..core import clock
+from ..core.clock import DAY_MS
 from ..core.kinds import bounds_of
 from ..core.utils import grouped
 from ..db import PerRow, RowRef, app_models
 from ..db.columns import chunks, text_refs
 from ..db.store import Store
 from ..lifecycle import bulk
-from ..lifecycle.prune import DAY_MS
 
 if TYPE_CHECKING:
     from ..models import ArchivedMessage

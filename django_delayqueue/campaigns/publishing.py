@@ -20,13 +20,13 @@ from django.db import DatabaseError, DataError, IntegrityError
 from django.db.models import F, Min, QuerySet
 
 from ..core import clock, encryption
+from ..core.clock import DAY_MS
 from ..db import NewRow, app_models, own_columns
 from ..db.base.sql import LONGEST_IDLE_MS
 from ..db.store import Store
 from ..exceptions import InvalidArgument
 from ..groups import line
 from ..lifecycle.exits import MAX_SUMMARY_LENGTH, class_in, storable
-from ..lifecycle.prune import DAY_MS
 from . import actions, staging
 from .actions import TryAgain
 from .memory import Memory, Terms

@@ -19,13 +19,14 @@ from django.db import connections
 from django.db.models import QuerySet
 
 from ..core import clock, encryption
+from ..core.clock import DAY_MS
 from ..db import app_models, transactions
 from ..db.base.sql import LONGEST_IDLE_MS
 from ..db.columns import chunks
 from ..db.store import Store
 from ..exceptions import DelayQueueError, InvalidArgument
 from ..lifecycle import bulk
-from ..lifecycle.prune import DAY_MS, delete_in_chunks
+from ..lifecycle.prune import delete_in_chunks
 from .memory import Memory, Terms
 
 if TYPE_CHECKING:

@@ -12,6 +12,8 @@ Duration = timedelta | float
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MILLISECOND = timedelta(milliseconds=1)
+HOUR_MS = 3_600_000
+DAY_MS = 24 * HOUR_MS
 # A day short of datetime's own limit, so that the time can be shown in any zone.
 LATEST = (datetime(9999, 12, 30, tzinfo=UTC) - EPOCH) // MILLISECOND
 BLOCKED = LATEST + 1

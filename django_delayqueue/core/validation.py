@@ -13,6 +13,7 @@ from django.conf import settings
 
 from ..exceptions import InvalidArgument
 from . import clock, kinds
+from .clock import DAY_MS, HOUR_MS
 
 MAX_KEY_LENGTH = 200
 MAX_KIND_LENGTH = 100
@@ -141,7 +142,7 @@ def in_range(ms: int, what: str) -> int:
 # Rate limits
 
 MAX_RATE_LENGTH = 16
-_UNITS_MS = {"s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
+_UNITS_MS = {"s": 1000, "m": 60_000, "h": HOUR_MS, "d": DAY_MS}
 _RATE = re.compile(r"([1-9][0-9]{0,8})/([1-9][0-9]{0,4})?([smhd])")
 # A handler starts a moment after its claim, and the limit is a promise about starts.
 _START_MARGIN_MS = 25

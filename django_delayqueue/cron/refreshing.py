@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from django.db.models import Q
 
 from ..core import clock, registry
+from ..core.clock import HOUR_MS
 from ..db import app_models
 from ..db.columns import chunks
 from ..db.store import Store, by_table
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("django_delayqueue")
 
 # A removed schedule's state is kept this long, in case its worker was only restarting.
-REMEMBER_MS = 3_600_000
+REMEMBER_MS = HOUR_MS
 SCHEDULES_PER_TRANSACTION = 250
 STAND_BY_MS = 8000
 # A plan is made again if another worker changed the state first. If that keeps happening, the

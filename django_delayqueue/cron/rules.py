@@ -18,6 +18,7 @@ from cronsim import CronSim, CronSimError
 from django.conf import settings
 
 from ..core import clock, validation
+from ..core.clock import DAY_MS
 from ..exceptions import InvalidArgument
 
 # One more than the four that are promised, so that four are left when the first falls due.
@@ -35,7 +36,6 @@ NICKNAMES = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
 }
-_DAY_MS = 86_400_000
 _UNITS = {"d": timedelta(days=1), "h": timedelta(hours=1), "m": timedelta(minutes=1)}
 _TICK_KEY = re.compile(rf"(?s)(.{{1,{MAX_NAME_LENGTH}}})/([^/]+)/([0-9]+)(?:-[0-9a-f]{{8}})?")
 
@@ -209,7 +209,7 @@ class Calendar(Recurrence):
         """
         # Zones agree on what the clock shows at a moment, but not on what a skipped time means.
         as_utc = clock.to_ms(wall.replace(tzinfo=UTC))
-        first, second = (as_utc - self._offset(as_utc + away) for away in (-_DAY_MS, _DAY_MS))
+        first, second = (as_utc - self._offset(as_utc + away) for away in (-DAY_MS, DAY_MS))
         if first == second:
             return first, second
         shown = [at for at in (first, second) if at + self._offset(at) == as_utc]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from django.db import Error
 
@@ -13,6 +12,7 @@ from ..core import clock
 from ..db import app_models
 from ..db.columns import chunks
 from ..db.store import Store
+from ..db.upserts import upsert
 from ..lifecycle.exits import Exits, Failed, Succeeded
 from ..lifecycle.lease import Lease
 from .rules import parse_tick_key
@@ -38,17 +38,10 @@ def record(store: Store, exits: Exits) -> None:
             )
     if not runs:
         return
-    has_target = store.connection.features.supports_update_conflicts_with_target
-    target: Any = has_target and ["name", "queue"]
-    upsert = partial(
-        store.related_table(app_models.ScheduleRun).bulk_create,
-        [runs[name] for name in sorted(runs)],
-        update_conflicts=True,
-        update_fields=["startedAt", "outcome"],
-        unique_fields=target,
-    )
+    table = store.related_table(app_models.ScheduleRun)
+    rows = [runs[name] for name in sorted(runs)]
     try:
-        store.run(upsert)
+        store.run(lambda: upsert(table, rows, ["name", "queue"]))
     except Error as error:  # the outcomes themselves are stored, and have yet to be announced
         logger.warning("Could not note the last run of a schedule of %s: %s", store.queue, error)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import chain
 from operator import or_
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from django.db.models import Q, QuerySet
 
@@ -16,6 +16,7 @@ from ..core.utils import grouped
 from ..db import RowRef, app_models
 from ..db.columns import chunks
 from ..db.store import Store
+from ..db.upserts import upsert
 from ..groups import line
 from ..lifecycle import trail
 from ..lifecycle.exits import Removal
@@ -152,13 +153,10 @@ def lock_states(store: Store, states: Iterable[ScheduleState]) -> dict[int, Sche
 
 
 def save_states(store: Store, states: Sequence[ScheduleState]) -> None:
-    """Write locked states. An upsert, because `bulk_update` takes a second for a thousand."""
-    rows = states_in(store)
+    """Write locked states."""
     for state in states:
         state.revision += 1
-    names = [field.name for field in rows.model._meta.concrete_fields if not field.primary_key]
-    target: Any = store.connection.features.supports_update_conflicts_with_target and ["id"]
-    rows.bulk_create(states, update_conflicts=True, update_fields=names, unique_fields=target)
+    upsert(states_in(store), states, ["id"])
 
 
 def change_state(

@@ -11,6 +11,7 @@ from django.db import connections
 from django.db.models import Model, Q, QuerySet
 
 from ..core import clock, conf
+from ..core.clock import DAY_MS
 from ..core.kinds import is_task
 from ..core.utils import grouped
 from ..db import app_models, transactions
@@ -19,7 +20,6 @@ from ..db.store import Store, states_at
 from . import bulk, trail
 from .exits import EXPIRED
 
-DAY_MS = 86_400_000
 STREAMED_MS = 7 * DAY_MS
 """A sink may drop rows that it was handed, so what a stream has acked can be requeued this long."""
 UNEXPORTED_DAYS, WARNING_DAYS = 7, 2

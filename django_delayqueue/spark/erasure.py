@@ -9,12 +9,11 @@ import pyarrow.parquet as pq
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from ..core.clock import HOUR_MS
 from ..db.columns import chunks
 from .files import storage
 from .history import History, alone
 from .options import PipelineError
-
-HOUR_MS = 3_600_000
 
 
 def erase(spark: SparkSession, folder: str, where: Column | str) -> int:

@@ -10,12 +10,13 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from ..core import clock
+from ..core.clock import DAY_MS, HOUR_MS
 from ..models import QueueForecast
 from ..status import forecasts, inventory
-from ..status.forecasts import HISTORY_DAYS, HOUR_MS, Burst, Question, RunTime, Source
+from ..status.forecasts import HISTORY_DAYS, Burst, Question, RunTime, Source
 from ..status.inventory import Whereabouts
 from .due_times import due_times
-from .history import DAY_MS, IDENTITY, History, utc_day
+from .history import IDENTITY, History, utc_day
 from .project import queue_databases
 
 STEPS = 20_000

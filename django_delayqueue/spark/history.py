@@ -17,6 +17,7 @@ from pyspark.sql.datasource import DataSource, DataSourceArrowWriter, WriterComm
 from pyspark.sql.types import DateType, StructType
 
 from ..core import clock, registry
+from ..core.clock import DAY_MS
 from ..db import app_models, transactions
 from ..db.columns import chunks
 from ..db.mutex import mutex
@@ -27,7 +28,6 @@ from .project import Project, closing_connections, queue_databases
 from .reader import TABLES, choose_columns, schema_of
 from .sessions import install, kept
 
-DAY_MS = 86_400_000
 # An id alone may repeat, from a second database or from one that was restored.
 IDENTITY = ["id", "finished_at", "queue", "key"]
 STORED = [column.name for column in TABLES["archive"] if column.name != "exported_at"]

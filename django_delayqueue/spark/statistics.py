@@ -13,13 +13,14 @@ from pyspark.sql import Column, DataFrame, Row, SparkSession, Window
 from pyspark.sql import functions as F
 
 from ..core import clock, registry
+from ..core.clock import DAY_MS, HOUR_MS
 from ..core.kinds import kind_of
 from ..core.utils import grouped
 from ..db import transactions
+from ..db.upserts import upsert
 from ..lifecycle import bulk
 from ..models import ArchivedMessage, HourlyBreakdown, HourlyStatistic
-from ..status.forecasts import HOUR_MS
-from .history import DAY_MS, IDENTITY, History, alone
+from .history import IDENTITY, History, alone
 from .project import queue_databases
 from .sessions import kept
 
@@ -179,16 +180,10 @@ def _save(figures: Iterator[Row], now: int, require_lock: Callable[[], None]) ->
 
 def _replace(hours: list[Row], now: int, connection: BaseDatabaseWrapper) -> None:
     """Store hours with their breakdowns in one transaction: the fingerprint vouches for both."""
-    fields = [field.name for field in HourlyStatistic._meta.concrete_fields]
-    has_target = connection.features.supports_update_conflicts_with_target
     breakdowns = HourlyBreakdown.objects.using(connection.alias)
     with transaction.atomic(connection.alias):
-        HourlyStatistic.objects.bulk_create(
-            [_statistic(row.asDict(), now) for row in hours],
-            update_conflicts=True,
-            update_fields=[name for name in fields if name not in ("id", *_QUEUE_HOUR)],
-            unique_fields=_QUEUE_HOUR if has_target else None,
-        )
+        statistics = [_statistic(row.asDict(), now) for row in hours]
+        upsert(HourlyStatistic.objects.using(connection.alias), statistics, _QUEUE_HOUR)
         for queue, rows in grouped(hours, lambda row: row.queue).items():
             starts = [row.hour for row in rows]
             breakdowns.filter(dimension__in=_DIMENSIONS, hour__in=starts, queue=queue).delete()

@@ -94,7 +94,7 @@ class StreamReader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         store = self.project.store(self.queue)
         # As in the worker: a fast clock must not deliver early, or take others' leases.
         store.run(Timekeeper(store.using, enabled=True).keep_time)
-        # Its acks go to the archive whatever `keep` is. `retention` says for how long.
+        # Its acks go to the archive whatever `keep` is. `prune.Retention` says for how long.
         return store._replace(spec=replace(store.spec, keep=None))
 
     def getDefaultReadLimit(self) -> ReadLimit:

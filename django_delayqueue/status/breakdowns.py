@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from django.db.models import Max, QuerySet, Sum
 
 from ..core import clock, registry
+from ..core.clock import HOUR_MS
 from ..models import HourlyBreakdown, HourlyStatistic
 
 ROWS = 10
@@ -32,7 +33,7 @@ def summary(queue: str | None = None) -> dict[str, list[Total]]:
     """Sum up the newest campaigns, whole, and the rest for the last day with any statistics."""
     newest = HourlyStatistic.objects.aggregate(hour=Max("hour"))["hour"]
     rows = HourlyBreakdown.objects.filter(**({"queue": queue} if queue else {}))
-    last_day = rows.filter(hour__gt=clock.to_ms(newest or clock.EPOCH) - HOURS * 3_600_000)
+    last_day = rows.filter(hour__gt=clock.to_ms(newest or clock.EPOCH) - HOURS * HOUR_MS)
     groups = _totals(last_day, "group")
     return {
         "campaigns": _first(_totals(rows, "campaign").alias(last=Max("hour")), "-last"),

@@ -17,16 +17,16 @@ from django.utils import formats
 from django.utils.translation import gettext, ngettext
 
 from ..core import clock, registry
+from ..core.clock import HOUR_MS
 from ..core.registry import Handler
 from ..core.validation import Rate
 from ..db import transactions
+from ..db.upserts import upsert
 from ..lifecycle.limits import under
 from ..models import QueueForecast
 from ..models.metrics import Hour
 from . import inventory, trends
 from .inventory import Whereabouts
-
-HOUR_MS = 3_600_000
 
 Source = QueueForecast.Source
 
@@ -101,20 +101,13 @@ def save(forecasts: Sequence[QueueForecast], *, are_all: bool) -> None:
     """Replace these queues' forecasts in one transaction. If they `are_all`, delete any other."""
     rows = QueueForecast.objects.all()
     connection = connections[rows.db]
-    has_target = connection.features.supports_update_conflicts_with_target
 
     @transaction.atomic(using=rows.db)
     def replace() -> None:
         if are_all:
             rows.delete()
         # An upsert, since another run may be storing the same queues.
-        rows.bulk_create(
-            sorted(forecasts, key=lambda forecast: forecast.queue),
-            batch_size=100,
-            update_conflicts=True,
-            update_fields=[f.name for f in rows.model._meta.concrete_fields if not f.primary_key],
-            unique_fields=["queue"] if has_target else None,
-        )
+        upsert(rows, sorted(forecasts, key=lambda each: each.queue), ["queue"], batch_size=100)
 
     transactions.run(connection, replace)
 

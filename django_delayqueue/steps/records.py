@@ -136,7 +136,7 @@ def table(store: Store) -> Table:
 
 
 def read(store: Store, workflow: str, **same: Any) -> list[Record]:
-    return _loaded(store, table(store).find(Record._fields, "workflow", [workflow], **same))
+    return _loaded(table(store).find(Record._fields, "workflow", [workflow], **same))
 
 
 def stretch(
@@ -152,18 +152,16 @@ def stretch(
     """Up to `count` records of a sort from the position `start` on. A negative count reads back."""
     columns, same = Record._fields if results else _BRIEF, same | {"workflow": workflow}
     found = table(store).stretch(columns, "position", start, count, same | {"sort": sort})
-    return _loaded(store, found)
+    return _loaded(found)
 
 
 def get(store: Store, workflow: str, id: str) -> Record | None:
     """One record, without its result."""
-    return next(
-        iter(_loaded(store, table(store).find(_BRIEF, "id", [id], workflow=workflow))), None
-    )
+    return next(iter(_loaded(table(store).find(_BRIEF, "id", [id], workflow=workflow))), None)
 
 
 def by_id(store: Store, ids: Sequence[str]) -> list[Record]:
-    return _loaded(store, table(store).find(Record._fields, "id", ids))
+    return _loaded(table(store).find(Record._fields, "id", ids))
 
 
 def last(store: Store, workflow: str, sort: str, **same: Any) -> Record | None:
@@ -175,7 +173,7 @@ def last(store: Store, workflow: str, sort: str, **same: Any) -> Record | None:
     return next(iter(found), None)
 
 
-def _loaded(store: Store, rows: Iterable[RawRow]) -> list[Record]:
+def _loaded(rows: Iterable[RawRow]) -> list[Record]:
     return [
         each._replace(result=encryption.decrypt(each.result))
         if each.result and each.result.startswith(encryption.MARK)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from django.db.models import TextField, Value
 
 from ..core import clock, encryption
+from ..core.clock import HOUR_MS
 from ..db import app_models
 from ..db.store import Store
 from ..lifecycle import trail
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from ..models import AbstractDelayedMessage, ArchivedMessage
 
 
-CLOCK_MARGIN_MS = 3_600_000
+CLOCK_MARGIN_MS = HOUR_MS
 """How far the clock of a task's caller may be behind its worker's."""
 
 

@@ -13,6 +13,7 @@ from typing import Protocol
 from django.db import Error
 
 from ..core import clock, conf
+from ..core.clock import HOUR_MS
 from ..db.store import Store
 from ..lifecycle import exits
 from ..models.state import HEARTBEAT_SECONDS, SILENCE_MS, WorkerQuerySet, WorkerRecord
@@ -28,9 +29,9 @@ FORGET_AFTER = 30.0
 # A thread that has not come round for this many seconds is stuck.
 ALIVE_WITHIN = 10.0
 # The record of a worker that has been silent this long is deleted.
-FORGET_SILENT_MS = 3_600_000
+FORGET_SILENT_MS = HOUR_MS
 # This many records of stopped workers stay for a day. They tell when backlogs were being sampled.
-STOPPED_KEPT, FORGET_STOPPED_MS = 100, 25 * 3_600_000
+STOPPED_KEPT, FORGET_STOPPED_MS = 100, 25 * HOUR_MS
 
 
 class Heartbeat:

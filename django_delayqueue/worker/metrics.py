@@ -16,6 +16,7 @@ from ..core.activity import Activity, Histogram
 from ..core.utils import grouped
 from ..db import NextDue
 from ..db.store import Store, by_table
+from ..db.upserts import upsert
 from ..lifecycle import finish
 from ..lifecycle.exits import (
     AwaitsKey,
@@ -233,7 +234,7 @@ class MetricsWriter:
                     more = replace(more, growth=backlog - (locked[row.queue].backlog or 0))
                     row.note_backlog(backlog, now)
                 row.add(more)
-            self._save(rows)
+            upsert(self._rows, rows, ["id"], _VALUES)
         self._with_total = (self._with_total - names) | locked.keys()
         return set(locked)
 
@@ -248,16 +249,6 @@ class MetricsWriter:
         key = {"period": period, "startsAt": now - now % (period * 1000)}
         found = {row.queue: row for row in self._rows.filter(**key, queue__in=names)}
         return [found.get(name) or QueueMetric(**key, queue=name) for name in sorted(names)]
-
-    def _save(self, rows: list[QueueMetric]) -> None:
-        # An upsert, because `bulk_update` takes most of a second for a few hundred rows.
-        names_target = connections[self._using].features.supports_update_conflicts_with_target
-        self._rows.bulk_create(
-            rows,
-            update_conflicts=True,
-            update_fields=_VALUES,
-            unique_fields=["id"] if names_target else None,
-        )
 
 
 class BacklogSampler:

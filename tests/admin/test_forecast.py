@@ -9,9 +9,10 @@ from django.test.utils import CaptureQueriesContext
 from django_delayqueue import Groups, Queue
 from django_delayqueue.core import clock as queue_clock
 from django_delayqueue.core.activity import Activity, Histogram
+from django_delayqueue.core.clock import HOUR_MS
 from django_delayqueue.models import QueueForecast, QueueMetric
 from django_delayqueue.status import forecasts, inventory
-from django_delayqueue.status.forecasts import HOUR_MS, Burst, Question, RunTime
+from django_delayqueue.status.forecasts import Burst, Question, RunTime
 from tests.admin.pages import OVERVIEW, submit, text
 
 SECOND = RunTime(1000, 1, "history")

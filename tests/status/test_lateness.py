@@ -5,9 +5,9 @@ import random
 
 import pytest
 
+from django_delayqueue.core.clock import HOUR_MS as HOUR
 from django_delayqueue.core.validation import Rate
 from django_delayqueue.models.metrics import Hour
-from django_delayqueue.status.forecasts import HOUR_MS as HOUR
 from django_delayqueue.status.forecasts import Burst, Workload, by_hour, hour_of, worst_by_hour
 
 pytestmark = pytest.mark.once

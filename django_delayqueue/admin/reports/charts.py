@@ -14,6 +14,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ...core import clock
 from ...core.activity import SHORTEST, Activity, Histogram, Percentile
+from ...core.clock import HOUR_MS
 from ...db.bounded import POLL_INDEX, along
 from ...db.store import Store, by_table
 from ...status import trends
@@ -22,7 +23,7 @@ from ...status.overview import Condition, Overview
 from .. import display
 from ..base import Context
 from ..display import Text, duration, rate, whole
-from ..filters import HOUR, FallingDueFilter
+from ..filters import FallingDueFilter
 from .links import Lists
 
 HEIGHT = 100
@@ -286,12 +287,12 @@ def falling_due_chart(
 ) -> tuple[Chart, bool]:
     """What falls due in each coming hour, and whether counting stopped at `cap` in any."""
     now = clock.now_ms()
-    starts = range(now - now % HOUR, now - now % HOUR + HOURS * HOUR, HOUR)
+    starts = range(now - now % HOUR_MS, now - now % HOUR_MS + HOURS * HOUR_MS, HOUR_MS)
     stores = overview.whereabouts(queue).stores.values() if queue else overview.stores
     tables = {
         same[0].location: _parts(overview, same, starts.stop, cap) for same in by_table(stores)
     }
-    hours = [falling_due(start, start + HOUR, now) for start in starts]
+    hours = [falling_due(start, start + HOUR_MS, now) for start in starts]
     by_table_and_hour = {location: _count(parts, hours, cap) for location, parts in tables.items()}
     bars, total = [], Count()
     for index, start in enumerate(starts):

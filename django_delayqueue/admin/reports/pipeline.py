@@ -10,10 +10,11 @@ from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from ...core import clock
+from ...core.clock import HOUR_MS
 from ...models import HourlyStatistic, QueueForecast
 from ...models.metrics import Hour
 from ...status import breakdowns, forecasts
-from ...status.forecasts import HOUR_MS, hour_of
+from ...status.forecasts import hour_of
 from .. import display
 from ..base import Context
 from ..display import duration, whole

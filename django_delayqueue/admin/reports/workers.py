@@ -11,6 +11,7 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext
 
 from ...core import clock
+from ...core.clock import HOUR_MS
 from ...core.kinds import is_celery
 from ...db.bounded import POLL_INDEX, along, read_each
 from ...db.store import Location, Store, by_table
@@ -27,7 +28,7 @@ NAMED = 5
 # Running messages are looked for among this many of each queue and priority, and of a whole table.
 LOOKAHEAD, MOST_READ = 1000, 200_000
 QUEUES_SHOWN = 12
-STOPPED_SHOWN, STOPPED_SHOWN_MS = 10, 3_600_000
+STOPPED_SHOWN, STOPPED_SHOWN_MS = 10, HOUR_MS
 
 
 @dataclass

@@ -17,12 +17,12 @@ from pyspark.sql import functions as F
 from ... import serializers
 from ...campaigns.memory import Terms, survey
 from ...core import clock, encryption
+from ...core.clock import DAY_MS
 from ...db import app_models
 from ...db.columns import COMPARED
 from ...db.store import Store
 from ..files import times
 from ..files.layout import plain_name
-from ..history import DAY_MS
 from ..sessions import kept, look_up
 from .checker import Checker
 from .checking import CheckedRows

@@ -225,10 +225,8 @@ class Supervisor:
                 self._exit = ExitStatus.UNFINISHED
             return None
         child.close()
-        if status not in (
-            ExitStatus.DONE,
-            ExitStatus.REPLACE_ME,
-        ):  # it had no chance to see to them itself
+        if status not in (ExitStatus.DONE, ExitStatus.REPLACE_ME):
+            # It had no chance to end the processes that it started.
             process_tree.kill_marked(child.mark)
         if status == ExitStatus.UNFINISHED and self._order is not None:
             self._exit = ExitStatus.UNFINISHED
