@@ -193,17 +193,35 @@ def _in_order(rows: list[InLine]) -> list[InLine]:
 
 
 def advance(store: Store, groups: Collection[str]) -> None:
-    """Unblock the front of each group, now that what it waited for has gone."""
-    unblock(store, waiting_fronts(read(store, groups, 1)))
+    """Let each group go on, now that what it waited for has gone."""
+    _advance(store, [rows[0] for rows in read(store, groups, 1).values()])
 
 
 def advance_on_commit(store: Store, groups: Collection[str]) -> None:
     """Like `advance`, but a view's transaction leaves it to a claim, to lock no other row."""
-    fronts = waiting_fronts(read(store, groups, 1))
+    # A running front has a place, whose end will advance the line.
+    fronts = [rows[0] for rows in read(store, groups, 1).values() if rows[0].lockUuid is None]
     if in_callers_transaction(store.connection):
         permits.look_again(store, dict.fromkeys(map(group_of, fronts), 0))
     else:
-        unblock(store, fronts)
+        _advance(store, fronts)
+
+
+def _advance(store: Store, fronts: Sequence[InLine]) -> None:
+    now = clock.now_ms()
+    unblock(store, [row for row in fronts if is_waiting(row, now)])
+    watch(store, [row for row in fronts if not is_waiting(row, now)])
+
+
+def watch(store: Store, fronts: Sequence[InLine]) -> set[int]:
+    """Make sure that the rows behind these will go on, and return the ids of those it locked.
+
+    Whoever removes a front after this lock will see the rows behind it. An open transaction that
+    is removing one now may have seen none, so that group gets a timer.
+    """
+    locked = lock_unchanged(store, fronts)
+    permits.look_again_soon(store, [row.group for row in fronts if row.id not in locked])
+    return locked
 
 
 def waiting_fronts(lines: Lines) -> list[InLine]:

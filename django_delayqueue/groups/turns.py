@@ -236,9 +236,7 @@ class OrderedRound(Round):
         waiting = [front for front in fronts if line.is_waiting(front, self.query.now)]
         self.to_unblock += waiting
         others = [front for front in fronts if not line.is_waiting(front, self.query.now)]
-        locked = line.lock_unchanged(self.store, others)
-        permits.look_again_soon(self.store, [row.group for row in others if row.id not in locked])
-        self._not_to_block |= locked
+        self._not_to_block |= line.watch(self.store, others)
         self._rooms |= {front.group: 0 for front in fronts}
 
     def _slots_of_a_turn(self) -> int:

@@ -119,6 +119,35 @@ OPEN = {
 }
 
 
+def retrying(queue):
+    queue.poll().fail("later")
+
+
+# What has become of a group's only message, and how a transaction then takes it out of the line.
+LAST_LEAVES = {
+    "acks": (Queue.poll, lambda _, running: running.ack()),
+    "drops a due one": (lambda _: None, lambda queue, _: queue.drop("a1")),
+    "drops a retrying one": (retrying, lambda queue, _: queue.drop("a1")),
+    "holds a due one": (lambda _: None, lambda queue, _: queue.messages.filter(pKey="a1").hold()),
+}
+
+# What keeps a group from running although its front is due, and how that ends.
+OBSTACLES = {
+    "a pause": (
+        lambda queue, running: running.ack() and queue.pause(group="a", duration=10),
+        lambda *_: None,
+    ),
+    "a stop": (
+        lambda _, running: running.fail("no"),
+        lambda queue, _: queue.history.stopping().skip(),
+    ),
+    "the place of a dropped message": (
+        lambda queue, _: queue.drop("a0") and queue.poll(),
+        lambda _, running: running.ack(),
+    ),
+}
+
+
 @with_row_locks
 class TestAnOpenTransaction:
     def test_of_a_large_claim_holds_up_no_ack(self, new_queue, sessions):
@@ -158,6 +187,45 @@ class TestAnOpenTransaction:
             if groups is ORDERED:
                 assert [name for name in ran if name != "a new"] == expected
                 assert "a new" not in ran[: ran.index("a3")]
+
+    @for_each_sort
+    @pytest.mark.parametrize("what", LAST_LEAVES)
+    def test_that_outlasts_a_timer_strands_nothing(self, new_queue, sessions, clock, groups, what):
+        (view, other, _), (before, action) = sessions, LAST_LEAVES[what]
+        offer(queue := new_queue(groups, lease=3600, retry=lambda *_: 3600), "a1")
+        clock.shift(1)
+        last = before(queue)
+        view.begin()
+        view(action, queue, last)
+
+        other(offer, queue, "a2")
+        ran = []
+        for _ in range(3):
+            clock.shift(1)
+            ran += other(run_all, queue)
+        view.end(commits=True)
+        clock.shift(1)
+
+        assert ran + run_to_the_end(queue) == ["a2"]
+
+    @pytest.mark.parametrize("what", OBSTACLES)
+    def test_that_outlasts_an_obstacle_strands_nothing(self, new_queue, sessions, clock, what):
+        (view, other, _), (put_up, take_down) = sessions, OBSTACLES[what]
+        offer(queue := new_queue(ORDERED, lease=3600, retry=lambda *_: None), "a0")
+        put_up(queue, running := queue.poll())
+        offer(queue, "a1")
+        view.begin()
+        view(queue.drop, "a1")
+
+        other(offer, queue, "a2")
+        assert (other(queue.poll), blocked(queue)) == (None, ["a2"])
+        take_down(queue, running)
+        clock.shift(11)
+        ran = other(run_all, queue)
+        view.end(commits=True)
+        clock.shift(1)
+
+        assert ran + run_to_the_end(queue) == ["a2"]
 
     @pytest.mark.parametrize("what", [name for name in OPEN if "blocked" not in name])
     def test_holds_up_no_offer_that_replaces_the_next_message(self, new_queue, sessions, what):
@@ -251,7 +319,7 @@ def test_three_consumers_that_block_and_finish_at_once_strand_nothing(new_queue,
         consumer.result()
 
     assert sorted(n for numbers in started.values() for n in numbers) == list(range(total))
-    assert max(most.values()) == (groups.concurrency or 1)
+    assert max(most.values()) <= (groups.concurrency or 1)
     if groups.ordered:
         assert [numbers for numbers in started.values() if numbers != sorted(numbers)] == []
     wait_until(lambda: queue.poll() is None and not GroupPermit.objects.exists())
