@@ -16,7 +16,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..core import clock
-from ..core.clock import HOUR_MS
+from ..core.clock import DAY_MS, HOUR_MS
 from ..db.columns import QueuedShape
 from ..db.store import states_at
 from ..models import ArchivedMessage, Queued
@@ -228,7 +228,7 @@ class FallingDueFilter(LinkedFilter):
             start = clock.to_ms(datetime.strptime(value, self.FORMAT).replace(tzinfo=UTC))
         except ValueError as error:
             raise IncorrectLookupParameters from error
-        if not 0 <= start < clock.LATEST - 24 * HOUR_MS:
+        if not 0 <= start < clock.LATEST - DAY_MS:
             raise IncorrectLookupParameters
         return start
 

@@ -19,6 +19,7 @@ from ...db.bounded import POLL_INDEX, along
 from ...db.store import Store, by_table
 from ...status import trends
 from ...status.counting import Count, count_each_up_to, falling_due
+from ...status.forecasts import hour_of
 from ...status.overview import Condition, Overview
 from .. import display
 from ..base import Context
@@ -287,7 +288,7 @@ def falling_due_chart(
 ) -> tuple[Chart, bool]:
     """What falls due in each coming hour, and whether counting stopped at `cap` in any."""
     now = clock.now_ms()
-    starts = range(now - now % HOUR_MS, now - now % HOUR_MS + HOURS * HOUR_MS, HOUR_MS)
+    starts = range(hour_of(now), hour_of(now) + HOURS * HOUR_MS, HOUR_MS)
     stores = overview.whereabouts(queue).stores.values() if queue else overview.stores
     tables = {
         same[0].location: _parts(overview, same, starts.stop, cap) for same in by_table(stores)
